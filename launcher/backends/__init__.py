@@ -1,0 +1,1 @@
+"""Turns a Job into config files, a command and an environment."""

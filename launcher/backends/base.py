@@ -1,0 +1,45 @@
+"""What a backend tells the renderer."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from launcher.job.spec import Job
+
+
+class FromShell(str):
+    """A word that `launch.sh` works out as it runs. It reads as its value where that is known in advance."""
+
+    expression: str
+
+    def __new__(cls, value: str, expression: str) -> "FromShell":
+        word = super().__new__(cls, value)
+        word.expression = expression
+        return word
+
+
+def variable(name: str) -> FromShell:
+    return FromShell(f"${name}", f'"${{{name}:?set it on each node}}"')
+
+
+def in_run_folder(job: Job, name: str) -> FromShell:
+    """Follows the script, so that a copied run folder never writes to the original."""
+    return FromShell(f"{job.out}/{name}", f'"$PWD/{name}"')
+
+
+class Backend(NamedTuple):
+    config_name: str
+    template_values: Callable[[Job], dict[str, Any]]
+    # The launcher and its options, up to the program that it starts.
+    command: Callable[[Job], list[str]]
+    # Files that the launcher needs besides the config.
+    extra_files: Callable[[Job], dict[str, str]] = lambda job: {}
+
+
+def torchrun(job: Job) -> list[str]:
+    node_rank, master = (variable("NODE_RANK"), variable("MASTER_ADDR")) if job.nodes > 1 else ("0", "127.0.0.1")
+    return [
+        "torchrun",
+        *("--nnodes", str(job.nodes), "--nproc_per_node", str(job.gpus), "--node_rank", node_rank),
+        *("--master_addr", master, "--master_port", str(job.port)),
+        "--no_python",
+    ]

@@ -1,0 +1,46 @@
+"""DeepSpeed: `ds_config.json` and the `deepspeed` launcher."""
+
+from typing import Any
+
+from launcher.backends.base import Backend, in_run_folder, variable
+from launcher.job.spec import Job
+
+_LARGEST_BUCKET = 200_000_000
+
+
+def bucket_size(job: Job) -> int:
+    """DeepSpeed allocates whole buckets, so a small model gets small ones."""
+    return min(_LARGEST_BUCKET, max(1024, job.parameters // (job.mp * job.pp)))
+
+
+def _template_values(job: Job) -> dict[str, Any]:
+    return {
+        "bucket_size": bucket_size(job),
+        "prefetch_size": min(_LARGEST_BUCKET, 12 * job.hidden**2 // job.mp),
+        "persistence_threshold": 10 * job.hidden,
+        # A pipeline sums its tied gradients after the backward pass, so ZeRO must not reduce them during it.
+        "overlap": job.device == "cuda" and job.pp == 1,
+    }
+
+
+def _command(job: Job) -> list[str]:
+    # Without a hostfile option, the launcher would pick up a site's /job/hostfile.
+    place = ["--hostfile", "/dev/null", "--master_addr", "127.0.0.1"]
+    if job.nodes > 1:
+        place = ["--hostfile", in_run_folder(job, "hostfile"), "--no_ssh", "--node_rank", variable("NODE_RANK")]
+        place += ["--master_addr", variable("MASTER_ADDR")]
+    return [
+        "deepspeed",
+        *("--num_nodes", str(job.nodes), "--num_gpus", str(job.gpus)),
+        *place,
+        *("--master_port", str(job.port), "--no_local_rank", "--no_python"),
+    ]
+
+
+def _hostfile(job: Job) -> dict[str, str]:
+    """With --no_ssh the launcher only counts these lines; it never contacts the names."""
+    lines = "".join(f"node{node} slots={job.gpus}\n" for node in range(job.nodes))
+    return {"hostfile": lines} if job.nodes > 1 else {}
+
+
+BACKEND = Backend("ds_config.json", _template_values, _command, _hostfile)

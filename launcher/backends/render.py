@@ -1,0 +1,103 @@
+"""Renders a job's files, command and environment. A pure function of the job and its `Site`."""
+
+import json
+import os
+import shlex
+from collections.abc import Mapping
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+
+import launcher.templates
+from launcher.backends.base import Backend, FromShell, in_run_folder
+from launcher.job.spec import Job
+
+# Every backend starts from the same fp16 loss scale, so that all skip the same steps.
+_LOSS_SCALE = {"power": 12, "initial": 2**12, "window": 500}
+
+
+class Site(NamedTuple):
+    """The facts about where a job runs that end up in its files."""
+
+    python: str
+    cores: int
+    environment: Mapping[str, str]
+    side_packages: str | None = None
+
+
+class Rendered(NamedTuple):
+    command: list[str]
+    env: dict[str, str]
+    files: dict[str, str]
+
+
+def backend_of(job: Job) -> Backend:
+    backend: Backend = import_module(f"launcher.backends.{job.backend}").BACKEND
+    return backend
+
+
+def render(job: Job, site: Site, module: str = "launcher.worker.trainer") -> Rendered:
+    backend = backend_of(job)
+    command = [*backend.command(job), *boot_command(site.python, module)]
+    env = _environment(job, site, backend)
+    values = {"job": job, "on_gpu": job.device == "cuda", "loss_scale": _LOSS_SCALE, **backend.template_values(job)}
+    script = {"command": command, "env": env, "program_folder": os.path.dirname(site.python)}
+    files = {
+        backend.config_name: fill(backend.config_name, **values),
+        "launch.sh": fill("launch.sh", job=job, config_name=backend.config_name, **script),
+        **backend.extra_files(job),
+    }
+    return Rendered(command, env, files)
+
+
+def boot_command(python: str, module: str) -> list[str]:
+    # -P keeps the boot script's own folder from shadowing other modules.
+    return [python, "-u", "-P", str(Path(launcher.__file__).parent / "worker" / "boot.py"), module]
+
+
+def _environment(job: Job, site: Site, backend: Backend) -> dict[str, str]:
+    adjustable = {
+        "OMP_NUM_THREADS": str(max(1, site.cores // job.gpus)),
+        # torchrun would otherwise kill ranks that are still saving, 30 seconds after a signal.
+        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(round(job.grace)),
+    }
+    if job.nodes == 1:
+        adjustable["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
+        if job.device == "cuda":
+            adjustable["NCCL_SOCKET_IFNAME"] = "lo"
+    env = {
+        "GPTLAUNCH_JOB": in_run_folder(job, "job.json"),
+        "GPTLAUNCH_CONFIG": in_run_folder(job, backend.config_name),
+        **{name: site.environment.get(name, default) for name, default in adjustable.items()},
+    }
+    if job.backend == "deepspeed":
+        env["DS_ACCELERATOR"] = job.device
+    if site.side_packages:
+        env["GPTLAUNCH_SIDE_PACKAGES"] = site.side_packages
+    visible = "" if job.device == "cpu" else site.environment.get("CUDA_VISIBLE_DEVICES") if job.nodes == 1 else None
+    if visible is not None:
+        env["CUDA_VISIBLE_DEVICES"] = visible
+    return env
+
+
+def fill(name: str, **values: Any) -> str:
+    return _templates().get_template(f"{name}.j2").render(values)
+
+
+def shell_word(word: str) -> str:
+    return word.expression if isinstance(word, FromShell) else shlex.quote(word)
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(launcher.templates.__file__).parent),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.filters.update(shell=shell_word, tojson=lambda value: json.dumps(value, allow_nan=False))
+    return templates

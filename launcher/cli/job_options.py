@@ -1,0 +1,79 @@
+"""The job's options as command-line flags, generated from their declarations."""
+
+from collections.abc import Callable
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from launcher.job.problems import flag
+from launcher.job.spec import OPTIONS, Option
+from launcher.job.values import SWITCH
+
+if TYPE_CHECKING:
+    from launcher.launch.preflight import Request
+
+_SOURCES = "Where settings come from (later ones win, and flags win over all)"
+
+
+class _JobFlag(click.Option):
+    def __init__(self, section: str, *declarations: str, **settings: Any) -> None:
+        super().__init__(declarations, **settings)
+        self.section = section
+
+
+def describe_default(option: Option) -> str:
+    if option.derived:
+        return option.derived
+    if isinstance(option.default, bool):
+        return "on" if option.default else "off"
+    values = option.default if isinstance(option.default, tuple) else [option.default]
+    return ",".join(f"{value:g}" if isinstance(value, float) else str(value) for value in values if value is not None)
+
+
+def _flag(name: str, option: Option) -> _JobFlag:
+    default = describe_default(option)
+    described = f"{option.help} [{default}]" if default else option.help
+    if option.kind is SWITCH:
+        return _JobFlag(option.section, f"{flag(name)}/{flag(f'no_{name}')}", name, default=None, help=described)
+    # Values stay text here, so that every bad one is reported together with the job's other problems.
+    settings = {"metavar": option.kind.metavar, "multiple": option.kind.repeats, "help": described}
+    return _JobFlag(option.section, flag(name), *option.aliases, name, **settings)
+
+
+def _all_flags() -> list[click.Parameter]:
+    flags: list[click.Parameter] = [
+        _JobFlag(_SOURCES, "--preset", "presets", multiple=True, metavar="NAME", help="A preset, or a .toml path."),
+        _JobFlag(_SOURCES, "--job", "job_files", multiple=True, metavar="FILE", help="A TOML file or a job.json."),
+    ]
+    for name, option in OPTIONS.items():
+        flags.append(_flag(name, option))
+        if name == "zero":
+            flags.append(_JobFlag(option.section, "-z", "at_least_zero_1", is_flag=True, help="At least --zero 1."))
+    return flags
+
+
+class JobCommand(click.Command):
+    """Takes every job option, and hands its callback one `request` in their place."""
+
+    def __init__(self, *args: Any, callback: Callable[..., Any], params: list[click.Parameter], **settings: Any) -> None:
+        def with_request(**values: Any) -> Any:
+            return callback(_take_request(values), **values)
+
+        super().__init__(*args, callback=with_request, params=[*params, *_all_flags()], **settings)
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        def section(parameter: click.Parameter) -> str:
+            return getattr(parameter, "section", "Options")
+
+        ordered = sorted(self.get_params(ctx), key=lambda parameter: isinstance(parameter, _JobFlag))
+        for title, parameters in groupby(ordered, section):
+            with formatter.section(title):
+                formatter.write_dl([row for p in parameters if (row := p.get_help_record(ctx))], col_max=34)
+
+
+def _take_request(values: dict[str, Any]) -> "Request":
+    from launcher.launch.preflight import Request
+
+    flags = {name: value for name in OPTIONS if (value := values.pop(name)) not in (None, ())}
+    return Request(flags, values.pop("presets"), values.pop("job_files"), values.pop("at_least_zero_1"))

@@ -1,0 +1,1 @@
+"""Looks at machines, and starts and supervises processes on them."""

@@ -1,0 +1,115 @@
+"""The rules that depend on the machine: devices, precision, memory and installed frameworks."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from launcher.cluster.machine import Machine
+from launcher.job.problems import Fix, Problem
+from launcher.job.spec import Job
+
+GIB = 2**30
+_BF16_CAPABILITY = (8, 0)
+_SMALL_SHARED_MEMORY = GIB // 2
+# A rank that has only imported torch and its framework.
+_PROCESS_BYTES = 300 * 2**20
+
+
+def choose_device(asked: str, nodes: int, machine: Machine) -> str:
+    if asked != "auto":
+        return asked
+    return "cuda" if nodes > 1 or machine.gpus.visible or machine.gpus.fault else "cpu"
+
+
+def card_without_bf16(machine: Machine, gpus: int) -> str | None:
+    for gpu in machine.gpus.visible[:gpus]:
+        if gpu.capability < _BF16_CAPABILITY:
+            return f"{gpu.name} (compute capability {gpu.capability[0]}.{gpu.capability[1]})"
+    return None
+
+
+def check_devices(job: Job, machine: Machine) -> Iterator[Problem]:
+    if job.device != "cuda":
+        return
+    gpus, on_cpu = machine.gpus, {"device": "cpu"}
+    if gpus.fault:
+        yield Problem(f"This machine has NVIDIA GPUs that cannot be used: {gpus.fault}. See nvidia-smi.", (on_cpu,))
+    elif len(gpus.visible) < job.gpus:
+        count = len(gpus.visible)
+        chosen = "" if gpus.selection is None else f" with CUDA_VISIBLE_DEVICES={gpus.selection}"
+        fewer: list[Fix] = [{"gpus": count}] if count and count * job.nodes % (job.mp * job.pp) == 0 else []
+        yield Problem(
+            f"--gpus is {job.gpus}, and {count} GPU{' is' if count == 1 else 's are'} visible on this machine{chosen}.",
+            (*(fewer or [{"gpus": count, "mp": 1, "pp": 1}] * (count > 0)), on_cpu),
+            reads=("gpus",),
+        )
+    if job.precision == "bf16" and (card := card_without_bf16(machine, job.gpus)):
+        yield Problem(f"--precision bf16 needs compute capability 8.0, and this is a {card}.", ({"precision": "fp16"},))
+
+
+def _host_bytes(job: Job) -> int:
+    """A floor: processes, and this node's share of the fp32 weights, gradients and moments that are on the host."""
+    on_host = job.device == "cpu" or job.offload != "none"
+    copies = job.dp // job.shard_size if job.zero else job.dp
+    per_parameter = 10 if job.optimizer == "adamw8bit" else 16
+    return job.gpus * _PROCESS_BYTES + on_host * job.parameters * per_parameter * copies // job.nodes
+
+
+def check_memory(job: Job, machine: Machine) -> Iterator[Problem]:
+    if job.device == "cpu" and _host_bytes(job) > machine.memory_bytes:
+        yield Problem(
+            f"{job.gpus} CPU ranks training {job.parameters:,} parameters need at least {_host_bytes(job) / GIB:,.0f} "
+            f"GiB, and this machine has {machine.memory_bytes / GIB:,.0f} GiB. `gptlaunch smoke` with the same "
+            "options runs a miniature, and --dry-run renders the files."
+        )
+
+
+def advise_on_machine(job: Job, machine: Machine) -> Iterator[str]:
+    if job.device == "cuda" and _host_bytes(job) > machine.memory_bytes:
+        yield (
+            f"--offload {job.offload} needs at least {_host_bytes(job) / GIB:,.0f} GiB of host memory on each node, "
+            f"and this one has {machine.memory_bytes / GIB:,.0f} GiB. The system will probably end a rank with SIGKILL."
+        )
+    shared = machine.shared_memory_bytes
+    if job.gpus > 1 and shared is not None and 0 < shared < _SMALL_SHARED_MEMORY:
+        yield (
+            f"/dev/shm has only {shared // 2**20} MB, and ranks that run out of it die of SIGBUS. "
+            "In Docker, add --shm-size=8g or --ipc=host."
+        )
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(int(number) for number in re.findall(r"\d+", version.partition("+")[0])[:3])
+
+
+def _needs(job: Job) -> Iterator[tuple[str, str, str]]:
+    """Package, lowest version, and what needs it."""
+    # ColossalAI's own pins bring torch 2.5.
+    yield "torch", "2.5" if job.backend == "colossalai" else "2.11", f"--backend {job.backend}"
+    yield "numpy", "1.20", "the trainer"
+    yield "safetensors", "0.4", "the trainer"
+    if job.backend == "colossalai":
+        yield "colossalai", "0.5", "--backend colossalai"
+    if job.optimizer == "adamw8bit":
+        yield "bitsandbytes", "0.50", "--optimizer adamw8bit"
+    if job.backend == "deepspeed":
+        if job.precision == "bf16":
+            yield "deepspeed", "0.6.0", "--precision bf16"
+        yield "deepspeed", "0.20.3", "the built-in trainer"
+
+
+def check_packages(job: Job, versions: Mapping[str, str]) -> Iterator[Problem]:
+    python, missing = job.python or "python", set()
+    for package, lowest, user in _needs(job):
+        found = versions.get(package)
+        if package in missing or found == "" or (found and _release(found) >= _release(lowest)):
+            continue
+        state = f"{found} is installed" if found else "it is not installed"
+        remedy = f"{python} -m pip install '{package}>={lowest}'"
+        if package == "colossalai":
+            remedy = "gptlaunch setup colossalai"
+        if found is None:
+            missing.add(package)
+        yield Problem(f"{user[0].upper()}{user[1:]} needs {package} {lowest} or newer, and {state}. Run `{remedy}`.")
+    if job.device == "cuda" and versions.get("torch", "").endswith("+cpu"):
+        message = f"torch {versions['torch']} is built without CUDA. Install a CUDA build to train on GPUs."
+        yield Problem(message, ({"device": "cpu"},))

@@ -1,0 +1,64 @@
+"""Facts about this machine that decide whether a job can run on it."""
+
+import contextlib
+import json
+import os
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from launcher.cluster.gpus import Gpus, find_gpus
+from launcher.job.problems import Refusal
+
+PACKAGES = ("torch", "deepspeed", "colossalai", "bitsandbytes", "numpy", "safetensors")
+
+
+class Machine(NamedTuple):
+    gpus: Gpus
+    cores: int
+    memory_bytes: int
+    # None where there is no /dev/shm.
+    shared_memory_bytes: int | None
+
+
+def look_at_machine() -> Machine:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    # A container's limits, which the host's totals hide.
+    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            memory = min(memory, int(Path(limit).read_text()))
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, max(1, quota // period))
+    shared = os.statvfs("/dev/shm") if os.path.isdir("/dev/shm") else None
+    return Machine(find_gpus(), cores, memory, shared.f_frsize * shared.f_blocks if shared else None)
+
+
+def package_versions(search_path: list[str]) -> dict[str, str]:
+    """From the names of installers' metadata folders; `importlib.metadata` alone would double our start-up time."""
+    versions: dict[str, str] = {}
+    for folder in filter(os.path.isdir, search_path):
+        with contextlib.suppress(OSError):
+            for entry in os.listdir(folder):
+                stem, suffix = os.path.splitext(entry)
+                name, *rest = stem.split("-")
+                if suffix in (".dist-info", ".egg-info") and name.lower() in PACKAGES:
+                    versions.setdefault(name.lower(), rest[0] if rest else "")
+    return versions
+
+
+def interpreter_packages(python: str | None) -> dict[str, str]:
+    if python is None:
+        return package_versions(sys.path)
+    import subprocess
+
+    probe = "import json, sys; print(json.dumps([sys.version_info[:2], sys.path[1:]]))"
+    try:
+        answer = subprocess.run([python, "-c", probe], capture_output=True, text=True, timeout=60, check=True)
+        version, search_path = json.loads(answer.stdout.splitlines()[-1])
+    except (OSError, subprocess.SubprocessError, ValueError, IndexError):
+        raise Refusal(f"--python {python} does not run as Python. Name an environment's bin/python.") from None
+    if version < [3, 11]:
+        raise Refusal(f"--python {python} is Python {version[0]}.{version[1]}, and the workers need 3.11 or newer.")
+    return package_versions(search_path)

@@ -1,0 +1,91 @@
+"""The side folder that holds ColossalAI, which pip cannot resolve beside a current torch."""
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from launcher.job.problems import Failure, Refusal
+
+COLOSSALAI = "colossalai==0.5.0"
+# These ask for torch, and must use the environment's own.
+_WITHOUT_DEPENDENCIES = (COLOSSALAI, "galore_torch==1.0", "peft==0.13.2", "accelerate==1.16.0", "bitsandbytes==0.50.2")
+_WITH_DEPENDENCIES = ("transformers==4.51.3", "einops")
+_STAMP = "installed-by-gptlaunch.txt"
+_STAMP_TEXT = "\n".join((*_WITHOUT_DEPENDENCIES, *_WITH_DEPENDENCIES, sys.implementation.cache_tag or "", ""))
+
+
+def side_folder() -> Path:
+    """Inside the environment by default, so that every node that sees the one sees the other."""
+    return Path(os.environ.get("GPTLAUNCH_COLOSSALAI_DIR") or Path(sys.prefix, "share/gptlaunch/colossalai")).absolute()
+
+
+def is_installed() -> bool:
+    stamp = side_folder() / _STAMP
+    return stamp.is_file() and stamp.read_text() == _STAMP_TEXT
+
+
+def install(on_line: Callable[[str], None]) -> None:
+    """Builds the folder under another name and renames it, so an interruption leaves nothing half done."""
+    import fcntl
+    import shutil
+
+    folder = side_folder()
+    draft = folder.with_name(f".{folder.name}.draft")
+    if folder.is_dir() and any(folder.iterdir()) and not (folder / _STAMP).exists():
+        raise Refusal(f"{folder} holds other files. Point GPTLAUNCH_COLOSSALAI_DIR at a new folder.")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        lock = folder.with_name(f".{folder.name}.lock").open("w")
+    except OSError as error:
+        raise Refusal(f"Cannot write to {folder.parent}: {error.strerror}. Set GPTLAUNCH_COLOSSALAI_DIR.") from None
+    with lock:
+        # A second setup waits here, and then finds the work done.
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if is_installed():
+            return
+        shutil.rmtree(draft, ignore_errors=True)
+        try:
+            _fill(draft, on_line, lock.fileno())
+            if folder.exists():
+                shutil.rmtree(folder.rename(draft / ".replaced"))
+            draft.rename(folder)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+def _fill(draft: Path, on_line: Callable[[str], None], lock: int) -> None:
+    import shutil
+
+    _pip_install(["--target", str(draft), *_WITH_DEPENDENCIES], on_line, lock)
+    _pip_install(["--target", str(draft), "--no-deps", *_WITHOUT_DEPENDENCIES], on_line, lock)
+    # The workers must keep the numpy that their torch was installed with.
+    for path in draft.glob("numpy*"):
+        shutil.rmtree(path)
+    (draft / _STAMP).write_text(_STAMP_TEXT)
+
+
+def _pip_install(arguments: list[str], on_line: Callable[[str], None], lock: int) -> None:
+    import importlib.util
+    import shutil
+    import subprocess
+
+    command = [sys.executable, "-P", "-m", "pip", "install", "--no-input", "--no-warn-conflicts", "--no-user"]
+    if importlib.util.find_spec("pip") is None:
+        if shutil.which("uv") is None:
+            raise Refusal(f"This environment has no pip. Run `{sys.executable} -m ensurepip` first.")
+        command = ["uv", "pip", "install", "--python", sys.executable]
+    lines = []
+    # pip inherits the lock, so that if we are killed, the next setup waits for it.
+    with subprocess.Popen(
+        [*command, *arguments], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, pass_fds=[lock]
+    ) as pip:
+        try:
+            for line in pip.stdout or ():
+                lines.append(line.rstrip())
+                on_line(lines[-1])
+            pip.wait()
+        finally:
+            pip.kill()
+    if pip.returncode:
+        raise Failure("\n".join(["pip failed, and nothing was changed. Its last words:", *lines[-8:]]))

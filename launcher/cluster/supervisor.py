@@ -1,0 +1,151 @@
+"""Sees a run through: starts it, follows it, stops it on a signal, and starts it again after a crash."""
+
+import contextlib
+import signal
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
+
+from launcher.cluster.failures import Breakdown, first_failure, launcher_failure, signal_name
+from launcher.cluster.processes import ProcessTree
+from launcher.job.spec import Job
+from launcher.store.files import read_json_lines
+from launcher.store.run_folder import RunFolder
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
+_POLL_S = 0.05
+# Time for the other ranks to record their own endings, one of which may be the real cause.
+_SETTLE_S = 0.5
+# Importing a framework on many ranks is slow without being a hang.
+_STARTUP_S = 300.0
+
+
+class Listener(Protocol):
+    def on_event(self, event: dict[str, Any]) -> None: ...
+
+    def on_step(self, record: dict[str, Any]) -> None: ...
+
+
+class Outcome(NamedTuple):
+    state: str
+    exit_code: int
+    error: str | None = None
+
+
+def supervise(job: Job, folder: RunFolder, listener: Listener) -> Outcome:
+    """The caller holds the folder's lock."""
+    with _noting_signals() as signals:
+        for restart in range(job.max_restarts + 1):
+            folder.clear_control()
+            folder.update_status(state="running", error=None, signal=None, restarts=restart)
+            breakdown = _Attempt(job, folder, listener, signals).watch()
+            if breakdown is None or signals or not breakdown.may_pass or restart == job.max_restarts:
+                break
+            listener.on_event({"kind": "warning", "text": f"{breakdown}\nRestart {restart + 1} of {job.max_restarts}."})
+        outcome = _conclude(folder.read_status(), breakdown, signals)
+        _remove_drafts(job, folder)
+        # On a full disk the outcome still has to reach the terminal.
+        with contextlib.suppress(OSError):
+            folder.update_status(state=outcome.state, error=outcome.error)
+    return outcome
+
+
+def _conclude(status: dict[str, Any], breakdown: Breakdown | None, signals: list[int]) -> Outcome:
+    # A rank that dies after the last step was saved has cost nothing.
+    if status.get("state") == "completed" or not (breakdown or signals or status.get("signal")):
+        return Outcome("completed", 0)
+    if number := (signals[0] if signals else status.get("signal")):
+        stopped = f"Stopped by {signal_name(number)}."
+        return Outcome("interrupted", 128 + number, f"{stopped} {breakdown}" if breakdown else stopped)
+    return Outcome("failed", 1, str(breakdown))
+
+
+def _remove_drafts(job: Job, folder: RunFolder) -> None:
+    if any(folder.checkpoints(job).glob(".draft-*")):
+        from launcher.store.checkpoint_writer import remove_drafts
+
+        remove_drafts(folder.checkpoints(job))
+
+
+@contextlib.contextmanager
+def _noting_signals() -> Iterator[list[int]]:
+    received: list[int] = []
+    # Under nohup, SIGHUP is meant to stay ignored.
+    numbers = [n for n in _STOP_SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+class _Attempt:
+    def __init__(self, job: Job, folder: RunFolder, listener: Listener, signals: list[int]) -> None:
+        self.job, self.folder, self.listener, self.signals = job, folder, listener, signals
+        self._events_offset = 0
+        # Unknown until the ranks have begun, and have cut the file back to their checkpoint.
+        self._metrics_offset: int | None = None
+        self._beat, self._progress_at = 0, time.monotonic()
+        self._stop_deadline: float | None = None
+
+    def watch(self) -> Breakdown | None:
+        tree = ProcessTree(["bash", str(self.folder.launch_script)], self.folder.launcher_log)
+        try:
+            while True:
+                launcher_code = tree.poll()
+                records = self.folder.exit_records()
+                self._relay()
+                if any(record["code"] for record in records):
+                    time.sleep(_SETTLE_S)
+                    return first_failure([r for r in self.folder.exit_records() if r["code"]], self.folder)
+                if len(records) == self.job.world_size:
+                    return None
+                if launcher_code is not None:
+                    return launcher_failure("The launcher", launcher_code, self.folder.launcher_log)
+                if breakdown := self._heed_signals() if self.signals else self._notice_hang():
+                    return breakdown
+                time.sleep(_POLL_S)
+        finally:
+            tree.end()
+            self._relay()
+
+    def _relay(self) -> None:
+        events, self._events_offset = read_json_lines(self.folder.events, self._events_offset)
+        for event in events:
+            self._relay_steps()
+            self.listener.on_event(event)
+            self._progress_at = time.monotonic()
+            if event["kind"] == "started":
+                self._metrics_offset = event["metrics_offset"]
+        self._relay_steps()
+
+    def _relay_steps(self) -> None:
+        if self._metrics_offset is not None:
+            records, self._metrics_offset = read_json_lines(self.folder.metrics, self._metrics_offset)
+            for record in records:
+                self.listener.on_step(record)
+
+    def _heed_signals(self) -> Breakdown | None:
+        if self._metrics_offset is None or not self.job.save or self.signals.count(signal.SIGINT) > 1:
+            return Breakdown("The ranks were ended at once.")
+        if self._stop_deadline is None:
+            self._stop_deadline = time.monotonic() + self.job.grace
+            self.folder.request_stop(self.signals[0])
+            text = f"{signal_name(self.signals[0])}: finishing this step and saving, within {self.job.grace:g} s."
+            again = " Press Ctrl-C again to stop at once." if self.signals[0] == signal.SIGINT else ""
+            self.listener.on_event({"kind": "note", "text": text + again})
+        if time.monotonic() > self._stop_deadline:
+            return Breakdown(f"The step was not finished and saved within --grace {self.job.grace:g}s.")
+        return None
+
+    def _notice_hang(self) -> Breakdown | None:
+        with contextlib.suppress(FileNotFoundError):
+            # Only a change counts: a file server's clock need not agree with ours.
+            if (beat := self.folder.heartbeat.stat().st_mtime_ns) != self._beat:
+                self._beat, self._progress_at = beat, time.monotonic()
+        limit = self.job.hang_timeout if self._metrics_offset is not None else max(self.job.hang_timeout, _STARTUP_S)
+        if not self.job.hang_timeout or time.monotonic() - self._progress_at < limit:
+            return None
+        cause = "a rank is stuck, or a step takes longer than --hang-timeout."
+        return Breakdown(f"The job hung: it made no progress for {limit:g} s.", cause, self.folder.logs)

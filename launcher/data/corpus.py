@@ -1,0 +1,150 @@
+"""Reads documents from text files and JSON Lines, as people save them, without holding a file in memory."""
+
+import contextlib
+import gzip
+import io
+import json
+import os
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO
+
+from launcher.job.problems import Refusal, brief
+from launcher.job.textfile import sniff_encoding
+
+BLOCK_CHARS = 2**16
+MAX_LINE_CHARS = 2**28
+_JSON_SUFFIXES = {".jsonl", ".ndjson", ".json", ".jsonlines"}
+_FOREIGN = {
+    b"\x28\xb5\x2f\xfd": "zstd",
+    b"BZh91AY": "bzip2",
+    b"\xfd7zXZ": "xz",
+    b"PK\x03\x04": "zip",
+    b"PAR1\x15": "Parquet",
+    b"%PDF-": "PDF",
+}
+
+
+class Corpus:
+    """A text file is one document; a line of JSON Lines is one document. Each comes as a run of text blocks."""
+
+    def __init__(self, inputs: Sequence[Path], field: str = "text") -> None:
+        self.field = field
+        self.files: list[Path] = []
+        self.hidden: list[Path] = []
+        for path in inputs:
+            if not path.exists():
+                raise Refusal(f"{path.absolute()} does not exist. Check the path.")
+            self._collect(path, set())
+        if not self.files:
+            raise Refusal(f"There are no files in {', '.join(map(str, inputs))}. Name text or JSON Lines files.")
+        self.total_bytes = sum(file.stat().st_size for file in self.files)
+        self._finished_bytes = 0
+        self._raw: IO[bytes] | None = None
+
+    def _collect(self, path: Path, ancestors: set[Path]) -> None:
+        if not path.is_dir():
+            if not path.exists():
+                raise Refusal(f"{path} is a broken link. Mend or remove it.")
+            self.files.append(path)
+        elif path.resolve() not in ancestors:
+            for name in sorted(os.listdir(path)):
+                if name.startswith("."):
+                    self.hidden.append(path / name)
+                else:
+                    self._collect(path / name, ancestors | {path.resolve()})
+
+    @property
+    def bytes_read(self) -> int:
+        return self._finished_bytes + (self._raw.tell() if self._raw and self._raw.seekable() else 0)
+
+    def documents(self) -> Iterator[Iterator[str]]:
+        for path in self.files:
+            with _reading(path), path.open("rb") as self._raw:
+                text, head = _as_text(self._raw, path)
+                if _is_json_lines(path, head):
+                    yield from (_blocks(document) for document in self._json_documents(text, path))
+                else:
+                    yield _text_blocks(text, path)
+            self._raw = None
+            self._finished_bytes += path.stat().st_size
+
+    def _json_documents(self, text: IO[str], path: Path) -> Iterator[str]:
+        for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARS), ""), 1):
+            if len(line) == MAX_LINE_CHARS:
+                raise Refusal(f"{path}, line {number}: longer than the limit of {MAX_LINE_CHARS:,} characters.")
+            # Files that were joined with cat have a byte-order mark in mid-stream.
+            line = line.strip().lstrip("\ufeff")
+            if not line:
+                continue
+            try:
+                record = json.loads(line, strict=False)
+            except (ValueError, RecursionError) as error:
+                cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+                raise Refusal(f"{path}, line {number}: not JSON ({cause}). Write one whole object per line.") from None
+            document = record.get(self.field) if isinstance(record, dict) else None
+            if not isinstance(document, str):
+                raise Refusal(f"{path}, line {number}: {self._explain_missing(record)}")
+            _require_unicode(document, path, number, counts_lines=False)
+            yield document.replace("\r\n", "\n")
+
+    def _explain_missing(self, record: object) -> str:
+        if not isinstance(record, dict):
+            return f'a JSON {type(record).__name__}, not an object. Write one {{"{self.field}": "..."}} per line.'
+        if self.field in record:
+            return f"{self.field!r} is {brief(record[self.field])}, not text. Mend or remove that line."
+        texts = {key: value for key, value in record.items() if isinstance(value, str)}
+        longest = max(texts, key=lambda key: len(texts[key]), default="NAME")
+        return f"no {self.field!r} field among {brief(list(record))}. Use `gptlaunch prepare --field {longest}`."
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
+        raise Refusal(f"{path} is cut short or damaged ({error}). Copy it again.") from None
+    except OSError as error:
+        raise Refusal(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def _as_text(raw: io.BufferedReader, path: Path) -> tuple[IO[str], str]:
+    stream = io.BufferedReader(gzip.GzipFile(fileobj=raw), 2**16) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+    head = stream.peek(4096)
+    for magic, name in _FOREIGN.items():
+        if head.startswith(magic):
+            raise Refusal(f"{path} is a {name} file. Unpack or convert it to text or JSON Lines; gzip is read as it is.")
+    encoding = sniff_encoding(head)
+    if encoding == "utf-8-sig" and b"\0" in head:
+        raise Refusal(f"{path} is not text: it holds NUL bytes. Leave it out.")
+    # Bad bytes become lone surrogates, which are found later, when their line is known.
+    errors = "surrogateescape" if encoding == "utf-8-sig" else "surrogatepass"
+    return io.TextIOWrapper(stream, encoding, errors), head.decode(encoding, "ignore")
+
+
+def _is_json_lines(path: Path, head: str) -> bool:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    return suffix in _JSON_SUFFIXES or (suffix != ".txt" and re.match(r'\s*\{\s*"[^"\n]*"\s*:', head) is not None)
+
+
+def _blocks(document: str) -> Iterator[str]:
+    return (document[start : start + BLOCK_CHARS] for start in range(0, len(document), BLOCK_CHARS))
+
+
+def _text_blocks(text: IO[str], path: Path) -> Iterator[str]:
+    line = 1
+    with _reading(path):
+        while block := text.read(BLOCK_CHARS):
+            _require_unicode(block, path, line, counts_lines=True)
+            line += block.count("\n")
+            yield block
+
+
+def _require_unicode(text: str, path: Path, line: int, *, counts_lines: bool) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        line += text.count("\n", 0, error.start) if counts_lines else 0
+        raise Refusal(f"{path}, line {line}: not valid UTF-8 or UTF-16 text. Save the file as UTF-8.") from None

@@ -1,0 +1,135 @@
+"""Tokenizes documents into token files."""
+
+import json
+import re
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from launcher.data.tokenizer import Tokenizer
+from launcher.job.problems import Refusal
+from launcher.store.files import write_durably
+from launcher.store.token_files import NOTES_FORMAT, TokenWriter, beside
+
+# The .bin comes last, so that it is never found without the files that say how to read it.
+SUFFIXES = (".gptlaunch.json", ".tokenizer.json", ".idx", ".bin")
+_BATCH_CHARS = 2**21
+_BATCH_PIECES = 8192
+_SEAM_CHARS = 128
+_WORD_START = re.compile(r"(?<=\S)\s")
+
+
+class Prepared(NamedTuple):
+    documents: int
+    empty_documents: int
+    tokens: int
+    dtype: str
+
+
+class _Piece(NamedTuple):
+    text: str
+    ends_document: bool
+
+
+def prepare(
+    documents: Iterable[Iterator[str]], tokenizer: Tokenizer, prefix: Path, on_batch: Callable[[int], None] | None = None
+) -> Prepared:
+    """Writes every file of `SUFFIXES` beside `prefix`, or none. `on_batch` hears the tokens written so far."""
+    if tokenizer.end_id is None:
+        raise Refusal(f"The tokenizer {tokenizer.name} names no end-of-text token. Use `gptlaunch prepare --eot TOKEN`.")
+    prefix.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{prefix.name}-", dir=prefix.parent) as scratch:
+        draft = Path(scratch, "draft")
+        result = _write_tokens(documents, tokenizer, draft, on_batch)
+        notes = {"format": NOTES_FORMAT, "tokenizer": tokenizer.name, "vocab": tokenizer.vocab, **result._asdict()}
+        write_durably(beside(draft, ".gptlaunch.json"), json.dumps(notes, indent=2).encode())
+        write_durably(beside(draft, ".tokenizer.json"), tokenizer.to_bytes())
+        beside(prefix, ".bin").unlink(missing_ok=True)
+        for suffix in SUFFIXES:
+            beside(draft, suffix).replace(beside(prefix, suffix))
+    return result
+
+
+def _write_tokens(
+    documents: Iterable[Iterator[str]], tokenizer: Tokenizer, draft: Path, on_batch: Callable[[int], None] | None
+) -> Prepared:
+    writer = TokenWriter(draft, tokenizer.vocab)
+    end = np.array([tokenizer.end_id], writer.dtype)
+    empty = 0
+
+    def pieces() -> Iterator[_Piece]:
+        nonlocal empty
+        for blocks in documents:
+            held = next(blocks, "")
+            empty += not held
+            for block in blocks:
+                done, held = _cut(held, block, tokenizer)
+                yield _Piece(done, False)
+            if held:
+                yield _Piece(held, True)
+
+    with writer.writing():
+        for batch, encoded in _encode_ahead(_batches(pieces()), tokenizer):
+            for piece, tokens in zip(batch, encoded, strict=True):
+                writer.append(tokens if tokenizer.is_bytes else np.array(tokens.ids, writer.dtype))
+                if piece.ends_document:
+                    writer.append(end)
+                    writer.end_document()
+            if on_batch:
+                on_batch(writer.tokens)
+    if not writer.documents:
+        raise Refusal("The input holds no text. Name files that do.")
+    return Prepared(writer.documents, empty, writer.tokens, writer.dtype)
+
+
+def _cut(held: str, block: str, tokenizer: Tokenizer) -> tuple[str, str]:
+    """Divides `held + block` at a place where tokenizing the two sides apart changes no token."""
+    if tokenizer.is_bytes:
+        return held, block
+
+    def ids(text: str) -> list[int]:
+        return list(tokenizer.library.encode(text, add_special_tokens=False).ids)
+
+    text = held + block
+    places = [found.start() for found in islice(_WORD_START.finditer(text, len(held), len(text) - _SEAM_CHARS), 16)]
+    for place in places or range(len(held), min(len(held) + 16, len(text) - _SEAM_CHARS)):
+        left, right = text[max(0, place - _SEAM_CHARS) : place], text[place : place + _SEAM_CHARS]
+        # Tokenizers that put a space before every text need the space at the seam taken away.
+        for skip in (0, 1):
+            if ids(left) + ids(right[skip:]) == ids(left + right):
+                return text[:place], text[place + skip :]
+    return ("", text) if len(text) < _BATCH_CHARS else (held, block)
+
+
+def _batches(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
+    batch: list[_Piece] = []
+    size = 0
+    for piece in pieces:
+        batch.append(piece)
+        size += len(piece.text)
+        if size >= _BATCH_CHARS or len(batch) >= _BATCH_PIECES:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _encode_ahead(batches: Iterable[list[_Piece]], tokenizer: Tokenizer) -> Iterator[tuple[list[_Piece], list[Any]]]:
+    """The library encodes one batch on all cores while this thread writes the last and reads the next."""
+
+    def encode(batch: list[_Piece]) -> tuple[list[_Piece], list[Any]]:
+        if tokenizer.is_bytes:
+            return batch, [np.frombuffer(piece.text.encode(), np.uint8) for piece in batch]
+        return batch, tokenizer.library.encode_batch_fast([piece.text for piece in batch], add_special_tokens=False)
+
+    with ThreadPoolExecutor(1) as pool:
+        previous = pool.submit(encode, [])
+        for batch in batches:
+            current = pool.submit(encode, batch)
+            yield previous.result()
+            previous = current
+        yield previous.result()

@@ -1,0 +1,40 @@
+"""A source of tokens as the workers see it. `job.json` lists these under `inputs`."""
+
+from typing import Any, NamedTuple
+
+PARTS = ("training", "validation", "test")
+
+
+class Span(NamedTuple):
+    # Absolute, or relative to the run folder.
+    file: str
+    start: int
+    stop: int
+
+    def windows(self, seq: int) -> int:
+        """A window is `seq` inputs and the token after them; neighbours share that token."""
+        return max(0, (self.stop - self.start - 1) // seq)
+
+
+class Stream(NamedTuple):
+    label: str
+    # Changes when the content does.
+    identity: str
+    weight: float
+    dtype: str
+    # One for each of `PARTS`; none for synthetic tokens.
+    spans: tuple[Span, ...]
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Stream":
+        return cls(**{**saved, "spans": tuple(Span(*span) for span in saved["spans"])})
+
+    def has(self, part: str, seq: int) -> bool:
+        return not self.spans or self.spans[PARTS.index(part)].windows(seq) > 0
+
+
+def split_spans(file: str, tokens: int, split: str) -> tuple[Span, ...]:
+    training, validation, test = map(float, split.split(","))
+    total = training + validation + test
+    first, second = round(tokens * training / total), round(tokens * (training + validation) / total)
+    return Span(file, 0, first), Span(file, first, second), Span(file, second, tokens)

@@ -1,0 +1,98 @@
+"""Tokenizers: raw bytes, or any Hugging Face tokenizer. Both are stored as a `tokenizer.json`."""
+
+import hashlib
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from launcher.job.problems import Refusal, brief
+from launcher.store.hub import find_file
+
+END_OF_TEXT = "<|endoftext|>"
+_USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+# The library ignores keys of "model" that it does not know, so our notes can travel inside its file.
+_NOTES = "gptlaunch"
+
+
+class Tokenizer:
+    def __init__(self, name: str, definition: dict[str, Any], end_token: str | None = None) -> None:
+        notes = definition["model"].get(_NOTES, {})
+        self.name: str = notes.get("name", name)
+        # Either would change the text without a word.
+        self._definition = {**definition, "truncation": None, "padding": None}
+        self._wanted_end = end_token or notes.get("end_token")
+
+    @property
+    def is_bytes(self) -> bool:
+        return self.name == "bytes"
+
+    @cached_property
+    def library(self) -> Any:
+        from tokenizers import Tokenizer as Library
+
+        try:
+            return Library.from_str(json.dumps(self._definition))
+        except Exception as error:  # The library raises nothing more specific.
+            raise Refusal(f"The tokenizer {self.name} cannot be loaded ({error}). Download or copy it again.") from None
+
+    @cached_property
+    def vocab(self) -> int:
+        return 256 if self.is_bytes else int(max(self.library.get_vocab().values())) + 1
+
+    @cached_property
+    def end_token(self) -> str | None:
+        if self.is_bytes:
+            return END_OF_TEXT
+        known = (self._wanted_end, *_USUAL_ENDS)
+        return next((token for token in known if token and self.library.token_to_id(token) is not None), None)
+
+    @cached_property
+    def end_id(self) -> int | None:
+        if self.is_bytes:
+            return 255
+        return None if self.end_token is None else int(self.library.token_to_id(self.end_token))
+
+    @cached_property
+    def identity(self) -> str:
+        """Equal for two tokenizers that give their tokens the same ids."""
+        vocabulary = "bytes" if self.is_bytes else sorted(self.library.get_vocab().items())
+        return hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()[:16]
+
+    def to_bytes(self) -> bytes:
+        model = {**self._definition["model"], _NOTES: {"name": self.name, "end_token": self.end_token}}
+        return json.dumps({**self._definition, "model": model}).encode()
+
+
+def byte_tokenizer() -> Tokenizer:
+    """Ids are UTF-8 bytes. Byte 255, which UTF-8 never uses, ends a text."""
+    vocab = {f"<0x{byte:02X}>": byte for byte in range(255)} | {END_OF_TEXT: 255}
+    definition = {
+        "version": "1.0",
+        "model": {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": True},
+        "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]},
+    }
+    return Tokenizer("bytes", definition)
+
+
+def load_tokenizer(source: str, *, offline: bool = False, end_token: str | None = None) -> Tokenizer:
+    tokenizer = byte_tokenizer() if source == "bytes" else find_tokenizer(source, offline=offline, end_token=end_token)
+    if tokenizer is None:
+        raise Refusal(f"{source} has no tokenizer.json. Save it with a fast tokenizer's save_pretrained.")
+    if end_token and tokenizer.end_token != end_token:
+        raise Refusal(f"The tokenizer {source} has no token {brief(end_token)}. Give --eot one of its own.")
+    return tokenizer
+
+
+def find_tokenizer(source: str, *, offline: bool = False, end_token: str | None = None) -> Tokenizer | None:
+    is_file = source.startswith("/") and Path(source).is_file()
+    path = Path(source) if is_file else find_file(source, "tokenizer.json", offline=offline)
+    if path is None:
+        return None
+    config = None if is_file else find_file(source, "tokenizer_config.json", offline=offline)
+    try:
+        declared = json.loads(config.read_bytes()).get("eos_token") if config else None
+        declared = declared["content"] if isinstance(declared, dict) else declared
+        return Tokenizer(source, json.loads(path.read_bytes()), end_token or declared)
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise Refusal(f"{path} is not a Hugging Face tokenizer.json. Name that file, or its folder.") from None

@@ -1,0 +1,1 @@
+"""The Job, its sources and its rules."""

@@ -1,0 +1,112 @@
+"""Presets, job files and saved jobs, each read as a source of settings. All are data; none is executed."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from launcher.job.problems import Refusal, brief, nearest
+from launcher.job.settings import Source
+from launcher.job.spec import COMPUTED, JOB_FORMAT, Job
+from launcher.job.textfile import read_small_file
+
+# Where a run lived and how it began say nothing about a new launch of the same job.
+_NEVER_REUSED = ("out", "port", "resume", "checkpoint_dir", "accum")
+
+
+def _preset_files() -> dict[str, Path]:
+    import launcher.presets
+
+    return {path.stem: path for path in Path(launcher.presets.__file__).parent.glob("*.toml")}
+
+
+def preset_names() -> list[str]:
+    return sorted(_preset_files())
+
+
+def preset_path(name: str) -> Path:
+    """A built-in preset by name, or the user's own by a path that ends in `.toml`."""
+    if name.endswith(".toml"):
+        return Path(name).expanduser()
+    files = _preset_files()
+    if name.lower() not in files:
+        raise Refusal(f"There is no preset {brief(name)}{nearest(name, files)}. `gptlaunch presets` lists them.")
+    return files[name.lower()]
+
+
+def read_preset(name: str) -> Source:
+    path = preset_path(name)
+    return Source(f"preset {name}", "preset", _parse_toml(read_small_file(path, "preset"), path))
+
+
+def read_job_file(path: Path) -> Source:
+    path = path / "job.json" if path.is_dir() else path
+    text = read_small_file(path, "job file")
+    if not text.lstrip().startswith("{"):
+        return Source(str(path), "file", _parse_toml(text, path))
+    document = parse_json(text, path)
+    return saved_job_source(document, str(path)) if "format" in document else Source(str(path), "file", document)
+
+
+def saved_job(job: Job, derived: Iterable[str], inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """The content of `job.json`. Derived values are noted twice, so that an edit to one can be told apart."""
+    settings = job.to_json()
+    return {
+        "format": JOB_FORMAT,
+        **settings,
+        "derived": {name: settings[name] for name in sorted(derived)},
+        "inputs": inputs,
+    }
+
+
+def saved_job_source(document: Mapping[str, Any], label: str, pinned: Iterable[str] = ()) -> Source:
+    """A saved job as settings. What was derived is left out to be derived again, unless `pinned` or edited."""
+    if document.get("format") != JOB_FORMAT:
+        raise Refusal(
+            f"{label} has format {brief(document.get('format'))}, and this gptlaunch reads format {JOB_FORMAT}. "
+            "Upgrade gptlaunch."
+        )
+    derived = document.get("derived", {})
+    if not isinstance(derived, dict):
+        raise Refusal(f'"derived" in {label} must be an object. Restore it or remove it.')
+    unedited = {name for name, value in derived.items() if document.get(name) == value}
+    edited = derived.keys() - unedited
+    dropped = {"format", "derived", "inputs", *COMPUTED, *_NEVER_REUSED, *unedited} - {*pinned, *edited}
+    if "accum" in edited and "global_batch" not in edited:
+        dropped.add("global_batch")
+    if "warmup_steps" not in dropped:
+        dropped.add("warmup_steps" if "warmup_fraction" in edited else "warmup_fraction")
+    return Source(label, "saved", {key: value for key, value in document.items() if key not in dropped})
+
+
+def parse_json(text: str, path: Path) -> dict[str, Any]:
+    def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in found:
+                raise Refusal(f"{path} sets {brief(key)} twice. Remove one of them.")
+            found[key] = value
+        return found
+
+    try:
+        document = json.loads(text, object_pairs_hook=without_duplicates)
+    except (ValueError, RecursionError) as error:
+        raise Refusal(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(document, dict):
+        raise Refusal(f"{path} must hold one JSON object.")
+    return document
+
+
+def _parse_toml(text: str, path: Path) -> dict[str, Any]:
+    import tomllib
+
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        position = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(position[1]) - 1] if position else text.rstrip().rpartition("\n")[2]
+        raise Refusal(
+            f"{path} is not valid TOML: {error}: {brief(line)}. "
+            'Write one setting per line, such as gpus = 8 or backend = "fsdp".'
+        ) from None

@@ -1,0 +1,177 @@
+"""The Job. Each option is declared here once; flags, file keys, help and the reference come from this."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple
+
+from launcher.job import values as kinds
+from launcher.job.values import Kind, choice, whole
+
+JOB_FORMAT = 1
+
+
+class Option(NamedTuple):
+    section: str
+    kind: Kind
+    default: Any
+    help: str
+    aliases: tuple[str, ...]
+    # Describes the default of an option whose value is worked out from the others.
+    derived: str
+
+
+def _section(title: str) -> Any:
+    def option(kind: Kind, default: Any, help: str, *aliases: str, derived: str = "") -> Any:
+        return field(default=default, metadata={"option": Option(title, kind, default, help, aliases, derived)})
+
+    return option
+
+
+_layout = _section("Layout")
+_batch = _section("Batch and length")
+_model = _section("Model")
+_backend = _section("Backend and memory")
+_optimizer = _section("Optimizer")
+_data = _section("Data and evaluation")
+_saving = _section("Checkpoints and restarts")
+_launch = _section("Launch")
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Job:
+    # fmt: off
+    gpus: int = _layout(whole(1, 1024), 1, "Ranks per node.", "-g")
+    nodes: int = _layout(whole(1, 65536), 1, "Nodes. dp = nodes x gpus / (mp x pp).", "-n")
+    mp: int = _layout(whole(1, 1024), 1, "Tensor-parallel size.", "-m", "--tp")
+    pp: int = _layout(whole(1, 4096), 1, "Pipeline stages.")
+    interleave: int = _layout(whole(1, 256), 1, "Model chunks per pipeline stage.")
+    sequence_parallel: bool = _layout(kinds.SWITCH, False, "Shard activations by token in the tensor group.")
+    shard_size: int = _layout(whole(1), 1, "HSDP: shard over this many data-parallel ranks and replicate across "
+                              "such groups.", derived="dp")
+
+    batch: int = _batch(whole(1), 4, "Sequences per micro-batch on each data-parallel rank.", "-b",
+                        derived="4, or less to divide the global batch")
+    accum: int = _batch(whole(1), 1, "Micro-batches per optimizer step.", derived="1, or from the global batch")
+    global_batch: int = _batch(whole(1), 4, "Sequences per optimizer step.", derived="batch x accum x dp")
+    steps: int = _batch(whole(1), 50, "Optimizer steps in the whole job.", "-s")
+
+    layers: int = _model(whole(1, 16384), 2, "Transformer blocks.", "-l")
+    hidden: int = _model(whole(1, 2**20), 128, "Hidden size.", "-h")
+    heads: int = _model(whole(1, 16384), 8, "Attention heads.", "-e")
+    seq: int = _model(whole(1, 2**24), 1024, "Tokens per sequence.", "-q")
+    vocab: int = _model(whole(2), 256, "Vocabulary size.", derived="from the data")
+    max_positions: int = _model(whole(1, 2**24), 1024, "Rows of the position table.", derived="seq")
+    dropout: float = _model(kinds.FRACTION, 0.0, "Dropout on embeddings, attention and residuals.")
+    attention: str = _model(choice("flash", "plain"), "flash", "plain stores the score matrix.")
+
+    backend: str = _backend(choice("deepspeed", "fsdp", "colossalai"), "deepspeed", "The training framework.")
+    precision: str = _backend(choice("bf16", "fp16", "fp32"), "bf16", "16-bit modes keep fp32 master weights.",
+                              derived="bf16, or fp16 on a card without it")
+    grad_dtype: str = _backend(choice("fp32", "bf16", "fp16"), "fp32", "Type in which gradients are accumulated "
+                               "and reduced.", derived="fp32 where the backend can")
+    zero: int = _backend(whole(0, 3), 1, "Shard over dp: 1 optimizer state, 2 gradients too, 3 parameters too.",
+                         derived="1, or the nearest that the backend allows")
+    offload: str = _backend(choice("none", "optimizer", "all"), "none", "What is kept in host memory.")
+    placement: str = _backend(choice("static", "auto"), "static", "auto lets ColossalAI's Gemini move parameters "
+                              "to the host as GPU memory fills.")
+    recompute: str = _backend(choice("none", "selective", "full"), "none", "Activations to recompute: the "
+                              "attention core, or whole blocks.", derived="none, or full with -c")
+    ckpt_layers: int = _backend(whole(1), 1, "Recompute whole blocks, in chunks of N.", "-c", derived="1")
+
+    optimizer: str = _optimizer(choice("adamw", "adamw8bit"), "adamw", "adamw8bit keeps 8-bit moments.")
+    lr: float = _optimizer(kinds.POSITIVE, 1e-3, "Peak learning rate.")
+    min_lr: float = _optimizer(kinds.NOT_NEGATIVE, 1e-4, "Learning rate after the decay.", derived="lr / 10")
+    betas: tuple[float, float] = _optimizer(kinds.BETAS, (0.9, 0.95), "Adam's betas.")
+    eps: float = _optimizer(kinds.POSITIVE, 1e-8, "Adam's epsilon.")
+    weight_decay: float = _optimizer(kinds.NOT_NEGATIVE, 0.1, "Decay of matrices; biases and norms have none.")
+    clip: float = _optimizer(kinds.NOT_NEGATIVE, 1.0, "Largest gradient norm; 0 turns clipping off.")
+    schedule: str = _optimizer(choice("cosine", "linear", "constant"), "cosine", "Decay after the warm-up.")
+    warmup_steps: int = _optimizer(whole(0), 5, "Steps of linear warm-up.", derived="from the fraction")
+    warmup_fraction: float = _optimizer(kinds.FRACTION, 0.1, "Warm-up as a share of the decay steps.",
+                                        derived="0.1")
+    decay_steps: int = _optimizer(whole(1), 50, "Step at which the decay ends.", derived="steps")
+    seed: int = _optimizer(whole(0, 2**32 - 1), 1234, "Decides weights, sample order and dropout.")
+
+    data: tuple[str, ...] = _data(kinds.SOURCES, (), "Token files, a text file, or synthetic. Repeat to blend. "
+                                  "Without it, a built-in text.")
+    tokenizer: str | None = _data(kinds.PATH_OR_NAME, None, "bytes, a Hugging Face name, or a path.",
+                                  derived="the data's own, else bytes")
+    split: str = _data(kinds.SPLIT, "949,50,1", "Training, validation and test shares of each source.",
+                       derived="949,50,1, or a nanoGPT folder's val.bin")
+    eval_every: int = _data(whole(0), 0, "Steps between validations; 0 validates after the last step only.")
+    eval_steps: int = _data(whole(0), 4, "Global batches per validation; 0 turns validation off.")
+    log_every: int = _data(whole(1), 1, "Steps between progress reports. Every step is recorded.")
+
+    save: bool = _saving(kinds.SWITCH, True, "Save checkpoints, the last step's among them.")
+    save_every: int | str = _saving(kinds.STEPS_OR_TIME, 0, "Also save every N steps, or at a time such as 30m.")
+    keep: int = _saving(whole(0), 0, "Keep only the newest N checkpoints; 0 keeps all.")
+    keep_every: int = _saving(whole(0), 0, "Spare checkpoints at multiples of this step from --keep.")
+    checkpoint_dir: str | None = _saving(kinds.PATH, None, "Where checkpoints go.", derived="OUT/checkpoints")
+    resume: str | None = _saving(kinds.PATH_OR_AUTO, None, "Continue a run or checkpoint. auto continues --out if "
+                                 "it holds a run, and starts it otherwise.")
+    init_from: str | None = _saving(kinds.PATH_OR_NAME, None, "Take the weights of a Hugging Face GPT-2 model, a "
+                                    "run or a checkpoint.")
+    max_restarts: int = _saving(whole(0, 10000), 0, "Relaunch a crashed or hung job this many times.")
+    hang_timeout: float = _saving(kinds.SECONDS, 1800.0, "Time without progress after which the job counts as "
+                                  "hung; 0 waits for ever.")
+    grace: float = _saving(kinds.SECONDS, 120.0, "Time allowed to finish a step and save after a signal.")
+
+    device: str = _launch(choice("auto", "cuda", "cpu"), "auto", "auto uses CPU processes on a machine with no GPU.",
+                          derived="auto")
+    port: int = _launch(whole(1, 65535), 0, "Rendezvous port.", "-p", derived="a free one")
+    python: str | None = _launch(kinds.PROGRAM, None, "The workers' interpreter.", derived="gptlaunch's own")
+    out: str = _launch(kinds.PATH, "", "The run folder.", derived="a new one under runs/")
+    # fmt: on
+
+    @property
+    def world_size(self) -> int:
+        return self.nodes * self.gpus
+
+    @property
+    def dp(self) -> int:
+        return max(1, self.world_size // (self.mp * self.pp))
+
+    @property
+    def parameters(self) -> int:
+        """GPT-2 with tied embeddings and the unpadded vocabulary."""
+        block = 12 * self.hidden**2 + 13 * self.hidden
+        return self.layers * block + (self.vocab + self.max_positions + 2) * self.hidden
+
+    @property
+    def vocab_rows(self) -> int:
+        """Rows of the token table on each tensor rank. Shards are padded to a size that matrix units like."""
+        return self.vocab if self.mp == 1 else -(-self.vocab // (8 * self.mp)) * 8
+
+    @property
+    def flops_per_step(self) -> int:
+        """Matrix operations of one forward and backward pass, without recomputation."""
+        block = 24 * self.hidden**2 + 4 * self.seq * self.hidden
+        return 3 * self.global_batch * self.seq * (self.layers * block + 2 * self.hidden * self.vocab)
+
+    @property
+    def chunk_layers(self) -> list[range]:
+        """The blocks of each pipeline chunk. Chunk `i` runs on stage `i % pp`."""
+        chunks = self.pp * self.interleave
+        size, spare = divmod(self.layers, chunks)
+        # The end chunks also hold the embedding and the loss, so spare blocks go to the middle first.
+        longer = set([*range(1, chunks - 1), 0][:spare])
+        spans, start = [], 0
+        for chunk in range(chunks):
+            spans.append(range(start, start + size + (chunk in longer)))
+            start = spans[-1].stop
+        return spans
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in (*OPTIONS, *COMPUTED)}
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> "Job":
+        """A job that was already resolved. Options added since it was saved take their defaults."""
+        known: dict[str, Any] = {name: saved[name] for name in OPTIONS if name in saved}
+        known.update({name: tuple(value) for name, value in known.items() if isinstance(value, list)})
+        return cls(**known)
+
+
+OPTIONS: dict[str, Option] = {declared.name: declared.metadata["option"] for declared in fields(Job)}
+COMPUTED = ("dp", "world_size", "parameters")
+SHAPE = ("layers", "hidden", "heads", "vocab", "max_positions")

@@ -1,0 +1,156 @@
+"""The kinds of value that options take. Each parses a flag's text and a file's typed value alike."""
+
+import math
+import os
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from launcher.job.problems import brief, nearest
+
+
+class Kind(NamedTuple):
+    metavar: str
+    # Raises ValueError with the words that complete "it must be ...".
+    parse: Callable[[Any], Any]
+    repeats: bool = False
+
+
+def whole(low: int, high: int = 2**31 - 1) -> Kind:
+    def parse(raw: Any) -> int:
+        number = _as_number(raw)
+        if not low <= number <= high or number != int(number):
+            raise ValueError(f"a whole number from {low} to {high:,}")
+        return int(number)
+
+    return Kind("N", parse)
+
+
+def real(wanted: str, accepts: Callable[[float], bool]) -> Kind:
+    def parse(raw: Any) -> float:
+        number = _as_number(raw)
+        if not math.isfinite(number) or not accepts(number):
+            raise ValueError(wanted)
+        return number
+
+    return Kind("X", parse)
+
+
+def choice(*names: str) -> Kind:
+    def parse(raw: Any) -> str:
+        name = str(raw).strip().lower()
+        if name not in names:
+            raise ValueError(f"one of {', '.join(names)}{nearest(name, names)}")
+        return name
+
+    return Kind("|".join(names), parse)
+
+
+def _as_number(raw: Any) -> float:
+    """NaN for whatever is not a number, since NaN fails every range check."""
+    try:
+        return math.nan if isinstance(raw, bool) else float(raw)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
+
+
+def _numbers(raw: Any) -> tuple[float, ...]:
+    parts = re.split(r"[,/\s]+", raw.strip("[]() ")) if isinstance(raw, str) else raw
+    return tuple(map(_as_number, parts)) if isinstance(parts, list | tuple) else ()
+
+
+def _switch(raw: Any) -> bool:
+    word = str(raw).strip().lower()
+    if word not in ("true", "false"):
+        raise ValueError("true or false")
+    return word == "true"
+
+
+def _text(raw: Any) -> str:
+    if not isinstance(raw, str) or not raw or "\0" in raw or len(raw) > 4096:
+        raise ValueError("text of 1 to 4,096 characters, without NUL")
+    return raw
+
+
+def _path(raw: Any) -> str:
+    return os.path.abspath(os.path.expanduser(_text(raw)))
+
+
+def _path_or_name(raw: Any) -> str:
+    """A path if it exists or is spelt as one; otherwise a name on the Hugging Face hub."""
+    text = _text(raw)
+    is_path = text != "bytes" and (text.startswith(("/", ".", "~")) or os.path.exists(text))
+    return _path(text) if is_path else text
+
+
+def _program(raw: Any) -> str:
+    import shutil
+
+    return _path(shutil.which(_text(raw)) or raw)
+
+
+def _betas(raw: Any) -> tuple[float, ...]:
+    betas = _numbers(raw)
+    if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+        raise ValueError("two numbers from 0 to below 1, such as 0.9,0.95")
+    return betas
+
+
+def _split(raw: Any) -> str:
+    shares = _numbers(raw)
+    if not 2 <= len(shares) <= 3 or not all(0 <= share < 1e15 for share in shares) or shares[0] == 0:
+        raise ValueError("the training, validation and test shares, such as 949,50,1")
+    return ",".join(f"{share:.15g}" for share in (*shares, 0)[:3])
+
+
+def _seconds(raw: Any) -> float:
+    text = str(raw).strip().lower()
+    unit = {"s": 1, "m": 60, "h": 3600}.get(text[-1:])
+    seconds = _as_number(text[:-1]) * unit if unit else _as_number(raw)
+    if not 0 <= seconds < 1e9:
+        raise ValueError("a time such as 90s, 30m or 2h")
+    return seconds
+
+
+def _steps_or_time(raw: Any) -> int | str:
+    try:
+        if str(raw).strip()[-1:].isalpha():
+            return f"{_seconds(raw):.15g}s"
+        return int(whole(0).parse(raw))
+    except ValueError:
+        raise ValueError("a number of steps such as 500, or a time such as 30m") from None
+
+
+def split_weight(source: str) -> tuple[str, float | None]:
+    """`PATH:WEIGHT` in two. A file whose own name ends in a colon and a number keeps it."""
+    path, colon, tail = source.rpartition(":")
+    weight = _as_number(tail)
+    if not colon or math.isnan(weight) or os.path.exists(source):
+        return source, None
+    return path, weight
+
+
+def _sources(raw: Any) -> tuple[str, ...]:
+    sources = []
+    for item in raw if isinstance(raw, list | tuple) else [raw]:
+        path, weight = split_weight(_text(item))
+        if weight is not None and not 0 < weight < math.inf:
+            raise ValueError(f"PATH or PATH:WEIGHT with a weight above 0, unlike {brief(item)}")
+        path = path if path == "synthetic" else _path(path)
+        sources.append(path if weight is None else f"{path}:{weight:.15g}")
+    return tuple(sources)
+
+
+SWITCH = Kind("", _switch)
+POSITIVE = real("a number above 0", lambda number: number > 0)
+NOT_NEGATIVE = real("a number of 0 or more", lambda number: number >= 0)
+FRACTION = real("a number from 0 to below 1", lambda number: 0 <= number < 1)
+PATH = Kind("PATH", _path)
+PATH_OR_NAME = Kind("NAME|PATH", _path_or_name)
+PATH_OR_AUTO = Kind("PATH|auto", lambda raw: raw if raw == "auto" else _path(raw))
+PROGRAM = Kind("PATH", _program)
+BETAS = Kind("B1,B2", _betas)
+SPLIT = Kind("A,B,C", _split)
+SECONDS = Kind("TIME", _seconds)
+STEPS_OR_TIME = Kind("N|TIME", _steps_or_time)
+SOURCES = Kind("PATH[:WEIGHT]", _sources, repeats=True)

@@ -1,0 +1,1 @@
+"""From options to a run folder that is ready to start."""

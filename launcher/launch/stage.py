@@ -1,0 +1,63 @@
+"""Fills a run folder with all that `launch.sh` needs."""
+
+import contextlib
+import shutil
+from collections.abc import Iterator
+
+from launcher.backends.render import Rendered
+from launcher.data.dataset import check_lengths
+from launcher.job.problems import Refusal
+from launcher.job.sources import saved_job
+from launcher.launch.preflight import Checked
+from launcher.store.files import write_json, write_whole
+from launcher.store.run_folder import RunFolder
+
+_RENDERED = ("ds_config.json", "fsdp.json", "colossalai.json", "hostfile")
+
+
+@contextlib.contextmanager
+def staged(checked: Checked, rendered: Rendered) -> Iterator[RunFolder]:
+    """Holds the folder's lock throughout. If staging fails, a new folder is left as it was found."""
+    folder = RunFolder(checked.job.out)
+    existed = folder.path.exists()
+    with contextlib.ExitStack() as held:
+        try:
+            held.enter_context(folder.lock())
+            # Another job may have come and gone since the check.
+            if not checked.start.in_place and not folder.is_unused():
+                raise Refusal(f"Another job has taken {folder.path}. Give another --out.")
+            try:
+                _fill(folder, checked, rendered)
+            except BaseException:
+                if not checked.start.in_place:
+                    shutil.rmtree(folder.path, ignore_errors=True)
+                    if existed:
+                        folder.path.mkdir(exist_ok=True)
+                raise
+        except OSError as error:
+            raise Refusal(f"Cannot write to {folder.path}: {error.strerror}. Make room, or give another --out.") from None
+        yield folder
+
+
+def _fill(folder: RunFolder, checked: Checked, rendered: Rendered) -> None:
+    job, start, dataset = checked.job, checked.start, checked.dataset
+    if dataset is None:
+        raise Refusal(f"Writing {folder.path} needs the tokenizer {job.tokenizer}. Download it, or leave --out out.")
+    checked.streams = dataset.streams(job, "split" in checked.derived, folder.path)
+    if problems := list(check_lengths(job, checked.streams)):
+        raise Refusal(*problems)
+    if dataset.tokenizer:
+        write_whole(folder.tokenizer, dataset.tokenizer.to_bytes())
+    if start.resumes and start.history and not start.in_place and start.history.metrics.exists():
+        with start.history.metrics.open("rb") as earlier:
+            write_whole(folder.metrics, earlier.read(start.history.metrics_size_through(start.resumes.step)))
+    for name in set(_RENDERED) - set(rendered.files):
+        (folder.path / name).unlink(missing_ok=True)
+    for name, text in rendered.files.items():
+        write_whole(folder.path / name, text.encode(errors="surrogateescape"))
+    folder.launch_script.chmod(folder.launch_script.stat().st_mode | 0o110)
+    inputs = {"data": [stream._asdict() for stream in checked.streams], **start.inputs}
+    write_json(folder.job_file, saved_job(job, checked.derived, inputs))
+    if start.in_place:
+        # Otherwise launch.sh would take a finished run that is being extended for one to do again.
+        folder.update_status(state="queued")

@@ -1,0 +1,1 @@
+"""Formats on disk: run folders, token files and checkpoints."""

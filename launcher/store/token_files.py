@@ -1,0 +1,159 @@
+"""Token files: Megatron's .bin with its .idx, and nanoGPT's bare .bin."""
+
+import contextlib
+import json
+import os
+import struct
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from launcher.job.problems import Refusal
+
+NOTES_FORMAT = 1
+_MAGIC = b"MMIDIDX\x00\x00"
+_HEADER = struct.Struct("<9sQBQQ")
+_DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
+# The index stores lengths as int32, so a longer document becomes several sequences.
+_LONGEST_SEQUENCE = 2**30
+_BLOCK = 2**18
+
+
+def beside(prefix: Path, suffix: str) -> Path:
+    return prefix.with_name(prefix.name + suffix)
+
+
+class TokenFile(NamedTuple):
+    path: Path
+    dtype: str
+    tokens: int
+    # What `prepare` noted down about its tokenizer; empty for other tools' files.
+    notes: dict[str, Any]
+
+    def map(self) -> NDArray[Any]:
+        return np.memmap(self.path, self.dtype, "r", shape=(self.tokens,))
+
+
+def open_token_file(prefix: Path) -> TokenFile:
+    path, index = beside(prefix, ".bin"), beside(prefix, ".idx")
+    if not path.is_file():
+        raise Refusal(f"{index} is there, but {path} is missing. Copy both files.")
+    size = path.stat().st_size
+    if size == 0:
+        raise Refusal(f"{path} is empty. Prepare it again.")
+    notes = _read_notes(beside(prefix, ".gptlaunch.json"))
+    if not index.exists():
+        if notes:
+            raise Refusal(f"{index} is missing. Copy it beside {path.name}, or prepare the data again.")
+        return _open_bare(path, size)
+    dtype, expected = _read_index(index)
+    if size != expected:
+        state = "is cut short" if size < expected else "is longer than its index says"
+        raise Refusal(f"{path} {state}: it has {size:,} bytes and {index.name} expects {expected:,}. Copy it again.")
+    tokens = size // np.dtype(dtype).itemsize
+    return TokenFile(path, dtype, tokens, notes if notes.get("tokens") == tokens else {})
+
+
+def _open_bare(path: Path, size: int) -> TokenFile:
+    if size % 2:
+        raise Refusal(f"{path} has no .idx and an odd size, so it is not whole uint16 tokens. Copy it again.")
+    file = TokenFile(path, "uint16", size // 2, {})
+    head = file.map()[:4096]
+    if len(head) >= 64 and head[1::2].max() <= 3 < np.median(head[0::2]):
+        raise Refusal(f"{path} seems to hold int32 tokens, but without its .idx it reads as uint16. Copy the .idx too.")
+    return file
+
+
+def _read_index(index: Path) -> tuple[str, int]:
+    """The type of the tokens, and the size that the .bin must have."""
+    with index.open("rb") as file:
+        header = file.read(_HEADER.size)
+        if header.startswith(b"TNTIDX"):
+            raise Refusal(f"{index} is Megatron's old TNTIDX index. Prepare the text again with `gptlaunch prepare`.")
+        if len(header) < _HEADER.size or not header.startswith(_MAGIC):
+            raise Refusal(f"{index} is cut short or is not a Megatron index. Copy or prepare it again.")
+        _, version, code, sequences, boundaries = _HEADER.unpack(header)
+        if version != 1 or code not in _DTYPES:
+            raise Refusal(f"{index} has version {version} and type code {code}; version 1 with integer tokens is needed.")
+        if index.stat().st_size < _HEADER.size + 12 * sequences + 8 * boundaries:
+            raise Refusal(f"{index} is cut short. Copy or prepare it again.")
+        if sequences == 0:
+            return _DTYPES[code], 0
+        (length,) = struct.unpack("<i", os.pread(file.fileno(), 4, _HEADER.size + 4 * (sequences - 1)))
+        (offset,) = struct.unpack("<q", os.pread(file.fileno(), 8, _HEADER.size + 12 * sequences - 8))
+    return _DTYPES[code], offset + length * np.dtype(_DTYPES[code]).itemsize
+
+
+def _read_notes(path: Path) -> dict[str, Any]:
+    try:
+        notes = dict(json.loads(path.read_bytes()))
+    except FileNotFoundError:
+        return {}
+    except (ValueError, TypeError):
+        raise Refusal(f"{path} is damaged. Remove it and give --tokenizer, or prepare the data again.") from None
+    if notes.get("format") != NOTES_FORMAT:
+        raise Refusal(f"{path} has format {notes.get('format')}, not {NOTES_FORMAT}. Upgrade gptlaunch.")
+    return notes
+
+
+class TokenWriter:
+    """Streams documents into a .bin and its .idx with flat memory."""
+
+    def __init__(self, prefix: Path, vocab: int) -> None:
+        self.dtype = "uint16" if vocab < 65500 else "int32"
+        self.documents = self.tokens = 0
+        self._prefix = prefix
+        self._sequences = self._open_length = 0
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        with (
+            beside(self._prefix, ".bin").open("wb") as self._bin,
+            tempfile.TemporaryFile(dir=self._prefix.parent) as self._lengths,
+            tempfile.TemporaryFile(dir=self._prefix.parent) as self._boundaries,
+        ):
+            self._boundaries.write(struct.pack("<q", 0))
+            yield
+            self._bin.flush()
+            os.fsync(self._bin.fileno())
+            self._write_index()
+
+    def append(self, tokens: NDArray[Any]) -> None:
+        if self._open_length >= _LONGEST_SEQUENCE:
+            self._end_sequence()
+        self._bin.write(tokens.astype(self.dtype, copy=False).tobytes())
+        self._open_length += len(tokens)
+        self.tokens += len(tokens)
+
+    def end_document(self) -> None:
+        self._end_sequence()
+        self._boundaries.write(struct.pack("<q", self._sequences))
+        self.documents += 1
+
+    def _end_sequence(self) -> None:
+        self._lengths.write(struct.pack("<i", self._open_length))
+        self._sequences += 1
+        self._open_length = 0
+
+    def _write_index(self) -> None:
+        code = next(code for code, name in _DTYPES.items() if name == self.dtype)
+        with beside(self._prefix, ".idx").open("wb") as index:
+            index.write(_HEADER.pack(_MAGIC, 1, code, self._sequences, self.documents + 1))
+            index.writelines(_blocks(self._lengths))
+            offset = 0
+            for block in _blocks(self._lengths):
+                sizes = np.frombuffer(block, "<i4").astype("<i8") * np.dtype(self.dtype).itemsize
+                index.write((offset + sizes.cumsum() - sizes).tobytes())
+                offset += int(sizes.sum())
+            index.writelines(_blocks(self._boundaries))
+            index.flush()
+            os.fsync(index.fileno())
+
+
+def _blocks(file: Any) -> Iterator[bytes]:
+    file.seek(0)
+    return iter(lambda: file.read(_BLOCK), b"")

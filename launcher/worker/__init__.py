@@ -1,0 +1,1 @@
+"""What runs on a rank. Nothing outside this package imports torch."""

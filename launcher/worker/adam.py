@@ -1,0 +1,79 @@
+"""AdamW in 32 and 8 bits, and its moments as plain fp32 tensors."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from launcher.job.spec import Job
+
+_BLOCK_8BIT = 256
+
+
+def make_adamw(job: Job, named: Mapping[str, Tensor], kind: Any = None) -> Optimizer:
+    decays = {name: name.endswith("weight") and "norm" not in name for name in named}
+    groups = [
+        {"params": [named[name] for name in named if decays[name]], "weight_decay": job.weight_decay},
+        {"params": [named[name] for name in named if not decays[name]], "weight_decay": 0.0},
+    ]
+    settings: dict[str, Any] = {"lr": job.lr, "betas": job.betas, "eps": job.eps}
+    if job.optimizer == "adamw8bit":
+        from bitsandbytes.optim import AdamW8bit as kind
+    elif kind is None:
+        # torch's fused kernel serves GPU and host alike, so that offload compiles nothing either.
+        kind, settings["fused"] = torch.optim.AdamW, True
+    optimizer: Optimizer = kind(groups, **settings)
+    return optimizer
+
+
+def state_bytes(optimizer: Optimizer) -> int:
+    tensors = {id(v): v for state in optimizer.state.values() for v in state.values() if isinstance(v, Tensor) and v.dim()}
+    return sum(tensor.nbytes for tensor in tensors.values())
+
+
+def updates_made(optimizer: Optimizer) -> int:
+    """Fewer than the job's steps if fp16 overflows made it skip some."""
+    return next((int(state["step"]) for state in optimizer.state.values() if "step" in state), 0)
+
+
+def read_moments(optimizer: Optimizer, owner: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
+    state = optimizer.state.get(owner)
+    if not state:
+        return torch.zeros_like(like), torch.zeros_like(like)
+    if "exp_avg" in state:
+        return state["exp_avg"], state["exp_avg_sq"]
+    if "absmax1" not in state:
+        return state["state1"], state["state2"]
+    from bitsandbytes.functional import dequantize_blockwise
+
+    first, second = (
+        dequantize_blockwise(state[f"state{n}"], absmax=state[f"absmax{n}"], code=state[f"qmap{n}"], blocksize=_BLOCK_8BIT)
+        for n in (1, 2)
+    )
+    return first, second
+
+
+def write_moments(optimizer: Any, owner: Tensor, moments: tuple[Tensor, Tensor], updates: int) -> None:
+    if not hasattr(optimizer, "init_state"):
+        step = torch.tensor(float(updates), device=moments[0].device)
+        optimizer.state[owner] = {"step": step, "exp_avg": moments[0], "exp_avg_sq": moments[1]}
+        return
+    from bitsandbytes.functional import quantize_blockwise
+
+    optimizer.init_state(optimizer.param_groups[0], owner, 0, 0)
+    state = optimizer.state[owner]
+    state["step"] = updates
+    for n, moment in enumerate(moments, 1):
+        # bitsandbytes keeps small tensors' moments in fp32.
+        if f"absmax{n}" in state:
+            moment, scales = quantize_blockwise(moment, code=state[f"qmap{n}"], blocksize=_BLOCK_8BIT)
+            state[f"absmax{n}"].copy_(scales.absmax)
+        state[f"state{n}"].copy_(moment)
+
+
+def quantized_state(optimizer: Optimizer, owner: Tensor) -> dict[str, Tensor]:
+    """The 8-bit codes and scales themselves. Quantizing their fp32 form again would not give them back exactly."""
+    state = optimizer.state.get(owner, {})
+    return {key: state[key] for key in ("state1", "state2", "absmax1", "absmax2")} if "absmax1" in state else {}

@@ -1,0 +1,103 @@
+"""What the training loop and the checkpoints need from a backend."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from launcher.job.schedule import learning_rate
+from launcher.job.spec import Job
+from launcher.worker.model import GPT, Parts
+from launcher.worker.ranks import Ranks
+from launcher.worker.tensor_parallel import TensorParallel
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+class Piece(NamedTuple):
+    """`length` values of this rank's tensor shard `name`, from `start` on, lie in a slab at `offset`."""
+
+    name: str
+    start: int
+    length: int
+    offset: int = 0
+
+
+class Slab(NamedTuple):
+    """A tensor of fp32 master weights, however the framework has packed them."""
+
+    # The key under which the optimizer keeps the slab's moments.
+    owner: Tensor
+    values: Tensor
+    pieces: list[Piece]
+
+
+class LossScale(NamedTuple):
+    scale: float
+    steady_steps: int
+
+
+class Engine(ABC):
+    """Builds this rank's part of the model with unset weights; they arrive through `slabs`."""
+
+    # The innermost optimizer, which updates the master weights.
+    optimizer: Optimizer
+    # How many data-parallel ranks hold the same slabs, and which of them this is.
+    copies = 1
+    copy_index = 0
+
+    def __init__(self, job: Job, config: dict[str, Any], ranks: Ranks) -> None:
+        self.job, self.config, self.ranks = job, config, ranks
+        self.parts = TensorParallel(job, ranks.tensor_group()) if job.mp > 1 else Parts()
+        self.chunks: list[GPT] = []
+
+    def build_chunks(self) -> None:
+        self.chunks = [GPT(self.job, self.parts, span) for span in self.job.chunk_layers[self.ranks.stage :: self.job.pp]]
+
+    def named_parameters(self) -> dict[str, nn.Parameter]:
+        return {name: parameter for chunk in self.chunks for name, parameter in chunk.named_parameters()}
+
+    def begin_step(self, step: int, dropout_seed: int) -> float:
+        """Returns the step's learning rate."""
+        rate = learning_rate(self.job, step)
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
+        for chunk in self.chunks:
+            chunk.begin_step(dropout_seed)
+        return rate
+
+    @abstractmethod
+    def train(self, batch: Tensor) -> tuple[Tensor, Tensor | float]:
+        """One optimizer step on [accum, batch, seq + 1] tokens.
+
+        Returns the replica's mean loss, which only the last stage must know, and the gradient norm before clipping.
+        """
+
+    @abstractmethod
+    def evaluate(self, batch: Tensor) -> Tensor:
+        """The loss, as `train` gives it. Called without gradients and with the chunks in evaluation mode."""
+
+    def mean_loss(self, model: Any, batch: Tensor) -> Tensor:
+        return torch.stack([self.micro_loss(model, tokens) for tokens in batch]).mean()
+
+    def micro_loss(self, model: Any, tokens: Tensor) -> Tensor:
+        return self.parts.loss(model(tokens[:, :-1]), tokens[:, 1:])
+
+    @abstractmethod
+    def slabs(self) -> list[Slab]: ...
+
+    @abstractmethod
+    def publish_weights(self) -> None:
+        """Brings the weights that compute in line with master weights that were written from outside."""
+
+    def parameters_held(self) -> int:
+        return sum(parameter.numel() for parameter in self.named_parameters().values())
+
+    @abstractmethod
+    def loss_scale(self) -> LossScale:
+        """Only called in fp16."""
+
+    @abstractmethod
+    def set_loss_scale(self, saved: LossScale) -> None: ...

@@ -1,0 +1,218 @@
+"""ColossalAI through its Booster: the hybrid plugin, low-level ZeRO and Gemini."""
+
+import contextlib
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from colossalai.booster import Booster
+from colossalai.booster.plugin import GeminiPlugin, HybridParallelPlugin, LowLevelZeroPlugin
+from colossalai.shardformer.policies.base_policy import Policy
+from torch import Tensor, nn
+
+from launcher.job.spec import Job
+from launcher.store.weights import EMBEDDING, is_tensor_split
+from launcher.worker.adam import make_adamw
+from launcher.worker.engines import colossalai_fixes as fixes
+from launcher.worker.engines.base import DTYPES, Engine, LossScale, Piece, Slab
+from launcher.worker.ranks import Ranks
+
+
+def make_engine(job: Job, config: dict[str, Any], ranks: Ranks) -> Engine:
+    if job.device != "cuda":
+        from launcher.worker.engines.colossalai_cpu import adapt_to_cpu
+
+        adapt_to_cpu()
+    kind = Gemini if config["plugin"] == "gemini" else ColossalPipeline if job.pp > 1 else Colossal
+    return kind(job, config, ranks)
+
+
+class _AlreadySplit(Policy):  # type: ignore[misc]
+    """Each rank builds only its own shards and stages, so the sharder has nothing to replace or release."""
+
+    def __init__(self, tied: list[dict[int, Any]]) -> None:
+        super().__init__()
+        self._tied = tied
+
+    def config_sanity_check(self) -> None:
+        pass
+
+    def preprocess(self) -> Any:
+        return self.model
+
+    def postprocess(self) -> Any:
+        return self.model
+
+    def module_policy(self) -> dict[Any, Any]:
+        return {}
+
+    def get_held_layers(self) -> list[nn.Module]:
+        return [self.model]
+
+    def get_shared_params(self) -> list[dict[int, Any]]:
+        return self._tied
+
+
+class Colossal(Engine):
+    def __init__(self, job: Job, config: dict[str, Any], ranks: Ranks) -> None:
+        super().__init__(job, config, ranks)
+        model = self._build()
+        self.named = self.named_parameters()
+        for name, parameter in self.named.items():
+            if job.mp > 1 and is_tensor_split(name):
+                # ColossalAI tells a tensor shard from a copy by this attribute, to count each once in the norm.
+                vars(parameter)["dist_layout"] = None
+        self.optimizer = self._make_optimizer()
+        # It reports the gradient norm only while it clips.
+        arguments = {**config["plugin_args"], "max_norm": job.clip or math.inf}
+        self.booster = Booster(plugin=self._plugin(arguments))
+        self.model, self.wrapper, *_ = self.booster.boost(model, self.optimizer)
+        if job.zero == 0:
+            self.copies, self.copy_index = job.dp, ranks.data_rank
+
+    def _build(self) -> nn.Module:
+        self.build_chunks()
+        return self.chunks[0]
+
+    def _make_optimizer(self) -> torch.optim.Optimizer:
+        return make_adamw(self.job, self.named)
+
+    def _plugin(self, arguments: dict[str, Any]) -> Any:
+        if self.config["plugin"] == "low_level_zero":
+            return LowLevelZeroPlugin(**arguments)
+        tied = [dict.fromkeys((0, self.job.pp - 1), self.named.get(EMBEDDING))] if self.job.pp > 1 else []
+        return HybridParallelPlugin(custom_policy=_AlreadySplit(tied), **arguments)
+
+    def train(self, batch: Tensor) -> tuple[Tensor, Tensor | float]:
+        loss = self._forward_backward(batch)
+        scale = self.loss_scale().scale if self.job.precision == "fp16" else 1.0
+        # A step that overflows leaves this as it is. Otherwise it becomes the norm of the scaled gradients.
+        self.wrapper._current_grad_norm = math.inf
+        self.wrapper.step()
+        self.wrapper.zero_grad()
+        return loss, self.wrapper.get_grad_norm() / scale
+
+    def _forward_backward(self, batch: Tensor) -> Tensor:
+        losses = []
+        for index, tokens in enumerate(batch, 1):
+            can_wait = index < len(batch) and self.job.zero < 2
+            with self.booster.no_sync(self.model, self.wrapper) if can_wait else contextlib.nullcontext():
+                loss = self.micro_loss(self.model, tokens)
+                self.booster.backward(loss / len(batch), self.wrapper)
+            losses.append(loss.detach())
+        return torch.stack(losses).mean()
+
+    def evaluate(self, batch: Tensor) -> Tensor:
+        return self.mean_loss(self.model, batch)
+
+    def _master(self, parameter: Tensor) -> Tensor:
+        master: Tensor = (self.wrapper.get_working_to_master_map() or {}).get(id(parameter), parameter)
+        return master
+
+    def slabs(self) -> list[Slab]:
+        slabs = []
+        for name, parameter in self.named.items():
+            master = self._master(parameter)
+            start = self.ranks.data_rank * master.numel() if self.job.zero else 0
+            length = min(master.numel(), parameter.numel() - start)
+            slabs.append(Slab(master, master.data, [Piece(name, start, length)] if length > 0 else []))
+        return slabs
+
+    def publish_weights(self) -> None:
+        for parameter in self.named.values():
+            values = self._master(parameter).data.to(parameter)
+            if self.job.zero:
+                padded = self.wrapper._working_param_to_padded_working_param[parameter]
+                dist.all_gather_into_tensor(padded, values, group=self.wrapper.param_to_pg[parameter])
+            else:
+                parameter.data.copy_(values)
+
+    def _scaler(self) -> Any:
+        names = ("mixed_precision", "mixed_precision_mixin", "mix_precision_mixin")
+        return next(getattr(self.wrapper, name) for name in names if hasattr(self.wrapper, name)).grad_scaler
+
+    def loss_scale(self) -> LossScale:
+        return LossScale(float(self._scaler().scale), self._scaler()._growth_step)
+
+    def set_loss_scale(self, saved: LossScale) -> None:
+        scaler = self._scaler()
+        scaler.scale.fill_(saved.scale)
+        scaler._growth_step = saved.steady_steps % scaler._growth_interval
+
+
+class _Stage(nn.Module):
+    """This rank's chunks, behind the calling convention of ColossalAI's schedules."""
+
+    def __init__(self, chunks: list[Any]) -> None:
+        super().__init__()
+        self.chunks = nn.ModuleList(chunks)
+
+    def forward(self, tokens: Tensor, hidden: Tensor | None = None, stage_index: int = 0) -> dict[str, Tensor]:
+        return {"hidden": self.chunks[stage_index](tokens[:, :-1] if hidden is None else hidden)}
+
+
+class ColossalPipeline(Colossal):
+    def _build(self) -> nn.Module:
+        self.build_chunks()
+        return _Stage(self.chunks)
+
+    def _plugin(self, arguments: dict[str, Any]) -> Any:
+        plugin = super()._plugin({**arguments, "num_microbatches": self.job.accum})
+        # The interleaved schedule hands the model these, to say which chunk is due.
+        plugin.stage_manager.stage_indices = list(range(self.job.interleave))
+        return plugin
+
+    def _loss(self, output: dict[str, Tensor], micro_batch: dict[str, Tensor]) -> Tensor:
+        return self.parts.loss(output["hidden"], micro_batch["tokens"][:, 1:])
+
+    def _forward_backward(self, batch: Tensor) -> Tensor:
+        batches = iter([{"tokens": batch.flatten(0, 1)}])
+        return self._loss_of(self.booster.execute_pipeline(batches, self.model, self._loss, self.wrapper))
+
+    def evaluate(self, batch: Tensor) -> Tensor:
+        # `execute_pipeline` would go on to reduce gradients that do not exist.
+        batches, schedule = iter([{"tokens": batch.flatten(0, 1)}]), self.booster.plugin.scheduler
+        return self._loss_of(schedule.forward_backward_step(self.model, batches, self._loss, return_loss=True))
+
+    def _loss_of(self, result: dict[str, Any]) -> Tensor:
+        loss: Tensor = torch.zeros((), device=self.ranks.device) if result["loss"] is None else result["loss"]
+        return loss
+
+
+class Gemini(Colossal):
+    def _build(self) -> nn.Module:
+        with torch.device("meta"):
+            self.build_chunks()
+        # Gemini copies one parameter at a time into its shards. Until then, each is one zero, repeated.
+        for module in self.chunks[0].modules():
+            for name, parameter in list(module.named_parameters(recurse=False)):
+                blank = torch.zeros((), dtype=DTYPES[self.job.precision]).expand(parameter.shape)
+                module.register_parameter(name, nn.Parameter(blank))
+        self.chunks[0].reentrant_recompute = True
+        return self.chunks[0]
+
+    def _make_optimizer(self) -> torch.optim.Optimizer:
+        return make_adamw(self.job, self.named, fixes.gemini_adamw())
+
+    def _plugin(self, arguments: dict[str, Any]) -> Any:
+        return GeminiPlugin(**{**arguments, "enable_gradient_accumulation": self.job.accum > 1})
+
+    def slabs(self) -> list[Slab]:
+        wrapper, slabs = self.wrapper, []
+        names = {id(parameter): name for name, parameter in self.named.items()}
+        for index, owner in wrapper.id_to_fake_params.items():
+            parameter, chunk = wrapper.id_to_real_params[index], wrapper.param_to_chunk16[owner]
+            begin, end = wrapper.param_to_range[owner]
+            start = chunk.shard_begin + begin - chunk.tensors_info[parameter].offset
+            slabs.append(Slab(owner, chunk.paired_chunk.payload[begin:end], [Piece(names[id(parameter)], start, end - begin)]))
+        return slabs
+
+    def publish_weights(self) -> None:
+        for chunk in self.wrapper.chunk16_set:
+            for shard in (chunk.cuda_shard, chunk.cpu_shard):
+                if shard is not None:
+                    shard.copy_(chunk.paired_chunk.payload)
+
+    def parameters_held(self) -> int:
+        return sum(slab.values.numel() for slab in self.slabs())

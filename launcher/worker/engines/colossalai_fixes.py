@@ -1,0 +1,45 @@
+"""Workarounds for ColossalAI's bugs on any device. Each has a test that fails without it."""
+
+from typing import Any
+
+import torch
+from colossalai.zero.gemini import gemini_optimizer
+from torch.optim.adamw import adamw
+
+
+class _GeminiAdamW(torch.optim.AdamW):
+    """torch's fused AdamW with Gemini's conventions: 16-bit gradients, still to be divided by `div_scale`.
+
+    Gemini's own HybridAdam compiles C++ at first use, and forgets `div_scale`, and with it the clipping,
+    for bf16 state on the host.
+    """
+
+    @torch.no_grad()
+    def step(self, closure: Any = None, div_scale: float = -1) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                state = self.state[parameter]
+                if not state:
+                    state["step"] = torch.zeros((), device=parameter.device)
+                    state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(parameter), torch.zeros_like(parameter)
+                adamw(
+                    [parameter],
+                    [parameter.grad.float().div_(div_scale if div_scale > 0 else 1.0)],
+                    [state["exp_avg"]],
+                    [state["exp_avg_sq"]],
+                    [],
+                    [state["step"]],
+                    fused=True,
+                    amsgrad=False,
+                    beta1=group["betas"][0],
+                    beta2=group["betas"][1],
+                    lr=group["lr"],
+                    weight_decay=group["weight_decay"],
+                    eps=group["eps"],
+                    maximize=False,
+                )
+
+
+def gemini_adamw() -> Any:
+    gemini_optimizer._AVAIL_OPTIM_LIST.add(_GeminiAdamW)
+    return _GeminiAdamW

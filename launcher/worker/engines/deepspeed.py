@@ -1,0 +1,136 @@
+"""DeepSpeed: its ZeRO engine, and its pipeline engine."""
+
+import contextlib
+import math
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.runtime.pipe.module import LayerSpec, PipelineModule, TiedLayerSpec
+from deepspeed.runtime.pipe.topology import PipelineParallelGrid, PipeModelDataParallelTopology
+from torch import Tensor, nn
+
+from launcher.job.spec import Job
+from launcher.store.weights import EMBEDDING, is_tensor_split
+from launcher.worker.adam import make_adamw
+from launcher.worker.engines import deepspeed_fixes as fixes
+from launcher.worker.engines.base import DTYPES, Engine, LossScale, Slab
+from launcher.worker.engines.deepspeed_masters import masters_of
+from launcher.worker.ranks import Ranks
+
+
+def make_engine(job: Job, config: dict[str, Any], ranks: Ranks) -> Engine:
+    if job.device != "cuda":
+        fixes.adapt_to_cpu()
+    deepspeed.init_distributed(dist_backend=torch.distributed.get_backend())
+    return DeepSpeedPipeline(job, config, ranks) if job.pp > 1 else DeepSpeed(job, config, ranks)
+
+
+class DeepSpeed(Engine):
+    def __init__(self, job: Job, config: dict[str, Any], ranks: Ranks) -> None:
+        super().__init__(job, config, ranks)
+        model, grid = self._build(PipeModelDataParallelTopology(num_pp=job.pp, num_mp=job.mp, num_dp=job.dp))
+        named = self.named_parameters()
+        for name, parameter in named.items():
+            # DeepSpeed reads these marks to count each value once in the gradient norm.
+            vars(parameter)["tensor_model_parallel"] = job.mp > 1 and is_tensor_split(name)
+            vars(parameter)["ds_pipe_replicated"] = name == EMBEDDING and ranks.stage > 0
+        self.optimizer = make_adamw(job, named)
+        self.without_zero = fixes.WithoutZero(ranks) if fixes.runs_without_zero(job) else None
+        if self.without_zero:
+            config = {**config, "gradient_clipping": 0.0}
+        self.engine = deepspeed.initialize(model=model, optimizer=self.optimizer, config=config, mpu=grid)[0]
+        self.masters = masters_of(self.engine.optimizer, named, ranks.data_rank)
+        if self.without_zero:
+            self.copies, self.copy_index = job.dp, ranks.data_rank
+            self.without_zero.attach(self.optimizer, self.slabs())
+
+    def _build(self, topology: Any) -> tuple[nn.Module, Any]:
+        grid = PipelineParallelGrid(topology)
+        with self._placement(grid):
+            self.build_chunks()
+        # ZeRO 3 frees a block's parameters, which torch's other way of recomputing takes for a changed shape.
+        self.chunks[0].reentrant_recompute = self.job.zero == 3
+        return self.chunks[0], grid
+
+    def _placement(self, grid: Any) -> contextlib.AbstractContextManager[Any]:
+        if self.job.zero < 3:
+            return contextlib.nullcontext()
+        sharded: contextlib.AbstractContextManager[Any] = deepspeed.zero.Init(
+            data_parallel_group=grid.get_data_parallel_group(),
+            config_dict_or_path=self.config,
+            dtype=DTYPES[self.job.precision],
+            mpu=grid,
+        )
+        return sharded
+
+    def _scaled(self, loss: Tensor) -> Tensor:
+        if self.without_zero and self.job.precision == "fp16":
+            return fixes.scale_loss(loss, self.loss_scale().scale)
+        return loss
+
+    def train(self, batch: Tensor) -> tuple[Tensor, Tensor | float]:
+        loss = self._train(batch)
+        if getattr(self.engine.optimizer, "overflow", False):
+            return loss, math.inf
+        return loss, self.without_zero.norm if self.without_zero else self.engine.get_global_grad_norm()
+
+    def _train(self, batch: Tensor) -> Tensor:
+        losses = []
+        for tokens in batch:
+            loss = self._scaled(self.micro_loss(self.engine, tokens))
+            self.engine.backward(loss)
+            self.engine.step()
+            losses.append(loss.detach())
+        return torch.stack(losses).mean()
+
+    def evaluate(self, batch: Tensor) -> Tensor:
+        return self.mean_loss(self.engine, batch)
+
+    def slabs(self) -> list[Slab]:
+        return self.masters.slabs
+
+    def publish_weights(self) -> None:
+        self.masters.publish()
+
+    def parameters_held(self) -> int:
+        return sum(getattr(parameter, "ds_tensor", parameter).numel() for parameter in self.named_parameters().values())
+
+    def _scaler(self) -> Any:
+        wrapper = self.engine.optimizer
+        return wrapper.loss_scale_config if self.without_zero else wrapper.loss_scaler
+
+    def loss_scale(self) -> LossScale:
+        scaler = self._scaler()
+        is_dynamic = getattr(scaler, "last_overflow_iter", None) is not None
+        return LossScale(float(scaler.cur_scale), scaler.cur_iter - scaler.last_overflow_iter - 1 if is_dynamic else 0)
+
+    def set_loss_scale(self, saved: LossScale) -> None:
+        scaler = self._scaler()
+        if self.engine.dynamic_loss_scale():
+            scaler.cur_scale, scaler.cur_iter, scaler.last_overflow_iter = saved.scale, saved.steady_steps, -1
+
+
+class DeepSpeedPipeline(DeepSpeed):
+    def _build(self, topology: Any) -> tuple[nn.Module, Any]:
+        self.build_chunks()
+        # Each stage is one "layer", so that our split of the blocks holds on every backend.
+        ends = [TiedLayerSpec("embedding", nn.Module, tied_weight_attr=EMBEDDING) for _ in range(2)]
+        layers = [ends[0], *(LayerSpec(nn.Module) for _ in range(self.job.pp - 2)), ends[1]]
+        layers[self.ranks.stage].build = lambda: self.chunks[0]
+        return PipelineModule(layers, topology=topology, loss_fn=self._loss, partition_method="uniform"), None
+
+    def __init__(self, job: Job, config: dict[str, Any], ranks: Ranks) -> None:
+        super().__init__(job, config, ranks)
+        fixes.reduce_tied_wide_gradients(self.engine)
+
+    def _loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return self._scaled(self.parts.loss(logits, targets))
+
+    def _train(self, batch: Tensor) -> Tensor:
+        loss: Tensor = self.engine.train_batch((tokens[:, :-1], tokens[:, 1:]) for tokens in batch)
+        return loss
+
+    def evaluate(self, batch: Tensor) -> Tensor:
+        loss: Tensor = self.engine.eval_batch((tokens[:, :-1], tokens[:, 1:]) for tokens in batch)
+        return loss

@@ -1,0 +1,61 @@
+"""DeepSpeed's adaptations for the CPU, and workarounds for its bugs. Each has a test that fails without it."""
+
+import math
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import deepspeed
+from torch import Tensor
+from torch.optim import Optimizer
+
+from launcher.job.spec import Job
+from launcher.worker.gradients import clip_gradients, scaling_backward
+from launcher.worker.ranks import Ranks
+
+if TYPE_CHECKING:
+    from launcher.worker.engines.base import Slab
+
+
+def adapt_to_cpu() -> None:
+    # Its shared-memory all-reduce compiles C++ for minutes and leaves files in /dev/shm. Gloo needs neither.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # It refuses fp16 on CPUs without native instructions, though torch computes it everywhere.
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True
+
+
+def runs_without_zero(job: Job) -> bool:
+    """A bf16 pipeline gets DeepSpeed's sharded bf16 optimizer even at stage 0."""
+    return job.zero == 0 and not (job.pp > 1 and job.precision == "bf16")
+
+
+class WithoutZero:
+    """Clips in DeepSpeed's place. At stage 0 its norm misses other ranks' tensor shards and pipeline stages."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+        self.norm: Tensor | float = math.nan
+
+    def attach(self, optimizer: Optimizer, slabs: "list[Slab]") -> None:
+        # In 16 bits DeepSpeed has already taken a step of its own, which would shift Adam's bias correction.
+        optimizer.state.clear()
+
+        def clip(*_: Any) -> None:
+            gradients = {slab.pieces[0].name: slab.owner.grad for slab in slabs if slab.owner.grad is not None}
+            self.norm = clip_gradients(gradients, self.ranks, self.ranks.job.dp)
+
+        optimizer.register_step_pre_hook(clip)
+
+
+def scale_loss(loss: Tensor, scale: float) -> Tensor:
+    """At stage 0, DeepSpeed divides fp16 gradients by a loss scale that it never multiplied the loss by."""
+    return scaling_backward(loss, scale)
+
+
+def reduce_tied_wide_gradients(engine: Any) -> None:
+    """ZeRO 1 keeps fp32 gradients in `grad_accum`, where the pipeline's sum over tied weights does not look."""
+    if not getattr(engine.optimizer, "use_grad_accum_attribute", False):
+        return
+    tied = engine.module.get_tied_weights_and_groups()
+    engine.module.get_tied_weights_and_groups = lambda: [
+        (SimpleNamespace(grad=weight.grad_accum), group) for weight, group in tied
+    ]

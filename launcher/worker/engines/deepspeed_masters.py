@@ -1,0 +1,60 @@
+"""Where each of DeepSpeed's optimizer wrappers keeps the fp32 master weights."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from launcher.worker.engines.base import Piece, Slab
+
+
+class Masters(NamedTuple):
+    slabs: list[Slab]
+    publish: Callable[[], None]
+
+
+def masters_of(wrapper: Any, named: Mapping[str, Any], data_rank: int) -> Masters:
+    if hasattr(wrapper, "fp32_partitioned_groups_flat"):
+        return _zero_3(wrapper, named, data_rank)
+    if hasattr(wrapper, "single_partition_of_fp32_groups"):
+        return _flat_partitions(wrapper, wrapper.single_partition_of_fp32_groups, named)
+    if hasattr(wrapper, "fp32_groups_flat_partition"):
+        return _flat_partitions(wrapper, wrapper.fp32_groups_flat_partition, named)
+    return _unsharded(wrapper, named)
+
+
+def _unsharded(wrapper: Any, named: Mapping[str, Tensor]) -> Masters:
+    groups = zip(getattr(wrapper, "fp16_groups", ()), getattr(wrapper, "fp32_groups", ()), strict=True)
+    copies = {working: master for narrow, wide in groups for working, master in zip(narrow, wide, strict=True)}
+
+    def publish() -> None:
+        for working, master in copies.items():
+            working.data.copy_(master.data)
+
+    masters = {name: copies.get(parameter, parameter) for name, parameter in named.items()}
+    return Masters([Slab(m, m.data, [Piece(name, 0, m.numel())]) for name, m in masters.items()], publish)
+
+
+def _flat_partitions(wrapper: Any, partitions: list[Tensor], named: Mapping[str, Any]) -> Masters:
+    slabs = [Slab(partition, partition.data, []) for partition in partitions]
+    for name, parameter in named.items():
+        if (mapping := parameter._hp_mapping) is not None:
+            in_parameter, in_slab = mapping.lp_fragment_address, mapping.hp_fragment_address
+            slabs[mapping.param_group_index].pieces.append(Piece(name, in_parameter.start, in_slab.numel, in_slab.start))
+    return Masters(slabs, wrapper.update_lp_params)
+
+
+def _zero_3(wrapper: Any, named: Mapping[str, Any], data_rank: int) -> Masters:
+    slabs = [Slab(partition, partition.data, []) for partition in wrapper.fp32_partitioned_groups_flat]
+    for name, parameter in named.items():
+        group, offset, size = wrapper.grad_position[wrapper.get_param_id(parameter)]
+        start = data_rank * size
+        if start < parameter.ds_numel:
+            slabs[group].pieces.append(Piece(name, start, min(size, parameter.ds_numel - start), offset))
+
+    def publish() -> None:
+        wrapper._partition_all_parameters()
+        for group in range(len(slabs)):
+            wrapper._reassign_or_swap_out_partitioned_parameters(group)
+
+    return Masters(slabs, publish)

@@ -1,0 +1,189 @@
+"""FSDP2, with torch's own pipeline schedules."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+
+from launcher.job.spec import Job
+from launcher.store.weights import EMBEDDING
+from launcher.worker.adam import make_adamw
+from launcher.worker.engines.base import DTYPES, Engine, LossScale, Piece, Slab
+from launcher.worker.gradients import LossScaler, clip_gradients, scaling_backward
+from launcher.worker.ranks import Ranks
+
+
+def make_engine(job: Job, config: dict[str, Any], ranks: Ranks) -> Engine:
+    return FsdpPipeline(job, config, ranks) if job.pp > 1 else Fsdp(job, config, ranks)
+
+
+class Fsdp(Engine):
+    def __init__(self, job: Job, config: dict[str, Any], ranks: Ranks) -> None:
+        super().__init__(job, config, ranks)
+        self.copies, shards = config["mesh"]["replicate"], config["mesh"]["shard"]
+        self.copy_index, self.shard_index = divmod(ranks.data_rank, shards)
+        self.mesh = init_device_mesh(
+            ranks.device.type,
+            (job.pp, self.copies, shards, job.mp),
+            mesh_dim_names=("pipeline", "replicate", "shard", "tensor"),
+        )
+        with torch.device("meta"):
+            self.build_chunks()
+        for chunk in self.chunks:
+            self._shard(chunk, self.mesh["replicate", "shard"] if self.copies > 1 else self.mesh["shard"])
+        self.sharded: dict[str, Any] = self.named_parameters()
+        # The optimizer sees plain views of the local shards, so fused and 8-bit kernels work on them.
+        self.masters = {name: nn.Parameter(self._local(name)) for name in self.sharded}
+        self.optimizer = make_adamw(job, self.masters)
+        self.scaler = LossScaler(config["loss_scale"], ranks.device) if job.precision == "fp16" else None
+
+    def _shard(self, chunk: Any, mesh: DeviceMesh) -> None:
+        config, types = self.config, self.config["mixed_precision"]
+        offload = config["cpu_offload"]
+        settings: dict[str, Any] = {
+            "mesh": mesh,
+            "mp_policy": MixedPrecisionPolicy(DTYPES[types["param_dtype"]], DTYPES[types["reduce_dtype"]]),
+            "offload_policy": CPUOffloadPolicy(pin_memory=self.job.device == "cuda") if offload else OffloadPolicy(),
+        }
+        for block in chunk.blocks.values():
+            fully_shard(block, reshard_after_forward=config["reshard_after_forward"], **settings)
+        # The embedding and the final norm are needed again as soon as the backward pass starts.
+        fully_shard(chunk, reshard_after_forward=False, **settings)
+        chunk.to_empty(device="cpu" if offload else self.ranks.device)
+
+    def _local(self, name: str) -> Tensor:
+        local: Tensor = self.sharded[name].to_local().detach()
+        return local
+
+    def train(self, batch: Tensor) -> tuple[Tensor, Tensor | float]:
+        loss = self._forward_backward(batch)
+        return loss, self._update()
+
+    def _scaled(self, loss: Tensor) -> Tensor:
+        return scaling_backward(loss, (self.scaler.scale if self.scaler else 1.0) / self.job.accum)
+
+    def _forward_backward(self, batch: Tensor) -> Tensor:
+        model: Any = self.chunks[0]
+        losses = []
+        for index, tokens in enumerate(batch, 1):
+            is_last = index == len(batch)
+            model.set_requires_gradient_sync(is_last or self.config["reduce_every_micro_batch"])
+            model.set_requires_all_reduce(is_last)
+            model.set_reshard_after_backward(is_last or self.config["reshard_after_forward"])
+            loss = self._scaled(self.micro_loss(model, tokens))
+            loss.backward()
+            losses.append(loss.detach())
+        return torch.stack(losses).mean()
+
+    def _gradients(self) -> dict[str, Tensor]:
+        return {name: parameter.grad.to_local() for name, parameter in self.sharded.items()}
+
+    @torch.no_grad()
+    def _update(self) -> Tensor:
+        gradients = self._gradients()
+        norm = clip_gradients(gradients, self.ranks, self.copies, self.scaler.scale if self.scaler else 1.0)
+        for name, master in self.masters.items():
+            # FSDP moves a shard when it pads or pins it, at the first forward pass.
+            master.data = self._local(name)
+            master.grad = gradients[name] if master.numel() else None
+        if self.scaler is None:
+            self.optimizer.step()
+        else:
+            self._step_unless(~norm.isfinite(), self.scaler)
+        for name, master in self.masters.items():
+            master.grad = self.sharded[name].grad = None
+        return norm
+
+    def _step_unless(self, overflowed: Tensor, scaler: LossScaler) -> None:
+        scaler.update(overflowed)
+        if self.job.optimizer == "adamw":
+            # The fused kernel reads this flag on the device, so skipping a step costs no synchronisation.
+            vars(self.optimizer)["found_inf"] = overflowed.float()
+            self.optimizer.step()
+        elif not overflowed:
+            self.optimizer.step()
+
+    def evaluate(self, batch: Tensor) -> Tensor:
+        return self.mean_loss(self.chunks[0], batch)
+
+    def slabs(self) -> list[Slab]:
+        slabs = []
+        for name, master in self.masters.items():
+            whole = self.sharded[name]
+            rows_per_shard = -(-len(whole) // self.config["mesh"]["shard"])
+            start = self.shard_index * rows_per_shard * (whole.numel() // len(whole))
+            if master.numel():
+                slabs.append(Slab(master, master.data, [Piece(name, start, master.numel())]))
+        return slabs
+
+    def publish_weights(self) -> None:
+        """FSDP casts the master weights each time that it gathers them."""
+
+    def parameters_held(self) -> int:
+        return sum(master.numel() for master in self.masters.values())
+
+    def loss_scale(self) -> LossScale:
+        assert self.scaler is not None
+        return LossScale(float(self.scaler.scale), int(self.scaler.steady_steps))
+
+    def set_loss_scale(self, saved: LossScale) -> None:
+        assert self.scaler is not None
+        self.scaler.scale.fill_(saved.scale)
+        self.scaler.steady_steps.fill_(saved.steady_steps)
+
+
+class FsdpPipeline(Fsdp):
+    def __init__(self, job: Job, config: dict[str, Any], ranks: Ranks) -> None:
+        from torch.distributed.pipelining import Schedule1F1B, ScheduleInterleaved1F1B
+
+        super().__init__(job, config, ranks)
+        stage_size = job.dp * job.mp
+        self.tied_group = ranks.own_group([[rank, rank + ranks.size - stage_size] for rank in range(stage_size)])
+        stages = [self._stage(chunk, index * job.pp + ranks.stage) for index, chunk in enumerate(self.chunks)]
+        settings: dict[str, Any] = {"n_microbatches": job.accum, "loss_fn": self._loss, "scale_grads": False}
+        self.schedule = ScheduleInterleaved1F1B(stages, **settings) if stages[1:] else Schedule1F1B(stages[0], **settings)
+
+    def _stage(self, chunk: Any, index: int) -> Any:
+        """Stating the shapes spares torch a trial pass, which would use up a micro-batch's dropout masks."""
+        from torch.distributed.pipelining import PipelineStage
+
+        job, tokens = self.job, self.job.batch * self.job.seq
+        meta: dict[str, Any] = {"device": "meta", "dtype": DTYPES[job.precision], "requires_grad": True}
+        hidden = torch.empty(tokens // job.mp if job.sequence_parallel else tokens, job.hidden, **meta)
+        return PipelineStage(
+            chunk,
+            index,
+            job.pp * job.interleave,
+            self.ranks.device,
+            input_args=torch.empty(job.batch, job.seq, dtype=torch.int64, device="meta") if chunk.is_first else hidden,
+            output_args=torch.empty(tokens, job.vocab_rows, **meta) if chunk.is_last else hidden,
+            group=self.mesh["pipeline"].get_group(),
+        )
+
+    def _loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return self._scaled(self.parts.loss(logits, targets))
+
+    def _run(self, method: Any, batch: Tensor) -> Tensor:
+        tokens = batch.flatten(0, 1)
+        inputs = [tokens[:, :-1].contiguous()] if self.ranks.stage == 0 else []
+        losses: list[Tensor] = []
+        method(*inputs, target=tokens[:, 1:] if self.ranks.is_last_stage else None, losses=losses, return_outputs=False)
+        return torch.stack(losses).detach().mean() if losses else batch.new_zeros((), dtype=torch.float32)
+
+    def _forward_backward(self, batch: Tensor) -> Tensor:
+        return self._run(self.schedule.step, batch)
+
+    def evaluate(self, batch: Tensor) -> Tensor:
+        return self._run(self.schedule.eval, batch)
+
+    def _gradients(self) -> dict[str, Tensor]:
+        gradients = super()._gradients()
+        if EMBEDDING in gradients:
+            # The first and last stages each hold the tied table; the same summed gradient keeps the two equal.
+            total = gradients[EMBEDDING].to(self.ranks.device)
+            dist.all_reduce(total, group=self.tied_group)
+            gradients[EMBEDDING].copy_(total)
+        return gradients

@@ -1,0 +1,45 @@
+"""Gradient clipping and fp16 loss scaling for the engines whose framework leaves them to us. Neither waits for a GPU."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from launcher.worker.ranks import Ranks
+
+
+def clip_gradients(gradients: Mapping[str, Tensor], ranks: Ranks, copies: int, scale: Tensor | float = 1.0) -> Tensor:
+    """Unscales and clips in place, and returns the whole model's norm. `copies` replicas hold the same values."""
+    counted = [gradient for name, gradient in gradients.items() if ranks.is_original(name) and gradient.numel()]
+    squares = torch.zeros((), device=ranks.device)
+    if counted:
+        squares += torch.stack(torch._foreach_norm(counted)).square().sum().to(ranks.device)
+    dist.all_reduce(squares)
+    norm = (squares / copies).sqrt() / scale
+    factor = (ranks.job.clip / (norm + 1e-6)).clamp(max=1.0) if ranks.job.clip else torch.ones_like(norm)
+    tensors = list(gradients.values())
+    torch._foreach_mul_(tensors, (factor / scale).to(tensors[0].device))
+    return norm
+
+
+def scaling_backward(loss: Tensor, factor: Tensor | float) -> Tensor:
+    """The same loss, whose gradients come out multiplied by `factor`."""
+    if loss.requires_grad:
+        loss.register_hook(lambda gradient: gradient * factor)
+    return loss
+
+
+class LossScaler:
+    """Halves the scale after an overflow, and doubles it after a window of steps without one."""
+
+    def __init__(self, config: Mapping[str, Any], device: torch.device) -> None:
+        self.window: int = config["growth_interval"]
+        self.scale = torch.tensor(float(config["initial_scale"]), device=device)
+        self.steady_steps = torch.zeros((), dtype=torch.int64, device=device)
+
+    def update(self, overflowed: Tensor) -> None:
+        self.steady_steps = (self.steady_steps + 1) * ~overflowed
+        grown = torch.where(self.steady_steps % self.window == 0, self.scale * 2, self.scale)
+        self.scale = torch.where(overflowed, (self.scale / 2).clamp(min=1.0), grown)

@@ -1,0 +1,74 @@
+"""This process's place in the job, and the groups that every backend shares."""
+
+import os
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from launcher.job.problems import Failure
+from launcher.job.spec import Job
+from launcher.store.weights import EMBEDDING, is_tensor_split
+
+
+class Ranks:
+    """Ranks are numbered stage by stage, then replica by replica, so that a tensor group stays within a node."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.device = _choose_device(job)
+        # The supervisor notices a hang first and explains it better; this limit is for launch.sh run by hand.
+        self.timeout = timedelta(seconds=max(1800, 2 * job.hang_timeout) if job.hang_timeout else 10**7)
+        dist.init_process_group("nccl" if job.device == "cuda" else "gloo", timeout=self.timeout)
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        if self.size != job.world_size:
+            raise Failure(f"{self.size} ranks were started, and job.json describes {job.world_size}.")
+        self.stage, within_stage = divmod(self.rank, job.dp * job.mp)
+        self.data_rank, self.tensor_rank = divmod(within_stage, job.mp)
+        self.is_last_stage = self.stage == job.pp - 1
+        # Decisions travel between hosts, so that taking one never waits for a GPU.
+        self._control = dist.new_group(backend="gloo", timeout=self.timeout) if job.device == "cuda" else None
+
+    def own_group(self, groups: list[list[int]]) -> dist.ProcessGroup:
+        group: dist.ProcessGroup = dist.new_subgroups_by_enumeration(groups, timeout=self.timeout)[0]
+        return group
+
+    def tensor_group(self) -> dist.ProcessGroup:
+        mp = self.job.mp
+        return self.own_group([list(range(first, first + mp)) for first in range(0, self.size, mp)])
+
+    def is_original(self, name: str) -> bool:
+        """False for a copy of a tensor that another rank of this replica holds too."""
+        is_tied_copy = name == EMBEDDING and self.stage > 0
+        return not is_tied_copy and (self.tensor_rank == 0 or is_tensor_split(name))
+
+    def largest(self, *numbers: int) -> list[int]:
+        values = torch.tensor(numbers, dtype=torch.int64)
+        dist.all_reduce(values, dist.ReduceOp.MAX, group=self._control)
+        return values.tolist()
+
+    def gather(self, item: Any) -> list[Any]:
+        """Every rank's item on rank 0, and nothing on the others."""
+        items: list[Any] = [None] * self.size if self.rank == 0 else []
+        dist.gather_object(item, items or None, dst=0, group=self._control)
+        return items
+
+    def from_first(self, item: Any) -> Any:
+        items = [item]
+        dist.broadcast_object_list(items, src=0, group=self._control)
+        return items[0]
+
+
+def _choose_device(job: Job) -> torch.device:
+    if job.device != "cuda":
+        from launcher.worker.cpu_kernels import speed_up_16_bit_math
+
+        if job.precision != "fp32":
+            speed_up_16_bit_math(job.precision)
+        return torch.device("cpu")
+    local_rank = int(os.environ["LOCAL_RANK"])
+    if local_rank >= torch.cuda.device_count():
+        raise Failure(f"torch {torch.__version__} sees {torch.cuda.device_count()} GPUs, and --gpus is {job.gpus}.")
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)

@@ -1,0 +1,48 @@
+"""The job as a plain PyTorch loop in one fp32 process: the curve that every backend must follow."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from launcher.data.order import seed_from
+from launcher.data.samples import Samples
+from launcher.data.streams import Stream
+from launcher.job.schedule import learning_rate
+from launcher.job.spec import Job
+from launcher.store.run_folder import RunFolder
+from launcher.worker.model import GPT
+from launcher.worker.start_weights import seeded_weights
+
+
+def reference_curve(folder: RunFolder) -> list[dict[str, Any]]:
+    saved = folder.read_job()
+    job = Job.from_json(saved)
+    samples = Samples(job, [Stream.from_json(stream) for stream in saved["inputs"]["data"]], "training", folder.path)
+    model, read = GPT(job), seeded_weights(job)
+    for name, parameter in model.named_parameters():
+        parameter.data = read(name, 0, parameter.numel()).view_as(parameter)
+    matrices = {"params": [p for p in model.parameters() if p.dim() > 1], "weight_decay": job.weight_decay}
+    vectors = {"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": 0.0}
+    optimizer = torch.optim.AdamW([matrices, vectors], betas=job.betas, eps=job.eps)
+    curve = []
+    for step in range(1, job.steps + 1):
+        numbers = range((step - 1) * job.global_batch, step * job.global_batch)
+        tokens = torch.stack([torch.from_numpy(samples.window(number)) for number in numbers])
+        model.begin_step(seed_from(job.seed, "dropout", step, 0))
+        loss = torch.nn.functional.cross_entropy(model(tokens[:, :-1]), tokens[:, 1:].flatten())
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), job.clip or float("inf"))
+        for group in optimizer.param_groups:
+            group["lr"] = learning_rate(job, step)
+        optimizer.step()
+        optimizer.zero_grad()
+        curve.append({"step": step, "loss": loss.item(), "grad_norm": norm.item()})
+    return curve
+
+
+def main() -> None:
+    folder = RunFolder(Path(os.environ["GPTLAUNCH_JOB"]).parent)
+    (folder.path / "reference.json").write_text(json.dumps(reference_curve(folder)))

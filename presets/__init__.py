@@ -1,0 +1,1 @@
+"""Built-in presets, as TOML job files."""
