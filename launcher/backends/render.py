@@ -64,6 +64,9 @@ def _environment(job: Job, site: Site, backend: Backend) -> dict[str, str]:
         # torchrun would otherwise kill ranks that are still saving, 30 seconds after a signal.
         "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(round(job.grace)),
     }
+    if job.device == "cpu":
+        # glibc would hand every freed activation back to the system, and fault its pages in again at the next step.
+        adjustable |= {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
     if job.nodes == 1:
         adjustable["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
         if job.device == "cuda":

@@ -62,6 +62,10 @@ class JobCommand(click.Command):
 
         super().__init__(*args, callback=with_request, params=[*params, *_all_flags()], **settings)
 
+    def request_from(self, arguments: list[str]) -> "Request":
+        with self.make_context(self.name, list(arguments)) as context:
+            return _take_request(dict(context.params))
+
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         def section(parameter: click.Parameter) -> str:
             return getattr(parameter, "section", "Options")

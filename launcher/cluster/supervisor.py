@@ -13,7 +13,7 @@ from launcher.store.files import read_json_lines
 from launcher.store.run_folder import RunFolder
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
-_POLL_S = 0.05
+_POLL_S = 0.1
 # Time for the other ranks to record their own endings, one of which may be the real cause.
 _SETTLE_S = 0.5
 # Importing a framework on many ranks is slow without being a hang.

@@ -62,7 +62,11 @@ def write_moments(optimizer: Any, owner: Tensor, moments: tuple[Tensor, Tensor],
         return
     from bitsandbytes.functional import quantize_blockwise
 
-    optimizer.init_state(optimizer.param_groups[0], owner, 0, 0)
+    # It looks the tensor up in the first group, which ZeRO 3 leaves empty between steps.
+    group = optimizer.param_groups[0]
+    members, group["params"] = group["params"], [owner]
+    optimizer.init_state(group, owner, 0, 0)
+    group["params"] = members
     state = optimizer.state[owner]
     state["step"] = updates
     for n, moment in enumerate(moments, 1):

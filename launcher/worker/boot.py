@@ -7,6 +7,7 @@ It is run by path, with only the standard library, so that it works in any inter
 """
 
 import contextlib
+import gc
 import importlib.util
 import json
 import os
@@ -49,7 +50,12 @@ def work(rank: Rank, module: str) -> None:
     os.dup2(log, 2)
     _prepare_environment()
     try:
+        # Importing a framework makes a million objects that live for ever; scanning them again and again takes seconds.
+        gc.disable()
         importlib.import_module(module).main()
+        # Tearing them down takes seconds too.
+        sys.stdout.flush()
+        os._exit(0)
     except Exception as error:
         explained = type(error).__module__ == "launcher.job.problems"
         message = str(error) if explained else "".join(traceback.format_exception_only(error)).strip()

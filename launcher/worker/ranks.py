@@ -62,8 +62,9 @@ class Ranks:
 
 def _choose_device(job: Job) -> torch.device:
     if job.device != "cuda":
-        from launcher.worker.cpu_kernels import speed_up_16_bit_math
+        from launcher.worker.cpu import avoid_wakeup_preemption, speed_up_16_bit_math
 
+        avoid_wakeup_preemption()
         if job.precision != "fp32":
             speed_up_16_bit_math(job.precision)
         return torch.device("cpu")

@@ -22,6 +22,7 @@ from launcher.worker.ranks import Ranks
 def make_engine(job: Job, config: dict[str, Any], ranks: Ranks) -> Engine:
     if job.device != "cuda":
         fixes.adapt_to_cpu()
+    fixes.skip_compiler_start()
     deepspeed.init_distributed(dist_backend=torch.distributed.get_backend())
     return DeepSpeedPipeline(job, config, ranks) if job.pp > 1 else DeepSpeed(job, config, ranks)
 

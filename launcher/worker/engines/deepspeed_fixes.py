@@ -3,6 +3,7 @@
 import math
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
+from unittest import mock
 
 import deepspeed
 from torch import Tensor
@@ -21,6 +22,12 @@ def adapt_to_cpu() -> None:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     # It refuses fp16 on CPUs without native instructions, though torch computes it everywhere.
     deepspeed.get_accelerator().is_fp16_supported = lambda: True
+
+
+def skip_compiler_start() -> None:
+    """ZeRO imports the Muon optimizer, which we never use, and whose decorators spend seconds starting torch's compiler."""
+    with mock.patch("torch.compile", lambda function=None, **_: function or (lambda later: later)):
+        import deepspeed.runtime.zero.muon.original_muon  # noqa: F401
 
 
 def runs_without_zero(job: Job) -> bool:

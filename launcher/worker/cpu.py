@@ -1,9 +1,7 @@
-"""16-bit matrix math for CPUs that lack it. Never imported on a GPU.
+"""Makes ranks that are CPU processes quick. Never imported on a GPU."""
 
-Without native instructions, torch falls back to loops that are ten times slower than fp32. Widening the inputs,
-computing in fp32 and rounding the result is what a GPU's matrix units do, so the numbers keep their meaning.
-"""
-
+import contextlib
+import os
 import warnings
 from typing import Any
 
@@ -20,7 +18,17 @@ _OPERATORS = (
 _libraries: list[Any] = []
 
 
+def avoid_wakeup_preemption() -> None:
+    """Gloo's network thread otherwise preempts the thread whose lock it then spins on, which triples its latency."""
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def speed_up_16_bit_math(precision: str) -> None:
+    """Without native 16-bit instructions, torch falls back to loops that are ten times slower than fp32.
+
+    Widening the inputs, computing in fp32 and rounding the result is what a GPU's matrix units do.
+    """
     is_native = getattr(torch.ops.mkldnn, f"_is_mkldnn_{precision}_supported", lambda: False)()
     # Older torch, as ColossalAI's own pins bring it, cannot wrap a kernel. It is only slower there.
     if is_native or _libraries or not hasattr(torch.library, "get_kernel"):

@@ -1,0 +1,83 @@
+"""The combinations that the support table allows, and a small subset of them that holds every pair of settings."""
+
+import itertools
+import random
+from functools import cache
+
+from launcher.job.problems import as_flags
+from launcher.job.spec import Job
+from launcher.job.support import BACKENDS, limits_hit
+
+AXES = [
+    [{"backend": name} for name in BACKENDS],
+    [{"zero": stage} for stage in range(4)],
+    [{"precision": name} for name in ("bf16", "fp16", "fp32")],
+    [{}, {"mp": 2}],
+    [{}, {"pp": 2}, {"pp": 2, "interleave": 2}],
+    [{"dp": 2}, {"dp": 4, "shard_size": 2}],
+    [{"offload": name} for name in ("none", "optimizer", "all")],
+    [{}, {"placement": "auto"}],
+    [{"optimizer": name} for name in ("adamw", "adamw8bit")],
+]
+# No row of the table depends on these, so they are not multiplied out: each case draws a value,
+# and the pairs hold each of them with every value of every other setting.
+FREE_AXES = [
+    [{}, {"recompute": "selective"}, {"ckpt_layers": 1}, {"ckpt_layers": 2}],
+    [{}, {"sequence_parallel": True}],
+    [{}, {"attention": "plain"}],
+    [{}, {"grad_dtype": "narrow"}],
+]
+FREE_CHOICES = list(itertools.product(*FREE_AXES))
+# Eight of them that hold every pair of values of the free axes.
+_COVERING = [
+    (recompute, *(axis[bit ^ flip] for axis, bit in zip(FREE_AXES[1:], bits, strict=True)))
+    for recompute, bits in zip(FREE_AXES[0], [(0, 0, 0), (0, 0, 1), (0, 1, 0), (0, 1, 1)], strict=True)
+    for flip in (0, 1)
+]
+
+
+def settings_of(choices):
+    values = {name: value for choice in choices for name, value in choice.items()}
+    values["gpus"] = values.pop("dp") * values.get("mp", 1) * values.get("pp", 1)
+    if "mp" not in values:
+        values.pop("sequence_parallel", None)
+    if "grad_dtype" in values:
+        values["grad_dtype"] = values["precision"]
+    return values
+
+
+def _is_allowed(values):
+    job = Job(**{"shard_size": 2, "grad_dtype": values["precision"], **values})
+    # FSDP replaces this setting with "all", which has its own cases.
+    return not limits_hit(job) and (job.backend, job.offload) != ("fsdp", "optimizer")
+
+
+@cache
+def _allowed():
+    return [choices for choices in itertools.product(*AXES) if _is_allowed(settings_of(choices))]
+
+
+def every_case():
+    turns = random.Random(0)
+    return [as_flags(settings_of(choices + turns.choice(FREE_CHOICES))) for choices in _allowed()]
+
+
+def _pairs(choices):
+    values = settings_of(choices)
+    labels = [(axis, str(choice)) for axis, choice in enumerate(choices) if set(choice) - {"dp"} <= set(values)]
+    return frozenset(itertools.combinations(labels, 2))
+
+
+def pair_cases():
+    """Greedy, backend by backend, so that each backend meets every pair that it allows. Fewer ranks are preferred."""
+    chosen = []
+    for backend in AXES[0]:
+        own = [choices for choices in _allowed() if choices[0] == backend]
+        candidates = [(c + free, _pairs(c + free)) for c in own for free in _COVERING]
+        candidates.sort(key=lambda candidate: settings_of(candidate[0])["gpus"])
+        missing = set().union(*(pairs for _, pairs in candidates))
+        while missing:
+            best, pairs = max(candidates, key=lambda candidate: len(candidate[1] & missing))
+            chosen.append(as_flags(settings_of(best)))
+            missing -= pairs
+    return chosen
