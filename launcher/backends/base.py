@@ -23,7 +23,7 @@ def variable(name: str) -> FromShell:
 
 def in_run_folder(job: Job, name: str) -> FromShell:
     """Follows the script, so that a copied run folder never writes to the original."""
-    return FromShell(f"{job.out}/{name}", f'"$PWD/{name}"')
+    return FromShell(f"{job.out}/{name}", f'"$run/{name}"')
 
 
 class Backend(NamedTuple):
@@ -33,6 +33,15 @@ class Backend(NamedTuple):
     command: Callable[[Job], list[str]]
     # Files that the launcher needs besides the config.
     extra_files: Callable[[Job], dict[str, str]] = lambda job: {}
+    # Has the last word on the config's text.
+    finish_config: Callable[[Job, str], str] = lambda job, text: text
+    # Protects a word from being rewritten by the launcher on its way to the ranks.
+    escape: Callable[[str], str] = lambda word: word
+
+
+def escape_for_torchrun(word: str) -> str:
+    """It treats each argument as a template, in which `$$` stands for a dollar."""
+    return word.replace("$", "$$")
 
 
 def torchrun(job: Job) -> list[str]:

@@ -5,7 +5,7 @@ Its own `colossalai run` splits quoted arguments and exits 0 on some errors.
 
 from typing import Any
 
-from launcher.backends.base import Backend, torchrun
+from launcher.backends.base import Backend, escape_for_torchrun, torchrun
 from launcher.job.spec import Job
 
 
@@ -19,4 +19,4 @@ def _template_values(job: Job) -> dict[str, Any]:
     }
 
 
-BACKEND = Backend("colossalai.json", _template_values, torchrun)
+BACKEND = Backend("colossalai.json", _template_values, torchrun, escape=escape_for_torchrun)

@@ -43,4 +43,12 @@ def _hostfile(job: Job) -> dict[str, str]:
     return {"hostfile": lines} if job.nodes > 1 else {}
 
 
-BACKEND = Backend("ds_config.json", _template_values, _command, _hostfile)
+def _finish_config(job: Job, text: str) -> str:
+    if job.deepspeed_config is None and not job.deepspeed_keys:
+        return text
+    from launcher.backends.deepspeed_merge import with_user_keys
+
+    return with_user_keys(job, text)
+
+
+BACKEND = Backend("ds_config.json", _template_values, _command, _hostfile, _finish_config)

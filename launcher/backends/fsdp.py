@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from launcher.backends.base import Backend, torchrun
+from launcher.backends.base import Backend, escape_for_torchrun, torchrun
 from launcher.job.spec import Job
 
 
@@ -11,4 +11,4 @@ def _template_values(job: Job) -> dict[str, Any]:
     return {"shards": shards, "replicas": job.dp // shards}
 
 
-BACKEND = Backend("fsdp.json", _template_values, torchrun)
+BACKEND = Backend("fsdp.json", _template_values, torchrun, escape=escape_for_torchrun)

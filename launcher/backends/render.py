@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 from collections.abc import Mapping
 from functools import cache
@@ -14,9 +15,6 @@ import jinja2
 import launcher.templates
 from launcher.backends.base import Backend, FromShell, in_run_folder
 from launcher.job.spec import Job
-
-# Every backend starts from the same fp16 loss scale, so that all skip the same steps.
-_LOSS_SCALE = {"power": 12, "initial": 2**12, "window": 500}
 
 
 class Site(NamedTuple):
@@ -39,23 +37,50 @@ def backend_of(job: Job) -> Backend:
     return backend
 
 
-def render(job: Job, site: Site, module: str = "launcher.worker.trainer") -> Rendered:
+def render(job: Job, site: Site) -> Rendered:
     backend = backend_of(job)
-    command = [*backend.command(job), *boot_command(site.python, module)]
+    command = [*backend.command(job), *map(backend.escape, _program(job, site, backend))]
     env = _environment(job, site, backend)
-    values = {"job": job, "on_gpu": job.device == "cuda", "loss_scale": _LOSS_SCALE, **backend.template_values(job)}
+    values = {
+        "job": job,
+        "on_gpu": job.device == "cuda",
+        "loss_scale": _loss_scale(job),
+        **backend.template_values(job),
+    }
     script = {"command": command, "env": env, "program_folder": os.path.dirname(site.python)}
     files = {
-        backend.config_name: fill(backend.config_name, **values),
+        backend.config_name: backend.finish_config(job, fill(backend.config_name, **values)),
         "launch.sh": fill("launch.sh", job=job, config_name=backend.config_name, **script),
         **backend.extra_files(job),
     }
     return Rendered(command, env, files)
 
 
-def boot_command(python: str, module: str) -> list[str]:
+def _loss_scale(job: Job) -> dict[str, int]:
+    """Every backend starts from the same fp16 loss scale, so that all skip the same steps."""
+    own = {key: value for key, value in job.deepspeed_keys.get("fp16", {}).items() if value != "auto"}
+    power = min(64, own.get("initial_scale_power", 12))
+    return {"power": power, "initial": 2**power, "window": own.get("loss_scale_window", 500)}
+
+
+def _program(job: Job, site: Site, backend: Backend) -> list[str]:
+    if job.script is None:
+        return boot_command(site.python, "launcher.worker.trainer")
+    arguments = list(job.args)
+    if job.script_args:
+        from launcher.backends.megatron_args import megatron_arguments
+
+        # The user's come last, where they override ours.
+        arguments = [*megatron_arguments(job), *arguments]
+    places = {"{config}": f"{job.out}/{backend.config_name}", "{out}": job.out}
+    filled = [re.sub(r"\{config}|\{out}", lambda found: places[found[0]], word) for word in arguments]
+    # After `--`, the launchers no longer mistake a script's flag for a shortened one of their own.
+    return boot_command(site.python, "script", job.script, "--", *filled)
+
+
+def boot_command(python: str, *target: str) -> list[str]:
     # -P keeps the boot script's own folder from shadowing other modules.
-    return [python, "-u", "-P", str(Path(launcher.__file__).parent / "worker" / "boot.py"), module]
+    return [python, "-u", "-P", str(Path(launcher.__file__).parent / "worker" / "boot.py"), *target]
 
 
 def _environment(job: Job, site: Site, backend: Backend) -> dict[str, str]:

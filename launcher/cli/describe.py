@@ -13,16 +13,20 @@ if TYPE_CHECKING:
 def describe_job(job: Job) -> list[str]:
     ranks = counted(job.world_size, "GPU" if job.device == "cuda" else "CPU rank")
     nodes = f" on {job.nodes:,} nodes" if job.nodes > 1 else ""
-    extras = [
-        f"{name} {getattr(job, name)}" for name in ("offload", "recompute") if getattr(job, name) != "none"
-    ] + [job.optimizer] * (job.optimizer != "adamw")
-    return [
+    extras = [f"{name} {getattr(job, name)}" for name in ("offload", "recompute") if getattr(job, name) != "none"] + [
+        job.optimizer
+    ] * (job.optimizer != "adamw")
+    model = (
         f"model   {job.parameters:,} parameters: {counted(job.layers, 'layer')}, hidden {job.hidden}, "
-        f"{counted(job.heads, 'head')}, seq {job.seq}, vocab {job.vocab}",
+        f"{counted(job.heads, 'head')}, seq {job.seq}, vocab {job.vocab}"
+    )
+    return [
+        *[f"script  {job.script}"] * bool(job.script),
+        *[model] * job.knows_model,
         f"layout  {ranks}{nodes} = mp {job.mp} x pp {job.pp} x dp {job.dp}; "
         + ", ".join([BACKENDS[job.backend], f"ZeRO {job.zero}", job.precision, *extras]),
-        f"batch   {job.global_batch} sequences = batch {job.batch} x accum {job.accum} x dp {job.dp}, "
-        f"for {counted(job.steps, 'step')}",
+        f"batch   {job.global_batch} sequences = batch {job.batch} x accum {job.accum} x dp {job.dp}"
+        + f", for {counted(job.steps, 'step')}" * job.knows_model,
     ]
 
 
@@ -33,7 +37,9 @@ def describe_launch(checked: "Checked") -> list[str]:
     lines = describe_job(job)
     for stream in checked.streams:
         size = f": {stream.spans[0].stop:,} training tokens, {passes[stream.label]:.3g} epochs" if stream.spans else ""
-        lines.append(f"data    {stream.label}{size}" + (f", tokenizer {job.tokenizer}" if job.tokenizer and size else ""))
+        lines.append(
+            f"data    {stream.label}{size}" + (f", tokenizer {job.tokenizer}" if job.tokenizer and size else "")
+        )
     if checked.start.label:
         lines.append(f"{'resume' if checked.start.resumes else 'weights':8}{checked.start.label}")
     return [*lines, f"out     {job.out}"]

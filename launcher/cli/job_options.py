@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from launcher.job.problems import flag
-from launcher.job.spec import OPTIONS, Option
+from launcher.job.spec import OPTIONS, WITHOUT_FLAG, Option
 from launcher.job.values import SWITCH
 
 if TYPE_CHECKING:
-    from launcher.launch.preflight import Request
+    from launcher.launch.gather import Request
 
 _SOURCES = "Where settings come from (later ones win, and flags win over all)"
 
@@ -47,20 +47,31 @@ def _all_flags() -> list[click.Parameter]:
         _JobFlag(_SOURCES, "--job", "job_files", multiple=True, metavar="FILE", help="A TOML file or a job.json."),
     ]
     for name, option in OPTIONS.items():
-        flags.append(_flag(name, option))
+        if name not in WITHOUT_FLAG:
+            flags.append(_flag(name, option))
         if name == "zero":
             flags.append(_JobFlag(option.section, "-z", "at_least_zero_1", is_flag=True, help="At least --zero 1."))
-    return flags
+    return [*flags, click.Argument(["args"], nargs=-1, metavar="[-- ARGS]")]
 
 
 class JobCommand(click.Command):
     """Takes every job option, and hands its callback one `request` in their place."""
 
-    def __init__(self, *args: Any, callback: Callable[..., Any], params: list[click.Parameter], **settings: Any) -> None:
+    def __init__(
+        self, *args: Any, callback: Callable[..., Any], params: list[click.Parameter], **settings: Any
+    ) -> None:
         def with_request(**values: Any) -> Any:
             return callback(_take_request(values), **values)
 
         super().__init__(*args, callback=with_request, params=[*params, *_all_flags()], **settings)
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        after_dashes = len(args) - args.index("--") - 1 if "--" in args else 0
+        rest = super().parse_args(ctx, args)
+        if len(words := ctx.params.get("args") or ()) > after_dashes and not ctx.resilient_parsing:
+            hint = f"--script {words[0]}" if words[0].endswith(".py") else "--job" if "." in words[0] else "an option"
+            ctx.fail(f"Unexpected argument {words[0]!r}. Did you mean {hint}? A script's arguments follow --.")
+        return rest
 
     def request_from(self, arguments: list[str]) -> "Request":
         with self.make_context(self.name, list(arguments)) as context:
@@ -77,7 +88,7 @@ class JobCommand(click.Command):
 
 
 def _take_request(values: dict[str, Any]) -> "Request":
-    from launcher.launch.preflight import Request
+    from launcher.launch.gather import Request
 
-    flags = {name: value for name in OPTIONS if (value := values.pop(name)) not in (None, ())}
+    flags = {name: value for name in OPTIONS if (value := values.pop(name, None)) not in (None, ())}
     return Request(flags, values.pop("presets"), values.pop("job_files"), values.pop("at_least_zero_1"))

@@ -1,6 +1,8 @@
 """Shows a run as it goes: a live bar on a terminal, plain lines elsewhere."""
 
 import contextlib
+import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,8 +35,19 @@ class Lines:
         elif event["kind"] == "saved":
             self.checkpoint = event["path"]
             self.say(f"saved {event['path']}")
+        elif event["kind"] == "tested":
+            loss = event["loss"]
+            self.say(
+                f" validation loss at the end of training for test data | LM loss: {loss:.6E} | "
+                f"LM PPL: {math.exp(min(20, loss)):.6E}"
+            )
         elif event["kind"] == "started" and event["step"]:
             self.say(f"continuing after step {event['step']}")
+
+    def on_output(self, text: str) -> None:
+        # A progress bar's redrawn lines come one below the other, without their colours.
+        for line in re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", text).splitlines():
+            self.say(line)
 
     def on_step(self, record: dict[str, Any]) -> None:
         self.first, self.last = self.first or record, record
@@ -44,7 +57,15 @@ class Lines:
 
     def show(self, record: dict[str, Any]) -> None:
         step, steps = record["step"], self.job.steps
-        if step % self.job.log_every == 0 or step == steps:
+        if step % self.job.log_every and step != steps:
+            return
+        if self.job.log_format == "megatron":
+            loss = math.nan if record["loss"] is None else record["loss"]
+            self.say(
+                f" iteration {step:8}/{steps:8} | elapsed time per iteration (ms): {1000 * record['step_time_s']:.1f} | "
+                f"learning rate {record['lr']:.3E} | lm loss {loss:.6E} |"
+            )
+        else:
             self.say(
                 f"step {step:{len(str(steps))}}/{steps}  loss {_number(record['loss'], '.4f')}  lr {record['lr']:.2e}  "
                 f"grad norm {_number(record['grad_norm'], '.3f')}  {record['tokens_per_s']:,.0f} tokens/s"
@@ -86,7 +107,7 @@ class _Bar(Lines):
 
 @contextlib.contextmanager
 def showing_progress(job: Job) -> Iterator[Lines]:
-    if not output.stream().isatty():
+    if not output.stream().isatty() or job.script or job.log_format != "plain":
         yield Lines(job)
         return
     shown = _Bar(job)

@@ -11,7 +11,8 @@ from launcher.cli.job_options import JobCommand
 
 if TYPE_CHECKING:
     from launcher.backends.render import Rendered
-    from launcher.launch.preflight import Checked, Request
+    from launcher.launch.gather import Request
+    from launcher.launch.preflight import Checked
 
 
 @click.command(cls=JobCommand)
@@ -22,16 +23,12 @@ def run(request: "Request", dry_run: bool, as_json: bool) -> int:
     from launcher.backends.render import render
     from launcher.launch.preflight import check_job
 
-    checked = check_job(request, dry_run=dry_run)
-    rendered = render(checked.job, checked.site)
-    try:
+    with check_job(request, dry_run=dry_run) as checked:
+        rendered = render(checked.job, checked.site)
         if dry_run:
             _show(checked, rendered, as_json)
             return 0
         return _launch(checked, rendered)
-    finally:
-        if checked.port_holder:
-            checked.port_holder.close()
 
 
 def _show(checked: "Checked", rendered: "Rendered", as_json: bool) -> None:
@@ -70,7 +67,7 @@ def _launch(checked: "Checked", rendered: "Rendered") -> int:
 
     job, resumes = checked.job, checked.start.resumes
     summary = {"out": job.out, "warnings": checked.warnings}
-    if resumes and resumes.step == job.steps:
+    if resumes and resumes.step == job.steps and checked.start.in_place:
         with RunFolder(job.out).lock():
             RunFolder(job.out).update_status(state="completed", error=None, step=job.steps)
         output.say(f"{job.out} has already made its {job.steps} steps. A larger --steps extends it.")
@@ -83,9 +80,13 @@ def _launch(checked: "Checked", rendered: "Rendered") -> int:
             outcome = supervise(job, folder, shown)
     if outcome.error:
         output.error(outcome.error)
-        if saved := list_checkpoints(folder.checkpoints(job)):
+        if not job.script and (saved := list_checkpoints(folder.checkpoints(job))):
             output.say(f"Continue from {saved[0].name} with: gptlaunch run --resume {shlex.quote(job.out)}")
     elif shown.first and shown.last and None not in (shown.first["loss"], shown.last["loss"]):
-        output.say(f"Done: loss {shown.first['loss']:.4f} -> {shown.last['loss']:.4f}. The run is in {job.out}", bold=True)
+        output.say(
+            f"Done: loss {shown.first['loss']:.4f} -> {shown.last['loss']:.4f}. The run is in {job.out}", bold=True
+        )
+    else:
+        output.say(f"Done. The run is in {job.out}", bold=True)
     output.result({**summary, "state": outcome.state, "error": outcome.error, "last": shown.last})
     return outcome.exit_code

@@ -48,7 +48,7 @@ def check_devices(job: Job, machine: Machine) -> Iterator[Problem]:
 
 def _host_bytes(job: Job) -> int:
     """A floor: processes, and this node's share of the fp32 weights, gradients and moments that are on the host."""
-    on_host = job.device == "cpu" or job.offload != "none"
+    on_host = job.script is None and (job.device == "cpu" or job.offload != "none")
     copies = job.dp // job.shard_size if job.zero else job.dp
     per_parameter = 10 if job.optimizer == "adamw8bit" else 16
     return job.gpus * _PROCESS_BYTES + on_host * job.parameters * per_parameter * copies // job.nodes
@@ -83,18 +83,29 @@ def _release(version: str) -> tuple[int, ...]:
 
 def _needs(job: Job) -> Iterator[tuple[str, str, str]]:
     """Package, lowest version, and what needs it."""
+    if job.script:
+        yield "torch", "1.10", "--script"
+    else:
+        yield from _needs_of_trainer(job)
+    if job.backend == "colossalai":
+        yield "colossalai", "0.5", "--backend colossalai"
+    if job.backend == "deepspeed":
+        if job.precision == "bf16":
+            yield "deepspeed", "0.6.0", "--precision bf16"
+        yield (
+            ("deepspeed", "0.3", "--backend deepspeed")
+            if job.script
+            else ("deepspeed", "0.20.3", "the built-in trainer")
+        )
+
+
+def _needs_of_trainer(job: Job) -> Iterator[tuple[str, str, str]]:
     # ColossalAI's own pins bring torch 2.5.
     yield "torch", "2.5" if job.backend == "colossalai" else "2.11", f"--backend {job.backend}"
     yield "numpy", "1.20", "the trainer"
     yield "safetensors", "0.4", "the trainer"
-    if job.backend == "colossalai":
-        yield "colossalai", "0.5", "--backend colossalai"
     if job.optimizer == "adamw8bit":
         yield "bitsandbytes", "0.50", "--optimizer adamw8bit"
-    if job.backend == "deepspeed":
-        if job.precision == "bf16":
-            yield "deepspeed", "0.6.0", "--precision bf16"
-        yield "deepspeed", "0.20.3", "the built-in trainer"
 
 
 def check_packages(job: Job, versions: Mapping[str, str]) -> Iterator[Problem]:

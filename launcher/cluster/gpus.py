@@ -52,7 +52,9 @@ def select(installed: list[Gpu], selection: str) -> list[Gpu]:
         if word.startswith("MIG-") and installed:
             # A process can use only one slice of a card.
             return installed[:1]
-        matches = [gpu for index, gpu in enumerate(installed) if word == str(index) or (word and gpu.uuid.startswith(word))]
+        matches = [
+            gpu for index, gpu in enumerate(installed) if word == str(index) or (word and gpu.uuid.startswith(word))
+        ]
         if len(matches) != 1 or matches[0] in chosen:
             break
         chosen += matches

@@ -25,6 +25,8 @@ class Listener(Protocol):
 
     def on_step(self, record: dict[str, Any]) -> None: ...
 
+    def on_output(self, text: str) -> None: ...
+
 
 class Outcome(NamedTuple):
     state: str
@@ -88,6 +90,8 @@ class _Attempt:
         self._metrics_offset: int | None = None
         self._beat, self._progress_at = 0, time.monotonic()
         self._stop_deadline: float | None = None
+        self._log_offset = folder.rank_log(0).stat().st_size if folder.rank_log(0).exists() else 0
+        self._has_begun = False
 
     def watch(self) -> Breakdown | None:
         tree = ProcessTree(["bash", str(self.folder.launch_script)], self.folder.launcher_log)
@@ -96,7 +100,9 @@ class _Attempt:
                 launcher_code = tree.poll()
                 records = self.folder.exit_records()
                 self._relay()
-                if any(record["code"] for record in records):
+                # A script's ranks end at their own pace after a signal, with whatever code they like.
+                is_stopping_script = self.job.script and self.signals and len(records) < self.job.world_size
+                if any(record["code"] for record in records) and not is_stopping_script:
                     time.sleep(_SETTLE_S)
                     return first_failure([r for r in self.folder.exit_records() if r["code"]], self.folder)
                 if len(records) == self.job.world_size:
@@ -108,17 +114,30 @@ class _Attempt:
                 time.sleep(_POLL_S)
         finally:
             tree.end()
-            self._relay()
+            self._relay(is_final=True)
 
-    def _relay(self) -> None:
+    def _relay(self, is_final: bool = False) -> None:
+        if self.job.script:
+            self._relay_output(is_final)
+            return
         events, self._events_offset = read_json_lines(self.folder.events, self._events_offset)
         for event in events:
             self._relay_steps()
             self.listener.on_event(event)
             self._progress_at = time.monotonic()
             if event["kind"] == "started":
-                self._metrics_offset = event["metrics_offset"]
+                self._metrics_offset, self._has_begun = event["metrics_offset"], True
         self._relay_steps()
+
+    def _relay_output(self, is_final: bool) -> None:
+        """A script reports no steps, so what its first rank prints is shown, and counts as progress."""
+        with contextlib.suppress(FileNotFoundError), self.folder.rank_log(0).open("rb") as log:
+            self._has_begun = True
+            log.seek(self._log_offset)
+            fresh = log.read()
+            if fresh := fresh if is_final else fresh[: max(fresh.rfind(b"\n"), fresh.rfind(b"\r")) + 1]:
+                self._log_offset, self._progress_at = self._log_offset + len(fresh), time.monotonic()
+                self.listener.on_output(fresh.decode(errors="replace"))
 
     def _relay_steps(self) -> None:
         if self._metrics_offset is not None:
@@ -127,16 +146,17 @@ class _Attempt:
                 self.listener.on_step(record)
 
     def _heed_signals(self) -> Breakdown | None:
-        if self._metrics_offset is None or not self.job.save or self.signals.count(signal.SIGINT) > 1:
+        if not self._has_begun or not (self.job.save or self.job.script) or self.signals.count(signal.SIGINT) > 1:
             return Breakdown("The ranks were ended at once.")
         if self._stop_deadline is None:
             self._stop_deadline = time.monotonic() + self.job.grace
             self.folder.request_stop(self.signals[0])
-            text = f"{signal_name(self.signals[0])}: finishing this step and saving, within {self.job.grace:g} s."
+            plan = "passed on to the script, which must end" if self.job.script else "finishing this step and saving,"
+            text = f"{signal_name(self.signals[0])}: {plan} within {self.job.grace:g} s."
             again = " Press Ctrl-C again to stop at once." if self.signals[0] == signal.SIGINT else ""
             self.listener.on_event({"kind": "note", "text": text + again})
         if time.monotonic() > self._stop_deadline:
-            return Breakdown(f"The step was not finished and saved within --grace {self.job.grace:g}s.")
+            return Breakdown(f"The ranks had not finished within --grace {self.job.grace:g}s, and were ended.")
         return None
 
     def _notice_hang(self) -> Breakdown | None:
@@ -144,7 +164,7 @@ class _Attempt:
             # Only a change counts: a file server's clock need not agree with ours.
             if (beat := self.folder.heartbeat.stat().st_mtime_ns) != self._beat:
                 self._beat, self._progress_at = beat, time.monotonic()
-        limit = self.job.hang_timeout if self._metrics_offset is not None else max(self.job.hang_timeout, _STARTUP_S)
+        limit = self.job.hang_timeout if self._has_begun else max(self.job.hang_timeout, _STARTUP_S)
         if not self.job.hang_timeout or time.monotonic() - self._progress_at < limit:
             return None
         cause = "a rank is stuck, or a step takes longer than --hang-timeout."

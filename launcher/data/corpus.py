@@ -115,7 +115,9 @@ def _as_text(raw: io.BufferedReader, path: Path) -> tuple[IO[str], str]:
     head = stream.peek(4096)
     for magic, name in _FOREIGN.items():
         if head.startswith(magic):
-            raise Refusal(f"{path} is a {name} file. Unpack or convert it to text or JSON Lines; gzip is read as it is.")
+            raise Refusal(
+                f"{path} is a {name} file. Unpack or convert it to text or JSON Lines; gzip is read as it is."
+            )
     encoding = sniff_encoding(head)
     if encoding == "utf-8-sig" and b"\0" in head:
         raise Refusal(f"{path} is not text: it holds NUL bytes. Leave it out.")

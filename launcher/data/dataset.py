@@ -136,6 +136,8 @@ def check_lengths(job: Job, streams: Sequence[Stream]) -> Iterator[Problem]:
 
 def advise_on_lengths(job: Job, streams: Sequence[Stream]) -> Iterator[str]:
     short = [stream.label for stream in streams if not stream.has("validation", job.seq)]
+    if job.log_format == "megatron" and not any(stream.has("test", job.seq) for stream in streams):
+        yield f"--split {job.split} leaves less than one test sequence, so the final loss is on the validation part."
     if short and job.eval_steps:
         yield f"Validation leaves out {', '.join(short)}: --split {job.split} gives it less than one sequence."
 

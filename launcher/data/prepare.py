@@ -37,11 +37,16 @@ class _Piece(NamedTuple):
 
 
 def prepare(
-    documents: Iterable[Iterator[str]], tokenizer: Tokenizer, prefix: Path, on_batch: Callable[[int], None] | None = None
+    documents: Iterable[Iterator[str]],
+    tokenizer: Tokenizer,
+    prefix: Path,
+    on_batch: Callable[[int], None] | None = None,
 ) -> Prepared:
     """Writes every file of `SUFFIXES` beside `prefix`, or none. `on_batch` hears the tokens written so far."""
     if tokenizer.end_id is None:
-        raise Refusal(f"The tokenizer {tokenizer.name} names no end-of-text token. Use `gptlaunch prepare --eot TOKEN`.")
+        raise Refusal(
+            f"The tokenizer {tokenizer.name} names no end-of-text token. Use `gptlaunch prepare --eot TOKEN`."
+        )
     prefix.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{prefix.name}-", dir=prefix.parent) as scratch:
         draft = Path(scratch, "draft")

@@ -39,7 +39,9 @@ class Samples:
         job = self._job
         count = job.accum * job.batch
         start = first + data_rank * count
-        return np.stack([self.window(sample) for sample in range(start, start + count)]).reshape(job.accum, job.batch, -1)
+        return np.stack([self.window(sample) for sample in range(start, start + count)]).reshape(
+            job.accum, job.batch, -1
+        )
 
     def window(self, sample: int) -> NDArray[np.int64]:
         job = self._job

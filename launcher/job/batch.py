@@ -31,7 +31,14 @@ def multiples_around(number: int, unit: int) -> list[int]:
 def settle_batch(settings: Settings, dp: int) -> Batch:
     batch, accum, total = settings["batch"], settings["accum"], settings["global_batch"]
     # A preset's or a saved job's micro-batch suited its own layout; it gives way like a default.
-    batch_is_fixed = settings.origin("batch") in ("file", "flags")
+    batch_is_fixed = settings.origin("batch") in ("file", "config", "flags")
+    if settings.origin("batch") == "flags" and settings.origin("global_batch") == "config" and batch * dp > total:
+        # The callers of ds_gpt2_test.sh rely on this: its trainer took -b and never checked the config's figure.
+        warning = (
+            f"--batch {batch} x dp {dp} exceeds the train_batch_size of {total} in "
+            f"{settings.setters['global_batch'].label}. --batch wins, and the global batch is {batch * accum * dp}."
+        )
+        return Batch(batch, accum, batch * accum * dp, warning=warning)
     if "global_batch" not in settings:
         if "accum" in settings or _suits(settings, accum):
             return Batch(batch, accum, batch * accum * dp)
@@ -47,17 +54,27 @@ def settle_batch(settings: Settings, dp: int) -> Batch:
         return Batch(batch, accum, total)
     if settings.origin("global_batch") in ("preset", "saved"):
         label = settings.setters["global_batch"].label
-        warning = f"--batch {batch} x --accum {accum} x dp {dp} makes the global batch {product}, not {label}'s {total}."
+        warning = (
+            f"--batch {batch} x --accum {accum} x dp {dp} makes the global batch {product}, not {label}'s {total}."
+        )
         return Batch(batch, accum, product, warning=warning)
     fixes: list[Fix] = [{"global_batch": product}]
     if total % (batch * dp) == 0:
         fixes.append({"accum": total // (batch * dp)})
-    message = f"--batch {batch} x --accum {accum} x dp {dp} = {product}, but --global-batch is {total}."
+    message = (
+        f"--batch {batch} x --accum {accum} x dp {dp} = {product}, but --global-batch is {total}{_whence(settings)}."
+    )
     return Batch(batch, accum, total, Problem(message, tuple(fixes), "batch", _READS))
 
 
+def _whence(settings: Settings) -> str:
+    return "" if settings.origin("global_batch") == "flags" else f" (from {settings.setters['global_batch'].label})"
+
+
 def _suits(settings: Settings, accum: int) -> bool:
-    return accum_suits_pipeline(settings["backend"], settings["pp"], settings["interleave"], accum)
+    return settings["script"] is not None or accum_suits_pipeline(
+        settings["backend"], settings["pp"], settings["interleave"], accum
+    )
 
 
 def _fill_pipeline(settings: Settings, dp: int, batch_is_fixed: bool) -> Batch:
@@ -84,8 +101,7 @@ def _find_accum(settings: Settings, dp: int, batch_is_fixed: bool) -> Batch:
 
 def _uneven(settings: Settings, factors: str, unit: int, other_fixes: list[Fix]) -> Batch:
     total = settings["global_batch"]
-    source = "" if settings.origin("global_batch") == "flags" else f" (from {settings.setters['global_batch'].label})"
     product = f" = {unit}" if " x " in factors else ""
-    message = f"--global-batch {total}{source} is not a multiple of {factors}{product}: it is {total / unit:.2f} x {unit}."
+    message = f"--global-batch {total}{_whence(settings)} is not a multiple of {factors}{product}: it is {total / unit:.2f} x {unit}."
     fixes = [*({"global_batch": multiple} for multiple in multiples_around(total, unit)), *other_fixes]
     return Batch(settings["batch"], settings["accum"], total, Problem(message, tuple(fixes), "batch", _READS))

@@ -15,7 +15,7 @@ class Differences(NamedTuple):
 def allowed(job: Job) -> Differences:
     if job.precision == "fp32" and job.optimizer == "adamw":
         return Differences(1e-4, 1e-3)
-    return Differences(2e-2, 1e-1)
+    return Differences(2e-2, 5e-2)
 
 
 def largest_differences(run: Sequence[Mapping[str, Any]], reference: Sequence[Mapping[str, Any]]) -> Differences:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from launcher.job import rules
 from launcher.job.batch import settle_batch
 from launcher.job.problems import Fix, Problem
+from launcher.job.script_rules import advise_on_script, check_script
 from launcher.job.settings import Settings
 from launcher.job.spec import OPTIONS, Job
 from launcher.job.support import WIDE_GRADIENTS, check_support, limits_hit
@@ -25,10 +26,14 @@ def resolve(settings: Settings) -> Resolution:
     broken = [problem for problem in broken if settings.unreadable.isdisjoint(problem.reads)]
     problems = [*settings.problems, *(_with_working_fixes(problem, broken, settings) for problem in broken)]
     if not problems:
-        warnings += rules.advise(job, settings)
+        warnings += advise_on_script(job, settings) if job.script else rules.advise(job, settings)
+        if job.deepspeed_config:
+            from launcher.job.deepspeed_rules import advise_on_deepspeed_keys
+
+            warnings += advise_on_deepspeed_keys(job, settings)
     derived = {name for name, option in OPTIONS.items() if option.derived and name not in settings}
-    # A saved job keeps its global batch on any layout, by deriving the accumulation.
-    derived = derived - {"global_batch"} | {"accum"}
+    # A saved job keeps its global batch on any layout, and its micro-batch where it can, by deriving the accumulation.
+    derived = derived - {"global_batch", "batch"} | {"accum"}
     return Resolution(job, problems, [*settings.warnings, *warnings], derived)
 
 
@@ -37,7 +42,13 @@ def _check(settings: Settings) -> tuple[Job, list[Problem], list[str]]:
     batch = settle_batch(settings, job.dp)
     job = replace(job, batch=batch.batch, accum=batch.accum, global_batch=batch.global_batch)
     warnings = [batch.warning] if batch.warning else []
-    problems = [*rules.check_shape(job), *rules.check_layout(job), *rules.check_pipeline(job)]
+    problems = [*rules.check_layout(job), *check_script(job)]
+    if job.knows_model:
+        problems = [*rules.check_shape(job), *problems, *rules.check_pipeline(job)]
+    if job.deepspeed_config:
+        from launcher.job.deepspeed_rules import check_deepspeed_keys
+
+        problems += check_deepspeed_keys(job)
     # Batch arithmetic needs dp, which a layout that does not add up lacks.
     if job.world_size % (job.mp * job.pp) == 0:
         problems += [batch.problem] if batch.problem else rules.check_micro_batches(job)
@@ -47,7 +58,9 @@ def _check(settings: Settings) -> tuple[Job, list[Problem], list[str]]:
     job = _suit_backend(job, settings)
     if "zero" not in settings and job.zero != OPTIONS["zero"].default and not limits_hit(job):
         warnings.append(f"--zero is {job.zero}, the nearest stage at which this backend runs the job.")
-    return job, [*problems, *check_support(job), *rules.check_training(job, settings)], warnings
+    # Megatron-LM brings its own engine, which the table does not describe.
+    problems += check_support(job) if job.script_args != "megatron-lm" else ()
+    return job, [*problems, *rules.check_training(job, settings)], warnings
 
 
 def _derive(settings: Settings) -> Job:
@@ -59,6 +72,8 @@ def _derive(settings: Settings) -> Job:
         "recompute": "full" if "ckpt_layers" in settings else "none",
         "min_lr": float(f"{job.lr / 10:.12g}"),
         "decay_steps": decay_steps,
+        # A script may be silent for hours, and reports no steps.
+        "hang_timeout": 0.0 if job.script else job.hang_timeout,
         "warmup_steps": math.ceil(round(job.warmup_fraction * decay_steps, 6)),
     }
     if "warmup_steps" in settings:
@@ -71,7 +86,11 @@ def _suit_backend(job: Job, settings: Settings) -> Job:
     candidates = []
     for zero in [job.zero] if "zero" in settings else [stage for stage in (1, 0, 3) if stage >= settings.least_zero]:
         candidate = replace(job, zero=zero)
-        if "grad_dtype" not in settings and any(WIDE_GRADIENTS in limit.features for limit in limits_hit(candidate)):
+        # A user's config or script was tuned with DeepSpeed's own default, the type of the weights.
+        is_narrow = (
+            job.deepspeed_config or job.script or any(WIDE_GRADIENTS in hit.features for hit in limits_hit(candidate))
+        )
+        if "grad_dtype" not in settings and is_narrow:
             candidate = replace(candidate, grad_dtype=job.precision)
         candidates.append(candidate)
     return next((candidate for candidate in candidates if not limits_hit(candidate)), candidates[0])

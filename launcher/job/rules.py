@@ -73,7 +73,7 @@ def check_layout(job: Job) -> Iterator[Problem]:
             "sequence group",
             ("sequence_parallel", "mp"),
         )
-    if job.sequence_parallel and job.seq % job.mp:
+    if job.sequence_parallel and job.seq % job.mp and job.knows_model:
         yield Problem(
             f"--sequence-parallel needs --mp {job.mp} to divide --seq {job.seq}.",
             (*({"seq": seq} for seq in multiples_around(job.seq, job.mp)), {"sequence_parallel": False}),
@@ -103,7 +103,7 @@ def check_pipeline(job: Job) -> Iterator[Problem]:
 
 
 def check_micro_batches(job: Job) -> Iterator[Problem]:
-    if accum_suits_pipeline(job.backend, job.pp, job.interleave, job.accum):
+    if job.script or accum_suits_pipeline(job.backend, job.pp, job.interleave, job.accum):
         return
     need = f"a multiple of {job.pp}" if job.interleave > 1 else f"at least {job.pp}"
     accum = multiples_around(job.accum, job.pp)[-1]

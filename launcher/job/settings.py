@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 from launcher.job.problems import Fix, Problem, brief, flag, nearest
 from launcher.job.spec import OPTIONS
 
-Origin = Literal["preset", "saved", "file", "flags"]
+Origin = Literal["preset", "saved", "file", "config", "flags"]
 _ALIASES = {"tp": "mp"}
 # Two ways to say one thing: a later source's choice replaces an earlier source's other spelling.
 _RIVALS = {"warmup_steps": "warmup_fraction", "warmup_fraction": "warmup_steps"}
@@ -45,7 +45,7 @@ class Settings:
     def add(self, source: Source) -> None:
         parsed = self._parse(source)
         for name, value in parsed.items():
-            if self.origin(name) in ("file", "saved") and self[name] != value:
+            if self.origin(name) in ("file", "saved", "config") and self[name] != value and name != "deepspeed_keys":
                 self.warnings.append(
                     f"{name} = {brief(value)} from {source.label} overrides "
                     f"{brief(self[name])} from {self.setters[name].label}."
@@ -74,7 +74,7 @@ class Settings:
         return changed
 
     def _displace(self, name: str, by: Source) -> None:
-        if self.origin(name) == "file":
+        if self.origin(name) in ("file", "config"):
             self.warnings.append(f"{name} from {self.setters[name].label} is overridden by {by.label}.")
         self.values.pop(name, None)
 
@@ -83,9 +83,9 @@ class Settings:
         for key, raw in source.values.items():
             name = key.strip().lower().lstrip("-").replace("-", "_")
             name = _ALIASES.get(name, name)
-            if name not in OPTIONS:
+            if name not in OPTIONS or (name == "deepspeed_keys" and source.origin in ("file", "preset")):
                 table = " Job files are flat, with no [tables]." if isinstance(raw, dict) else ""
-                hint = "" if table else nearest(name, OPTIONS)
+                hint = "" if table else nearest(name, OPTIONS.keys() - {"deepspeed_keys"})
                 self._refuse(f"{source.label} has the unknown key {brief(key)}{hint}.{table}")
             elif name in parsed:
                 self._refuse(f"{source.label} sets {name} twice. Remove one of them.")

@@ -11,8 +11,8 @@ from launcher.job.settings import Source
 from launcher.job.spec import COMPUTED, JOB_FORMAT, Job
 from launcher.job.textfile import read_small_file
 
-# Where a run lived and how it began say nothing about a new launch of the same job.
-_NEVER_REUSED = ("out", "port", "resume", "checkpoint_dir", "accum")
+# Where a run lived and how it began say nothing about a new launch of the same job, and -o is already applied.
+_NEVER_REUSED = ("out", "port", "resume", "load", "checkpoint_dir", "accum", "other_args")
 
 
 def _preset_files() -> dict[str, Path]:
@@ -80,17 +80,18 @@ def saved_job_source(document: Mapping[str, Any], label: str, pinned: Iterable[s
     return Source(label, "saved", {key: value for key, value in document.items() if key not in dropped})
 
 
-def parse_json(text: str, path: Path) -> dict[str, Any]:
-    def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in found:
-                raise Refusal(f"{path} sets {brief(key)} twice. Remove one of them.")
-            found[key] = value
-        return found
+def without_duplicates(pairs: list[tuple[str, Any]], path: Path) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise Refusal(f"{path} sets {brief(key)} twice. Remove one of them.")
+        found[key] = value
+    return found
 
+
+def parse_json(text: str, path: Path) -> dict[str, Any]:
     try:
-        document = json.loads(text, object_pairs_hook=without_duplicates)
+        document = json.loads(text, object_pairs_hook=lambda pairs: without_duplicates(pairs, path))
     except (ValueError, RecursionError) as error:
         raise Refusal(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(document, dict):

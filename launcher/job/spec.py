@@ -22,7 +22,8 @@ class Option(NamedTuple):
 
 def _section(title: str) -> Any:
     def option(kind: Kind, default: Any, help: str, *aliases: str, derived: str = "") -> Any:
-        return field(default=default, metadata={"option": Option(title, kind, default, help, aliases, derived)})
+        declared = Option(title, kind, default, help, aliases, derived)
+        return field(default_factory=lambda: default, metadata={"option": declared})
 
     return option
 
@@ -34,6 +35,7 @@ _backend = _section("Backend and memory")
 _optimizer = _section("Optimizer")
 _data = _section("Data and evaluation")
 _saving = _section("Checkpoints and restarts")
+_own = _section("Bring your own")
 _launch = _section("Launch")
 
 
@@ -101,6 +103,8 @@ class Job:
     eval_every: int = _data(whole(0), 0, "Steps between validations; 0 validates after the last step only.")
     eval_steps: int = _data(whole(0), 4, "Global batches per validation; 0 turns validation off.")
     log_every: int = _data(whole(1), 1, "Steps between progress reports. Every step is recorded.")
+    log_format: str = _data(choice("plain", "megatron"), "plain", "megatron prints the lines that Megatron's "
+                            "callers parse, the final test loss among them.")
 
     save: bool = _saving(kinds.SWITCH, True, "Save checkpoints, the last step's among them.")
     save_every: int | str = _saving(kinds.STEPS_OR_TIME, 0, "Also save every N steps, or at a time such as 30m.")
@@ -109,12 +113,25 @@ class Job:
     checkpoint_dir: str | None = _saving(kinds.PATH, None, "Where checkpoints go.", derived="OUT/checkpoints")
     resume: str | None = _saving(kinds.PATH_OR_AUTO, None, "Continue a run or checkpoint. auto continues --out if "
                                  "it holds a run, and starts it otherwise.")
+    load: str | None = _saving(kinds.PATH, None, "Continue from a checkpoint with the job as given here, not as saved.")
     init_from: str | None = _saving(kinds.PATH_OR_NAME, None, "Take the weights of a Hugging Face GPT-2 model, a "
                                     "run or a checkpoint.")
     max_restarts: int = _saving(whole(0, 10000), 0, "Relaunch a crashed or hung job this many times.")
     hang_timeout: float = _saving(kinds.SECONDS, 1800.0, "Time without progress after which the job counts as "
-                                  "hung; 0 waits for ever.")
+                                  "hung; 0 waits for ever.", derived="30m, or 0 for a script")
     grace: float = _saving(kinds.SECONDS, 120.0, "Time allowed to finish a step and save after a signal.")
+
+    deepspeed_config: str | None = _own(kinds.PATH, None, "Your DeepSpeed config. It is translated for the other "
+                                        "backends.", "-d")
+    deepspeed_keys: dict[str, Any] = _own(kinds.TABLE, {}, "What that config holds besides these options.")
+    other_args: str | None = _own(kinds.FLAG_STRING, None, "More flags in one string, in Megatron's spellings or "
+                                  "ours.", "-o")
+    script: str | None = _own(kinds.SCRIPT, None, "Launch this in place of the built-in trainer. Its arguments "
+                              "follow --.")
+    script_args: str | None = _own(choice("megatron", "megatron-lm", "megatron-2020"), None, "Also pass the job as "
+                                   "the flags of Megatron-DeepSpeed, Megatron-LM, or Megatron of 2020.")
+    args: tuple[str, ...] = _own(kinds.WORDS, (), "The script's arguments. {config} and {out} are filled in.")
+    workdir: str | None = _own(kinds.PATH, None, "The folder in which the script runs.", derived="this one")
 
     device: str = _launch(choice("auto", "cuda", "cpu"), "auto", "auto uses CPU processes on a machine with no GPU.",
                           derived="auto")
@@ -130,6 +147,11 @@ class Job:
     @property
     def dp(self) -> int:
         return max(1, self.world_size // (self.mp * self.pp))
+
+    @property
+    def knows_model(self) -> bool:
+        """False for a script that brings its own model, which our shape options then do not describe."""
+        return self.script is None or self.script_args is not None
 
     @property
     def parameters(self) -> int:
@@ -173,5 +195,7 @@ class Job:
 
 
 OPTIONS: dict[str, Option] = {declared.name: declared.metadata["option"] for declared in fields(Job)}
+# `args` follows `--` on the command line, and `deepspeed_keys` comes only from a config.
+WITHOUT_FLAG = ("args", "deepspeed_keys")
 COMPUTED = ("dp", "world_size", "parameters")
 SHAPE = ("layers", "hidden", "heads", "vocab", "max_positions")

@@ -141,6 +141,31 @@ def _sources(raw: Any) -> tuple[str, ...]:
     return tuple(sources)
 
 
+def _script(raw: Any) -> str:
+    """A path, or the dotted name of a module."""
+    text = _text(raw)
+    is_module = all(map(str.isidentifier, text.split("."))) and not text.endswith(".py") and not os.path.isfile(text)
+    return text if is_module else _path(text)
+
+
+def _words(raw: Any) -> tuple[str, ...]:
+    if not isinstance(raw, list | tuple) or not all(
+        isinstance(w, str | int | float) and "\0" not in str(w) for w in raw
+    ):
+        raise ValueError('a list of words, such as ["--epochs", "3"]')
+    return tuple(map(str, raw))
+
+
+def _table(raw: Any) -> dict[str, Any]:
+    if not isinstance(raw, dict):
+        raise ValueError("an object")
+    return raw
+
+
+SCRIPT = Kind("FILE|MODULE", _script)
+WORDS = Kind("ARGS", _words)
+TABLE = Kind("", _table)
+FLAG_STRING = Kind('"FLAGS"', lambda raw: raw if raw == "" else _text(raw))
 SWITCH = Kind("", _switch)
 POSITIVE = real("a number above 0", lambda number: number > 0)
 NOT_NEGATIVE = real("a number of 0 or more", lambda number: number >= 0)

@@ -1,39 +1,28 @@
 """Checks a job from every side, and reports all that is wrong with it together."""
 
-import contextlib
 import os
 import socket
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from launcher.backends.render import Site
 from launcher.cluster import checks, side_packages
 from launcher.cluster.machine import Machine, interpreter_packages, look_at_machine, package_versions
 from launcher.cluster.ports import reserve_port
-from launcher.data.dataset import Dataset, advise_on_lengths, check_lengths
+from launcher.data.dataset import GPT2_VOCAB, Dataset, advise_on_lengths, check_lengths
 from launcher.data.streams import Stream
 from launcher.data.tokenizer import load_tokenizer
 from launcher.job.problems import Problem, Refusal
 from launcher.job.resolve import resolve
-from launcher.job.settings import Settings, Source
-from launcher.job.sources import read_job_file, read_preset
+from launcher.job.settings import Settings
 from launcher.job.spec import Job
-from launcher.launch.start import Start, advise_on_start, check_start, find_start
+from launcher.launch.gather import Findings, Request, gather
+from launcher.launch.start import Start, advise_on_start, check_start
 from launcher.store.checkpoint import list_checkpoints
 from launcher.store.hub import NotDownloaded
 from launcher.store.run_folder import RunFolder, new_run_path
-
-
-class Request(NamedTuple):
-    """A job as the user asked for it."""
-
-    flags: Mapping[str, Any]
-    presets: Sequence[str] = ()
-    job_files: Sequence[str] = ()
-    at_least_zero_1: bool = False
 
 
 @dataclass
@@ -42,7 +31,7 @@ class Checked:
     derived: set[str]
     warnings: list[str]
     start: Start
-    # None only in a dry run whose tokenizer is not downloaded.
+    # None for a script, and in a dry run whose tokenizer is not downloaded.
     dataset: Dataset | None
     streams: list[Stream]
     machine: Machine
@@ -50,25 +39,21 @@ class Checked:
     # Keeps the port ours until the job ends.
     port_holder: socket.socket | None
 
+    def __enter__(self) -> "Checked":
+        return self
 
-class _Findings:
-    def __init__(self) -> None:
-        self.problems: list[Problem] = []
-        self.warnings: list[str] = []
-
-    @contextlib.contextmanager
-    def collecting(self) -> Iterator[None]:
-        try:
-            yield
-        except Refusal as refusal:
-            self.problems += refusal.problems
+    def __exit__(self, *_: object) -> None:
+        if self.port_holder:
+            self.port_holder.close()
 
 
 def check_job(request: Request, *, dry_run: bool) -> Checked:
     """A dry run contacts no host, and only warns of what is wrong with this machine."""
-    found = _Findings()
-    settings, start = _gather(request, found, dry_run)
-    dataset = _inspect_data(settings, start, found, dry_run)
+    found = Findings()
+    settings, start = gather(request, found, offline=dry_run)
+    if settings["script"]:
+        settings.defaults.update(workdir=os.getcwd(), vocab=GPT2_VOCAB)
+    dataset = None if settings["script"] else _inspect_data(settings, start, found, dry_run)
     machine = look_at_machine()
     _take_defaults_from(machine, settings, found)
     job, problems, warnings, derived = resolve(settings)
@@ -76,12 +61,16 @@ def check_job(request: Request, *, dry_run: bool) -> Checked:
     derived |= {"device"} if settings["device"] == "auto" or "device" not in settings else set()
     streams: list[Stream] = []
     later = [*check_start(job, start), *_check_folders(job, start)]
+    if job.script:
+        from launcher.launch.script import check_script_file
+
+        later += check_script_file(job)
     if dataset:
         streams = dataset.streams(job, "split" in derived, None)
         later += [*dataset.check(job), *check_lengths(job, streams)]
         found.warnings += [*dataset.warnings, *advise_on_start(job, start, streams), *advise_on_lengths(job, streams)]
-    here = _Findings()
-    site, port_holder = _check_here(job, machine, here, dry_run)
+    here = Findings()
+    site, port_holder = _check_here(job, machine, here, dry_run, settings.origin("port") == "preset")
     later += [] if dry_run else here.problems
     problems += [problem for problem in later if settings.unreadable.isdisjoint(problem.reads)]
     if found.problems or problems:
@@ -93,32 +82,12 @@ def check_job(request: Request, *, dry_run: bool) -> Checked:
     return Checked(job, derived, warnings, start, dataset, streams, machine, site, port_holder)
 
 
-def _gather(request: Request, found: _Findings, offline: bool) -> tuple[Settings, Start]:
-    sources = []
-    for name in request.presets:
-        with found.collecting():
-            sources.append(read_preset(name))
-    for name in request.job_files:
-        with found.collecting():
-            sources.append(read_job_file(Path(name).expanduser()))
-    sources.append(Source("the command line", "flags", request.flags))
-    start = Start()
-    if not found.problems:
-        with found.collecting():
-            start = find_start(Settings(sources), offline=offline)
-    if found.problems:
-        # With a source missing, the rules would judge a job that nobody asked for.
-        raise Refusal(*found.problems, *Settings(sources).problems)
-    settings = Settings([*start.sources, *sources])
-    if request.at_least_zero_1:
-        settings.require_zero()
-    if "max_positions" in settings:
-        settings.defaults["seq"] = min(settings["seq"], settings["max_positions"])
-    return settings, start
-
-
-def _inspect_data(settings: Settings, start: Start, found: _Findings, offline: bool) -> Dataset | None:
+def _inspect_data(settings: Settings, start: Start, found: Findings, offline: bool) -> Dataset | None:
     name = settings["tokenizer"]
+    if settings.origin("tokenizer") == "preset" and not settings["data"]:
+        found.warnings.append(f"Without --data, the job reads the built-in text as bytes, not with {name}'s tokenizer.")
+        name = None
+        del settings.values["tokenizer"]
     is_inherited = start.tokenizer is not None and name == start.tokenizer.name
     with found.collecting():
         try:
@@ -137,7 +106,7 @@ def _inspect_data(settings: Settings, start: Start, found: _Findings, offline: b
     return None
 
 
-def _take_defaults_from(machine: Machine, settings: Settings, found: _Findings) -> None:
+def _take_defaults_from(machine: Machine, settings: Settings, found: Findings) -> None:
     device = settings.defaults["device"] = checks.choose_device(settings["device"], settings["nodes"], machine)
     if device == "cpu" and settings.values.get("device") != "cpu":
         found.warnings.append("No GPU was found, so each rank runs as a CPU process.")
@@ -166,11 +135,15 @@ def _check_folders(job: Job, start: Start) -> Iterator[Problem]:
         yield Problem(f"{job.out} already holds a run. Continue it with --resume auto, or give another --out.")
     elif not folder.is_unused():
         yield Problem(f"--out {job.out} is not empty, and nothing is ever overwritten. Name a new folder.")
-    if job.checkpoint_dir and list_checkpoints(Path(job.checkpoint_dir)):
+    # Continuing from a folder's newest checkpoint only adds to it.
+    newest = list_checkpoints(Path(job.checkpoint_dir))[:1] if job.checkpoint_dir else []
+    if newest and not (job.load and start.resumes and [start.resumes.path] == newest):
         yield Problem(f"--checkpoint-dir {job.checkpoint_dir} holds another run's checkpoints. Name a new folder.")
 
 
-def _check_here(job: Job, machine: Machine, here: _Findings, dry_run: bool) -> tuple[Site, socket.socket | None]:
+def _check_here(
+    job: Job, machine: Machine, here: Findings, dry_run: bool, port_gives_way: bool
+) -> tuple[Site, socket.socket | None]:
     here.problems += [*checks.check_devices(job, machine), *checks.check_memory(job, machine)]
     here.warnings += checks.advise_on_machine(job, machine)
     if job.nodes > 1:
@@ -187,5 +160,11 @@ def _check_here(job: Job, machine: Machine, here: _Findings, dry_run: bool) -> t
             here.problems += checks.check_packages(job, versions)
     port_holder = None
     with here.collecting():
-        port_holder = reserve_port(job.port)
+        try:
+            port_holder = reserve_port(job.port)
+        except Refusal:
+            if not port_gives_way:
+                raise
+            port_holder = reserve_port()
+            here.warnings.append(f"The preset's port {job.port} is busy, so a free one is used.")
     return Site(job.python or sys.executable, machine.cores, os.environ, side), port_holder

@@ -35,18 +35,21 @@ def staged(checked: Checked, rendered: Rendered) -> Iterator[RunFolder]:
                         folder.path.mkdir(exist_ok=True)
                 raise
         except OSError as error:
-            raise Refusal(f"Cannot write to {folder.path}: {error.strerror}. Make room, or give another --out.") from None
+            raise Refusal(
+                f"Cannot write to {folder.path}: {error.strerror}. Make room, or give another --out."
+            ) from None
         yield folder
 
 
 def _fill(folder: RunFolder, checked: Checked, rendered: Rendered) -> None:
     job, start, dataset = checked.job, checked.start, checked.dataset
-    if dataset is None:
+    if dataset:
+        checked.streams = dataset.streams(job, "split" in checked.derived, folder.path)
+    elif not job.script:
         raise Refusal(f"Writing {folder.path} needs the tokenizer {job.tokenizer}. Download it, or leave --out out.")
-    checked.streams = dataset.streams(job, "split" in checked.derived, folder.path)
     if problems := list(check_lengths(job, checked.streams)):
         raise Refusal(*problems)
-    if dataset.tokenizer:
+    if dataset and dataset.tokenizer:
         write_whole(folder.tokenizer, dataset.tokenizer.to_bytes())
     if start.resumes and start.history and not start.in_place and start.history.metrics.exists():
         with start.history.metrics.open("rb") as earlier:

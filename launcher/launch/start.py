@@ -11,6 +11,7 @@ from launcher.job.problems import Problem, Refusal, flag
 from launcher.job.settings import Settings, Source
 from launcher.job.sources import saved_job_source
 from launcher.job.spec import SHAPE, Job
+from launcher.job.textfile import read_small_file
 from launcher.store.checkpoint import Checkpoint, checkpoints_under, newest_good, require_checkpoint
 from launcher.store.hub import NotDownloaded
 from launcher.store.run_folder import RunFolder
@@ -47,6 +48,12 @@ def find_start(asked: Settings, *, offline: bool) -> Start:
         _resume_if_begun(start, asked)
     elif asked["resume"]:
         _resume(start, asked)
+    if asked["load"] and start.resumes is None and not asked["script"]:
+        _load(start, asked)
+    elif asked["load"] and asked["resume"] != "auto" and start.resumes:
+        raise Refusal("--resume and --load both name a checkpoint to continue from. Give only one.")
+    if asked["script"] or (start.sources and start.sources[0].values.get("script")):
+        return start
     saved_model = start.sources[0].values.get("init_from") if start.sources else None
     if start.resumes is None and (model := asked["init_from"] or saved_model):
         _init_from(start, model, offline)
@@ -58,7 +65,7 @@ def _resume_if_begun(start: Start, asked: Settings) -> None:
         raise Refusal("--resume auto continues the run in --out, and there is no --out. Name the run folder with it.")
     run = RunFolder(asked["out"])
     if run.holds_run():
-        if checkpoints_under(run.path):
+        if checkpoints_under(run.path) and not run.read_job().get("script"):
             _continue(start, run.path, run, in_place=True)
         else:
             start.sources, start.in_place = [_saved_source(run.read_job(), run.job_file, in_place=True)], True
@@ -69,14 +76,33 @@ def _resume(start: Start, asked: Settings) -> None:
     if asked.origin("init_from") == "flags":
         raise Refusal("--resume continues a run's own weights, and --init-from takes another's. Give only one.")
     run = next((RunFolder(folder) for folder in (path, *path.parents[:2]) if RunFolder(folder).holds_run()), None)
+    if run and run.read_job().get("script"):
+        raise Refusal(f"A script keeps its own checkpoints. To launch it again, use --resume auto --out {run.path}.")
     if run and not checkpoints_under(path):
         raise Refusal(f"{path} has saved no checkpoint. To start it over, use --resume auto --out {run.path}.")
     newest = newest_good(run.path)[0] if run and path != run.path else None
-    is_newest = run is not None and (path == run.path or (newest is not None and path in (newest.path, newest.path.parent)))
+    is_newest = run is not None and (
+        path == run.path or (newest is not None and path in (newest.path, newest.path.parent))
+    )
     same_out = run is not None and "out" in asked and Path(asked["out"]).resolve() == run.path.resolve()
     if same_out and not is_newest:
         raise Refusal(f"Resuming {path} in its own run would overwrite the later steps. Give a new --out.")
     _continue(start, path, run, in_place=is_newest and (same_out or "out" not in asked))
+
+
+def _load(start: Start, asked: Settings) -> None:
+    path = Path(asked["load"])
+    if asked["load"] == asked["checkpoint_dir"] and not checkpoints_under(path):
+        start.warnings.append(f"{path} holds no checkpoint yet, so the job starts from its first step.")
+        return
+    # Megatron's callers write this file to choose a step.
+    tracker = path / "latest_checkpointed_iteration.txt"
+    if tracker.is_file():
+        path = path / f"step-{read_small_file(tracker, 'step tracker').strip()}"
+    start.resumes, start.warnings = require_checkpoint(path)
+    start.take_weights_of(start.resumes)
+    start.sources.insert(0, Source(start.label, "preset", start.shape))
+    start.inputs["resume"] = str(path)
 
 
 def _continue(start: Start, path: Path, run: RunFolder | None, *, in_place: bool) -> None:
@@ -127,7 +153,7 @@ def check_start(job: Job, start: Start) -> Iterator[Problem]:
             message = f"{flag(name)} is {getattr(job, name)}, but the weights of {start.label} have {value}."
             yield Problem(message, ({name: value},), reads=(name,))
     done = start.resumes.step if start.resumes else 0
-    if job.steps < done or (job.steps == done and not start.in_place):
+    if job.steps < done or (job.steps == done and not start.in_place and not job.load):
         message = f"--steps {job.steps} counts the whole job, and {start.label} has already made {done}."
         yield Problem(message, ({"steps": 2 * done},), reads=("steps",))
 
@@ -140,6 +166,8 @@ def advise_on_start(job: Job, start: Start, streams: Sequence[Stream]) -> Iterat
         was, now = (", ".join(stream.label for stream in side) for side in (before, streams))
         change = f"the content of {now} has changed" if was == now else f"it was {was} and is {now}"
         yield f"The data differs from the checkpoint's: {change}. The losses will not continue the old curve."
+    if job.steps == start.resumes.step and job.load:
+        yield f"{start.label} has already made all {job.steps} steps, so none is left to train."
     if job.steps > job.decay_steps and job.schedule != "constant":
         yield (
             f"The run keeps its schedule, so the learning rate stays at {job.min_lr:g} after step {job.decay_steps}. "

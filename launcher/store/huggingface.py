@@ -45,15 +45,19 @@ def their_name(name: str) -> str:
     return "transformer." + ".".join(_MODULES.get(part, part) for part in name.split("."))
 
 
+def is_transposed(name: str) -> bool:
+    return name.endswith(("qkv.weight", "up.weight"))
+
+
 def to_theirs(name: str, tensor: Any, heads: int) -> Any:
     """Their matrices are [in, out], and their QKV is all queries, then keys, then values. Ours is head by head."""
     if ".qkv." in name:
         tensor = tensor.reshape(heads, 3, -1).swapaxes(0, 1).reshape(tensor.shape)
-    return tensor.T if name.endswith(("qkv.weight", "up.weight")) else tensor
+    return tensor.T if is_transposed(name) else tensor
 
 
 def from_theirs(name: str, tensor: Any, heads: int) -> Any:
-    tensor = tensor.T if name.endswith(("qkv.weight", "up.weight")) else tensor
+    tensor = tensor.T if is_transposed(name) else tensor
     return tensor.reshape(3, heads, -1).swapaxes(0, 1).reshape(tensor.shape) if ".qkv." in name else tensor
 
 

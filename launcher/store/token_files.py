@@ -78,7 +78,9 @@ def _read_index(index: Path) -> tuple[str, int]:
             raise Refusal(f"{index} is cut short or is not a Megatron index. Copy or prepare it again.")
         _, version, code, sequences, boundaries = _HEADER.unpack(header)
         if version != 1 or code not in _DTYPES:
-            raise Refusal(f"{index} has version {version} and type code {code}; version 1 with integer tokens is needed.")
+            raise Refusal(
+                f"{index} has version {version} and type code {code}; version 1 with integer tokens is needed."
+            )
         if index.stat().st_size < _HEADER.size + 12 * sequences + 8 * boundaries:
             raise Refusal(f"{index} is cut short. Copy or prepare it again.")
         if sequences == 0:

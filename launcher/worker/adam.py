@@ -12,24 +12,29 @@ from launcher.job.spec import Job
 _BLOCK_8BIT = 256
 
 
-def make_adamw(job: Job, named: Mapping[str, Tensor], kind: Any = None) -> Optimizer:
+def decay_groups(job: Job, named: Mapping[str, Tensor]) -> list[dict[str, Any]]:
     decays = {name: name.endswith("weight") and "norm" not in name for name in named}
-    groups = [
+    return [
         {"params": [named[name] for name in named if decays[name]], "weight_decay": job.weight_decay},
         {"params": [named[name] for name in named if not decays[name]], "weight_decay": 0.0},
     ]
+
+
+def make_adamw(job: Job, named: Mapping[str, Tensor], kind: Any = None) -> Optimizer:
     settings: dict[str, Any] = {"lr": job.lr, "betas": job.betas, "eps": job.eps}
     if job.optimizer == "adamw8bit":
         from bitsandbytes.optim import AdamW8bit as kind
     elif kind is None:
         # torch's fused kernel serves GPU and host alike, so that offload compiles nothing either.
         kind, settings["fused"] = torch.optim.AdamW, True
-    optimizer: Optimizer = kind(groups, **settings)
+    optimizer: Optimizer = kind(decay_groups(job, named), **settings)
     return optimizer
 
 
 def state_bytes(optimizer: Optimizer) -> int:
-    tensors = {id(v): v for state in optimizer.state.values() for v in state.values() if isinstance(v, Tensor) and v.dim()}
+    tensors = {
+        id(v): v for state in optimizer.state.values() for v in state.values() if isinstance(v, Tensor) and v.dim()
+    }
     return sum(tensor.nbytes for tensor in tensors.values())
 
 
@@ -38,8 +43,7 @@ def updates_made(optimizer: Optimizer) -> int:
     return next((int(state["step"]) for state in optimizer.state.values() if "step" in state), 0)
 
 
-def read_moments(optimizer: Optimizer, owner: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
-    state = optimizer.state.get(owner)
+def read_moments(state: Mapping[str, Any] | None, like: Tensor) -> tuple[Tensor, Tensor]:
     if not state:
         return torch.zeros_like(like), torch.zeros_like(like)
     if "exp_avg" in state:
@@ -49,7 +53,9 @@ def read_moments(optimizer: Optimizer, owner: Tensor, like: Tensor) -> tuple[Ten
     from bitsandbytes.functional import dequantize_blockwise
 
     first, second = (
-        dequantize_blockwise(state[f"state{n}"], absmax=state[f"absmax{n}"], code=state[f"qmap{n}"], blocksize=_BLOCK_8BIT)
+        dequantize_blockwise(
+            state[f"state{n}"], absmax=state[f"absmax{n}"], code=state[f"qmap{n}"], blocksize=_BLOCK_8BIT
+        )
         for n in (1, 2)
     )
     return first, second

@@ -1,4 +1,4 @@
-"""The program that `deepspeed` and `torchrun` start for each rank: `boot.py MODULE`.
+"""The program that `deepspeed` and `torchrun` start for each rank: `boot.py MODULE` or `boot.py script FILE -- ARGS`.
 
 It forks. The child does the work, with its output in the rank's log. The parent stays tiny, so it can always
 write down how the child ended, and end the child when the supervisor is gone.
@@ -8,9 +8,11 @@ It is run by path, with only the standard library, so that it works in any inter
 
 import contextlib
 import gc
+import importlib.machinery
 import importlib.util
 import json
 import os
+import runpy
 import select
 import signal
 import sys
@@ -24,7 +26,7 @@ _FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 
 class Rank:
     def __init__(self) -> None:
-        self.number = int(os.environ.get("RANK", 0))
+        self.number = os.environ.get("RANK", "0")
         self.folder = Path(os.environ["GPTLAUNCH_JOB"]).parent
         self.log = self.folder / "logs" / f"rank-{self.number}.log"
         self.record = self.folder / ".control" / f"exit-{self.number}.json"
@@ -33,6 +35,16 @@ class Rank:
             path.parent.mkdir(exist_ok=True)
         self.record.unlink(missing_ok=True)
 
+    def note_ending(self, state: str, error: str) -> None:
+        """For when there is no supervisor to do it."""
+        status = self.folder / "status.json"
+        draft = status.with_name(f".status.{os.getpid()}.part")
+        with contextlib.suppress(OSError, ValueError):
+            before = json.loads(status.read_text())
+            if before["state"] == "running":
+                draft.write_text(json.dumps(before | {"state": state, "error": error}, indent=2))
+                draft.replace(status)
+
     def write_record(self, **details: Any) -> None:
         draft = self.record.with_suffix(".part")
         with contextlib.suppress(OSError):
@@ -40,7 +52,7 @@ class Rank:
             draft.replace(self.record)
 
 
-def work(rank: Rank, module: str) -> None:
+def work(rank: Rank, target: list[str]) -> None:
     _die_with_parent()
     # Its own group, so that whatever it starts can be ended with it.
     os.setpgid(0, 0)
@@ -50,12 +62,10 @@ def work(rank: Rank, module: str) -> None:
     os.dup2(log, 2)
     _prepare_environment()
     try:
-        # Importing a framework makes a million objects that live for ever; scanning them again and again takes seconds.
-        gc.disable()
-        importlib.import_module(module).main()
-        # Tearing them down takes seconds too.
-        sys.stdout.flush()
-        os._exit(0)
+        if target[0] == "script":
+            _run_script(target[1], target[3:])
+        else:
+            _run_our_module(target[0])
     except Exception as error:
         explained = type(error).__module__ == "launcher.job.problems"
         message = str(error) if explained else "".join(traceback.format_exception_only(error)).strip()
@@ -81,30 +91,78 @@ def _prepare_environment() -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["GPTLAUNCH_VISIBLE_DEVICES"]
     if "GPTLAUNCH_SIDE_PACKAGES" in os.environ:
         sys.path.insert(0, os.environ["GPTLAUNCH_SIDE_PACKAGES"])
+
+
+def _run_our_module(module: str) -> None:
     # Only our own package is taken from here. Its neighbours may belong to another interpreter.
     spec = importlib.util.spec_from_file_location("launcher", Path(__file__).parents[1] / "__init__.py")
     assert spec and spec.loader
     sys.modules["launcher"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules["launcher"])
+    # Importing a framework makes a million objects that live for ever. Scanning them again and again takes
+    # seconds, and so does tearing them down.
+    gc.disable()
+    importlib.import_module(module).main()
+    sys.stdout.flush()
+    os._exit(0)
 
 
-def watch(rank: Rank, child: int) -> int:
+def _run_script(script: str, arguments: list[str]) -> None:
+    """As `python FILE` or `python -m MODULE` would."""
+    if os.environ.get("DS_ACCELERATOR") == "cpu":
+        sys.meta_path.insert(0, _AdaptDeepSpeed())
+    sys.argv = [script, *(word.replace("{local_rank}", os.environ.get("LOCAL_RANK", "0")) for word in arguments)]
+    if script.startswith("/"):
+        sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
+        runpy.run_path(script, run_name="__main__")
+    else:
+        sys.path.insert(0, os.getcwd())
+        runpy.run_module(script, run_name="__main__", alter_sys=True)
+
+
+class _AdaptDeepSpeed:
+    """Applies the CPU adaptations if and when a script imports DeepSpeed."""
+
+    def find_spec(self, name: str, *_: Any) -> Any:
+        spec: Any = importlib.machinery.PathFinder.find_spec(name) if name == "deepspeed" else None
+        if spec:
+            load = spec.loader.exec_module
+
+            def load_and_adapt(module: Any) -> None:
+                load(module)
+                runpy.run_path(str(Path(__file__).parent / "engines" / "deepspeed_cpu.py"))["adapt_to_cpu"]()
+
+            spec.loader.exec_module = load_and_adapt
+        return spec
+
+
+def watch(rank: Rank, child: int, is_script: bool) -> int:
     for number in _FORWARDED:
         signal.signal(number, lambda received, _: _signal(os.kill, child, received))
     parent = os.getppid()
     # The supervisor holds the other end of standard input and never writes, so it is readable only once that is gone.
     lifeline = [0] if rank.is_supervised else []
+    # The built-in trainer looks for a stop request itself. A script gets it as the signal that it was.
+    stop_request = rank.record.with_name("stop") if is_script and rank.is_supervised else None
     while not (ended := os.waitpid(child, os.WNOHANG))[0]:
-        if select.select(lifeline, [], [], 0.05)[0] or os.getppid() != parent:
+        if stop_request and stop_request.exists():
+            _signal(os.kill, child, int(stop_request.read_text()))
+            stop_request = None
+        is_abandoned = bool(select.select(lifeline, [], [], 0.05)[0])
+        if is_abandoned or os.getppid() != parent:
             _signal(os.killpg, child, signal.SIGKILL)
             _signal(os.kill, child, signal.SIGKILL)
+            if is_abandoned or not rank.is_supervised:
+                rank.note_ending("interrupted", "The process that launched the ranks was killed.")
             return 1
     _signal(os.killpg, child, signal.SIGKILL)
     code = os.waitstatus_to_exitcode(ended[1])
     if not rank.record.exists():
         rank.write_record(code=code)
-    if code:
-        print(f"Rank {rank.number} ended with code {code}; its output is in {rank.log}", file=sys.stderr)
+    if code and not rank.is_supervised:
+        error = f"Rank {rank.number} ended with code {code}. Its output is in {rank.log}"
+        print(error, file=sys.stderr)
+        rank.note_ending("failed", error)
     return code if code >= 0 else 128 - code
 
 
@@ -116,5 +174,5 @@ def _signal(send: Any, target: int, number: int) -> None:
 if __name__ == "__main__":
     this_rank = Rank()
     if child_pid := os.fork():
-        sys.exit(watch(this_rank, child_pid))
-    work(this_rank, sys.argv[1])
+        sys.exit(watch(this_rank, child_pid, is_script=sys.argv[1] == "script"))
+    work(this_rank, sys.argv[1:])

@@ -5,16 +5,30 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from launcher.job.deepspeed_config import ADAM_SETTINGS
+from launcher.job.deepspeed_rules import is_plain_adam
 from launcher.job.problems import Failure, nearest
 from launcher.job.spec import Job
 
 CONFIG_FORMAT = 1
-_SHARED_KEYS = {"format", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping", "optimizer"}
+_SHARED_KEYS = {
+    "format",
+    "train_micro_batch_size_per_gpu",
+    "gradient_accumulation_steps",
+    "gradient_clipping",
+    "optimizer",
+}
 _OWN_KEYS = {
-    "fsdp": {"mesh", "reshard_after_forward", "reduce_every_micro_batch", "mixed_precision", "cpu_offload", "loss_scale"},
+    "fsdp": {
+        "mesh",
+        "reshard_after_forward",
+        "reduce_every_micro_batch",
+        "mixed_precision",
+        "cpu_offload",
+        "loss_scale",
+    },
     "colossalai": {"plugin", "plugin_args"},
 }
-_OPTIMIZERS = {"adam": "adamw", "adamw": "adamw", "adamw8bit": "adamw8bit"}
 
 
 def read_config(path: Path, job: Job) -> tuple[dict[str, Any], Job]:
@@ -40,13 +54,16 @@ def _check_keys(config: dict[str, Any], job: Job) -> None:
 
 def _shared_settings(config: dict[str, Any], job: Job) -> dict[str, Any]:
     batch, accum = config["train_micro_batch_size_per_gpu"], config["gradient_accumulation_steps"]
-    adam = config["optimizer"]["params"]
+    optimizer = config["optimizer"]
+    if job.backend != "deepspeed" and not is_plain_adam(optimizer):
+        raise ValueError("its optimizer must be AdamW or AdamW8bit, with lr, betas, eps and weight_decay")
+    adam = {name: optimizer["params"].get(name, getattr(job, name)) for name in ADAM_SETTINGS}
     return {
         "batch": batch,
         "accum": accum,
         "global_batch": batch * accum * job.dp,
         "clip": config["gradient_clipping"],
-        "optimizer": _OPTIMIZERS[config["optimizer"]["type"].lower()],
+        "optimizer": "adamw8bit" if optimizer["type"].lower() == "adamw8bit" else "adamw",
         "lr": adam["lr"],
         "min_lr": job.min_lr if adam["lr"] == job.lr else job.min_lr * adam["lr"] / job.lr,
         "betas": tuple(adam["betas"]),

@@ -60,9 +60,10 @@ class State:
     def load(self, checkpoint: Checkpoint) -> Position:
         manifest, engine = checkpoint.manifest, self.engine
         self.load_weights(checkpoint_values(checkpoint))
-        for slab in engine.slabs():
+        for slab in engine.slabs() if engine.is_adam and manifest["optimizer_steps"] else ():
             first, second = (
-                self._fill(torch.empty_like(slab.values), slab, checkpoint_values(checkpoint, kind)) for kind in KINDS[1:]
+                self._fill(torch.empty_like(slab.values), slab, checkpoint_values(checkpoint, kind))
+                for kind in KINDS[1:]
             )
             adam.write_moments(engine.optimizer, slab.owner, (first, second), manifest["optimizer_steps"])
         if self._quantized_file in checkpoint.files and self._is_packed_as(checkpoint):
@@ -82,7 +83,7 @@ class State:
             self._write_slabs(writer)
             if self.ranks.rank == 0 and tokenizer.exists():
                 writer.add_file(tokenizer.name, tokenizer.read_bytes())
-            parts = self.ranks.gather((writer.files, adam.updates_made(self.engine.optimizer)))
+            parts = self.ranks.gather((writer.files, adam.updates_made(self.engine.optimizer) * self.engine.is_adam))
             if not parts:
                 return None
             manifest = {
@@ -105,7 +106,8 @@ class State:
     def _write_slabs(self, writer: RankWriter) -> None:
         engine = self.engine
         for slab in engine.slabs():
-            tensors = (slab.values, *adam.read_moments(engine.optimizer, slab.owner, slab.values))
+            state = engine.optimizer.state.get(slab.owner) if engine.is_adam else None
+            tensors = (slab.values, *adam.read_moments(state, slab.values))
             for name, start, length, offset in self._stretches(slab, engine.copy_index, engine.copies):
                 if self.ranks.is_original(name):
                     stretches = (tensor.view(-1)[offset : offset + length].cpu().numpy() for tensor in tensors)

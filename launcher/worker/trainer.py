@@ -15,7 +15,7 @@ from torch import Tensor
 import launcher
 from launcher.data.order import seed_from
 from launcher.data.samples import Samples
-from launcher.data.streams import Stream
+from launcher.data.streams import PARTS, Stream
 from launcher.job.spec import Job
 from launcher.store.run_folder import RunFolder
 from launcher.worker import adam
@@ -37,8 +37,7 @@ class Trainer:
         if self.ranks.rank == 0 and "GPTLAUNCH_SUPERVISED" not in os.environ:
             self._claim_folder()
         streams = [Stream.from_json(stream) for stream in saved["inputs"]["data"]]
-        self.training = Samples(self.job, streams, "training", folder.path)
-        self.validation = Samples(self.job, streams, "validation", folder.path)
+        self.training, self.validation, self.test = (Samples(self.job, streams, part, folder.path) for part in PARTS)
         self.engine = make_engine(self.job, config, self.ranks)
         self.state = State(self.engine)
         self.position = restore(self.state, folder, saved["inputs"])
@@ -49,7 +48,9 @@ class Trainer:
         self._lock = self.folder.lock()
         self.folder.clear_control()
         if self.folder.read_status().get("state") == "completed" and not self.job.checkpoint_dir:
-            self.folder.announce("note", text=f"The finished run's results are now in {self.folder.set_aside_results()}.")
+            self.folder.announce(
+                "note", text=f"The finished run's results are now in {self.folder.set_aside_results()}."
+            )
 
     def run(self) -> None:
         job, first_step, stop_signal = self.job, self.position.step + 1, 0
@@ -58,12 +59,18 @@ class Trainer:
         recorder = Recorder(job, self.ranks, self.folder, self.position.step)
         while self.position.step < job.steps and not stop_signal:
             step = self.position.step + 1
-            rate = self.engine.begin_step(step, seed_from(job.seed, "dropout", step, self.ranks.data_rank))
+            rate = self.engine.set_learning_rate(step)
+            for chunk in self.engine.chunks:
+                chunk.begin_step(seed_from(job.seed, "dropout", step, self.ranks.data_rank))
             recorder.add(step, rate, *self.engine.train(self._batch(self.training, self.position.samples)))
             self.position = Position(step, self.position.samples + job.global_batch)
             stop_signal = self._after_step(recorder, is_first=step == first_step)
+        is_done = self.position.step >= job.steps
+        if is_done and job.log_format == "megatron" and job.eval_steps and (held_out := self.test or self.validation):
+            loss = self._evaluate(held_out)
+            if self.ranks.rank == 0:
+                self.folder.announce("tested", loss=loss)
         if self.ranks.rank == 0:
-            is_done = self.position.step >= job.steps
             outcome = {"state": "completed"} if is_done else {"state": "interrupted", "signal": stop_signal}
             self.folder.update_status(step=self.position.step, **outcome)
         self.ranks.largest(0)

@@ -32,7 +32,9 @@ class Result(NamedTuple):
 
 def words(*parts):
     """Strings are split as a shell would. Paths, numbers and lists are taken as they are."""
-    split = [shlex.split(part) if isinstance(part, str) else part if isinstance(part, list) else [part] for part in parts]
+    split = [
+        shlex.split(part) if isinstance(part, str) else part if isinstance(part, list) else [part] for part in parts
+    ]
     return [str(word) for part in split for word in part]
 
 
@@ -57,7 +59,12 @@ def refusal(*parts, command="run --dry-run"):
 
 def real(*parts, env=None, timeout=300, **settings):
     done = subprocess.run(
-        [GPTLAUNCH, *words(*parts)], capture_output=True, text=True, env=os.environ | (env or {}), timeout=timeout, **settings
+        [GPTLAUNCH, *words(*parts)],
+        capture_output=True,
+        text=True,
+        env=os.environ | (env or {}),
+        timeout=timeout,
+        **settings,
     )
     assert "Traceback" not in done.stderr, done.stderr
     return Result(done.returncode, done.stdout, done.stderr)
@@ -66,7 +73,11 @@ def real(*parts, env=None, timeout=300, **settings):
 @contextlib.contextmanager
 def started(*parts, env=None):
     process = subprocess.Popen(
-        [GPTLAUNCH, *words(*parts)], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, env=os.environ | (env or {})
+        [GPTLAUNCH, *words(*parts)],
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+        env=os.environ | (env or {}),
     )
     try:
         yield process

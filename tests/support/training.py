@@ -19,7 +19,9 @@ from tests.support.commands import words
 
 # An odd vocabulary needs padding, and five layers split unevenly. Clipping acts on every step, and the large
 # epsilon keeps Adam from hiding the size of a gradient, so that a wrong one shows in the loss.
-PARITY = "-l 5 -h 64 -e 4 -q 16 --vocab 259 --global-batch 8 --accum 2 -s 10 --lr 4e-3 --eps 1e-3 --clip 0.5 --eval-steps 1"
+PARITY = (
+    "-l 5 -h 64 -e 4 -q 16 --vocab 259 --global-batch 8 --accum 2 -s 10 --lr 4e-3 --eps 1e-3 --clip 0.5 --eval-steps 1"
+)
 
 
 class Trainer:
@@ -37,9 +39,13 @@ class Trainer:
             env = os.environ | {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
             if kind == "colossalai":
                 assert side_packages.is_installed(), "run `gptlaunch setup colossalai`, as `make test` does"
-                env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(side_packages.side_folder()), env.get("PYTHONPATH")]))
+                env["PYTHONPATH"] = os.pathsep.join(
+                    filter(None, [str(side_packages.side_folder()), env.get("PYTHONPATH")])
+                )
             command = [sys.executable, "-P", str(Path(__file__).with_name("rank_server.py")), kind]
-            self._servers[kind] = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env)
+            self._servers[kind] = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env
+            )
         return self._servers[kind]
 
     def attempt(self, *options, before="", edit=None, module="launcher.worker.trainer"):
@@ -49,7 +55,7 @@ class Trainer:
             arguments += ["--out", str(self._scratch / f"run-{next(self._numbers)}")]
         checked = check_job(run.request_from(arguments), dry_run=False)
         job, rendered = checked.job, render(checked.job, checked.site)
-        with checked.port_holder, staged(checked, rendered) as folder:
+        with checked, staged(checked, rendered) as folder:
             folder.logs.mkdir(exist_ok=True)
             folder.clear_control()
             if edit:

@@ -1,10 +1,18 @@
 """One job, three backends, one loss curve."""
 
+import re
+
 import pytest
 
 from launcher.job.parity import allowed, largest_differences
 from tests.support.matrix import every_case, pair_cases
 from tests.support.training import PARITY, job_of, losses
+
+
+def short(options):
+    return ",".join(
+        option.strip().replace(" ", "=") for option in re.sub(r"--(\S{1,4})\S*", r"--\1", options).split("--")[1:]
+    )
 
 
 def assert_follows_reference(train, options, record_property):
@@ -16,7 +24,7 @@ def assert_follows_reference(train, options, record_property):
     return folder
 
 
-@pytest.mark.parametrize("options", pair_cases())
+@pytest.mark.parametrize("options", pair_cases(), ids=short)
 def test_every_pair_of_settings_follows_the_reference_and_resumes_bitwise(train, options, record_property, tmp_path):
     whole = assert_follows_reference(train, options, record_property)
     resumed = train("--resume", whole.path / "checkpoints/step-5", "--out", tmp_path / "resumed")
@@ -25,6 +33,6 @@ def test_every_pair_of_settings_follows_the_reference_and_resumes_bitwise(train,
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("options", every_case())
+@pytest.mark.parametrize("options", every_case(), ids=short)
 def test_every_combination_follows_the_reference(train, options, record_property):
     assert_follows_reference(train, options, record_property)

@@ -44,6 +44,8 @@ class Engine(ABC):
 
     # The innermost optimizer, which updates the master weights.
     optimizer: Optimizer
+    # Checkpoints hold no other optimizer's state.
+    is_adam = True
     # How many data-parallel ranks hold the same slabs, and which of them this is.
     copies = 1
     copy_index = 0
@@ -54,18 +56,17 @@ class Engine(ABC):
         self.chunks: list[GPT] = []
 
     def build_chunks(self) -> None:
-        self.chunks = [GPT(self.job, self.parts, span) for span in self.job.chunk_layers[self.ranks.stage :: self.job.pp]]
+        self.chunks = [
+            GPT(self.job, self.parts, span) for span in self.job.chunk_layers[self.ranks.stage :: self.job.pp]
+        ]
 
     def named_parameters(self) -> dict[str, nn.Parameter]:
         return {name: parameter for chunk in self.chunks for name, parameter in chunk.named_parameters()}
 
-    def begin_step(self, step: int, dropout_seed: int) -> float:
-        """Returns the step's learning rate."""
+    def set_learning_rate(self, step: int) -> float:
         rate = learning_rate(self.job, step)
         for group in self.optimizer.param_groups:
             group["lr"] = rate
-        for chunk in self.chunks:
-            chunk.begin_step(dropout_seed)
         return rate
 
     @abstractmethod

@@ -203,9 +203,11 @@ class Gemini(Colossal):
         names = {id(parameter): name for name, parameter in self.named.items()}
         for index, owner in wrapper.id_to_fake_params.items():
             parameter, chunk = wrapper.id_to_real_params[index], wrapper.param_to_chunk16[owner]
-            begin, end = wrapper.param_to_range[owner]
-            start = chunk.shard_begin + begin - chunk.tensors_info[parameter].offset
-            slabs.append(Slab(owner, chunk.paired_chunk.payload[begin:end], [Piece(names[id(parameter)], start, end - begin)]))
+            begin, end = map(int, wrapper.param_to_range[owner])
+            start = int(chunk.shard_begin + begin - chunk.tensors_info[parameter].offset)
+            slabs.append(
+                Slab(owner, chunk.paired_chunk.payload[begin:end], [Piece(names[id(parameter)], start, end - begin)])
+            )
         return slabs
 
     def publish_weights(self) -> None:

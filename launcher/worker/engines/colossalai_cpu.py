@@ -7,8 +7,10 @@ from typing import Any
 import psutil
 import torch
 from colossalai.accelerator import CpuAccelerator, set_accelerator
+from colossalai.legacy.utils import memory
 from colossalai.pipeline import p2p
 from colossalai.zero.gemini.chunk import Chunk, ChunkManager
+from colossalai.zero.gemini.memory_tracer import SyncCudaMemoryMonitor
 
 # Gemini moves chunks between two tiers. Here "cpu:0" plays the GPU and plain "cpu" the host.
 _DEVICE = torch.device("cpu", 0)
@@ -43,12 +45,6 @@ class _Accelerator(CpuAccelerator):  # type: ignore[misc]
     def synchronize(self, device: Any = None) -> None:
         pass
 
-    # Automatic placement samples the device's memory.
-    reset_peak_memory_stats = synchronize
-
-    def max_memory_allocated(self, device: Any = None) -> int:
-        return psutil.Process().memory_info().rss
-
 
 class _DeviceTier:
     """Stands in for `_DEVICE` where Gemini looks at a device's type."""
@@ -68,6 +64,18 @@ def adapt_to_cpu() -> None:
     set_accelerator(_Accelerator())
     # It asks torch about Huawei's backend, which torch does not know.
     p2p._check_for_nccl_hccl_backend = lambda group: False
+    _measure_host_memory()
+    _add_device_tier()
+
+
+def _measure_host_memory() -> None:
+    """Automatic placement asks CUDA how much memory there is, and how much is in use."""
+    memory.colo_device_memory_capacity = lambda device: psutil.virtual_memory().total
+    SyncCudaMemoryMonitor.start = lambda monitor: None
+    SyncCudaMemoryMonitor.finish = lambda monitor: psutil.Process().memory_info().rss
+
+
+def _add_device_tier() -> None:
     create, shard_move, move_chunk = Chunk.__init__, Chunk.shard_move, ChunkManager.move_chunk
 
     def create_in_tier(chunk: Any, *args: Any, **kwargs: Any) -> None:

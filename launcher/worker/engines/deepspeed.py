@@ -10,9 +10,10 @@ from deepspeed.runtime.pipe.module import LayerSpec, PipelineModule, TiedLayerSp
 from deepspeed.runtime.pipe.topology import PipelineParallelGrid, PipeModelDataParallelTopology
 from torch import Tensor, nn
 
+from launcher.job.deepspeed_rules import is_plain_adam
 from launcher.job.spec import Job
 from launcher.store.weights import EMBEDDING, is_tensor_split
-from launcher.worker.adam import make_adamw
+from launcher.worker.adam import decay_groups, make_adamw, updates_made
 from launcher.worker.engines import deepspeed_fixes as fixes
 from launcher.worker.engines.base import DTYPES, Engine, LossScale, Slab
 from launcher.worker.engines.deepspeed_masters import masters_of
@@ -21,7 +22,9 @@ from launcher.worker.ranks import Ranks
 
 def make_engine(job: Job, config: dict[str, Any], ranks: Ranks) -> Engine:
     if job.device != "cuda":
-        fixes.adapt_to_cpu()
+        from launcher.worker.engines.deepspeed_cpu import adapt_to_cpu
+
+        adapt_to_cpu()
     fixes.skip_compiler_start()
     deepspeed.init_distributed(dist_backend=torch.distributed.get_backend())
     return DeepSpeedPipeline(job, config, ranks) if job.pp > 1 else DeepSpeed(job, config, ranks)
@@ -36,11 +39,14 @@ class DeepSpeed(Engine):
             # DeepSpeed reads these marks to count each value once in the gradient norm.
             vars(parameter)["tensor_model_parallel"] = job.mp > 1 and is_tensor_split(name)
             vars(parameter)["ds_pipe_replicated"] = name == EMBEDDING and ranks.stage > 0
-        self.optimizer = make_adamw(job, named)
         self.without_zero = fixes.WithoutZero(ranks) if fixes.runs_without_zero(job) else None
         if self.without_zero:
             config = {**config, "gradient_clipping": 0.0}
-        self.engine = deepspeed.initialize(model=model, optimizer=self.optimizer, config=config, mpu=grid)[0]
+        self.is_adam = is_plain_adam(config["optimizer"])
+        # Any other optimizer in a user's config is DeepSpeed's to build.
+        ours = {"optimizer": make_adamw(job, named)} if self.is_adam else {"model_parameters": decay_groups(job, named)}
+        self.engine = deepspeed.initialize(model=model, config=config, mpu=grid, **ours)[0]
+        self.optimizer = self.engine.basic_optimizer
         self.masters = masters_of(self.engine.optimizer, named, ranks.data_rank)
         if self.without_zero:
             self.copies, self.copy_index = job.dp, ranks.data_rank
@@ -64,6 +70,15 @@ class DeepSpeed(Engine):
             mpu=grid,
         )
         return sharded
+
+    def set_learning_rate(self, step: int) -> float:
+        scheduler = self.engine.lr_scheduler
+        if scheduler is None:
+            return super().set_learning_rate(step)
+        # The scheduler of a user's config steps itself. After a resume it has to catch up first.
+        if step > 1 and scheduler.last_batch_iteration < 0 and not self.engine.global_steps:
+            scheduler.step((updates_made(self.optimizer) or step - 1) - 1)
+        return float(self.optimizer.param_groups[0]["lr"])
 
     def _scaled(self, loss: Tensor) -> Tensor:
         if self.without_zero and self.job.precision == "fp16":

@@ -1,11 +1,10 @@
-"""DeepSpeed's adaptations for the CPU, and workarounds for its bugs. Each has a test that fails without it."""
+"""Workarounds for DeepSpeed's bugs on any device. Each has a test that fails without it."""
 
 import math
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 from unittest import mock
 
-import deepspeed
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -15,13 +14,6 @@ from launcher.worker.ranks import Ranks
 
 if TYPE_CHECKING:
     from launcher.worker.engines.base import Slab
-
-
-def adapt_to_cpu() -> None:
-    # Its shared-memory all-reduce compiles C++ for minutes and leaves files in /dev/shm. Gloo needs neither.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    # It refuses fp16 on CPUs without native instructions, though torch computes it everywhere.
-    deepspeed.get_accelerator().is_fp16_supported = lambda: True
 
 
 def skip_compiler_start() -> None:

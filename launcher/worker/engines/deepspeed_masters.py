@@ -40,7 +40,9 @@ def _flat_partitions(wrapper: Any, partitions: list[Tensor], named: Mapping[str,
     for name, parameter in named.items():
         if (mapping := parameter._hp_mapping) is not None:
             in_parameter, in_slab = mapping.lp_fragment_address, mapping.hp_fragment_address
-            slabs[mapping.param_group_index].pieces.append(Piece(name, in_parameter.start, in_slab.numel, in_slab.start))
+            slabs[mapping.param_group_index].pieces.append(
+                Piece(name, in_parameter.start, in_slab.numel, in_slab.start)
+            )
     return Masters(slabs, wrapper.update_lp_params)
 
 

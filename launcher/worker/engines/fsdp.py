@@ -144,7 +144,9 @@ class FsdpPipeline(Fsdp):
         self.tied_group = ranks.own_group([[rank, rank + ranks.size - stage_size] for rank in range(stage_size)])
         stages = [self._stage(chunk, index * job.pp + ranks.stage) for index, chunk in enumerate(self.chunks)]
         settings: dict[str, Any] = {"n_microbatches": job.accum, "loss_fn": self._loss, "scale_grads": False}
-        self.schedule = ScheduleInterleaved1F1B(stages, **settings) if stages[1:] else Schedule1F1B(stages[0], **settings)
+        self.schedule = (
+            ScheduleInterleaved1F1B(stages, **settings) if stages[1:] else Schedule1F1B(stages[0], **settings)
+        )
 
     def _stage(self, chunk: Any, index: int) -> Any:
         """Stating the shapes spares torch a trial pass, which would use up a micro-batch's dropout masks."""

@@ -1,0 +1,52 @@
+"""`gptlaunch export`."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import click
+
+from launcher.cli import output
+from launcher.job.problems import Failure, Refusal
+from launcher.job.values import PATH_OR_NAME
+
+
+@click.command()
+@click.argument("source", metavar="RUN_OR_CHECKPOINT", type=click.Path(path_type=Path))
+@click.option("--out", required=True, metavar="DIR", type=click.Path(path_type=Path), help="A new folder.")
+@click.option("--tokenizer", metavar="NAME|PATH", help="For a run on token files that did not name theirs.")
+@output.json_option
+def export(source: Path, out: Path, tokenizer: str | None, as_json: bool) -> None:
+    """Write a run's newest checkpoint as a folder that Hugging Face's AutoModelForCausalLM loads."""
+    from launcher.data.export import export as write_model
+    from launcher.data.tokenizer import load_tokenizer
+    from launcher.store.checkpoint import require_checkpoint
+
+    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+        raise Refusal(f"--out {out} exists, and nothing is ever overwritten. Name a new folder.")
+    checkpoint, warnings = require_checkpoint(source.absolute(), thorough=True)
+    own = load_tokenizer(str(checkpoint.tokenizer)) if checkpoint.tokenizer.exists() else None
+    chosen = load_tokenizer(PATH_OR_NAME.parse(tokenizer)) if tokenizer else own
+    if chosen is None:
+        warnings.append("The run's token files did not name their tokenizer, so none is exported. Give --tokenizer.")
+    elif own and chosen.identity != own.identity:
+        raise Refusal(f"The run was trained with the tokenizer {own.name}, not {chosen.name}. Leave --tokenizer out.")
+    output.warn(*warnings)
+    try:
+        with _showing_progress(len(checkpoint.manifest["tensors"])) as on_tensor:
+            write_model(checkpoint, chosen, out.resolve(), on_tensor)
+    except OSError as error:
+        raise Failure(f"Cannot write {out}: {error.strerror}.") from None
+    job = checkpoint.job
+    output.say(f"Wrote step {checkpoint.step} ({job.parameters:,} parameters) to {out}, and read it back equal.")
+    details = {"out": str(out.absolute()), "checkpoint": str(checkpoint.path), "step": checkpoint.step}
+    output.result({**details, "parameters": job.parameters, "warnings": warnings})
+
+
+@contextlib.contextmanager
+def _showing_progress(tensors: int) -> Iterator[Callable[[], None]]:
+    from rich.progress import Progress
+
+    with Progress(console=output.console(), transient=True, disable=not output.stream().isatty()) as bar:
+        task = bar.add_task("exporting", total=tensors)
+        yield lambda: bar.advance(task)

@@ -1,0 +1,97 @@
+"""`gptlaunch prepare`."""
+
+import contextlib
+import shlex
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from launcher.cli import output
+from launcher.job.problems import Failure, Refusal
+from launcher.job.values import PATH_OR_NAME
+from launcher.store.hub import GPT2
+
+if TYPE_CHECKING:
+    from launcher.data.corpus import Corpus
+
+_LINE_EVERY_S = 5
+
+
+@click.command()
+@click.argument("inputs", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option("--out", required=True, metavar="PREFIX", help="Writes PREFIX.bin and PREFIX.idx.")
+@click.option("--tokenizer", default=GPT2, show_default=True, help="bytes, a Hugging Face name, or a path.")
+@click.option("--field", default="text", show_default=True, help="The key that holds the text in JSON Lines.")
+@click.option("--eot", metavar="TOKEN", help="The end-of-text token, if the tokenizer does not name it.")
+@click.option("--overwrite", is_flag=True, help="Replace token files that exist at PREFIX.")
+@output.json_option
+def prepare(
+    inputs: tuple[Path, ...], out: str, tokenizer: str, field: str, eot: str | None, overwrite: bool, as_json: bool
+) -> None:
+    """Turn text files, folders and JSON Lines, gzipped or not, into Megatron's token files.
+
+    A text file is one document, and so is a line of JSON Lines. Each ends with the end-of-text token.
+    """
+    from launcher.data.corpus import Corpus
+    from launcher.data.prepare import prepare as write_token_files
+    from launcher.data.tokenizer import load_tokenizer
+
+    prefix = _free_prefix(out, overwrite)
+    corpus = Corpus(inputs, field)
+    loaded = load_tokenizer(PATH_OR_NAME.parse(tokenizer or GPT2), end_token=eot)
+    try:
+        with _showing_progress(corpus) as on_batch:
+            result = write_token_files(corpus.documents(), loaded, prefix, on_batch)
+    except OSError as error:
+        raise Failure(f"Cannot write {prefix}.bin: {error.strerror}. No token files were changed.") from None
+    warnings = []
+    if result.empty_documents:
+        warnings.append(f"Left out {output.counted(result.empty_documents, 'empty document')}.")
+    if corpus.hidden:
+        warnings.append(f"Left out {output.counted(len(corpus.hidden), 'hidden file')}, such as {corpus.hidden[0]}.")
+    output.warn(*warnings)
+    output.say(
+        f"{output.counted(result.documents, 'document')}, {result.tokens:,} tokens ({loaded.name}) in {prefix}.bin"
+    )
+    output.say(f"Train on them with: gptlaunch run --data {shlex.quote(str(prefix))}")
+    details = {"prefix": str(prefix.absolute()), "tokenizer": loaded.name, "vocab": loaded.vocab}
+    output.result({**details, **result._asdict(), "warnings": warnings})
+
+
+def _free_prefix(out: str, overwrite: bool) -> Path:
+    from launcher.data.prepare import SUFFIXES
+    from launcher.store.token_files import beside
+
+    if not out or out.endswith("/") or Path(out).name in ("", ".."):
+        raise Refusal(
+            f"--out is a prefix for file names, not a folder. Use --out {shlex.quote(str(Path(out, 'tokens')))}."
+        )
+    prefix = Path(out.removesuffix(".bin").removesuffix(".idx")).expanduser()
+    taken = [beside(prefix, suffix) for suffix in SUFFIXES if beside(prefix, suffix).exists()]
+    if taken and not overwrite:
+        raise Refusal(f"{taken[-1]} exists. Give another --out, or add --overwrite.")
+    return prefix
+
+
+@contextlib.contextmanager
+def _showing_progress(corpus: "Corpus") -> Iterator[Callable[[int], None]]:
+    if output.stream().isatty():
+        from rich import progress
+
+        columns = progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn()
+        with progress.Progress(*columns, "{task.description}", console=output.console()) as bar:
+            task = bar.add_task("", total=corpus.total_bytes or None)
+            yield lambda tokens: bar.update(task, completed=corpus.bytes_read, description=f"{tokens:,} tokens")
+        return
+    shown_at = time.monotonic()
+
+    def show_line(tokens: int) -> None:
+        nonlocal shown_at
+        if time.monotonic() - shown_at >= _LINE_EVERY_S:
+            shown_at = time.monotonic()
+            output.say(f"read {corpus.bytes_read / 1e6:,.0f} of {corpus.total_bytes / 1e6:,.0f} MB, {tokens:,} tokens")
+
+    yield show_line

@@ -1,0 +1,119 @@
+"""`gptlaunch smoke`."""
+
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from launcher.cli import output
+from launcher.cli.describe import describe_job
+from launcher.cli.job_options import JobCommand
+from launcher.job.problems import Failure, Refusal
+
+if TYPE_CHECKING:
+    from launcher.launch.gather import Request
+    from launcher.launch.preflight import Checked
+    from launcher.launch.smoke import Verdict
+
+_VALID = "the full-size job passes its checks"
+_RUNS = "the miniature runs to its end"
+
+
+@click.command(cls=JobCommand)
+@click.option("--junit", metavar="FILE", type=click.Path(path_type=Path, dir_okay=False), help="Write JUnit XML.")
+@output.json_option
+def smoke(request: "Request", junit: Path | None, as_json: bool) -> int:
+    """Check a job at full size, then really run a miniature of it here and compare it with a single process.
+
+    Give it the production job's options. The miniature's run folder is kept if it fails, or if --out names it.
+    Exits 0 if all is well, 1 if a check fails, and 2 if the job is refused.
+    """
+    from launcher.launch.smoke import Verdict
+
+    began = time.monotonic()
+    verdicts: list[Verdict] = []
+    report: dict[str, Any] = {}
+    try:
+        for verdict in _checks(request, report):
+            verdicts.append(verdict)
+            output.say(f"{'pass' if verdict.passed else 'FAIL'}  {verdict.name}: {verdict.detail}")
+    except (Refusal, Failure) as error:
+        verdicts.append(Verdict(_RUNS if verdicts else _VALID, False, str(error)))
+        raise
+    finally:
+        if junit:
+            _write_junit(junit, verdicts, report, time.monotonic() - began)
+    passed = all(verdict.passed for verdict in verdicts)
+    if passed and "out" not in request.flags:
+        shutil.rmtree(report.pop("out"))
+    kept = f" The miniature is in {report['out']}" if "out" in report else ""
+    output.say(f"Smoke test {'passed' if passed else 'FAILED'}.{kept}", bold=True)
+    output.result({"passed": passed, "checks": [verdict._asdict() for verdict in verdicts], **report})
+    return 0 if passed else 1
+
+
+def _checks(request: "Request", report: dict[str, Any]) -> Iterator["Verdict"]:
+    from launcher.backends.render import render
+    from launcher.launch.gather import Request
+    from launcher.launch.miniature import miniature_settings, shrunk, untested
+    from launcher.launch.preflight import check_job
+    from launcher.launch.smoke import Verdict
+
+    with check_job(request, dry_run=True) as full:
+        rendered = render(full.job, full.site)
+    output.warn(*full.warnings)
+    output.say("\n".join(describe_job(full.job)))
+    yield Verdict(_VALID, True, f"rendered {', '.join(rendered.files)}")
+    settings = miniature_settings(full.job, len(full.machine.gpus.visible))
+    with check_job(Request({**settings, "out": request.flags.get("out")}), dry_run=False) as small:
+        report.update(job=full.job.to_json(), miniature=small.job.to_json(), warnings=full.warnings, out=small.job.out)
+        report.update(shrunk=shrunk(full.job, small.job), untested=list(untested(full.job, small.job)))
+        output.say("\n".join(_notes(report)))
+        yield from _run_miniature(small)
+
+
+def _notes(report: dict[str, Any]) -> list[str]:
+    return [f"Shrunk: {', '.join(report['shrunk'])}.", "Not tested:", *(f"  - {item}" for item in report["untested"])]
+
+
+def _run_miniature(small: "Checked") -> Iterator["Verdict"]:
+    from launcher.backends.render import render
+    from launcher.cli.progress import showing_progress
+    from launcher.cluster.supervisor import supervise
+    from launcher.launch.smoke import Verdict, judge, run_reference
+    from launcher.launch.stage import staged
+
+    job = small.job
+    with staged(small, render(job, small.site)) as folder, showing_progress(job) as shown:
+        outcome = supervise(job, folder, shown)
+    if outcome.exit_code > 128:
+        output.error(str(outcome.error))
+        raise click.exceptions.Exit(outcome.exit_code)
+    yield Verdict(_RUNS, not outcome.error, outcome.error or f"{job.steps} steps on {output.counted(job.gpus, 'rank')}")
+    if not outcome.error:
+        yield from judge(job, folder.read_metrics(), run_reference(folder, small.site.python))
+
+
+def _write_junit(path: Path, verdicts: list["Verdict"], report: dict[str, Any], seconds: float) -> None:
+    from xml.etree import ElementTree as xml
+
+    counts = {
+        "tests": str(len(verdicts)),
+        "failures": str(sum(not verdict.passed for verdict in verdicts)),
+        "errors": "0",
+    }
+    root = xml.Element("testsuites", counts)
+    suite = xml.SubElement(root, "testsuite", counts, name="gptlaunch smoke", time=f"{seconds:.1f}")
+    for verdict in verdicts:
+        case = xml.SubElement(suite, "testcase", classname="gptlaunch.smoke", name=verdict.name)
+        detail = output.printable(verdict.detail)
+        if not verdict.passed:
+            xml.SubElement(case, "failure", message=detail.partition("\n")[0]).text = detail
+        xml.SubElement(case, "system-out").text = detail
+    if "shrunk" in report:
+        xml.SubElement(suite, "system-out").text = output.printable("\n".join(_notes(report)))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    xml.ElementTree(root).write(path, encoding="utf-8", xml_declaration=True)

@@ -1,0 +1,88 @@
+"""Collects a job's sources of settings, in the order in which they override one another."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from launcher.job.problems import Problem, Refusal
+from launcher.job.settings import Settings, Source
+from launcher.job.sources import read_job_file, read_preset
+from launcher.launch.start import Start, find_start
+
+
+class Request(NamedTuple):
+    """A job as the user asked for it."""
+
+    flags: Mapping[str, Any]
+    presets: Sequence[str] = ()
+    job_files: Sequence[str] = ()
+    at_least_zero_1: bool = False
+
+
+class Findings:
+    def __init__(self) -> None:
+        self.problems: list[Problem] = []
+        self.warnings: list[str] = []
+
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[None]:
+        try:
+            yield
+        except Refusal as refusal:
+            self.problems += refusal.problems
+
+
+def gather(request: Request, found: Findings, *, offline: bool) -> tuple[Settings, Start]:
+    files = []
+    for name in request.presets:
+        with found.collecting():
+            files.append(read_preset(name))
+    for name in request.job_files:
+        with found.collecting():
+            files.append(read_job_file(Path(name).expanduser()))
+    flags = Source("the command line", "flags", request.flags)
+    other_args = _read_other_args(Settings([*files, flags]), found)
+    implied, config = _read_deepspeed_config(Settings([*files, *other_args, flags]), found)
+    sources = [*files, *config, *other_args, flags]
+    start = Start()
+    if not found.problems:
+        with found.collecting():
+            start = find_start(Settings(sources), offline=offline)
+    if found.problems:
+        # With a source missing, the rules would judge a job that nobody asked for.
+        raise Refusal(*found.problems, *Settings(sources).problems)
+    settings = Settings([*implied, *start.sources, *sources])
+    if request.at_least_zero_1:
+        settings.require_zero()
+    elif other_args and "offload" in other_args[0].values and settings["zero"] == 0 and "zero" not in flags.values:
+        found.warnings.append("Offloading the optimizer is part of ZeRO, so --zero is 1.")
+        settings.require_zero()
+    if "max_positions" in settings:
+        settings.defaults["seq"] = min(settings["seq"], settings["max_positions"])
+    if settings["script_args"] == "megatron-2020":
+        settings.defaults["precision"] = "fp16"
+    return settings, start
+
+
+def _read_other_args(asked: Settings, found: Findings) -> list[Source]:
+    if asked["other_args"]:
+        from launcher.job.megatron_flags import read_other_args
+
+        with found.collecting():
+            source, warnings = read_other_args(asked["other_args"], asked)
+            found.warnings += warnings
+            return [source]
+    return []
+
+
+def _read_deepspeed_config(asked: Settings, found: Findings) -> tuple[list[Source], list[Source]]:
+    # A saved job already holds all that its config said, and outlives that file.
+    if asked["deepspeed_config"] and asked.origin("deepspeed_config") != "saved":
+        from launcher.job.deepspeed_config import read_deepspeed_config
+
+        with found.collecting():
+            config = read_deepspeed_config(Path(asked["deepspeed_config"]))
+            found.warnings += config.warnings
+            return [config.implied], [config.stated]
+    return [], []

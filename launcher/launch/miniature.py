@@ -1,0 +1,72 @@
+"""Shrinks a job to one that runs anywhere in seconds, with the same backend, precision and kinds of parallelism."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from launcher.job.spec import Job
+from launcher.job.support import accum_suits_pipeline
+
+_KEPT = (
+    *("backend", "precision", "grad_dtype", "zero", "offload", "placement", "optimizer", "sequence_parallel"),
+    *("recompute", "attention", "lr", "min_lr", "betas", "eps", "weight_decay", "clip", "schedule", "seed", "python"),
+)
+STEPS = 10
+
+
+def miniature_settings(job: Job, gpus_here: int) -> dict[str, Any]:
+    mp, pp, interleave, shard_size = (min(2, size) for size in (job.mp, job.pp, job.interleave, job.shard_size))
+    dp = shard_size * (2 if job.shard_size < job.dp else 1)
+    accum = min(2, job.accum)
+    is_uneven = job.layers % (job.pp * job.interleave) > 0
+    settings = {name: getattr(job, name) for name in _KEPT} | {
+        "gpus": mp * pp * dp,
+        "mp": mp,
+        "pp": pp,
+        "interleave": interleave,
+        "shard_size": shard_size,
+        "batch": 2,
+        "accum": accum if accum_suits_pipeline(job.backend, pp, interleave, accum) else pp,
+        "layers": max(2, pp * interleave) + is_uneven,
+        "hidden": 64,
+        "heads": 4,
+        "seq": 32,
+        # Odd, so that tensor ranks need padding as they do for GPT-2's 50,257.
+        "vocab": 259,
+        "steps": STEPS,
+        "warmup_steps": min(2, job.warmup_steps),
+        "eval_steps": min(1, job.eval_steps),
+        "device": "cuda" if job.device == "cuda" and gpus_here >= mp * pp * dp else "cpu",
+    }
+    if job.recompute == "full":
+        settings["ckpt_layers"] = min(2, job.ckpt_layers)
+    if job.deepspeed_keys:
+        # The reference loop has AdamW and our own schedule, and a loss scale that is set too high skips steps.
+        tuning = {
+            key: value for key, value in job.deepspeed_keys.items() if key not in ("optimizer", "scheduler", "fp16")
+        }
+        settings["deepspeed_keys"] = tuning
+    return settings
+
+
+def shrunk(job: Job, small: Job) -> list[str]:
+    names = ("parameters", "layers", "hidden", "heads", "seq", "vocab", "world_size", "mp", "pp", "dp", "interleave")
+    changed = [name for name in (*names, "global_batch", "steps") if getattr(job, name) != getattr(small, name)]
+    return [f"{name.replace('_', ' ')} {getattr(job, name):,} -> {getattr(small, name):,}" for name in changed]
+
+
+def untested(job: Job, small: Job) -> Iterator[str]:
+    yield "whether the full-size model fits in memory, its speed, and its stability over a long run"
+    if job.device == "cuda" and small.device == "cpu":
+        yield "GPU kernels and NCCL: the miniature runs on CPU processes"
+    if job.nodes > 1:
+        yield "the network between nodes"
+    if job.script:
+        yield f"your script {job.script}: the miniature uses the built-in trainer"
+    if job.data:
+        yield "training on your data, which is checked but not read by the miniature"
+    if job.dropout:
+        yield "dropout, whose masks differ from the single process's"
+    if job.resume or job.load or job.init_from:
+        yield "loading the weights that the job starts from"
+    if left_out := sorted(job.deepspeed_keys.keys() - small.deepspeed_keys.keys()):
+        yield f"your DeepSpeed config's own {' and '.join(left_out)} settings"
