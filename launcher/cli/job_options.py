@@ -57,18 +57,16 @@ def _all_flags() -> list[click.Parameter]:
 class JobCommand(click.Command):
     """Takes every job option, and hands its callback one `request` in their place."""
 
-    def __init__(
-        self, *args: Any, callback: Callable[..., Any], params: list[click.Parameter], **settings: Any
-    ) -> None:
+    def __init__(self, name: str, callback: Callable[..., Any], params: list[click.Parameter], **settings: Any) -> None:
         def with_request(**values: Any) -> Any:
             return callback(_take_request(values), **values)
 
-        super().__init__(*args, callback=with_request, params=[*params, *_all_flags()], **settings)
+        super().__init__(name, callback=with_request, params=[*params, *_all_flags()], **settings)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         after_dashes = len(args) - args.index("--") - 1 if "--" in args else 0
         rest = super().parse_args(ctx, args)
-        if len(words := ctx.params.get("args") or ()) > after_dashes and not ctx.resilient_parsing:
+        if len(words := list(ctx.params.get("args") or ())) > after_dashes and not ctx.resilient_parsing:
             hint = f"--script {words[0]}" if words[0].endswith(".py") else "--job" if "." in words[0] else "an option"
             ctx.fail(f"Unexpected argument {words[0]!r}. Did you mean {hint}? A script's arguments follow --.")
         return rest

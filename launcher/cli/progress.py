@@ -62,7 +62,8 @@ class Lines:
         if self.job.log_format == "megatron":
             loss = math.nan if record["loss"] is None else record["loss"]
             self.say(
-                f" iteration {step:8}/{steps:8} | elapsed time per iteration (ms): {1000 * record['step_time_s']:.1f} | "
+                f" iteration {step:8}/{steps:8} | "
+                f"elapsed time per iteration (ms): {1000 * record['step_time_s']:.1f} | "
                 f"learning rate {record['lr']:.3E} | lm loss {loss:.6E} |"
             )
         else:

@@ -35,7 +35,7 @@ class Breakdown(NamedTuple):
     may_pass: bool = True
 
     def __str__(self) -> str:
-        lines = (self.error, self.cause and f"Likely cause: {self.cause}", self.log and f"Log: {self.log}")
+        lines = (self.error, self.cause and f"Likely cause: {self.cause}", f"Log: {self.log}" if self.log else None)
         return "\n".join(filter(None, lines))
 
 

@@ -36,7 +36,9 @@ def export(checkpoint: Checkpoint, tokenizer: Tokenizer | None, out: Path, on_te
             places = {huggingface.their_name(name): file for file, shapes in shards.items() for name in shapes}
             index = {"metadata": {"total_size": 4 * checkpoint.job.parameters}, "weight_map": places}
             write_json(draft / huggingface.WEIGHTS_INDEX, index)
-        write_json(draft / "config.json", huggingface.their_config(checkpoint.job, tokenizer and tokenizer.end_id))
+        write_json(
+            draft / "config.json", huggingface.their_config(checkpoint.job, tokenizer.end_id if tokenizer else None)
+        )
         if tokenizer:
             _write_tokenizer(draft, tokenizer, checkpoint.job.max_positions)
         _check(draft, checkpoint, tokenizer, shards)

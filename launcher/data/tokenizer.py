@@ -20,7 +20,7 @@ class Tokenizer:
         notes = definition["model"].get(_NOTES, {})
         self.name: str = notes.get("name", name)
         # Either would change the text without a word.
-        self._definition = {**definition, "truncation": None, "padding": None}
+        self._definition: dict[str, Any] = {**definition, "truncation": None, "padding": None}
         self._wanted_end = end_token or notes.get("end_token")
 
     @property

@@ -102,6 +102,9 @@ def _find_accum(settings: Settings, dp: int, batch_is_fixed: bool) -> Batch:
 def _uneven(settings: Settings, factors: str, unit: int, other_fixes: list[Fix]) -> Batch:
     total = settings["global_batch"]
     product = f" = {unit}" if " x " in factors else ""
-    message = f"--global-batch {total}{_whence(settings)} is not a multiple of {factors}{product}: it is {total / unit:.2f} x {unit}."
+    message = (
+        f"--global-batch {total}{_whence(settings)} is not a multiple of {factors}{product}: "
+        f"it is {total / unit:.2f} x {unit}."
+    )
     fixes = [*({"global_batch": multiple} for multiple in multiples_around(total, unit)), *other_fixes]
     return Batch(settings["batch"], settings["accum"], total, Problem(message, tuple(fixes), "batch", _READS))

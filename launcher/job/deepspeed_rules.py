@@ -80,13 +80,13 @@ def advise_on_deepspeed_keys(job: Job, settings: Settings) -> Iterator[str]:
     if scheduler and scheduler not in SCHEDULES and not job.script:
         yield f"The {scheduler} scheduler in {source} sets the learning rate, in place of --lr and --schedule."
     if job.pp > 1 and keys.get("zero_optimization", {}).get("overlap_comm") is True:
-        yield f"overlap_comm from {source} is turned off: a pipeline must sum its tied gradients before ZeRO reduces them."
+        yield f"overlap_comm from {source} is off: a pipeline must sum its tied gradients before ZeRO reduces them."
     if job.script:
         return
     if "activation_checkpointing" in keys:
         yield f"activation_checkpointing in {source} has no effect on the built-in trainer, which follows --recompute."
     if not is_plain_adam(optimizer) and job.save:
-        yield f"Checkpoints hold only AdamW's state, so a resumed run starts the {optimizer['type']} of {source} afresh."
+        yield f"Checkpoints hold only AdamW's state, so resuming starts the {optimizer['type']} of {source} afresh."
 
 
 def _advise_on_translation(job: Job, optimizer: Mapping[str, Any], scheduler: str | None) -> Iterator[str]:

@@ -123,7 +123,7 @@ class Checkpoint:
 
 def newest_good(path: Path, *, thorough: bool = False) -> tuple[Checkpoint | None, list[str]]:
     """The newest whole checkpoint under `path`, and what is wrong with each newer one."""
-    faults = []
+    faults: list[str] = []
     for candidate in checkpoints_under(path):
         try:
             checkpoint = Checkpoint(candidate)

@@ -104,7 +104,7 @@ def fetch_weights(source: str, *, offline: bool) -> list[Path]:
 def check_weights(files: list[Path], shapes: dict[str, tuple[int, ...]]) -> None:
     from safetensors import SafetensorError, safe_open
 
-    found = {}
+    found: dict[str, list[int]] = {}
     for file in files:
         try:
             with safe_open(file, "numpy") as tensors:

@@ -23,7 +23,9 @@ def decay_groups(job: Job, named: Mapping[str, Tensor]) -> list[dict[str, Any]]:
 def make_adamw(job: Job, named: Mapping[str, Tensor], kind: Any = None) -> Optimizer:
     settings: dict[str, Any] = {"lr": job.lr, "betas": job.betas, "eps": job.eps}
     if job.optimizer == "adamw8bit":
-        from bitsandbytes.optim import AdamW8bit as kind
+        from bitsandbytes.optim import AdamW8bit
+
+        kind = AdamW8bit
     elif kind is None:
         # torch's fused kernel serves GPU and host alike, so that offload compiles nothing either.
         kind, settings["fused"] = torch.optim.AdamW, True

@@ -111,7 +111,7 @@ def _run_script(script: str, arguments: list[str]) -> None:
     """As `python FILE` or `python -m MODULE` would."""
     if os.environ.get("DS_ACCELERATOR") == "cpu":
         sys.meta_path.insert(0, _AdaptDeepSpeed())
-    sys.argv = [script, *(word.replace("{local_rank}", os.environ.get("LOCAL_RANK", "0")) for word in arguments)]
+    sys.argv = [script, *(os.environ["LOCAL_RANK"] if word == "{local_rank}" else word for word in arguments)]
     if script.startswith("/"):
         sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
         runpy.run_path(script, run_name="__main__")

@@ -1,4 +1,4 @@
-"""Gradient clipping and fp16 loss scaling for the engines whose framework leaves them to us. Neither waits for a GPU."""
+"""Gradient clipping and fp16 loss scaling where a framework leaves them to us. Neither waits for a GPU."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -129,7 +129,7 @@ class _VocabCrossEntropy(torch.autograd.Function):
         target_score, total = all_reduce(torch.stack([target_score, scores.exp_().sum(1, keepdim=True)]), parts.group)
         ctx.save_for_backward(scores.div_(total).scatter_add_(1, rows, -is_held.float()))
         ctx.dtype = logits.dtype
-        return (total.log() - target_score).mean()
+        return torch.mean(total.log() - target_score)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:

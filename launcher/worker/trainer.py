@@ -147,7 +147,7 @@ class Trainer:
 
 def _versions() -> dict[str, Any]:
     frameworks = [name for name in ("torch", "deepspeed", "colossalai", "bitsandbytes") if name in sys.modules]
-    found = {name: str(sys.modules[name].__version__) for name in frameworks}
+    found: dict[str, str] = {name: str(sys.modules[name].__version__) for name in frameworks}
     return {"gptlaunch": launcher.__version__, "python": platform.python_version(), **found}
 
 

@@ -1,4 +1,4 @@
-"""Imports a framework once, then forks the ranks of each job that it is sent. Starting ranks afresh takes 20 times as long.
+"""Imports a framework once, then forks the ranks of each job that it is sent, which spares each rank the import.
 
 It reads one JSON request per line, and answers with the ranks' exit codes.
 """

@@ -25,7 +25,8 @@ def make_engine(job: Job, config: dict[str, Any], ranks: Ranks) -> Engine:
         from launcher.worker.engines.deepspeed_cpu import adapt_to_cpu
 
         adapt_to_cpu()
-    fixes.skip_compiler_start()
+    if config["optimizer"]["type"] != "Muon":
+        fixes.skip_compiler_start()
     deepspeed.init_distributed(dist_backend=torch.distributed.get_backend())
     return DeepSpeedPipeline(job, config, ranks) if job.pp > 1 else DeepSpeed(job, config, ranks)
 
@@ -50,6 +51,8 @@ class DeepSpeed(Engine):
         self.masters = masters_of(self.engine.optimizer, named, ranks.data_rank)
         if self.without_zero:
             self.copies, self.copy_index = job.dp, ranks.data_rank
+            if self.is_adam:
+                fixes.forget_hidden_step(self.optimizer)
             self.without_zero.attach(self.optimizer, self.slabs())
 
     def _build(self, topology: Any) -> tuple[nn.Module, Any]:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def skip_compiler_start() -> None:
-    """ZeRO imports the Muon optimizer, which we never use, and whose decorators spend seconds starting torch's compiler."""
+    """ZeRO imports the Muon optimizer only to look at it, and its decorators take seconds to start the compiler."""
     with mock.patch("torch.compile", lambda function=None, **_: function or (lambda later: later)):
         import deepspeed.runtime.zero.muon.original_muon  # noqa: F401
 
@@ -35,14 +35,16 @@ class WithoutZero:
         self.norm: Tensor | float = math.nan
 
     def attach(self, optimizer: Optimizer, slabs: "list[Slab]") -> None:
-        # In 16 bits DeepSpeed has already taken a step of its own, which would shift Adam's bias correction.
-        optimizer.state.clear()
-
         def clip(*_: Any) -> None:
             gradients = {slab.pieces[0].name: slab.owner.grad for slab in slabs if slab.owner.grad is not None}
             self.norm = clip_gradients(gradients, self.ranks, self.ranks.job.dp)
 
         optimizer.register_step_pre_hook(clip)
+
+
+def forget_hidden_step(optimizer: Optimizer) -> None:
+    """At stage 0 in 16 bits, DeepSpeed takes a step while it starts, which would shift Adam's bias correction."""
+    optimizer.state.clear()
 
 
 def scale_loss(loss: Tensor, scale: float) -> Tensor:

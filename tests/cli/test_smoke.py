@@ -1,0 +1,68 @@
+import os
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from launcher.job.resolve import resolve
+from launcher.job.settings import Settings, Source
+from launcher.job.spec import Job
+from launcher.launch.miniature import miniature_settings
+from launcher.launch.smoke import judge
+from tests.support.commands import call, dry_run, real
+from tests.support.matrix import pair_cases
+
+PRODUCTION = "--preset gpt3-175b --mp 8 --pp 8 --gpus 8 --nodes 128 --zero 1"
+
+
+def junit():
+    cases = ElementTree.parse("reports/smoke.xml").iter("testcase")
+    return {case.get("name"): case.find("failure") is None for case in cases}
+
+
+@pytest.mark.parametrize(
+    "backend", ["deepspeed", *(pytest.param(b, marks=pytest.mark.full) for b in ("fsdp", "colossalai"))]
+)
+def test_the_175b_job_passes_in_miniature(backend):
+    result = real("smoke --json --junit reports/smoke.xml", PRODUCTION, "--backend", backend, timeout=900)
+    assert result.code == 0, result.err
+    assert (
+        result.json["miniature"].items()
+        >= {"mp": 2, "pp": 2, "dp": 2, "zero": 1, "precision": "bf16", "backend": backend}.items()
+    )
+    assert "layers 96 -> 2" in result.json["shrunk"]
+    assert "the network between nodes" in result.json["untested"]
+    assert list(junit().values()) == [True] * 5
+    assert os.listdir("runs") == []
+
+
+def test_a_job_that_diverges_fails_and_keeps_its_evidence():
+    result = real("smoke --lr 1e9 --backend fsdp --junit reports/smoke.xml")
+    assert result.code == 1
+    assert "--lr" in result.out
+    assert not all(junit().values())
+    assert list(Path("runs").glob("*/metrics.jsonl"))
+
+
+def test_a_refused_job_is_a_failure_in_the_report():
+    assert call("smoke --junit reports/smoke.xml", PRODUCTION, "--mp 7").code == 2
+    assert list(junit().values()) == [False]
+
+
+def test_a_curve_that_strays_from_the_reference_fails():
+    reference = [{"loss": 5.0, "grad_norm": 1.0}, {"loss": 4.0, "grad_norm": 1.0}]
+    run = [{"loss": 5.0, "grad_norm": 1.0}, {"loss": 4.001, "grad_norm": None}]
+    assert [verdict.passed for verdict in judge(Job(precision="fp32"), run, reference)] == [True, False, False]
+
+
+def test_every_kind_of_job_has_a_legal_miniature_of_its_own_kind():
+    for options in pair_cases():
+        job = Job.from_json(dry_run(options, "-n 4 -l 9 --accum 4 --data synthetic")["job"])
+        small, problems, *_ = resolve(Settings([Source("smoke", "flags", miniature_settings(job, 0))]))
+        assert problems == []
+        assert all((getattr(job, name) > 1) == (getattr(small, name) > 1) for name in ("mp", "pp", "dp", "interleave"))
+        assert (job.shard_size < job.dp) == (small.shard_size < small.dp)
+        assert all(
+            getattr(job, name) == getattr(small, name)
+            for name in ("backend", "zero", "precision", "offload", "optimizer")
+        )

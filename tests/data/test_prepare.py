@@ -1,0 +1,143 @@
+import gzip
+import json
+import os
+import resource
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+from tokenizers import Tokenizer, models, normalizers, trainers
+
+from launcher.data.builtin import builtin_text
+from launcher.data.tokenizer import load_tokenizer
+from launcher.store.token_files import open_token_file
+from tests.support.commands import call, real, refusal
+
+DOCUMENTS = ["First line\nsecond line", "Grüße, 世界 🙂", "x"]
+LINES = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in DOCUMENTS)
+
+
+def prepared(name, content, options="--tokenizer bytes"):
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    result = call("prepare --overwrite --out tokens", name, options)
+    assert result.code == 0, result.err
+    return open_token_file(Path("tokens")).map().tolist()
+
+
+def test_the_files_are_megatrons_and_each_document_ends_with_end_of_text():
+    gpt2 = Tokenizer.from_pretrained("openai-community/gpt2")
+    expected = [[*gpt2.encode(text).ids, 50256] for text in DOCUMENTS]
+    assert prepared("corpus.jsonl", LINES, "") == [token for document in expected for token in document]
+    a, b, c = map(len, expected)
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, 3, 4)
+    assert Path("tokens.idx").read_bytes() == header + struct.pack(
+        "<3i3q4q", a, b, c, 0, 2 * a, 2 * (a + b), 0, 1, 2, 3
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", LINES.encode("utf-8-sig")),
+        ("a.jsonl", LINES.encode("utf-16")),
+        ("a.jsonl", LINES.encode("utf-16-be")),
+        ("a.jsonl", LINES.replace("\n", "\r\n")),
+        ("a.jsonl", LINES.replace("\\n", "\\r\\n")),
+        ("a.jsonl", "\n" + LINES.replace("\n", "\n \n")),
+        ("a.jsonl", LINES.rstrip()),
+        ("a.json.gz", gzip.compress(LINES.encode())),
+        ("shard-00", LINES),
+    ],
+    ids=range(9),
+)
+def test_a_corpus_gives_the_same_tokens_however_it_was_saved(name, content):
+    assert prepared(name, content) == [byte for text in DOCUMENTS for byte in (*text.encode(), 255)]
+
+
+def test_a_folder_is_read_in_order_and_what_is_left_out_is_said():
+    Path("books/more").mkdir(parents=True)
+    for name, content in {"b.txt": "B\r\n", "a.txt": "A", "more/c.txt": "C", "empty.txt": "", ".hidden": "H"}.items():
+        Path("books", name).write_text(content, encoding="utf-16" if name == "b.txt" else "utf-8", newline="")
+    result = call("prepare books --out tokens --tokenizer bytes --json").json
+    assert bytes(open_token_file(Path("tokens")).map().tolist()) == b"A\xffB\n\xffC\xff"
+    assert (result["documents"], result["empty_documents"], len(result["warnings"])) == (3, 1, 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        (
+            "a.jsonl",
+            LINES.replace('"text"', '"content"'),
+            "line 1: no 'text' field among ['id', 'content']. Use `gptlaunch prepare --field content`",
+        ),
+        ("a.jsonl", LINES + '{"text": null}', "line 4: 'text' is None"),
+        ("a.jsonl", LINES + '{"text": "cut', "line 4: not JSON"),
+        ("a.jsonl", LINES + '{"text": "\\ud800"}', "line 4: not valid"),
+        ("a.json", '["a", "b"]', "line 1: a JSON list"),
+        ("a.txt", "one\ntwo\ncafé".encode("latin-1"), "line 3: not valid UTF-8"),
+        ("a.txt.gz", gzip.compress(builtin_text().encode())[:-900], "cut short"),
+        ("a.zst", b"\x28\xb5\x2f\xfd....", "zstd"),
+        ("a.png", b"\x89PNG\0\0\0\0", "not text"),
+        ("a.txt", "", "no text"),
+    ],
+    ids=range(10),
+)
+def test_bad_input_names_its_line_and_leaves_earlier_files_alone(name, content, expected):
+    good = prepared("good.txt", "good")
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    before = sorted(os.listdir())
+    assert expected in refusal(name, "--out tokens --overwrite --tokenizer bytes", command="prepare")
+    assert open_token_file(Path("tokens")).map().tolist() == good
+    assert sorted(os.listdir()) == before
+
+
+def test_existing_files_and_unknown_tokenizers_are_refused():
+    prepared("a.txt", "text")
+    assert "--overwrite" in refusal("a.txt --out tokens", command="prepare")
+    assert "does not exist" in refusal("a.txt --out new --tokenizer ./absent", command="prepare")
+    assert "not a Hugging Face tokenizer" in refusal("a.txt --out new --tokenizer a.txt", command="prepare")
+
+
+def test_a_full_disk_fails_clearly_and_leaves_nothing():
+    Path("a.txt").write_text(builtin_text())
+    limit = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))  # noqa: E731
+    result = real("prepare a.txt --out tokens --tokenizer bytes", preexec_fn=limit)
+    assert result.code == 1
+    assert "Cannot write tokens.bin" in result.err
+    assert os.listdir() == ["a.txt"]
+
+
+def test_a_long_document_is_streamed_without_changing_a_token():
+    text = builtin_text()
+    assert prepared("a.txt", text, "")[:-1] == Tokenizer.from_pretrained("openai-community/gpt2").encode(text).ids
+
+
+def test_a_tokenizer_that_prefixes_and_truncates_still_gives_the_whole_texts_tokens():
+    text = " ".join(word for word in builtin_text().split() if word.isalpha())[:150_000]
+    own = Tokenizer(models.BPE())
+    own.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    own.train_from_iterator(
+        text.split(), trainers.BpeTrainer(vocab_size=300, special_tokens=["<stop>"], show_progress=False)
+    )
+    expected = own.encode(text).ids
+    own.enable_truncation(8)
+    own.save("own.json")
+    Path("a.txt").write_text(text)
+    assert "--eot" in refusal("a.txt --out tokens --tokenizer own.json", command="prepare")
+    assert prepared("a.txt", text, "--tokenizer own.json --eot <stop>") == [*expected, 0]
+
+
+def test_a_large_vocabulary_is_stored_as_int32():
+    words = {f"w{number}": number for number in range(70_000)} | {"</s>": 70_000}
+    Tokenizer(models.WordLevel(words, "w0")).save("large.json")
+    assert prepared("a.txt", "w69999", "--tokenizer large.json") == [69_999, 70_000]
+    assert np.fromfile("tokens.bin", np.int32).tolist() == [69_999, 70_000]
+
+
+def test_the_byte_tokenizer_is_a_real_one():
+    library = Tokenizer.from_str(load_tokenizer("bytes").to_bytes().decode())
+    for text in DOCUMENTS:
+        assert library.encode(text).ids == list(text.encode())
+        assert library.decode(list(text.encode())) == text

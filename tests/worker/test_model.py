@@ -1,0 +1,104 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from transformers import GPT2Config, GPT2LMHeadModel
+
+from launcher.data.samples import Samples
+from launcher.data.streams import Stream
+from launcher.job.spec import Job
+from launcher.store.huggingface import from_theirs, their_name, to_theirs
+from launcher.store.run_folder import RunFolder
+from launcher.store.weights import weight_shapes
+from launcher.worker.model import GPT
+from launcher.worker.start_weights import seeded_weights
+from tests.support.commands import dry_run
+from tests.support.training import PARITY, job_of
+
+JOB = Job(layers=3, hidden=48, heads=4, seq=12, vocab=97, max_positions=20)
+TOKENS = torch.randint(97, (2, 12), generator=torch.Generator().manual_seed(0))
+
+
+def their_model(job, **settings):
+    shape = {"n_layer": job.layers, "n_embd": job.hidden, "n_head": job.heads, "n_positions": job.max_positions}
+    return GPT2LMHeadModel(GPT2Config(vocab_size=job.vocab, bos_token_id=0, eos_token_id=0, **shape, **settings)).eval()
+
+
+def twins(job):
+    torch.manual_seed(0)
+    theirs, ours = their_model(job), GPT(job)
+    for name, parameter in ours.named_parameters():
+        # Biases and norms too, so that none can be misplaced unnoticed.
+        parameter.data = from_theirs(
+            name, theirs.get_parameter(their_name(name)).data.normal_(0, 0.3), job.heads
+        ).clone()
+    return theirs, ours
+
+
+@pytest.mark.parametrize("attention", ["flash", "plain"])
+def test_logits_match_hugging_faces_gpt2(attention):
+    theirs, ours = twins(replace(JOB, attention=attention))
+    torch.testing.assert_close(ours(TOKENS).view(2, 12, -1), theirs(TOKENS).logits, atol=1e-5, rtol=1e-5)
+    assert sum(p.numel() for p in ours.parameters()) == theirs.num_parameters() == JOB.parameters
+    assert {name: tuple(p.shape) for name, p in ours.named_parameters()} == weight_shapes(JOB)
+
+
+@pytest.mark.parametrize("attention", ["flash", "plain"])
+def test_no_token_affects_an_earlier_position(attention):
+    model = twins(replace(JOB, attention=attention))[1]
+    before = model(TOKENS).view(2, 12, -1)
+    for position in range(12):
+        changed = TOKENS.clone()
+        changed[0, position] = (changed[0, position] + 1) % 97
+        after = model(changed).view(2, 12, -1)
+        assert torch.equal(after[0, :position], before[0, :position])
+        assert torch.equal(after[1], before[1])
+        assert not torch.equal(after[0, position], before[0, position])
+
+
+def test_the_reference_loop_is_what_hugging_faces_model_does_in_a_textbook_loop(train):
+    dry_run(PARITY, "--schedule constant --warmup-steps 0 --out plain")
+    folder = RunFolder("plain")
+    job = job_of(folder)
+    samples = Samples(job, [Stream.from_json(s) for s in folder.read_job()["inputs"]["data"]], "training", folder.path)
+    model = their_model(job)
+    for name, shape in weight_shapes(job).items():
+        values = seeded_weights(job)(name, 0, torch.Size(shape).numel()).view(shape)
+        model.get_parameter(their_name(name)).data.copy_(to_theirs(name, values, job.heads))
+    groups = [{"params": [p], "weight_decay": 0.1 * (p.dim() == 2)} for p in model.parameters()]
+    optimizer = torch.optim.AdamW(groups, lr=4e-3, betas=(0.9, 0.95), eps=1e-3)
+    for step, expected in enumerate(train.reference(PARITY, "--schedule constant --warmup-steps 0")):
+        tokens = torch.from_numpy(samples.share(8 * step, 0)).flatten(0, 1)
+        loss = torch.nn.functional.cross_entropy(model(tokens[:, :-1]).logits.flatten(0, 1), tokens[:, 1:].flatten())
+        loss.backward()
+        assert torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5) > 0.5
+        optimizer.step()
+        optimizer.zero_grad()
+        assert loss.item() == pytest.approx(expected["loss"], abs=1e-5)
+
+
+def test_any_stretch_of_a_seeded_tensor_is_the_same_as_in_the_whole():
+    read = seeded_weights(JOB)
+    whole = read("embedding.weight", 0, 200_000)
+    assert torch.equal(read("embedding.weight", 65_000, 70_000), whole[65_000:135_000])
+    assert whole.std().item() == pytest.approx(0.02, rel=0.02)
+    assert not torch.equal(read("positions.weight", 0, 10), whole[:10])
+
+
+def saved_activation_bytes(**settings):
+    model, sizes = twins(replace(JOB, layers=4, **settings))[1], {}
+
+    def note(tensor):
+        if not isinstance(tensor._base if tensor._base is not None else tensor, torch.nn.Parameter):
+            sizes[tensor.untyped_storage().data_ptr()] = (tensor.untyped_storage().nbytes(), tensor)
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        model(TOKENS)
+    return sum(size for size, _ in sizes.values())
+
+
+def test_each_kind_of_recompute_really_saves_less():
+    kinds = [{}, {"recompute": "selective"}, {"recompute": "full"}, {"recompute": "full", "ckpt_layers": 2}]
+    sizes = [saved_activation_bytes(attention="plain", **kind) for kind in kinds]
+    assert sizes == sorted(set(sizes), reverse=True)
