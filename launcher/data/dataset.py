@@ -144,9 +144,9 @@ def advise_on_lengths(job: Job, streams: Sequence[Stream]) -> Iterator[str]:
 
 def epochs(job: Job, streams: Sequence[Stream]) -> dict[str, float]:
     """How many passes the job makes over each source that has an end."""
-    samples_per_weight = job.steps * job.global_batch / sum(stream.weight for stream in streams)
+    samples, weights = job.steps * job.global_batch, sum(stream.weight for stream in streams)
     return {
-        stream.label: samples_per_weight * stream.weight / max(1, stream.spans[0].windows(job.seq))
+        stream.label: samples * stream.weight / weights / max(1, stream.spans[0].windows(job.seq))
         for stream in streams
         if stream.spans
     }

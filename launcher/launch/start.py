@@ -64,11 +64,15 @@ def _resume_if_begun(start: Start, asked: Settings) -> None:
     if "out" not in asked:
         raise Refusal("--resume auto continues the run in --out, and there is no --out. Name the run folder with it.")
     run = RunFolder(asked["out"])
-    if run.holds_run():
-        if checkpoints_under(run.path) and not run.read_job().get("script"):
-            _continue(start, run.path, run, in_place=True)
-        else:
-            start.sources, start.in_place = [_saved_source(run.read_job(), run.job_file, in_place=True)], True
+    if not run.holds_run():
+        return
+    saved = run.read_job()
+    # A run that continues another, and has saved nothing of its own yet, still starts from that one.
+    origin = run.path if checkpoints_under(run.path) else saved.get("inputs", {}).get("resume")
+    if origin and not saved.get("script"):
+        _continue(start, Path(origin), run, in_place=True)
+    else:
+        start.sources, start.in_place = [_saved_source(saved, run.job_file, in_place=True)], True
 
 
 def _resume(start: Start, asked: Settings) -> None:

@@ -171,6 +171,13 @@ def test_resume_auto_starts_a_run_and_then_continues_it_in_its_own_checkpoint_fo
     assert "another run's checkpoints" in refusal("--checkpoint-dir elsewhere")
 
 
+def test_a_continuation_that_has_not_saved_yet_still_starts_from_its_origin(train, finished):
+    dry_run("--resume run/checkpoints/step-4 --out next")
+    folder = train("--resume auto --out next")
+    assert losses(folder) == losses(finished)
+    assert '"started", "step": 4' in folder.events.read_text()
+
+
 def test_init_from_a_checkpoint_takes_only_the_weights(train, finished):
     fresh = train("--init-from run -s 2 -q 8 -g 2 -m 2")
     assert (job_of(fresh).max_positions, job_of(fresh).hidden) == (16, 32)

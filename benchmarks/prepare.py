@@ -1,0 +1,62 @@
+"""`gptlaunch prepare` beside the tokenizer library's bare batch call, and its memory at ten times the input."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from launcher.data.builtin import builtin_text
+from launcher.store.hub import GPT2
+
+GPTLAUNCH = str(Path(sys.executable).with_name("gptlaunch"))
+SMALL_MB = 10
+# Only the batch calls are timed: the documents are already in memory, and no token is kept or written.
+BARE = f"""
+import json, sys, time
+from tokenizers import Tokenizer
+tokenizer = Tokenizer.from_pretrained({GPT2!r})
+documents = [json.loads(line)["text"] for line in open(sys.argv[1])]
+began = time.perf_counter()
+for start in range(0, len(documents), 1000):
+    getattr(tokenizer, sys.argv[2])(documents[start : start + 1000])
+print(time.perf_counter() - began)
+"""
+
+
+def write_corpus(path: Path, megabytes: int) -> None:
+    text, chance = builtin_text(), random.Random(0)
+    with path.open("w") as file:
+        while file.tell() < megabytes * 10**6:
+            start = chance.randrange(len(text) - 4000)
+            file.write(json.dumps({"text": text[start : start + chance.randint(200, 4000)]}) + "\n")
+
+
+def run_prepare(corpus: Path) -> tuple[float, float]:
+    """The whole command's seconds, and its peak memory in MB."""
+    began = time.perf_counter()
+    command = [GPTLAUNCH, "prepare", str(corpus), "--out", str(corpus.with_suffix(""))]
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0
+    return time.perf_counter() - began, usage.ru_maxrss / 1024
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        small, large = Path(folder, "small.jsonl"), Path(folder, "large.jsonl")
+        write_corpus(small, SMALL_MB)
+        write_corpus(large, 10 * SMALL_MB)
+        (_, small_memory), (seconds, large_memory) = run_prepare(small), run_prepare(large)
+        print(f"prepare: {10 * SMALL_MB / seconds:.1f} MB/s, start-up included")
+        for call in ("encode_batch", "encode_batch_fast"):
+            bare = float(subprocess.check_output([sys.executable, "-c", BARE, large, call], stderr=subprocess.DEVNULL))
+            print(f"  {bare / seconds:.0%} of the speed of {call} alone (target: 80% or more)")
+        print(f"peak memory: {small_memory:.0f} MB for {SMALL_MB} MB, {large_memory:.0f} MB for {10 * SMALL_MB} MB")
+
+
+if __name__ == "__main__":
+    main()

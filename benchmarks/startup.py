@@ -1,0 +1,42 @@
+"""How long gptlaunch takes to answer, as a multiple of importing the two libraries that it cannot do without."""
+
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+GPTLAUNCH = str(Path(sys.executable).with_name("gptlaunch"))
+PEER = 'python -c "import click, jinja2"'
+TARGET = 3.0
+ROUNDS = 21
+COMMANDS = {PEER: [sys.executable, "-c", "import click, jinja2"]} | {
+    f"gptlaunch {arguments}": [GPTLAUNCH, *arguments.split()]
+    for arguments in (
+        "--help",
+        "run --help",
+        "run --mp 4 --gpus 8 --dry-run",
+        "run --preset gpt3-175b -m 8 --pp 8 -g 8 -n 128 --dry-run --json",
+        "run --mp 3 --gpus 8",
+    )
+}
+
+
+def seconds(command: list[str]) -> float:
+    began = time.perf_counter()
+    code = subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL).returncode
+    assert code in (0, 2), command
+    return time.perf_counter() - began
+
+
+def main() -> None:
+    # Taking turns spreads any drift of the machine over all the commands.
+    rounds = [{name: seconds(command) for name, command in COMMANDS.items()} for _ in range(ROUNDS)]
+    medians = {name: statistics.median(times[name] for times in rounds) for name in COMMANDS}
+    for name, median in medians.items():
+        print(f"{1000 * median:6.0f} ms  {median / medians[PEER]:4.2f}x  {name}")
+    print(f"Target: {TARGET:g}x or less.")
+
+
+if __name__ == "__main__":
+    main()
