@@ -20,7 +20,11 @@ def options() -> str:
     flagged = [(name, option) for name, option in OPTIONS.items() if name not in WITHOUT_FLAG]
     for title, members in groupby(flagged, lambda item: item[1].section):
         rows = [
-            (f"`{' '.join([*option.aliases, flag(name), option.kind.metavar]).strip()}`", option.help, describe_default(option))
+            (
+                f"`{' '.join([*option.aliases, flag(name), option.kind.metavar]).strip()}`",
+                option.help,
+                describe_default(option),
+            )
             for name, option in members
         ]
         sections.append(f"### {title}\n\n{table(('option', 'meaning', 'default'), rows)}")

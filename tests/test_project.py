@@ -38,7 +38,9 @@ def test_the_readmes_jobs_and_the_example_workflows_pass_their_checks():
 def build_wheel():
     ignored = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__")
     shutil.copytree(ROOT, "source", ignore=ignored)
-    subprocess.run([sys.executable, "-m", "build", "--wheel", "--outdir", "dist", "source"], check=True, capture_output=True)
+    subprocess.run(
+        [sys.executable, "-m", "build", "--wheel", "--outdir", "dist", "source"], check=True, capture_output=True
+    )
     return next(Path("dist").glob("*.whl"))
 
 
@@ -47,7 +49,9 @@ def test_the_wheel_holds_every_module_template_and_preset():
 
     packed = set(zipfile.ZipFile(build_wheel()).namelist())
     wanted = {str(path.relative_to(ROOT)) for path in (ROOT / "launcher").rglob("*.py")}
-    wanted |= {f"launcher/{folder}/{path.name}" for folder in ("templates", "presets") for path in (ROOT / folder).glob("*.*")}
+    wanted |= {
+        f"launcher/{folder}/{path.name}" for folder in ("templates", "presets") for path in (ROOT / folder).glob("*.*")
+    }
     assert wanted - packed == set()
 
 

@@ -17,8 +17,8 @@ class FromShell(str):
         return word
 
 
-def variable(name: str) -> FromShell:
-    return FromShell(f"${name}", f'"${{{name}:?set it on each node}}"')
+def variable(name: str, known: object) -> FromShell:
+    return FromShell(f"${name}" if known is None else str(known), f'"${{{name}:?set it on each node}}"')
 
 
 def in_run_folder(job: Job, name: str) -> FromShell:
@@ -44,11 +44,19 @@ def escape_for_torchrun(word: str) -> str:
     return word.replace("$", "$$")
 
 
+def rendezvous(job: Job) -> tuple[str, str, str]:
+    """The node's rank, and the master's address and port. On a cluster, each node is told them as it starts."""
+    port = str(job.port) if job.launcher == "local" else FromShell(str(job.port), f'"${{GPTLAUNCH_PORT:-{job.port}}}"')
+    if job.nodes == 1:
+        return "0", "127.0.0.1", port
+    return variable("NODE_RANK", job.node_rank), variable("MASTER_ADDR", job.master_addr), port
+
+
 def torchrun(job: Job) -> list[str]:
-    node_rank, master = (variable("NODE_RANK"), variable("MASTER_ADDR")) if job.nodes > 1 else ("0", "127.0.0.1")
+    node_rank, master, port = rendezvous(job)
     return [
         "torchrun",
         *("--nnodes", str(job.nodes), "--nproc_per_node", str(job.gpus), "--node_rank", node_rank),
-        *("--master_addr", master, "--master_port", str(job.port)),
+        *("--master_addr", master, "--master_port", port),
         "--no_python",
     ]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from launcher.backends.base import Backend, in_run_folder, variable
+from launcher.backends.base import Backend, in_run_folder, rendezvous
 from launcher.job.spec import Job
 
 _LARGEST_BUCKET = 200_000_000
@@ -24,16 +24,15 @@ def _template_values(job: Job) -> dict[str, Any]:
 
 
 def _command(job: Job) -> list[str]:
+    node_rank, master, port = rendezvous(job)
     # Without a hostfile option, the launcher would pick up a site's /job/hostfile.
-    place = ["--hostfile", "/dev/null", "--master_addr", "127.0.0.1"]
+    place = ["--hostfile", "/dev/null"]
     if job.nodes > 1:
-        place = ["--hostfile", in_run_folder(job, "hostfile"), "--no_ssh", "--node_rank", variable("NODE_RANK")]
-        place += ["--master_addr", variable("MASTER_ADDR")]
+        place = ["--hostfile", in_run_folder(job, "hostfile"), "--no_ssh", "--node_rank", node_rank]
     return [
         "deepspeed",
-        *("--num_nodes", str(job.nodes), "--num_gpus", str(job.gpus)),
-        *place,
-        *("--master_port", str(job.port), "--no_local_rank", "--no_python"),
+        *("--num_nodes", str(job.nodes), "--num_gpus", str(job.gpus), *place),
+        *("--master_addr", master, "--master_port", port, "--no_local_rank", "--no_python"),
     ]
 
 

@@ -14,6 +14,8 @@ import jinja2
 
 import launcher.templates
 from launcher.backends.base import Backend, FromShell, in_run_folder
+from launcher.backends.sbatch import sbatch_values, sbatch_word
+from launcher.job.environment import forwarded, is_secret, stated
 from launcher.job.spec import Job
 
 
@@ -24,6 +26,9 @@ class Site(NamedTuple):
     cores: int
     environment: Mapping[str, str]
     side_packages: str | None = None
+    # The interpreter of gptlaunch itself, if a batch script is wanted.
+    batch_python: str | None = None
+    port_is_fixed: bool = False
 
 
 class Rendered(NamedTuple):
@@ -47,12 +52,20 @@ def render(job: Job, site: Site) -> Rendered:
         "loss_scale": _loss_scale(job),
         **backend.template_values(job),
     }
-    script = {"command": command, "env": env, "program_folder": os.path.dirname(site.python)}
+    script: dict[str, Any] = {
+        "command": command,
+        "env": env,
+        "beside_python": os.path.join(os.path.dirname(site.python), command[0]),
+    }
+    # A batch script has already run them, where they also serve gptlaunch's own start.
+    script["setup"] = () if site.batch_python else job.setup
     files = {
         backend.config_name: backend.finish_config(job, fill(backend.config_name, **values)),
         "launch.sh": fill("launch.sh", job=job, config_name=backend.config_name, **script),
         **backend.extra_files(job),
     }
+    if site.batch_python:
+        files["job.sbatch"] = fill("job.sbatch", **sbatch_values(job, site.batch_python, site.port_is_fixed))
     return Rendered(command, env, files)
 
 
@@ -96,7 +109,9 @@ def _environment(job: Job, site: Site, backend: Backend) -> dict[str, str]:
         adjustable["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
         if job.device == "cuda":
             adjustable["NCCL_SOCKET_IFNAME"] = "lo"
+    passed_on = forwarded(job, site.environment) if job.launcher == "ssh" else {}
     env = {
+        **{name: value for name, value in passed_on.items() if name not in job.env and not is_secret(name, value)},
         "GPTLAUNCH_JOB": in_run_folder(job, "job.json"),
         "GPTLAUNCH_CONFIG": in_run_folder(job, backend.config_name),
         **{name: site.environment.get(name, default) for name, default in adjustable.items()},
@@ -105,10 +120,11 @@ def _environment(job: Job, site: Site, backend: Backend) -> dict[str, str]:
         env["DS_ACCELERATOR"] = job.device
     if site.side_packages:
         env["GPTLAUNCH_SIDE_PACKAGES"] = site.side_packages
-    visible = "" if job.device == "cpu" else site.environment.get("CUDA_VISIBLE_DEVICES") if job.nodes == 1 else None
-    if visible is not None:
-        env["CUDA_VISIBLE_DEVICES"] = visible
-    return env
+    if job.device == "cpu":
+        env["CUDA_VISIBLE_DEVICES"] = ""
+    elif job.launcher == "local" and job.nodes == 1 and "CUDA_VISIBLE_DEVICES" in site.environment:
+        env["CUDA_VISIBLE_DEVICES"] = site.environment["CUDA_VISIBLE_DEVICES"]
+    return env | stated(job)
 
 
 def fill(name: str, **values: Any) -> str:
@@ -127,5 +143,7 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.filters.update(shell=shell_word, tojson=lambda value: json.dumps(value, allow_nan=False))
+    templates.filters.update(
+        shell=shell_word, sbatch=sbatch_word, tojson=lambda value: json.dumps(value, allow_nan=False)
+    )
     return templates

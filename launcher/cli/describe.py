@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from launcher.cli.output import counted
+from launcher.job.hosts import name_some
 from launcher.job.spec import Job
 from launcher.job.support import BACKENDS
 
@@ -40,6 +41,8 @@ def describe_launch(checked: "Checked") -> list[str]:
         lines.append(
             f"data    {stream.label}{size}" + (f", tokenizer {job.tokenizer}" if job.tokenizer and size else "")
         )
+    if hosts := checked.placement.hosts:
+        lines.append(f"hosts   {name_some([host.name for host in hosts])}, through {checked.placement.mode}")
     if checked.start.label:
         lines.append(f"{'resume' if checked.start.resumes else 'weights':8}{checked.start.label}")
     return [*lines, f"out     {job.out}"]

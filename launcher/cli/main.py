@@ -14,6 +14,10 @@ from launcher.job.problems import Failure, Refusal, nearest
 _COMMANDS = {
     "run": "Check a job, render its files, launch it and see it through.",
     "smoke": "Run a miniature of a job here, and check its losses.",
+    "doctor": "Show what this machine, or each host, can run.",
+    "status": "Show the state of a run.",
+    "logs": "Print a run's output.",
+    "stop": "Have a run save and end.",
     "prepare": "Turn text or JSON Lines into token files.",
     "export": "Write a checkpoint as a Hugging Face model folder.",
     "presets": "List the presets, or show one.",

@@ -46,6 +46,12 @@ def say(text: str = "", *, bold: bool = False) -> None:
     _write(click.style(printable(text), bold=True) if bold else printable(text), stream())
 
 
+def say_log(text: str) -> None:
+    """Another program's output. A progress bar's redrawn lines come one below the other, without their colours."""
+    for line in re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", text).splitlines():
+        say(line)
+
+
 def warn(*warnings: str) -> None:
     for warning in warnings:
         _write(f"{click.style('warning:', fg='yellow')} {printable(warning)}", sys.stderr)

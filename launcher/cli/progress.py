@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -45,9 +44,7 @@ class Lines:
             self.say(f"continuing after step {event['step']}")
 
     def on_output(self, text: str) -> None:
-        # A progress bar's redrawn lines come one below the other, without their colours.
-        for line in re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", text).splitlines():
-            self.say(line)
+        output.say_log(text)
 
     def on_step(self, record: dict[str, Any]) -> None:
         self.first, self.last = self.first or record, record

@@ -1,5 +1,6 @@
 """`gptlaunch run`."""
 
+import os
 import shlex
 from typing import TYPE_CHECKING
 
@@ -8,6 +9,7 @@ import click
 from launcher.cli import output
 from launcher.cli.describe import describe_launch
 from launcher.cli.job_options import JobCommand
+from launcher.job.problems import Refusal
 
 if TYPE_CHECKING:
     from launcher.backends.render import Rendered
@@ -20,6 +22,19 @@ if TYPE_CHECKING:
 @output.json_option
 def run(request: "Request", dry_run: bool, as_json: bool) -> int:
     """Check a job, render its files, launch it and see it through."""
+    try:
+        return _run(request, dry_run, as_json)
+    except Refusal as refusal:
+        # Inside a batch job nobody is watching, so the run's status has to say it.
+        if "GPTLAUNCH_BATCH" in os.environ and not dry_run:
+            from launcher.cluster.slurm import own_batch_folder
+
+            if (folder := own_batch_folder()) and not folder.is_locked():
+                folder.update_status(state="failed", error=str(refusal))
+        raise
+
+
+def _run(request: "Request", dry_run: bool, as_json: bool) -> int:
     from launcher.backends.render import render
     from launcher.launch.preflight import check_job
 
@@ -28,7 +43,9 @@ def run(request: "Request", dry_run: bool, as_json: bool) -> int:
         if dry_run:
             _show(checked, rendered, as_json)
             return 0
-        return _launch(checked, rendered)
+        from launcher.cli.launching import launch
+
+        return launch(checked, rendered)
 
 
 def _show(checked: "Checked", rendered: "Rendered", as_json: bool) -> None:
@@ -42,7 +59,8 @@ def _show(checked: "Checked", rendered: "Rendered", as_json: bool) -> None:
         with staged(checked, rendered):
             pass
     output.warn(*checked.warnings)
-    output.result({"job": checked.job.to_json(), **rendered._asdict(), "warnings": checked.warnings})
+    hosts = {"hosts": [host.name for host in checked.placement.hosts]} if checked.placement.hosts else {}
+    output.result({"job": checked.job.to_json(), **rendered._asdict(), **hosts, "warnings": checked.warnings})
     if as_json:
         return
     output.say("\n".join(describe_launch(checked)))
@@ -54,39 +72,6 @@ def _show(checked: "Checked", rendered: "Rendered", as_json: bool) -> None:
     for title, text in sections.items():
         output.say(f"\n--- {title}", bold=True)
         output.say(text.rstrip())
-    script = shlex.quote(f"{checked.job.out}/launch.sh")
-    output.say(f"\nWritten. Start it with: bash {script}" if writes else "\nDry run: nothing was written or started.")
-
-
-def _launch(checked: "Checked", rendered: "Rendered") -> int:
-    from launcher.cli.progress import showing_progress
-    from launcher.cluster.supervisor import supervise
-    from launcher.launch.stage import staged
-    from launcher.store.checkpoint import list_checkpoints
-    from launcher.store.run_folder import RunFolder
-
-    job, resumes = checked.job, checked.start.resumes
-    summary = {"out": job.out, "warnings": checked.warnings}
-    if resumes and resumes.step == job.steps and checked.start.in_place:
-        with RunFolder(job.out).lock():
-            RunFolder(job.out).update_status(state="completed", error=None, step=job.steps)
-        output.say(f"{job.out} has already made its {job.steps} steps. A larger --steps extends it.")
-        output.result({**summary, "state": "completed", "error": None, "last": None})
-        return 0
-    output.warn(*checked.warnings)
-    with staged(checked, rendered) as folder:
-        output.say("\n".join(describe_launch(checked)))
-        with showing_progress(job) as shown:
-            outcome = supervise(job, folder, shown)
-    if outcome.error:
-        output.error(outcome.error)
-        if not job.script and (saved := list_checkpoints(folder.checkpoints(job))):
-            output.say(f"Continue from {saved[0].name} with: gptlaunch run --resume {shlex.quote(job.out)}")
-    elif shown.first and shown.last and None not in (shown.first["loss"], shown.last["loss"]):
-        output.say(
-            f"Done: loss {shown.first['loss']:.4f} -> {shown.last['loss']:.4f}. The run is in {job.out}", bold=True
-        )
-    else:
-        output.say(f"Done. The run is in {job.out}", bold=True)
-    output.result({**summary, "state": outcome.state, "error": outcome.error, "last": shown.last})
-    return outcome.exit_code
+    runner, name = ("sbatch", "job.sbatch") if "job.sbatch" in rendered.files else ("bash", "launch.sh")
+    script = f"{runner} {shlex.quote(f'{checked.job.out}/{name}')}"
+    output.say(f"\nWritten. Start it with: {script}" if writes else "\nDry run: nothing was written or started.")

@@ -82,13 +82,14 @@ def _notes(report: dict[str, Any]) -> list[str]:
 def _run_miniature(small: "Checked") -> Iterator["Verdict"]:
     from launcher.backends.render import render
     from launcher.cli.progress import showing_progress
+    from launcher.cluster.nodes import Nodes
     from launcher.cluster.supervisor import supervise
     from launcher.launch.smoke import Verdict, judge, run_reference
     from launcher.launch.stage import staged
 
     job = small.job
     with staged(small, render(job, small.site)) as folder, showing_progress(job) as shown:
-        outcome = supervise(job, folder, shown)
+        outcome = supervise(job, folder, shown, Nodes(job, folder))
     if outcome.exit_code > 128:
         output.error(str(outcome.error))
         raise click.exceptions.Exit(outcome.exit_code)

@@ -8,16 +8,17 @@ from launcher.job.problems import Fix, Problem
 from launcher.job.spec import Job
 
 GIB = 2**30
+FRAMEWORKS = ("torch", "deepspeed", "colossalai", "bitsandbytes")
 _BF16_CAPABILITY = (8, 0)
 _SMALL_SHARED_MEMORY = GIB // 2
 # A rank that has only imported torch and its framework.
 _PROCESS_BYTES = 300 * 2**20
 
 
-def choose_device(asked: str, nodes: int, machine: Machine) -> str:
+def choose_device(asked: str, is_cluster: bool, machine: Machine) -> str:
     if asked != "auto":
         return asked
-    return "cuda" if nodes > 1 or machine.gpus.visible or machine.gpus.fault else "cpu"
+    return "cuda" if is_cluster or machine.gpus.visible or machine.gpus.fault else "cpu"
 
 
 def card_without_bf16(machine: Machine, gpus: int) -> str | None:
@@ -32,13 +33,13 @@ def check_devices(job: Job, machine: Machine) -> Iterator[Problem]:
         return
     gpus, on_cpu = machine.gpus, {"device": "cpu"}
     if gpus.fault:
-        yield Problem(f"This machine has NVIDIA GPUs that cannot be used: {gpus.fault}. See nvidia-smi.", (on_cpu,))
+        yield Problem(f"The NVIDIA GPUs cannot be used: {gpus.fault}. See nvidia-smi.", (on_cpu,))
     elif len(gpus.visible) < job.gpus:
         count = len(gpus.visible)
         chosen = "" if gpus.selection is None else f" with CUDA_VISIBLE_DEVICES={gpus.selection}"
         fewer: list[Fix] = [{"gpus": count}] if count and count * job.nodes % (job.mp * job.pp) == 0 else []
         yield Problem(
-            f"--gpus is {job.gpus}, and {count} GPU{' is' if count == 1 else 's are'} visible on this machine{chosen}.",
+            f"--gpus is {job.gpus}, and {count} GPU{' is' if count == 1 else 's are'} visible{chosen}.",
             (*(fewer or [{"gpus": count, "mp": 1, "pp": 1}] * (count > 0)), on_cpu),
             reads=("gpus",),
         )
@@ -58,17 +59,20 @@ def check_memory(job: Job, machine: Machine) -> Iterator[Problem]:
     if job.device == "cpu" and _host_bytes(job) > machine.memory_bytes:
         yield Problem(
             f"{job.gpus} CPU ranks training {job.parameters:,} parameters need at least {_host_bytes(job) / GIB:,.0f} "
-            f"GiB, and this machine has {machine.memory_bytes / GIB:,.0f} GiB. `gptlaunch smoke` with the same "
+            f"GiB, and the machine has {machine.memory_bytes / GIB:,.0f} GiB. `gptlaunch smoke` with the same "
             "options runs a miniature, and --dry-run renders the files."
         )
 
 
-def advise_on_machine(job: Job, machine: Machine) -> Iterator[str]:
+def advise_on_memory(job: Job, machine: Machine) -> Iterator[str]:
     if job.device == "cuda" and _host_bytes(job) > machine.memory_bytes:
         yield (
             f"--offload {job.offload} needs at least {_host_bytes(job) / GIB:,.0f} GiB of host memory on each node, "
             f"and this one has {machine.memory_bytes / GIB:,.0f} GiB. The system will probably end a rank with SIGKILL."
         )
+
+
+def advise_on_shared_memory(job: Job, machine: Machine) -> Iterator[str]:
     shared = machine.shared_memory_bytes
     if job.gpus > 1 and shared is not None and 0 < shared < _SMALL_SHARED_MEMORY:
         yield (

@@ -2,6 +2,7 @@
 
 import re
 import signal
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,12 +35,16 @@ class Breakdown(NamedTuple):
     # False if running again would only fail in the same way.
     may_pass: bool = True
 
+    @property
+    def is_echo(self) -> bool:
+        return _ECHO.search(self.error) is not None
+
     def __str__(self) -> str:
         lines = (self.error, self.cause and f"Likely cause: {self.cause}", f"Log: {self.log}" if self.log else None)
         return "\n".join(filter(None, lines))
 
 
-def first_failure(records: list[dict[str, Any]], folder: RunFolder) -> Breakdown:
+def first_failure(records: list[dict[str, Any]], folder: RunFolder, place_of: Callable[[int], str]) -> Breakdown:
     def says(record: dict[str, Any]) -> str:
         if record["code"] < 0:
             return f"was ended by {signal_name(-record['code'])}."
@@ -47,7 +52,7 @@ def first_failure(records: list[dict[str, Any]], folder: RunFolder) -> Breakdown
 
     # A killed rank is recorded only after the others have noticed, so time alone would pick an echo.
     first = min(records, key=lambda record: (_ECHO.search(says(record)) is not None, record["time"]))
-    error, log = f"Rank {first['rank']} {says(first)}", folder.rank_log(first["rank"])
+    error, log = f"Rank {first['rank']}{place_of(int(first['rank']))} {says(first)}", folder.rank_log(first["rank"])
     if first.get("explained"):
         return Breakdown(error, None, log, may_pass=False)
     if "error" not in first:

@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
-from launcher.cluster.failures import Breakdown, first_failure, launcher_failure, signal_name
-from launcher.cluster.processes import ProcessTree
+from launcher.cluster.failures import Breakdown, first_failure, signal_name
+from launcher.cluster.nodes import Nodes
 from launcher.job.spec import Job
 from launcher.store.files import read_json_lines
 from launcher.store.run_folder import RunFolder
@@ -34,13 +34,13 @@ class Outcome(NamedTuple):
     error: str | None = None
 
 
-def supervise(job: Job, folder: RunFolder, listener: Listener) -> Outcome:
+def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes) -> Outcome:
     """The caller holds the folder's lock."""
-    with _noting_signals() as signals:
+    with noting_signals() as signals:
         for restart in range(job.max_restarts + 1):
             folder.clear_control()
             folder.update_status(state="running", error=None, signal=None, restarts=restart)
-            breakdown = _Attempt(job, folder, listener, signals).watch()
+            breakdown = _Attempt(job, folder, listener, signals).watch(nodes, restart)
             if breakdown is None or signals or not breakdown.may_pass or restart == job.max_restarts:
                 break
             listener.on_event({"kind": "warning", "text": f"{breakdown}\nRestart {restart + 1} of {job.max_restarts}."})
@@ -48,7 +48,9 @@ def supervise(job: Job, folder: RunFolder, listener: Listener) -> Outcome:
         _remove_drafts(job, folder)
         # On a full disk the outcome still has to reach the terminal.
         with contextlib.suppress(OSError):
-            folder.update_status(state=outcome.state, error=outcome.error)
+            stop_signal = outcome.exit_code - 128 if outcome.state == "interrupted" else None
+            folder.update_status(state=outcome.state, error=outcome.error, signal=stop_signal)
+        nodes.finish(outcome.exit_code)
     return outcome
 
 
@@ -70,7 +72,7 @@ def _remove_drafts(job: Job, folder: RunFolder) -> None:
 
 
 @contextlib.contextmanager
-def _noting_signals() -> Iterator[list[int]]:
+def noting_signals() -> Iterator[list[int]]:
     received: list[int] = []
     # Under nohup, SIGHUP is meant to stay ignored.
     numbers = [n for n in _STOP_SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
@@ -93,28 +95,42 @@ class _Attempt:
         self._log_offset = folder.rank_log(0).stat().st_size if folder.rank_log(0).exists() else 0
         self._has_begun = False
 
-    def watch(self) -> Breakdown | None:
-        tree = ProcessTree(["bash", str(self.folder.launch_script)], self.folder.launcher_log)
+    def watch(self, nodes: Nodes, restart: int) -> Breakdown | None:
         try:
-            while True:
-                launcher_code = tree.poll()
+            breakdown = nodes.start(restart, self.signals)
+            self._progress_at = time.monotonic()
+            while breakdown is None:
+                # Looked at before the records, so that a rank's own ending is never taken for its launcher's.
+                lost, ended_launcher = nodes.lost(), nodes.ended_launcher()
                 records = self.folder.exit_records()
                 self._relay()
-                # A script's ranks end at their own pace after a signal, with whatever code they like.
-                is_stopping_script = self.job.script and self.signals and len(records) < self.job.world_size
-                if any(record["code"] for record in records) and not is_stopping_script:
-                    time.sleep(_SETTLE_S)
-                    return first_failure([r for r in self.folder.exit_records() if r["code"]], self.folder)
-                if len(records) == self.job.world_size:
+                if not self.signals and (requested := self.folder.stop_requested()):
+                    self.signals.append(requested)
+                have_all_ended = len(records) == self.job.world_size
+                # After a signal, a script's ranks end at their own pace, with whatever code they like.
+                if any(r["code"] for r in records) and (have_all_ended or not (self.job.script and self.signals)):
+                    return self._explain_failure(nodes)
+                if have_all_ended:
                     return None
-                if launcher_code is not None:
-                    return launcher_failure("The launcher", launcher_code, self.folder.launcher_log)
-                if breakdown := self._heed_signals() if self.signals else self._notice_hang():
-                    return breakdown
+                # A launcher that got the same signal leaves at once, while its ranks are still saving.
+                breakdown = lost or (self._heed_signals() if self.signals else ended_launcher or self._notice_hang())
                 time.sleep(_POLL_S)
+            return breakdown
         finally:
-            tree.end()
+            nodes.end()
             self._relay(is_final=True)
+
+    def _explain_failure(self, nodes: Nodes) -> Breakdown:
+        """If the ranks only complain of a peer that is gone, waits to learn which node that was."""
+        deadline = time.monotonic() + nodes.detection_s
+        while True:
+            time.sleep(_SETTLE_S)
+            records = self.folder.exit_records()
+            failure = first_failure([record for record in records if record["code"]], self.folder, nodes.place_of)
+            if not failure.is_echo:
+                return failure
+            if (lost := nodes.lost()) or len(records) == self.job.world_size or time.monotonic() > deadline:
+                return lost or failure
 
     def _relay(self, is_final: bool = False) -> None:
         if self.job.script:

@@ -42,7 +42,7 @@ _RENAMED = {
     "keep_every": "save-retain-interval",
     "init_from": "pretrained-checkpoint",
 }
-_NOT_HERE = ("other_args", "deepspeed_keys", "args", "save")
+_NOT_HERE = ("other_args", "deepspeed_keys", "args", "save", "env")
 _VALUED = {flag(name)[2:]: name for name in OPTIONS if OPTIONS[name].kind is not SWITCH and name not in _NOT_HERE}
 _VALUED |= {spelling: name for name, spellings in _RENAMED.items() for spelling in spellings.split()}
 _SWITCHES: dict[str, dict[str, Any]] = {

@@ -11,6 +11,9 @@ _ALIASES = {"tp": "mp"}
 # Two ways to say one thing: a later source's choice replaces an earlier source's other spelling.
 _RIVALS = {"warmup_steps": "warmup_fraction", "warmup_fraction": "warmup_steps"}
 
+# A site preset's lines stay when the user adds one.
+_ADD_UP = ("env", "setup", "sbatch")
+
 
 class Source(NamedTuple):
     label: str
@@ -45,7 +48,9 @@ class Settings:
     def add(self, source: Source) -> None:
         parsed = self._parse(source)
         for name, value in parsed.items():
-            if self.origin(name) in ("file", "saved", "config") and self[name] != value and name != "deepspeed_keys":
+            if name in _ADD_UP and name in self:
+                value = (*(entry for entry in self[name] if entry not in value), *value)
+            elif self.origin(name) in ("file", "saved", "config") and self[name] != value and name != "deepspeed_keys":
                 self.warnings.append(
                     f"{name} = {brief(value)} from {source.label} overrides "
                     f"{brief(self[name])} from {self.setters[name].label}."

@@ -12,7 +12,18 @@ from launcher.job.spec import COMPUTED, JOB_FORMAT, Job
 from launcher.job.textfile import read_small_file
 
 # Where a run lived and how it began say nothing about a new launch of the same job, and -o is already applied.
-_NEVER_REUSED = ("out", "port", "resume", "load", "checkpoint_dir", "accum", "other_args")
+_NEVER_REUSED = (
+    "out",
+    "port",
+    "resume",
+    "load",
+    "checkpoint_dir",
+    "accum",
+    "other_args",
+    "node_rank",
+    "master_addr",
+    "wait",
+)
 
 
 def _preset_files() -> dict[str, Path]:

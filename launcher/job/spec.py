@@ -37,13 +37,15 @@ _data = _section("Data and evaluation")
 _saving = _section("Checkpoints and restarts")
 _own = _section("Bring your own")
 _launch = _section("Launch")
+_slurm = _section("Slurm")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Job:
     # fmt: off
-    gpus: int = _layout(whole(1, 1024), 1, "Ranks per node.", "-g")
-    nodes: int = _layout(whole(1, 65536), 1, "Nodes. dp = nodes x gpus / (mp x pp).", "-n")
+    gpus: int = _layout(whole(1, 1024), 1, "Ranks per node.", "-g", derived="1, or the hostfile's slots")
+    nodes: int = _layout(whole(1, 16384), 1, "Nodes. dp = nodes x gpus / (mp x pp).", "-n",
+                         derived="1, or all the hosts")
     mp: int = _layout(whole(1, 1024), 1, "Tensor-parallel size.", "-m", "--tp")
     pp: int = _layout(whole(1, 4096), 1, "Pipeline stages.")
     interleave: int = _layout(whole(1, 256), 1, "Model chunks per pipeline stage.")
@@ -138,6 +140,21 @@ class Job:
     port: int = _launch(whole(1, 65535), 0, "Rendezvous port.", "-p", derived="a free one")
     python: str | None = _launch(kinds.PROGRAM, None, "The workers' interpreter.", derived="gptlaunch's own")
     out: str = _launch(kinds.PATH, "", "The run folder.", derived="a new one under runs/")
+    env: tuple[str, ...] = _launch(kinds.VARIABLES, (), "Set a variable for the ranks, or pass one on. Repeatable.")
+    setup: tuple[str, ...] = _launch(kinds.COMMANDS, (), "A shell command to run first, such as module load. "
+                                     "Repeatable.")
+    launcher: str = _launch(choice("local", "ssh", "slurm"), "local", "How the nodes are reached.",
+                            derived="from the options below")
+    hostfile: str | None = _launch(kinds.PATH, None, "Hosts to reach over ssh.")
+    node_rank: int | None = _launch(whole(0), None, "Run only this node's part, under another scheduler.")
+    master_addr: str | None = _launch(kinds.ADDRESS, None, "Where the nodes find node 0.", derived="found by trying")
+
+    partition: str | None = _slurm(kinds.LINE, None, "The partition.")
+    account: str | None = _slurm(kinds.LINE, None, "The account to charge.")
+    time: str | None = _slurm(kinds.SLURM_TIME, None, "The time limit. The job saves and requeues before it.")
+    name: str | None = _slurm(kinds.LINE, None, "The job's name.", derived="the run folder's")
+    sbatch: tuple[str, ...] = _slurm(kinds.SBATCH_LINES, (), "One more #SBATCH line. Repeatable.")
+    wait: bool = _slurm(kinds.SWITCH, False, "Follow the submitted job, and exit as it does.")
     # fmt: on
 
     @property
@@ -152,6 +169,11 @@ class Job:
     def knows_model(self) -> bool:
         """False for a script that brings its own model, which our shape options then do not describe."""
         return self.script is None or self.script_args is not None
+
+    @property
+    def requeues(self) -> bool:
+        """Only the built-in trainer is known to save when it is told to."""
+        return self.save and self.script is None
 
     @property
     def parameters(self) -> int:

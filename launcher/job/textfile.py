@@ -27,19 +27,24 @@ def sniff_encoding(head: bytes) -> str:
     return "utf-8-sig"
 
 
-def read_small_file(path: Path, what: str) -> str:
+def read_text_file(path: Path, what: str, limit: int = MAX_BYTES) -> str:
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
+            content = file.read(limit + 1)
     except OSError as error:
         raise Refusal(f"Cannot read the {what} {path.absolute()}: {error.strerror}. Check the path.") from None
-    if len(content) > MAX_BYTES:
-        raise Refusal(f"The {what} {path} is larger than the limit of {MAX_BYTES // 1024} KiB. Is it the right file?")
+    if len(content) > limit:
+        raise Refusal(f"The {what} {path} is larger than the limit of {limit // 1024} KiB. Is it the right file?")
     try:
-        text = re.sub(r"\r+\n?", "\n", content.decode(sniff_encoding(content)))
+        return re.sub(r"\r+\n?", "\n", content.decode(sniff_encoding(content)))
     except UnicodeDecodeError as error:
         line = content[: error.start].count(b"\n") + 1
         raise Refusal(f"Line {line} of the {what} {path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+
+
+def read_small_file(path: Path, what: str) -> str:
+    """For TOML and JSON, whose parsers recurse."""
+    text = read_text_file(path, what)
     if _nests_too_deep(text):
         raise Refusal(f"The {what} {path} nests deeper than the limit of {MAX_NESTING} levels. Flatten it.")
     return text

@@ -162,6 +162,61 @@ def _table(raw: Any) -> dict[str, Any]:
     return raw
 
 
+def _line(raw: Any) -> str:
+    text = _text(str(raw) if isinstance(raw, int) else raw)
+    if not text.isprintable():
+        raise ValueError("one line of printable text")
+    return text
+
+
+def _each(parse: Callable[[Any], str]) -> Callable[[Any], tuple[str, ...]]:
+    return lambda raw: tuple(map(parse, raw if isinstance(raw, list | tuple) else [raw]))
+
+
+def _sbatch_line(raw: Any) -> str:
+    line = _line(raw).removeprefix("#SBATCH").strip()
+    if not line.startswith("-"):
+        raise ValueError("an option of sbatch, such as --qos=high")
+    return line
+
+
+def _variable(raw: Any) -> str:
+    if not re.match(r"[A-Za-z_][A-Za-z0-9_]*(=|\Z)", _text(raw)):
+        raise ValueError("NAME or NAME=VALUE")
+    return str(raw)
+
+
+def _address(raw: Any) -> str:
+    from launcher.job.hosts import is_host_name
+
+    if not is_host_name(_text(raw)):
+        raise ValueError("a host name or an IP address")
+    return str(raw)
+
+
+def slurm_seconds(text: str) -> int:
+    found = re.fullmatch(r"(?:(\d{1,4})-)?(\d{1,7})(?::(\d\d?))?(?::(\d\d?))?", text)
+    if found is None:
+        raise ValueError("a Slurm time such as 90, 4:00:00 or 2-12, or one such as 4h")
+    days, *fields = found.groups()
+    # A lone number is minutes, and two are minutes and seconds, unless days come first.
+    units = (3600, 60, 1) if days or fields[2] else (60, 1, 0)
+    return 86400 * int(days or 0) + sum(unit * int(field or 0) for unit, field in zip(units, fields, strict=True))
+
+
+def _slurm_time(raw: Any) -> str:
+    text = str(raw).strip()
+    text = str(math.ceil(_seconds(text) / 60)) if re.fullmatch(r"[\d.]+[smh]", text) else text
+    slurm_seconds(text)
+    return text
+
+
+LINE = Kind("TEXT", _line)
+ADDRESS = Kind("HOST", _address)
+SLURM_TIME = Kind("LIMIT", _slurm_time)
+SBATCH_LINES = Kind('"OPTION"', _each(_sbatch_line), repeats=True)
+COMMANDS = Kind("COMMAND", _each(_text), repeats=True)
+VARIABLES = Kind("NAME[=VALUE]", _each(_variable), repeats=True)
 SCRIPT = Kind("FILE|MODULE", _script)
 WORDS = Kind("ARGS", _words)
 TABLE = Kind("", _table)

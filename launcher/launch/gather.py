@@ -1,10 +1,12 @@
 """Collects a job's sources of settings, in the order in which they override one another."""
 
 import contextlib
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from launcher.job.environment import withhold_secrets
 from launcher.job.problems import Problem, Refusal
 from launcher.job.settings import Settings, Source
 from launcher.job.sources import read_job_file, read_preset
@@ -41,7 +43,7 @@ def gather(request: Request, found: Findings, *, offline: bool) -> tuple[Setting
     for name in request.job_files:
         with found.collecting():
             files.append(read_job_file(Path(name).expanduser()))
-    flags = Source("the command line", "flags", request.flags)
+    *files, flags = map(_without_secrets, [*files, Source("the command line", "flags", request.flags)])
     other_args = _read_other_args(Settings([*files, flags]), found)
     implied, config = _read_deepspeed_config(Settings([*files, *other_args, flags]), found)
     sources = [*files, *config, *other_args, flags]
@@ -63,6 +65,13 @@ def gather(request: Request, found: Findings, *, offline: bool) -> tuple[Setting
     if settings["script_args"] == "megatron-2020":
         settings.defaults["precision"] = "fp16"
     return settings, start
+
+
+def _without_secrets(source: Source) -> Source:
+    """From here on a secret lives only in our own environment, which the ranks inherit or are sent."""
+    values, secrets = withhold_secrets(source.values)
+    os.environ.update(secrets)
+    return source._replace(values=values)
 
 
 def _read_other_args(asked: Settings, found: Findings) -> list[Source]:

@@ -19,6 +19,8 @@ def miniature_settings(job: Job, gpus_here: int) -> dict[str, Any]:
     accum = min(2, job.accum)
     is_uneven = job.layers % (job.pp * job.interleave) > 0
     settings = {name: getattr(job, name) for name in _KEPT} | {
+        "launcher": "local",
+        "env": [entry for entry in job.env if "=" in entry and "IFNAME" not in entry],
         "gpus": mp * pp * dp,
         "mp": mp,
         "pp": pp,

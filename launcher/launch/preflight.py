@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from launcher.backends.render import Site
-from launcher.cluster import checks, side_packages
-from launcher.cluster.machine import Machine, interpreter_packages, look_at_machine, package_versions
+from launcher.cluster import checks
+from launcher.cluster.examine import THIS_MACHINE, Finding, examine
+from launcher.cluster.machine import Machine
 from launcher.cluster.ports import reserve_port
 from launcher.data.dataset import GPT2_VOCAB, Dataset, advise_on_lengths, check_lengths
 from launcher.data.streams import Stream
@@ -17,12 +18,17 @@ from launcher.data.tokenizer import load_tokenizer
 from launcher.job.problems import Problem, Refusal
 from launcher.job.resolve import resolve
 from launcher.job.settings import Settings
-from launcher.job.spec import Job
+from launcher.job.spec import OPTIONS, Job
 from launcher.launch.gather import Findings, Request, gather
+from launcher.launch.placement import Placement, advise_on_placement, check_placement, lacks_hosts, place
 from launcher.launch.start import Start, advise_on_start, check_start
+from launcher.launch.survey import survey
 from launcher.store.checkpoint import list_checkpoints
 from launcher.store.hub import NotDownloaded
 from launcher.store.run_folder import RunFolder, new_run_path
+
+# Stands in a remote job's files until its first node has found a free one.
+_USUAL_PORT = 29500
 
 
 @dataclass
@@ -35,6 +41,8 @@ class Checked:
     dataset: Dataset | None
     streams: list[Stream]
     machine: Machine
+    placement: Placement
+    findings: list[Finding]
     site: Site
     # Keeps the port ours until the job ends.
     port_holder: socket.socket | None
@@ -47,39 +55,90 @@ class Checked:
             self.port_holder.close()
 
 
-def check_job(request: Request, *, dry_run: bool) -> Checked:
-    """A dry run contacts no host, and only warns of what is wrong with this machine."""
+def check_job(request: Request, *, dry_run: bool, reports_hosts: bool = False) -> Checked:
+    """A dry run contacts no host, and only warns of what is wrong with this machine.
+
+    With `reports_hosts`, what is wrong with the hosts is left in `findings` for the caller to show.
+    """
     found = Findings()
     settings, start = gather(request, found, offline=dry_run)
+    placement = Placement()
+    with found.collecting():
+        placement = place(settings)
+    is_placed = not found.problems
+    settings.defaults["out"] = _choose_out(settings, start)
     if settings["script"]:
         settings.defaults.update(workdir=os.getcwd(), vocab=GPT2_VOCAB)
     dataset = None if settings["script"] else _inspect_data(settings, start, found, dry_run)
-    machine = look_at_machine()
-    _take_defaults_from(machine, settings, found)
-    job, problems, warnings, derived = resolve(settings)
-    job = replace(job, device=settings.defaults["device"], out=_choose_out(settings, start))
-    derived |= {"device"} if settings["device"] == "auto" or "device" not in settings else set()
-    streams: list[Stream] = []
-    later = [*check_start(job, start), *_check_folders(job, start)]
-    if job.script:
-        from launcher.launch.script import check_script_file
+    port_is_fixed = settings.origin("port") not in (None, "preset") or (placement.mode == "part" and "port" in settings)
+    asked = replace(Job(**{name: settings[name] for name in OPTIONS}), out=settings.defaults["out"])
+    seen = survey(asked, placement, _paths_read(asked, dataset, start), asked.port * port_is_fixed, dry_run=dry_run)
+    machine = next(iter(seen.hosts.values()), seen.here).machine
+    _take_defaults_from(machine, placement, settings, found)
 
-        later += check_script_file(job)
-    if dataset:
-        streams = dataset.streams(job, "split" in derived, None)
-        later += [*dataset.check(job), *check_lengths(job, streams)]
-        found.warnings += [*dataset.warnings, *advise_on_start(job, start, streams), *advise_on_lengths(job, streams)]
-    here = Findings()
-    site, port_holder = _check_here(job, machine, here, dry_run, settings.origin("port") == "preset")
-    later += [] if dry_run else here.problems
+    job, problems, warnings, derived = resolve(settings)
+    job = replace(job, device=settings.defaults["device"], out=asked.out)
+    derived = _derived_when_saved(derived, settings, placement)
+    streams = dataset.streams(job, "split" in derived, None) if dataset else []
+    later = [*check_placement(job, placement, settings), *_check_inputs(job, start, dataset, streams)]
+    findings = [*seen.findings, *examine(job, seen.hosts, seen.here, has_machine=_is_surveyed(placement, dry_run))]
+    port_holder = _reserve(job, placement, port_is_fixed, findings)
+    here = [finding.as_problem() for finding in findings if finding.level == "failure" and not reports_hosts]
+    here += lacks_hosts(job, placement) if is_placed else ()
+    later += [] if dry_run else here
     problems += [problem for problem in later if settings.unreadable.isdisjoint(problem.reads)]
     if found.problems or problems:
         if port_holder:
             port_holder.close()
         raise Refusal(*found.problems, *problems)
-    job = replace(job, port=port_holder.getsockname()[1] if port_holder else job.port)
-    warnings += [*start.warnings, *found.warnings, *here.warnings, *map(str, here.problems)]
-    return Checked(job, derived, warnings, start, dataset, streams, machine, site, port_holder)
+
+    job = replace(job, port=port_holder.getsockname()[1] if port_holder else job.port or _USUAL_PORT)
+    warnings += [*start.warnings, *found.warnings, *advise_on_placement(job, placement, settings)]
+    if dataset:
+        warnings += [*dataset.warnings, *advise_on_start(job, start, streams), *advise_on_lengths(job, streams)]
+    warnings += [str(f.as_problem()) for f in findings if f.level == "warning" and not reports_hosts]
+    is_batch = placement.mode == "sbatch" or (placement.mode == "srun" and "GPTLAUNCH_BATCH" in os.environ)
+    batch_python = sys.executable if is_batch else None
+    site = Site(
+        job.python or sys.executable, machine.cores, os.environ, seen.side_packages, batch_python, port_is_fixed
+    )
+    warnings += map(str, here)
+    return Checked(job, derived, warnings, start, dataset, streams, machine, placement, findings, site, port_holder)
+
+
+def _is_surveyed(placement: Placement, dry_run: bool) -> bool:
+    """False if the machine that we looked at is not one that will run ranks."""
+    return placement.mode != "sbatch" and not (dry_run and placement.is_remote)
+
+
+def _derived_when_saved(derived: set[str], settings: Settings, placement: Placement) -> set[str]:
+    derived = derived | ({"device"} if settings.values.get("device", "auto") == "auto" else set())
+    # A submitted job is resolved again inside its allocation, and must then take no more nodes than it asked for.
+    return derived - {"nodes"} if placement.mode == "sbatch" else derived
+
+
+def _paths_read(job: Job, dataset: Dataset | None, start: Start) -> list[str]:
+    files = [
+        file.path
+        for source in (dataset.sources if dataset else ())
+        for file in (source.tokens, source.held_out)
+        if file
+    ]
+    weights = [start.inputs.get("resume"), start.inputs.get("init_checkpoint"), *start.inputs.get("init_files", ())]
+    return [str(path) for path in (*files, *weights, job.script, job.workdir) if str(path).startswith("/")]
+
+
+def _check_inputs(job: Job, start: Start, dataset: Dataset | None, streams: list[Stream]) -> Iterator[Problem]:
+    yield from check_start(job, start)
+    # Node 0 may have filled the folder already.
+    if not job.node_rank:
+        yield from _check_folders(job, start)
+    if job.script:
+        from launcher.launch.script import check_script_file
+
+        yield from check_script_file(job)
+    if dataset:
+        yield from (*dataset.check(job), *check_lengths(job, streams))
 
 
 def _inspect_data(settings: Settings, start: Start, found: Findings, offline: bool) -> Dataset | None:
@@ -106,12 +165,13 @@ def _inspect_data(settings: Settings, start: Start, found: Findings, offline: bo
     return None
 
 
-def _take_defaults_from(machine: Machine, settings: Settings, found: Findings) -> None:
-    device = settings.defaults["device"] = checks.choose_device(settings["device"], settings["nodes"], machine)
+def _take_defaults_from(machine: Machine, placement: Placement, settings: Settings, found: Findings) -> None:
+    is_cluster = settings["nodes"] > 1 or placement.mode != "local"
+    device = settings.defaults["device"] = checks.choose_device(settings["device"], is_cluster, machine)
     if device == "cpu" and settings.values.get("device") != "cpu":
         found.warnings.append("No GPU was found, so each rank runs as a CPU process.")
     card = checks.card_without_bf16(machine, settings["gpus"])
-    if device == "cuda" and card and "precision" not in settings:
+    if device == "cuda" and card and "precision" not in settings and placement.mode != "sbatch":
         settings.defaults["precision"] = "fp16"
         found.warnings.append(f"A {card} has no bf16, so --precision is fp16.")
 
@@ -141,30 +201,16 @@ def _check_folders(job: Job, start: Start) -> Iterator[Problem]:
         yield Problem(f"--checkpoint-dir {job.checkpoint_dir} holds another run's checkpoints. Name a new folder.")
 
 
-def _check_here(
-    job: Job, machine: Machine, here: Findings, dry_run: bool, port_gives_way: bool
-) -> tuple[Site, socket.socket | None]:
-    here.problems += [*checks.check_devices(job, machine), *checks.check_memory(job, machine)]
-    here.warnings += checks.advise_on_machine(job, machine)
-    if job.nodes > 1:
-        here.problems.append(Problem("gptlaunch starts one node. For more, use --dry-run --out, and its launch.sh."))
-    for option, path in (("--out", job.out), ("--checkpoint-dir", job.checkpoint_dir)):
-        existing = next(folder for folder in (Path(path or "/"), *Path(path or "/").parents) if os.path.exists(folder))
-        if path and str(existing) != path and not (existing.is_dir() and os.access(existing, os.W_OK)):
-            here.problems.append(Problem(f"{option} {path} cannot be created, as {existing} is not a writable folder."))
-    uses_side = job.backend == "colossalai" and job.python is None and side_packages.is_installed()
-    side = str(side_packages.side_folder()) if uses_side else None
-    if job.python is None or not dry_run:
-        with here.collecting():
-            versions = interpreter_packages(job.python) | package_versions([side] if side else [])
-            here.problems += checks.check_packages(job, versions)
-    port_holder = None
-    with here.collecting():
-        try:
-            port_holder = reserve_port(job.port)
-        except Refusal:
-            if not port_gives_way:
-                raise
-            port_holder = reserve_port()
-            here.warnings.append(f"The preset's port {job.port} is busy, so a free one is used.")
-    return Site(job.python or sys.executable, machine.cores, os.environ, side), port_holder
+def _reserve(job: Job, placement: Placement, is_fixed: bool, findings: list[Finding]) -> socket.socket | None:
+    """Only a rendezvous on this machine has its port reserved here."""
+    if placement.mode not in ("local", "part") or job.node_rank:
+        return None
+    try:
+        return reserve_port(job.port)
+    except Refusal as refusal:
+        if is_fixed:
+            findings.append(Finding((THIS_MACHINE,), "port", "failure", refusal.problems[0]))
+            return None
+    busy = Problem(f"The preset's port {job.port} is busy, so a free one is used.")
+    findings.append(Finding((THIS_MACHINE,), "port", "warning", busy))
+    return reserve_port()

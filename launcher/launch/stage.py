@@ -1,18 +1,20 @@
 """Fills a run folder with all that `launch.sh` needs."""
 
 import contextlib
+import os
 import shutil
 from collections.abc import Iterator
 
-from launcher.backends.render import Rendered
+from launcher.backends.render import Rendered, backend_of
 from launcher.data.dataset import check_lengths
+from launcher.data.locate import identify
 from launcher.job.problems import Refusal
 from launcher.job.sources import saved_job
 from launcher.launch.preflight import Checked
 from launcher.store.files import write_json, write_whole
 from launcher.store.run_folder import RunFolder
 
-_RENDERED = ("ds_config.json", "fsdp.json", "colossalai.json", "hostfile")
+_RENDERED = ("ds_config.json", "fsdp.json", "colossalai.json", "hostfile", "job.sbatch")
 
 
 @contextlib.contextmanager
@@ -23,6 +25,8 @@ def staged(checked: Checked, rendered: Rendered) -> Iterator[RunFolder]:
     with contextlib.ExitStack() as held:
         try:
             held.enter_context(folder.lock())
+            if folder.slurm_job.exists():
+                _refuse_if_queued(folder)
             # Another job may have come and gone since the check.
             if not checked.start.in_place and not folder.is_unused():
                 raise Refusal(f"Another job has taken {folder.path}. Give another --out.")
@@ -41,6 +45,27 @@ def staged(checked: Checked, rendered: Rendered) -> Iterator[RunFolder]:
         yield folder
 
 
+def _keeps_edited_config(folder: RunFolder, name: str, new_id: str) -> bool:
+    """An edit by hand outlives a resume that would render the same file. Otherwise it is kept beside the new one."""
+    path, old_id = folder.path / name, folder.read_job()["inputs"].get("config")
+    if not path.exists():
+        return False
+    if new_id != old_id and identify(path.read_bytes()) != old_id:
+        path.rename(path.with_suffix(".edited.json"))
+    return bool(new_id == old_id)
+
+
+def _refuse_if_queued(folder: RunFolder) -> None:
+    from launcher.cluster import slurm
+
+    job_id = slurm.job_id_of(folder)
+    if job_id is None or job_id == os.environ.get("SLURM_JOB_ID"):
+        return
+    if folder.read_status().get("state") in ("queued", "running") and slurm.queue_state(job_id):
+        raise Refusal(f"Slurm job {job_id} is queued or running for {folder.path}. End it with `gptlaunch stop` first.")
+    folder.slurm_job.unlink()
+
+
 def _fill(folder: RunFolder, checked: Checked, rendered: Rendered) -> None:
     job, start, dataset = checked.job, checked.start, checked.dataset
     if dataset:
@@ -56,11 +81,17 @@ def _fill(folder: RunFolder, checked: Checked, rendered: Rendered) -> None:
             write_whole(folder.metrics, earlier.read(start.history.metrics_size_through(start.resumes.step)))
     for name in set(_RENDERED) - set(rendered.files):
         (folder.path / name).unlink(missing_ok=True)
+    config_name = backend_of(job).config_name
+    config_id = identify(rendered.files[config_name])
+    keeps_edit = start.in_place and _keeps_edited_config(folder, config_name, config_id)
     for name, text in rendered.files.items():
+        if name == config_name and keeps_edit:
+            continue
         write_whole(folder.path / name, text.encode(errors="surrogateescape"))
     folder.launch_script.chmod(folder.launch_script.stat().st_mode | 0o110)
-    inputs = {"data": [stream._asdict() for stream in checked.streams], **start.inputs}
+    inputs = {"data": [stream._asdict() for stream in checked.streams], "config": config_id, **start.inputs}
     write_json(folder.job_file, saved_job(job, checked.derived, inputs))
+    folder.logs.mkdir(exist_ok=True)
     if start.in_place:
         # Otherwise launch.sh would take a finished run that is being extended for one to do again.
         folder.update_status(state="queued")

@@ -22,6 +22,15 @@ def new_run_path() -> Path:
     return Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}").absolute()
 
 
+def _take_lock(file: IO[bytes]) -> None:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        # `gptlaunch status` holds it for an instant, to see whether anyone else does.
+        time.sleep(0.1)
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
 class RunFolder:
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
@@ -32,9 +41,14 @@ class RunFolder:
         self.launch_script = self.path / "launch.sh"
         self.logs = self.path / "logs"
         self.launcher_log = self.logs / "launcher.log"
+        self.batch_script = self.path / "job.sbatch"
+        self.slurm_log = self.logs / "slurm.log"
         self.control = self.path / ".control"
         self.events = self.control / "events.jsonl"
         self.heartbeat = self.control / "heartbeat"
+        self.slurm_job = self.control / "slurm-job"
+        self.peers = self.control / "peers"
+        self._lock = self.control / "lock"
         self._stop_request = self.control / "stop"
 
     def holds_run(self) -> bool:
@@ -54,17 +68,26 @@ class RunFolder:
         return parse_json(read_small_file(self.job_file, "saved job"), self.job_file)
 
     def lock(self) -> IO[bytes]:
-        """Claims the folder until the returned file is closed in every process that inherited it."""
+        """Claims the folder until the returned file is closed."""
         self.control.mkdir(parents=True, exist_ok=True)
-        file = (self.control / "lock").open("ab")
+        file = self._lock.open("ab")
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _take_lock(file)
         except OSError as error:
             # Some parallel file systems are mounted without locks; training there beats refusing to.
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                 file.close()
                 raise Refusal(f"Another job is writing to {self.path}. Stop it first, or give another --out.") from None
         return file
+
+    def is_locked(self) -> bool:
+        """True also where the file system has no locks, and so cannot tell."""
+        try:
+            with self._lock.open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return not isinstance(error, FileNotFoundError)
+        return False
 
     def read_status(self) -> dict[str, Any]:
         try:
@@ -78,6 +101,12 @@ class RunFolder:
 
     def read_metrics(self) -> list[dict[str, Any]]:
         return read_json_lines(self.metrics)[0]
+
+    def last_metrics(self) -> dict[str, Any] | None:
+        with contextlib.suppress(FileNotFoundError, IndexError, ValueError), self.metrics.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 4096))
+            return dict(json.loads(file.read().split(b"\n")[-2]))
+        return None
 
     def metrics_size_through(self, step: int) -> int:
         """Bytes of `metrics.jsonl` that hold the steps up to `step`."""
@@ -112,7 +141,7 @@ class RunFolder:
 
     def clear_control(self) -> None:
         for path in self.control.iterdir():
-            if path.name != "lock":
+            if path not in (self._lock, self.slurm_job, self.peers):
                 path.unlink(missing_ok=True)
 
     def set_aside_results(self) -> Path:

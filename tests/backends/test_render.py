@@ -66,7 +66,7 @@ def test_an_existing_folder_is_never_overwritten():
 
 def test_users_text_cannot_steer_the_terminal():
     assert "\x1b" not in call("run --dry-run", ["--out", "a\x1b[2Jb"]).out
-    assert "\\x1b[2J" in refusal(["--job", "a\x1b[2Jb"])
+    assert "\\x1b[2J" in refusal(["--job", "x\x1b[2Jb"])
 
 
 def test_an_undefined_template_value_is_an_error():

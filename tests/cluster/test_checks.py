@@ -7,11 +7,10 @@ from pathlib import Path
 import pynvml
 import pytest
 
-from launcher.cluster import gpus
+from launcher.cluster import facts, gpus
 from launcher.cluster.gpus import Gpu, Gpus, find_gpus, select
 from launcher.cluster.machine import Machine, package_versions
 from launcher.cluster.ports import reserve_port
-from launcher.launch import preflight
 from tests.support.commands import dry_run, refusal
 
 GIB = 2**30
@@ -26,7 +25,7 @@ def machine(monkeypatch):
         if selection:
             monkeypatch.setenv("CUDA_VISIBLE_DEVICES", selection)
         monkeypatch.setattr(
-            preflight, "look_at_machine", lambda: Machine(Gpus(cards, selection, fault), 32, memory, shared)
+            facts, "look_at_machine", lambda: Machine(Gpus(cards, selection, fault), 32, memory, shared)
         )
 
     return pretend
@@ -43,7 +42,7 @@ def test_without_a_gpu_ranks_are_cpu_processes():
 
 def test_too_few_gpus_is_refused_with_both_counts_but_only_a_warning_in_a_dry_run(machine):
     machine(A100)
-    assert "--gpus is 4, and 1 GPU is visible on this machine. Use --gpus 1" in refusal("-g 4", command="run")
+    assert "--gpus is 4, and 1 GPU is visible. Use --gpus 1" in refusal("-g 4", command="run")
     assert "--gpus is 4" in warnings_of("-g 4")
 
 

@@ -94,9 +94,13 @@ def test_a_script_is_checked_before_launch_but_not_against_our_model():
 
 def test_the_first_failure_is_shown_and_not_its_echo():
     body = """
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
 if rank == 0:
+    while not os.path.exists("ready"):
+        time.sleep(0.01)
     raise RuntimeError("Connection closed by peer")
-time.sleep(0.2)
+open("ready", "w").close()
+time.sleep(0.15)
 raise RuntimeError("CUDA out of memory. Tried to allocate [bold]2 GiB")
 """
     result = real(script(body))

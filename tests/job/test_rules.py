@@ -17,7 +17,7 @@ from tests.support.commands import call, dry_run, refusal
         ("-g 2 --pp 2 --accum 1 --backend fsdp", ["at least 2 micro-batches", "--accum 2"]),
         ("-q 64 --max-positions 32", ["--seq 32", "--max-positions 64"]),
         ("--sequence-parallel", ["--no-sequence-parallel"]),
-        ("--placement auto", ["--backend colossalai --zero 3"]),
+        ("--placement auto --zero 1", ["--backend colossalai --zero 3"]),
         ("--backend colossalai --grad-dtype fp32", ["--grad-dtype bf16", "--backend deepspeed"]),
         ("--backend colossalai --zero 3 -g 2 -m 2", ["Gemini", "--backend fsdp"]),
         ("-c 2 --recompute none", ["--recompute full"]),

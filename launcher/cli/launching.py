@@ -1,0 +1,108 @@
+"""The ways in which `run` goes on after its checks: supervising, following node 0, or submitting to Slurm."""
+
+import shlex
+import signal
+from typing import Any
+
+from launcher.backends.render import Rendered
+from launcher.cli import output
+from launcher.cli.describe import describe_launch
+from launcher.cli.progress import showing_progress
+from launcher.cluster import slurm
+from launcher.cluster.nodes import AgentNodes, Nodes
+from launcher.cluster.supervisor import Outcome, supervise
+from launcher.launch.preflight import Checked
+from launcher.launch.stage import staged
+from launcher.store.checkpoint import list_checkpoints
+from launcher.store.run_folder import RunFolder
+
+
+def launch(checked: Checked, rendered: Rendered) -> int:
+    job, resumes, folder = checked.job, checked.start.resumes, RunFolder(checked.job.out)
+    details: dict[str, Any] = {}
+    if resumes and resumes.step == job.steps and checked.start.in_place:
+        if not job.node_rank:
+            with folder.lock():
+                folder.update_status(state="completed", error=None, step=job.steps)
+        output.say(f"{job.out} has already made its {job.steps} steps. A larger --steps extends it.")
+        outcome = Outcome("completed", 0)
+    else:
+        output.warn(*checked.warnings)
+        way = _follow if job.node_rank else _submit if checked.placement.mode == "sbatch" else _supervise
+        outcome = way(checked, rendered, details)
+    summary = {"out": job.out, "state": outcome.state, "error": outcome.error, "last": folder.last_metrics()}
+    output.result({**summary, **details, "warnings": checked.warnings})
+    return outcome.exit_code
+
+
+def _nodes(checked: Checked, folder: RunFolder) -> Nodes:
+    job = checked.job
+    if checked.placement.mode == "part":
+        from launcher.cluster.peers import PeerNodes
+
+        return PeerNodes(job, folder)
+    if checked.placement.is_remote:
+        return AgentNodes(job, folder, checked.placement.hosts, job.port if checked.site.port_is_fixed else 0)
+    return Nodes(job, folder)
+
+
+def _supervise(checked: Checked, rendered: Rendered, details: dict[str, Any]) -> Outcome:
+    job = checked.job
+    with staged(checked, rendered) as folder:
+        output.say("\n".join(describe_launch(checked)))
+        with showing_progress(job) as shown:
+            outcome = supervise(job, folder, shown, _nodes(checked, folder))
+    if not outcome.error:
+        losses = [record["loss"] for record in (shown.first, shown.last) if record and record["loss"] is not None]
+        fall = f": loss {losses[0]:.4f} -> {losses[1]:.4f}" if len(losses) == 2 else ""
+        output.say(f"Done{fall}. The run is in {job.out}", bold=True)
+        return outcome
+    output.error(outcome.error)
+    # A job that saved nothing would come back to the same place for ever.
+    may_requeue = outcome.state == "interrupted" and job.requeues and shown.checkpoint and slurm.own_batch_folder()
+    if may_requeue and slurm.requeue_if_due(outcome.exit_code - 128, folder):
+        output.say("Requeued. The job will continue from its checkpoint.")
+    elif not job.script and (saved := list_checkpoints(folder.checkpoints(job))):
+        output.say(f"Continue from {saved[0].name} with: gptlaunch run --resume {shlex.quote(job.out)}")
+    return outcome
+
+
+def _follow(checked: Checked, rendered: Rendered, details: dict[str, Any]) -> Outcome:
+    from launcher.cluster.peers import follow
+
+    job = checked.job
+    output.say(f"Node {job.node_rank} of {job.nodes}. Node 0 writes {job.out}, and shows the progress.")
+    outcome = follow(job, RunFolder(job.out))
+    if outcome.error:
+        output.error(outcome.error)
+    return outcome
+
+
+def _submit(checked: Checked, rendered: Rendered, details: dict[str, Any]) -> Outcome:
+    from launcher.cli.logs import follow_log
+    from launcher.cluster.run_state import current_status, stop
+
+    slurm.try_out(rendered.files["job.sbatch"])
+    with staged(checked, rendered) as folder:
+        folder.update_status(state="queued", error=None, signal=None)
+    offset = folder.slurm_log.stat().st_size if folder.slurm_log.exists() else 0
+    details["slurm_job"] = slurm.submit(folder)
+    if not checked.job.wait:
+        output.say("\n".join(describe_launch(checked)))
+    output.say(f"Submitted as Slurm job {details['slurm_job']}.", bold=True)
+    if not checked.job.wait:
+        output.say(f"Follow it with: gptlaunch status {shlex.quote(checked.job.out)}")
+        return Outcome("queued", 0)
+    try:
+        follow_log(folder, folder.slurm_log, offset)
+    except (KeyboardInterrupt, SystemExit):
+        output.say("Stopping the job. Press Ctrl-C again to leave it to itself.")
+        stop(folder)
+        raise
+    status = current_status(folder)
+    stopped_by = status.get("signal") or signal.SIGTERM
+    if status["error"]:
+        output.error(status["error"])
+    return Outcome(
+        status["state"], {"completed": 0, "interrupted": 128 + stopped_by}.get(status["state"], 1), status["error"]
+    )

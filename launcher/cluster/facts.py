@@ -1,0 +1,96 @@
+"""What one host reports about itself. The same code runs here and, through the agent, on every other host."""
+
+import contextlib
+import os
+import socket
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from launcher.cluster.gpus import Gpu, Gpus
+from launcher.cluster.machine import Machine, interpreter_packages, look_at_machine, package_versions
+from launcher.job.problems import Refusal
+
+# A file server may take this long to show one host a file that another has written.
+_SHARING_DELAY_S = 5
+INTERFACE_VARIABLES = ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")
+
+
+class Questions(NamedTuple):
+    python: str | None
+    side_packages: str | None
+    # Paths that the job reads.
+    paths: list[str]
+    # The nearest existing folder of each place that it writes to, and files just written there to prove sharing.
+    folders: list[str]
+    markers: list[str]
+
+
+class Facts(NamedTuple):
+    machine: Machine
+    # None if they were not looked at, or if the interpreter does not run.
+    packages: dict[str, str] | None
+    python_fault: str | None
+    interfaces: list[str]
+    interface_choices: dict[str, str]
+    # Each path's size; -1 for a folder, and None if it is missing.
+    sizes: dict[str, int | None]
+    # Each folder's free bytes; None if it cannot be written to.
+    free_bytes: dict[str, int | None]
+    unseen_markers: list[str]
+
+    @classmethod
+    def from_json(cls, fields: list[Any]) -> "Facts":
+        (cards, *rest), *others = fields[0]
+        gpus = Gpus(tuple(Gpu(name, uuid, tuple(capability), size) for name, uuid, capability, size in cards), *rest)
+        return cls(Machine(gpus, *others), *fields[1:])
+
+
+def gather_facts(questions: Questions, environment: Mapping[str, str], *, may_start_python: bool = True) -> Facts:
+    packages = fault = None
+    if questions.python is None or may_start_python:
+        try:
+            side = [questions.side_packages] if questions.side_packages else []
+            packages = interpreter_packages(questions.python) | package_versions(side)
+        except Refusal as refusal:
+            fault = str(refusal)
+    interfaces = []
+    with contextlib.suppress(OSError):
+        interfaces = [name for _, name in socket.if_nameindex()]
+    deadline = time.monotonic() + _SHARING_DELAY_S
+    return Facts(
+        look_at_machine(),
+        packages,
+        fault,
+        interfaces,
+        {name: environment[name] for name in INTERFACE_VARIABLES if environment.get(name)},
+        {path: _size(path) for path in questions.paths},
+        {folder: _free_bytes(folder) for folder in questions.folders},
+        [marker for marker in questions.markers if not _appears(marker, deadline)],
+    )
+
+
+def nearest_existing(path: str) -> str:
+    return next(str(folder) for folder in (Path(path), *Path(path).parents) if os.path.exists(folder))
+
+
+def _size(path: str) -> int | None:
+    if not os.access(path, os.R_OK):
+        return None
+    return -1 if os.path.isdir(path) else os.path.getsize(path)
+
+
+def _free_bytes(folder: str) -> int | None:
+    if not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
+        return None
+    disk = os.statvfs(folder)
+    return disk.f_bavail * disk.f_frsize
+
+
+def _appears(marker: str, deadline: float) -> bool:
+    while not os.path.exists(marker):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.2)
+    return True

@@ -1,0 +1,149 @@
+"""`--node-rank`: another scheduler starts one gptlaunch per node, and they keep in touch through the run folder.
+
+Node 0 supervises. Each of the others runs `launch.sh` for as long as node 0's pulse says that an attempt is on.
+"""
+
+import contextlib
+import json
+import os
+import time
+from typing import Any
+
+from launcher.cluster.agent import node_environment
+from launcher.cluster.failures import Breakdown, launcher_failure
+from launcher.cluster.nodes import Nodes
+from launcher.cluster.processes import ProcessTree
+from launcher.cluster.supervisor import Outcome, noting_signals
+from launcher.job.hosts import name_some
+from launcher.job.spec import Job
+from launcher.store.run_folder import RunFolder
+
+_BEAT_S = 0.5
+_SILENCE_S = 45
+# Schedulers start a job's nodes minutes apart.
+_JOIN_S = 900
+
+
+class _Pulses:
+    """A node is alive while its file keeps changing. One that is merely there may be left from an earlier run."""
+
+    def __init__(self, folder: RunFolder, node: int) -> None:
+        self._folder, self._node = folder.peers, node
+        self._beat_at = 0.0
+        self._seen: dict[int, tuple[dict[str, Any], float | None]] = {}
+
+    def beat(self, *, now: bool = False, **news: Any) -> bool:
+        if not now and time.monotonic() - self._beat_at < _BEAT_S:
+            return False
+        self._beat_at = time.monotonic()
+        with contextlib.suppress(OSError):
+            self._folder.mkdir(exist_ok=True)
+            draft = self._folder / f"{self._node}.part"
+            draft.write_text(json.dumps({"beat": time.time(), **news}))
+            draft.replace(self._folder / str(self._node))
+        return True
+
+    def hear(self, node: int) -> dict[str, Any] | None:
+        """The node's news, or None if it has never been seen alive or has fallen silent."""
+        before, changed_at = self._seen.get(node, (None, None))
+        with contextlib.suppress(OSError, ValueError):
+            news = json.loads((self._folder / str(node)).read_text())
+            if news != before:
+                before, changed_at = self._seen[node] = news, time.monotonic() if before else None
+        return before if changed_at and time.monotonic() - changed_at < _SILENCE_S else None
+
+
+def _start_launcher(job: Job, folder: RunFolder) -> ProcessTree:
+    env = node_environment(job.node_rank or 0, job.master_addr or "", job.port)
+    return ProcessTree(["bash", str(folder.launch_script)], folder.logs / f"launcher-{job.node_rank}.log", env)
+
+
+def _join_limit(job: Job) -> float:
+    return min(_JOIN_S, job.hang_timeout or _JOIN_S)
+
+
+class PeerNodes(Nodes):
+    detection_s = _SILENCE_S + 2
+
+    def __init__(self, job: Job, folder: RunFolder) -> None:
+        super().__init__(job, folder)
+        self._pulses = _Pulses(folder, 0)
+        self._attempt: str | None = None
+        self._news: dict[int, dict[str, Any] | None] = {}
+
+    def _listen(self) -> None:
+        if self._pulses.beat(attempt=self._attempt) or not self._news:
+            self._news = {node: self._pulses.hear(node) for node in range(1, self.job.nodes)}
+
+    def _await_idle_peers(self, seconds: float, signals: list[int]) -> list[str]:
+        """Returns the nodes that are not known to be waiting for an attempt."""
+        deadline = time.monotonic() + seconds
+        while True:
+            self._listen()
+            absent = [str(node) for node, news in self._news.items() if news is None or news["attempt"]]
+            if not absent or signals or time.monotonic() > deadline:
+                return absent
+            time.sleep(0.1)
+
+    def start(self, restart: int, signals: list[int]) -> Breakdown | None:
+        if absent := self._await_idle_peers(_join_limit(self.job), signals):
+            cause = f"it was not started, or {self.folder.path} is not on storage that it shares."
+            return Breakdown(f"Node {name_some(absent)} did not join within {_join_limit(self.job):g} s.", cause)
+        self._attempt = os.urandom(8).hex()
+        self.tree = _start_launcher(self.job, self.folder)
+        return None
+
+    def lost(self) -> Breakdown | None:
+        self._listen()
+        silent = [str(node) for node, news in self._news.items() if news is None]
+        return Breakdown(f"Node {name_some(silent)} has been silent for {_SILENCE_S} s.") if silent else None
+
+    def ended_launcher(self) -> Breakdown | None:
+        codes = {node: (news or {}).get("launcher_code") for node, news in self._news.items()}
+        for node, code in {0: self.tree.poll() if self.tree else None, **codes}.items():
+            if code:
+                return launcher_failure(f"The launcher on node {node}", code, self.folder.logs / f"launcher-{node}.log")
+        return None
+
+    def place_of(self, rank: int) -> str:
+        return f" on node {rank // self.job.gpus}"
+
+    def end(self) -> None:
+        self._attempt = None
+        super().end()
+        self._await_idle_peers(5, [])
+
+    def finish(self, exit_code: int) -> None:
+        self._pulses.beat(now=True, attempt=None, exit_code=exit_code)
+
+
+def follow(job: Job, folder: RunFolder) -> Outcome:
+    """The part of every node but node 0."""
+    pulses, began = _Pulses(folder, job.node_rank or 0), time.monotonic()
+    tree = attempt = None
+    has_met = False
+    with noting_signals() as signals:
+        try:
+            while (news := pulses.hear(0)) or not has_met:
+                has_met = has_met or news is not None
+                if news and "exit_code" in news:
+                    status = folder.read_status()
+                    return Outcome(status.get("state", "failed"), news["exit_code"], status.get("error"))
+                if signals and not news:
+                    return Outcome("interrupted", 128 + signals[0], "Stopped before the job began.")
+                if not news and time.monotonic() - began > _join_limit(job):
+                    return Outcome("failed", 1, f"Node 0 did not appear in {folder.path}. Is that on shared storage?")
+                if signals and not folder.stop_requested():
+                    folder.request_stop(signals[0])
+                if news and news["attempt"] != attempt:
+                    if tree:
+                        tree.end()
+                    attempt = news["attempt"]
+                    tree = _start_launcher(job, folder) if attempt else None
+                if news:
+                    pulses.beat(attempt=attempt, launcher_code=tree.poll() if tree else None)
+                time.sleep(0.1)
+            return Outcome("failed", 1, f"Node 0 has been silent for {_SILENCE_S} s.")
+        finally:
+            if tree:
+                tree.end()

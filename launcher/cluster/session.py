@@ -1,0 +1,204 @@
+"""Our end of the connections to the agents: one `ssh` per host, or one `srun` for all of them."""
+
+import contextlib
+import json
+import os
+import resource
+import selectors
+import shlex
+import subprocess
+import sys
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from launcher.cluster.agent import BEAT_S, MARK, SILENCE_S
+from launcher.job.hosts import Host, name_some
+from launcher.job.spec import Job
+
+_AGENT = [sys.executable, "-P", "-m", "launcher.cluster.agent"]
+_CONNECT_S = 20
+_ANSWER_S = 90
+# Longer than an agent's own patience, so that a lost node's ranks have ended before anything is restarted.
+LOST_AFTER_S = SILENCE_S + 3 * BEAT_S
+
+
+class NodesFailed(Exception):
+    def __init__(self, faults: Mapping[str, str], check: str = "connection") -> None:
+        self.faults, self.check = dict(faults), check
+        by_fault: dict[str, list[str]] = {}
+        for name, fault in faults.items():
+            by_fault.setdefault(fault, []).append(name)
+        super().__init__("\n".join(f"Node {name_some(names)}: {fault}" for fault, names in by_fault.items()))
+
+
+def ssh_command(host: Host, node: int) -> list[str]:
+    """Everything else, host-key checking included, is left to the user's ssh configuration."""
+    # The interpreter may need these to start at all. The remote shell sees only quoted words.
+    paths = [f"{name}={os.environ[name]}" for name in ("LD_LIBRARY_PATH", "PYTHONPATH") if name in os.environ]
+    return [
+        *("ssh", "-T", "-o", "BatchMode=yes", "-o", f"ConnectTimeout={_CONNECT_S}"),
+        *(("-p", str(host.port)) if host.port else ()),
+        *(("-l", host.user) if host.user else ()),
+        *("--", host.name, shlex.join(["exec", "env", *paths, *_AGENT, str(node)])),
+    ]
+
+
+def srun_command(hosts: Sequence[Host]) -> list[str]:
+    count = len(hosts)
+    return [
+        *("srun", f"--nodes={count}", f"--ntasks={count}", "--ntasks-per-node=1", "--relative=0"),
+        *("--overlap", "--cpu-bind=none", "--export=ALL", "--kill-on-bad-exit=0", "--wait=0", "--label", *_AGENT),
+    ]
+
+
+class _Channel:
+    def __init__(self, command: list[str], nodes: range) -> None:
+        self.nodes, self.program = nodes, command[0]
+        self.process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
+        )
+        assert self.process.stdin and self.process.stdout
+        self.input, self.output = self.process.stdin, self.process.stdout
+        os.set_blocking(self.input.fileno(), False)
+        self.unsent = self.unread = b""
+        self.chatter: deque[str] = deque(maxlen=3)
+
+    def send(self, content: bytes = b"") -> None:
+        self.unsent += content
+        if self.unsent and not self.input.closed:
+            with contextlib.suppress(OSError):
+                self.unsent = self.unsent[os.write(self.input.fileno(), self.unsent) :]
+
+
+class Session:
+    def __init__(self, job: Job, hosts: Sequence[Host]) -> None:
+        self.names = [f"{host.name}:{host.port}" if host.port else host.name for host in hosts]
+        self.signals: list[int] = []
+        self.launcher_codes: dict[int, int] = {}
+        self._first_host, self._job = hosts[0].name, job
+        self._answers: dict[int, dict[str, Any]] = {}
+        self._heard_at: dict[int, float] = {}
+        self._closed: dict[int, str] = {}
+        self._beat_at = time.monotonic()
+        self._selector = selectors.DefaultSelector()
+        self._channels: list[_Channel] = []
+        with contextlib.suppress(ValueError, OSError):
+            # Each host takes two descriptors.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        plans = [(ssh_command(host, node), range(node, node + 1)) for node, host in enumerate(hosts)]
+        for command, nodes in plans if job.launcher == "ssh" else [(srun_command(hosts), range(len(hosts)))]:
+            try:
+                self._channels.append(channel := _Channel(command, nodes))
+                self._selector.register(channel.output, selectors.EVENT_READ, channel)
+            except OSError as error:
+                self._closed |= dict.fromkeys(nodes, f"{command[0]} cannot be started here ({error.strerror}).")
+            self.pump(0)
+
+    def pump(self, seconds: float) -> None:
+        """Sends heartbeats and takes in what has arrived. It must be called every few seconds."""
+        if time.monotonic() - self._beat_at > BEAT_S:
+            self._beat_at = time.monotonic()
+            for channel in self._channels:
+                channel.send(b"\n")
+        for key, _ in self._selector.select(seconds):
+            self._read(key.data)
+
+    def _read(self, channel: _Channel) -> None:
+        content = os.read(channel.output.fileno(), 2**16)
+        *lines, channel.unread = (channel.unread + (content or b"\n")).split(b"\n")
+        for line in (line.decode(errors="replace").strip() for line in lines):
+            try:
+                self._take(json.loads(line.partition(MARK)[2]))
+            except ValueError:
+                # srun labels each line with its task's number.
+                if line and not line.rstrip(":").isdigit():
+                    channel.chatter.append(line[:300])
+        if not content:
+            self._selector.unregister(channel.output)
+            words = " / ".join(channel.chatter) or "it said nothing"
+            self._closed |= dict.fromkeys(channel.nodes, f"{channel.program} ended: {words}")
+
+    def _take(self, message: dict[str, Any]) -> None:
+        node = message["node"]
+        self._heard_at[node] = time.monotonic()
+        if "answer" in message:
+            self._answers[node] = message["answer"]
+        if "signal" in message:
+            self.signals.append(message["signal"])
+        if message.get("launcher_code") is not None:
+            self.launcher_codes[node] = message["launcher_code"]
+
+    def _lost(self) -> dict[int, str]:
+        silent = [node for node, when in self._heard_at.items() if time.monotonic() - when > LOST_AFTER_S]
+        return dict.fromkeys(silent, f"it has not answered for {LOST_AFTER_S} s.") | self._closed
+
+    def lost(self) -> dict[str, str]:
+        return {self.names[node]: fault for node, fault in self._lost().items()}
+
+    def ask(self, do: str, **details: Any) -> tuple[dict[str, dict[str, Any]], dict[str, str]]:
+        """Asks every node at once. Returns the answers, and what went wrong with the nodes that gave none."""
+        self._answers = {}
+        for channel in self._channels:
+            channel.send(json.dumps({"do": do, **details}).encode() + b"\n")
+        deadline = time.monotonic() + _ANSWER_S
+        while len(self._answers.keys() | self._lost().keys()) < len(self.names) and time.monotonic() < deadline:
+            self.pump(0.05)
+            for channel in self._channels:
+                channel.send()
+        answers, faults, lost = {}, {}, self._lost()
+        for node, name in enumerate(self.names):
+            answer = self._answers.get(node)
+            if answer is None:
+                faults[name] = lost.get(node, f"it did not answer within {_ANSWER_S} s.")
+            elif "fault" in answer:
+                faults[name] = f"{answer['fault']}."
+            else:
+                answers[name] = answer
+        return answers, faults
+
+    def ask_all(self, do: str, **details: Any) -> list[dict[str, Any]]:
+        answers, faults = self.ask(do, **details)
+        if faults:
+            raise NodesFailed(faults)
+        return list(answers.values())
+
+    def find_master(self, env: Mapping[str, str], port: int) -> tuple[str, int]:
+        """An address and port of node 0 that every node has just reached."""
+        token = os.urandom(8).hex()
+        first = self.ask_all("hello", env=dict(env), port=port, token=token)[0]
+        if len(self.names) == 1:
+            return "127.0.0.1", first["port"]
+        candidates = [self._job.master_addr] if self._job.master_addr else [self._first_host, *first["addresses"]]
+        fewest = self.names
+        for address in dict.fromkeys(candidates):
+            reached = [
+                reply["address"] for reply in self.ask_all("reach", address=address, port=first["port"], token=token)
+            ]
+            if all(reached):
+                # As another node resolved it, since node 0 may resolve its own name to loopback.
+                return reached[-1], first["port"]
+            fewest = min(fewest, [name for name, way in zip(self.names, reached, strict=True) if not way], key=len)
+        tried = f"port {first['port']} of {self.names[0]} at {', '.join(dict.fromkeys(candidates))}"
+        raise NodesFailed(
+            dict.fromkeys(fewest, f"it cannot reach {tried}. Check --master-addr and firewalls."), "way to master"
+        )
+
+    def close(self) -> None:
+        """Closing their input tells the agents to end what they started. Returns once they have, or are lost."""
+        for channel in self._channels:
+            with contextlib.suppress(OSError):
+                channel.input.close()
+        deadline = time.monotonic() + LOST_AFTER_S
+        while self._heard_at.keys() - self._lost().keys() and time.monotonic() < deadline:
+            self.pump(0.05)
+        for channel in self._channels:
+            # srun needs the chance to cancel its step.
+            channel.process.terminate()
+        for channel in self._channels:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                channel.process.wait(2)
+            channel.process.kill()
+            channel.output.close()
+        self._selector.close()
