@@ -3,6 +3,7 @@
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -16,8 +17,8 @@ COMMANDS = {PEER: [sys.executable, "-c", "import click, jinja2"]} | {
         "--help",
         "run --help",
         "run --mp 4 --gpus 8 --dry-run",
-        "run --preset gpt3-175b -m 8 --pp 8 -g 8 -n 128 --dry-run --json",
         "run --mp 3 --gpus 8",
+        "run --preset gpt3-175b -m 8 --pp 8 -g 8 -n 128 --dry-run",
     )
 }
 
@@ -30,6 +31,16 @@ def seconds(command: list[str]) -> float:
 
 
 def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        for hosts in (128, 1280):
+            hostfile = Path(folder, f"hosts-{hosts}")
+            hostfile.write_text("".join(f"gpu{number} slots=8\n" for number in range(hosts)))
+            options = f"run --preset gpt3-175b -m 8 --pp 8 --global-batch 1920 --dry-run --hostfile {hostfile}"
+            COMMANDS[f"the same with a hostfile of {hosts:,} hosts (target: under 1 s)"] = [GPTLAUNCH, *options.split()]
+        compare()
+
+
+def compare() -> None:
     # Taking turns spreads any drift of the machine over all the commands.
     rounds = [{name: seconds(command) for name, command in COMMANDS.items()} for _ in range(ROUNDS)]
     medians = {name: statistics.median(times[name] for times in rounds) for name in COMMANDS}

@@ -14,7 +14,7 @@ import pytest
 
 from launcher.store.checkpoint import Checkpoint, list_checkpoints
 from launcher.store.run_folder import RunFolder
-from tests.support.commands import ROOT, TINY, dry_run, is_alive, real, started, wait_until
+from tests.support.commands import ROOT, TINY, dry_run, is_alive, real, slowed, started, wait_until
 from tests.support.training import losses
 
 RUN = RunFolder("run")
@@ -26,19 +26,6 @@ def on_backends(*quick):
     return pytest.mark.parametrize(
         "backend", [pytest.param(b, marks=[] if b in quick else pytest.mark.full) for b in backends]
     )
-
-
-def slowed(seconds):
-    """An environment in which every optimizer step takes this much longer."""
-    Path("site").mkdir(exist_ok=True)
-    Path("site/sitecustomize.py").write_text(
-        "import os, time\n"
-        "if 'RANK' in os.environ:\n"
-        "    import launcher.job.schedule as schedule\n"
-        "    rate = schedule.learning_rate\n"
-        f"    schedule.learning_rate = lambda job, step: time.sleep({seconds} * (step > 1)) or rate(job, step)\n"
-    )
-    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(Path("site").absolute()), os.environ.get("PYTHONPATH")]))}
 
 
 @on_backends("deepspeed")

@@ -57,9 +57,9 @@ def refusal(*parts, command="run --dry-run"):
     return result.err
 
 
-def real(*parts, env=None, timeout=300, **settings):
+def real(*parts, env=None, timeout=300, prefix=(), **settings):
     done = subprocess.run(
-        [GPTLAUNCH, *words(*parts)],
+        [*prefix, GPTLAUNCH, *words(*parts)],
         capture_output=True,
         text=True,
         env=os.environ | (env or {}),
@@ -71,9 +71,9 @@ def real(*parts, env=None, timeout=300, **settings):
 
 
 @contextlib.contextmanager
-def started(*parts, env=None):
+def started(*parts, env=None, prefix=()):
     process = subprocess.Popen(
-        [GPTLAUNCH, *words(*parts)],
+        [*prefix, GPTLAUNCH, *words(*parts)],
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
         text=True,
@@ -92,6 +92,19 @@ def wait_until(condition, seconds=180):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.02)
     return value
+
+
+def slowed(seconds):
+    """An environment in which every optimizer step takes this much longer."""
+    Path("site").mkdir(exist_ok=True)
+    Path("site/sitecustomize.py").write_text(
+        "import os, time\n"
+        "if 'RANK' in os.environ:\n"
+        "    import launcher.job.schedule as schedule\n"
+        "    rate = schedule.learning_rate\n"
+        f"    schedule.learning_rate = lambda job, step: time.sleep({seconds} * (step > 1)) or rate(job, step)\n"
+    )
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(Path("site").absolute()), os.environ.get("PYTHONPATH")]))}
 
 
 def is_alive(pid):

@@ -1,0 +1,168 @@
+"""Real sshd servers and a real Slurm, each in network namespaces of its own making."""
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support.commands import real, started, wait_until, words
+
+_SYSTEM_PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
+
+
+def require(*programs):
+    if os.geteuid():
+        pytest.skip("making network namespaces needs root")
+    if missing := [name for name in programs if not shutil.which(name, path=_SYSTEM_PATH)]:
+        pytest.skip(f"needs {', '.join(missing)}, which .ci/run installs")
+
+
+def system(*parts, env=None):
+    env = os.environ | {"PATH": _SYSTEM_PATH} | (env or {})
+    return subprocess.run(words(*parts), check=True, capture_output=True, text=True, env=env).stdout
+
+
+class Namespace:
+    def __init__(self, role, folder):
+        self.name, self._log, self._daemons = f"gptlaunch-{os.getpid()}-{role}", folder / f"{role}.log", []
+        system("ip netns add", self.name)
+        self.prefix = [shutil.which("ip", path=_SYSTEM_PATH), "netns", "exec", self.name]
+        self.run("ip link set lo up")
+
+    def run(self, *parts, env=None):
+        return system(self.prefix, *parts, env=env)
+
+    def spawn(self, *parts, env=None):
+        # A bare environment, as at boot, so that nothing reaches a rank unless gptlaunch sends it.
+        env = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", **(env or {})}
+        with self._log.open("a") as log:
+            self._daemons.append(subprocess.Popen(words(self.prefix, *parts), stdout=log, stderr=log, env=env, cwd="/"))
+
+    def pids(self):
+        """All of them descend from what this test started here."""
+        return [int(pid) for pid in system("ip netns pids", self.name).split()]
+
+    def power_off(self):
+        while pids := self.pids():
+            for pid in pids:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+        while self._daemons:
+            self._daemons.pop().wait()
+
+    def close(self):
+        self.power_off()
+        system("ip netns delete", self.name)
+
+
+class Cluster:
+    head: Namespace
+    env: dict
+
+    def real(self, *parts, env=None):
+        return real(*parts, env=self.env | (env or {}), prefix=self.head.prefix)
+
+    def started(self, *parts, env=None):
+        return started(*parts, env=self.env | (env or {}), prefix=self.head.prefix)
+
+
+class SshCluster(Cluster):
+    """A head and the hosts alpha and beta. Both print banners, and beta cannot see what is in `private`."""
+
+    ADDRESSES = {"alpha": "10.99.0.2", "beta": "10.99.0.3"}  # noqa: RUF012
+
+    def __init__(self, folder, stack):
+        self.folder, self.private, self.hostfile = folder, folder / "private", folder / "hosts"
+        self.private.mkdir()
+        self.hostfile.write_text("alpha slots=1\nroot@beta slots=1 port=2222  # another port\n")
+        self.head = stack.enter_context(contextlib.closing(Namespace("head", folder)))
+        for command in ("link add switch type bridge", "addr add 10.99.0.1/24 dev switch", "link set switch up"):
+            self.head.run("ip", command)
+        self._write_keys_and_configs()
+        self.hosts = {}
+        for name, address in self.ADDRESSES.items():
+            host = self.hosts[name] = stack.enter_context(contextlib.closing(Namespace(name, folder)))
+            self.head.run(f"ip link add to-{name} type veth peer name net-{name} netns", host.name)
+            self.head.run(f"ip link set to-{name} master switch up")
+            host.run(f"ip addr add {address}/24 dev net-{name}")
+            host.run(f"ip link set net-{name} up")
+            self.boot(name)
+
+    def _write_keys_and_configs(self):
+        folder = self.folder
+        for key in ("host", "user"):
+            system("ssh-keygen -q -t ed25519 -N '' -f", folder / key)
+        (folder / "known").write_text(f"ours {(folder / 'host.pub').read_text()}")
+        (folder / "banner").write_text("Authorised users only\n")
+        (folder / "sshd_config").write_text(
+            f"HostKey {folder}/host\nAuthorizedKeysFile {folder}/user.pub\nBanner {folder}/banner\nStrictModes no\n"
+            'UsePAM no\nPidFile none\nForceCommand printf "Welcome {"; eval "$SSH_ORIGINAL_COMMAND"\n'
+        )
+        hosts = "".join(f"Host {name}\n HostName {at}\n HostKeyAlias ours\n" for name, at in self.ADDRESSES.items())
+        (folder / "ssh_config").write_text(
+            f"{hosts}Host stranger\n HostName 10.99.0.2\n"
+            f"Host *\n IdentityFile {folder}/user\n UserKnownHostsFile {folder}/known\n"
+        )
+        # ssh finds the user's configuration through the password database, which a test must not touch.
+        (folder / "bin").mkdir()
+        (folder / "bin/ssh").write_text(f'#!/bin/sh\nexec {shutil.which("ssh")} -F {folder}/ssh_config "$@"\n')
+        (folder / "bin/ssh").chmod(0o755)
+        self.env = {"PATH": f"{folder}/bin:{os.environ['PATH']}"}
+
+    def boot(self, name):
+        port, hide = (2222, f"mount -t tmpfs none {self.private}; ") if name == "beta" else (22, "")
+        Path("/run/sshd").mkdir(exist_ok=True)
+        self.hosts[name].spawn(["sh", "-c", f"{hide}exec /usr/sbin/sshd -D -e -p {port} -f {self.folder}/sshd_config"])
+        wait_until(lambda: f":{port}" in self.hosts[name].run("ss -ltn"))
+
+    def set_link(self, name, state):
+        self.head.run(f"ip link set to-{name} {state}")
+
+    def leftovers(self):
+        commands = []
+        for pid in (pid for host in self.hosts.values() for pid in host.pids()):
+            with contextlib.suppress(OSError):
+                commands.append(Path(f"/proc/{pid}/cmdline").read_text())
+        return [command for command in commands if command and "sshd" not in command]
+
+
+class SlurmCluster(Cluster):
+    """The nodes n1 and n2. The partition `urgent` preempts `main`."""
+
+    def __init__(self, folder, stack):
+        self.head = stack.enter_context(contextlib.closing(Namespace("slurm", folder)))
+        # With only 127.0.0.1, the daemons' address lookups find no usable interface.
+        self.head.run("ip addr add 127.0.0.2/8 dev lo")
+        self.env = {"SLURM_CONF": str(folder / "slurm.conf")}
+        (folder / "state").mkdir()
+        (folder / "slurm.conf").write_text(
+            f"ClusterName=test\nSlurmctldHost={socket.gethostname().split('.')[0]}(127.0.0.1)\nSlurmUser=root\n"
+            f"AuthInfo=socket={folder}/munge,cred_expire=5\nStateSaveLocation={folder}/state\n"
+            f"SlurmctldPidFile={folder}/ctld.pid\nSlurmdPidFile={folder}/%n.pid\nSlurmdSpoolDir={folder}/spool-%n\n"
+            "ProctrackType=proctrack/linuxproc\nTaskPlugin=task/none\nJobAcctGatherType=jobacct_gather/none\n"
+            "SlurmdParameters=config_overrides\nSelectType=select/cons_tres\nMpiDefault=none\nReturnToService=2\n"
+            "SchedulerParameters=batch_sched_delay=0,sched_interval=1\nKillWait=5\n"
+            "PreemptType=preempt/partition_prio\nPreemptMode=CANCEL\n"
+            + "".join(f"NodeName=n{n} NodeHostname=n{n} NodeAddr=127.0.0.1 Port={6900 + n} CPUs=2\n" for n in (1, 2))
+            + "PartitionName=main Nodes=n[1-2] Default=YES GraceTime=40\n"
+            "PartitionName=urgent Nodes=n[1-2] PriorityTier=2 PreemptMode=OFF\n"
+        )
+        (folder / "key").write_bytes(os.urandom(64))
+        (folder / "key").chmod(0o600)
+        files = f"--key-file={folder}/key --socket={folder}/munge --pid-file={folder}/m.pid --seed-file={folder}/seed"
+        self.head.spawn("munged --foreground --force", files)
+        wait_until((folder / "munge").exists)
+        for daemon in ("slurmctld -D", "slurmd -D -N n1", "slurmd -D -N n2"):
+            self.head.spawn(daemon, env=self.env)
+        wait_until(lambda: self.ask("sinfo --noheader --partition=main --format=%D,%t").strip() == "2,idle", 60)
+
+    def ask(self, *parts):
+        return self.head.run(*parts, env=self.env)
+
+    def is_empty(self):
+        return not self.ask("squeue --noheader").strip()
