@@ -12,6 +12,8 @@ settings.load_profile("seeded")
 def _own_folder(tmp_path, monkeypatch, request):
     """Tests leave nothing in the checkout, and see no GPU unless they are marked for one."""
     monkeypatch.chdir(tmp_path)
+    # Sums come out bitwise equal only with equal thread counts.
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     elif not find_gpus().visible:

@@ -127,7 +127,7 @@ def _environment(job: Job, site: Site, backend: Backend) -> dict[str, str]:
     return env | stated(job)
 
 
-def fill(name: str, **values: Any) -> str:
+def fill(name: str, /, **values: Any) -> str:
     return _templates().get_template(f"{name}.j2").render(values)
 
 

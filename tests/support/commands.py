@@ -5,6 +5,7 @@ import io
 import json
 import os
 import shlex
+import signal
 import subprocess
 import sys
 import time
@@ -74,6 +75,8 @@ def real(*parts, env=None, timeout=300, prefix=(), **settings):
 def started(*parts, env=None, prefix=()):
     process = subprocess.Popen(
         [*prefix, GPTLAUNCH, *words(*parts)],
+        # Under nohup, the tests would hand on an ignored SIGHUP.
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
         text=True,
