@@ -66,9 +66,13 @@ class Tokenizer:
 
 def byte_tokenizer() -> Tokenizer:
     """Ids are UTF-8 bytes. Byte 255, which UTF-8 never uses, ends a text."""
-    vocab = {f"<0x{byte:02X}>": byte for byte in range(255)} | {END_OF_TEXT: 255}
+    # ASCII is spelt as itself, so that one stray byte from a model spoils only its own character when decoded.
+    vocab = {chr(byte) if byte < 128 else f"<0x{byte:02X}>": byte for byte in range(255)} | {END_OF_TEXT: 255}
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     definition = {
         "version": "1.0",
+        "added_tokens": [{"id": 255, "content": END_OF_TEXT, "special": True, **flags}],
+        **dict.fromkeys(("normalizer", "pre_tokenizer", "post_processor")),
         "model": {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": True},
         "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]},
     }
