@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from launcher.job.spec import Job
+from launcher.worker.loss import cross_entropy
 
 
 class Embedding(nn.Module):
@@ -69,7 +70,7 @@ class Parts:
         return x
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        return functional.cross_entropy(logits.float(), targets.flatten())
+        return cross_entropy(logits, targets, range(logits.shape[1]))
 
 
 def _seed_dropout(device: torch.device, *site: int) -> None:

@@ -4,8 +4,6 @@ The shards are plain tensors and the communication is part of autograd, so each 
 smaller model, and all three do the same arithmetic.
 """
 
-import math
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -22,6 +20,7 @@ from launcher.worker.collectives import (
     own_share,
     reduce_scatter,
 )
+from launcher.worker.loss import cross_entropy
 from launcher.worker.model import Contract, Embedding, Expand, Parts
 
 
@@ -50,8 +49,7 @@ class TensorParallel(Parts):
         return exchange(x, self.group, forward=own_share, backward=all_gather) if self.by_token else x
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        loss: Tensor = _VocabCrossEntropy.apply(logits, targets.flatten(), self)
-        return loss
+        return cross_entropy(logits, targets, range(self.first_row, self.first_row + self.real_rows), self.group)
 
     def column_product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if self.by_token:
@@ -63,12 +61,6 @@ class TensorParallel(Parts):
         """For a tensor that every rank holds whole but uses on its own share of the work."""
         return exchange(x, self.group, forward=keep, backward=all_reduce)
 
-    def own_rows(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's row on this rank (0 if another rank holds it), and whether this rank holds it."""
-        rows = tokens - self.first_row
-        is_held = (rows >= 0) & (rows < self.rows)
-        return rows * is_held, is_held
-
 
 class _VocabEmbedding(Embedding):
     def __init__(self, parts: TensorParallel, hidden: int) -> None:
@@ -78,8 +70,9 @@ class _VocabEmbedding(Embedding):
     def forward(self, x: Tensor, to_logits: bool = False) -> Tensor:
         if to_logits:
             return self.parts.column_product(x, self.weight, None)
-        rows, is_held = self.parts.own_rows(x)
-        found = functional.embedding(rows, self.weight) * is_held.unsqueeze(-1)
+        rows = x - self.parts.first_row
+        is_held = (rows >= 0) & (rows < self.parts.rows)
+        found = functional.embedding(rows * is_held, self.weight) * is_held.unsqueeze(-1)
         return exchange(found, self.parts.group, forward=all_reduce, backward=keep)
 
 
@@ -113,25 +106,3 @@ class _TokenShareNorm(nn.LayerNorm):
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.parts.summing_gradients(torch.stack([self.weight, self.bias]))
         return functional.layer_norm(input, self.normalized_shape, weight, bias, self.eps)
-
-
-class _VocabCrossEntropy(torch.autograd.Function):
-    """The mean loss over logits that are split by vocabulary. The full logits never exist on any rank."""
-
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor, parts: TensorParallel) -> Tensor:
-        scores = logits.to(torch.float32, copy=True)
-        scores[:, parts.real_rows :] = -math.inf
-        peak = scores.amax(1, keepdim=True)
-        dist.all_reduce(peak, dist.ReduceOp.MAX, group=parts.group)
-        rows, is_held = parts.own_rows(targets.unsqueeze(1))
-        target_score = scores.sub_(peak).gather(1, rows).masked_fill_(~is_held, 0)
-        target_score, total = all_reduce(torch.stack([target_score, scores.exp_().sum(1, keepdim=True)]), parts.group)
-        ctx.save_for_backward(scores.div_(total).scatter_add_(1, rows, -is_held.float()))
-        ctx.dtype = logits.dtype
-        return torch.mean(total.log() - target_score)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        (errors,) = ctx.saved_tensors
-        return (errors * (gradient / len(errors))).to(ctx.dtype), None, None

@@ -10,6 +10,7 @@ from launcher.job.spec import Job
 from launcher.store.huggingface import from_theirs, their_name, to_theirs
 from launcher.store.run_folder import RunFolder
 from launcher.store.weights import weight_shapes
+from launcher.worker import loss
 from launcher.worker.model import GPT
 from launcher.worker.start_weights import seeded_weights
 from tests.support.commands import dry_run
@@ -69,12 +70,22 @@ def test_the_reference_loop_is_what_hugging_faces_model_does_in_a_textbook_loop(
     optimizer = torch.optim.AdamW(groups, lr=4e-3, betas=(0.9, 0.95), eps=1e-3)
     for step, expected in enumerate(train.reference(PARITY, "--schedule constant --warmup-steps 0")):
         tokens = torch.from_numpy(samples.share(8 * step, 0)).flatten(0, 1)
-        loss = torch.nn.functional.cross_entropy(model(tokens[:, :-1]).logits.flatten(0, 1), tokens[:, 1:].flatten())
-        loss.backward()
+        value = torch.nn.functional.cross_entropy(model(tokens[:, :-1]).logits.flatten(0, 1), tokens[:, 1:].flatten())
+        value.backward()
         assert torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5) > 0.5
         optimizer.step()
         optimizer.zero_grad()
-        assert loss.item() == pytest.approx(expected["loss"], abs=1e-5)
+        assert value.item() == pytest.approx(expected["loss"], abs=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_sliced_loss_is_torchs_and_ignores_padding(monkeypatch, dtype):
+    monkeypatch.setattr(loss, "_SLICE_VALUES", 500)
+    logits = torch.randn(24, 104, generator=torch.Generator().manual_seed(0)).to(dtype).requires_grad_()
+    ours = loss.cross_entropy(logits, TOKENS, range(97))
+    theirs = torch.nn.functional.cross_entropy(logits[:, :97].float(), TOKENS.flatten())
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(torch.autograd.grad(3 * ours, logits), torch.autograd.grad(3 * theirs, logits))
 
 
 def test_any_stretch_of_a_seeded_tensor_is_the_same_as_in_the_whole():
