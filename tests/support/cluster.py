@@ -31,7 +31,8 @@ class Namespace:
     def __init__(self, role, folder):
         self.name, self._log, self._daemons = f"gptlaunch-{os.getpid()}-{role}", folder / f"{role}.log", []
         system("ip netns add", self.name)
-        self.prefix = [shutil.which("ip", path=_SYSTEM_PATH), "netns", "exec", self.name]
+        # `ip netns exec` would hide /sys/fs/cgroup, without which slurmd does not start.
+        self.prefix = ["nsenter", f"--net=/run/netns/{self.name}"]
         self.run("ip link set lo up")
 
     def run(self, *parts, env=None):
@@ -117,7 +118,7 @@ class SshCluster(Cluster):
     def boot(self, name):
         port, hide = (2222, f"mount -t tmpfs none {self.private}; ") if name == "beta" else (22, "")
         Path("/run/sshd").mkdir(exist_ok=True)
-        self.hosts[name].spawn(["sh", "-c", f"{hide}exec /usr/sbin/sshd -D -e -p {port} -f {self.folder}/sshd_config"])
+        self.hosts[name].spawn(["unshare", "--mount", "sh", "-c", f"{hide}exec /usr/sbin/sshd -D -e -p {port} -f {self.folder}/sshd_config"])
         wait_until(lambda: f":{port}" in self.hosts[name].run("ss -ltn"))
 
     def set_link(self, name, state):
