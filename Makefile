@@ -23,6 +23,7 @@ lint: install
 bench: install
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/prepare.py
+	$(BIN)/python benchmarks/planner.py
 
 docs: install
 	$(BIN)/python docs/generate.py

@@ -37,6 +37,8 @@ def main() -> None:
             hostfile.write_text("".join(f"gpu{number} slots=8\n" for number in range(hosts)))
             options = f"run --preset gpt3-175b -m 8 --pp 8 --global-batch 1920 --dry-run --hostfile {hostfile}"
             COMMANDS[f"the same with a hostfile of {hosts:,} hosts (target: under 1 s)"] = [GPTLAUNCH, *options.split()]
+        search = "plan --search --preset gpt3-175b --gpus 8 --nodes 128 --hardware a100-80gb"
+        COMMANDS[f"gptlaunch {search} (target: under 2 s)"] = [GPTLAUNCH, *search.split()]
         compare()
 
 

@@ -24,14 +24,14 @@ def test_a_page_is_up_to_date_and_its_links_lead_somewhere(page):
 
 def test_the_readmes_jobs_and_the_example_workflows_pass_their_checks():
     shutil.copytree(ROOT / "examples", "examples")
-    commands = re.findall(r"(?m)^gptlaunch (?:run|smoke) (.*?)(?: +#.*)?$", PAGES[0].read_text())
+    commands = re.findall(r"(?m)^gptlaunch (?:run|smoke|plan --search) (.*?)(?: +#.*)?$", PAGES[0].read_text())
     workflow = re.search(r"gptlaunch smoke (.*)", Path("examples/smoke-workflow.yml").read_text())[1]
     Path("corpus.jsonl").write_text('{"text": "Some words to learn from."}\n' * 500)
     assert call("prepare corpus.jsonl --out data/corpus").code == 0
     checked = [command for command in commands if "--resume" not in command]
     assert len(checked) >= 4
     for command in [*checked, workflow.replace("tools/gptlaunch/", "")]:
-        result = call("run --dry-run", re.sub(r"--junit \S+", "", command))
+        result = call("run --dry-run", "--auto" * ("--hardware" in command), re.sub(r"--junit \S+", "", command))
         assert result.code == 0, result.err
 
 
@@ -50,7 +50,9 @@ def test_the_wheel_holds_every_module_template_and_preset():
     packed = set(zipfile.ZipFile(build_wheel()).namelist())
     wanted = {str(path.relative_to(ROOT)) for path in (ROOT / "launcher").rglob("*.py")}
     wanted |= {
-        f"launcher/{folder}/{path.name}" for folder in ("templates", "presets") for path in (ROOT / folder).glob("*.*")
+        f"launcher/{path.relative_to(ROOT)}"
+        for folder in ("templates", "presets")
+        for path in (ROOT / folder).rglob("*.[jt]*")
     }
     assert wanted - packed == set()
 

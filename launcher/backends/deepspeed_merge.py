@@ -17,7 +17,7 @@ def _auto_values(job: Job) -> dict[str, Any]:
         "scheduler.params.warmup_max_lr": job.lr,
         "scheduler.params.warmup_num_steps": max(1, job.warmup_steps),
         "scheduler.params.total_num_steps": job.decay_steps,
-        "scheduler.params.cos_min_ratio": job.min_lr / job.lr,
+        "scheduler.params.cos_min_ratio": float(f"{job.min_lr / job.lr:.10g}"),
     }
     if job.knows_model:
         values["zero_optimization.reduce_bucket_size"] = job.hidden**2
@@ -48,6 +48,8 @@ def with_user_keys(job: Job, rendered: str) -> str:
         zero.pop("overlap_comm", None)
     if not keeps_scheduler(job):
         keys.pop("scheduler", None)
+    elif "cos_min_ratio" in keys["scheduler"]["params"]:
+        keys["scheduler"]["params"]["cos_min_ratio"] = "auto"
     _choose_optimizer(job, config, keys)
     _lay_over(config, keys, _auto_values(job))
     return json.dumps(config, indent=2) + "\n"

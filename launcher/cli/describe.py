@@ -11,6 +11,12 @@ if TYPE_CHECKING:
     from launcher.launch.preflight import Checked
 
 
+def duration(seconds: float) -> str:
+    units = (("days", 86400, 2), ("h", 3600, 2), ("min", 60, 2), ("s", 1, 1))
+    name, length = next(((name, length) for name, length, least in units if seconds >= least * length), ("ms", 1e-3))
+    return f"{seconds / length:,.{2 if seconds < 10 * length else 1}f} {name}"
+
+
 def describe_job(job: Job) -> list[str]:
     ranks = counted(job.world_size, "GPU" if job.device == "cuda" else "CPU rank")
     nodes = f" on {job.nodes:,} nodes" if job.nodes > 1 else ""
@@ -41,6 +47,11 @@ def describe_launch(checked: "Checked") -> list[str]:
         lines.append(
             f"data    {stream.label}{size}" + (f", tokenizer {job.tokenizer}" if job.tokenizer and size else "")
         )
+    if estimate := checked.estimate:
+        from launcher.launch.fit import describe_need
+
+        verdict = "needs" if estimate.fits else "does not fit: needs"
+        lines.append(f"plan    {verdict} {describe_need(estimate)}; roughly {duration(estimate.step_time_s)} a step")
     if hosts := checked.placement.hosts:
         lines.append(f"hosts   {name_some([host.name for host in hosts])}, through {checked.placement.mode}")
     if checked.start.label:

@@ -26,7 +26,7 @@ def doctor(request: "Request", as_json: bool) -> int:
 
     from launcher.launch.preflight import check_job
 
-    with check_job(request, dry_run=False, reports_hosts=True) as checked:
+    with check_job(request, "doctor") as checked:
         findings = sorted(checked.findings, key=lambda finding: finding.check.lower())
     output.warn(*checked.warnings)
     failures = sum(finding.level == "failure" for finding in findings)

@@ -67,6 +67,8 @@ class JobCommand(click.Command):
         after_dashes = len(args) - args.index("--") - 1 if "--" in args else 0
         rest = super().parse_args(ctx, args)
         if len(words := list(ctx.params.get("args") or ())) > after_dashes and not ctx.resilient_parsing:
+            if str(ctx.params.get("hidden")).startswith("-"):
+                raise click.BadOptionUsage("-h", "", ctx)
             hint = f"--script {words[0]}" if words[0].endswith(".py") else "--job" if "." in words[0] else "an option"
             ctx.fail(f"Unexpected argument {words[0]!r}. Did you mean {hint}? A script's arguments follow --.")
         return rest

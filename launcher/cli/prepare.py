@@ -70,6 +70,8 @@ def _free_prefix(out: str, overwrite: bool) -> Path:
             f"--out is a prefix for file names, not a folder. Use --out {shlex.quote(str(Path(out, 'tokens')))}."
         )
     prefix = Path(out.removesuffix(".bin").removesuffix(".idx")).expanduser()
+    if any(folder.is_file() for folder in prefix.parents):
+        raise Refusal(f"--out {out} lies inside a file. Name a prefix in a folder.")
     taken = [beside(prefix, suffix) for suffix in SUFFIXES if beside(prefix, suffix).exists()]
     if taken and not overwrite:
         raise Refusal(f"{taken[-1]} exists. Give another --out, or add --overwrite.")

@@ -38,7 +38,7 @@ def _run(request: "Request", dry_run: bool, as_json: bool) -> int:
     from launcher.backends.render import render
     from launcher.launch.preflight import check_job
 
-    with check_job(request, dry_run=dry_run) as checked:
+    with check_job(request, "dry run" if dry_run else "run") as checked:
         rendered = render(checked.job, checked.site)
         if dry_run:
             _show(checked, rendered, as_json)
@@ -60,7 +60,15 @@ def _show(checked: "Checked", rendered: "Rendered", as_json: bool) -> None:
             pass
     output.warn(*checked.warnings)
     hosts = {"hosts": [host.name for host in checked.placement.hosts]} if checked.placement.hosts else {}
-    output.result({"job": checked.job.to_json(), **rendered._asdict(), **hosts, "warnings": checked.warnings})
+    output.result(
+        {
+            "job": checked.job.to_json(),
+            **rendered._asdict(),
+            **hosts,
+            "estimate": checked.estimate and checked.estimate.to_json(),
+            "warnings": checked.warnings,
+        }
+    )
     if as_json:
         return
     output.say("\n".join(describe_launch(checked)))

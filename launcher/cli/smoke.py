@@ -62,13 +62,13 @@ def _checks(request: "Request", report: dict[str, Any]) -> Iterator["Verdict"]:
     from launcher.launch.preflight import check_job
     from launcher.launch.smoke import Verdict
 
-    with check_job(request, dry_run=True) as full:
+    with check_job(request, "dry run") as full:
         rendered = render(full.job, full.site)
     output.warn(*full.warnings)
     output.say("\n".join(describe_job(full.job)))
     yield Verdict(_VALID, True, f"rendered {', '.join(rendered.files)}")
     settings = miniature_settings(full.job, len(full.machine.gpus.visible))
-    with check_job(Request({**settings, "out": request.flags.get("out")}), dry_run=False) as small:
+    with check_job(Request({**settings, "out": request.flags.get("out")}), "run") as small:
         report.update(job=full.job.to_json(), miniature=small.job.to_json(), warnings=full.warnings, out=small.job.out)
         report.update(shrunk=shrunk(full.job, small.job), untested=list(untested(full.job, small.job)))
         output.say("\n".join(_notes(report)))

@@ -11,14 +11,12 @@ GIB = 2**30
 FRAMEWORKS = ("torch", "deepspeed", "colossalai", "bitsandbytes")
 _BF16_CAPABILITY = (8, 0)
 _SMALL_SHARED_MEMORY = GIB // 2
-# A rank that has only imported torch and its framework.
-_PROCESS_BYTES = 300 * 2**20
 
 
-def choose_device(asked: str, is_cluster: bool, machine: Machine) -> str:
+def choose_device(asked: str, is_elsewhere: bool, machine: Machine | None) -> str:
     if asked != "auto":
         return asked
-    return "cuda" if is_cluster or machine.gpus.visible or machine.gpus.fault else "cpu"
+    return "cuda" if is_elsewhere or machine is None or machine.gpus.visible or machine.gpus.fault else "cpu"
 
 
 def card_without_bf16(machine: Machine, gpus: int) -> str | None:
@@ -45,31 +43,6 @@ def check_devices(job: Job, machine: Machine) -> Iterator[Problem]:
         )
     if job.precision == "bf16" and (card := card_without_bf16(machine, job.gpus)):
         yield Problem(f"--precision bf16 needs compute capability 8.0, and this is a {card}.", ({"precision": "fp16"},))
-
-
-def _host_bytes(job: Job) -> int:
-    """A floor: processes, and this node's share of the fp32 weights, gradients and moments that are on the host."""
-    on_host = job.script is None and (job.device == "cpu" or job.offload != "none")
-    copies = job.dp // job.shard_size if job.zero else job.dp
-    per_parameter = 10 if job.optimizer == "adamw8bit" else 16
-    return job.gpus * _PROCESS_BYTES + on_host * job.parameters * per_parameter * copies // job.nodes
-
-
-def check_memory(job: Job, machine: Machine) -> Iterator[Problem]:
-    if job.device == "cpu" and _host_bytes(job) > machine.memory_bytes:
-        yield Problem(
-            f"{job.gpus} CPU ranks training {job.parameters:,} parameters need at least {_host_bytes(job) / GIB:,.0f} "
-            f"GiB, and the machine has {machine.memory_bytes / GIB:,.0f} GiB. `gptlaunch smoke` with the same "
-            "options runs a miniature, and --dry-run renders the files."
-        )
-
-
-def advise_on_memory(job: Job, machine: Machine) -> Iterator[str]:
-    if job.device == "cuda" and _host_bytes(job) > machine.memory_bytes:
-        yield (
-            f"--offload {job.offload} needs at least {_host_bytes(job) / GIB:,.0f} GiB of host memory on each node, "
-            f"and this one has {machine.memory_bytes / GIB:,.0f} GiB. The system will probably end a rank with SIGKILL."
-        )
 
 
 def advise_on_shared_memory(job: Job, machine: Machine) -> Iterator[str]:

@@ -56,8 +56,7 @@ def _hardware(job: Job, facts: Facts) -> Iterator[_Row]:
     precisions = "fp16 only" if checks.card_without_bf16(machine, len(cards)) else "bf16 and fp16"
     gpus = f"{len(cards)} x {cards[0].name}, {precisions}" if cards else "none; ranks run as CPU processes"
     yield from _judged("GPUs", gpus, checks.check_devices(job, machine))
-    memory = f"{_size(machine.memory_bytes)}, {machine.cores} cores"
-    yield from _judged("memory", memory, checks.check_memory(job, machine), checks.advise_on_memory(job, machine))
+    yield from _judged("memory", f"{_size(machine.memory_bytes)}, {machine.cores} cores")
     shared = _size(machine.shared_memory_bytes) if machine.shared_memory_bytes else "no limit"
     yield from _judged("/dev/shm", shared, (), checks.advise_on_shared_memory(job, machine))
     chosen = ", ".join(f"{name}={value}" for name, value in facts.interface_choices.items())

@@ -49,7 +49,7 @@ class Facts(NamedTuple):
 
 def gather_facts(questions: Questions, environment: Mapping[str, str], *, may_start_python: bool = True) -> Facts:
     packages = fault = None
-    if questions.python is None or may_start_python:
+    if questions.python is None or may_start_python or not os.path.exists(questions.python):
         try:
             side = [questions.side_packages] if questions.side_packages else []
             packages = interpreter_packages(questions.python) | package_versions(side)

@@ -15,7 +15,9 @@ GPT2_VOCAB = 50257
 
 
 class Dataset:
-    def __init__(self, values: Sequence[str], asked: Tokenizer | None, inherited: Tokenizer | None) -> None:
+    def __init__(
+        self, values: Sequence[str], asked: Tokenizer | None, inherited: Tokenizer | None, fallback: Tokenizer | None
+    ) -> None:
         """`asked` is --tokenizer; `inherited` is the tokenizer of the weights that the job starts from."""
         self.sources = _locate_all(values) or [DataSource(BUILTIN)]
         self.warnings: list[str] = []
@@ -30,7 +32,7 @@ class Dataset:
                     f"{label} was prepared with the tokenizer {other.name}, but {claims[0][0]} has "
                     f"{claims[0][1].name}. Prepare all the data with one tokenizer, and leave --tokenizer out."
                 )
-        self.tokenizer = claims[0][1] if claims else inherited
+        self.tokenizer = claims[0][1] if claims else inherited or fallback
         if self.tokenizer and inherited and self.tokenizer.identity != inherited.identity:
             self.warnings.append(
                 f"The weights were trained with the tokenizer {inherited.name}, and the data uses "
@@ -131,6 +133,7 @@ def check_lengths(job: Job, streams: Sequence[Stream]) -> Iterator[Problem]:
         if not stream.has("training", job.seq):
             tokens = stream.spans[0].stop
             message = f"The training part of {stream.label} has {tokens:,} tokens, too few for --seq {job.seq}."
+            message += " Give more data." * (tokens <= 1)
             yield Problem(message, ({"seq": tokens - 1},) if tokens > 1 else (), "data length", ("seq", "split"))
 
 

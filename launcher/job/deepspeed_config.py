@@ -154,7 +154,10 @@ class _Reader:
             return None
         block["type"] = spellings[name.lower()]
         parameters: dict[str, Any] = block.setdefault("params", {})
+        valid = schema.PARAMETERS.get(block["type"], "").split()
         for parameter, value in parameters.items():
+            if valid and parameter not in valid:
+                self.faults.append(f"{key}.params.{parameter} is not a parameter of {name}{nearest(parameter, valid)}")
             if isinstance(value, str) and value != "auto" and not parameter.endswith(("_type", "_method", "_dtype")):
                 parameters[parameter] = schema.conform(
                     {parameter: value}, {parameter: float}, self.faults, f"{key}.params."
@@ -171,7 +174,7 @@ class _Reader:
             if name not in parameters:
                 self.implied[name] = default
         for name in ADAM_SETTINGS:
-            if name in parameters or name == "lr":
+            if name in parameters or name == "lr" or self.keys["optimizer"]["type"] in ("Adam", "AdamW"):
                 self._state(name, parameters.get(name, "auto"))
                 parameters[name] = "auto"
 
@@ -192,7 +195,6 @@ class _Reader:
         if kind == "WarmupDecayLR":
             floor = parameters.get("warmup_min_lr", 0)
             self.stated["min_lr"], parameters["warmup_min_lr"] = 0 if floor == "auto" else floor, "auto"
-        if kind == "WarmupCosineLR" and isinstance(lr := self.stated.get("lr"), int | float):
-            ratio = parameters.get("cos_min_ratio", 1e-4)
-            self._state("min_lr", "auto" if ratio in ("auto", None) else lr * ratio)
-            parameters["cos_min_ratio"] = "auto"
+        if kind == "WarmupCosineLR":
+            # A ratio follows --lr, so it stays a ratio; the job's min_lr is derived from it.
+            parameters.setdefault("cos_min_ratio", 1e-4)

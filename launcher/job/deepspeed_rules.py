@@ -5,7 +5,7 @@ from typing import Any
 
 from launcher.job.deepspeed_config import ADAM_SETTINGS, SCHEDULES
 from launcher.job.deepspeed_schema import TOP_LEVEL, leaves
-from launcher.job.problems import Problem
+from launcher.job.problems import Problem, flag
 from launcher.job.settings import Settings
 from launcher.job.spec import Job
 from launcher.job.support import BACKENDS
@@ -81,12 +81,17 @@ def advise_on_deepspeed_keys(job: Job, settings: Settings) -> Iterator[str]:
         yield f"The {scheduler} scheduler in {source} sets the learning rate, in place of --lr and --schedule."
     if job.pp > 1 and keys.get("zero_optimization", {}).get("overlap_comm") is True:
         yield f"overlap_comm from {source} is off: a pipeline must sum its tied gradients before ZeRO reduces them."
+    takes = optimizer.get("params", ()) if optimizer else () if job.script and job.offload == "none" else ADAM_SETTINGS
+    if unused := [
+        flag(name) for name in ADAM_SETTINGS if name not in takes and settings.origin(name) in ("file", "flags")
+    ]:
+        yield f"{', '.join(unused)} will not reach the optimizer, as {source} has no such parameter for it."
     if job.script:
         return
     if "activation_checkpointing" in keys:
         yield f"activation_checkpointing in {source} has no effect on the built-in trainer, which follows --recompute."
     if not is_plain_adam(optimizer) and job.save:
-        yield f"Checkpoints hold only AdamW's state, so resuming starts the {optimizer['type']} of {source} afresh."
+        yield f"Checkpoints hold no state for the {optimizer['type']} that {source} sets up, so resuming resets it."
 
 
 def _advise_on_translation(job: Job, optimizer: Mapping[str, Any], scheduler: str | None) -> Iterator[str]:
@@ -100,7 +105,7 @@ def _advise_on_translation(job: Job, optimizer: Mapping[str, Any], scheduler: st
         and (path, value) != ("fp16.loss_scale", 0)
     ]
     if not is_plain_adam(optimizer):
-        lost.append(f"the {optimizer['type']} optimizer (AdamW replaces it)")
+        lost.append(f"its {optimizer['type']} optimizer (plain AdamW replaces it)")
     if scheduler in SCHEDULES:
         lost.append(f"the curve of {scheduler}'s warm-up (a linear one from 0 replaces it)")
     elif scheduler:

@@ -78,6 +78,18 @@ OPTIMIZERS = (
     *("SGD", "Adadelta", "Adafactor", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop"),
 )
 SCHEDULERS = ("WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "OneCycle", "LRRangeTest")
+_WARMUP = "warmup_num_steps warmup_type last_batch_iteration"
+# The parameters of the optimizers and schedulers whose numbers become our settings. Others' go unchecked.
+PARAMETERS = {
+    **dict.fromkeys(
+        ("Adam", "AdamW"),
+        """lr betas eps weight_decay max_grad_norm torch_adam adam_w_mode bias_correction amsgrad set_grad_none
+        fp32_optimizer_states fused foreach""",
+    ),
+    "WarmupLR": f"{_WARMUP} warmup_min_lr warmup_max_lr",
+    "WarmupDecayLR": f"{_WARMUP} warmup_min_lr warmup_max_lr total_num_steps",
+    "WarmupCosineLR": f"{_WARMUP} warmup_min_ratio cos_min_ratio total_num_steps",
+}
 _WANTED = {int: "a whole number of 0 or more", float: "a number of 0 or more", bool: "true or false", str: "text"}
 
 

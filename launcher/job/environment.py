@@ -14,7 +14,9 @@ _SECRET_VALUE = re.compile(r"://[^/\s]*@|^(hf_|ghp_|github_pat_|glpat-|sk-|xox.-
 
 
 def is_secret(name: str, value: str) -> bool:
-    return bool(_SECRET_NAME.search(name) or _SECRET_VALUE.search(value))
+    # MAX_TOKEN_LEN=512 and its like.
+    is_plain_setting = re.fullmatch(r"\d{0,4}|true|false", value, re.I) and not re.search("PASS|PWD", name, re.I)
+    return bool((_SECRET_NAME.search(name) and not is_plain_setting) or _SECRET_VALUE.search(value))
 
 
 def withhold_secrets(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:

@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from launcher.job.problems import Refusal, brief, flag, nearest
 from launcher.job.settings import Settings, Source
@@ -10,6 +10,8 @@ from launcher.job.spec import OPTIONS
 from launcher.job.values import SWITCH
 
 LABEL = "-o"
+# Like -z, these switches mean at least stage 1.
+_ASKS_FOR_ZERO = "at least zero 1"
 _RENAMED = {
     "mp": "model-parallel-size tensor-model-parallel-size",
     "pp": "pipeline-model-parallel-size",
@@ -54,8 +56,8 @@ _SWITCHES: dict[str, dict[str, Any]] = {
     "sequence-parallel": {"sequence_parallel": True},
     "use-flash-attn": {"attention": "flash"},
     "use-flash-attn-v2": {"attention": "flash"},
-    "use-distributed-optimizer": {"zero": 1},
-    "zero-optimization": {"zero": 1},
+    "use-distributed-optimizer": {_ASKS_FOR_ZERO: True},
+    "zero-optimization": {_ASKS_FOR_ZERO: True},
     "cpu-optimizer": {"offload": "optimizer"},
     "optimizer-cpu-offload": {"offload": "optimizer"},
     "accumulate-allreduce-grads-in-fp32": {"grad_dtype": "fp32"},
@@ -84,7 +86,13 @@ _LISTS = ("data", "data-path", "train-data")
 _COMPUTED = ("adam-beta1", "adam-beta2", "num-layers-per-virtual-pipeline-stage")
 
 
-def read_other_args(text: str, others: Settings) -> tuple[Source, list[str]]:
+class OtherArgs(NamedTuple):
+    source: Source
+    asks_for_zero: bool
+    warnings: list[str]
+
+
+def read_other_args(text: str, others: Settings) -> OtherArgs:
     """`others` holds the job's remaining sources, from which a few flags are worked out."""
     values: dict[str, Any] = {}
     computed: dict[str, str] = {}
@@ -105,7 +113,8 @@ def read_other_args(text: str, others: Settings) -> tuple[Source, list[str]]:
             faults.append(f"{written} in -o {fault}.")
     if faults:
         raise Refusal(*faults)
-    return Source(LABEL, "flags", values | _worked_out(computed, values, others)), warnings
+    asks_for_zero = values.pop(_ASKS_FOR_ZERO, False)
+    return OtherArgs(Source(LABEL, "flags", values | _worked_out(computed, values, others)), asks_for_zero, warnings)
 
 
 def _flags_in(text: str) -> Iterator[tuple[str, list[str]]]:

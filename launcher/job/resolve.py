@@ -1,7 +1,6 @@
 """Turns settings into one Job: derives what nobody set, applies the rules and tries the fixes they offer."""
 
 import math
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from launcher.job import rules
@@ -38,9 +37,9 @@ def resolve(settings: Settings) -> Resolution:
 
 
 def _check(settings: Settings) -> tuple[Job, list[Problem], list[str]]:
-    job = _derive(settings)
+    job = derive(settings)
     batch = settle_batch(settings, job.dp)
-    job = replace(job, batch=batch.batch, accum=batch.accum, global_batch=batch.global_batch)
+    job = job.changed(batch=batch.batch, accum=batch.accum, global_batch=batch.global_batch)
     warnings = [batch.warning] if batch.warning else []
     problems = [*rules.check_layout(job), *check_script(job)]
     if job.knows_model:
@@ -53,9 +52,9 @@ def _check(settings: Settings) -> tuple[Job, list[Problem], list[str]]:
     if job.world_size % (job.mp * job.pp) == 0:
         problems += [batch.problem] if batch.problem else rules.check_micro_batches(job)
     if job.backend == "fsdp" and job.offload == "optimizer":
-        job = replace(job, offload="all")
+        job = job.changed(offload="all")
         warnings.append("FSDP offloads parameters together with the optimizer, so --offload all replaces optimizer.")
-    job = _suit_backend(job, settings)
+    job = suit_backend(job, settings)
     if "zero" not in settings and job.zero != OPTIONS["zero"].default and not limits_hit(job):
         warnings.append(f"--zero is {job.zero}, the nearest stage at which this backend runs the job.")
     # Megatron-LM brings its own engine, which the table does not describe.
@@ -63,14 +62,15 @@ def _check(settings: Settings) -> tuple[Job, list[Problem], list[str]]:
     return job, [*problems, *rules.check_training(job, settings)], warnings
 
 
-def _derive(settings: Settings) -> Job:
+def derive(settings: Settings) -> Job:
     job = Job(**{name: settings[name] for name in OPTIONS})
     decay_steps = job.decay_steps if "decay_steps" in settings else job.steps
+    ratio = job.deepspeed_keys.get("scheduler", {}).get("params", {}).get("cos_min_ratio", "auto")
     derived: dict[str, Any] = {
         "shard_size": job.dp,
         "max_positions": job.seq,
         "recompute": "full" if "ckpt_layers" in settings else "none",
-        "min_lr": float(f"{job.lr / 10:.12g}"),
+        "min_lr": float(f"{job.lr * (0.1 if ratio == 'auto' else ratio):.12g}"),
         "decay_steps": decay_steps,
         # A script may be silent for hours, and reports no steps.
         "hang_timeout": 0.0 if job.script else job.hang_timeout,
@@ -78,22 +78,23 @@ def _derive(settings: Settings) -> Job:
     }
     if "warmup_steps" in settings:
         derived["warmup_fraction"] = job.warmup_steps / decay_steps
-    return replace(job, **{name: value for name, value in derived.items() if name not in settings})
+    return job.changed(**{name: value for name, value in derived.items() if name not in settings})
 
 
-def _suit_backend(job: Job, settings: Settings) -> Job:
+def suit_backend(job: Job, settings: Settings, *, keeps_zero: bool = False) -> Job:
     """Lets an unset ZeRO stage and gradient type give way to what the backend allows."""
+    stages = [job.zero] if keeps_zero or "zero" in settings else [s for s in (1, 0, 3) if s >= settings.least_zero]
     candidates = []
-    for zero in [job.zero] if "zero" in settings else [stage for stage in (1, 0, 3) if stage >= settings.least_zero]:
-        candidate = replace(job, zero=zero)
+    for zero in stages:
+        candidate = job.changed(zero=zero)
         # A user's config or script was tuned with DeepSpeed's own default, the type of the weights.
-        is_narrow = (
-            job.deepspeed_config or job.script or any(WIDE_GRADIENTS in hit.features for hit in limits_hit(candidate))
-        )
-        if "grad_dtype" not in settings and is_narrow:
-            candidate = replace(candidate, grad_dtype=job.precision)
+        is_own = job.deepspeed_config or job.script
+        if "grad_dtype" not in settings and (
+            is_own or any(WIDE_GRADIENTS in x.features for x in limits_hit(candidate))
+        ):
+            candidate = candidate.changed(grad_dtype=job.precision)
         candidates.append(candidate)
-    return next((candidate for candidate in candidates if not limits_hit(candidate)), candidates[0])
+    return next((c for c in candidates if len(candidates) == 1 or not limits_hit(c)), candidates[0])
 
 
 def _with_working_fixes(problem: Problem, all_problems: list[Problem], settings: Settings) -> Problem:

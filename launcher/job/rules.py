@@ -17,10 +17,11 @@ def _around(target: int, candidates: list[int]) -> list[int]:
 
 def check_shape(job: Job) -> Iterator[Problem]:
     if job.hidden % job.heads:
+        counts = [heads for heads in divisors(job.hidden) if heads % job.mp == 0] or divisors(job.hidden)
         yield Problem(
             f"--hidden {job.hidden} cannot be split evenly into --heads {job.heads}.",
             (
-                *({"heads": heads} for heads in _around(job.heads, divisors(job.hidden))),
+                *({"heads": heads} for heads in _around(job.heads, counts)),
                 *({"hidden": hidden} for hidden in multiples_around(job.hidden, job.heads)),
             ),
             "head width",
@@ -156,6 +157,8 @@ def advise(job: Job, settings: Settings) -> Iterator[str]:
         yield f"--mp {job.mp} does not divide --gpus {job.gpus}, so tensor groups cross nodes, which is slow."
     if job.warmup_steps > job.steps:
         yield f"The warm-up of {job.warmup_steps} steps outlasts --steps {job.steps}, so --lr is never reached."
+    elif job.warmup_steps > job.decay_steps and job.schedule != "constant":
+        yield f"The warm-up outlasts --decay-steps {job.decay_steps}, so the rate then drops to --min-lr at once."
     if job.schedule == "constant" and "min_lr" in settings:
         yield "--min-lr has no effect with --schedule constant."
     if job.eval_every and not job.eval_steps:

@@ -50,7 +50,11 @@ class Settings:
         for name, value in parsed.items():
             if name in _ADD_UP and name in self:
                 value = (*(entry for entry in self[name] if entry not in value), *value)
-            elif self.origin(name) in ("file", "saved", "config") and self[name] != value and name != "deepspeed_keys":
+            elif (
+                self.origin(name) in ("file", "saved", "config", "flags")
+                and self[name] != value
+                and name != "deepspeed_keys"
+            ):
                 self.warnings.append(
                     f"{name} = {brief(value)} from {source.label} overrides "
                     f"{brief(self[name])} from {self.setters[name].label}."
@@ -79,7 +83,7 @@ class Settings:
         return changed
 
     def _displace(self, name: str, by: Source) -> None:
-        if self.origin(name) in ("file", "config"):
+        if self.origin(name) in ("file", "config", "flags"):
             self.warnings.append(f"{name} from {self.setters[name].label} is overridden by {by.label}.")
         self.values.pop(name, None)
 
@@ -90,6 +94,7 @@ class Settings:
             name = _ALIASES.get(name, name)
             if name not in OPTIONS or (name == "deepspeed_keys" and source.origin in ("file", "preset")):
                 table = " Job files are flat, with no [tables]." if isinstance(raw, dict) else ""
+                table = " Name it with --preset." if name == "preset" else table
                 hint = "" if table else nearest(name, OPTIONS.keys() - {"deepspeed_keys"})
                 self._refuse(f"{source.label} has the unknown key {brief(key)}{hint}.{table}")
             elif name in parsed:
@@ -99,7 +104,8 @@ class Settings:
                     parsed[name] = OPTIONS[name].kind.parse(raw)
                 except ValueError as wanted:
                     where = flag(name) if source.origin == "flags" else f"{name} in {source.label}"
-                    self._refuse(f"{where} must be {wanted}, not {brief(raw)}.")
+                    shown = raw[0] if isinstance(raw, list | tuple) and len(raw) == 1 else raw
+                    self._refuse(f"{where} must be {wanted}, not {brief(shown)}.")
                     self.unreadable.add(name)
         return parsed
 

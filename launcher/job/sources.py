@@ -23,13 +23,18 @@ _NEVER_REUSED = (
     "node_rank",
     "master_addr",
     "wait",
+    "auto",
 )
 
 
-def _preset_files() -> dict[str, Path]:
+def presets_folder() -> Path:
     import launcher.presets
 
-    return {path.stem: path for path in Path(launcher.presets.__file__).parent.glob("*.toml")}
+    return Path(launcher.presets.__file__).parent
+
+
+def _preset_files() -> dict[str, Path]:
+    return {path.stem: path for path in presets_folder().glob("*.toml")}
 
 
 def preset_names() -> list[str]:
@@ -48,14 +53,14 @@ def preset_path(name: str) -> Path:
 
 def read_preset(name: str) -> Source:
     path = preset_path(name)
-    return Source(f"preset {name}", "preset", _parse_toml(read_small_file(path, "preset"), path))
+    return Source(f"preset {name}", "preset", parse_toml(read_small_file(path, "preset"), path))
 
 
 def read_job_file(path: Path) -> Source:
     path = path / "job.json" if path.is_dir() else path
     text = read_small_file(path, "job file")
     if not text.lstrip().startswith("{"):
-        return Source(str(path), "file", _parse_toml(text, path))
+        return Source(str(path), "file", parse_toml(text, path))
     document = parse_json(text, path)
     return saved_job_source(document, str(path)) if "format" in document else Source(str(path), "file", document)
 
@@ -110,7 +115,7 @@ def parse_json(text: str, path: Path) -> dict[str, Any]:
     return document
 
 
-def _parse_toml(text: str, path: Path) -> dict[str, Any]:
+def parse_toml(text: str, path: Path) -> dict[str, Any]:
     import tomllib
 
     try:

@@ -36,6 +36,7 @@ _optimizer = _section("Optimizer")
 _data = _section("Data and evaluation")
 _saving = _section("Checkpoints and restarts")
 _own = _section("Bring your own")
+_planning = _section("Planning")
 _launch = _section("Launch")
 _slurm = _section("Slurm")
 
@@ -135,6 +136,13 @@ class Job:
     args: tuple[str, ...] = _own(kinds.WORDS, (), "The script's arguments. {config} and {out} are filled in.")
     workdir: str | None = _own(kinds.PATH, None, "The folder in which the script runs.", derived="this one")
 
+    hardware: str | None = _planning(kinds.PATH_OR_NAME, None, "What to predict for: v100, a100-40gb, a100-80gb, "
+                                     "h100-80gb, h200, or your own file.", derived="this machine")
+    network_gbps: float | None = _planning(kinds.POSITIVE, None, "A node's total network bandwidth.",
+                                           derived="the hardware's")
+    auto: bool = _planning(kinds.SWITCH, False, "Take the best layout that plan --search finds.")
+    force: bool = _planning(kinds.SWITCH, False, "Launch although the job is not expected to fit.")
+
     device: str = _launch(choice("auto", "cuda", "cpu"), "auto", "auto uses CPU processes on a machine with no GPU.",
                           derived="auto")
     port: int = _launch(whole(1, 65535), 0, "Rendezvous port.", "-p", derived="a free one")
@@ -195,15 +203,13 @@ class Job:
     @property
     def chunk_layers(self) -> list[range]:
         """The blocks of each pipeline chunk. Chunk `i` runs on stage `i % pp`."""
-        chunks = self.pp * self.interleave
-        size, spare = divmod(self.layers, chunks)
-        # The end chunks also hold the embedding and the loss, so spare blocks go to the middle first.
-        longer = set([*range(1, chunks - 1), 0][:spare])
-        spans, start = [], 0
-        for chunk in range(chunks):
-            spans.append(range(start, start + size + (chunk in longer)))
-            start = spans[-1].stop
-        return spans
+        return split_layers(self.layers, self.pp * self.interleave)
+
+    def changed(self, **changes: Any) -> "Job":
+        """`dataclasses.replace`, twenty times as fast, which matters when thousands of layouts are tried."""
+        changed = object.__new__(Job)
+        vars(changed).update(vars(self), **changes)
+        return changed
 
     def to_json(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in (*OPTIONS, *COMPUTED)}
@@ -214,6 +220,17 @@ class Job:
         known: dict[str, Any] = {name: saved[name] for name in OPTIONS if name in saved}
         known.update({name: tuple(value) for name, value in known.items() if isinstance(value, list)})
         return cls(**known)
+
+
+def split_layers(layers: int, chunks: int) -> list[range]:
+    size, spare = divmod(layers, chunks)
+    # The end chunks also hold the embedding and the loss, so spare blocks go to the middle first.
+    longer = set([*range(1, chunks - 1), 0][:spare])
+    spans, start = [], 0
+    for chunk in range(chunks):
+        spans.append(range(start, start + size + (chunk in longer)))
+        start = spans[-1].stop
+    return spans
 
 
 OPTIONS: dict[str, Option] = {declared.name: declared.metadata["option"] for declared in fields(Job)}

@@ -6,7 +6,15 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from launcher.job.problems import brief, nearest
+from launcher.job.problems import nearest
+
+_OUR_SBATCH_OPTIONS = {
+    **dict.fromkeys(("--nodes", "-N"), "give --nodes to gptlaunch itself"),
+    **dict.fromkeys(("--time", "-t"), "give --time to gptlaunch itself"),
+    **dict.fromkeys(("--ntasks", "-n", "--ntasks-per-node", "--ntasks-per-gpu"), "it needs one task per node"),
+    **dict.fromkeys(("--array", "-a"), "an array's tasks would share one run folder"),
+}
+_SET_BY_LAUNCHER = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT")
 
 
 class Kind(NamedTuple):
@@ -135,7 +143,7 @@ def _sources(raw: Any) -> tuple[str, ...]:
     for item in raw if isinstance(raw, list | tuple) else [raw]:
         path, weight = split_weight(_text(item))
         if weight is not None and not 0 < weight < math.inf:
-            raise ValueError(f"PATH or PATH:WEIGHT with a weight above 0, unlike {brief(item)}")
+            raise ValueError("PATH, or PATH:WEIGHT with a weight above 0")
         path = path if path == "synthetic" else _path(path)
         sources.append(path if weight is None else f"{path}:{weight:.15g}")
     return tuple(sources)
@@ -177,12 +185,17 @@ def _sbatch_line(raw: Any) -> str:
     line = _line(raw).removeprefix("#SBATCH").strip()
     if not line.startswith("-"):
         raise ValueError("an option of sbatch, such as --qos=high")
+    option = re.split(r"[=\s]", line)[0] if line.startswith("--") else line[:2]
+    if option in _OUR_SBATCH_OPTIONS:
+        raise ValueError(f"an option that gptlaunch leaves free: {_OUR_SBATCH_OPTIONS[option]}")
     return line
 
 
 def _variable(raw: Any) -> str:
     if not re.match(r"[A-Za-z_][A-Za-z0-9_]*(=|\Z)", _text(raw)):
         raise ValueError("NAME or NAME=VALUE")
+    if raw.partition("=")[0] in _SET_BY_LAUNCHER:
+        raise ValueError("a variable that the launcher does not set for each rank")
     return str(raw)
 
 

@@ -43,8 +43,9 @@ def gather(request: Request, found: Findings, *, offline: bool) -> tuple[Setting
     for name in request.job_files:
         with found.collecting():
             files.append(read_job_file(Path(name).expanduser()))
-    *files, flags = map(_without_secrets, [*files, Source("the command line", "flags", request.flags)])
-    other_args = _read_other_args(Settings([*files, flags]), found)
+    typed = Source("the command line", "flags", request.flags)
+    *files, flags = (_without_secrets(source, found) for source in (*files, typed))
+    other_args, asks_for_zero = _read_other_args(Settings([*files, flags]), found)
     implied, config = _read_deepspeed_config(Settings([*files, *other_args, flags]), found)
     sources = [*files, *config, *other_args, flags]
     start = Start()
@@ -55,7 +56,7 @@ def gather(request: Request, found: Findings, *, offline: bool) -> tuple[Setting
         # With a source missing, the rules would judge a job that nobody asked for.
         raise Refusal(*found.problems, *Settings(sources).problems)
     settings = Settings([*implied, *start.sources, *sources])
-    if request.at_least_zero_1:
+    if request.at_least_zero_1 or asks_for_zero:
         settings.require_zero()
     elif other_args and "offload" in other_args[0].values and settings["zero"] == 0 and "zero" not in flags.values:
         found.warnings.append("Offloading the optimizer is part of ZeRO, so --zero is 1.")
@@ -67,22 +68,24 @@ def gather(request: Request, found: Findings, *, offline: bool) -> tuple[Setting
     return settings, start
 
 
-def _without_secrets(source: Source) -> Source:
+def _without_secrets(source: Source, found: Findings) -> Source:
     """From here on a secret lives only in our own environment, which the ranks inherit or are sent."""
     values, secrets = withhold_secrets(source.values)
     os.environ.update(secrets)
+    if secrets:
+        found.warnings.append(f"{', '.join(secrets)} may be secret, and so is not stored. Export it to resume the run.")
     return source._replace(values=values)
 
 
-def _read_other_args(asked: Settings, found: Findings) -> list[Source]:
+def _read_other_args(asked: Settings, found: Findings) -> tuple[list[Source], bool]:
     if asked["other_args"]:
         from launcher.job.megatron_flags import read_other_args
 
         with found.collecting():
-            source, warnings = read_other_args(asked["other_args"], asked)
+            source, asks_for_zero, warnings = read_other_args(asked["other_args"], asked)
             found.warnings += warnings
-            return [source]
-    return []
+            return [source], asks_for_zero
+    return [], False
 
 
 def _read_deepspeed_config(asked: Settings, found: Findings) -> tuple[list[Source], list[Source]]:

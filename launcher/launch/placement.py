@@ -28,6 +28,8 @@ class Placement(NamedTuple):
 
 def place(settings: Settings) -> Placement:
     """Also gives `launcher`, `nodes` and `gpus` the defaults that follow from the hosts."""
+    if "node_rank" in settings and settings.origin("hostfile") not in (None, "saved"):
+        raise Refusal("--hostfile starts every node from here, and --node-rank starts only this one. Give one of them.")
     launcher = settings.values.get("launcher") or _infer_launcher(settings)
     settings.defaults["launcher"] = launcher
     for name, own in (("hostfile", "ssh"), ("node_rank", "local")):
@@ -109,8 +111,9 @@ def check_placement(job: Job, placement: Placement, settings: Settings) -> Itera
 def lacks_hosts(job: Job, placement: Placement) -> Iterator[Problem]:
     """Only a warning in a dry run."""
     if (placement.mode == "local" and job.nodes > 1) or (placement.mode == "ssh" and not placement.hosts):
-        asked = f"--nodes {job.nodes}" if placement.mode == "local" else "--launcher ssh"
-        yield Problem(f"{asked} needs hosts. Give --hostfile FILE, --launcher slurm, or --node-rank on each node.")
+        others = ", --launcher slurm, or --node-rank on each node" * (placement.mode == "local")
+        asked = f"--nodes {job.nodes}" if others else "--launcher ssh"
+        yield Problem(f"{asked} needs hosts. Give --hostfile FILE{others}.")
     for name in job.env:
         if "=" not in name and name not in os.environ:
             yield Problem(f"--env {name} passes on that variable, and it is not set here. Export it first.")

@@ -4,11 +4,11 @@ import os
 import socket
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Literal
 
 from launcher.backends.render import Site
-from launcher.cluster import checks
 from launcher.cluster.examine import THIS_MACHINE, Finding, examine
 from launcher.cluster.machine import Machine
 from launcher.cluster.ports import reserve_port
@@ -19,16 +19,23 @@ from launcher.job.problems import Problem, Refusal
 from launcher.job.resolve import resolve
 from launcher.job.settings import Settings
 from launcher.job.spec import OPTIONS, Job
+from launcher.launch.fit import judge_fit, search_if_asked, suit_hardware
 from launcher.launch.gather import Findings, Request, gather
 from launcher.launch.placement import Placement, advise_on_placement, check_placement, lacks_hosts, place
 from launcher.launch.start import Start, advise_on_start, check_start
 from launcher.launch.survey import survey
+from launcher.plan.estimate import Estimate, estimate
 from launcher.store.checkpoint import list_checkpoints
 from launcher.store.hub import NotDownloaded
 from launcher.store.run_folder import RunFolder, new_run_path
 
+if TYPE_CHECKING:
+    from launcher.plan.search import Search
+
 # Stands in a remote job's files until its first node has found a free one.
 _USUAL_PORT = 29500
+
+Purpose = Literal["run", "dry run", "doctor", "plan", "search"]
 
 
 @dataclass
@@ -43,6 +50,9 @@ class Checked:
     machine: Machine
     placement: Placement
     findings: list[Finding]
+    # None for a script that brings its own model.
+    estimate: Estimate | None
+    search: "Search | None"
     site: Site
     # Keeps the port ours until the job ends.
     port_holder: socket.socket | None
@@ -55,60 +65,74 @@ class Checked:
             self.port_holder.close()
 
 
-def check_job(request: Request, *, dry_run: bool, reports_hosts: bool = False) -> Checked:
-    """A dry run contacts no host, and only warns of what is wrong with this machine.
-
-    With `reports_hosts`, what is wrong with the hosts is left in `findings` for the caller to show.
-    """
+def check_job(request: Request, purpose: Purpose) -> Checked:
+    """Only `run` and `doctor` contact hosts. `doctor` leaves what is wrong with them in `findings`, to show it."""
+    is_real = purpose in ("run", "doctor")
     found = Findings()
-    settings, start = gather(request, found, offline=dry_run)
+    settings, start = gather(request, found, offline=not is_real)
     placement = Placement()
     with found.collecting():
         placement = place(settings)
     is_placed = not found.problems
-    settings.defaults["out"] = _choose_out(settings, start)
-    if settings["script"]:
-        settings.defaults.update(workdir=os.getcwd(), vocab=GPT2_VOCAB)
-    dataset = None if settings["script"] else _inspect_data(settings, start, found, dry_run)
+    dataset = _inspect_data(settings, start, found, offline=not is_real)
+    asked = Job(**{name: settings[name] for name in OPTIONS}).changed(out=_choose_out(settings, start))
     port_is_fixed = settings.origin("port") not in (None, "preset") or (placement.mode == "part" and "port" in settings)
-    asked = replace(Job(**{name: settings[name] for name in OPTIONS}), out=settings.defaults["out"])
-    seen = survey(asked, placement, _paths_read(asked, dataset, start), asked.port * port_is_fixed, dry_run=dry_run)
+    paths = _paths_read(asked, dataset, start)
+    seen = survey(asked, placement, paths, asked.port * port_is_fixed, dry_run=not is_real)
     machine = next(iter(seen.hosts.values()), seen.here).machine
-    _take_defaults_from(machine, placement, settings, found)
+    # A login node, or the machine that makes a dry run for other hosts, will run no ranks.
+    runs_ranks = placement.mode != "sbatch" and (is_real or not placement.is_remote)
+    target = suit_hardware(settings, placement, machine if runs_ranks else None, found, is_real=is_real)
+    search = search_if_asked(settings, target, found, lists_layouts=purpose == "search", must_fit=purpose != "plan")
 
     job, problems, warnings, derived = resolve(settings)
-    job = replace(job, device=settings.defaults["device"], out=asked.out)
-    derived = _derived_when_saved(derived, settings, placement)
+    job = job.changed(device=settings.defaults["device"], out=asked.out)
+    predicted = estimate(job, target.hardware) if job.knows_model and not (problems or found.problems) else None
     streams = dataset.streams(job, "split" in derived, None) if dataset else []
     later = [*check_placement(job, placement, settings), *_check_inputs(job, start, dataset, streams)]
-    findings = [*seen.findings, *examine(job, seen.hosts, seen.here, has_machine=_is_surveyed(placement, dry_run))]
-    port_holder = _reserve(job, placement, port_is_fixed, findings)
-    here = [finding.as_problem() for finding in findings if finding.level == "failure" and not reports_hosts]
-    here += lacks_hosts(job, placement) if is_placed else ()
-    later += [] if dry_run else here
+    findings: list[Finding] = []
+    port_holder = None
+    if purpose not in ("plan", "search"):
+        findings = [*seen.findings, *examine(job, seen.hosts, seen.here, has_machine=runs_ranks)]
+        findings += judge_fit(predicted, target, settings) if predicted and not job.script else ()
+        port_holder = _reserve(job, placement, port_is_fixed, findings)
+        shown = [finding for finding in findings if purpose != "doctor"]
+        warnings += [str(finding.as_problem()) for finding in shown if finding.level == "warning"]
+        here = [finding.as_problem() for finding in shown if finding.level == "failure"]
+        here += lacks_hosts(job, placement) if is_placed else ()
+        # What is wrong only with this machine must not stop a dry run.
+        later, warnings = (later + here, warnings) if is_real else (later, [*warnings, *map(str, here)])
     problems += [problem for problem in later if settings.unreadable.isdisjoint(problem.reads)]
     if found.problems or problems:
         if port_holder:
             port_holder.close()
         raise Refusal(*found.problems, *problems)
 
-    job = replace(job, port=port_holder.getsockname()[1] if port_holder else job.port or _USUAL_PORT)
+    job = job.changed(port=port_holder.getsockname()[1] if port_holder else job.port or _USUAL_PORT)
     warnings += [*start.warnings, *found.warnings, *advise_on_placement(job, placement, settings)]
     if dataset:
         warnings += [*dataset.warnings, *advise_on_start(job, start, streams), *advise_on_lengths(job, streams)]
-    warnings += [str(f.as_problem()) for f in findings if f.level == "warning" and not reports_hosts]
     is_batch = placement.mode == "sbatch" or (placement.mode == "srun" and "GPTLAUNCH_BATCH" in os.environ)
     batch_python = sys.executable if is_batch else None
     site = Site(
         job.python or sys.executable, machine.cores, os.environ, seen.side_packages, batch_python, port_is_fixed
     )
-    warnings += map(str, here)
-    return Checked(job, derived, warnings, start, dataset, streams, machine, placement, findings, site, port_holder)
-
-
-def _is_surveyed(placement: Placement, dry_run: bool) -> bool:
-    """False if the machine that we looked at is not one that will run ranks."""
-    return placement.mode != "sbatch" and not (dry_run and placement.is_remote)
+    derived = _derived_when_saved(derived, settings, placement)
+    return Checked(
+        job,
+        derived,
+        warnings,
+        start,
+        dataset,
+        streams,
+        machine,
+        placement,
+        findings,
+        predicted,
+        search,
+        site,
+        port_holder,
+    )
 
 
 def _derived_when_saved(derived: set[str], settings: Settings, placement: Placement) -> set[str]:
@@ -141,7 +165,10 @@ def _check_inputs(job: Job, start: Start, dataset: Dataset | None, streams: list
         yield from (*dataset.check(job), *check_lengths(job, streams))
 
 
-def _inspect_data(settings: Settings, start: Start, found: Findings, offline: bool) -> Dataset | None:
+def _inspect_data(settings: Settings, start: Start, found: Findings, *, offline: bool) -> Dataset | None:
+    if settings["script"]:
+        settings.defaults.update(workdir=os.getcwd(), vocab=GPT2_VOCAB)
+        return None
     name = settings["tokenizer"]
     if settings.origin("tokenizer") == "preset" and not settings["data"]:
         found.warnings.append(f"Without --data, the job reads the built-in text as bytes, not with {name}'s tokenizer.")
@@ -154,7 +181,11 @@ def _inspect_data(settings: Settings, start: Start, found: Findings, offline: bo
         except NotDownloaded:
             found.warnings.append(f"The tokenizer {name} is not downloaded, so this dry run cannot check the data.")
             return None
-        dataset = Dataset(settings["data"], asked, start.tokenizer)
+        # A preset's tokenizer gives way to the one that prepared data names.
+        is_preset = asked is not None and settings.origin("tokenizer") == "preset"
+        dataset = Dataset(settings["data"], None if is_preset else asked, start.tokenizer, asked)
+        if is_preset:
+            del settings.values["tokenizer"]
         settings.defaults.update(vocab=dataset.vocab, tokenizer=dataset.tokenizer and dataset.tokenizer.name)
         if dataset.tokenizer is None and "vocab" not in settings:
             found.warnings.append(
@@ -163,17 +194,6 @@ def _inspect_data(settings: Settings, start: Start, found: Findings, offline: bo
             )
         return dataset
     return None
-
-
-def _take_defaults_from(machine: Machine, placement: Placement, settings: Settings, found: Findings) -> None:
-    is_cluster = settings["nodes"] > 1 or placement.mode != "local"
-    device = settings.defaults["device"] = checks.choose_device(settings["device"], is_cluster, machine)
-    if device == "cpu" and settings.values.get("device") != "cpu":
-        found.warnings.append("No GPU was found, so each rank runs as a CPU process.")
-    card = checks.card_without_bf16(machine, settings["gpus"])
-    if device == "cuda" and card and "precision" not in settings and placement.mode != "sbatch":
-        settings.defaults["precision"] = "fp16"
-        found.warnings.append(f"A {card} has no bf16, so --precision is fp16.")
 
 
 def _choose_out(settings: Settings, start: Start) -> str:

@@ -10,14 +10,24 @@ from torch.optim import Optimizer
 from launcher.job.spec import Job
 
 _BLOCK_8BIT = 256
+# DeepSpeed flattens each group into one tensor. bitsandbytes counts its values in 32 bits, and a checkpoint
+# has to hold its moments in fp32 for a moment.
+_LARGEST_8BIT_SHARE = 2**27
 
 
 def decay_groups(job: Job, named: Mapping[str, Tensor]) -> list[dict[str, Any]]:
-    decays = {name: name.endswith("weight") and "norm" not in name for name in named}
-    return [
-        {"params": [named[name] for name in named if decays[name]], "weight_decay": job.weight_decay},
-        {"params": [named[name] for name in named if not decays[name]], "weight_decay": 0.0},
-    ]
+    matrices: list[list[Tensor]] = [[]]
+    vectors, size = [], 0
+    for name, parameter in named.items():
+        if not name.endswith("weight") or "norm" in name:
+            vectors.append(parameter)
+            continue
+        if job.optimizer == "adamw8bit" and size >= _LARGEST_8BIT_SHARE * job.dp:
+            matrices, size = [*matrices, []], 0
+        matrices[-1].append(parameter)
+        size += getattr(parameter, "ds_numel", parameter.numel())
+    groups = [{"params": group, "weight_decay": job.weight_decay} for group in matrices]
+    return [*groups, {"params": vectors, "weight_decay": 0.0}]
 
 
 def make_adamw(job: Job, named: Mapping[str, Tensor], kind: Any = None) -> Optimizer:

@@ -1,7 +1,6 @@
 """Reads the rendered config back. Where it was edited, it wins over `job.json`."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +34,7 @@ def read_config(path: Path, job: Job) -> tuple[dict[str, Any], Job]:
     try:
         config = json.loads(path.read_text(encoding="utf-8-sig"))
         _check_keys(config, job)
-        return config, replace(job, **_shared_settings(config, job), **_backend_settings(config, job))
+        return config, job.changed(**_shared_settings(config, job), **_backend_settings(config, job))
     except KeyError as error:
         raise Failure(f"{path} lacks {error}, or has a value there that the trainer does not know.") from None
     except (ValueError, TypeError) as error:

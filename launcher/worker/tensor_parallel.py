@@ -4,7 +4,6 @@ The shards are plain tensors and the communication is part of autograd, so each 
 smaller model, and all three do the same arithmetic.
 """
 
-
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn

@@ -16,7 +16,10 @@ print("HEAVY", [name for name in ("torch", "deepspeed", "numpy", "rich") if name
 """
 
 
-@pytest.mark.parametrize("command", ["--help", "run --help", "run --dry-run -m 4 -g 8", "run -m 3", "presets"])
+@pytest.mark.parametrize(
+    "command",
+    ["--help", "run --help", "run --dry-run -m 4 -g 8", "run -m 3", "presets", "plan --search --hardware h200 -g 8"],
+)
 def test_help_dry_runs_and_refusals_import_nothing_heavy_and_start_nothing(command):
     done = subprocess.run([sys.executable, "-c", PROBE, *words(command)], capture_output=True, text=True, check=True)
     assert done.stdout.endswith("HEAVY []\n")

@@ -75,10 +75,6 @@ def test_little_memory_is_warned_of(machine):
     assert "--shm-size" in warnings
 
 
-def test_a_model_that_cannot_fit_a_cpu_machine_is_refused():
-    assert "gptlaunch smoke" in refusal("--preset gpt3-175b", command="run")
-
-
 def test_a_framework_that_is_too_old_or_missing_is_named(monkeypatch, tmp_path):
     Path("site/deepspeed-0.5.10.dist-info").mkdir(parents=True)
     monkeypatch.syspath_prepend(tmp_path / "site")

@@ -75,6 +75,12 @@ def test_token_files_are_found_by_folder_prefix_or_either_file(ending):
     assert (job["vocab"], job["tokenizer"]) == (256, "bytes")
 
 
+def test_a_presets_tokenizer_gives_way_to_the_datas():
+    prepare()
+    assert dry_run("--preset ds-gpt2-test -q 16 --data corpus")["job"]["tokenizer"] == "bytes"
+    assert dry_run("--preset ds-gpt2-test -q 16 --data text.txt")["job"]["vocab"] == 50257
+
+
 def test_an_ambiguous_or_wrong_path_lists_what_was_found():
     prepare()
     prepare("corpus/code")

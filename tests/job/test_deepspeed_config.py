@@ -96,6 +96,23 @@ def test_auto_is_resolved_as_hugging_face_does():
     assert config["scheduler"]["params"] == {"warmup_min_lr": 0, "warmup_num_steps": 9, "warmup_max_lr": 0.02}
 
 
+def test_a_cosine_ratio_follows_the_rate_unless_a_flag_sets_the_floor():
+    cosine = {
+        "optimizer": {"type": "AdamW", "params": {"lr": 0.01}},
+        "scheduler": {"type": "WarmupCosineLR", "params": {"cos_min_ratio": 0.2}},
+    }
+    config, job, _ = rendered(cosine, "--lr 0.002")
+    assert (config["scheduler"]["params"]["cos_min_ratio"], job["min_lr"]) == (0.2, 0.0004)
+    assert rendered(cosine, "--min-lr 0.005")[0]["scheduler"]["params"]["cos_min_ratio"] == 0.5
+
+
+def test_a_flag_reaches_the_users_own_optimizer_or_says_that_it_does_not():
+    config, *_ = rendered({"optimizer": {"type": "Adam", "params": {"adam_w_mode": False}}}, "--weight-decay 0.3")
+    assert config["optimizer"]["params"]["weight_decay"] == 0.3
+    assert "--betas will not reach" in rendered({"optimizer": {"type": "SGD"}}, "--betas 0.5,0.6")[2]
+    assert rendered({"zero_optimization": 2}, "-o --zero_optimization")[1]["zero"] == 2
+
+
 def test_offload_without_an_optimizer_gets_one_that_can_offload():
     config, *_ = rendered({"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}})
     assert (config["optimizer"]["type"], config["zero_force_ds_cpu_optimizer"]) == ("AdamW", False)
@@ -132,6 +149,8 @@ def test_an_unknown_key_gets_the_nearest_real_one():
         ({"fp16": {"enabled": True}, "bf16": {"enabled": True}}, "both enabled"),
         ({"fp16": True}, "must be an object"),
         ({"optimizer": {"type": "Adamm"}}, "did you mean Adam"),
+        ({"optimizer": {"type": "AdamW", "params": {"weight_decy": 0.1}}}, "did you mean weight_decay"),
+        ({"scheduler": {"type": "WarmupLR", "params": {"warmup_steps": 10}}}, "did you mean warmup_num_steps"),
         ({"amp": {"enabled": True}}, "removed"),
         ({"zero_optimization": {"stage": 3, "offload_optimizer": {"device": "nvme"}}}, "--script"),
         ("", "no settings"),

@@ -109,6 +109,8 @@ def test_the_batch_script_keeps_text_as_text_and_a_site_preset_adds_up():
     assert all(
         text in script for text in ('"my \\"job\\" #1"', "100%% $x/logs", "--constraint=h100", "\nmodule load cuda\n")
     )
+    assert "give --nodes to gptlaunch" in refusal("--sbatch=--nodes=4")
+    assert '--comment="my job"' in dry_run(["--sbatch=--comment=my job"])["files"]["job.sbatch"]
     assert "one line" in refusal(["--partition", "gpu\nreboot"])
     assert "--time 4" in refusal("--time 2")
     assert [slurm_seconds(text) for text in ("90", "1:30", "2:00:05", "1-12", "1-0:1:1")] == [

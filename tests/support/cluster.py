@@ -118,7 +118,15 @@ class SshCluster(Cluster):
     def boot(self, name):
         port, hide = (2222, f"mount -t tmpfs none {self.private}; ") if name == "beta" else (22, "")
         Path("/run/sshd").mkdir(exist_ok=True)
-        self.hosts[name].spawn(["unshare", "--mount", "sh", "-c", f"{hide}exec /usr/sbin/sshd -D -e -p {port} -f {self.folder}/sshd_config"])
+        self.hosts[name].spawn(
+            [
+                "unshare",
+                "--mount",
+                "sh",
+                "-c",
+                f"{hide}exec /usr/sbin/sshd -D -e -p {port} -f {self.folder}/sshd_config",
+            ]
+        )
         wait_until(lambda: f":{port}" in self.hosts[name].run("ss -ltn"))
 
     def set_link(self, name, state):

@@ -53,7 +53,7 @@ class Trainer:
         arguments = words("--device cpu", *options)
         if "--out" not in arguments and "--resume" not in arguments:
             arguments += ["--out", str(self._scratch / f"run-{next(self._numbers)}")]
-        checked = check_job(run.request_from(arguments), dry_run=False)
+        checked = check_job(run.request_from(arguments), "run")
         job, rendered = checked.job, render(checked.job, checked.site)
         with checked, staged(checked, rendered) as folder:
             folder.logs.mkdir(exist_ok=True)

@@ -4,10 +4,13 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 
 from launcher.job.parity import allowed, largest_differences
+from launcher.job.spec import Job
 from launcher.store.checkpoint import Checkpoint
 from launcher.store.run_folder import RunFolder
+from launcher.worker.adam import decay_groups
 from tests.support.commands import TINY, real
 from tests.support.training import PARITY, job_of, losses
 
@@ -121,6 +124,14 @@ deepspeed.initialize = spy
     assert f"BUILT {{'{dtype}'}} {job_of(folder).parameters // 2} 0" in folder.rank_log(1).read_text()
 
 
+def test_a_large_model_gets_several_8_bit_groups(train):
+    small_groups = "import launcher.worker.adam as adam\nadam._LARGEST_8BIT_SHARE = 20_000"
+    found, limit = train.differences("-g 2 --zero 2 --optimizer adamw8bit", before=small_groups)
+    assert found.loss <= limit.loss
+    named = {f"blocks.{layer}.up.weight": torch.empty(2**26, device="meta") for layer in range(8)}
+    assert [len(group["params"]) for group in decay_groups(Job(optimizer="adamw8bit"), named)] == [2, 2, 2, 2, 0]
+
+
 def test_a_vocabulary_so_small_that_a_rank_holds_only_padding(train):
     found, limit = train.differences("-g 4 -m 4 --precision fp32", base=f"{TINY} -s 3 --data synthetic --vocab 11")
     assert found.loss <= limit.loss
@@ -176,7 +187,10 @@ m._seed_dropout, t.Trainer.run = spy, run_and_show
     assert differing == ({"0", "1", "2"} if options else {"0"})
 
 
-@pytest.mark.parametrize("options", ["--zero 0", "--zero 2", "--backend fsdp", "--backend colossalai"])
+@pytest.mark.parametrize(
+    "options",
+    ["--zero 0", "--zero 2", "--backend fsdp", "--backend colossalai", "--backend colossalai --zero 3 --accum 2"],
+)
 def test_fp16_skips_steps_that_overflow_and_resumes_with_its_loss_scale(train, options):
     Path("ds.json").write_text('{"fp16": {"enabled": true, "initial_scale_power": 20, "loss_scale_window": 3}}')
     whole = train(TINY, "-s 12 -g 2 --save-every 7 -d ds.json --zero 1", options)

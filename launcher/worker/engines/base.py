@@ -60,6 +60,13 @@ class Engine(ABC):
             GPT(self.job, self.parts, span) for span in self.job.chunk_layers[self.ranks.stage :: self.job.pp]
         ]
 
+    def build_chunks_on_device(self) -> None:
+        """Left to the framework, every rank of a node would first hold its part in host memory."""
+        with torch.device("meta"):
+            self.build_chunks()
+        for chunk in self.chunks:
+            chunk.to(DTYPES[self.job.precision]).to_empty(device=self.ranks.device)
+
     def named_parameters(self) -> dict[str, nn.Parameter]:
         return {name: parameter for chunk in self.chunks for name, parameter in chunk.named_parameters()}
 

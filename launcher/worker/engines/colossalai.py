@@ -72,7 +72,7 @@ class Colossal(Engine):
             self.copies, self.copy_index = job.dp, ranks.data_rank
 
     def _build(self) -> nn.Module:
-        self.build_chunks()
+        self.build_chunks_on_device()
         return self.chunks[0]
 
     def _make_optimizer(self) -> torch.optim.Optimizer:
@@ -154,7 +154,7 @@ class _Stage(nn.Module):
 
 class ColossalPipeline(Colossal):
     def _build(self) -> nn.Module:
-        self.build_chunks()
+        self.build_chunks_on_device()
         return _Stage(self.chunks)
 
     def _plugin(self, arguments: dict[str, Any]) -> Any:
@@ -197,6 +197,11 @@ class Gemini(Colossal):
 
     def _plugin(self, arguments: dict[str, Any]) -> Any:
         return GeminiPlugin(**{**arguments, "enable_gradient_accumulation": self.job.accum > 1})
+
+    def train(self, batch: Tensor) -> tuple[Tensor, Tensor | float]:
+        result = super().train(batch)
+        fixes.forget_accumulated_gradients(self.wrapper)
+        return result
 
     def slabs(self) -> list[Slab]:
         wrapper, slabs = self.wrapper, []

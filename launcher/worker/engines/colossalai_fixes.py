@@ -40,6 +40,11 @@ class _GeminiAdamW(torch.optim.AdamW):
                 )
 
 
+def forget_accumulated_gradients(wrapper: Any) -> None:
+    """After an fp16 overflow Gemini goes on adding to the infinite gradients, and so never takes another step."""
+    wrapper.chunk_manager.accumulating_grads = False
+
+
 def gemini_adamw() -> Any:
     gemini_optimizer._AVAIL_OPTIM_LIST.add(_GeminiAdamW)
     return _GeminiAdamW

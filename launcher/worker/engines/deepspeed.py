@@ -1,6 +1,5 @@
 """DeepSpeed: its ZeRO engine, and its pipeline engine."""
 
-import contextlib
 import math
 from typing import Any
 
@@ -57,22 +56,19 @@ class DeepSpeed(Engine):
 
     def _build(self, topology: Any) -> tuple[nn.Module, Any]:
         grid = PipelineParallelGrid(topology)
-        with self._placement(grid):
-            self.build_chunks()
-        # ZeRO 3 frees a block's parameters, which torch's other way of recomputing takes for a changed shape.
-        self.chunks[0].reentrant_recompute = self.job.zero == 3
-        return self.chunks[0], grid
-
-    def _placement(self, grid: Any) -> contextlib.AbstractContextManager[Any]:
         if self.job.zero < 3:
-            return contextlib.nullcontext()
-        sharded: contextlib.AbstractContextManager[Any] = deepspeed.zero.Init(
+            self.build_chunks_on_device()
+            return self.chunks[0], grid
+        with deepspeed.zero.Init(
             data_parallel_group=grid.get_data_parallel_group(),
             config_dict_or_path=self.config,
             dtype=DTYPES[self.job.precision],
             mpu=grid,
-        )
-        return sharded
+        ):
+            self.build_chunks()
+        # ZeRO 3 frees a block's parameters, which torch's other way of recomputing takes for a changed shape.
+        self.chunks[0].reentrant_recompute = True
+        return self.chunks[0], grid
 
     def set_learning_rate(self, step: int) -> float:
         scheduler = self.engine.lr_scheduler
@@ -132,7 +128,7 @@ class DeepSpeed(Engine):
 
 class DeepSpeedPipeline(DeepSpeed):
     def _build(self, topology: Any) -> tuple[nn.Module, Any]:
-        self.build_chunks()
+        self.build_chunks_on_device()
         # Each stage is one "layer", so that our split of the blocks holds on every backend.
         ends = [TiedLayerSpec("embedding", nn.Module, tied_weight_attr=EMBEDDING) for _ in range(2)]
         layers = [ends[0], *(LayerSpec(nn.Module) for _ in range(self.job.pp - 2)), ends[1]]

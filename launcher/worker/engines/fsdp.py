@@ -37,6 +37,7 @@ class Fsdp(Engine):
         self.sharded: dict[str, Any] = self.named_parameters()
         # The optimizer sees plain views of the local shards, so fused and 8-bit kernels work on them.
         self.masters = {name: nn.Parameter(self._local(name)) for name in self.sharded}
+        self.masters_device = next(iter(self.masters.values())).device
         self.optimizer = make_adamw(job, self.masters)
         self.scaler = LossScaler(config["loss_scale"], ranks.device) if job.precision == "fp16" else None
 
@@ -101,7 +102,7 @@ class Fsdp(Engine):
         scaler.update(overflowed)
         if self.job.optimizer == "adamw":
             # The fused kernel reads this flag on the device, so skipping a step costs no synchronisation.
-            vars(self.optimizer)["found_inf"] = overflowed.float()
+            vars(self.optimizer)["found_inf"] = overflowed.float().to(self.masters_device)
             self.optimizer.step()
         elif not overflowed:
             self.optimizer.step()

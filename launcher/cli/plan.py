@@ -1,0 +1,150 @@
+"""`gptlaunch plan`."""
+
+import shlex
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from launcher.cli import output
+from launcher.cli.describe import describe_job, duration
+from launcher.cli.job_options import JobCommand
+from launcher.job.problems import Fix, Refusal, as_flags
+
+if TYPE_CHECKING:
+    from launcher.launch.gather import Request
+    from launcher.launch.preflight import Checked
+    from launcher.plan.estimate import Estimate
+
+_GIB = 2**30
+_BAR_WIDTH = 40
+_LABELS = {
+    "tensor": "tensor messages",
+    "data": "data messages",
+    "pipeline": "pipeline messages",
+    "gathered": "gathered layers",
+    "allocator": "allocator cache",
+}
+
+
+@click.command(cls=JobCommand)
+@click.option("--search", is_flag=True, help="Rank the backends, layouts and memory savers that you left open.")
+@click.option("--top", type=click.IntRange(0), default=10, show_default=True, help="Layouts to list; 0 lists all.")
+@output.json_option
+def plan(request: "Request", search: bool, top: int, as_json: bool) -> None:
+    """Predict whether a job fits, and how long it takes. It needs no GPU, and exits 0 also if the job does not fit.
+
+    GPU times describe well-tuned trainers on that hardware. They are not measurements of gptlaunch's own.
+    """
+    from launcher.launch.preflight import check_job
+
+    with check_job(request, "search" if search else "plan") as checked:
+        estimate = checked.estimate
+    if estimate is None:
+        raise Refusal("The script brings its own model, so there is nothing to plan. Leave --script out.")
+    if not checked.job.hardware and checked.job.device == "cuda" and not checked.machine.gpus.visible:
+        checked.warnings.append(
+            f"This machine has no GPU, so the plan is for a {estimate.hardware.name}. See --hardware."
+        )
+    output.warn(*checked.warnings)
+    found = _search(checked, request, top) if search else {}
+    output.result({**estimate.to_json(), **found, "job": checked.job.to_json(), "warnings": checked.warnings})
+    if as_json:
+        return
+    if found.get("layouts"):
+        _show_layouts(found)
+    _show_estimate(estimate)
+    if search:
+        _show_advice(found)
+
+
+def _search(checked: "Checked", request: "Request", top: int) -> dict[str, Any]:
+    assert checked.search is not None
+    layouts = checked.search.ranked[0]
+    listed = [
+        {**layout.estimate.to_json(), **_chosen(layout.estimate), "args": _arguments(request, layout.choices)}
+        for layout in layouts[: top or None]
+    ]
+    fewest = None if layouts else checked.search.on_fewest_nodes()
+    more = {"fewest_nodes": fewest and fewest["nodes"], "args": fewest and _arguments(request, fewest)}
+    return {"layouts": listed, "layouts_that_fit": len(layouts), **({} if layouts else more)}
+
+
+def _chosen(estimate: "Estimate") -> dict[str, Any]:
+    return {
+        name: getattr(estimate.job, name)
+        for name in ("backend", "mp", "pp", "dp", "zero", "batch", "accum", "recompute")
+    }
+
+
+def _arguments(request: "Request", choices: Fix) -> list[str]:
+    """All that `run` needs: what was given, and what was chosen."""
+    from launcher.job.environment import withhold_secrets
+
+    flags = withhold_secrets({**request.flags, **choices})[0]
+    words = [word for name in request.presets for word in ("--preset", name)]
+    words += [word for name in request.job_files for word in ("--job", name)] + ["-z"] * request.at_least_zero_1
+    after_dashes = flags.pop("args", ())
+    for name, given in flags.items():
+        for value in given if isinstance(given, list | tuple) else [given]:
+            words += shlex.split(as_flags({name: value})) if name != "auto" else ()
+    return [*words, *(("--", *after_dashes) if after_dashes else ())]
+
+
+def _bars(title: str, parts: Mapping[str, float], full: float, show: Callable[[float], str]) -> None:
+    output.say(f"\n{title}", bold=True)
+    block = "█" if "utf" in (output.stream().encoding or "utf").lower() else "#"
+    for name, value in parts.items():
+        if value > full / 2000:
+            bar = block * max(1, round(_BAR_WIDTH * value / full))
+            output.say(f"  {_LABELS.get(name, name.replace('_', ' ')):18}{show(value):>12}  {bar}")
+
+
+def _show_estimate(estimate: "Estimate") -> None:
+    from launcher.launch.fit import describe_need
+
+    def gib(size: float) -> str:
+        return f"{size / _GIB:,.2f} GiB"
+
+    job, figures = estimate.job, estimate.to_json()
+    unit, total = "rank" if job.device == "cpu" else "GPU", figures["memory_bytes"]["total"]
+    output.say("\n".join(describe_job(job)))
+    _bars(f"Memory of the fullest {unit}: {gib(total)}", estimate.memory.parts, total, gib)
+    if job.offload != "none":
+        on_host = figures["host_memory_bytes"]["total"]
+        _bars(f"Memory of its host: {gib(on_host)}", estimate.memory.host_parts, on_host, gib)
+    _bars(f"One step: {duration(estimate.step_time_s)}", estimate.seconds, estimate.step_time_s, duration)
+    output.say(f"\n{'Fits' if estimate.fits else 'DOES NOT FIT'}: it needs {describe_need(estimate)}.", bold=True)
+    output.say(
+        f"{figures['tokens_per_s']:,.0f} tokens/s at {figures['mfu']:.0%} MFU. {output.counted(job.steps, 'step')}: "
+        f"{duration(job.steps * estimate.step_time_s)}, {figures['gpu_hours']:,.1f} {unit}-hours."
+    )
+    caveat = (
+        "are rough" if job.device == "cpu" else "describe a well-tuned trainer, and are not measurements of gptlaunch's"
+    )
+    output.say(f"Times on {estimate.hardware.name} {caveat}.")
+
+
+def _show_layouts(found: dict[str, Any]) -> None:
+    names = ("backend", "mp", "pp", "dp", "zero", "batch", "recompute")
+    rows = [
+        [
+            *(str(row[name]) for name in names),
+            f"{row['step_time_s']:.3g}",
+            f"{row['mfu']:.0%}",
+            f"{row['memory_bytes']['total'] / _GIB:.1f}",
+        ]
+        for row in found["layouts"]
+    ]
+    output.table((*names, "step s", "MFU", "GiB"), rows)
+    output.say(f"The best {len(rows):,} of {found['layouts_that_fit']:,} layouts that fit.\n")
+
+
+def _show_advice(found: dict[str, Any]) -> None:
+    if found["layouts"]:
+        output.say(f"\nRun the best with:\n  gptlaunch run {shlex.join(found['layouts'][0]['args'])}")
+    elif found["fewest_nodes"]:
+        output.say(f"\nNo layout fits. The fewest nodes that would do are {found['fewest_nodes']:,}:")
+        output.say(f"  gptlaunch run {shlex.join(found['args'])}")
+    else:
+        output.say("\nNo layout fits, on these nodes or on more. Try a shorter --seq, --offload, or larger GPUs.")

@@ -1,0 +1,52 @@
+"""A job's predicted memory and time on some hardware."""
+
+from typing import Any, NamedTuple
+
+from launcher.job.spec import Job
+from launcher.plan.hardware import GIB, Hardware
+from launcher.plan.memory import Memory, estimate_memory
+from launcher.plan.timing import step_seconds
+
+
+def fullness(job: Job, hardware: Hardware, memory: Memory) -> float:
+    """What the job needs of the scarcer of GPU and host memory, as a share of what there is."""
+    on_host = sum(memory.host_parts.values())
+    if job.device == "cpu":
+        return (job.gpus * memory.needed + on_host) / (hardware.host_memory_gib * GIB)
+    return max(memory.needed / (hardware.memory_gib * GIB), on_host / (hardware.host_memory_gib * GIB))
+
+
+class Estimate(NamedTuple):
+    job: Job
+    hardware: Hardware
+    memory: Memory
+    seconds: dict[str, float]
+
+    @property
+    def fits(self) -> bool:
+        return fullness(self.job, self.hardware, self.memory) <= 1
+
+    @property
+    def step_time_s(self) -> float:
+        return sum(self.seconds.values())
+
+    def to_json(self) -> dict[str, Any]:
+        job, step_s = self.job, self.step_time_s
+        return {
+            "hardware": self.hardware.name,
+            "parameters": job.parameters,
+            "flops_per_step": job.flops_per_step,
+            "step_time_s": step_s,
+            "tokens_per_s": job.global_batch * job.seq / step_s,
+            "mfu": job.flops_per_step / (step_s * job.world_size * self.hardware.peak_flops(job.precision)),
+            "days": job.steps * step_s / 86400,
+            "gpu_hours": job.steps * step_s * job.world_size / 3600,
+            "fits": self.fits,
+            "memory_bytes": {"total": sum(self.memory.parts.values()), **self.memory.parts},
+            "host_memory_bytes": {"total": sum(self.memory.host_parts.values()), **self.memory.host_parts},
+            "time_s": self.seconds,
+        }
+
+
+def estimate(job: Job, hardware: Hardware) -> Estimate:
+    return Estimate(job, hardware, estimate_memory(job, hardware), step_seconds(job, hardware))

@@ -1,0 +1,97 @@
+"""A kind of node, as data: the makers' figures, and a few efficiencies fitted on published runs."""
+
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from launcher.job.problems import Refusal, brief, nearest
+from launcher.job.sources import parse_toml, presets_folder
+from launcher.job.textfile import read_small_file
+
+HARDWARE_FORMAT = 1
+GIB = 2**30
+_SHARES = (
+    "matmul_efficiency",
+    "attention_efficiency",
+    "memory_efficiency",
+    "link_efficiency",
+    "network_efficiency",
+    "overlap",
+)
+_MAY_BE_ZERO = ("matmul_knee", "overlap", "allocator_cache", "runtime_gib", "link_latency_us", "network_latency_us")
+
+
+class Hardware(NamedTuple):
+    name: str
+    gpus_per_node: int
+    has_bf16: bool
+    memory_gib: float
+    # The CUDA context, NCCL's buffers and library workspaces.
+    runtime_gib: float
+    # What torch's allocator keeps beyond its live tensors when there is room, as a share of them.
+    allocator_cache: float
+    host_memory_gib: float
+    peak_tflops: float
+    fp32_tflops: float
+    memory_gb_s: float
+    # Per GPU and direction, within a node.
+    link_gb_s: float
+    link_latency_us: float
+    # The whole node's, in gigabits.
+    network_gbps: float
+    network_latency_us: float
+    host_link_gb_s: float
+    host_memory_gb_s: float
+    # The share of the peak that a very large product reaches, and the side length at which one side halves it.
+    matmul_efficiency: float
+    matmul_knee: float
+    attention_efficiency: float
+    memory_efficiency: float
+    link_efficiency: float
+    network_efficiency: float
+    # The share of communication that is hidden, where there is computation to hide it behind.
+    overlap: float
+
+    def peak_flops(self, precision: str) -> float:
+        return 1e12 * (self.fp32_tflops if precision == "fp32" else self.peak_tflops)
+
+
+def hardware_names() -> list[str]:
+    return sorted(path.stem for path in (presets_folder() / "hardware").glob("*.toml"))
+
+
+def load_hardware(name: str) -> Hardware:
+    """A built-in name, or the absolute path of a user's file."""
+    values = _read(name)
+    if missing := [field for field in Hardware._fields[1:] if field not in values]:
+        raise Refusal(f'{name} lacks {", ".join(missing)}. Add them, or take them from a card with base = "a100-80gb".')
+    return Hardware(Path(name).stem if name.startswith("/") else name, **values)
+
+
+def _read(name: str) -> dict[str, Any]:
+    if not name.startswith("/") and name not in hardware_names():
+        known = hardware_names()
+        raise Refusal(f"--hardware {brief(name)} is not a file, nor one of {', '.join(known)}{nearest(name, known)}.")
+    path = Path(name) if name.startswith("/") else presets_folder() / "hardware" / f"{name}.toml"
+    written = parse_toml(read_small_file(path, "hardware file"), path)
+    values = {key.replace("-", "_"): value for key, value in written.items()}
+    if values.pop("format", HARDWARE_FORMAT) != HARDWARE_FORMAT:
+        raise Refusal(f"{path} is not in hardware format {HARDWARE_FORMAT}. Upgrade gptlaunch.")
+    base = values.pop("base", None)
+    if base is not None and base not in hardware_names():
+        raise Refusal(f"base in {path} must be one of {', '.join(hardware_names())}, not {brief(base)}.")
+    if faults := [f"In {path}, {fault}." for key, value in values.items() if (fault := _fault(key, value))]:
+        raise Refusal(*faults)
+    return (_read(base) if base else {}) | values
+
+
+def _fault(key: str, value: Any) -> str | None:
+    if key not in Hardware._fields[1:]:
+        return f"{brief(key)} is not a known key{nearest(key, Hardware._fields[1:])}"
+    if key == "has_bf16":
+        return None if isinstance(value, bool) else f"{key} must be true or false"
+    least, most = 0 if key in _MAY_BE_ZERO else 1e-6, 1 if key in _SHARES else 1e9
+    is_number = type(value) is int or (type(value) is float and key != "gpus_per_node" and math.isfinite(value))
+    if not is_number or not least <= value <= most:
+        return f"{key} must be a number {'from' if least == 0 else 'above'} 0 up to {most:g}, not {brief(value)}"
+    return None

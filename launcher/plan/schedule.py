@@ -1,0 +1,96 @@
+"""The messages that one rank sends in one optimizer step. It describes the traffic, and knows nothing of hardware."""
+
+from typing import Literal, NamedTuple
+
+from launcher.job.spec import Job
+from launcher.plan.sizes import BYTES, Stage, block_parameters, end_parameters, shards_of
+
+Kind = Literal["all_reduce", "all_gather", "reduce_scatter", "send"]
+# `shard` and `replica` are the two axes of the data-parallel ranks. `tied` joins the first and last stages.
+Group = Literal["tensor", "shard", "replica", "pipeline", "tied"]
+# `forward` and `backward` come with every micro-batch. `gradients` and `update` come once, in that order.
+Phase = Literal["forward", "backward", "gradients", "update"]
+
+
+class Transfer(NamedTuple):
+    phase: Phase
+    kind: Kind
+    group: Group
+    # The whole tensor's: a gather's result, or a scatter's input. Every send is met by a receive of the same size.
+    size: float
+    times: float
+    # Whether there is computation that does not wait for it.
+    can_overlap: bool = False
+
+
+def group_size(job: Job, group: Group) -> int:
+    sizes = {"tensor": job.mp, "shard": shards_of(job), "replica": job.dp // shards_of(job)}
+    return sizes.get(group, min(2, job.pp))
+
+
+def step_schedule(job: Job, stage: Stage) -> list[Transfer]:
+    transfers = _tensor_transfers(job, stage) if job.mp > 1 else []
+    if job.pp > 1:
+        transfers += _pipeline_transfers(job, stage)
+    if job.dp > 1:
+        for count, times in ((block_parameters(job), stage.layers), (end_parameters(job, stage), 1)):
+            transfers += _data_transfers(job, count, times) if count else ()
+    return [transfer for transfer in transfers if transfer.times and group_size(job, transfer.group) > 1]
+
+
+def _tensor_transfers(job: Job, stage: Stage) -> list[Transfer]:
+    size = job.batch * job.seq * job.hidden * BYTES[job.precision]
+    # A block has two column layers and two row layers, and the output layer is one more column layer.
+    rows, columns = 2 * stage.layers, 2 * stage.layers + stage.is_last
+    redone = rows * (job.recompute == "full")
+    # Recomputing stops at the last tensor that the backward pass needs, which is before a chunk's last sum.
+    sums_redone = redone - (redone > 0 and not job.dropout) * stage.layers / job.ckpt_layers
+    transfers = [
+        Transfer("forward", "all_reduce", "tensor", size, stage.is_first),
+        Transfer("forward", "all_gather", "tensor", 8 * job.batch * job.seq * job.mp, stage.is_last),
+    ]
+    if not job.sequence_parallel:
+        return [
+            *transfers,
+            Transfer("forward", "all_reduce", "tensor", size, rows),
+            Transfer("backward", "all_reduce", "tensor", size, sums_redone),
+            Transfer("backward", "all_reduce", "tensor", size, columns, can_overlap=True),
+        ]
+    return [
+        *transfers,
+        Transfer("forward", "all_gather", "tensor", size, columns),
+        Transfer("forward", "reduce_scatter", "tensor", size, rows),
+        Transfer("backward", "all_gather", "tensor", size, redone + rows + stage.is_first),
+        Transfer("backward", "reduce_scatter", "tensor", size, sums_redone),
+        Transfer("backward", "all_gather", "tensor", size, columns, can_overlap=True),
+        Transfer("backward", "reduce_scatter", "tensor", size, columns, can_overlap=True),
+    ]
+
+
+def _pipeline_transfers(job: Job, stage: Stage) -> list[Transfer]:
+    size = job.batch * job.seq * job.hidden * BYTES[job.precision] / (job.mp if job.sequence_parallel else 1)
+    table = job.vocab_rows * job.hidden * (4 / shards_of(job) if job.backend == "fsdp" else BYTES[job.grad_dtype])
+    return [
+        Transfer("forward", "send", "pipeline", size, job.interleave - stage.is_last, can_overlap=True),
+        Transfer("backward", "send", "pipeline", size, job.interleave - stage.is_first, can_overlap=True),
+        Transfer("gradients", "all_reduce", "tied", table, stage.is_first or stage.is_last),
+    ]
+
+
+def _data_transfers(job: Job, count: int, times: int) -> list[Transfer]:
+    weights, gradients = count * BYTES[job.precision], count * BYTES[job.grad_dtype]
+    # A pipeline reduces once, after its last backward pass, with nothing left to hide behind.
+    reduces: Phase = "backward" if job.zero >= 2 and job.pp == 1 else "gradients"
+    # Below stage 2, DeepSpeed and ColossalAI give every rank the whole sum.
+    kind: Kind = "reduce_scatter" if job.backend == "fsdp" or job.zero >= 2 else "all_reduce"
+    transfers = [
+        Transfer(reduces, kind, "shard", gradients, times, can_overlap=job.pp == 1),
+        Transfer("gradients", "all_reduce", "replica", gradients / shards_of(job), times, can_overlap=job.pp == 1),
+    ]
+    if job.zero < 3:
+        return [
+            *transfers,
+            Transfer("update", "all_gather", "shard", weights, times, can_overlap=job.backend == "fsdp"),
+        ]
+    phases: tuple[Phase, ...] = ("forward", "backward")
+    return transfers + [Transfer(phase, "all_gather", "shard", weights, times, can_overlap=True) for phase in phases]

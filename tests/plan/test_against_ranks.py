@@ -1,0 +1,48 @@
+"""The planner beside what our own ranks hold."""
+
+import json
+
+import pytest
+
+from launcher.plan.sizes import BYTES
+from tests.support.commands import ROOT, call, dry_run
+from tests.support.training import job_of
+
+PROBES = {"module": "tests.support.memory_probes", "before": f"import sys; sys.path.append({str(ROOT)!r})"}
+
+
+@pytest.mark.parametrize("backend", ["deepspeed", "fsdp", "colossalai"])
+@pytest.mark.parametrize("zero", range(4))
+def test_predicted_states_are_what_the_ranks_hold(train, backend, zero, record_property):
+    options = f"-l 12 -h 128 -q 8 -b 1 --accum 2 -s 2 -g 2 --eval-steps 0 --no-save --backend {backend} --zero {zero}"
+    folder, predicted = train(options, **PROBES), call("plan --json", options).json["memory_bytes"]
+    rank = folder.read_status()["ranks"][0]
+    # FSDP's sharded parameters are its master weights.
+    parameters = rank["parameters_held"] * (4 if backend == "fsdp" else BYTES[job_of(folder).precision])
+    optimizer = rank["optimizer_state_bytes"] + rank["master_weight_bytes"] * (backend != "fsdp")
+    stays_gathered = predicted["gathered"] * (backend == "fsdp" and zero < 3)
+    gradients = int((folder.path / "measured-0").read_text()) - parameters - optimizer - stays_gathered
+    if (backend, zero) == ("deepspeed", 3):
+        # Its reduction bucket is never freed. The planner counts that among the buffers.
+        gradients -= (
+            4 * json.loads((folder.path / "ds_config.json").read_text())["zero_optimization"]["reduce_bucket_size"]
+        )
+    held = {"parameters": parameters, "gradients": gradients, "optimizer": optimizer}
+    record_property("ratios", {part: predicted[part] / size for part, size in held.items()})
+    assert {part: predicted[part] for part in held} == pytest.approx(held, rel=0.05)
+
+
+@pytest.mark.parametrize("layers", [8, pytest.param(96, marks=pytest.mark.full)])
+def test_the_predicted_peak_of_the_175b_model(train, layers, record_property):
+    options = f"--preset gpt3-175b -l {layers} -n 128 -g 8 -m 8 --backend fsdp --zero 3 -b 2 --accum 1 -c 1"
+    large = dry_run(options, "--device cpu")
+    folder = train(
+        "-s 1 --backend fsdp", edit=lambda folder: (folder.path / "large.json").write_text(json.dumps(large)), **PROBES
+    )
+    predicted = call("plan --json --hardware a100-80gb", options).json["memory_bytes"]
+    tensors, peak = (
+        predicted["total"] - predicted["runtime"] - predicted["allocator"],
+        int((folder.path / "measured-0").read_text()),
+    )
+    record_property("bytes", [tensors, peak])
+    assert tensors == pytest.approx(peak, rel=0.1)
