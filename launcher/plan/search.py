@@ -127,21 +127,20 @@ class Search:
 
 def nearest_that_fits(settings: Settings, job: Job, hardware: Hardware) -> Fix | None:
     """One setting if one is enough, else the best layout on these nodes, else the fewest nodes."""
-    smaller = [batch for batch in reversed(divisors(job.batch * job.accum)) if batch < job.batch]
-    keeping_total = [
-        {
-            "batch": batch,
-            "global_batch": job.global_batch,
-            **({"accum": job.batch * job.accum // batch} if "accum" in settings else {}),
-        }
-        for batch in smaller
+    each = job.batch * job.accum
+    fixes: list[Fix] = [
+        {"batch": batch, "global_batch": job.global_batch} | ({"accum": each // batch} if "accum" in settings else {})
+        for batch in reversed(divisors(each))
+        if batch < job.batch
     ]
-    for fix in (*keeping_total, *({"zero": stage} for stage in range(job.zero + 1, 4)), {"recompute": "full"}):
+    fixes += [{"zero": stage} for stage in range(job.zero + 1, 4)]
+    fixes.append({"recompute": "full"})
+    for fix in fixes:
         changed, problems, *_ = resolve(settings.with_fix(fix))
         changed = changed.changed(device=job.device)
         if not problems and fullness(changed, hardware, estimate_memory(changed, hardware)) <= 1:
             return fix
     search = Search(settings, hardware, frees_all=True)
     layouts = search.ranked[0]
-    fix = layouts[0].choices if layouts else None if job.device == "cpu" else search.on_fewest_nodes()
-    return fix and {name: value for name, value in fix.items() if value != getattr(job, name) or name == "global_batch"}
+    best = layouts[0].choices if layouts else None if job.device == "cpu" else search.on_fewest_nodes()
+    return best and {name: value for name, value in best.items() if value != getattr(job, name) or name == "global_batch"}
