@@ -24,6 +24,7 @@ bench: install
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/prepare.py
 	$(BIN)/python benchmarks/planner.py
+	$(BIN)/python benchmarks/proxy.py
 
 docs: install
 	$(BIN)/python docs/generate.py

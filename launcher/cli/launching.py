@@ -17,9 +17,9 @@ from launcher.store.checkpoint import list_checkpoints
 from launcher.store.run_folder import RunFolder
 
 
-def launch(checked: Checked, rendered: Rendered) -> int:
+def launch(checked: Checked, rendered: Rendered, *, describes: bool = True) -> tuple[int, dict[str, Any]]:
+    """Returns the exit code, and what `--json` says of the launch."""
     job, resumes, folder = checked.job, checked.start.resumes, RunFolder(checked.job.out)
-    details: dict[str, Any] = {}
     if resumes and resumes.step == job.steps and checked.start.in_place:
         if not job.node_rank:
             with folder.lock():
@@ -29,10 +29,10 @@ def launch(checked: Checked, rendered: Rendered) -> int:
     else:
         output.warn(*checked.warnings)
         way = _follow if job.node_rank else _submit if checked.placement.mode == "sbatch" else _supervise
-        outcome = way(checked, rendered, details)
+        outcome = way(checked, rendered, describes)
     summary = {"out": job.out, "state": outcome.state, "error": outcome.error, "last": folder.last_metrics()}
-    output.result({**summary, **details, "warnings": checked.warnings})
-    return outcome.exit_code
+    submitted = {"slurm_job": slurm.job_id_of(folder)} if checked.placement.mode == "sbatch" else {}
+    return outcome.exit_code, {**summary, **submitted, "warnings": checked.warnings}
 
 
 def _nodes(checked: Checked, folder: RunFolder) -> Nodes:
@@ -46,16 +46,18 @@ def _nodes(checked: Checked, folder: RunFolder) -> Nodes:
     return Nodes(job, folder)
 
 
-def _supervise(checked: Checked, rendered: Rendered, details: dict[str, Any]) -> Outcome:
+def _supervise(checked: Checked, rendered: Rendered, describes: bool) -> Outcome:
     job = checked.job
     with staged(checked, rendered) as folder:
-        output.say("\n".join(describe_launch(checked)))
+        if describes:
+            output.say("\n".join(describe_launch(checked)))
         with showing_progress(job) as shown:
             outcome = supervise(job, folder, shown, _nodes(checked, folder))
     if not outcome.error:
         losses = [record["loss"] for record in (shown.first, shown.last) if record and record["loss"] is not None]
         fall = f": loss {losses[0]:.4f} -> {losses[1]:.4f}" if len(losses) == 2 else ""
-        output.say(f"Done{fall}. The run is in {job.out}", bold=True)
+        if describes:
+            output.say(f"Done{fall}. The run is in {job.out}", bold=True)
         return outcome
     output.error(outcome.error)
     # A job that saved nothing would come back to the same place for ever.
@@ -67,7 +69,7 @@ def _supervise(checked: Checked, rendered: Rendered, details: dict[str, Any]) ->
     return outcome
 
 
-def _follow(checked: Checked, rendered: Rendered, details: dict[str, Any]) -> Outcome:
+def _follow(checked: Checked, rendered: Rendered, describes: bool) -> Outcome:
     from launcher.cluster.peers import follow
 
     job = checked.job
@@ -78,7 +80,7 @@ def _follow(checked: Checked, rendered: Rendered, details: dict[str, Any]) -> Ou
     return outcome
 
 
-def _submit(checked: Checked, rendered: Rendered, details: dict[str, Any]) -> Outcome:
+def _submit(checked: Checked, rendered: Rendered, describes: bool) -> Outcome:
     from launcher.cli.logs import follow_log
     from launcher.cluster.run_state import current_status, stop
 
@@ -86,10 +88,10 @@ def _submit(checked: Checked, rendered: Rendered, details: dict[str, Any]) -> Ou
     with staged(checked, rendered) as folder:
         folder.update_status(state="queued", error=None, signal=None)
     offset = folder.slurm_log.stat().st_size if folder.slurm_log.exists() else 0
-    details["slurm_job"] = slurm.submit(folder)
-    if not checked.job.wait:
+    job_id = slurm.submit(folder)
+    if describes and not checked.job.wait:
         output.say("\n".join(describe_launch(checked)))
-    output.say(f"Submitted as Slurm job {details['slurm_job']}.", bold=True)
+    output.say(f"Submitted as Slurm job {job_id}.", bold=True)
     if not checked.job.wait:
         output.say(f"Follow it with: gptlaunch status {shlex.quote(checked.job.out)}")
         return Outcome("queued", 0)

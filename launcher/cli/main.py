@@ -15,6 +15,8 @@ _COMMANDS = {
     "run": "Check a job, render its files, launch it and see it through.",
     "smoke": "Run a miniature of a job here, and check its losses.",
     "plan": "Predict a job's memory and time, or search for its best layout.",
+    "proxy": "Rehearse a job's communication without its model.",
+    "calibrate": "Measure this cluster into a hardware file for plan.",
     "doctor": "Show what this machine, or each host, can run.",
     "status": "Show the state of a run.",
     "logs": "Print a run's output.",

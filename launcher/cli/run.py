@@ -45,7 +45,9 @@ def _run(request: "Request", dry_run: bool, as_json: bool) -> int:
             return 0
         from launcher.cli.launching import launch
 
-        return launch(checked, rendered)
+        code, summary = launch(checked, rendered)
+        output.result(summary)
+        return code
 
 
 def _show(checked: "Checked", rendered: "Rendered", as_json: bool) -> None:

@@ -30,23 +30,27 @@ def suit_hardware(
     settings: Settings, placement: Placement, machine: Machine | None, found: Findings, *, is_real: bool
 ) -> Target:
     """Also settles the device and the default precision. `machine` is one that will run ranks, if one was looked at."""
-    is_named = settings["hardware"] not in (None, "cpu")
-    is_elsewhere = settings["nodes"] > 1 or placement.mode != "local" or (is_named and not is_real)
-    device = settings.defaults["device"] = checks.choose_device(settings["device"], is_elsewhere, machine)
-    if device == "cpu" and settings.values.get("device") != "cpu":
-        found.warnings.append("No GPU was found, so each rank runs as a CPU process.")
-    if device == "cpu" and is_named:
-        found.warnings.append("--hardware has no effect on ranks that are CPU processes.")
-    target = Target(load_hardware("cpu" if device == "cpu" else _ASSUMED), False)
+    named = None
     with found.collecting():
-        if device == "cpu" and machine:
-            target = _like_the_cpu(target.hardware, machine, settings["gpus"])
-        elif device != "cpu" and is_named:
-            target = Target(load_hardware(settings["hardware"]), True)
-        elif machine and machine.gpus.visible:
-            target = _like_the_card(machine, found)
+        named = load_hardware(settings["hardware"]) if settings["hardware"] not in (None, "cpu") else None
+    is_elsewhere = settings["nodes"] > 1 or placement.mode != "local" or (named is not None and not is_real)
+    asked = "cpu" if named and named.is_cpu and settings["device"] == "auto" else settings["device"]
+    device = settings.defaults["device"] = checks.choose_device(asked, is_elsewhere, machine)
+    if device == "cpu" and asked != "cpu":
+        found.warnings.append("No GPU was found, so each rank runs as a CPU process.")
+    if named and named.is_cpu != (device == "cpu"):
+        found.warnings.append(f"--hardware {named.name} has no effect on a job whose device is {device}.")
+        named = None
+    if named:
+        target = Target(named, True)
+    elif machine and device == "cpu":
+        target = _like_the_cpu(load_hardware("cpu"), machine, settings["gpus"])
+    elif machine and machine.gpus.visible:
+        target = _like_the_card(machine, found)
+    else:
+        target = Target(load_hardware("cpu" if device == "cpu" else _ASSUMED), False)
     if device != "cpu":
-        _suit_precision(settings, target.hardware if is_named else None, machine, found)
+        _suit_precision(settings, named, machine, found)
     network = settings["network_gbps"] or target.hardware.network_gbps
     return target._replace(hardware=target.hardware._replace(network_gbps=network))
 

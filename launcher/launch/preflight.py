@@ -25,6 +25,7 @@ from launcher.launch.placement import Placement, advise_on_placement, check_plac
 from launcher.launch.start import Start, advise_on_start, check_start
 from launcher.launch.survey import survey
 from launcher.plan.estimate import Estimate, estimate
+from launcher.plan.hardware import Hardware
 from launcher.store.checkpoint import list_checkpoints
 from launcher.store.hub import NotDownloaded
 from launcher.store.run_folder import RunFolder, new_run_path
@@ -50,6 +51,7 @@ class Checked:
     machine: Machine
     placement: Placement
     findings: list[Finding]
+    hardware: Hardware
     # None for a script that brings its own model.
     estimate: Estimate | None
     search: "Search | None"
@@ -128,6 +130,7 @@ def check_job(request: Request, purpose: Purpose) -> Checked:
         machine,
         placement,
         findings,
+        target.hardware,
         predicted,
         search,
         site,

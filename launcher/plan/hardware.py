@@ -24,6 +24,8 @@ _MAY_BE_ZERO = ("matmul_knee", "overlap", "allocator_cache", "runtime_gib", "lin
 class Hardware(NamedTuple):
     name: str
     gpus_per_node: int
+    # True if its "GPUs" are CPU processes.
+    is_cpu: bool
     has_bf16: bool
     memory_gib: float
     # The CUDA context, NCCL's buffers and library workspaces.
@@ -88,7 +90,7 @@ def _read(name: str) -> dict[str, Any]:
 def _fault(key: str, value: Any) -> str | None:
     if key not in Hardware._fields[1:]:
         return f"{brief(key)} is not a known key{nearest(key, Hardware._fields[1:])}"
-    if key == "has_bf16":
+    if key in ("is_cpu", "has_bf16"):
         return None if isinstance(value, bool) else f"{key} must be true or false"
     least, most = 0 if key in _MAY_BE_ZERO else 1e-6, 1 if key in _SHARES else 1e9
     is_number = type(value) is int or (type(value) is float and key != "gpus_per_node" and math.isfinite(value))

@@ -74,7 +74,7 @@ def _model_states(job: Job, stage: Stage) -> tuple[States, float, float, float]:
         waits_to_reduce = job.pp > 1 or (job.zero < 2 and job.accum > 1)
         gradients = max(states.gradients, count * grad_width * waits_to_reduce)
         gathered = (live if job.zero == 3 and job.pp == 1 else count) * width
-        return states._replace(gradients=gradients), gathered, block * (width + grad_width), 0
+        return states._replace(gradients=gradients), gathered, block * grad_width, 0
 
     has_masters = width == 2 or job.zero > 0
     states = zero_states(count, max(job.zero, shards > 1), shards, States(width, grad_width, moments + 4 * has_masters))
@@ -115,6 +115,9 @@ def _stage_memory(job: Job, stage: Stage) -> tuple[dict[str, float], dict[str, f
     }
     # The backward pass holds the gradients of the widest activation, and of the scores, on their way through.
     working = redone[job.recompute] + 8 * width * tokens * job.hidden / job.mp + 2 * _scores(job)
+    if job.backend == "fsdp":
+        # A block's whole gradients take the place of its activations as they are made, until they are reduced.
+        working = max(working, width * block_parameters(job))
     values = tokens * job.vocab_rows * stage.is_last
     logits = 2 * width * values + min(_LOSS_SLICE_BYTES, 8 * values)
     # The logits are gone before any block's backward pass begins, and all activations before the optimizer's step.

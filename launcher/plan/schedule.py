@@ -18,6 +18,7 @@ class Transfer(NamedTuple):
     group: Group
     # The whole tensor's: a gather's result, or a scatter's input. Every send is met by a receive of the same size.
     size: float
+    dtype: str
     times: float
     # Whether there is computation that does not wait for it.
     can_overlap: bool = False
@@ -33,8 +34,10 @@ def step_schedule(job: Job, stage: Stage) -> list[Transfer]:
     if job.pp > 1:
         transfers += _pipeline_transfers(job, stage)
     if job.dp > 1:
-        for count, times in ((block_parameters(job), stage.layers), (end_parameters(job, stage), 1)):
-            transfers += _data_transfers(job, count, times) if count else ()
+        transfers += _data_transfers(job, block_parameters(job), stage.layers)
+        ends = _data_transfers(job, end_parameters(job, stage), int(stage.is_first or stage.is_last))
+        # The embedding is needed again as the backward pass starts, so it stays gathered.
+        transfers += [transfer for transfer in ends if (transfer.phase, transfer.kind) != ("backward", "all_gather")]
     return [transfer for transfer in transfers if transfer.times and group_size(job, transfer.group) > 1]
 
 
@@ -44,36 +47,40 @@ def _tensor_transfers(job: Job, stage: Stage) -> list[Transfer]:
     rows, columns = 2 * stage.layers, 2 * stage.layers + stage.is_last
     redone = rows * (job.recompute == "full")
     # Recomputing stops at the last tensor that the backward pass needs, which is before a chunk's last sum.
-    sums_redone = redone - (redone > 0 and not job.dropout) * stage.layers / job.ckpt_layers
+    sums_redone = redone - (redone > 0 and not job.dropout) * -(-stage.layers // job.ckpt_layers)
     transfers = [
-        Transfer("forward", "all_reduce", "tensor", size, stage.is_first),
-        Transfer("forward", "all_gather", "tensor", 8 * job.batch * job.seq * job.mp, stage.is_last),
+        Transfer("forward", "all_reduce", "tensor", size, job.precision, stage.is_first),
+        Transfer("forward", "all_gather", "tensor", 8 * job.batch * job.seq * job.mp, "fp32", stage.is_last),
     ]
     if not job.sequence_parallel:
         return [
             *transfers,
-            Transfer("forward", "all_reduce", "tensor", size, rows),
-            Transfer("backward", "all_reduce", "tensor", size, sums_redone),
-            Transfer("backward", "all_reduce", "tensor", size, columns, can_overlap=True),
+            Transfer("forward", "all_reduce", "tensor", size, job.precision, rows),
+            Transfer("backward", "all_reduce", "tensor", size, job.precision, sums_redone),
+            Transfer("backward", "all_reduce", "tensor", size, job.precision, columns, can_overlap=True),
         ]
     return [
         *transfers,
-        Transfer("forward", "all_gather", "tensor", size, columns),
-        Transfer("forward", "reduce_scatter", "tensor", size, rows),
-        Transfer("backward", "all_gather", "tensor", size, redone + rows + stage.is_first),
-        Transfer("backward", "reduce_scatter", "tensor", size, sums_redone),
-        Transfer("backward", "all_gather", "tensor", size, columns, can_overlap=True),
-        Transfer("backward", "reduce_scatter", "tensor", size, columns, can_overlap=True),
+        Transfer("forward", "all_gather", "tensor", size, job.precision, columns),
+        Transfer("forward", "reduce_scatter", "tensor", size, job.precision, rows),
+        Transfer("backward", "all_gather", "tensor", size, job.precision, redone + rows + stage.is_first),
+        Transfer("backward", "reduce_scatter", "tensor", size, job.precision, sums_redone),
+        Transfer("backward", "all_gather", "tensor", size, job.precision, columns, can_overlap=True),
+        Transfer("backward", "reduce_scatter", "tensor", size, job.precision, columns, can_overlap=True),
     ]
 
 
 def _pipeline_transfers(job: Job, stage: Stage) -> list[Transfer]:
     size = job.batch * job.seq * job.hidden * BYTES[job.precision] / (job.mp if job.sequence_parallel else 1)
-    table = job.vocab_rows * job.hidden * (4 / shards_of(job) if job.backend == "fsdp" else BYTES[job.grad_dtype])
+    # FSDP sums the tied table's gradient after it has been sharded.
+    tied_dtype, shards = ("fp32", shards_of(job)) if job.backend == "fsdp" else (job.grad_dtype, 1)
+    table = job.vocab_rows * job.hidden * BYTES[tied_dtype] / shards
     return [
-        Transfer("forward", "send", "pipeline", size, job.interleave - stage.is_last, can_overlap=True),
-        Transfer("backward", "send", "pipeline", size, job.interleave - stage.is_first, can_overlap=True),
-        Transfer("gradients", "all_reduce", "tied", table, stage.is_first or stage.is_last),
+        Transfer("forward", "send", "pipeline", size, job.precision, job.interleave - stage.is_last, can_overlap=True),
+        Transfer(
+            "backward", "send", "pipeline", size, job.precision, job.interleave - stage.is_first, can_overlap=True
+        ),
+        Transfer("gradients", "all_reduce", "tied", table, tied_dtype, stage.is_first or stage.is_last),
     ]
 
 
@@ -84,13 +91,23 @@ def _data_transfers(job: Job, count: int, times: int) -> list[Transfer]:
     # Below stage 2, DeepSpeed and ColossalAI give every rank the whole sum.
     kind: Kind = "reduce_scatter" if job.backend == "fsdp" or job.zero >= 2 else "all_reduce"
     transfers = [
-        Transfer(reduces, kind, "shard", gradients, times, can_overlap=job.pp == 1),
-        Transfer("gradients", "all_reduce", "replica", gradients / shards_of(job), times, can_overlap=job.pp == 1),
+        Transfer(reduces, kind, "shard", gradients, job.grad_dtype, times, can_overlap=job.pp == 1),
+        Transfer(
+            "gradients",
+            "all_reduce",
+            "replica",
+            gradients / shards_of(job),
+            job.grad_dtype,
+            times,
+            can_overlap=job.pp == 1,
+        ),
     ]
     if job.zero < 3:
         return [
             *transfers,
-            Transfer("update", "all_gather", "shard", weights, times, can_overlap=job.backend == "fsdp"),
+            Transfer("update", "all_gather", "shard", weights, job.precision, times, can_overlap=job.backend == "fsdp"),
         ]
     phases: tuple[Phase, ...] = ("forward", "backward")
-    return transfers + [Transfer(phase, "all_gather", "shard", weights, times, can_overlap=True) for phase in phases]
+    return transfers + [
+        Transfer(phase, "all_gather", "shard", weights, job.precision, times, can_overlap=True) for phase in phases
+    ]

@@ -143,4 +143,6 @@ def nearest_that_fits(settings: Settings, job: Job, hardware: Hardware) -> Fix |
     search = Search(settings, hardware, frees_all=True)
     layouts = search.ranked[0]
     best = layouts[0].choices if layouts else None if job.device == "cpu" else search.on_fewest_nodes()
-    return best and {name: value for name, value in best.items() if value != getattr(job, name) or name == "global_batch"}
+    return best and {
+        name: value for name, value in best.items() if value != getattr(job, name) or name == "global_batch"
+    }

@@ -11,6 +11,8 @@ _MLP_PASSES = 2
 _SCORE_PASSES = 4
 _LOGIT_PASSES = 5
 _BACKWARD_TRAFFIC = 1.5
+# All of that for one token of one unsharded block, there and back, in units of the hidden size.
+ELEMENTWISE_VALUES = (_STREAM_PASSES + 4 * _MLP_PASSES) * (1 + _BACKWARD_TRAFFIC)
 # Weights and two moments read and written, the gradient read twice, and the 16-bit copy.
 _OPTIMIZER_BYTES = 34
 _PART_OF = {"tensor": "tensor", "shard": "data", "replica": "data", "pipeline": "pipeline", "tied": "pipeline"}
@@ -43,7 +45,7 @@ def _matmul_seconds(hardware: Hardware, peak: float, rows: float, inner: float, 
     return 2 * rows * inner * columns * slowdown / (peak * hardware.matmul_efficiency)
 
 
-def _micro_batch(job: Job, hardware: Hardware, stage: Stage) -> dict[str, float]:
+def micro_batch_seconds(job: Job, hardware: Hardware, stage: Stage) -> dict[str, float]:
     """One micro-batch through a stage and back, without communication."""
     peak, tokens, hidden, own = hardware.peak_flops(job.precision), job.batch * job.seq, job.hidden, job.hidden / job.mp
     per_value = BYTES[job.precision] / (1e9 * hardware.memory_gb_s * hardware.memory_efficiency)
@@ -73,9 +75,19 @@ def _micro_batch(job: Job, hardware: Hardware, stage: Stage) -> dict[str, float]
     }
 
 
+def optimizer_seconds(job: Job, hardware: Hardware, stage: Stage) -> float:
+    # On the host, all the ranks of a node share one memory bus.
+    gb_s = (
+        hardware.memory_gb_s * hardware.memory_efficiency
+        if job.offload == "none"
+        else hardware.host_memory_gb_s / job.gpus
+    )
+    return _OPTIMIZER_BYTES * stage_parameters(job, stage) / shards_of(job) / (1e9 * gb_s)
+
+
 def _stage_seconds(job: Job, hardware: Hardware, stage: Stage) -> tuple[dict[str, float], dict[str, float]]:
     """By part: for each micro-batch, and once per step."""
-    each, once = dict.fromkeys(PARTS, 0.0) | _micro_batch(job, hardware, stage), dict.fromkeys(PARTS, 0.0)
+    each, once = dict.fromkeys(PARTS, 0.0) | micro_batch_seconds(job, hardware, stage), dict.fromkeys(PARTS, 0.0)
     work = sum(each.values())
     # The computation that is left to hide each phase's messages. Once-a-step ones have one micro-batch's.
     cover = {"forward": work / 3, "backward": 2 * work / 3, "gradients": 2 * work / 3, "update": work / 3}
@@ -85,10 +97,8 @@ def _stage_seconds(job: Job, hardware: Hardware, stage: Stage) -> tuple[dict[str
         cover[transfer.phase] -= hidden
         (each if transfer.phase in ("forward", "backward") else once)[_PART_OF[transfer.group]] += seconds - hidden
     share, width = stage_parameters(job, stage) / shards_of(job), BYTES[job.precision]
-    if job.offload == "none":
-        once["optimizer"] = _OPTIMIZER_BYTES * share / (1e9 * hardware.memory_gb_s * hardware.memory_efficiency)
-    else:
-        once["optimizer"] = _OPTIMIZER_BYTES * share * job.gpus / (1e9 * hardware.host_memory_gb_s)
+    once["optimizer"] = optimizer_seconds(job, hardware, stage)
+    if job.offload != "none":
         per_byte = share / (1e9 * hardware.host_link_gb_s)
         (each if job.zero >= 2 else once)["offload"] += 4 * per_byte
         (each if job.zero == 3 and job.offload == "all" else once)["offload"] += 2 * width * per_byte

@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from launcher.cluster.ports import reserve_port
+from launcher.plan.hardware import load_hardware
 from launcher.store.run_folder import RunFolder
 from tests.support.cluster import SlurmCluster, SshCluster, require
 from tests.support.commands import GPTLAUNCH, TINY, call, is_alive, real, slowed, started, wait_until, words
@@ -79,6 +80,19 @@ def test_two_nodes_over_ssh_give_the_single_node_losses(ssh, train, backend):
     assert "step 12/12" in result.out
     assert losses(RUN) == losses(train(JOB, "-g 2 --backend", backend))
     assert ssh.leftovers() == []
+
+
+def test_a_calibration_over_ssh_measures_the_network(ssh):
+    result = ssh.real("calibrate --json --device cpu --out mine.toml --hostfile", ssh.hostfile)
+    assert result.code == 0, result.err
+    assert result.json["not_measured"] == ["link"]
+    assert result.json["hardware"]["network_gbps"] != load_hardware("cpu").network_gbps
+
+
+def test_a_proxy_runs_through_slurm(slurm):
+    result = slurm.real("proxy dlrm --json --check --device cpu -n 2 --launcher slurm --wait")
+    assert result.code == 0, result.err
+    assert result.json["messages_checked"] == 8
 
 
 def test_arguments_and_environment_over_ssh(ssh):

@@ -56,6 +56,10 @@ if __name__ == "__main__":
     common = ["launcher.worker.trainer", "launcher.worker.reference", "torch._dynamo", "bitsandbytes"]
     for name in common + PRELOADED[sys.argv[1]]:
         importlib.import_module(name)
+    if sys.argv[1] == "deepspeed":
+        # Each of its ranks would otherwise do this for itself.
+        importlib.import_module("launcher.worker.engines.deepspeed_fixes").skip_compiler_start()
+        importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
     gc.freeze()
     for line in sys.stdin:
         print(json.dumps(run_job(json.loads(line))), file=answers, flush=True)

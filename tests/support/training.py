@@ -53,7 +53,10 @@ class Trainer:
         arguments = words("--device cpu", *options)
         if "--out" not in arguments and "--resume" not in arguments:
             arguments += ["--out", str(self._scratch / f"run-{next(self._numbers)}")]
-        checked = check_job(run.request_from(arguments), "run")
+        return self.launch(run.request_from(arguments), before=before, edit=edit, module=module)
+
+    def launch(self, request, *, module, before="", edit=None):
+        checked = check_job(request, "run")
         job, rendered = checked.job, render(checked.job, checked.site)
         with checked, staged(checked, rendered) as folder:
             folder.logs.mkdir(exist_ok=True)
@@ -64,8 +67,8 @@ class Trainer:
             place = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(job.port)}
             env = rendered.env | place | {"GPTLAUNCH_SUPERVISED": "1"}
             server = self._server(job.backend)
-            request = {"folder": job.out, "env": env, "before": before, "module": module, "timeout": 120}
-            print(json.dumps(request), file=server.stdin, flush=True)
+            order = {"folder": job.out, "env": env, "before": before, "module": module, "timeout": 120}
+            print(json.dumps(order), file=server.stdin, flush=True)
             return folder, json.loads(server.stdout.readline())
 
     def __call__(self, *options, **settings):

@@ -1,0 +1,75 @@
+"""The proxy executor beside a bare loop of the same calls, and a calibrated plan beside the job that it predicts."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+GPTLAUNCH = str(Path(sys.executable).with_name("gptlaunch"))
+JOB = "-g 2 -l 6 -h 384 -e 6 -q 256 --vocab 8192 -b 4"
+ROUNDS = 300
+
+
+def time_executor() -> None:
+    """Runs on two ranks. The messages are small, which is the worst case for the executor's own cost."""
+    import torch
+    import torch.distributed as dist
+
+    from launcher.job.spec import Job
+    from launcher.proxy.spec import Spec, read_numbers
+    from launcher.worker.executor import Executor
+    from launcher.worker.ranks import Ranks
+
+    ranks = Ranks(Job(gpus=2, device="cpu", precision="fp32"))
+    ops = Spec("resnet50", read_numbers("resnet50", {}), 2, 0.001, 0, 1, False).program(ranks.rank)
+    executor, other = Executor(ops, ranks), 1 - ranks.rank
+    buffers = [(torch.zeros(op.values), torch.zeros(op.values)) for op in ops if op.kind == "all_reduce"]
+
+    def bare() -> None:
+        for given, _ in buffers:
+            dist.all_reduce(given)
+        for given, received in buffers:
+            receiving = dist.irecv(received, other)
+            dist.send(given, other)
+            receiving.wait()
+
+    times: list[list[float]] = [[], []]
+    for _ in range(ROUNDS):
+        for loop, own in zip((bare, executor.run), times, strict=True):
+            began = time.perf_counter()
+            loop()
+            own.append(time.perf_counter() - began)
+    if ranks.rank == 0:
+        print(
+            f"{median(times[1]) / median(times[0]):.2f}x a bare loop, of {1000 * median(times[0]):.1f} ms (target: under 1.10x)"
+        )
+
+
+def gptlaunch(arguments: str, folder: str) -> str:
+    return subprocess.run(
+        [GPTLAUNCH, *arguments.split()], cwd=folder, capture_output=True, text=True, check=True
+    ).stdout
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        gptlaunch(f"run -g 2 --device cpu --backend fsdp --out executor --script {Path(__file__).absolute()}", folder)
+        print("executor:", Path(folder, "executor/logs/rank-0.log").read_text().splitlines()[-1])
+        gptlaunch("calibrate -g 2 --device cpu --out here.toml", folder)
+        for backend in ("deepspeed", "fsdp"):
+            options = f"{JOB} --backend {backend} --device cpu"
+            predicted = json.loads(gptlaunch(f"plan --json --hardware here.toml {options}", folder))["step_time_s"]
+            gptlaunch(f"run -s 8 --no-save --eval-steps 0 --out {backend} {options}", folder)
+            lines = Path(folder, backend, "metrics.jsonl").read_text().splitlines()
+            measured = median(json.loads(line)["step_time_s"] for line in lines[1:])
+            print(
+                f"{backend}: predicted {predicted:.2f} s, measured {measured:.2f} s, {predicted / measured - 1:+.0%} (target: 25%)"
+            )
+
+
+if __name__ == "__main__":
+    time_executor() if "RANK" in os.environ else main()

@@ -1,0 +1,188 @@
+"""`gptlaunch proxy`."""
+
+import json
+import math
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from launcher.cli import output
+from launcher.cli.describe import duration
+from launcher.cli.job_options import JobCommand
+from launcher.job.problems import Problem, Refusal
+
+if TYPE_CHECKING:
+    from launcher.job.settings import Settings
+    from launcher.launch.gather import Request
+    from launcher.launch.preflight import Checked
+    from launcher.proxy.spec import Spec
+
+_JOB_RUNS = {"warmup": 2, "iterations": 10}
+# The rest is left to torch, and to the libraries' own buffers.
+_USABLE_MEMORY = 0.6
+_COUNT = click.IntRange(1, 10**6)
+
+
+@click.command(cls=JobCommand)
+@click.argument("proxy_name", metavar="NAME")
+@click.option("--scale", type=float, default=1.0, help="Multiply every size and compute time by this.")
+@click.option("--iterations", type=_COUNT, metavar="N", help="Timed iterations. [the proxy's own]")
+@click.option(
+    "--warmup", type=click.IntRange(0, 10**6), metavar="N", help="Untimed iterations first. [the proxy's own]"
+)
+@click.option("--experts", type=_COUNT, metavar="N", help="Experts, for the moe proxies.")
+@click.option("--micro-batches", type=_COUNT, metavar="N", help="Another name for --accum.")
+@click.option("--check", is_flag=True, help="First verify the values that every message delivers.")
+@click.option("--dry-run", is_flag=True, help="Give counts and bytes without starting a rank.")
+@output.json_option
+def proxy(
+    request: "Request", proxy_name: str, micro_batches: int | None, dry_run: bool, as_json: bool, **own: Any
+) -> int:
+    """Rehearse a job's communication without its model: send its messages, and sleep where it would compute.
+
+    NAME is `job`, for the job that the options describe, or one of resnet50, resnet152, resnet152-scal, bert-large,
+    gpt2-large, cosmoflow, dlrm, gpt3, gpt3-moe, gpt3-one-step and gpt3-moe-one-step. Those take --pp, --mp, --layers
+    and --accum where they have them, and the options that say where to launch.
+    """
+    from launcher.backends.render import render
+    from launcher.cli.launching import launch
+    from launcher.launch.bare import bare_request
+    from launcher.launch.preflight import check_job
+    from launcher.proxy.program import tally
+
+    if not 0 < own["scale"] < math.inf:
+        raise Refusal(f"--scale must be a number above 0, not {own['scale']}.")
+    if micro_batches:
+        request = request._replace(flags={**request.flags, "accum": micro_batches})
+    spec, settings = _describe(request, proxy_name, own)
+    firsts = [spec.first_rank_like(rank) for rank in range(spec.world_size)]
+    tallies, needed = {}, 0
+    for first in dict.fromkeys(firsts):
+        tallies[first], needed = tally(ops := spec.program(first)), max(needed, _bytes_needed(ops, spec))
+    summary = {"name": spec.name, "world_size": spec.world_size, "scale": spec.scale, "buffer_bytes": needed}
+    with check_job(bare_request(settings, "launcher.worker.proxy", spec), "dry run" if dry_run else "run") as checked:
+        too_large = _check_buffers(checked, spec, needed)
+        if dry_run:
+            warnings = [*checked.warnings, *map(str, too_large)]
+            output.warn(*warnings)
+            output.result({**summary, "ranks": [tallies[first] for first in firsts], "warnings": warnings})
+            if not as_json:
+                _show_tallies([tallies[first] for first in firsts])
+            return 0
+        if too_large:
+            raise Refusal(*too_large)
+        output.say(f"proxy   {spec.name} at scale {spec.scale:g}: {output.counted(spec.iterations, 'iteration')}")
+        code, launched = launch(checked, render(checked.job, checked.site), describes=False)
+    results = Path(launched["out"], "proxy.json")
+    found = json.loads(results.read_text()) if launched["state"] == "completed" else {}
+    output.result({**summary, **launched, **found})
+    if found and not as_json:
+        _show_results(found, results)
+    return code
+
+
+def _describe(request: "Request", name: str, own: dict[str, Any]) -> tuple["Spec", "Settings"]:
+    from launcher.launch.bare import refuse_unused
+    from launcher.launch.gather import Findings, gather
+    from launcher.launch.placement import place
+    from launcher.launch.preflight import check_job
+    from launcher.proxy.spec import SHAPING, Spec, check_numbers, read_numbers
+
+    settings = gather(request, Findings(), offline=True)[0]
+    experts = {"experts": own["experts"]} if own["experts"] else {}
+    if name == "job":
+        with check_job(request, "plan") as planned:
+            if planned.estimate is None or experts:
+                raise Refusal("`proxy job` rehearses the built-in GPT, so it has no use for --script or --experts.")
+            numbers = {"job": planned.job.to_json(), "hardware": planned.estimate.hardware, **_JOB_RUNS}
+    else:
+        refuse_unused(settings, f"The proxy {name}", SHAPING)
+        numbers = read_numbers(name, {option: settings[option] for option in SHAPING if option in settings} | experts)
+    place(settings)
+    warmup, iterations = (numbers[key] if own[key] is None else own[key] for key in ("warmup", "iterations"))
+    spec = Spec(name, numbers, settings["nodes"] * settings["gpus"], own["scale"], warmup, iterations, own["check"])
+    if problems := [] if name == "job" else list(check_numbers(spec, settings["gpus"])):
+        raise Refusal(*problems)
+    return spec, settings
+
+
+def _bytes_needed(ops: list[Any], spec: "Spec") -> int:
+    from launcher.proxy.program import buffer_bytes
+
+    # Checking holds a fresh copy, and every member's expected values in fp32.
+    return buffer_bytes(ops) + spec.checks_values * max(op.values * (8 * len(op.group.ranks) + 24) for op in ops)
+
+
+def _check_buffers(checked: "Checked", spec: "Spec", needed: int) -> list[Problem]:
+    job, machine = checked.job, checked.machine
+    cards = [gpu.memory_bytes for gpu in machine.gpus.visible if gpu.memory_bytes]
+    if job.device != "cpu" and not cards:
+        return []
+    room = _USABLE_MEMORY * (machine.memory_bytes / job.gpus if job.device == "cpu" else min(cards))
+    if needed <= room:
+        return []
+    scale = float(f"{0.9 * spec.scale * room / needed:.2g}")
+    return [
+        Problem(
+            f"Each rank's buffers take {needed / 2**30:,.1f} GiB, and there is room for {room / 2**30:,.1f}.",
+            ({"scale": scale},),
+        )
+    ]
+
+
+def _size(count: float) -> str:
+    unit, length = next((u, n) for u, n in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("B", 1)) if count >= n or n == 1)
+    return f"{count / length:,.1f} {unit}"
+
+
+def _show_tallies(ranks: list[dict[str, Any]]) -> None:
+    kinds = [kind for kind in ranks[0]["ops"] if any(rank["ops"][kind]["count"] for rank in ranks)]
+    rows = []
+    for _, alike in groupby(sorted(enumerate(map(json.dumps, ranks)), key=lambda pair: pair[1]), lambda pair: pair[1]):
+        first, *others = (number for number, _ in alike)
+        cells = [f"{op['count']:,} with {_size(op['bytes'])}" for op in map(ranks[first]["ops"].get, kinds)]
+        rows.append(
+            (
+                first,
+                [
+                    f"{first} and {len(others):,} more" if others else str(first),
+                    duration(ranks[first]["compute_s"]),
+                    *cells,
+                ],
+            )
+        )
+    output.table(("rank", "compute", *kinds), [row for _, row in sorted(rows)])
+    output.say("Per iteration. Bytes are what the rank passes in.")
+
+
+def _show_results(found: dict[str, Any], path: Path) -> None:
+    times = found["iteration_s"]
+    output.say(
+        f"\nIteration, on the slowest rank: median {duration(times['median'])}, p95 {duration(times['p95'])}", bold=True
+    )
+    output.say(
+        f"On the mean rank: {duration(found['compute_s'])} of compute, "
+        f"{duration(found['exposed_s'])} of exposed communication\n"
+    )
+    rows = [
+        [
+            *(
+                row["kind"],
+                row["group"],
+                f"{row['ranks']:,}",
+                f"{row['count']:,}",
+                _size(row["bytes"]),
+                duration(row["exposed_s"]),
+            ),
+            *(duration(row["time_s"]) if row["time_s"] else "-", f"{row['bus_gb_s']:.3g}" if row["bus_gb_s"] else "-"),
+        ]
+        for row in found["messages"]
+    ]
+    output.table(("message", "group", "ranks", "count", "bytes", "exposed", "alone", "bus GB/s"), rows)
+    late = [f"rank {rank} on {found['ranks'][rank]['host']}" for rank in found["stragglers"]]
+    output.say(f"\nStragglers: {', '.join(late[:8]) or 'none'}")
+    if found["messages_checked"] is not None:
+        output.say(f"All {found['messages_checked']:,} messages delivered the right values.")
+    output.say(f"Timeline, for Perfetto: {path.with_name('timeline.json')}")

@@ -1,0 +1,48 @@
+"""Turns a calibration's measurements into hardware that the planner can use."""
+
+from typing import Any
+
+from launcher.job.spec import Job
+from launcher.plan.hardware import HARDWARE_FORMAT, Hardware
+
+
+def calibrated(nearest: Hardware, job: Job, measured: dict[str, Any]) -> tuple[Hardware, list[str]]:
+    """Also returns what the ranks could not measure, which stays as in `nearest`."""
+    # A card's published peak stays, since MFU is reckoned against it. A CPU has none.
+    fastest = max(measured["matmul_flops"], measured["attention_flops"])
+    peak = fastest if nearest.is_cpu else max(nearest.peak_flops(job.precision), fastest)
+    peaks = (
+        ("peak_tflops", "fp32_tflops")
+        if nearest.is_cpu
+        else ("fp32_tflops" if job.precision == "fp32" else "peak_tflops",)
+    )
+    changes: dict[str, Any] = {
+        **dict.fromkeys(peaks, peak / 1e12),
+        "gpus_per_node": job.gpus,
+        "matmul_efficiency": measured["matmul_flops"] / peak,
+        "matmul_knee": measured["matmul_knee"],
+        "attention_efficiency": measured["attention_flops"] / peak,
+        "memory_gb_s": measured["memory_bytes_s"] / 1e9,
+        "memory_efficiency": 1,
+    }
+    if link := measured.get("link"):
+        changes |= {
+            "link_gb_s": link["bytes_s"] / 1e9,
+            "link_efficiency": 1,
+            "link_latency_us": 1e6 * link["latency_s"],
+        }
+    if network := measured.get("network"):
+        gigabits = 8 * job.gpus * network["bytes_s"] / 1e9
+        changes |= {"network_gbps": gigabits, "network_efficiency": 1, "network_latency_us": 1e6 * network["latency_s"]}
+    return nearest._replace(**changes), [part for part in ("link", "network") if part not in measured]
+
+
+def hardware_file(hardware: Hardware, not_measured: list[str]) -> str:
+    kept = ", ".join([*not_measured, "host", "overlap", "runtime"])
+    lines = [
+        f"# Written by gptlaunch calibrate. The {kept} figures are those of {hardware.name}.",
+        f"format = {HARDWARE_FORMAT}",
+    ]
+    for name, value in list(hardware._asdict().items())[1:]:
+        lines.append(f"{name} = {str(value).lower() if isinstance(value, int) else format(value, '.4g')}")
+    return "\n".join([*lines, ""])

@@ -1,0 +1,79 @@
+"""A job's step as a proxy: the planner's schedule of messages, put in the order in which a rank would meet them."""
+
+from collections.abc import Sequence
+
+from launcher.job.spec import Job
+from launcher.plan.hardware import Hardware
+from launcher.plan.schedule import Transfer, step_schedule
+from launcher.plan.sizes import BYTES, Stage, shards_of
+from launcher.plan.timing import micro_batch_seconds, optimizer_seconds
+from launcher.proxy.program import Group, Program, peer, strided
+
+
+def pipeline_order(stage: int, stages: int, chunks: int, micro_batches: int) -> list[tuple[str, int]]:
+    """1F1B, interleaved if there are several chunks: each pass with the number of this rank's chunk that makes it."""
+    passes = micro_batches * chunks
+    ahead = stages - stage - 1
+    warmup = min(passes, ahead if chunks == 1 else 2 * ahead + (chunks - 1) * stages)
+    forward = [("forward", index // stages % chunks) for index in range(passes)]
+    backward = [("backward", chunks - 1 - chunk) for _, chunk in forward]
+    steady = [one for pair in zip(forward[warmup:], backward, strict=False) for one in pair]
+    return [*forward[:warmup], *steady, *backward[passes - warmup :]]
+
+
+class _Writer:
+    def __init__(self, job: Job, program: Program, rank: int) -> None:
+        self.job, self.program, self.rank = job, program, rank
+        shards, stage_size = shards_of(job), job.dp * job.mp
+        self.groups = {
+            "tensor": strided("tensor", rank, 1, job.mp),
+            "shard": strided("shard", rank, job.mp, shards),
+            "replica": strided("replica", rank, job.mp * shards, job.dp // shards),
+            "tied": Group("tied", range(rank % stage_size, job.world_size, max(1, job.world_size - stage_size))),
+        }
+
+    def neighbour(self, step: int) -> Group:
+        return peer("pipeline", (self.rank + step * self.job.dp * self.job.mp) % self.job.world_size)
+
+    def play(self, transfers: Sequence[Transfer], seconds: float, slices: int) -> None:
+        """Spreads the messages evenly over `slices` of computation, one for each layer."""
+        for index in range(slices):
+            due = [(t, round(t.times * (index + 1) / slices) - round(t.times * index / slices)) for t in transfers]
+            for is_background in (True, False):
+                for transfer, times in due:
+                    for _ in range(times * (transfer.can_overlap == is_background)):
+                        self.message(transfer, "layer" * is_background)
+                if is_background and seconds:
+                    self.program.compute(1e6 * seconds / slices)
+            self.program.wait("layer")
+
+    def message(self, transfer: Transfer, handle: str) -> None:
+        group, width = self.groups[transfer.group], BYTES[transfer.dtype]
+        shares = 1 if transfer.kind == "all_reduce" else len(group.ranks)
+        self.program.message(transfer.kind, transfer.size / width / shares, group, handle, width)
+
+
+def write_job(job: Job, hardware: Hardware, program: Program, rank: int) -> None:
+    writer, number = _Writer(job, program, rank), rank // (job.dp * job.mp)
+    spans = job.chunk_layers[number :: job.pp]
+    chunks = [Stage(number, 1, len(span), span.start == 0, span.stop == job.layers) for span in spans]
+    stage = Stage(number, 1, sum(map(len, spans)), number == 0, number == job.pp - 1)
+    schedules = [step_schedule(job.changed(interleave=1), chunk) for chunk in chunks]
+    work = [micro_batch_seconds(job, hardware, chunk) for chunk in chunks]
+    for phase, index in pipeline_order(number, job.pp, job.interleave, job.accum):
+        chunk, step = chunks[index], 1 if phase == "forward" else -1
+        forward_s = (work[index]["compute"] + work[index]["memory_traffic"]) / 3
+        seconds = forward_s if phase == "forward" else 2 * forward_s + work[index]["recompute"]
+        # Whatever a chunk sends in one direction, it receives in the other.
+        sends = {t.phase: t for t in schedules[index] if t.kind == "send"}
+        width = BYTES[job.precision]
+        if opposite := sends.get("backward" if phase == "forward" else "forward"):
+            program.message("recv", opposite.size / width, writer.neighbour(-step), width=width)
+        writer.play([t for t in schedules[index] if t.phase == phase and t.kind != "send"], seconds, chunk.layers)
+        if phase in sends:
+            program.message("send", sends[phase].size / width, writer.neighbour(step), "sends", width)
+    program.wait("sends")
+    once = step_schedule(job, stage)
+    writer.play([t for t in once if t.phase == "gradients"], 0, 1)
+    program.compute(1e6 * optimizer_seconds(job, hardware, stage))
+    writer.play([t for t in once if t.phase == "update"], 0, 1)

@@ -1,0 +1,84 @@
+"""The vocabulary of proxies: one rank's iteration as a list of operations."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+MESSAGES = ("send", "recv", "all_reduce", "all_gather", "reduce_scatter", "all_to_all")
+
+
+class Group(NamedTuple):
+    label: str
+    ranks: range
+
+
+class Op(NamedTuple):
+    # compute, wait, or one of MESSAGES.
+    kind: str
+    # The values that this rank passes in, and the bytes of each.
+    values: int = 0
+    width: int = 4
+    # For a send or a receive, only the peer.
+    group: Group = Group("", range(0))
+    # A message with a handle does not block, until a wait for that handle.
+    handle: str = ""
+    seconds: float = 0.0
+
+    @property
+    def bytes(self) -> int:
+        return self.values * self.width
+
+    @property
+    def values_out(self) -> int:
+        ranks = len(self.group.ranks)
+        return {"all_gather": self.values * ranks, "reduce_scatter": self.values // max(1, ranks)}.get(
+            self.kind, self.values
+        )
+
+
+class Program:
+    """Collects operations, shrinking sizes and times by `scale`."""
+
+    def __init__(self, scale: float) -> None:
+        self.ops: list[Op] = []
+        self._scale = scale
+
+    def compute(self, microseconds: float) -> None:
+        self.ops.append(Op("compute", seconds=microseconds * self._scale / 1e6))
+
+    def wait(self, handle: str) -> None:
+        self.ops.append(Op("wait", handle=handle))
+
+    def message(self, kind: str, values: float, group: Group, handle: str = "", width: int = 4) -> None:
+        """For a reduce-scatter or an all-to-all, `values` is each peer's share."""
+        shares = len(group.ranks) if kind in ("reduce_scatter", "all_to_all") else 1
+        self.ops.append(Op(kind, max(1, round(values * self._scale)) * shares, width, group, handle))
+
+
+def peer(label: str, rank: int) -> Group:
+    return Group(label, range(rank, rank + 1))
+
+
+def strided(label: str, rank: int, stride: int, size: int) -> Group:
+    """The `size` ranks, `stride` apart, that `rank` is one of when all ranks are divided into such groups."""
+    first = rank - rank // stride % size * stride
+    return Group(label, range(first, first + size * stride, stride))
+
+
+def tally(ops: Sequence[Op]) -> dict[str, Any]:
+    counts = {kind: {"count": 0, "bytes": 0} for kind in MESSAGES}
+    for op in ops:
+        if op.kind in counts:
+            counts[op.kind]["count"] += 1
+            counts[op.kind]["bytes"] += op.bytes
+    return {"compute_s": round(sum(op.seconds for op in ops), 9), "ops": counts}
+
+
+def buffer_key(op: Op) -> tuple[object, ...]:
+    """Messages with the same key share their buffers: nothing reads what a proxy sends."""
+    return op.kind, op.values, op.width, len(op.group.ranks)
+
+
+def buffer_bytes(ops: Iterable[Op]) -> int:
+    distinct = {buffer_key(op): op for op in ops if op.kind in MESSAGES}
+    in_place = ("send", "recv", "all_reduce")
+    return sum(op.bytes + op.values_out * op.width * (op.kind not in in_place) for op in distinct.values())

@@ -1,0 +1,108 @@
+"""A calibration's ranks. All measure at once, as they would train, and rank 0 writes `calibration.json`."""
+
+import time
+from collections.abc import Callable
+from statistics import median
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn import functional
+
+from launcher.plan.timing import ELEMENTWISE_VALUES
+from launcher.store.files import write_json
+from launcher.worker.bare import join
+from launcher.worker.engines.base import DTYPES
+from launcher.worker.ranks import Ranks
+
+_ROUNDS = 7
+
+
+class _Bench:
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks, self.is_gpu = ranks, ranks.device.type == "cuda"
+        self.dtype = DTYPES[ranks.job.precision]
+
+    def seconds(self, work: Callable[[], Any], repeats: int = 3) -> float:
+        """The slowest rank's, in the median round."""
+        rounds = []
+        for _ in range(_ROUNDS + 1):
+            self.ranks.largest(0)
+            began = time.perf_counter_ns()
+            for _ in range(repeats):
+                work()
+            if self.is_gpu:
+                torch.cuda.synchronize()
+            rounds += self.ranks.largest(time.perf_counter_ns() - began)
+        return median(rounds[1:]) / repeats / 1e9
+
+    def tensor(self, *shape: int) -> Tensor:
+        return torch.randn(*shape, dtype=self.dtype, device=self.ranks.device, requires_grad=True)
+
+    def there_and_back(self, function: Callable[..., Tensor], *inputs: Tensor) -> float:
+        gradient = torch.ones_like(function(*inputs))
+        return self.seconds(lambda: torch.autograd.grad(function(*inputs), inputs, gradient))
+
+    def compute(self) -> dict[str, float]:
+        rows, (small, large) = (8192, (1024, 8192)) if self.is_gpu else (1024, (128, 768))
+        # Time per operation is (1 + knee x shortness) / speed, so two sizes give both.
+        shortness = [1 / rows + 2 / side for side in (small, large)]
+        costs = [
+            self.there_and_back(functional.linear, self.tensor(rows, side), self.tensor(side, side))
+            / (6 * rows * side**2)
+            for side in (small, large)
+        ]
+        slope = max(0.0, (costs[0] - costs[1]) / (shortness[0] - shortness[1]))
+        cost = max(costs[1] - slope * shortness[1], costs[1] / 2)
+        batch, heads, seq, width = (8, 16, 2048, 128) if self.is_gpu else (4, 6, 256, 64)
+
+        def attend(*qkv: Tensor) -> Tensor:
+            return functional.scaled_dot_product_attention(qkv[0], qkv[1], qkv[2], is_causal=True)
+
+        attention_s = self.there_and_back(attend, *(self.tensor(batch, heads, seq, width) for _ in range(3)))
+        attention_flops = 7 * batch * heads * seq**2 * width * (1 + slope / cost / seq)
+        return {"matmul_flops": 1 / cost, "matmul_knee": slope / cost, "attention_flops": attention_flops / attention_s}
+
+    def memory_bytes_s(self) -> float:
+        """From a block's own norms, sums and activation, so that the planner's count of their traffic holds."""
+        tokens, hidden = (16384, 4096) if self.is_gpu else (1024, 384)
+
+        def elementwise(stream: Tensor, wide: Tensor, weight: Tensor) -> Tensor:
+            for _ in range(2):
+                stream = stream + functional.layer_norm(stream, (hidden,), weight, weight)
+            return stream + functional.gelu(wide, approximate="tanh")[:, :hidden]
+
+        seconds = self.there_and_back(
+            elementwise, self.tensor(tokens, hidden), self.tensor(tokens, 4 * hidden), self.tensor(hidden)
+        )
+        return ELEMENTWISE_VALUES * tokens * hidden * self.dtype.itemsize / seconds
+
+    def link(self, groups: list[list[int]]) -> dict[str, float]:
+        """Per hop of a ring all-reduce, and per rank."""
+        group, size = self.ranks.own_group(groups), len(groups[0])
+        tiny, large = (
+            torch.zeros(values, device=self.ranks.device) for values in (size, 2**26 if self.is_gpu else 2**21)
+        )
+        empty_s = self.seconds(lambda: dist.all_reduce(tiny, group=group), 20)
+        full_s = self.seconds(lambda: dist.all_reduce(large, group=group))
+        moved = 2 * large.nbytes * (size - 1) / size
+        return {"latency_s": empty_s / (2 * (size - 1)), "bytes_s": moved / max(full_s - empty_s, full_s / 2)}
+
+
+def main() -> None:
+    folder, ranks, _ = join()
+    bench, gpus, world = _Bench(ranks), ranks.job.gpus, ranks.size
+    measured: dict[str, Any] = {**bench.compute(), "memory_bytes_s": bench.memory_bytes_s()}
+    if gpus > 1:
+        measured["link"] = bench.link([list(range(first, first + gpus)) for first in range(0, world, gpus)])
+    if world > gpus:
+        measured["network"] = bench.link([list(range(local, world, gpus)) for local in range(gpus)])
+    if ranks.rank == 0:
+        write_json(folder.path / "calibration.json", measured)
+    ranks.largest(0)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,108 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from launcher.job.settings import Settings, Source
+from launcher.launch.bare import bare_request
+from launcher.proxy.results import bus_bytes
+from launcher.proxy.spec import Spec, read_numbers
+from tests.support.commands import ROOT, call, real
+
+SMALL = {
+    "gpt3": (8, {"pp": 2, "mp": 2, "accum": 3}),
+    "gpt3-moe": (8, {"pp": 2, "experts": 2}),
+    "gpt3-one-step": (8, {"pp": 2}),
+    "gpt3-moe-one-step": (8, {"pp": 2, "experts": 4}),
+    "gpt2-large": (8, {}),
+    "bert-large": (4, {"pp": 2}),
+    "resnet50": (3, {}),
+    "resnet152": (2, {}),
+    "resnet152-scal": (2, {}),
+    "cosmoflow": (8, {}),
+    "dlrm": (3, {}),
+}
+
+
+def play(train, name, scale=1e-4, before=""):
+    world, shaping = SMALL[name]
+    spec = Spec(name, read_numbers(name, shaping), world, scale, 1, 2, True)
+    request = bare_request(Settings([Source("", "flags", {"gpus": world})]), "launcher.worker.proxy", spec)
+    return train.launch(request, module="launcher.worker.proxy", before=before)
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_each_proxy_really_runs_and_delivers_the_right_values(train, name):
+    folder, codes = play(train, name)
+    assert not any(codes), folder.rank_log(0).read_text()
+    found = json.loads((folder.path / "proxy.json").read_text())
+    assert found["messages_checked"] == sum(op["count"] for rank in found["ranks"] for op in rank["ops"].values()) > 0
+    assert found["iteration_s"]["p95"] >= found["iteration_s"]["median"] >= max(r["compute_s"] for r in found["ranks"])
+
+
+def test_checking_notices_a_wrong_value(train):
+    broken = (
+        "import functools, torch.distributed as d\nd.all_reduce = functools.partial(d.all_reduce, op=d.ReduceOp.MAX)"
+    )
+    folder, codes = play(train, "dlrm", before=broken)
+    assert 1 in codes
+    assert "delivered wrong values" in folder.rank_log(codes.index(1)).read_text()
+
+
+def test_a_slow_rank_is_named_as_a_straggler(train):
+    slow = "import os, time\nsleep = time.sleep\ntime.sleep = lambda s: sleep(s + 0.1 * (os.environ['RANK'] == '2'))"
+    assert json.loads((play(train, "dlrm", before=slow)[0].path / "proxy.json").read_text())["stragglers"] == [2]
+
+
+def test_the_command_rehearses_a_job_and_writes_a_timeline():
+    Path("launcher.py").write_text("raise SystemExit('the wrong launcher')\n")
+    options = "proxy job --json -g 2 --backend fsdp --zero 3 -q 32 --iterations 3"
+    result = real(options, "--check --out run")
+    assert result.code == 0, result.err
+    assert [rank["ops"] for rank in result.json["ranks"]] == [
+        rank["ops"] for rank in call(options, "--dry-run").json["ranks"]
+    ]
+    assert {row["kind"] for row in result.json["messages"] if row["bus_gb_s"] > 0} == {"all_gather", "reduce_scatter"}
+    spans = [event for event in json.loads(Path("run/timeline.json").read_text())["traceEvents"] if event["ph"] == "X"]
+    assert {(span["pid"], span["name"]) for span in spans} >= {(0, "compute"), (1, "all_gather shard")}
+    assert all(span["dur"] >= 0 for span in spans)
+
+
+def test_bus_bandwidth_is_counted_as_nccl_counts_it():
+    assert [bus_bytes(kind, 100, 4) for kind in ("all_reduce", "all_gather", "reduce_scatter")] == [150, 300, 75]
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "--backend fsdp -g 2 --zero 3",
+        "--backend fsdp -g 2 --zero 1",
+        "--backend fsdp -g 4 -m 2 --zero 3 -c 2",
+        "--backend fsdp -g 4 --zero 2 --shard-size 2",
+        "--backend fsdp -g 2 -m 2 --sequence-parallel -c 1",
+        "--backend fsdp -g 2 -m 2",
+        "--backend fsdp -g 4 --pp 4 --accum 4",
+        "--backend fsdp -g 8 -m 2 --pp 2 --interleave 2",
+    ],
+)
+def test_a_jobs_proxy_passes_the_bytes_that_real_training_does(train, layout, record_property):
+    options = f"-l 4 -h 64 -e 4 -q 32 --accum 2 {layout}"
+    folder = train(options, module="tests.support.traffic_probe", before=f"import sys; sys.path.append({str(ROOT)!r})")
+    for rank, planned in enumerate(call("proxy job --dry-run --json", options).json["ranks"]):
+        recorded = json.loads((folder.path / f"traffic-{rank}").read_text())
+        # The gradient norm's few bytes are no part of the schedule.
+        recorded = {kind: size for kind, size in recorded.items() if size > 16}
+        ours = {kind: op["bytes"] for kind, op in planned["ops"].items() if op["count"]}
+        assert ours == pytest.approx(recorded, rel=0.05)
+        record_property("error", max(abs(ours[kind] / size - 1) for kind, size in recorded.items()))
+
+
+def test_calibrate_writes_hardware_that_plan_reads():
+    result = real("calibrate --json --out mine.toml")
+    assert result.code == 0, result.err
+    assert (result.json["not_measured"], os.listdir()) == (["network"], ["mine.toml"])
+    planned = call("plan --json -g 2 --hardware mine.toml").json
+    assert (planned["hardware"], planned["job"]["device"]) == ("mine", "cpu")
+    assert planned["step_time_s"] != call("plan --json -g 2").json["step_time_s"]
+    assert "exists" in call("calibrate --out mine.toml").err
