@@ -44,9 +44,8 @@ def time_executor() -> None:
             loop()
             own.append(time.perf_counter() - began)
     if ranks.rank == 0:
-        print(
-            f"{median(times[1]) / median(times[0]):.2f}x a bare loop, of {1000 * median(times[0]):.1f} ms (target: under 1.10x)"
-        )
+        bare_s, ours_s = map(median, times)
+        print(f"{ours_s / bare_s:.2f}x a bare loop of {1000 * bare_s:.1f} ms (target: under 1.10x)")
 
 
 def gptlaunch(arguments: str, folder: str) -> str:
@@ -67,7 +66,8 @@ def main() -> None:
             lines = Path(folder, backend, "metrics.jsonl").read_text().splitlines()
             measured = median(json.loads(line)["step_time_s"] for line in lines[1:])
             print(
-                f"{backend}: predicted {predicted:.2f} s, measured {measured:.2f} s, {predicted / measured - 1:+.0%} (target: 25%)"
+                f"{backend}: predicted {predicted:.2f} s, measured {measured:.2f} s, "
+                f"{predicted / measured - 1:+.0%} (target: within 25%)"
             )
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 GPTLAUNCH = str(Path(sys.executable).with_name("gptlaunch"))
 PEER = 'python -c "import click, jinja2"'
 TARGET = 3.0
-ROUNDS = 21
+ROUNDS = 11
 COMMANDS = {PEER: [sys.executable, "-c", "import click, jinja2"]} | {
     f"gptlaunch {arguments}": [GPTLAUNCH, *arguments.split()]
     for arguments in (

@@ -42,7 +42,8 @@ def step_schedule(job: Job, stage: Stage) -> list[Transfer]:
 
 
 def _tensor_transfers(job: Job, stage: Stage) -> list[Transfer]:
-    size = job.batch * job.seq * job.hidden * BYTES[job.precision]
+    vector = job.hidden * BYTES[job.precision]
+    size = job.batch * job.seq * vector
     # A block has two column layers and two row layers, and the output layer is one more column layer.
     rows, columns = 2 * stage.layers, 2 * stage.layers + stage.is_last
     redone = rows * (job.recompute == "full")
@@ -67,6 +68,9 @@ def _tensor_transfers(job: Job, stage: Stage) -> list[Transfer]:
         Transfer("backward", "reduce_scatter", "tensor", size, job.precision, sums_redone),
         Transfer("backward", "all_gather", "tensor", size, job.precision, columns, can_overlap=True),
         Transfer("backward", "reduce_scatter", "tensor", size, job.precision, columns, can_overlap=True),
+        # Each rank has seen only its own tokens' share of the gradients of the norms, and of the row layers' biases.
+        Transfer("backward", "all_reduce", "tensor", 2 * vector, job.precision, columns),
+        Transfer("backward", "all_reduce", "tensor", vector, job.precision, rows),
     ]
 
 

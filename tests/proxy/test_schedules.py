@@ -28,7 +28,17 @@ def both_ways(count, size):
     [
         ("gpt3", 384, 1, 9_167_040, {**both_ways(384, 384 * A), "all_reduce": (769, 768 * A + 4 * 452_984_832)}),
         ("gpt3", 768, 95, 9_167_040, {**both_ways(192, 192 * A), "all_reduce": (769, 768 * A + 4 * 452_984_832)}),
-        ("gpt3-moe", 1536, 5, 14_369_664, {**both_ways(384, 384 * A), "all_to_all": (768, 768 * A), "all_reduce": (2, 4 * (75_497_472 + 603_979_776))}),
+        (
+            "gpt3-moe",
+            1536,
+            5,
+            14_369_664,
+            {
+                **both_ways(384, 384 * A),
+                "all_to_all": (768, 768 * A),
+                "all_reduce": (2, 4 * (75_497_472 + 603_979_776)),
+            },
+        ),
         ("gpt3-one-step", 384, 0, 15_915, {**both_ways(1, A), "all_reduce": (2, 2 * A)}),
         ("gpt3-one-step", 384, 1, 31_830, {**both_ways(1, A), "all_reduce": (2, 2 * A)}),
         ("gpt3-moe-one-step", 1536, 2, 24_947, {**both_ways(1, A), "all_to_all": (2, 2 * A)}),
@@ -43,11 +53,28 @@ def both_ways(count, size):
         ("resnet152", 16, 3, 357_000, {"all_reduce": (10, 4 * 60_192_808)}),
         ("resnet152-scal", 512, 3, 189_000, {"all_reduce": (10, 4 * 60_192_808)}),
         ("resnet152-scal", 2048, 3, 82_997, {"all_reduce": (10, 4 * 60_192_808)}),
-        ("cosmoflow", 8, 5, 93_610, {**both_ways(16, HALOS), "all_gather": (3, DENSE), "reduce_scatter": (3, 4 * DENSE), "all_reduce": (6, 4 * 5_755_345)}),
-        ("dlrm", 24, 5, 3_091, {"all_to_all": (2, 8 * 24 * (262_144 // 24)), "all_reduce": (2, 4 * (728_065 + 49_536))}),
+        (
+            "cosmoflow",
+            8,
+            5,
+            93_610,
+            {
+                **both_ways(16, HALOS),
+                "all_gather": (3, DENSE),
+                "reduce_scatter": (3, 4 * DENSE),
+                "all_reduce": (6, 4 * 5_755_345),
+            },
+        ),
+        (
+            "dlrm",
+            24,
+            5,
+            3_091,
+            {"all_to_all": (2, 8 * 24 * (262_144 // 24)), "all_reduce": (2, 4 * (728_065 + 49_536))},
+        ),
     ],
     ids=lambda value: value if isinstance(value, str | int) else "",
-)  # fmt: skip
+)
 def test_counts_bytes_and_compute_are_the_references(name, world, rank, microseconds, messages):
     ranks = call(f"proxy {name} --dry-run --json -g 4 -n {world // 4}").json["ranks"]
     assert len(ranks) == world
