@@ -81,7 +81,8 @@ class JobCommand(click.Command):
         def section(parameter: click.Parameter) -> str:
             return getattr(parameter, "section", "Options")
 
-        ordered = sorted(self.get_params(ctx), key=lambda parameter: isinstance(parameter, _JobFlag))
+        options = [parameter for parameter in self.get_params(ctx) if isinstance(parameter, click.Option)]
+        ordered = sorted(options, key=lambda option: isinstance(option, _JobFlag))
         for title, parameters in groupby(ordered, section):
             with formatter.section(title):
                 formatter.write_dl([row for p in parameters if (row := p.get_help_record(ctx))], col_max=34)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from launcher.job.settings import Settings
     from launcher.launch.gather import Request
     from launcher.launch.preflight import Checked
+    from launcher.proxy.program import Op
     from launcher.proxy.spec import Spec
 
 _JOB_RUNS = {"warmup": 2, "iterations": 10}
@@ -92,6 +93,7 @@ def _describe(request: "Request", name: str, own: dict[str, Any]) -> tuple["Spec
 
     settings = gather(request, Findings(), offline=True)[0]
     experts = {"experts": own["experts"]} if own["experts"] else {}
+    numbers: dict[str, Any]
     if name == "job":
         with check_job(request, "plan") as planned:
             if planned.estimate is None or experts:
@@ -108,7 +110,7 @@ def _describe(request: "Request", name: str, own: dict[str, Any]) -> tuple["Spec
     return spec, settings
 
 
-def _bytes_needed(ops: list[Any], spec: "Spec") -> int:
+def _bytes_needed(ops: "list[Op]", spec: "Spec") -> int:
     from launcher.proxy.program import buffer_bytes
 
     # Checking holds a fresh copy, and every member's expected values in fp32.
