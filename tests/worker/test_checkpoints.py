@@ -51,7 +51,7 @@ def finished(finished_once, tmp_path):
     return RunFolder(shutil.copytree(finished_once.path, tmp_path / "run"))
 
 
-@pytest.mark.parametrize(("source", "target"), itertools.product(SAVED_ON, RESUMED_ON))
+@pytest.mark.parametrize(("source", "target"), list(itertools.product(SAVED_ON, RESUMED_ON)))
 def test_a_run_continues_on_any_backend_and_layout(train, halfway, source, target):
     before = contents(halfway(source).path)
     options = f"-s 10 --backend {target} -m 1 --pp 1 --interleave 1 {RESUMED_ON[target]} --out next"
