@@ -8,12 +8,15 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 
 from launcher.data.builtin import builtin_text
 from launcher.store.hub import GPT2
 
 GPTLAUNCH = str(Path(sys.executable).with_name("gptlaunch"))
 SMALL_MB = 10
+ROUNDS = 3
+CALLS = ("encode_batch", "encode_batch_fast")
 # Only the batch calls are timed: the documents are already in memory, and no token is kept or written.
 BARE = f"""
 import json, sys, time
@@ -38,11 +41,15 @@ def write_corpus(path: Path, megabytes: int) -> None:
 def run_prepare(corpus: Path) -> tuple[float, float]:
     """The whole command's seconds, and its peak memory in MB."""
     began = time.perf_counter()
-    command = [GPTLAUNCH, "prepare", str(corpus), "--out", str(corpus.with_suffix(""))]
+    command = [GPTLAUNCH, "prepare", str(corpus), "--out", str(corpus.with_suffix("")), "--overwrite"]
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0
     return time.perf_counter() - began, usage.ru_maxrss / 1024
+
+
+def run_bare(corpus: Path, call: str) -> float:
+    return float(subprocess.check_output([sys.executable, "-c", BARE, corpus, call], stderr=subprocess.DEVNULL))
 
 
 def main() -> None:
@@ -50,10 +57,12 @@ def main() -> None:
         small, large = Path(folder, "small.jsonl"), Path(folder, "large.jsonl")
         write_corpus(small, SMALL_MB)
         write_corpus(large, 10 * SMALL_MB)
-        (_, small_memory), (seconds, large_memory) = run_prepare(small), run_prepare(large)
+        small_memory = run_prepare(small)[1]
+        # Taking turns spreads any drift of the machine over all three.
+        rounds = [(*run_prepare(large), *(run_bare(large, call) for call in CALLS)) for _ in range(ROUNDS)]
+        seconds, large_memory, *bare_seconds = map(median, zip(*rounds, strict=True))
         print(f"prepare: {10 * SMALL_MB / seconds:.1f} MB/s, start-up included")
-        for call in ("encode_batch", "encode_batch_fast"):
-            bare = float(subprocess.check_output([sys.executable, "-c", BARE, large, call], stderr=subprocess.DEVNULL))
+        for call, bare in zip(CALLS, bare_seconds, strict=True):
             print(f"  {bare / seconds:.0%} of the speed of {call} alone (target: 80% or more)")
         print(f"peak memory: {small_memory:.0f} MB for {SMALL_MB} MB, {large_memory:.0f} MB for {10 * SMALL_MB} MB")
 

@@ -114,7 +114,7 @@ class TokenWriter:
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
         with (
-            beside(self._prefix, ".bin").open("wb") as self._bin,
+            beside(self._prefix, ".bin").open("wb", 2**20) as self._bin,
             tempfile.TemporaryFile(dir=self._prefix.parent) as self._lengths,
             tempfile.TemporaryFile(dir=self._prefix.parent) as self._boundaries,
         ):
