@@ -20,8 +20,11 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: install
+bench: install colossalai
+	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/startup.py
+	$(BIN)/python benchmarks/flatness.py
 	$(BIN)/python benchmarks/prepare.py
 	$(BIN)/python benchmarks/planner.py
 	$(BIN)/python benchmarks/proxy.py

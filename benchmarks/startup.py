@@ -1,54 +1,44 @@
-"""How long gptlaunch takes to answer, as a multiple of importing the two libraries that it cannot do without."""
+"""How long gptlaunch takes to answer, beside importing the two libraries that it needs, and beside accelerate."""
 
-import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
-GPTLAUNCH = str(Path(sys.executable).with_name("gptlaunch"))
-PEER = 'python -c "import click, jinja2"'
-TARGET = 3.0
+from turns import BIN, medians
+
+FLOOR = 'python -c "import click, jinja2"'
+PEER = "accelerate --help"
 ROUNDS = 11
-COMMANDS = {PEER: [sys.executable, "-c", "import click, jinja2"]} | {
-    f"gptlaunch {arguments}": [GPTLAUNCH, *arguments.split()]
-    for arguments in (
-        "--help",
-        "run --help",
-        "run --mp 4 --gpus 8 --dry-run",
-        "run --mp 3 --gpus 8",
-        "run --preset gpt3-175b -m 8 --pp 8 -g 8 -n 128 --dry-run",
-    )
-}
 
 
-def seconds(command: list[str]) -> float:
-    began = time.perf_counter()
-    code = subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL).returncode
-    assert code in (0, 2), command
-    return time.perf_counter() - began
+def ours(folder: str) -> dict[str, str]:
+    large = "--preset gpt3-175b -m 8 --pp 8"
+    commands = {
+        "--help": "--help",
+        "run --help": "run --help",
+        "a dry run": "run --mp 4 --gpus 8 --dry-run",
+        "a job that is refused": "run --mp 3 --gpus 8",
+        "a dry run of 175B": f"run {large} -g 8 -n 128 --dry-run",
+    }
+    for hosts in (128, 1280):
+        hostfile = Path(folder, f"hosts-{hosts}")
+        hostfile.write_text("".join(f"gpu{number} slots=8\n" for number in range(hosts)))
+        name = f"the same with a hostfile of {hosts:,} hosts (target: under 1 s)"
+        commands[name] = f"run {large} --global-batch 1920 --dry-run --hostfile {hostfile}"
+    search = "plan --search --preset gpt3-175b --gpus 8 --nodes 128 --hardware a100-80gb"
+    return commands | {"plan --search for 175B on 1,024 GPUs (target: under 2 s)": search}
 
 
 def main() -> None:
+    peers = {FLOOR: [sys.executable, "-c", "import click, jinja2"], PEER: [str(BIN / "accelerate"), "--help"]}
     with tempfile.TemporaryDirectory() as folder:
-        for hosts in (128, 1280):
-            hostfile = Path(folder, f"hosts-{hosts}")
-            hostfile.write_text("".join(f"gpu{number} slots=8\n" for number in range(hosts)))
-            options = f"run --preset gpt3-175b -m 8 --pp 8 --global-batch 1920 --dry-run --hostfile {hostfile}"
-            COMMANDS[f"the same with a hostfile of {hosts:,} hosts (target: under 1 s)"] = [GPTLAUNCH, *options.split()]
-        search = "plan --search --preset gpt3-175b --gpus 8 --nodes 128 --hardware a100-80gb"
-        COMMANDS[f"gptlaunch {search} (target: under 2 s)"] = [GPTLAUNCH, *search.split()]
-        compare()
-
-
-def compare() -> None:
-    # Taking turns spreads any drift of the machine over all the commands.
-    rounds = [{name: seconds(command) for name, command in COMMANDS.items()} for _ in range(ROUNDS)]
-    medians = {name: statistics.median(times[name] for times in rounds) for name in COMMANDS}
-    for name, median in medians.items():
-        print(f"{1000 * median:6.0f} ms  {median / medians[PEER]:4.2f}x  {name}")
-    print(f"Target: {TARGET:g}x or less.")
+        commands = {name: [str(BIN / "gptlaunch"), *words.split()] for name, words in ours(folder).items()}
+        times = medians(peers | commands, ROUNDS)
+    for name, time in times.items():
+        print(
+            f"{1000 * time:6.0f} ms  {time / times[FLOOR]:5.2f}x the imports  {times[PEER] / time:5.1f}x as fast  {name}"
+        )
+    print(f"Targets for help and dry runs: 3x the imports or less, and 10x as fast as {PEER} or more.")
 
 
 if __name__ == "__main__":

@@ -4,19 +4,13 @@ from typing import Any
 
 from launcher.backends.base import Backend, in_run_folder, rendezvous
 from launcher.job.spec import Job
-
-_LARGEST_BUCKET = 200_000_000
-
-
-def bucket_size(job: Job) -> int:
-    """DeepSpeed allocates whole buckets, so a small model gets small ones."""
-    return min(_LARGEST_BUCKET, max(1024, job.parameters // (job.mp * job.pp)))
+from launcher.plan.sizes import LARGEST_BUCKET, bucket_size
 
 
 def _template_values(job: Job) -> dict[str, Any]:
     return {
         "bucket_size": bucket_size(job),
-        "prefetch_size": min(_LARGEST_BUCKET, 12 * job.hidden**2 // job.mp),
+        "prefetch_size": min(LARGEST_BUCKET, 12 * job.hidden**2 // job.mp),
         "persistence_threshold": 10 * job.hidden,
         # A pipeline sums its tied gradients after the backward pass, so ZeRO must not reduce them during it.
         "overlap": job.device == "cuda" and job.pp == 1,

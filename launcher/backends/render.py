@@ -105,6 +105,8 @@ def _environment(job: Job, site: Site, backend: Backend) -> dict[str, str]:
     if job.device == "cpu":
         # glibc would hand every freed activation back to the system, and fault its pages in again at the next step.
         adjustable |= {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
+        # The pages that it still has to fault in come 2 MB at a time.
+        adjustable["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
     if job.nodes == 1:
         adjustable["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
         if job.device == "cuda":

@@ -1,6 +1,6 @@
 """The job's options as command-line flags, generated from their declarations."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,8 @@ from launcher.job.spec import OPTIONS, WITHOUT_FLAG, Option
 from launcher.job.values import SWITCH
 
 if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
+
     from launcher.launch.gather import Request
 
 _SOURCES = "Where settings come from (later ones win, and flags win over all)"
@@ -20,6 +22,22 @@ class _JobFlag(click.Option):
     def __init__(self, section: str, *declarations: str, **settings: Any) -> None:
         super().__init__(declarations, **settings)
         self.section = section
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list["CompletionItem"]:
+        from click.shell_completion import CompletionItem
+
+        if words := [word for word in self._known_values() if word.startswith(incomplete)]:
+            return [*map(CompletionItem, words)]
+        takes_path = self.name == "presets" or any(word in (self.metavar or "") for word in ("PATH", "FILE"))
+        return [CompletionItem(incomplete, type="file")] * takes_path
+
+    def _known_values(self) -> Sequence[str]:
+        from launcher.job.sources import preset_names
+        from launcher.plan.hardware import hardware_names
+
+        if self.name in ("presets", "hardware"):
+            return preset_names() if self.name == "presets" else hardware_names()
+        return OPTIONS[self.name].kind.choices if self.name in OPTIONS else ()
 
 
 def describe_default(option: Option) -> str:

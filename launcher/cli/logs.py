@@ -17,7 +17,7 @@ _STATE_EVERY_S = 3
 
 
 @click.command()
-@click.argument("run")
+@click.argument("run", type=click.Path())
 @click.option("--rank", type=click.IntRange(0), help="Whose log. [rank 0's, or Slurm's until there is one]")
 @click.option("--lines", "-n", type=click.IntRange(0), help="Only the last N lines.")
 @click.option("--follow", "-f", is_flag=True, help="Keep printing until the run ends.")

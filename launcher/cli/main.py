@@ -15,6 +15,8 @@ _COMMANDS = {
     "run": "Check a job, render its files, launch it and see it through.",
     "smoke": "Run a miniature of a job here, and check its losses.",
     "plan": "Predict a job's memory and time, or search for its best layout.",
+    "compare": "Run variants of a job, and tabulate their speed, memory and loss.",
+    "report": "Write an HTML page with the plots of one run or several.",
     "proxy": "Rehearse a job's communication without its model.",
     "calibrate": "Measure this cluster into a hardware file for plan.",
     "doctor": "Show what this machine, or each host, can run.",
@@ -25,6 +27,7 @@ _COMMANDS = {
     "export": "Write a checkpoint as a Hugging Face model folder.",
     "presets": "List the presets, or show one.",
     "setup": "Install ColossalAI beside the other backends.",
+    "completion": "Print the completion script for bash, zsh or fish.",
 }
 
 

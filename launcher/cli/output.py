@@ -5,7 +5,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TextIO
 
 import click
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-_as_json = False
+_as_json = _is_aside = False
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 
@@ -30,7 +30,18 @@ def printable(text: str) -> str:
 
 
 def stream() -> TextIO:
-    return sys.stderr if _as_json else sys.stdout
+    return sys.stderr if _as_json or _is_aside else sys.stdout
+
+
+@contextlib.contextmanager
+def aside() -> Iterator[None]:
+    """Sends progress to standard error, so that standard output holds only the command's result."""
+    global _is_aside
+    _is_aside = True
+    try:
+        yield
+    finally:
+        _is_aside = False
 
 
 def _write(text: str, file: TextIO) -> None:

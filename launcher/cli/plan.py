@@ -10,13 +10,13 @@ from launcher.cli import output
 from launcher.cli.describe import describe_job, duration
 from launcher.cli.job_options import JobCommand
 from launcher.job.problems import Fix, Refusal, as_flags
+from launcher.plan.hardware import GIB
 
 if TYPE_CHECKING:
     from launcher.launch.gather import Request
     from launcher.launch.preflight import Checked
     from launcher.plan.estimate import Estimate
 
-_GIB = 2**30
 _BAR_WIDTH = 40
 _LABELS = {
     "tensor": "tensor messages",
@@ -104,7 +104,7 @@ def _show_estimate(estimate: "Estimate") -> None:
     from launcher.launch.fit import describe_need
 
     def gib(size: float) -> str:
-        return f"{size / _GIB:,.2f} GiB"
+        return f"{size / GIB:,.2f} GiB"
 
     job, figures = estimate.job, estimate.to_json()
     unit, total = "rank" if job.device == "cpu" else "GPU", figures["memory_bytes"]["total"]
@@ -132,7 +132,7 @@ def _show_layouts(found: dict[str, Any]) -> None:
             *(str(row[name]) for name in names),
             f"{row['step_time_s']:.3g}",
             f"{row['mfu']:.0%}",
-            f"{row['memory_bytes']['total'] / _GIB:.1f}",
+            f"{row['memory_bytes']['total'] / GIB:.1f}",
         ]
         for row in found["layouts"]
     ]

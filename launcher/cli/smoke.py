@@ -84,7 +84,8 @@ def _run_miniature(small: "Checked") -> Iterator["Verdict"]:
     from launcher.cli.progress import showing_progress
     from launcher.cluster.nodes import Nodes
     from launcher.cluster.supervisor import supervise
-    from launcher.launch.smoke import Verdict, judge, run_reference
+    from launcher.launch.alone import run_alone
+    from launcher.launch.smoke import Verdict, judge
     from launcher.launch.stage import staged
 
     job = small.job
@@ -95,7 +96,7 @@ def _run_miniature(small: "Checked") -> Iterator["Verdict"]:
         raise click.exceptions.Exit(outcome.exit_code)
     yield Verdict(_RUNS, not outcome.error, outcome.error or f"{job.steps} steps on {output.counted(job.gpus, 'rank')}")
     if not outcome.error:
-        yield from judge(job, folder.read_metrics(), run_reference(folder, small.site.python))
+        yield from judge(job, folder.read_metrics(), run_alone(folder, job.python, "reference"))
 
 
 def _write_junit(path: Path, verdicts: list["Verdict"], report: dict[str, Any], seconds: float) -> None:

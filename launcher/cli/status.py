@@ -13,7 +13,7 @@ from launcher.store.run_folder import RunFolder
 
 
 @click.command()
-@click.argument("run")
+@click.argument("run", type=click.Path())
 @output.json_option
 def status(run: str, as_json: bool) -> None:
     """Show the state of the run in the folder RUN, however it was launched."""

@@ -8,7 +8,7 @@ from launcher.cluster import run_state
 
 
 @click.command()
-@click.argument("run")
+@click.argument("run", type=click.Path())
 @output.json_option
 def stop(run: str, as_json: bool) -> None:
     """Have the run in the folder RUN save and end, and wait until it has. A queued job is cancelled."""

@@ -1,13 +1,14 @@
 """The rules that depend on the machine: devices, precision, memory and installed frameworks."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 
 from launcher.cluster.machine import Machine
 from launcher.job.problems import Fix, Problem
 from launcher.job.spec import Job
+from launcher.plan.hardware import GIB
 
-GIB = 2**30
 FRAMEWORKS = ("torch", "deepspeed", "colossalai", "bitsandbytes")
 _BF16_CAPABILITY = (8, 0)
 _SMALL_SHARED_MEMORY = GIB // 2
@@ -54,6 +55,13 @@ def advise_on_shared_memory(job: Job, machine: Machine) -> Iterator[str]:
         )
 
 
+def advise_on_wandb(job: Job, environment: Mapping[str, str]) -> Iterator[str]:
+    needs_no_key = environment.get("WANDB_MODE", "online") != "online" or "WANDB_IDENTITY_TOKEN_FILE" in environment
+    logins = os.path.expanduser(environment.get("NETRC", "~/.netrc"))
+    if job.wandb and not (job.script or needs_no_key or environment.get("WANDB_API_KEY") or os.path.exists(logins)):
+        yield "Without a login, --wandb will stay offline. Run `wandb login`, or set WANDB_API_KEY."
+
+
 def _release(version: str) -> tuple[int, ...]:
     return tuple(int(number) for number in re.findall(r"\d+", version.partition("+")[0])[:3])
 
@@ -83,6 +91,12 @@ def _needs_of_trainer(job: Job) -> Iterator[tuple[str, str, str]]:
     yield "safetensors", "0.4", "the trainer"
     if job.optimizer == "adamw8bit":
         yield "bitsandbytes", "0.50", "--optimizer adamw8bit"
+    if job.tensorboard:
+        yield "tensorboard", "2.18", "--tensorboard"
+    if job.wandb:
+        yield "wandb", "0.19", "--wandb"
+    if job.compile:
+        yield "torch", "2.11", "--compile"
 
 
 def check_packages(job: Job, versions: Mapping[str, str]) -> Iterator[Problem]:

@@ -9,6 +9,7 @@ from launcher.cluster.facts import Facts
 from launcher.job.hosts import name_some
 from launcher.job.problems import Problem
 from launcher.job.spec import Job
+from launcher.plan.hardware import GIB
 
 THIS_MACHINE = "this machine"
 Level = Literal["ok", "warning", "failure"]
@@ -48,7 +49,7 @@ def _judged(check: str, summary: str, problems: Iterable[Problem] = (), warnings
 
 
 def _size(count: int) -> str:
-    return f"{count / checks.GIB:,.0f} GiB" if count >= checks.GIB else f"{count // 2**20} MiB"
+    return f"{count / GIB:,.0f} GiB" if count >= GIB else f"{count // 2**20} MiB"
 
 
 def _hardware(job: Job, facts: Facts) -> Iterator[_Row]:
@@ -60,6 +61,14 @@ def _hardware(job: Job, facts: Facts) -> Iterator[_Row]:
     shared = _size(machine.shared_memory_bytes) if machine.shared_memory_bytes else "no limit"
     yield from _judged("/dev/shm", shared, (), checks.advise_on_shared_memory(job, machine))
     chosen = ", ".join(f"{name}={value}" for name, value in facts.interface_choices.items())
+    # A setup command may load a compiler.
+    if job.compile and not (job.script or job.setup) and job.device not in facts.compiles_for:
+        needed = (
+            "a C++ compiler: install g++, or name one in CXX"
+            if job.device == "cpu"
+            else "a C compiler: install gcc, or name one in CC"
+        )
+        yield "compiler", "failure", Problem(f"--compile needs {needed}.", ({"compile": False},))
     yield from _judged("network interface", chosen or "chosen automatically", _check_interfaces(facts))
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import socket
 import time
 from collections.abc import Mapping
@@ -14,6 +15,8 @@ from launcher.job.problems import Refusal
 
 # A file server may take this long to show one host a file that another has written.
 _SHARING_DELAY_S = 5
+# The variable that names each one, and what is tried without it. Triton builds its launchers in C.
+_COMPILERS = {"cpu": ("CXX", "g++"), "cuda": ("CC", "gcc", "clang")}
 INTERFACE_VARIABLES = ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")
 
 
@@ -39,6 +42,8 @@ class Facts(NamedTuple):
     # Each folder's free bytes; None if it cannot be written to.
     free_bytes: dict[str, int | None]
     unseen_markers: list[str]
+    # The devices for which torch.compile would find its compiler.
+    compiles_for: list[str]
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> "Facts":
@@ -68,11 +73,18 @@ def gather_facts(questions: Questions, environment: Mapping[str, str], *, may_st
         {path: _size(path) for path in questions.paths},
         {folder: _free_bytes(folder) for folder in questions.folders},
         [marker for marker in questions.markers if not _appears(marker, deadline)],
+        [device for device in _COMPILERS if _has_compiler(device, environment)],
     )
 
 
 def nearest_existing(path: str) -> str:
     return next(str(folder) for folder in (Path(path), *Path(path).parents) if os.path.exists(folder))
+
+
+def _has_compiler(device: str, environment: Mapping[str, str]) -> bool:
+    variable, *usual = _COMPILERS[device]
+    names = [environment[variable]] if environment.get(variable) else usual
+    return any(shutil.which(name, path=environment.get("PATH")) for name in names)
 
 
 def _size(path: str) -> int | None:

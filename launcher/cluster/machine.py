@@ -10,7 +10,7 @@ from typing import NamedTuple
 from launcher.cluster.gpus import Gpus, find_gpus
 from launcher.job.problems import Refusal
 
-PACKAGES = ("torch", "deepspeed", "colossalai", "bitsandbytes", "numpy", "safetensors")
+PACKAGES = ("torch", "deepspeed", "colossalai", "bitsandbytes", "numpy", "safetensors", "tensorboard", "wandb")
 
 
 class Machine(NamedTuple):

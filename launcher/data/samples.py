@@ -1,6 +1,7 @@
 """Batches of tokens, read from memory-mapped files."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,15 @@ class Samples:
         return np.stack([self.window(sample) for sample in range(start, start + count)]).reshape(
             job.accum, job.batch, -1
         )
+
+    def read_ahead(self, first: int, data_rank: int) -> Iterator[NDArray[np.int64]]:
+        """One share after another. Each is read while the one before it trains, which hides a slow file server."""
+        with ThreadPoolExecutor(1) as reader:
+            upcoming = reader.submit(self.share, first, data_rank)
+            while True:
+                first += self._job.global_batch
+                due, upcoming = upcoming, reader.submit(self.share, first, data_rank)
+                yield due.result()
 
     def window(self, sample: int) -> NDArray[np.int64]:
         job = self._job

@@ -43,6 +43,7 @@ _RENAMED = {
     "save_every": "save-interval",
     "keep_every": "save-retain-interval",
     "init_from": "pretrained-checkpoint",
+    "wandb": "wandb-project",
 }
 _NOT_HERE = ("other_args", "deepspeed_keys", "args", "save", "env")
 _VALUED = {flag(name)[2:]: name for name in OPTIONS if OPTIONS[name].kind is not SWITCH and name not in _NOT_HERE}
@@ -67,6 +68,9 @@ _SWITCHES: dict[str, dict[str, Any]] = {
     "use-torch-fsdp2": {"backend": "fsdp"},
     "no-pipeline-parallel": {"pp": 1},
     "no-save": {"save": False},
+    "compile": {"compile": True},
+    "no-tf32": {"tf32": False},
+    "tensorboard": {"tensorboard": True},
 }
 # Flags whose value picks settings from a list.
 _CHOICES: dict[str, dict[str, dict[str, Any]]] = {

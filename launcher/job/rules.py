@@ -161,6 +161,8 @@ def advise(job: Job, settings: Settings) -> Iterator[str]:
         yield f"The warm-up outlasts --decay-steps {job.decay_steps}, so the rate then drops to --min-lr at once."
     if job.schedule == "constant" and "min_lr" in settings:
         yield "--min-lr has no effect with --schedule constant."
+    if job.tf32 and settings.origin("tf32") in ("file", "flags") and not job.uses_tf32:
+        yield "--tf32 has an effect only with --precision fp32 on a GPU."
     if job.eval_every and not job.eval_steps:
         yield "--eval-every has no effect with --eval-steps 0."
     if job.keep_every and not job.keep:

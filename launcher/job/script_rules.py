@@ -13,7 +13,7 @@ _IN_EVERY_STYLE = (
     *("eval_every", "eval_steps", "save", "save_every", "checkpoint_dir", "load", "mp"),
 )
 _IN_NEWER_STYLES = ("pp", "interleave", "sequence_parallel", "vocab")
-_IN_NO_STYLE = ("attention", "keep", "keep_every", "init_from", "log_format")
+_IN_NO_STYLE = ("attention", "keep", "keep_every", "init_from", "log_format", "compile", "tf32", "tensorboard", "wandb")
 
 
 def check_script(job: Job) -> Iterator[Problem]:

@@ -12,7 +12,12 @@ _ALIASES = {"tp": "mp"}
 _RIVALS = {"warmup_steps": "warmup_fraction", "warmup_fraction": "warmup_steps"}
 
 # A site preset's lines stay when the user adds one.
-_ADD_UP = ("env", "setup", "sbatch")
+ADD_UP = ("env", "setup", "sbatch")
+
+
+def option_name(key: str) -> str:
+    name = key.strip().lower().lstrip("-").replace("-", "_")
+    return _ALIASES.get(name, name)
 
 
 class Source(NamedTuple):
@@ -48,7 +53,7 @@ class Settings:
     def add(self, source: Source) -> None:
         parsed = self._parse(source)
         for name, value in parsed.items():
-            if name in _ADD_UP and name in self:
+            if name in ADD_UP and name in self:
                 value = (*(entry for entry in self[name] if entry not in value), *value)
             elif (
                 self.origin(name) in ("file", "saved", "config", "flags")
@@ -90,8 +95,7 @@ class Settings:
     def _parse(self, source: Source) -> dict[str, Any]:
         parsed: dict[str, Any] = {}
         for key, raw in source.values.items():
-            name = key.strip().lower().lstrip("-").replace("-", "_")
-            name = _ALIASES.get(name, name)
+            name = option_name(key)
             if name not in OPTIONS or (name == "deepspeed_keys" and source.origin in ("file", "preset")):
                 table = " Job files are flat, with no [tables]." if isinstance(raw, dict) else ""
                 table = " Name it with --preset." if name == "preset" else table

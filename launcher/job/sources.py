@@ -65,7 +65,9 @@ def read_job_file(path: Path) -> Source:
     return saved_job_source(document, str(path)) if "format" in document else Source(str(path), "file", document)
 
 
-def saved_job(job: Job, derived: Iterable[str], inputs: Mapping[str, Any]) -> dict[str, Any]:
+def saved_job(
+    job: Job, derived: Iterable[str], inputs: Mapping[str, Any], estimate: Mapping[str, Any] | None
+) -> dict[str, Any]:
     """The content of `job.json`. Derived values are noted twice, so that an edit to one can be told apart."""
     settings = job.to_json()
     return {
@@ -73,22 +75,27 @@ def saved_job(job: Job, derived: Iterable[str], inputs: Mapping[str, Any]) -> di
         **settings,
         "derived": {name: settings[name] for name in sorted(derived)},
         "inputs": inputs,
+        "estimate": estimate,
     }
 
 
-def saved_job_source(document: Mapping[str, Any], label: str, pinned: Iterable[str] = ()) -> Source:
-    """A saved job as settings. What was derived is left out to be derived again, unless `pinned` or edited."""
+def require_job_format(document: Mapping[str, Any], label: str) -> None:
     if document.get("format") != JOB_FORMAT:
         raise Refusal(
             f"{label} has format {brief(document.get('format'))}, and this gptlaunch reads format {JOB_FORMAT}. "
             "Upgrade gptlaunch."
         )
+
+
+def saved_job_source(document: Mapping[str, Any], label: str, pinned: Iterable[str] = ()) -> Source:
+    """A saved job as settings. What was derived is left out to be derived again, unless `pinned` or edited."""
+    require_job_format(document, label)
     derived = document.get("derived", {})
     if not isinstance(derived, dict):
         raise Refusal(f'"derived" in {label} must be an object. Restore it or remove it.')
     unedited = {name for name, value in derived.items() if document.get(name) == value}
     edited = derived.keys() - unedited
-    dropped = {"format", "derived", "inputs", *COMPUTED, *_NEVER_REUSED, *unedited} - {*pinned, *edited}
+    dropped = {"format", "derived", "inputs", "estimate", *COMPUTED, *_NEVER_REUSED, *unedited} - {*pinned, *edited}
     if "accum" in edited and "global_batch" not in edited:
         dropped.add("global_batch")
     if "warmup_steps" not in dropped:

@@ -32,8 +32,10 @@ _layout = _section("Layout")
 _batch = _section("Batch and length")
 _model = _section("Model")
 _backend = _section("Backend and memory")
+_speed = _section("Speed")
 _optimizer = _section("Optimizer")
 _data = _section("Data and evaluation")
+_tracking = _section("Tracking")
 _saving = _section("Checkpoints and restarts")
 _own = _section("Bring your own")
 _planning = _section("Planning")
@@ -83,6 +85,9 @@ class Job:
                               "attention core, or whole blocks.", derived="none, or full with -c")
     ckpt_layers: int = _backend(whole(1), 1, "Recompute whole blocks, in chunks of N.", "-c", derived="1")
 
+    compile: bool = _speed(kinds.SWITCH, False, "Compile the blocks and the loss with torch.compile.")
+    tf32: bool = _speed(kinds.SWITCH, True, "Let a GPU do the matrix products of an fp32 job in TF32.")
+
     optimizer: str = _optimizer(choice("adamw", "adamw8bit"), "adamw", "adamw8bit keeps 8-bit moments.")
     lr: float = _optimizer(kinds.POSITIVE, 1e-3, "Peak learning rate.")
     min_lr: float = _optimizer(kinds.NOT_NEGATIVE, 1e-4, "Learning rate after the decay.", derived="lr / 10")
@@ -108,6 +113,10 @@ class Job:
     log_every: int = _data(whole(1), 1, "Steps between progress reports. Every step is recorded.")
     log_format: str = _data(choice("plain", "megatron"), "plain", "megatron prints the lines that Megatron's "
                             "callers parse, the final test loss among them.")
+
+    tensorboard: bool = _tracking(kinds.SWITCH, False, "Also write the metrics as TensorBoard events, to "
+                                  "OUT/tensorboard.")
+    wandb: str | None = _tracking(kinds.WANDB_PROJECT, None, "Also send the metrics to this Weights & Biases project.")
 
     save: bool = _saving(kinds.SWITCH, True, "Save checkpoints, the last step's among them.")
     save_every: int | str = _saving(kinds.STEPS_OR_TIME, 0, "Also save every N steps, or at a time such as 30m.")
@@ -182,6 +191,10 @@ class Job:
     def requeues(self) -> bool:
         """Only the built-in trainer is known to save when it is told to."""
         return self.save and self.script is None
+
+    @property
+    def uses_tf32(self) -> bool:
+        return self.tf32 and self.precision == "fp32" and self.device == "cuda"
 
     @property
     def parameters(self) -> int:

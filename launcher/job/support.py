@@ -40,6 +40,7 @@ OFFLOAD = _setting("offload", "offload", lambda job: job.offload != "none", "non
 OFFLOAD_ALL = _setting("parameter offload", "offload", lambda job: job.offload == "all", "optimizer", "none")
 AUTO_PLACEMENT = _setting("automatic placement", "placement", lambda job: job.placement == "auto", "static")
 EIGHT_BIT = _setting("8-bit AdamW", "optimizer", lambda job: job.optimizer == "adamw8bit", "adamw")
+COMPILING = _setting("compiling", "compile", lambda job: job.compile and not job.script, False)
 HSDP = Feature("HSDP", ("shard_size",), lambda job: job.shard_size < job.dp, lambda job: [{"shard_size": job.dp}])
 WIDE_GRADIENTS = Feature(
     "fp32 gradients for 16-bit weights",
@@ -69,11 +70,13 @@ LIMITS = (
     Limit("deepspeed", (OFFLOAD_ALL, BELOW_ZERO_3), "only sharded parameters can be offloaded"),
     Limit("deepspeed", (AUTO_PLACEMENT,), "that is a feature of ColossalAI's Gemini"),
     Limit("deepspeed", (WIDE_GRADIENTS, ZERO_0), "without ZeRO, gradients have the type of the weights"),
+    Limit("deepspeed", (COMPILING, ZERO_3), "it gathers weights inside each layer, which cuts the blocks to pieces"),
     Limit("fsdp", (HSDP, ZERO_0), "stage 0 shards nothing"),
     Limit("fsdp", (AUTO_PLACEMENT,), "that is a feature of ColossalAI's Gemini"),
     Limit("colossalai", (ZERO_2_3, PIPELINE), "its pipeline keeps whole gradients"),
     Limit("colossalai", (ZERO_3, TENSOR), "Gemini leaves the other tensor ranks out of the gradient norm"),
     Limit("colossalai", (ZERO_3, FP32), "Gemini holds 16-bit weights"),
+    Limit("colossalai", (COMPILING, ZERO_3), "the compiler cannot trace Gemini's parameters"),
     Limit("colossalai", (EIGHT_BIT, ZERO_3), "Gemini places fp32 optimizer state itself"),
     Limit("colossalai", (ZERO_1_2, FP32, TENSOR), "the hybrid plugin's ZeRO needs 16-bit weights"),
     Limit("colossalai", (ZERO_1_2, FP32, PIPELINE), "the hybrid plugin's ZeRO needs 16-bit weights"),

@@ -22,6 +22,7 @@ class Kind(NamedTuple):
     # Raises ValueError with the words that complete "it must be ...".
     parse: Callable[[Any], Any]
     repeats: bool = False
+    choices: tuple[str, ...] = ()
 
 
 def whole(low: int, high: int = 2**31 - 1) -> Kind:
@@ -51,7 +52,7 @@ def choice(*names: str) -> Kind:
             raise ValueError(f"one of {', '.join(names)}{nearest(name, names)}")
         return name
 
-    return Kind("|".join(names), parse)
+    return Kind("|".join(names), parse, choices=names)
 
 
 def _as_number(raw: Any) -> float:
@@ -207,6 +208,12 @@ def _address(raw: Any) -> str:
     return str(raw)
 
 
+def _wandb_project(raw: Any) -> str:
+    if not re.fullmatch(r"([\w.-]+/)?[^/\\#?%:]{1,128}", _line(raw)):
+        raise ValueError("PROJECT or ENTITY/PROJECT, of at most 128 characters and without \\ # ? % or :")
+    return str(raw)
+
+
 def slurm_seconds(text: str) -> int:
     found = re.fullmatch(r"(?:(\d{1,4})-)?(\d{1,7})(?::(\d\d?))?(?::(\d\d?))?", text)
     if found is None:
@@ -226,6 +233,7 @@ def _slurm_time(raw: Any) -> str:
 
 LINE = Kind("TEXT", _line)
 ADDRESS = Kind("HOST", _address)
+WANDB_PROJECT = Kind("[ENTITY/]PROJECT", _wandb_project)
 SLURM_TIME = Kind("LIMIT", _slurm_time)
 SBATCH_LINES = Kind('"OPTION"', _each(_sbatch_line), repeats=True)
 COMMANDS = Kind("COMMAND", _each(_text), repeats=True)

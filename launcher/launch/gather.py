@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from launcher.job.environment import withhold_secrets
 from launcher.job.problems import Problem, Refusal
-from launcher.job.settings import Settings, Source
+from launcher.job.settings import Settings, Source, option_name
 from launcher.job.sources import read_job_file, read_preset
 from launcher.launch.start import Start, find_start
 
@@ -20,6 +20,8 @@ class Request(NamedTuple):
     presets: Sequence[str] = ()
     job_files: Sequence[str] = ()
     at_least_zero_1: bool = False
+    # Settings that the command decides for itself, whatever a file says.
+    left_out: Sequence[str] = ()
 
 
 class Findings:
@@ -47,7 +49,7 @@ def gather(request: Request, found: Findings, *, offline: bool) -> tuple[Setting
     *files, flags = (_without_secrets(source, found) for source in (*files, typed))
     other_args, asks_for_zero = _read_other_args(Settings([*files, flags]), found)
     implied, config = _read_deepspeed_config(Settings([*files, *other_args, flags]), found)
-    sources = [*files, *config, *other_args, flags]
+    sources = [*(_without(request.left_out, source, found) for source in (*files, *config, *other_args)), flags]
     start = Start()
     if not found.problems:
         with found.collecting():
@@ -75,6 +77,13 @@ def _without_secrets(source: Source, found: Findings) -> Source:
     if secrets:
         found.warnings.append(f"{', '.join(secrets)} may be secret, and so is not stored. Export it to resume the run.")
     return source._replace(values=values)
+
+
+def _without(names: Sequence[str], source: Source, found: Findings) -> Source:
+    keys = [key for key in source.values if option_name(key) in names]
+    if lost := [key for key in keys if source.values[key] and option_name(key) != "save"]:
+        found.warnings.append(f"This command does not use {', '.join(lost)} from {source.label}.")
+    return source._replace(values={key: value for key, value in source.values.items() if key not in keys})
 
 
 def _read_other_args(asked: Settings, found: Findings) -> tuple[list[Source], bool]:

@@ -9,6 +9,7 @@ from launcher.job.support import accum_suits_pipeline
 _KEPT = (
     *("backend", "precision", "grad_dtype", "zero", "offload", "placement", "optimizer", "sequence_parallel"),
     *("recompute", "attention", "lr", "min_lr", "betas", "eps", "weight_decay", "clip", "schedule", "seed", "python"),
+    "compile",
 )
 STEPS = 10
 
@@ -20,6 +21,8 @@ def miniature_settings(job: Job, gpus_here: int) -> dict[str, Any]:
     is_uneven = job.layers % (job.pp * job.interleave) > 0
     settings = {name: getattr(job, name) for name in _KEPT} | {
         "launcher": "local",
+        # The limits for fp32 are tighter than TF32's rounding.
+        "tf32": False,
         "env": [entry for entry in job.env if "=" in entry and "IFNAME" not in entry],
         "gpus": mp * pp * dp,
         "mp": mp,
@@ -68,6 +71,10 @@ def untested(job: Job, small: Job) -> Iterator[str]:
         yield "training on your data, which is checked but not read by the miniature"
     if job.dropout:
         yield "dropout, whose masks differ from the single process's"
+    if job.uses_tf32:
+        yield "TF32: the miniature computes in full fp32"
+    if job.tensorboard or job.wandb:
+        yield "sending metrics to TensorBoard or Weights & Biases"
     if job.resume or job.load or job.init_from:
         yield "loading the weights that the job starts from"
     if left_out := sorted(job.deepspeed_keys.keys() - small.deepspeed_keys.keys()):

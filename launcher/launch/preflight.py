@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from launcher.backends.render import Site
+from launcher.cluster.checks import advise_on_wandb
 from launcher.cluster.examine import THIS_MACHINE, Finding, examine
 from launcher.cluster.machine import Machine
 from launcher.cluster.ports import reserve_port
 from launcher.data.dataset import GPT2_VOCAB, Dataset, advise_on_lengths, check_lengths
 from launcher.data.streams import Stream
 from launcher.data.tokenizer import load_tokenizer
+from launcher.job.environment import stated
 from launcher.job.problems import Problem, Refusal
 from launcher.job.resolve import resolve
 from launcher.job.settings import Settings
@@ -97,6 +99,7 @@ def check_job(request: Request, purpose: Purpose) -> Checked:
     if purpose not in ("plan", "search"):
         findings = [*seen.findings, *examine(job, seen.hosts, seen.here, has_machine=runs_ranks)]
         findings += judge_fit(predicted, target, settings) if predicted and not job.script else ()
+        warnings += advise_on_wandb(job, {**os.environ, **stated(job)})
         port_holder = _reserve(job, placement, port_is_fixed, findings)
         shown = [finding for finding in findings if purpose != "doctor"]
         warnings += [str(finding.as_problem()) for finding in shown if finding.level == "warning"]

@@ -1,20 +1,12 @@
 """Judges a finished miniature against the single-process loop."""
 
-import json
 import math
-import os
-import subprocess
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from launcher.backends.render import boot_command
-from launcher.cluster.failures import with_last_words
 from launcher.job.parity import allowed, largest_differences
-from launcher.job.problems import Failure
 from launcher.job.spec import Job
-from launcher.store.run_folder import RunFolder
 
-_REFERENCE_LIMIT_S = 600
 # Ten steps at a small learning rate can end a little above where they began, by the luck of the batches.
 _ALLOWED_RISE = 0.2
 
@@ -23,15 +15,6 @@ class Verdict(NamedTuple):
     name: str
     passed: bool
     detail: str
-
-
-def run_reference(folder: RunFolder, python: str) -> list[dict[str, Any]]:
-    env = os.environ | {"GPTLAUNCH_JOB": str(folder.job_file), "RANK": "reference", "CUDA_VISIBLE_DEVICES": ""}
-    command = boot_command(python, "launcher.worker.reference")
-    if subprocess.run(command, env=env, capture_output=True, timeout=_REFERENCE_LIMIT_S).returncode:
-        raise Failure(with_last_words("The single-process run failed.", folder.logs / "rank-reference.log"))
-    curve: list[dict[str, Any]] = json.loads((folder.path / "reference.json").read_text())
-    return curve
 
 
 def judge(job: Job, run: list[dict[str, Any]], reference: list[dict[str, Any]]) -> Iterator[Verdict]:

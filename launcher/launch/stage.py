@@ -90,7 +90,8 @@ def _fill(folder: RunFolder, checked: Checked, rendered: Rendered) -> None:
         write_whole(folder.path / name, text.encode(errors="surrogateescape"))
     folder.launch_script.chmod(folder.launch_script.stat().st_mode | 0o110)
     inputs = {"data": [stream._asdict() for stream in checked.streams], "config": config_id, **start.inputs}
-    write_json(folder.job_file, saved_job(job, checked.derived, inputs))
+    estimate = checked.estimate and checked.estimate.to_json()
+    write_json(folder.job_file, saved_job(job, checked.derived, inputs, estimate))
     folder.logs.mkdir(exist_ok=True)
     if start.in_place:
         # Otherwise launch.sh would take a finished run that is being extended for one to do again.

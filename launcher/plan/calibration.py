@@ -10,7 +10,7 @@ def calibrated(nearest: Hardware, job: Job, measured: dict[str, Any]) -> tuple[H
     """Also returns what the ranks could not measure, which stays as in `nearest`."""
     # A card's published peak stays, since MFU is reckoned against it. A CPU has none.
     fastest = max(measured["matmul_flops"], measured["attention_flops"])
-    peak = fastest if nearest.is_cpu else max(nearest.peak_flops(job.precision), fastest)
+    peak = fastest if nearest.is_cpu else max(nearest.peak_flops(job.changed(tf32=False)), fastest)
     peaks = (
         ("peak_tflops", "fp32_tflops")
         if nearest.is_cpu

@@ -31,14 +31,15 @@ class Estimate(NamedTuple):
         return sum(self.seconds.values())
 
     def to_json(self) -> dict[str, Any]:
-        job, step_s = self.job, self.step_time_s
+        job, step_s, peak = self.job, self.step_time_s, self.hardware.peak_flops(self.job)
         return {
             "hardware": self.hardware.name,
             "parameters": job.parameters,
             "flops_per_step": job.flops_per_step,
             "step_time_s": step_s,
             "tokens_per_s": job.global_batch * job.seq / step_s,
-            "mfu": job.flops_per_step / (step_s * job.world_size * self.hardware.peak_flops(job.precision)),
+            "peak_tflops": peak / 1e12,
+            "mfu": job.flops_per_step / (step_s * job.world_size * peak),
             "days": job.steps * step_s / 86400,
             "gpu_hours": job.steps * step_s * job.world_size / 3600,
             "fits": self.fits,

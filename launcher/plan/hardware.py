@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from launcher.job.problems import Refusal, brief, nearest
 from launcher.job.sources import parse_toml, presets_folder
+from launcher.job.spec import Job
 from launcher.job.textfile import read_small_file
 
 HARDWARE_FORMAT = 1
@@ -54,8 +55,11 @@ class Hardware(NamedTuple):
     # The share of communication that is hidden, where there is computation to hide it behind.
     overlap: float
 
-    def peak_flops(self, precision: str) -> float:
-        return 1e12 * (self.fp32_tflops if precision == "fp32" else self.peak_tflops)
+    def peak_flops(self, job: Job) -> float:
+        # TF32 came with bf16, and runs at half its speed.
+        if job.uses_tf32 and self.has_bf16:
+            return 1e12 * self.peak_tflops / 2
+        return 1e12 * (self.fp32_tflops if job.precision == "fp32" else self.peak_tflops)
 
 
 def hardware_names() -> list[str]:

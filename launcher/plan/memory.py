@@ -4,12 +4,20 @@ from typing import NamedTuple
 
 from launcher.job.spec import Job
 from launcher.plan.hardware import GIB, Hardware
-from launcher.plan.sizes import BYTES, Stage, block_parameters, end_parameters, shards_of, stage_parameters, stages_of
+from launcher.plan.sizes import (
+    BYTES,
+    Stage,
+    block_parameters,
+    bucket_size,
+    end_parameters,
+    shards_of,
+    stage_parameters,
+    stages_of,
+)
 
 # Even when memory is tight, the allocator's blocks are rounded up and split.
 _FRAGMENTATION = 0.05
 _LOSS_SLICE_BYTES = 2 * 4 * 2**24
-_LARGEST_BUCKET = 200_000_000
 # DeepSpeed converts ZeRO 3's gradients to fp32 in groups of this many, and keeps as many parameters gathered.
 _ZERO_3_GROUP = 10**9
 _GEMINI_CHUNK = 32 * 2**20
@@ -86,7 +94,7 @@ def _model_states(job: Job, stage: Stage) -> tuple[States, float, float, float]:
         states = states._replace(gradients=states.gradients * (job.accum > 1))
         return states, min(count, 2 * max(ends, block, _GEMINI_CHUNK)) * width, 0, 4 * max(ends, block) / shards
     # A tensor that is larger than a bucket is reduced whole.
-    bucket = max(min(count, _LARGEST_BUCKET), ends) * grad_width
+    bucket = max(bucket_size(job), ends) * grad_width
     if job.zero == 3:
         gathered = max(live, min(count, _ZERO_3_GROUP)) * width
         return states, gathered, bucket + block * width, min(widened, 4 * _ZERO_3_GROUP)

@@ -6,6 +6,9 @@ from typing import NamedTuple
 from launcher.job.spec import Job, split_layers
 
 BYTES = {"bf16": 2, "fp16": 2, "fp32": 4}
+# In values. Smaller messages waste a link's time on latency, and larger ones only cost memory.
+_SMALLEST_BUCKET = 2**22
+LARGEST_BUCKET = 200_000_000
 
 
 class Stage(NamedTuple):
@@ -43,6 +46,15 @@ def end_parameters(job: Job, stage: Stage) -> int:
 
 def stage_parameters(job: Job, stage: Stage) -> int:
     return stage.layers * block_parameters(job) + end_parameters(job, stage)
+
+
+def bucket_size(job: Job) -> int:
+    """DeepSpeed sends a bucket when it is full, so only a model that fills several overlaps them with computation.
+
+    It also allocates whole buckets, so a tiny model gets one of its own size.
+    """
+    held = job.parameters // (job.mp * job.pp)
+    return max(1024, min(held, LARGEST_BUCKET, max(_SMALLEST_BUCKET, held // 8)))
 
 
 def shards_of(job: Job) -> int:

@@ -47,7 +47,7 @@ def _matmul_seconds(hardware: Hardware, peak: float, rows: float, inner: float, 
 
 def micro_batch_seconds(job: Job, hardware: Hardware, stage: Stage) -> dict[str, float]:
     """One micro-batch through a stage and back, without communication."""
-    peak, tokens, hidden, own = hardware.peak_flops(job.precision), job.batch * job.seq, job.hidden, job.hidden / job.mp
+    peak, tokens, hidden, own = hardware.peak_flops(job), job.batch * job.seq, job.hidden, job.hidden / job.mp
     per_value = BYTES[job.precision] / (1e9 * hardware.memory_gb_s * hardware.memory_efficiency)
     shapes = ((hidden, 3 * own), (own, hidden), (hidden, 4 * own), (4 * own, hidden))
     linear = sum(_matmul_seconds(hardware, peak, tokens, *shape) for shape in shapes)

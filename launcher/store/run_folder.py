@@ -38,6 +38,8 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.status_file = self.path / "status.json"
         self.tokenizer = self.path / "tokenizer.json"
+        self.tensorboard = self.path / "tensorboard"
+        self.wandb = self.path / "wandb"
         self.launch_script = self.path / "launch.sh"
         self.logs = self.path / "logs"
         self.launcher_log = self.logs / "launcher.log"
@@ -149,7 +151,7 @@ class RunFolder:
         earlier = self.path / "earlier"
         target = earlier / str(len(list(earlier.glob("*"))) + 1)
         target.mkdir(parents=True)
-        for path in (self.metrics, self.status_file, self.path / "checkpoints"):
+        for path in (self.metrics, self.status_file, self.path / "checkpoints", self.tensorboard, self.wandb):
             if path.exists():
                 path.rename(target / path.name)
         return target

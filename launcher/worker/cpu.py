@@ -6,6 +6,7 @@ import warnings
 from typing import Any
 
 import torch
+from torch import Tensor
 
 _OPERATORS = (
     "mm",
@@ -14,6 +15,9 @@ _OPERATORS = (
     "_scaled_dot_product_flash_attention_for_cpu",
     "_scaled_dot_product_flash_attention_for_cpu_backward",
 )
+# Large products are widened a tile at a time, so that the fp32 copies stay in the cache.
+_TILE_VALUES = 2**21
+_NARROWEST_TILE = 256
 # Registrations last only as long as their library object.
 _libraries: list[Any] = []
 
@@ -47,12 +51,14 @@ def _widened(name: str) -> Any:
         dtype = args[0].dtype
         if dtype not in (torch.bfloat16, torch.float16):
             return original.call_boxed(keys, *args, **kwargs)
+        if name == "mm" and max(args[0].numel(), args[1].numel(), len(args[0]) * args[1].shape[1]) > 2 * _TILE_VALUES:
+            return _tiled_product(*args)
 
         def widen(value: Any) -> Any:
-            return value.float() if isinstance(value, torch.Tensor) else value
+            return value.float() if isinstance(value, Tensor) else value
 
         result = original.call_boxed(keys, *map(widen, args), **{key: widen(value) for key, value in kwargs.items()})
-        if isinstance(result, torch.Tensor):
+        if isinstance(result, Tensor):
             return result.to(dtype)
         if name.endswith("backward"):
             return tuple(gradient.to(dtype) for gradient in result)
@@ -60,3 +66,23 @@ def _widened(name: str) -> Any:
         return output.to(dtype), log_sum_exp
 
     return kernel
+
+
+def _tiled_product(left: Tensor, right: Tensor) -> Tensor:
+    """Cuts along the longest of the three sides."""
+    (rows, inner), columns = left.shape, right.shape[1]
+    _, middle, longest = sorted((rows, inner, columns))
+    width = max(_NARROWEST_TILE, _TILE_VALUES // middle)
+    tiles = [slice(start, start + width) for start in range(0, longest, width)]
+    if longest == inner:
+        total = left.new_zeros(rows, columns, dtype=torch.float32)
+        for tile in tiles:
+            total.addmm_(left[:, tile].float(), right[tile].float())
+        return total.to(left.dtype)
+    product, whole = left.new_empty(rows, columns), (right if longest == rows else left).float()
+    for tile in tiles:
+        if longest == rows:
+            product[tile] = left[tile].float() @ whole
+        else:
+            product[:, tile] = whole @ right[:, tile].float()
+    return product

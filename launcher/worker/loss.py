@@ -8,7 +8,8 @@ from torch import Tensor
 
 from launcher.worker.collectives import all_gather
 
-_SLICE_VALUES = 2**24
+# On a GPU a slice has to outlast the launch of its kernels. On a CPU it has to fit the cache.
+_SLICE_VALUES = {"cuda": 2**24, "cpu": 2**18}
 
 
 def cross_entropy(logits: Tensor, targets: Tensor, columns: range, group: dist.ProcessGroup | None = None) -> Tensor:
@@ -18,7 +19,7 @@ def cross_entropy(logits: Tensor, targets: Tensor, columns: range, group: dist.P
 
 
 def _slices(logits: Tensor) -> list[slice]:
-    rows = max(1, _SLICE_VALUES // logits.shape[1])
+    rows = max(1, _SLICE_VALUES[logits.device.type] // logits.shape[1])
     return [slice(start, start + rows) for start in range(0, len(logits), rows)]
 
 

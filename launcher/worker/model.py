@@ -9,18 +9,22 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from launcher.job.spec import Job
+from launcher.worker.dropout import Dropout
 from launcher.worker.loss import cross_entropy
 
 
 class Embedding(nn.Module):
     """The token table, which is the output layer too."""
 
-    def __init__(self, rows: int, hidden: int) -> None:
+    def __init__(self, rows: int, hidden: int, padding: int = 0) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(rows, hidden))
+        self.weight, self.padding = nn.Parameter(torch.empty(rows, hidden)), padding
 
     def forward(self, x: Tensor, to_logits: bool = False) -> Tensor:
-        return functional.linear(x, self.weight) if to_logits else functional.embedding(x, self.weight)
+        if not to_logits:
+            return functional.embedding(x, self.weight)
+        weight = functional.pad(self.weight, (0, 0, 0, self.padding)) if self.padding else self.weight
+        return functional.linear(x, weight)
 
 
 class Expand(nn.Module):
@@ -54,8 +58,12 @@ class Parts:
     head_share = 0
     token_share = 0
 
+    def __init__(self, padding: int = 0) -> None:
+        """The logits get `padding` more columns, which the loss leaves out."""
+        self.padding = padding
+
     def embedding(self, vocab: int, hidden: int) -> Embedding:
-        return Embedding(vocab, hidden)
+        return Embedding(vocab, hidden, self.padding)
 
     def expand(self, inputs: int, outputs: int) -> nn.Module:
         return Expand(inputs, outputs)
@@ -70,20 +78,7 @@ class Parts:
         return x
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        return cross_entropy(logits, targets, range(logits.shape[1]))
-
-
-def _seed_dropout(device: torch.device, *site: int) -> None:
-    """Seeding each mask by its place makes it the same when recomputed, when resumed and on every backend."""
-    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-    generator.manual_seed(hash(site) & (2**63 - 1))
-
-
-def _dropout(x: Tensor, rate: float, *site: int) -> Tensor:
-    if not rate:
-        return x
-    _seed_dropout(x.device, *site)
-    return functional.dropout(x, rate)
+        return cross_entropy(logits, targets, range(logits.shape[1] - self.padding))
 
 
 class Attention(nn.Module):
@@ -93,20 +88,20 @@ class Attention(nn.Module):
         self.qkv = parts.expand(job.hidden, 3 * job.hidden)
         self.out = parts.contract(job.hidden, job.hidden)
 
-    def forward(self, x: Tensor, rate: float, seed: int) -> Tensor:
+    def forward(self, x: Tensor, dropout: Dropout) -> Tensor:
         qkv = self.qkv(x)
         if self.job.recompute == "selective" and torch.is_grad_enabled():
-            mixed = checkpoint(self._attend, qkv, rate, seed, use_reentrant=False, preserve_rng_state=False)
+            mixed = checkpoint(self._attend, qkv, dropout, use_reentrant=False, preserve_rng_state=False)
         else:
-            mixed = self._attend(qkv, rate, seed)
+            mixed = self._attend(qkv, dropout)
         output: Tensor = self.out(mixed)
         return output
 
-    def _attend(self, qkv: Tensor, rate: float, seed: int) -> Tensor:
+    def _attend(self, qkv: Tensor, dropout: Dropout) -> Tensor:
         seq, width, tokens = self.job.seq, self.job.hidden // self.job.heads, len(qkv)
         query, key, value = (part.transpose(1, 2) for part in qkv.view(tokens // seq, seq, -1, 3, width).unbind(3))
-        if rate:
-            _seed_dropout(qkv.device, seed, 0, self.head_share)
+        if rate := dropout.rate:
+            dropout.seed_mask(qkv.device, 0, self.head_share)
         if self.job.attention == "flash":
             mixed = functional.scaled_dot_product_attention(query, key, value, dropout_p=rate, is_causal=True)
         else:
@@ -126,11 +121,10 @@ class Block(nn.Module):
         self.up = parts.expand(job.hidden, 4 * job.hidden)
         self.down = parts.contract(4 * job.hidden, job.hidden)
 
-    def forward(self, x: Tensor, rate: float, seed: int) -> Tensor:
-        seed = hash((seed, self.layer))
-        x = x + _dropout(self.attention(self.norm1(x), rate, seed), rate, seed, 1, self.token_share)
+    def forward(self, x: Tensor, dropout: Dropout) -> Tensor:
+        x = x + dropout(self.attention(self.norm1(x), dropout), 1, self.token_share)
         inner = functional.gelu(self.up(self.norm2(x)), approximate="tanh")
-        return x + _dropout(self.down(inner), rate, seed, 2, self.token_share)
+        return x + dropout(self.down(inner), 2, self.token_share)
 
 
 class GPT(nn.Module):
@@ -158,26 +152,26 @@ class GPT(nn.Module):
         self._step_seed, self._micro_batch = seed, 0
 
     def forward(self, x: Tensor) -> Tensor:
-        rate, seed = self.job.dropout if self.training else 0.0, hash((self._step_seed, self._micro_batch))
+        dropout = Dropout(self.job.dropout if self.training else 0.0, hash((self._step_seed, self._micro_batch)))
         self._micro_batch += 1
         if self.is_first:
             x = self.embedding(x) + self.positions(torch.arange(self.job.seq, device=x.device))
-            x = self.parts.own_tokens(_dropout(x, rate, seed).flatten(0, 1))
+            x = self.parts.own_tokens(dropout(x).flatten(0, 1))
         blocks = list(self.blocks.values())
         if self.job.recompute == "full" and torch.is_grad_enabled():
             for start in range(0, len(blocks), self.job.ckpt_layers):
                 chunk = blocks[start : start + self.job.ckpt_layers]
                 x = checkpoint(
-                    _run, chunk, x, rate, seed, use_reentrant=self.reentrant_recompute, preserve_rng_state=False
+                    _run, chunk, x, dropout, use_reentrant=self.reentrant_recompute, preserve_rng_state=False
                 )
         else:
-            x = _run(blocks, x, rate, seed)
+            x = _run(blocks, x, dropout)
         if self.is_last:
             x = self.embedding(self.norm(x), to_logits=True)
         return x
 
 
-def _run(blocks: Sequence[nn.Module], x: Tensor, rate: float, seed: int) -> Tensor:
+def _run(blocks: Sequence[nn.Module], x: Tensor, dropout: Dropout) -> Tensor:
     for block in blocks:
-        x = block(x, rate, seed)
+        x = block(x, dropout.within(block.layer))
     return x

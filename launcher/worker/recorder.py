@@ -16,6 +16,7 @@ from launcher.job.problems import Failure
 from launcher.job.spec import Job
 from launcher.store.run_folder import RunFolder
 from launcher.worker.ranks import Ranks
+from launcher.worker.trackers import Trackers
 
 NON_FINITE_STEPS = 3
 
@@ -45,6 +46,7 @@ class Recorder:
             folder.metrics.touch()
             os.truncate(folder.metrics, size)
             folder.announce("started", step=after_step, metrics_offset=size)
+        self._trackers = Trackers(job, folder, after_step) if ranks.rank == 0 else None
         self.restart_clock()
 
     def restart_clock(self) -> None:
@@ -74,18 +76,24 @@ class Recorder:
         ]
 
     def write(self, records: list[dict[str, Any]]) -> None:
-        if self._ranks.rank == 0:
+        if self._trackers:
             # JSON has no NaN or infinity.
             lines = [json.dumps({k: v if math.isfinite(v) else None for k, v in r.items()}) + "\n" for r in records]
             with self._folder.metrics.open("a") as file:
                 file.writelines(lines)
             print(*lines, sep="", end="", flush=True)
+            self._trackers.log(records)
         for record in records:
             self.non_finite_streak = 0 if math.isfinite(record["loss"]) else self.non_finite_streak + 1
             if self.non_finite_streak >= (1 if record["step"] == self._job.steps else NON_FINITE_STEPS):
                 # No rank may end the job before rank 0 has written the steps that explain it.
+                self.close(has_failed=True)
                 self._ranks.largest(0)
                 raise Failure(
                     f"The loss has been {record['loss']} since step {record['step'] - self.non_finite_streak + 1}. "
                     f"Lower --lr {self._job.lr:g}, lengthen the warm-up, or train in bf16 rather than fp16."
                 )
+
+    def close(self, has_failed: bool = False) -> None:
+        if self._trackers:
+            self._trackers.close(has_failed)

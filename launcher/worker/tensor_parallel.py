@@ -25,6 +25,7 @@ from launcher.worker.model import Contract, Embedding, Expand, Parts
 
 class TensorParallel(Parts):
     def __init__(self, job: Job, group: dist.ProcessGroup) -> None:
+        super().__init__()
         self.group, self.by_token = group, job.sequence_parallel
         self.head_share = group.rank()
         self.token_share = group.rank() if self.by_token else 0

@@ -8,8 +8,10 @@ import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import Tensor
 
 import launcher
@@ -57,12 +59,13 @@ class Trainer:
         for number in (signal.SIGTERM, signal.SIGUSR1):
             signal.signal(number, lambda received, _: setattr(self, "signal_received", received))
         recorder = Recorder(job, self.ranks, self.folder, self.position.step)
+        batches = self.training.read_ahead(self.position.samples, self.ranks.data_rank)
         while self.position.step < job.steps and not stop_signal:
             step = self.position.step + 1
             rate = self.engine.set_learning_rate(step)
             for chunk in self.engine.chunks:
                 chunk.begin_step(seed_from(job.seed, "dropout", step, self.ranks.data_rank))
-            recorder.add(step, rate, *self.engine.train(self._batch(self.training, self.position.samples)))
+            recorder.add(step, rate, *self.engine.train(self._on_device(next(batches))))
             self.position = Position(step, self.position.samples + job.global_batch)
             stop_signal = self._after_step(recorder, is_first=step == first_step)
         is_done = self.position.step >= job.steps
@@ -70,13 +73,14 @@ class Trainer:
             loss = self._evaluate(held_out)
             if self.ranks.rank == 0:
                 self.folder.announce("tested", loss=loss)
+        recorder.close()
         if self.ranks.rank == 0:
             outcome = {"state": "completed"} if is_done else {"state": "interrupted", "signal": stop_signal}
             self.folder.update_status(step=self.position.step, **outcome)
         self.ranks.largest(0)
 
-    def _batch(self, samples: Samples, first: int) -> Tensor:
-        tokens = torch.from_numpy(samples.share(first, self.ranks.data_rank))
+    def _on_device(self, share: NDArray[np.int64]) -> Tensor:
+        tokens = torch.from_numpy(share)
         return tokens.pin_memory().to(self.ranks.device, non_blocking=True) if self.job.device == "cuda" else tokens
 
     def _after_step(self, recorder: Recorder, is_first: bool) -> int:
@@ -125,7 +129,8 @@ class Trainer:
         for chunk in self.engine.chunks:
             chunk.eval()
         firsts = range(0, self.job.eval_steps * self.job.global_batch, self.job.global_batch)
-        losses = mean_over_replicas([self.engine.evaluate(self._batch(samples, first)) for first in firsts], self.ranks)
+        batches = (self._on_device(samples.share(first, self.ranks.data_rank)) for first in firsts)
+        losses = mean_over_replicas([*map(self.engine.evaluate, batches)], self.ranks)
         for chunk in self.engine.chunks:
             chunk.train()
         return sum(losses) / len(losses)

@@ -56,5 +56,5 @@ def test_an_accepted_job_renders_and_a_refusal_offers_what_clears_it(flags):
         assert all(getattr(job, name) == value for name, value in flags.items() if name != "offload")
         files = render(job, Site("python", 2, {})).files
         assert all(json.loads(text) for name, text in files.items() if name.endswith(".json"))
-        saved = json.loads(json.dumps(saved_job(job, derived, {})))
+        saved = json.loads(json.dumps(saved_job(job, derived, {}, None)))
         assert resolve(Settings([saved_job_source(saved, "job.json")])).job.to_json() == job.to_json()

@@ -170,15 +170,15 @@ def test_dropout_masks_depend_on_the_seed_and_place_and_not_on_backend_pipeline_
 @pytest.mark.parametrize("options", ["", "--sequence-parallel"])
 def test_under_dropout_tensor_ranks_keep_their_copies_equal_and_mask_their_shares_differently(train, options):
     spy = """
-import torch, launcher.worker.model as m, launcher.worker.trainer as t
-seed, run = m._seed_dropout, t.Trainer.run
-def spy(device, *site):
-    seed(device, *site)
-    print("SEED", site[1] if site[1:] else "embedding", torch.initial_seed())
+import torch, launcher.worker.dropout as d, launcher.worker.trainer as t
+seed, run = d.Dropout.seed_mask, t.Trainer.run
+def spy(self, device, *site):
+    seed(self, device, *site)
+    print("SEED", site[0] if site else "embedding", torch.initial_seed())
 def run_and_show(self):
     run(self)
     print("COPY", self.engine.masters["blocks.0.norm1.weight"].tolist(), flush=True)
-m._seed_dropout, t.Trainer.run = spy, run_and_show
+d.Dropout.seed_mask, t.Trainer.run = spy, run_and_show
 """
     folder = train(TINY, "-s 2 -g 2 -m 2 --dropout 0.3 --backend fsdp", options, before=spy)
     logs = [folder.rank_log(rank).read_text().splitlines() for rank in range(2)]
@@ -246,7 +246,14 @@ def test_a_users_other_optimizer_is_the_one_that_runs(train):
 @BACKENDS
 @pytest.mark.parametrize(
     "options",
-    ["--zero 0 --precision fp32", "--zero 1", "--zero 2 --precision fp16", "--zero 3", "--zero 3 --offload all"],
+    [
+        "--zero 0 --precision fp32 --no-tf32",
+        "--zero 1",
+        "--zero 1 --compile",
+        "--zero 2 --precision fp16",
+        "--zero 3",
+        "--zero 3 --offload all",
+    ],
 )
 def test_one_gpu_follows_the_reference(train, backend, options):
     result = real("run", PARITY, options, "--device cuda --out run --backend", backend)

@@ -80,7 +80,7 @@ def test_the_reference_loop_is_what_hugging_faces_model_does_in_a_textbook_loop(
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_sliced_loss_is_torchs_and_ignores_padding(monkeypatch, dtype):
-    monkeypatch.setattr(loss, "_SLICE_VALUES", 500)
+    monkeypatch.setitem(loss._SLICE_VALUES, "cpu", 500)
     logits = torch.randn(24, 104, generator=torch.Generator().manual_seed(0)).to(dtype).requires_grad_()
     ours = loss.cross_entropy(logits, TOKENS, range(97))
     theirs = torch.nn.functional.cross_entropy(logits[:, :97].float(), TOKENS.flatten())

@@ -4,7 +4,10 @@ import gc
 from importlib import import_module
 from typing import Any
 
+import torch
+
 from launcher.job.spec import Job
+from launcher.worker.compiling import compile_model
 from launcher.worker.engines.base import Engine
 from launcher.worker.ranks import Ranks
 
@@ -12,10 +15,12 @@ from launcher.worker.ranks import Ranks
 def make_engine(job: Job, config: dict[str, Any], ranks: Ranks) -> Engine:
     """Imports only the job's own framework."""
     module = import_module(f"{__name__}.{job.backend}")
-    # The first optimizer would import this.
-    import_module("torch._dynamo")
     # The imports are done, so collection, which `boot.py` turned off for them, can pass over what they made.
     gc.freeze()
     gc.enable()
     engine: Engine = module.make_engine(job, config, ranks)
+    if job.uses_tf32:
+        torch.set_float32_matmul_precision("high")
+    if job.compile:
+        compile_model(engine.chunks, engine.parts)
     return engine

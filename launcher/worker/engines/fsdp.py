@@ -162,7 +162,7 @@ class FsdpPipeline(Fsdp):
             job.pp * job.interleave,
             self.ranks.device,
             input_args=torch.empty(job.batch, job.seq, dtype=torch.int64, device="meta") if chunk.is_first else hidden,
-            output_args=torch.empty(tokens, job.vocab_rows, **meta) if chunk.is_last else hidden,
+            output_args=torch.empty(tokens, job.vocab_rows + self.parts.padding, **meta) if chunk.is_last else hidden,
             group=self.mesh["pipeline"].get_group(),
         )
 

@@ -1,0 +1,82 @@
+"""The peer of `training.py`: Hugging Face's Trainer on GPT2LMHeadModel, with its own defaults. torchrun starts it.
+
+It writes `metrics.jsonl` with the keys of ours that the benchmark reads, measured in the same way.
+"""
+
+import argparse
+import itertools
+import json
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
+
+from launcher.worker.recorder import peak_memory
+
+
+class StepClock(TrainerCallback):
+    def __init__(self, on_gpu: bool) -> None:
+        self.on_gpu, self.ends = on_gpu, []
+
+    def on_train_begin(self, *_, **__) -> None:
+        self.ends.append(time.perf_counter())
+
+    def on_step_end(self, *_, **__) -> None:
+        if self.on_gpu:
+            torch.cuda.synchronize()
+        self.ends.append(time.perf_counter())
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser()
+    for name in ("layers", "hidden", "heads", "seq", "vocab", "batch", "steps"):
+        parser.add_argument(f"--{name}", type=int, required=True)
+    parser.add_argument("--precision", choices=("bf16", "fp32"), required=True)
+    parser.add_argument("--device", choices=("cuda", "cpu"), required=True)
+    parser.add_argument("--widen", action="store_true", help="Lend it our stand-in for a CPU's missing bf16 units.")
+    parser.add_argument("--out", type=Path, required=True)
+    return parser.parse_args()
+
+
+def main() -> None:
+    job = parse()
+    if job.widen:
+        from launcher.worker.cpu import speed_up_16_bit_math
+
+        speed_up_16_bit_math(job.precision)
+    on_gpu = job.device == "cuda"
+    arguments = TrainingArguments(
+        output_dir=job.out,
+        max_steps=job.steps,
+        per_device_train_batch_size=job.batch,
+        bf16=job.precision == "bf16",
+        use_cpu=not on_gpu,
+        ddp_find_unused_parameters=False,
+        disable_tqdm=True,
+        save_strategy="no",
+        report_to="none",
+    )
+    shape = {"n_layer": job.layers, "n_embd": job.hidden, "n_head": job.heads, "n_positions": job.seq}
+    no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+    config = GPT2Config(vocab_size=job.vocab, bos_token_id=0, eos_token_id=0, use_cache=False, **shape, **no_dropout)
+    windows = torch.randint(job.vocab, (job.steps * job.batch * arguments.world_size, job.seq))
+    samples = [{"input_ids": window, "labels": window} for window in windows]
+    clock = StepClock(on_gpu)
+    Trainer(GPT2LMHeadModel(config), arguments, train_dataset=samples, callbacks=[clock]).train()
+
+    peak = torch.tensor(peak_memory(arguments.device), device=arguments.device)
+    if dist.is_initialized():
+        dist.all_reduce(peak, dist.ReduceOp.MAX)
+    if arguments.process_index == 0:
+        tokens = job.batch * job.seq * arguments.world_size
+        records = [
+            {"step": step, "tokens_per_s": tokens / (end - start), "peak_memory_bytes": int(peak)}
+            for step, (start, end) in enumerate(itertools.pairwise(clock.ends), 1)
+        ]
+        (job.out / "metrics.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,138 @@
+"""`gptlaunch compare`."""
+
+import shlex
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from launcher.cli import output
+from launcher.cli.job_options import JobCommand
+from launcher.job.problems import Failure, Refusal, brief
+
+if TYPE_CHECKING:
+    from launcher.launch.gather import Request
+    from launcher.results.comparison import Comparison
+    from launcher.results.variants import Variant
+
+
+@click.command(cls=JobCommand)
+@click.option("--vary", "axes", multiple=True, metavar="NAME=A,B", help="Try each value. Several multiply.")
+@click.option("--variant", "listed", multiple=True, metavar='"FLAGS"', help="Try these flags together. Repeatable.")
+@click.option("--dry-run", is_flag=True, help="List the variants and check them; run none.")
+@output.json_option
+def compare(request: "Request", axes: tuple[str, ...], listed: tuple[str, ...], dry_run: bool, as_json: bool) -> int:
+    """Run variants of one job, one after another, and print their speed, memory and loss in one table.
+
+    \b
+    gptlaunch compare -g 2 --vary backend=deepspeed,fsdp --vary zero=1,3
+    gptlaunch compare -g 2 --variant "--mp 2" --variant "--backend colossalai --zero 3"
+
+    With neither option, it tries each backend. If it is interrupted, the same command continues it.
+    Exits 0 if any variant completes, 1 if none does, and 2 if all are refused.
+    """
+    from launcher.job.values import PATH
+    from launcher.results.comparison import Comparison, default_path
+    from launcher.results.variants import check_all, expand
+
+    variants, warnings = expand(request, axes, [*map(_read_variant, listed)])
+    variants, held = check_all(variants, "dry run" if dry_run else "run")
+    if all(variant.refusal for variant in variants):
+        reasons = {variant.refusal: f"{variant.name}: {variant.refusal}" for variant in variants}
+        raise Refusal(*(reasons.values() if len(reasons) > 1 else map(str, reasons)))
+    warnings += dict.fromkeys([*held, *(warning for variant in variants for warning in variant.warnings)])
+    output.warn(*warnings)
+    try:
+        path = Path(PATH.parse(request.flags["out"])) if "out" in request.flags else default_path(variants)
+    except ValueError as wanted:
+        raise Refusal(f"--out must be {wanted}.") from None
+    comparison = Comparison(path, variants)
+    if dry_run:
+        code, rows = 0, comparison.rows()
+    else:
+        with comparison.claimed(), output.aside():
+            code, rows = _run_all(comparison, warnings), comparison.rows()
+            comparison.save("unfinished" if code else "completed", variants=rows)
+    output.result({"out": str(path), "variants": rows, "warnings": warnings})
+    _show(rows)
+    if dry_run:
+        output.say("Dry run: nothing was written or started.")
+    elif code:
+        output.say(f"Interrupted. The same command continues in {path}")
+    elif any(row["state"] == "completed" for row in rows):
+        output.say(f"Plot them with: gptlaunch report {shlex.quote(str(path))}")
+    else:
+        return 1
+    return code
+
+
+def _read_variant(text: str) -> "Request":
+    try:
+        return JobCommand("--variant", print, [], add_help_option=False).request_from(shlex.split(text))
+    except (ValueError, click.UsageError) as error:
+        reason = error.format_message() if isinstance(error, click.UsageError) else f"{error}."
+        example = 'It takes a job\'s flags, as in --variant "--backend fsdp --zero 3".'
+        raise Refusal(f"--variant {brief(text)}: {reason} {example}") from None
+
+
+def _run_all(comparison: "Comparison", warned: list[str]) -> int:
+    """Returns the exit code of the signal that stopped it, or 0."""
+    from launcher.results.variants import refused
+
+    count = len(comparison.variants)
+    output.say(
+        f"{'Comparing' if comparison.is_new else 'Continuing'} {output.counted(count, 'variant')} in {comparison.path}"
+    )
+    for index, variant in enumerate(comparison.variants):
+        if not comparison.is_due(variant):
+            continue
+        output.say(f"[{index + 1}/{count}] {variant.name}", bold=True)
+        try:
+            if (code := _run_one(variant, comparison.folder_of(variant).path, warned)) > 128:
+                return code
+        except (Refusal, Failure) as error:
+            comparison.variants[index] = refused(variant, Refusal(str(error)))
+    return 0
+
+
+def _run_one(variant: "Variant", path: Path, warned: Iterable[str]) -> int:
+    from launcher.backends.render import render
+    from launcher.cli.launching import launch
+    from launcher.launch.preflight import check_job
+    from launcher.results.variants import with_flags
+
+    with check_job(with_flags(variant, out=str(path), resume="auto").request, "run") as checked:
+        checked.warnings = [warning for warning in checked.warnings if warning not in warned]
+        return launch(checked, render(checked.job, checked.site), describes=False)[0]
+
+
+def _show(rows: list[dict[str, Any]]) -> None:
+    from launcher.results.formats import figure, gibibytes, teraflops
+
+    header = ("variant", "tokens/s", "TFLOP/s per GPU", "MFU", "peak memory", "loss", "loss difference", "")
+    table = [
+        (
+            row["name"],
+            figure(row["tokens_per_s"], ",.0f"),
+            teraflops(row["tflops"]),
+            figure(row["mfu"], ".1%"),
+            gibibytes(row["peak_memory_bytes"]),
+            figure(row["loss"], ".4f"),
+            figure(row["loss_difference"], ".1e"),
+            _remark(row),
+        )
+        for row in rows
+    ]
+    output.table(header, table)
+    if done := [row for row in rows if row["state"] == "completed"]:
+        output.say(f"\nSpeeds are medians after the first step. A loss difference is the largest at any step.")
+    if done and done[0] is not rows[0]:
+        output.say(f"The first variant has no losses, so the differences are from {done[0]['name']}.")
+    if len({row["global_batch"] for row in done}) > 1:
+        output.say("The global batches differ, so the losses are on different samples.")
+
+
+def _remark(row: dict[str, Any]) -> str:
+    reason = (row["reason"] or "").partition("\n")[0]
+    return "" if row["state"] == "completed" else f"{row['state']}: {reason}" if reason else row["state"]

@@ -1,0 +1,1 @@
+"""What finished runs show: their figures, comparisons and reports."""

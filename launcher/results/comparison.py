@@ -1,0 +1,119 @@
+"""A comparison's folder: a run for each variant, and `comparison.json`, by which it is continued."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from launcher.cluster.run_state import current_status
+from launcher.job.problems import Refusal, brief
+from launcher.job.sources import parse_json
+from launcher.job.spec import Job
+from launcher.job.textfile import read_small_file
+from launcher.launch.alone import run_alone
+from launcher.results.curves import Measured, largest_loss_difference, measure, read_curves
+from launcher.results.variants import Variant
+from launcher.store.files import write_json
+from launcher.store.run_folder import RunFolder, new_run_path
+
+COMPARISON_FORMAT = 1
+_FILE = "comparison.json"
+
+
+def read_comparison(path: Path) -> dict[str, Any] | None:
+    if not (path / _FILE).is_file():
+        return None
+    saved = parse_json(read_small_file(path / _FILE, "comparison"), path / _FILE)
+    if saved.get("format") != COMPARISON_FORMAT:
+        found = brief(saved.get("format"))
+        raise Refusal(f"{path / _FILE} has format {found}, and this gptlaunch reads {COMPARISON_FORMAT}. Upgrade it.")
+    return saved
+
+
+def _fingerprints(variants: Sequence[Variant]) -> dict[str, str]:
+    return {variant.folder_name: found for variant in variants if (found := variant.fingerprint)}
+
+
+def default_path(variants: Sequence[Variant]) -> Path:
+    """An unfinished comparison of the same jobs, or else a new folder."""
+    fresh = new_run_path()
+    for path in sorted(fresh.parent.glob("compare-*"), reverse=True):
+        with contextlib.suppress(Refusal):
+            saved = read_comparison(path) or {}
+            if saved.get("state") == "unfinished" and saved.get("jobs") == _fingerprints(variants):
+                return path
+    return fresh.with_name(f"compare-{fresh.name}")
+
+
+class Comparison:
+    def __init__(self, path: Path, variants: Sequence[Variant]) -> None:
+        self.path, self.variants = path, list(variants)
+        saved = read_comparison(path)
+        if saved is None and path.exists() and not (path.is_dir() and RunFolder(path).is_unused()):
+            raise Refusal(f"--out {path} holds something other than a comparison. Name a new folder.")
+        self.is_new = saved is None
+        # Going on does not repeat a failure. Asking for a finished comparison again does.
+        self._retries = saved is None or saved.get("state") == "completed"
+        self._jobs: dict[str, str] = (saved or {}).get("jobs", {})
+        for variant in self.variants:
+            has_run = variant.job and self.folder_of(variant).holds_run()
+            if has_run and self._jobs.get(variant.folder_name) != variant.fingerprint:
+                raise Refusal(f"In {path}, {variant.name} ran with other settings than these. Give another --out.")
+        self._jobs |= _fingerprints(variants)
+
+    def folder_of(self, variant: Variant) -> RunFolder:
+        return RunFolder(self.path / variant.folder_name)
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        with RunFolder(self.path).lock():
+            self.save("unfinished")
+            yield
+
+    def save(self, state: str, **results: Any) -> None:
+        folders = [variant.folder_name for variant in self.variants]
+        document = {"format": COMPARISON_FORMAT, "state": state, "folders": folders, "jobs": self._jobs}
+        write_json(self.path / _FILE, document | results)
+
+    def is_due(self, variant: Variant) -> bool:
+        state = self._outcome(variant)[0]
+        return state not in ("refused", "completed") and (state != "failed" or self._retries)
+
+    def _outcome(self, variant: Variant) -> tuple[str, str | None]:
+        status = current_status(self.folder_of(variant))
+        if variant.refusal and status["state"] != "completed":
+            return "refused", variant.refusal
+        return status["state"], status["error"]
+
+    def rows(self) -> list[dict[str, Any]]:
+        """Only a variant that completed has figures. Losses are compared with the first that did."""
+        rows, first, peaks = [], None, _Peaks()
+        for variant in self.variants:
+            folder, (state, reason) = self.folder_of(variant), self._outcome(variant)
+            row: dict[str, Any] = {"name": variant.name, "settings": variant.settings, "state": state, "reason": reason}
+            row |= {"out": str(folder.path) if folder.holds_run() else None, **Measured()._asdict()}
+            row |= dict.fromkeys(("global_batch", "peak_tflops", "mfu", "loss_difference"))
+            if state == "completed":
+                curves = read_curves(folder.metrics)
+                first, measured, peak = first or curves, measure(curves), peaks.per_rank(folder)
+                row |= measured._asdict() | {"global_batch": folder.read_job()["global_batch"], "peak_tflops": peak}
+                row["mfu"] = measured.tflops and measured.tflops / peak
+                row["loss_difference"] = largest_loss_difference(curves, first)
+            rows.append(row)
+        return rows
+
+
+class _Peaks:
+    """A card's peak is its maker's figure. A CPU has none, so it is timed, once for each precision."""
+
+    def __init__(self) -> None:
+        self._of_machine: dict[str, float] = {}
+
+    def per_rank(self, folder: RunFolder) -> float:
+        saved = folder.read_job()
+        job = Job.from_json(saved)
+        if job.device != "cpu" or saved["estimate"]["hardware"] != "cpu":
+            return float(saved["estimate"]["peak_tflops"])
+        if job.precision not in self._of_machine:
+            self._of_machine[job.precision] = run_alone(folder, job.python, "peak")["tflops"]
+        return self._of_machine[job.precision] / job.gpus

@@ -1,0 +1,80 @@
+"""A run's metrics as arrays, and the few figures that sum them up."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import orjson
+from numpy.typing import NDArray
+
+from launcher.job.problems import Refusal
+
+Curve = NDArray[np.float64]
+KEYS = ("step", "loss", "val_loss", "lr", "grad_norm", "step_time_s", "tokens_per_s", "tflops", "peak_memory_bytes")
+_CHUNK_BYTES = 2**20
+
+
+def read_curves(path: Path) -> dict[str, Curve]:
+    """One array for each key, with NaN where a step has no finite value. The run may still be writing."""
+    chunks, lines_read = [np.empty((0, len(KEYS)))], 0
+    if path.exists():
+        with path.open("rb") as file:
+            while lines := file.readlines(_CHUNK_BYTES):
+                chunks.append(_parse(lines, path, lines_read))
+                lines_read += len(lines)
+    return dict(zip(KEYS, np.concatenate(chunks).T, strict=True))
+
+
+def _parse(lines: list[bytes], path: Path, lines_before: int) -> Curve:
+    rows = np.empty((len(lines), len(KEYS)))
+    count = 0
+    for number, line in enumerate(lines, lines_before + 1):
+        if line.endswith(b"\n") and not line.isspace():
+            try:
+                record = orjson.loads(line)
+                rows[count] = (int(record["step"]), *map(record.get, KEYS[1:]))
+            except (ValueError, TypeError, KeyError):
+                raise Refusal(f"Line {number:,} of {path} is not a step's metrics. Mend or remove it.") from None
+            count += 1
+    return rows[:count]
+
+
+class Measured(NamedTuple):
+    """None stands for what a run did not record."""
+
+    steps: int | None = None
+    loss: float | None = None
+    val_loss: float | None = None
+    step_time_s: float | None = None
+    tokens_per_s: float | None = None
+    tflops: float | None = None
+    peak_memory_bytes: int | None = None
+
+
+def measure(curves: dict[str, Curve]) -> Measured:
+    """Speeds are medians without the first step, which pays for allocating and compiling."""
+    if not len(curves["step"]):
+        return Measured()
+    speeds = (_known(curves[key][1:] if len(curves[key]) > 1 else curves[key]) for key in Measured._fields[3:6])
+    step_time_s, tokens_per_s, tflops = (float(np.median(speed)) if len(speed) else None for speed in speeds)
+    validations, peaks = _known(curves["val_loss"]), _known(curves["peak_memory_bytes"])
+    return Measured(
+        steps=int(curves["step"][-1]),
+        loss=None if np.isnan(curves["loss"][-1]) else float(curves["loss"][-1]),
+        val_loss=float(validations[-1]) if len(validations) else None,
+        step_time_s=step_time_s,
+        tokens_per_s=tokens_per_s,
+        tflops=tflops,
+        peak_memory_bytes=int(peaks.max()) if len(peaks) else None,
+    )
+
+
+def _known(values: Curve) -> Curve:
+    return values[~np.isnan(values)]
+
+
+def largest_loss_difference(ours: dict[str, Curve], theirs: dict[str, Curve]) -> float | None:
+    """Over the steps at which both have a loss."""
+    _, own, other = np.intersect1d(ours["step"], theirs["step"], return_indices=True)
+    gaps = _known(np.abs(ours["loss"][own] - theirs["loss"][other]))
+    return float(gaps.max()) if len(gaps) else None

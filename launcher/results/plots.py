@@ -1,0 +1,102 @@
+"""The report's plots: one Plotly figure, whose panels zoom together and share a legend."""
+
+import html
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from plotly import colors, graph_objects, subplots
+
+from launcher.plan.hardware import GIB
+from launcher.results.curves import Curve
+
+# About as many as a wide screen has pixels.
+MOST_POINTS = 1500
+COLOURS = colors.qualitative.D3 + colors.qualitative.Dark24
+
+
+class _Panel(NamedTuple):
+    title: str
+    key: str
+    place: dict[str, int]
+    form: str
+    unit: float = 1
+
+
+_PANELS = (
+    _Panel("Loss", "loss", {"row": 1, "col": 1}, ".4f"),
+    _Panel("Learning rate", "lr", {"row": 2, "col": 1}, ".3~e"),
+    _Panel("Gradient norm", "grad_norm", {"row": 2, "col": 2}, ".4~g"),
+    _Panel("Throughput, tokens/s", "tokens_per_s", {"row": 3, "col": 1}, ",.0f"),
+    _Panel("Peak memory, GiB", "peak_memory_bytes", {"row": 3, "col": 2}, ".2f", GIB),
+)
+
+
+class Thinned(NamedTuple):
+    steps: Curve
+    mean: Curve
+    # None where every step is drawn.
+    extremes: tuple[Curve, Curve] | None
+
+
+def thin(steps: Curve, values: Curve) -> Thinned:
+    """Keeps each stretch's extremes beside its mean, so that a spike of one step in a million still shows."""
+    if len(steps) <= MOST_POINTS:
+        return Thinned(steps, values, None)
+    starts = np.linspace(0, len(steps), MOST_POINTS, endpoint=False).astype(int)
+    is_known = ~np.isnan(values)
+    with np.errstate(invalid="ignore"):
+        mean = np.add.reduceat(np.where(is_known, values, 0), starts) / np.add.reduceat(is_known, starts, dtype=int)
+    ends = np.append(starts[1:], len(steps)) - 1
+    return Thinned(steps[ends], mean, (np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)))
+
+
+def plots_html(runs: Mapping[str, dict[str, Curve]]) -> str:
+    """With the library's own script inside it."""
+    figure = subplots.make_subplots(
+        rows=3,
+        cols=2,
+        specs=[[{"colspan": 2}, None], [{}, {}], [{}, {}]],
+        row_heights=[0.44, 0.28, 0.28],
+        subplot_titles=[panel.title for panel in _PANELS],
+        vertical_spacing=0.1,
+        horizontal_spacing=0.07,
+    )
+    for number, (name, curves) in enumerate(runs.items()):
+        # Plotly reads some tags in a name as markup.
+        shared = {"name": html.escape(name, quote=False), "legendgroup": str(number), "showlegend": False}
+        for panel in _PANELS:
+            for trace in _traces(panel, curves, COLOURS[number % len(COLOURS)]):
+                figure.add_trace(graph_objects.Scatter(shared | trace), **panel.place)
+    figure.update_xaxes(matches="x", title={"text": "step", "standoff": 4}, hoverformat=",d")
+    figure.update_yaxes(rangemode="tozero", exponentformat="SI")
+    figure.update_yaxes(rangemode="normal", **_PANELS[0].place)
+    figure.update_yaxes(tickformat="~e", **_PANELS[1].place)
+    figure.update_layout(
+        template="plotly_white",
+        height=960,
+        hovermode="x",
+        hoverlabel={"namelength": 40},
+        legend={"orientation": "h", "yanchor": "bottom", "y": 1.04, "tracegroupgap": 0},
+        margin={"l": 50, "r": 10, "t": 60, "b": 40},
+    )
+    # Nothing on the page may lead to the library's own web service.
+    config = {"displaylogo": False, "modeBarButtons": [["toImage", "zoom2d", "pan2d", "resetScale2d"]]}
+    return str(figure.to_html(config=config, full_html=False, include_plotlyjs=True, div_id="plots"))
+
+
+def _traces(panel: _Panel, curves: dict[str, Curve], colour: str) -> Iterator[dict[str, Any]]:
+    steps, mean, extremes = thin(curves["step"], curves[panel.key] / panel.unit)
+    if extremes:
+        tint = "rgba({}, {}, {}, 0.2)".format(*colors.hex_to_rgb(colour))
+        edge = {"x": steps, "mode": "lines", "line": {"width": 0.5, "color": tint}, "hoverinfo": "skip"}
+        yield edge | {"y": extremes[0], "connectgaps": True}
+        yield edge | {"y": extremes[1], "connectgaps": True, "fill": "tonexty", "fillcolor": tint}
+    drawn = {"line": {"color": colour, "width": 1.5}, "hovertemplate": f"%{{y:{panel.form}}}"}
+    mode = "lines" if len(steps) > 1 else "markers"
+    yield drawn | {"x": steps, "y": mean, "mode": mode, "showlegend": panel.key == "loss"}
+    validated = ~np.isnan(curves["val_loss"])
+    if panel.key == "loss" and validated.any():
+        steps, mean, _ = thin(curves["step"][validated], curves["val_loss"][validated])
+        marker = {"color": colour, "symbol": "diamond-open", "size": 9 if len(steps) < 100 else 4}
+        yield {"x": steps, "y": mean, "mode": "markers", "marker": marker, "hovertemplate": "validation %{y:.4f}"}

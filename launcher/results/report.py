@@ -1,0 +1,119 @@
+"""One HTML page for one run or several. It needs no other file, and no network."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+import numpy as np
+
+import launcher
+import launcher.templates
+from launcher.cluster.run_state import current_status, open_run
+from launcher.job.problems import Refusal
+from launcher.job.sources import require_job_format
+from launcher.job.spec import Job
+from launcher.results import formats
+from launcher.results.comparison import read_comparison
+from launcher.results.curves import Curve, Measured, measure, read_curves
+from launcher.results.plots import COLOURS, MOST_POINTS, plots_html
+from launcher.store.run_folder import RunFolder
+
+_SIGNATURE = b'<meta name="generator" content="gptlaunch'
+# These differ between any two runs, and say nothing about either.
+_INCIDENTAL = ("out", "port")
+
+
+class Run(NamedTuple):
+    name: str
+    job: Job
+    status: dict[str, Any]
+    curves: dict[str, Curve]
+    measured: Measured
+    # None for a script, and for a run of gptlaunch 0.1.
+    estimate: dict[str, Any] | None
+
+    @property
+    def steps_not_finite(self) -> int:
+        return int(np.isnan(self.curves["loss"] + self.curves["grad_norm"]).sum())
+
+    @property
+    def predicted_bytes(self) -> int:
+        """Of what the metrics count: on a GPU only torch's tensors, and on a CPU the whole process."""
+        assert self.estimate
+        parts = self.estimate["memory_bytes"]
+        return int(parts["total"] - (parts["allocator"] + parts["runtime"]) * (self.job.device == "cuda"))
+
+
+def read_runs(paths: Sequence[str]) -> list[Run]:
+    """A comparison's folder stands for its runs. Each is named by as much of its path as tells it from the others."""
+    folders = list({os.path.abspath(folder.path): folder for path in paths for folder in _folders_in(path)}.items())
+    shared = os.path.commonpath([os.path.dirname(path) for path, _ in folders])
+    return [_read_run(os.path.relpath(path, shared), folder) for path, folder in folders]
+
+
+def _folders_in(path: str) -> list[RunFolder]:
+    comparison = read_comparison(Path(path))
+    if comparison is None:
+        return [open_run(path)]
+    folders = [RunFolder(Path(path, name)) for name in comparison.get("folders", ())]
+    if not any(folder.holds_run() for folder in folders):
+        raise Refusal(f"No variant of the comparison {path} has started yet.")
+    return [folder for folder in folders if folder.holds_run()]
+
+
+def _read_run(name: str, folder: RunFolder) -> Run:
+    saved, curves = folder.read_job(), read_curves(folder.metrics)
+    require_job_format(saved, str(folder.job_file))
+    readable = name.encode(errors="backslashreplace").decode()
+    return Run(readable, Job.from_json(saved), current_status(folder), curves, measure(curves), saved.get("estimate"))
+
+
+def _settings(runs: Sequence[Run]) -> Iterator[tuple[str, list[str]]]:
+    versions = [run.status.get("versions", {}) for run in runs]
+    for name in runs[0].job.to_json():
+        if name not in _INCIDENTAL:
+            yield name, [_spelt(getattr(run.job, name)) for run in runs]
+    for package in dict.fromkeys(package for own in versions for package in own):
+        yield f"{package} version", [_spelt(own.get(package)) for own in versions]
+
+
+def _spelt(value: Any) -> str:
+    if value in (None, (), {}):
+        return formats.UNKNOWN
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def report_html(runs: Sequence[Run]) -> bytes:
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(launcher.templates.__file__).parent),
+        undefined=jinja2.StrictUndefined,
+        autoescape=True,
+        trim_blocks=True,
+    )
+    templates.filters.update(
+        figure=formats.figure, gibibytes=formats.gibibytes, teraflops=formats.teraflops, deviation=_deviation
+    )
+    settings = dict(_settings(runs))
+    longest = max(len(run.curves["step"]) for run in runs)
+    page = templates.get_template("report.html.j2").render(
+        version=launcher.__version__,
+        runs=runs,
+        colours=COLOURS,
+        plots=plots_html({run.name: run.curves for run in runs}) if longest else None,
+        is_thinned=longest > MOST_POINTS,
+        differing={name: values for name, values in settings.items() if len(set(values)) > 1},
+        shared={name: values[0] for name, values in settings.items() if len(set(values)) == 1},
+    )
+    return page.encode(errors="backslashreplace")
+
+
+def _deviation(predicted: float, measured: float | None) -> str:
+    return formats.figure(predicted / measured - 1 if measured else None, "+.0%")
+
+
+def is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        return _SIGNATURE in file.read(1024)
