@@ -35,9 +35,8 @@ def main() -> None:
         commands = {name: [str(BIN / "gptlaunch"), *words.split()] for name, words in ours(folder).items()}
         times = medians(peers | commands, ROUNDS)
     for name, time in times.items():
-        print(
-            f"{1000 * time:6.0f} ms  {time / times[FLOOR]:5.2f}x the imports  {times[PEER] / time:5.1f}x as fast  {name}"
-        )
+        ratios = f"{time / times[FLOOR]:5.2f}x the imports  {times[PEER] / time:5.1f}x as fast"
+        print(f"{1000 * time:6.0f} ms  {ratios}  {name}")
     print(f"Targets for help and dry runs: 3x the imports or less, and 10x as fast as {PEER} or more.")
 
 

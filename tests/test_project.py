@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.commands import ROOT, call, words
+from tests.support.commands import ROOT, dry_run, real, words
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -22,22 +22,45 @@ def test_a_page_is_up_to_date_and_its_links_lead_somewhere(page):
     assert [link for link in re.findall(r"\]\((?!http)([^)#]+)", text) if not (page.parent / link).exists()] == []
 
 
-def test_the_readmes_jobs_and_the_example_workflows_pass_their_checks():
+def commands_in(page, program):
+    return re.findall(rf"(?m)^({program} .*?)(?: +#.*)?$", page.read_text())
+
+
+def test_the_readmes_commands_run_as_written_and_print_what_it_shows():
     shutil.copytree(ROOT / "examples", "examples")
-    commands = re.findall(r"(?m)^gptlaunch (?:run|smoke|plan --search) (.*?)(?: +#.*)?$", PAGES[0].read_text())
-    workflow = re.search(r"gptlaunch smoke (.*)", Path("examples/smoke-workflow.yml").read_text())[1]
-    Path("corpus.jsonl").write_text('{"text": "Some words to learn from."}\n' * 500)
-    assert call("prepare corpus.jsonl --out data/corpus").code == 0
-    checked = [command for command in commands if "--resume" not in command]
-    assert len(checked) >= 4
-    for command in [*checked, workflow.replace("tools/gptlaunch/", "")]:
-        result = call("run --dry-run", "--auto" * ("--hardware" in command), re.sub(r"--junit \S+", "", command))
-        assert result.code == 0, result.err
+    shutil.copytree(ROOT / "docs", "docs")
+    commands = commands_in(PAGES[0], "gptlaunch")
+    assert len(commands) >= 10
+    for command in commands:
+        result = real(command.removeprefix("gptlaunch"), timeout=900)
+        assert result.code == 0, f"{command}\n{result.err}"
+    assert Path("my-model/model.safetensors").exists()
+    assert Path("report.html").exists()
+    mistake, answer = re.search(r"(?m)^\$ gptlaunch (run .*)\n(error: .*\n)", PAGES[0].read_text()).groups()
+    assert real(mistake) == (2, "", answer)
+
+
+@pytest.mark.full
+def test_the_readmes_first_command_works_in_a_fresh_copy():
+    copy_source()
+    done = subprocess.run(commands_in(PAGES[0], "make")[0].split(), cwd="source", capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "Done: loss" in done.stdout
+    shutil.rmtree("source")
+
+
+def test_the_example_workflows_job_passes_its_checks():
+    shutil.copytree(ROOT / "examples", "tools/gptlaunch/examples")
+    options = re.search(r"gptlaunch smoke (.*)", (ROOT / "examples/smoke-workflow.yml").read_text())[1]
+    assert dry_run(re.sub(r"--junit \S+", "", options))["job"]["nodes"] > 1
+
+
+def copy_source():
+    shutil.copytree(ROOT, "source", ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__"))
 
 
 def build_wheel():
-    ignored = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__")
-    shutil.copytree(ROOT, "source", ignore=ignored)
+    copy_source()
     subprocess.run(
         [sys.executable, "-m", "build", "--wheel", "--outdir", "dist", "source"], check=True, capture_output=True
     )

@@ -126,7 +126,7 @@ def _show(rows: list[dict[str, Any]]) -> None:
     ]
     output.table(header, table)
     if done := [row for row in rows if row["state"] == "completed"]:
-        output.say(f"\nSpeeds are medians after the first step. A loss difference is the largest at any step.")
+        output.say("\nSpeeds are medians after the first step. A loss difference is the largest at any step.")
     if done and done[0] is not rows[0]:
         output.say(f"The first variant has no losses, so the differences are from {done[0]['name']}.")
     if len({row["global_batch"] for row in done}) > 1:

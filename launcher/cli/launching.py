@@ -1,7 +1,9 @@
 """The ways in which `run` goes on after its checks: supervising, following node 0, or submitting to Slurm."""
 
+import contextlib
 import shlex
 import signal
+from collections.abc import Iterator
 from typing import Any
 
 from launcher.backends.render import Rendered
@@ -27,12 +29,19 @@ def launch(checked: Checked, rendered: Rendered, *, describes: bool = True) -> t
         output.say(f"{job.out} has already made its {job.steps} steps. A larger --steps extends it.")
         outcome = Outcome("completed", 0)
     else:
-        output.warn(*checked.warnings)
         way = _follow if job.node_rank else _submit if checked.placement.mode == "sbatch" else _supervise
         outcome = way(checked, rendered, describes)
     summary = {"out": job.out, "state": outcome.state, "error": outcome.error, "last": folder.last_metrics()}
     submitted = {"slurm_job": slurm.job_id_of(folder)} if checked.placement.mode == "sbatch" else {}
     return outcome.exit_code, {**summary, **submitted, "warnings": checked.warnings}
+
+
+@contextlib.contextmanager
+def _staged(checked: Checked, rendered: Rendered) -> Iterator[RunFolder]:
+    """Staging may add a warning, so they are shown after it."""
+    with staged(checked, rendered) as folder:
+        output.warn(*checked.warnings)
+        yield folder
 
 
 def _nodes(checked: Checked, folder: RunFolder) -> Nodes:
@@ -48,7 +57,7 @@ def _nodes(checked: Checked, folder: RunFolder) -> Nodes:
 
 def _supervise(checked: Checked, rendered: Rendered, describes: bool) -> Outcome:
     job = checked.job
-    with staged(checked, rendered) as folder:
+    with _staged(checked, rendered) as folder:
         if describes:
             output.say("\n".join(describe_launch(checked)))
         with showing_progress(job) as shown:
@@ -73,6 +82,7 @@ def _follow(checked: Checked, rendered: Rendered, describes: bool) -> Outcome:
     from launcher.cluster.peers import follow
 
     job = checked.job
+    output.warn(*checked.warnings)
     output.say(f"Node {job.node_rank} of {job.nodes}. Node 0 writes {job.out}, and shows the progress.")
     outcome = follow(job, RunFolder(job.out))
     if outcome.error:
@@ -85,7 +95,7 @@ def _submit(checked: Checked, rendered: Rendered, describes: bool) -> Outcome:
     from launcher.cluster.run_state import current_status, stop
 
     slurm.try_out(rendered.files["job.sbatch"])
-    with staged(checked, rendered) as folder:
+    with _staged(checked, rendered) as folder:
         folder.update_status(state="queued", error=None, signal=None)
     offset = folder.slurm_log.stat().st_size if folder.slurm_log.exists() else 0
     job_id = slurm.submit(folder)

@@ -1,6 +1,6 @@
 """A job's data before launch: its sources, its tokenizer and its vocabulary, and the streams that they become."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from launcher.data.builtin import builtin_text
@@ -16,9 +16,16 @@ GPT2_VOCAB = 50257
 
 class Dataset:
     def __init__(
-        self, values: Sequence[str], asked: Tokenizer | None, inherited: Tokenizer | None, fallback: Tokenizer | None
+        self,
+        values: Sequence[str],
+        asked: Tokenizer | None,
+        inherited: Tokenizer | None,
+        fallback: Callable[[], Tokenizer | None],
     ) -> None:
-        """`asked` is --tokenizer; `inherited` is the tokenizer of the weights that the job starts from."""
+        """`asked` is --tokenizer; `inherited` is the tokenizer of the weights that the job starts from.
+
+        `fallback` may download one, so it is called only if nothing else names a tokenizer.
+        """
         self.sources = _locate_all(values) or [DataSource(BUILTIN)]
         self.warnings: list[str] = []
         files = [file for source in self.sources for file in (source.tokens, source.held_out) if file]
@@ -32,7 +39,7 @@ class Dataset:
                     f"{label} was prepared with the tokenizer {other.name}, but {claims[0][0]} has "
                     f"{claims[0][1].name}. Prepare all the data with one tokenizer, and leave --tokenizer out."
                 )
-        self.tokenizer = claims[0][1] if claims else inherited or fallback
+        self.tokenizer = claims[0][1] if claims else inherited or fallback()
         if self.tokenizer and inherited and self.tokenizer.identity != inherited.identity:
             self.warnings.append(
                 f"The weights were trained with the tokenizer {inherited.name}, and the data uses "

@@ -1,9 +1,10 @@
-"""Batches of tokens, read from memory-mapped files."""
+"""Batches of tokens. They are read, not mapped: mapped pages would count as the rank's memory, ever more of them."""
 
+import os
+import weakref
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,28 @@ from launcher.job.problems import Failure
 from launcher.job.spec import Job
 
 
+class _Tokens:
+    """One part of one token file."""
+
+    def __init__(self, stream: Stream, part: str, run_folder: Path) -> None:
+        self._span, self._dtype = stream.spans[PARTS.index(part)], np.dtype(stream.dtype)
+        self._file = os.open(run_folder / self._span.file, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._file)
+        # A file that has shrunk fails the run now, and not at some later step.
+        self.read(len(self) - 1, 1)
+
+    def __len__(self) -> int:
+        return self._span.stop - self._span.start
+
+    def read(self, start: int, count: int) -> NDArray[np.int64]:
+        width = self._dtype.itemsize
+        content = os.pread(self._file, count * width, (self._span.start + start) * width)
+        if len(content) < count * width:
+            left = os.fstat(self._file).st_size // width
+            raise Failure(f"{self._span.file} has {left:,} tokens and had {self._span.stop:,} or more at launch.")
+        return np.frombuffer(content, self._dtype).astype(np.int64)
+
+
 class Samples:
     """One part of the data as an endless numbered sequence of windows."""
 
@@ -21,19 +44,10 @@ class Samples:
         self._job, self._part = job, part
         self._streams = [stream for stream in streams if stream.has(part, job.seq)]
         self._blend = Blend([stream.weight for stream in self._streams])
-        self._tokens = [self._map(stream, run_folder) for stream in self._streams]
+        self._tokens = [_Tokens(stream, part, run_folder) if stream.spans else None for stream in self._streams]
 
     def __bool__(self) -> bool:
         return bool(self._streams)
-
-    def _map(self, stream: Stream, run_folder: Path) -> NDArray[Any] | None:
-        if not stream.spans:
-            return None
-        span = stream.spans[PARTS.index(self._part)]
-        tokens = np.memmap(run_folder / span.file, stream.dtype, "r")
-        if len(tokens) < span.stop:
-            raise Failure(f"{span.file} has {len(tokens):,} tokens and had {span.stop:,} or more at launch.")
-        return tokens[span.start : span.stop]
 
     def share(self, first: int, data_rank: int) -> NDArray[np.int64]:
         """A data-parallel rank's part of the global batch that starts at sample `first`: [accum, batch, seq + 1]."""
@@ -63,7 +77,7 @@ class Samples:
         count = (len(tokens) - 1) // job.seq
         epoch, position = divmod(drawn, count)
         start = shuffled(position, count, seed_from(job.seed, self._part, source, epoch)) * job.seq
-        window = np.array(tokens[start : start + job.seq + 1], np.int64)
+        window = tokens.read(start, job.seq + 1)
         # The check before launch only samples a very large file.
         if window.min() < 0 or window.max() >= job.vocab:
             stray = window.min() if window.min() < 0 else window.max()

@@ -15,7 +15,7 @@ from launcher.cluster.machine import Machine
 from launcher.cluster.ports import reserve_port
 from launcher.data.dataset import GPT2_VOCAB, Dataset, advise_on_lengths, check_lengths
 from launcher.data.streams import Stream
-from launcher.data.tokenizer import load_tokenizer
+from launcher.data.tokenizer import Tokenizer, load_tokenizer
 from launcher.job.environment import stated
 from launcher.job.problems import Problem, Refusal
 from launcher.job.resolve import resolve
@@ -181,15 +181,18 @@ def _inspect_data(settings: Settings, start: Start, found: Findings, *, offline:
         name = None
         del settings.values["tokenizer"]
     is_inherited = start.tokenizer is not None and name == start.tokenizer.name
+    # A preset's tokenizer gives way to the one that prepared data names.
+    is_preset = not is_inherited and settings.origin("tokenizer") == "preset"
+
+    def named() -> Tokenizer | None:
+        return load_tokenizer(name, offline=offline) if name and not is_inherited else None
+
     with found.collecting():
         try:
-            asked = load_tokenizer(name, offline=offline) if name and not is_inherited else None
+            dataset = Dataset(settings["data"], None if is_preset else named(), start.tokenizer, named)
         except NotDownloaded:
             found.warnings.append(f"The tokenizer {name} is not downloaded, so this dry run cannot check the data.")
             return None
-        # A preset's tokenizer gives way to the one that prepared data names.
-        is_preset = asked is not None and settings.origin("tokenizer") == "preset"
-        dataset = Dataset(settings["data"], None if is_preset else asked, start.tokenizer, asked)
         if is_preset:
             del settings.values["tokenizer"]
         settings.defaults.update(vocab=dataset.vocab, tokenizer=dataset.tokenizer and dataset.tokenizer.name)

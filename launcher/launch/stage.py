@@ -45,13 +45,14 @@ def staged(checked: Checked, rendered: Rendered) -> Iterator[RunFolder]:
         yield folder
 
 
-def _keeps_edited_config(folder: RunFolder, name: str, new_id: str) -> bool:
+def _keeps_edited_config(folder: RunFolder, name: str, new_id: str, warnings: list[str]) -> bool:
     """An edit by hand outlives a resume that would render the same file. Otherwise it is kept beside the new one."""
     path, old_id = folder.path / name, folder.read_job()["inputs"].get("config")
     if not path.exists():
         return False
     if new_id != old_id and identify(path.read_bytes()) != old_id:
-        path.rename(path.with_suffix(".edited.json"))
+        aside = path.rename(path.with_suffix(".edited.json"))
+        warnings.append(f"This launch renders another {name}, so your edits no longer apply. They are in {aside}.")
     return bool(new_id == old_id)
 
 
@@ -83,7 +84,7 @@ def _fill(folder: RunFolder, checked: Checked, rendered: Rendered) -> None:
         (folder.path / name).unlink(missing_ok=True)
     config_name = backend_of(job).config_name
     config_id = identify(rendered.files[config_name])
-    keeps_edit = start.in_place and _keeps_edited_config(folder, config_name, config_id)
+    keeps_edit = start.in_place and _keeps_edited_config(folder, config_name, config_id, checked.warnings)
     for name, text in rendered.files.items():
         if name == config_name and keeps_edit:
             continue

@@ -13,6 +13,8 @@ from launcher.results.curves import Curve
 # About as many as a wide screen has pixels.
 MOST_POINTS = 1500
 COLOURS = colors.qualitative.D3 + colors.qualitative.Dark24
+# Runs that agree lie on top of one another, and show through each other's gaps.
+_DASHES = ("solid", "12px,5px", "6px,6px", "2px,5px")
 
 
 class _Panel(NamedTuple):
@@ -63,12 +65,14 @@ def plots_html(runs: Mapping[str, dict[str, Curve]]) -> str:
         horizontal_spacing=0.07,
     )
     for number, (name, curves) in enumerate(runs.items()):
-        # Plotly reads some tags in a name as markup.
-        shared = {"name": html.escape(name, quote=False), "legendgroup": str(number), "showlegend": False}
+        # Plotly reads some tags in a name as markup, and dollars as mathematics.
+        label = html.escape(name, quote=False).replace("$", "&#36;")
+        shared = {"name": label, "legendgroup": str(number), "showlegend": False}
         for panel in _PANELS:
-            for trace in _traces(panel, curves, COLOURS[number % len(COLOURS)]):
+            for trace in _traces(panel, curves, number):
                 figure.add_trace(graph_objects.Scatter(shared | trace), **panel.place)
-    figure.update_xaxes(matches="x", title={"text": "step", "standoff": 4}, hoverformat=",d")
+    figure.update_xaxes(matches="x", selector=lambda axis: axis.anchor != "y")
+    figure.update_xaxes(title={"text": "step", "standoff": 4}, hoverformat=",d")
     figure.update_yaxes(rangemode="tozero", exponentformat="SI")
     figure.update_yaxes(rangemode="normal", **_PANELS[0].place)
     figure.update_yaxes(tickformat="~e", **_PANELS[1].place)
@@ -85,14 +89,18 @@ def plots_html(runs: Mapping[str, dict[str, Curve]]) -> str:
     return str(figure.to_html(config=config, full_html=False, include_plotlyjs=True, div_id="plots"))
 
 
-def _traces(panel: _Panel, curves: dict[str, Curve], colour: str) -> Iterator[dict[str, Any]]:
+def _traces(panel: _Panel, curves: dict[str, Curve], number: int) -> Iterator[dict[str, Any]]:
+    colour = COLOURS[number % len(COLOURS)]
     steps, mean, extremes = thin(curves["step"], curves[panel.key] / panel.unit)
     if extremes:
         tint = "rgba({}, {}, {}, 0.2)".format(*colors.hex_to_rgb(colour))
         edge = {"x": steps, "mode": "lines", "line": {"width": 0.5, "color": tint}, "hoverinfo": "skip"}
         yield edge | {"y": extremes[0], "connectgaps": True}
         yield edge | {"y": extremes[1], "connectgaps": True, "fill": "tonexty", "fillcolor": tint}
-    drawn = {"line": {"color": colour, "width": 1.5}, "hovertemplate": f"%{{y:{panel.form}}}"}
+    drawn = {
+        "line": {"color": colour, "width": 1.5, "dash": _DASHES[number % len(_DASHES)]},
+        "hovertemplate": f"%{{y:{panel.form}}}",
+    }
     mode = "lines" if len(steps) > 1 else "markers"
     yield drawn | {"x": steps, "y": mean, "mode": mode, "showlegend": panel.key == "loss"}
     validated = ~np.isnan(curves["val_loss"])

@@ -65,9 +65,9 @@ def _folders_in(path: str) -> list[RunFolder]:
 
 
 def _read_run(name: str, folder: RunFolder) -> Run:
-    saved, curves = folder.read_job(), read_curves(folder.metrics)
+    saved = folder.read_job()
     require_job_format(saved, str(folder.job_file))
-    readable = name.encode(errors="backslashreplace").decode()
+    curves, readable = read_curves(folder.metrics), name.encode(errors="backslashreplace").decode()
     return Run(readable, Job.from_json(saved), current_status(folder), curves, measure(curves), saved.get("estimate"))
 
 
@@ -77,7 +77,10 @@ def _settings(runs: Sequence[Run]) -> Iterator[tuple[str, list[str]]]:
         if name not in _INCIDENTAL:
             yield name, [_spelt(getattr(run.job, name)) for run in runs]
     for package in dict.fromkeys(package for own in versions for package in own):
-        yield f"{package} version", [_spelt(own.get(package)) for own in versions]
+        used = [own.get(package) for own in versions]
+        # That only some runs use a package is no difference of versions.
+        only = set(used) - {None}
+        yield f"{package} version", [*map(_spelt, used if len(only) > 1 else [*only] * len(runs))]
 
 
 def _spelt(value: Any) -> str:

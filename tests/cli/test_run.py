@@ -77,6 +77,16 @@ def test_launch_sh_runs_by_hand_from_a_copy_and_keeps_earlier_results():
     assert not list(Path().rglob("evaluated"))
 
 
+def test_an_edited_config_outlives_a_resume_and_is_set_aside_with_a_warning_when_it_cannot():
+    dry_run(TINY, "-s 2 --backend fsdp --warmup-steps 0 --schedule constant --out run")
+    config = Path("run/fsdp.json")
+    config.write_text(edited := config.read_text().replace('"lr": 0.001', '"lr": 0.01'))
+    assert "your edits" not in real("run --resume auto --out run").err
+    assert "your edits no longer apply" in real("run --resume run -s 3 --lr 0.002").err
+    assert [record["lr"] for record in RUN.read_metrics()] == [0.01, 0.01, 0.002]
+    assert Path("run/fsdp.edited.json").read_text() == edited
+
+
 @pytest.mark.parametrize(
     ("backend", "number", "step_s"),
     [

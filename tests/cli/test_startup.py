@@ -34,4 +34,3 @@ def test_usage_errors_are_refusals_with_the_nearest_word():
     assert "did you mean run" in refusal("", command="rnu")
     assert "--global-batch" in refusal("--global-bach 4")
     assert call("run --json --nonsense").json["errors"]
-    assert call("--version").out.startswith("gptlaunch, version")

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from launcher.data.order import Blend, shuffled
 from launcher.data.samples import Samples
 from launcher.data.streams import Stream
+from launcher.data.tokenizer import load_tokenizer
 from launcher.job.problems import Failure
 from launcher.job.spec import Job
 from tests.support.commands import call, dry_run, refusal
@@ -78,6 +79,8 @@ def test_token_files_are_found_by_folder_prefix_or_either_file(ending):
 def test_a_presets_tokenizer_gives_way_to_the_datas():
     prepare()
     assert dry_run("--preset ds-gpt2-test -q 16 --data corpus")["job"]["tokenizer"] == "bytes"
+    # A dry run downloads nothing.
+    load_tokenizer("gpt2")
     assert dry_run("--preset ds-gpt2-test -q 16 --data text.txt")["job"]["vocab"] == 50257
 
 

@@ -1,8 +1,15 @@
 """What makes training fast must leave its results alone. How fast it is, the benchmarks say."""
 
-import pytest
+import json
 
+import pytest
+import torch
+
+from launcher.job.spec import Job
 from launcher.store.run_folder import RunFolder
+from launcher.worker import cpu
+from launcher.worker.engines.base import logit_padding
+from tests.support.commands import TINY, call, dry_run, refusal
 from tests.support.training import PARITY, losses
 
 COUNT_GRAPHS = """
@@ -16,8 +23,8 @@ t.Trainer._after_step = show
 """
 
 
-def graphs(folder):
-    return [int(line.split()[1]) for line in folder.rank_log(0).read_text().splitlines() if line.startswith("GRAPHS")]
+def noted(folder, word):
+    return [int(line.split()[1]) for line in folder.rank_log(0).read_text().splitlines() if line.startswith(word)]
 
 
 def slow(*options):
@@ -46,7 +53,7 @@ def test_a_compiled_job_follows_the_reference_and_compiles_once(train, options):
     found, limit = train.differences(f"--compile --out run {options}", before=COUNT_GRAPHS)
     assert found.loss <= limit.loss
     assert found.grad_norm <= limit.grad_norm
-    assert set(graphs(RunFolder("run"))) in ({1}, {2})
+    assert set(noted(RunFolder("run"), "GRAPHS")) in ({1}, {2})
 
 
 @pytest.mark.full
@@ -55,4 +62,71 @@ def test_compiling_keeps_the_dropout_masks(train, recompute):
     base = f"{PARITY} --precision fp32 -s 4 --dropout 0.3 --backend fsdp --eval-steps 0 --recompute {recompute}"
     compiled = train(base, "--compile", before=COUNT_GRAPHS)
     assert losses(compiled) == pytest.approx(losses(train(base)), abs=1e-5)
-    assert len(set(graphs(compiled))) == 1
+    assert len(set(noted(compiled, "GRAPHS"))) == 1
+
+
+def test_compiling_is_refused_where_it_cannot_work(monkeypatch):
+    assert "--no-compile" in refusal("--compile --zero 3")
+    assert "Gemini" in refusal("--compile --zero 3 --backend colossalai")
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert "needs a C++ compiler" in refusal("--compile", command="run")
+
+
+@pytest.mark.parametrize("shape", [(700, 40, 300), (40, 700, 300), (300, 40, 700)])
+def test_a_tiled_product_is_the_fp32_product_rounded(monkeypatch, shape):
+    monkeypatch.setattr(cpu, "_TILE_VALUES", 1000)
+    generator = torch.Generator().manual_seed(0)
+    # Whole numbers make the sums exact in any order.
+    left, right = (torch.randint(-9, 9, size, generator=generator).bfloat16() for size in (shape[1::-1], shape[1:]))
+    assert torch.equal(cpu._tiled_product(left.T, right), (left.T.float() @ right.float()).bfloat16())
+
+
+@pytest.mark.parametrize(
+    "options",
+    ["--zero 3", "--pp 2", "--backend fsdp --pp 2", "--backend colossalai --zero 3", "--backend fsdp --precision fp32"],
+)
+def test_the_padding_that_logits_get_on_a_gpu_changes_no_loss(train, options):
+    assert logit_padding(Job(vocab=50257, device="cuda")) == 47
+    as_on_a_gpu = "import launcher.worker.engines.base as base\nbase.logit_padding = lambda job: 61"
+    found, limit = train.differences(f"-g 2 {options}", before=as_on_a_gpu)
+    assert found.loss <= limit.loss
+    assert found.grad_norm <= limit.grad_norm
+
+
+@pytest.mark.parametrize("backend", ["deepspeed", "fsdp", "colossalai"])
+@pytest.mark.parametrize("zero", [0, 1])
+def test_accumulating_sends_no_more_than_one_micro_batch_does(train, backend, zero):
+    count = """
+import torch, launcher.worker.trainer as t
+run = t.Trainer.run
+def counted(self):
+    with torch.profiler.profile() as profile:
+        run(self)
+    print("MESSAGES", sum(event.name.startswith("gloo:") for event in profile.events()), flush=True)
+t.Trainer.run = counted
+"""
+    job = f"{TINY} -s 3 -g 2 -b 1 --no-save --eval-steps 0 --backend {backend} --zero {zero}"
+    once, four_times = (noted(train(job, "--accum", accum, before=count), "MESSAGES")[0] for accum in (1, 4))
+    assert 0 < four_times <= once
+
+
+def test_a_gpu_job_is_rendered_to_overlap_its_messages_and_pin_what_it_offloads():
+    job = "--preset gpt2 --hardware a100-80gb -g 8 --zero 2 --offload optimizer"
+    rendered = dry_run(job)
+    zero = json.loads(rendered["files"]["ds_config.json"])["zero_optimization"]
+    assert zero["overlap_comm"]
+    assert zero["offload_optimizer"]["pin_memory"]
+    assert zero["reduce_bucket_size"] == rendered["job"]["parameters"] // 8
+    assert json.loads(dry_run(job, "--backend colossalai")["files"]["colossalai.json"])["plugin_args"][
+        "overlap_communication"
+    ]
+    assert "GLIBC_TUNABLES" not in rendered["env"]
+
+
+def test_tf32_is_planned_for_where_it_applies_and_warned_of_where_it_does_not():
+    def peak(options):
+        return call("plan --json --precision fp32", options).json["peak_tflops"]
+
+    assert [peak("--hardware a100-80gb"), peak("--hardware a100-80gb --no-tf32")] == [156, 19.5]
+    assert peak("--hardware v100") == 15.7
+    assert any("--tf32 has an effect only" in warning for warning in dry_run("--tf32")["warnings"])
