@@ -8,7 +8,7 @@ from turns import BIN, medians
 from launcher.cluster.gpus import find_gpus
 from launcher.cluster.ports import reserve_port
 
-ROUNDS = 9
+ROUNDS = 5
 PAIRS = (("gptlaunch on FSDP", "torchrun"), ("gptlaunch on DeepSpeed", "deepspeed"), ("accelerate launch", "torchrun"))
 
 

@@ -24,7 +24,7 @@ BIN = Path(sys.executable).parent
 MACHINE = look_at_machine()
 DEVICE = "cuda" if MACHINE.gpus.visible else "cpu"
 SHAPE, SEQUENCES, STEPS = {
-    "cpu": ("--layers 6 --hidden 384 --heads 6 --seq 256 --vocab 8192", 8, 8),
+    "cpu": ("--layers 6 --hidden 384 --heads 6 --seq 256 --vocab 8192", 8, 6),
     "cuda": ("--layers 12 --hidden 768 --heads 12 --seq 1024 --vocab 50257", 16, 40),
 }[DEVICE]
 PEER = "Trainer"
@@ -65,6 +65,7 @@ def compare(ranks: int, rounds: int) -> None:
         for name in PEERS | OURS:
             if not (turn and name == PEER and PEER_IS_SLOW):
                 results[name].append(run(name, ranks))
+                print(f"  {name}: {results[name][-1].tokens_per_s:,.0f} tokens/s", file=sys.stderr)
     speed = {name: statistics.median(r.tokens_per_s for r in runs) for name, runs in results.items()}
     memory = {name: statistics.median(r.peak_memory_bytes for r in runs) for name, runs in results.items()}
     print(f"\n{ranks} {DEVICE} rank(s), {SHAPE}, {SEQUENCES} sequences a step")

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_NARROW = (torch.bfloat16, torch.float16)
+_PRODUCTS = ("mm", "addmm", "bmm")
 _OPERATORS = (
-    "mm",
-    "addmm",
-    "bmm",
+    *_PRODUCTS,
     "_scaled_dot_product_flash_attention_for_cpu",
     "_scaled_dot_product_flash_attention_for_cpu_backward",
 )
@@ -41,6 +41,8 @@ def speed_up_16_bit_math(precision: str) -> None:
     with warnings.catch_warnings(action="ignore"):
         for name in _OPERATORS:
             library.impl(name, _widened(name), "CPU", with_keyset=True)
+        for name in _PRODUCTS:
+            library.impl(f"{name}.out", _widened_into(name), "CPU", with_keyset=True)
     _libraries.append(library)
 
 
@@ -49,7 +51,7 @@ def _widened(name: str) -> Any:
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         dtype = args[0].dtype
-        if dtype not in (torch.bfloat16, torch.float16):
+        if dtype not in _NARROW:
             return original.call_boxed(keys, *args, **kwargs)
         if name == "mm" and max(args[0].numel(), args[1].numel(), len(args[0]) * args[1].shape[1]) > 2 * _TILE_VALUES:
             return _tiled_product(*args)
@@ -64,6 +66,19 @@ def _widened(name: str) -> Any:
             return tuple(gradient.to(dtype) for gradient in result)
         output, log_sum_exp = result
         return output.to(dtype), log_sum_exp
+
+    return kernel
+
+
+def _widened_into(name: str) -> Any:
+    """Compiled code calls these forms, which write into a tensor that it has made."""
+    original = torch.library.get_kernel(f"aten::{name}.out", "CPU")
+
+    def kernel(keys: Any, *args: Any, out: Tensor, **kwargs: Any) -> Any:
+        if args[0].dtype not in _NARROW:
+            return original.call_boxed(keys, *args, out=out, **kwargs)
+        product = getattr(torch, name)(*args, **kwargs)
+        return (out if out.shape == product.shape else out.resize_(product.shape)).copy_(product)
 
     return kernel
 

@@ -72,6 +72,26 @@ def test_compiling_is_refused_where_it_cannot_work(monkeypatch):
     assert "needs a C++ compiler" in refusal("--compile", command="run")
 
 
+def test_on_a_cpu_without_bf16_no_product_is_left_to_torchs_slow_loops_also_when_compiled(train):
+    spy = """
+import torch
+torch.ops.mkldnn._is_mkldnn_bf16_supported = lambda: False
+import launcher.worker.trainer as t
+run = t.Trainer.run
+def counted(self):
+    with torch.profiler.profile() as profile:
+        run(self)
+    def widens(event):
+        return event.name == "aten::to" or any(map(widens, event.cpu_children))
+    products = [e for e in profile.events() if e.name in ("aten::mm", "aten::addmm", "aten::bmm")]
+    print("ALL", len(products), "\\nNARROW", sum(not widens(product) for product in products), flush=True)
+t.Trainer.run = counted
+"""
+    folder = train(PARITY, "-s 1 --eval-steps 0 --backend fsdp --compile", before=spy)
+    assert noted(folder, "ALL")[0] > 50
+    assert noted(folder, "NARROW") == [0]
+
+
 @pytest.mark.parametrize("shape", [(700, 40, 300), (40, 700, 300), (300, 40, 700)])
 def test_a_tiled_product_is_the_fp32_product_rounded(monkeypatch, shape):
     monkeypatch.setattr(cpu, "_TILE_VALUES", 1000)
