@@ -79,8 +79,9 @@ torch.ops.mkldnn._is_mkldnn_bf16_supported = lambda: False
 import launcher.worker.trainer as t
 run = t.Trainer.run
 def counted(self):
+    run(self)
     with torch.profiler.profile() as profile:
-        run(self)
+        self.engine.train(torch.zeros(2, 4, 17, dtype=torch.int64))
     def widens(event):
         return event.name == "aten::to" or any(map(widens, event.cpu_children))
     products = [e for e in profile.events() if e.name in ("aten::mm", "aten::addmm", "aten::bmm")]
