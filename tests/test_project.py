@@ -3,6 +3,7 @@
 import os
 import re
 import runpy
+import shlex
 import shutil
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.commands import ROOT, dry_run, real, words
+from tests.support.commands import GPTLAUNCH, ROOT, dry_run, real, words
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -32,8 +33,10 @@ def test_the_readmes_commands_run_as_written_and_print_what_it_shows():
     commands = commands_in(PAGES[0], "gptlaunch")
     assert len(commands) >= 10
     for command in commands:
-        result = real(command.removeprefix("gptlaunch"), timeout=900)
-        assert result.code == 0, f"{command}\n{result.err}"
+        done = subprocess.run(
+            f"{shlex.quote(str(Path(GPTLAUNCH).parent))}/{command}", shell=True, capture_output=True, text=True
+        )
+        assert done.returncode == 0, f"{command}\n{done.stderr}"
     assert Path("my-model/model.safetensors").exists()
     assert Path("report.html").exists()
     mistake, answer = re.search(r"(?m)^\$ gptlaunch (run .*)\n(error: .*\n)", PAGES[0].read_text()).groups()
@@ -91,4 +94,11 @@ def test_a_wheel_in_a_fresh_environment_runs_the_main_job_beside_a_users_launche
     assert done.returncode == 0, done.stderr
     first, last = map(float, re.search(r"Done: loss (\S+) -> (\d+\.\d+)", done.stdout).groups())
     assert last < first - 1
+    # The README's others bring in the libraries of which pip has just picked the newest.
+    shutil.copytree(ROOT / "docs", "docs")
+    for command in commands_in(PAGES[0], "gptlaunch"):
+        if "--gpus 8" not in command and "smoke" not in command:
+            done = subprocess.run(f"fresh/bin/{command}", shell=True, capture_output=True, text=True, env=env)
+            assert done.returncode == 0, f"{command}\n{done.stderr}"
+    assert Path("my-model/model.safetensors").exists()
     shutil.rmtree("fresh")

@@ -55,7 +55,7 @@ def calibrate(request: "Request", as_json: bool) -> int:
         output.result(launched)
         return code
     measured = json.loads(Path(launched["out"], "calibration.json").read_text())
-    hardware, left = calibrated(checked.hardware, checked.job, measured)
+    hardware, left = calibrated(checked.target.hardware, checked.job, measured)
     write_whole(path, hardware_file(hardware, left).encode())
     # The other nodes of a --node-rank launch may still be reading it.
     if placement.mode != "part":

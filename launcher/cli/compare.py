@@ -9,7 +9,7 @@ import click
 
 from launcher.cli import output
 from launcher.cli.job_options import JobCommand
-from launcher.job.problems import Failure, Refusal, brief
+from launcher.job.problems import Refusal, brief
 
 if TYPE_CHECKING:
     from launcher.launch.gather import Request
@@ -89,10 +89,13 @@ def _run_all(comparison: "Comparison", warned: list[str]) -> int:
             continue
         output.say(f"[{index + 1}/{count}] {variant.name}", bold=True)
         try:
-            if (code := _run_one(variant, comparison.folder_of(variant).path, warned)) > 128:
-                return code
-        except (Refusal, Failure) as error:
-            comparison.variants[index] = refused(variant, Refusal(str(error)))
+            code = _run_one(variant, comparison.folder_of(variant).path, warned)
+        except Refusal as refusal:
+            comparison.variants[index] = refused(variant, refusal)
+            continue
+        # A submitted variant that Slurm ends, as at its time limit, is only a row: nobody asked us to stop.
+        if code > 128 and not variant.is_submitted:
+            return code
     return 0
 
 
@@ -129,6 +132,8 @@ def _show(rows: list[dict[str, Any]]) -> None:
         output.say("\nSpeeds are medians after the first step. A loss difference is the largest at any step.")
     if done and done[0] is not rows[0]:
         output.say(f"The first variant has no losses, so the differences are from {done[0]['name']}.")
+    if any(row["mfu"] is None for row in done):
+        output.say("MFU needs this hardware's peak. Give --hardware a file with its peak_tflops.")
     if len({row["global_batch"] for row in done}) > 1:
         output.say("The global batches differ, so the losses are on different samples.")
 

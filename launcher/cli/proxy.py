@@ -11,18 +11,11 @@ import click
 from launcher.cli import output
 from launcher.cli.describe import duration
 from launcher.cli.job_options import JobCommand
-from launcher.job.problems import Problem, Refusal
+from launcher.job.problems import Refusal
 
 if TYPE_CHECKING:
-    from launcher.job.settings import Settings
     from launcher.launch.gather import Request
-    from launcher.launch.preflight import Checked
-    from launcher.proxy.program import Op
-    from launcher.proxy.spec import Spec
 
-_JOB_RUNS = {"warmup": 2, "iterations": 10}
-# The rest is left to torch, and to the libraries' own buffers.
-_USABLE_MEMORY = 0.6
 _COUNT = click.IntRange(1, 10**6)
 
 
@@ -51,20 +44,21 @@ def proxy(
     from launcher.cli.launching import launch
     from launcher.launch.bare import bare_request
     from launcher.launch.preflight import check_job
+    from launcher.launch.rehearsal import bytes_needed, check_buffers, describe_proxy
     from launcher.proxy.program import tally
 
     if not 0 < own["scale"] < math.inf:
         raise Refusal(f"--scale must be a number above 0, not {own['scale']}.")
     if micro_batches:
         request = request._replace(flags={**request.flags, "accum": micro_batches})
-    spec, settings = _describe(request, proxy_name, own)
+    spec, settings = describe_proxy(request, proxy_name, own)
     firsts = [spec.first_rank_like(rank) for rank in range(spec.world_size)]
     tallies, needed = {}, 0
     for first in dict.fromkeys(firsts):
-        tallies[first], needed = tally(ops := spec.program(first)), max(needed, _bytes_needed(ops, spec))
+        tallies[first], needed = tally(ops := spec.program(first)), max(needed, bytes_needed(ops, spec))
     summary = {"name": spec.name, "world_size": spec.world_size, "scale": spec.scale, "buffer_bytes": needed}
     with check_job(bare_request(settings, "launcher.worker.proxy", spec), "dry run" if dry_run else "run") as checked:
-        too_large = _check_buffers(checked, spec, needed)
+        too_large = check_buffers(checked, spec, needed)
         if dry_run:
             warnings = [*checked.warnings, *map(str, too_large)]
             output.warn(*warnings)
@@ -82,56 +76,6 @@ def proxy(
     if found and not as_json:
         _show_results(found, results)
     return code
-
-
-def _describe(request: "Request", name: str, own: dict[str, Any]) -> tuple["Spec", "Settings"]:
-    from launcher.launch.bare import refuse_unused
-    from launcher.launch.gather import Findings, gather
-    from launcher.launch.placement import place
-    from launcher.launch.preflight import check_job
-    from launcher.proxy.spec import SHAPING, Spec, check_numbers, read_numbers
-
-    settings = gather(request, Findings(), offline=True)[0]
-    experts = {"experts": own["experts"]} if own["experts"] else {}
-    numbers: dict[str, Any]
-    if name == "job":
-        with check_job(request, "plan") as planned:
-            if planned.estimate is None or experts:
-                raise Refusal("`proxy job` rehearses the built-in GPT, so it has no use for --script or --experts.")
-            numbers = {"job": planned.job.to_json(), "hardware": planned.estimate.hardware, **_JOB_RUNS}
-    else:
-        refuse_unused(settings, f"The proxy {name}", SHAPING)
-        numbers = read_numbers(name, {option: settings[option] for option in SHAPING if option in settings} | experts)
-    place(settings)
-    warmup, iterations = (numbers[key] if own[key] is None else own[key] for key in ("warmup", "iterations"))
-    spec = Spec(name, numbers, settings["nodes"] * settings["gpus"], own["scale"], warmup, iterations, own["check"])
-    if problems := [] if name == "job" else list(check_numbers(spec, settings["gpus"])):
-        raise Refusal(*problems)
-    return spec, settings
-
-
-def _bytes_needed(ops: "list[Op]", spec: "Spec") -> int:
-    from launcher.proxy.program import buffer_bytes
-
-    # Checking holds a fresh copy, and every member's expected values in fp32.
-    return buffer_bytes(ops) + spec.checks_values * max(op.values * (8 * len(op.group.ranks) + 24) for op in ops)
-
-
-def _check_buffers(checked: "Checked", spec: "Spec", needed: int) -> list[Problem]:
-    job, machine = checked.job, checked.machine
-    cards = [gpu.memory_bytes for gpu in machine.gpus.visible if gpu.memory_bytes]
-    if job.device != "cpu" and not cards:
-        return []
-    room = _USABLE_MEMORY * (machine.memory_bytes / job.gpus if job.device == "cpu" else min(cards))
-    if needed <= room:
-        return []
-    scale = float(f"{0.9 * spec.scale * room / needed:.2g}")
-    return [
-        Problem(
-            f"Each rank's buffers take {needed / 2**30:,.1f} GiB, and there is room for {room / 2**30:,.1f}.",
-            ({"scale": scale},),
-        )
-    ]
 
 
 def _size(count: float) -> str:

@@ -16,7 +16,7 @@ _ECHO = re.compile(
 _LESS_MEMORY = "Lower --batch, or add --recompute full, a higher --zero or more ranks."
 _CAUSES = (
     (r"SIGKILL", f"the system ran out of host memory and ended it, unless someone else did. {_LESS_MEMORY}"),
-    (r"SIGBUS", "/dev/shm is full (in Docker, add --shm-size=8g), or a mapped data file shrank."),
+    (r"SIGBUS", "/dev/shm is full (in Docker, add --shm-size=8g), or a mapped file shrank."),
     (r"SIGSEGV|SIGILL|SIGABRT|SIGFPE", "a crash in native code. Check that torch suits this CPU and GPU driver."),
     (r"out of memory|OutOfMemory|can't allocate memory|MemoryError", f"the job does not fit. {_LESS_MEMORY}"),
     (r"address already in use|EADDRINUSE", "another program took the port. Leave --port out to get a free one."),

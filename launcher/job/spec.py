@@ -208,6 +208,11 @@ class Job:
         return self.vocab if self.mp == 1 else -(-self.vocab // (8 * self.mp)) * 8
 
     @property
+    def logit_padding(self) -> int:
+        """Columns added to an unsharded table's logits. A GPU takes slow kernels for a side such as GPT-2's 50,257."""
+        return -self.vocab % 64 if self.device == "cuda" and self.vocab_rows % 8 else 0
+
+    @property
     def flops_per_step(self) -> int:
         """Matrix operations of one forward and backward pass, without recomputation."""
         block = 24 * self.hidden**2 + 4 * self.seq * self.hidden

@@ -22,6 +22,9 @@ def run_alone(folder: RunFolder, python: str | None, name: str) -> Any:
         env = {"GPTLAUNCH_JOB": str(folder.job_file), "RANK": name, "CUDA_VISIBLE_DEVICES": ""}
         env["OMP_NUM_THREADS"] = str(look_at_machine().cores)
         command = boot_command(python or sys.executable, f"launcher.worker.{name}")
-        if subprocess.run(command, env=os.environ | env, capture_output=True, timeout=_LIMIT_S).returncode:
-            raise Failure(with_last_words(f"The single-process {name} run failed.", folder.logs / f"rank-{name}.log"))
+        try:
+            subprocess.run(command, env=os.environ | env, capture_output=True, timeout=_LIMIT_S, check=True)
+        except subprocess.SubprocessError:
+            log = folder.logs / f"rank-{name}.log"
+            raise Failure(with_last_words(f"The single-process {name} run failed.", log)) from None
     return json.loads(result.read_text())

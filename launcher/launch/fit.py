@@ -24,6 +24,8 @@ class Target(NamedTuple):
     hardware: Hardware
     # False if it is only assumed, for want of a machine to look at.
     is_known: bool
+    # False if its speeds are guessed, or borrowed from another card.
+    has_own_speeds: bool = False
 
 
 def suit_hardware(
@@ -42,7 +44,7 @@ def suit_hardware(
         found.warnings.append(f"--hardware {named.name} has no effect on a job whose device is {device}.")
         named = None
     if named:
-        target = Target(named, True)
+        target = Target(named, True, has_own_speeds=True)
     elif machine and device == "cpu":
         target = _like_the_cpu(load_hardware("cpu"), machine, settings["gpus"])
     elif machine and machine.gpus.visible:
@@ -79,10 +81,11 @@ def _like_the_card(machine: Machine, found: Findings) -> Target:
     memory = card.memory_bytes / GIB
     ampere, hopper = "a100-80gb" if memory > 60 else "a100-40gb", "h200" if memory > 100 else "h100-80gb"
     like = load_hardware("v100" if card.capability < (8, 0) else ampere if card.capability < (9, 0) else hopper)
-    if like.name.partition("-")[0].upper() not in card.name:
+    is_that_card = like.name.partition("-")[0].upper() in card.name
+    if not is_that_card:
         found.warnings.append(f"The speed of a {card.name} is not known, so predicted times are a {like.name}'s.")
     hardware = like._replace(memory_gib=memory or like.memory_gib, host_memory_gib=machine.memory_bytes / GIB)
-    return Target(hardware, memory > 0)
+    return Target(hardware, memory > 0, has_own_speeds=is_that_card)
 
 
 def describe_need(estimate: Estimate) -> str:

@@ -3,9 +3,7 @@
 import os
 import socket
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from launcher.backends.render import Site
@@ -13,24 +11,20 @@ from launcher.cluster.checks import advise_on_wandb
 from launcher.cluster.examine import THIS_MACHINE, Finding, examine
 from launcher.cluster.machine import Machine
 from launcher.cluster.ports import reserve_port
-from launcher.data.dataset import GPT2_VOCAB, Dataset, advise_on_lengths, check_lengths
+from launcher.data.dataset import Dataset, advise_on_lengths
 from launcher.data.streams import Stream
-from launcher.data.tokenizer import Tokenizer, load_tokenizer
 from launcher.job.environment import stated
 from launcher.job.problems import Problem, Refusal
 from launcher.job.resolve import resolve
 from launcher.job.settings import Settings
 from launcher.job.spec import OPTIONS, Job
-from launcher.launch.fit import judge_fit, search_if_asked, suit_hardware
+from launcher.launch.fit import Target, judge_fit, search_if_asked, suit_hardware
 from launcher.launch.gather import Findings, Request, gather
+from launcher.launch.inputs import check_inputs, choose_out, inspect_data, paths_read
 from launcher.launch.placement import Placement, advise_on_placement, check_placement, lacks_hosts, place
-from launcher.launch.start import Start, advise_on_start, check_start
+from launcher.launch.start import Start, advise_on_start
 from launcher.launch.survey import survey
 from launcher.plan.estimate import Estimate, estimate
-from launcher.plan.hardware import Hardware
-from launcher.store.checkpoint import list_checkpoints
-from launcher.store.hub import NotDownloaded
-from launcher.store.run_folder import RunFolder, new_run_path
 
 if TYPE_CHECKING:
     from launcher.plan.search import Search
@@ -53,7 +47,7 @@ class Checked:
     machine: Machine
     placement: Placement
     findings: list[Finding]
-    hardware: Hardware
+    target: Target
     # None for a script that brings its own model.
     estimate: Estimate | None
     search: "Search | None"
@@ -78,10 +72,10 @@ def check_job(request: Request, purpose: Purpose) -> Checked:
     with found.collecting():
         placement = place(settings)
     is_placed = not found.problems
-    dataset = _inspect_data(settings, start, found, offline=not is_real)
-    asked = Job(**{name: settings[name] for name in OPTIONS}).changed(out=_choose_out(settings, start))
+    dataset = inspect_data(settings, start, found, offline=not is_real)
+    asked = Job(**{name: settings[name] for name in OPTIONS}).changed(out=choose_out(settings, start))
     port_is_fixed = settings.origin("port") not in (None, "preset") or (placement.mode == "part" and "port" in settings)
-    paths = _paths_read(asked, dataset, start)
+    paths = paths_read(asked, dataset, start)
     seen = survey(asked, placement, paths, asked.port * port_is_fixed, dry_run=not is_real)
     machine = next(iter(seen.hosts.values()), seen.here).machine
     # A login node, or the machine that makes a dry run for other hosts, will run no ranks.
@@ -93,7 +87,7 @@ def check_job(request: Request, purpose: Purpose) -> Checked:
     job = job.changed(device=settings.defaults["device"], out=asked.out)
     predicted = estimate(job, target.hardware) if job.knows_model and not (problems or found.problems) else None
     streams = dataset.streams(job, "split" in derived, None) if dataset else []
-    later = [*check_placement(job, placement, settings), *_check_inputs(job, start, dataset, streams)]
+    later = [*check_placement(job, placement, settings), *check_inputs(job, start, dataset, streams)]
     findings: list[Finding] = []
     port_holder = None
     if purpose not in ("plan", "search"):
@@ -122,22 +116,21 @@ def check_job(request: Request, purpose: Purpose) -> Checked:
     site = Site(
         job.python or sys.executable, machine.cores, os.environ, seen.side_packages, batch_python, port_is_fixed
     )
-    derived = _derived_when_saved(derived, settings, placement)
     return Checked(
-        job,
-        derived,
-        warnings,
-        start,
-        dataset,
-        streams,
-        machine,
-        placement,
-        findings,
-        target.hardware,
-        predicted,
-        search,
-        site,
-        port_holder,
+        job=job,
+        derived=_derived_when_saved(derived, settings, placement),
+        warnings=warnings,
+        start=start,
+        dataset=dataset,
+        streams=streams,
+        machine=machine,
+        placement=placement,
+        findings=findings,
+        target=target,
+        estimate=predicted,
+        search=search,
+        site=site,
+        port_holder=port_holder,
     )
 
 
@@ -145,89 +138,6 @@ def _derived_when_saved(derived: set[str], settings: Settings, placement: Placem
     derived = derived | ({"device"} if settings.values.get("device", "auto") == "auto" else set())
     # A submitted job is resolved again inside its allocation, and must then take no more nodes than it asked for.
     return derived - {"nodes"} if placement.mode == "sbatch" else derived
-
-
-def _paths_read(job: Job, dataset: Dataset | None, start: Start) -> list[str]:
-    files = [
-        file.path
-        for source in (dataset.sources if dataset else ())
-        for file in (source.tokens, source.held_out)
-        if file
-    ]
-    weights = [start.inputs.get("resume"), start.inputs.get("init_checkpoint"), *start.inputs.get("init_files", ())]
-    return [str(path) for path in (*files, *weights, job.script, job.workdir) if str(path).startswith("/")]
-
-
-def _check_inputs(job: Job, start: Start, dataset: Dataset | None, streams: list[Stream]) -> Iterator[Problem]:
-    yield from check_start(job, start)
-    # Node 0 may have filled the folder already.
-    if not job.node_rank:
-        yield from _check_folders(job, start)
-    if job.script:
-        from launcher.launch.script import check_script_file
-
-        yield from check_script_file(job)
-    if dataset:
-        yield from (*dataset.check(job), *check_lengths(job, streams))
-
-
-def _inspect_data(settings: Settings, start: Start, found: Findings, *, offline: bool) -> Dataset | None:
-    if settings["script"]:
-        settings.defaults.update(workdir=os.getcwd(), vocab=GPT2_VOCAB)
-        return None
-    name = settings["tokenizer"]
-    if settings.origin("tokenizer") == "preset" and not settings["data"]:
-        found.warnings.append(f"Without --data, the job reads the built-in text as bytes, not with {name}'s tokenizer.")
-        name = None
-        del settings.values["tokenizer"]
-    is_inherited = start.tokenizer is not None and name == start.tokenizer.name
-    # A preset's tokenizer gives way to the one that prepared data names.
-    is_preset = not is_inherited and settings.origin("tokenizer") == "preset"
-
-    def named() -> Tokenizer | None:
-        return load_tokenizer(name, offline=offline) if name and not is_inherited else None
-
-    with found.collecting():
-        try:
-            dataset = Dataset(settings["data"], None if is_preset else named(), start.tokenizer, named)
-        except NotDownloaded:
-            found.warnings.append(f"The tokenizer {name} is not downloaded, so this dry run cannot check the data.")
-            return None
-        if is_preset:
-            del settings.values["tokenizer"]
-        settings.defaults.update(vocab=dataset.vocab, tokenizer=dataset.tokenizer and dataset.tokenizer.name)
-        if dataset.tokenizer is None and "vocab" not in settings:
-            found.warnings.append(
-                f"The token files do not name their tokenizer, so the vocabulary is GPT-2's {dataset.vocab}. "
-                "Give --tokenizer, which an export will carry too, or --vocab."
-            )
-        return dataset
-    return None
-
-
-def _choose_out(settings: Settings, start: Start) -> str:
-    if start.in_place and start.history:
-        return str(start.history.path)
-    return str(settings["out"] or new_run_path())
-
-
-def _check_folders(job: Job, start: Start) -> Iterator[Problem]:
-    folder = RunFolder(job.out)
-    if start.in_place:
-        before = Job.from_json(folder.read_job())
-        if folder.checkpoints(job) != folder.checkpoints(before):
-            yield Problem(f"The run keeps its checkpoints in {folder.checkpoints(before)}. To move, give a new --out.")
-        return
-    if folder.path.exists() and not folder.path.is_dir():
-        yield Problem(f"--out {job.out} is a file. Name a new folder.")
-    elif folder.holds_run():
-        yield Problem(f"{job.out} already holds a run. Continue it with --resume auto, or give another --out.")
-    elif not folder.is_unused():
-        yield Problem(f"--out {job.out} is not empty, and nothing is ever overwritten. Name a new folder.")
-    # Continuing from a folder's newest checkpoint only adds to it.
-    newest = list_checkpoints(Path(job.checkpoint_dir))[:1] if job.checkpoint_dir else []
-    if newest and not (job.load and start.resumes and [start.resumes.path] == newest):
-        yield Problem(f"--checkpoint-dir {job.checkpoint_dir} holds another run's checkpoints. Name a new folder.")
 
 
 def _reserve(job: Job, placement: Placement, is_fixed: bool, findings: list[Finding]) -> socket.socket | None:

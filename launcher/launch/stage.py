@@ -92,6 +92,9 @@ def _fill(folder: RunFolder, checked: Checked, rendered: Rendered) -> None:
     folder.launch_script.chmod(folder.launch_script.stat().st_mode | 0o110)
     inputs = {"data": [stream._asdict() for stream in checked.streams], "config": config_id, **start.inputs}
     estimate = checked.estimate and checked.estimate.to_json()
+    if estimate and not checked.target.has_own_speeds:
+        # No measured MFU may be reckoned against it.
+        estimate["peak_tflops"] = None
     write_json(folder.job_file, saved_job(job, checked.derived, inputs, estimate))
     folder.logs.mkdir(exist_ok=True)
     if start.in_place:

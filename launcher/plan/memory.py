@@ -128,6 +128,8 @@ def _stage_memory(job: Job, stage: Stage) -> tuple[dict[str, float], dict[str, f
         working = max(working, width * block_parameters(job))
     values = tokens * job.vocab_rows * stage.is_last
     logits = 2 * width * values + min(_LOSS_SLICE_BYTES, 8 * values)
+    # Padding them takes a copy of the table.
+    logits += width * job.vocab * job.hidden * (stage.is_last and job.logit_padding > 0)
     # The logits are gone before any block's backward pass begins, and all activations before the optimizer's step.
     activations, logits = (saved, logits) if logits > working else (saved + working, 0)
     if step_buffers > activations + logits:

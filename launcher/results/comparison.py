@@ -1,14 +1,15 @@
 """A comparison's folder: a run for each variant, and `comparison.json`, by which it is continued."""
 
 import contextlib
+import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from launcher.cluster.run_state import current_status
-from launcher.job.problems import Refusal, brief
+from launcher.cluster.run_state import ACTIVE, current_status
+from launcher.job.problems import Failure, Refusal, brief, flag
 from launcher.job.sources import parse_json
-from launcher.job.spec import Job
+from launcher.job.spec import OPTIONS, Job
 from launcher.job.textfile import read_small_file
 from launcher.launch.alone import run_alone
 from launcher.results.curves import Measured, largest_loss_difference, measure, read_curves
@@ -34,6 +35,13 @@ def _fingerprints(variants: Sequence[Variant]) -> dict[str, str]:
     return {variant.folder_name: found for variant in variants if (found := variant.fingerprint)}
 
 
+def _changes(before: Job, now: Job) -> str:
+    names = [name for name in OPTIONS if name not in ("out", "port", "resume", "wait")]
+    changed = [name for name in names if getattr(before, name) != getattr(now, name)][:3]
+    listed = ", ".join(f"{flag(name)} was {getattr(before, name)} and is {getattr(now, name)}" for name in changed)
+    return listed and f": {listed}"
+
+
 def default_path(variants: Sequence[Variant]) -> Path:
     """An unfinished comparison of the same jobs, or else a new folder."""
     fresh = new_run_path()
@@ -55,10 +63,12 @@ class Comparison:
         # Going on does not repeat a failure. Asking for a finished comparison again does.
         self._retries = saved is None or saved.get("state") == "completed"
         self._jobs: dict[str, str] = (saved or {}).get("jobs", {})
+        self._folders = [*dict.fromkeys([*(saved or {}).get("folders", ()), *(v.folder_name for v in variants)])]
         for variant in self.variants:
-            has_run = variant.job and self.folder_of(variant).holds_run()
-            if has_run and self._jobs.get(variant.folder_name) != variant.fingerprint:
-                raise Refusal(f"In {path}, {variant.name} ran with other settings than these. Give another --out.")
+            folder = self.folder_of(variant)
+            if variant.job and folder.holds_run() and self._jobs.get(variant.folder_name) != variant.fingerprint:
+                changes = _changes(Job.from_json(folder.read_job()), variant.job)
+                raise Refusal(f"In {path}, {variant.name} ran with other settings{changes}. Give another --out.")
         self._jobs |= _fingerprints(variants)
 
     def folder_of(self, variant: Variant) -> RunFolder:
@@ -67,12 +77,16 @@ class Comparison:
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
         with RunFolder(self.path).lock():
+            # A submitted job outlives the command that waited for it.
+            for variant in self.variants:
+                if (state := self._outcome(variant)[0]) in ACTIVE:
+                    stop = f"gptlaunch stop {shlex.quote(str(self.folder_of(variant).path))}"
+                    raise Refusal(f"{variant.name} is still {state}. Wait for it, or end it with `{stop}`.")
             self.save("unfinished")
             yield
 
     def save(self, state: str, **results: Any) -> None:
-        folders = [variant.folder_name for variant in self.variants]
-        document = {"format": COMPARISON_FORMAT, "state": state, "folders": folders, "jobs": self._jobs}
+        document = {"format": COMPARISON_FORMAT, "state": state, "folders": self._folders, "jobs": self._jobs}
         write_json(self.path / _FILE, document | results)
 
     def is_due(self, variant: Variant) -> bool:
@@ -97,7 +111,7 @@ class Comparison:
                 curves = read_curves(folder.metrics)
                 first, measured, peak = first or curves, measure(curves), peaks.per_rank(folder)
                 row |= measured._asdict() | {"global_batch": folder.read_job()["global_batch"], "peak_tflops": peak}
-                row["mfu"] = measured.tflops and measured.tflops / peak
+                row["mfu"] = measured.tflops / peak if measured.tflops and peak else None
                 row["loss_difference"] = largest_loss_difference(curves, first)
             rows.append(row)
         return rows
@@ -109,11 +123,16 @@ class _Peaks:
     def __init__(self) -> None:
         self._of_machine: dict[str, float] = {}
 
-    def per_rank(self, folder: RunFolder) -> float:
+    def per_rank(self, folder: RunFolder) -> float | None:
         saved = folder.read_job()
         job = Job.from_json(saved)
-        if job.device != "cpu" or saved["estimate"]["hardware"] != "cpu":
-            return float(saved["estimate"]["peak_tflops"])
+        known: float | None = saved["estimate"]["peak_tflops"]
+        if known or (job.launcher, job.device) != ("local", "cpu"):
+            return known
         if job.precision not in self._of_machine:
-            self._of_machine[job.precision] = run_alone(folder, job.python, "peak")["tflops"]
+            try:
+                self._of_machine[job.precision] = run_alone(folder, job.python, "peak")["tflops"]
+            except Failure:
+                # The rest of the table is worth more than its MFU.
+                return None
         return self._of_machine[job.precision] / job.gpus

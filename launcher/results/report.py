@@ -12,7 +12,9 @@ import numpy as np
 import launcher
 import launcher.templates
 from launcher.cluster.run_state import current_status, open_run
-from launcher.job.problems import Refusal
+from launcher.job.deepspeed_schema import leaves
+from launcher.job.environment import is_secret
+from launcher.job.problems import Failure, Refusal
 from launcher.job.sources import require_job_format
 from launcher.job.spec import Job
 from launcher.results import formats
@@ -68,19 +70,35 @@ def _read_run(name: str, folder: RunFolder) -> Run:
     saved = folder.read_job()
     require_job_format(saved, str(folder.job_file))
     curves, readable = read_curves(folder.metrics), name.encode(errors="backslashreplace").decode()
-    return Run(readable, Job.from_json(saved), current_status(folder), curves, measure(curves), saved.get("estimate"))
+    return Run(readable, Job.from_json(saved), _status(folder), curves, measure(curves), saved.get("estimate"))
+
+
+def _status(folder: RunFolder) -> dict[str, Any]:
+    try:
+        return current_status(folder)
+    except (Refusal, Failure):
+        # A submitted run that was copied to a machine from which Slurm cannot be asked.
+        return folder.read_status()
 
 
 def _settings(runs: Sequence[Run]) -> Iterator[tuple[str, list[str]]]:
     versions = [run.status.get("versions", {}) for run in runs]
-    for name in runs[0].job.to_json():
-        if name not in _INCIDENTAL:
-            yield name, [_spelt(getattr(run.job, name)) for run in runs]
+    shown = [_shown_settings(run.job) for run in runs]
+    for name in dict.fromkeys(name for own in shown for name in own):
+        yield name, [_spelt(own.get(name)) for own in shown]
     for package in dict.fromkeys(package for own in versions for package in own):
         used = [own.get(package) for own in versions]
         # That only some runs use a package is no difference of versions.
         only = set(used) - {None}
         yield f"{package} version", [*map(_spelt, used if len(only) > 1 else [*only] * len(runs))]
+
+
+def _shown_settings(job: Job) -> dict[str, Any]:
+    """The page is for passing on, so it has no shell commands, and nothing that looks like a secret."""
+    own = {
+        name: value for name, value in job.to_json().items() if name not in (*_INCIDENTAL, "setup", "deepspeed_keys")
+    }
+    return own | {path: value for path, value in leaves(job.deepspeed_keys) if not is_secret(path, str(value))}
 
 
 def _spelt(value: Any) -> str:

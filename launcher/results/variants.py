@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from launcher.job.environment import withhold_secrets
 from launcher.job.problems import Refusal, brief, flag
-from launcher.job.settings import ADD_UP, Settings, Source
+from launcher.job.settings import ADD_UP, Settings, Source, option_name
 from launcher.job.spec import Job
 from launcher.job.support import BACKENDS
 from launcher.launch.gather import Request
@@ -18,6 +18,8 @@ from launcher.launch.preflight import Purpose, check_job
 _MOST_VARIANTS = 256
 # Each variant has a folder of its own, whatever a production job file says.
 _PLACES = ("out", "resume", "checkpoint_dir")
+# These concern the production run alone, and so count only as flags.
+_FLAGS_ONLY = ("load", "wandb")
 _SAVING = ("save", "save_every", "keep", "keep_every")
 
 
@@ -29,6 +31,7 @@ class Variant(NamedTuple):
     job: Job | None = None
     refusal: str | None = None
     warnings: Sequence[str] = ()
+    is_submitted: bool = False
 
     @property
     def folder_name(self) -> str:
@@ -52,6 +55,8 @@ def _digest(text: str) -> str:
 def expand(base: Request, axes: Sequence[str], listed: Sequence[Request]) -> tuple[list[Variant], list[str]]:
     """Each listed variant with each combination of the axes' values; with neither, each backend. And warnings."""
     if not axes and not listed:
+        if "backend" in base.flags:
+            raise Refusal("With --backend given, say what to compare, as in --vary zero=1,3.")
         axes = [f"backend={','.join(BACKENDS)}"]
     values = _read_axes(axes)
     problems = [str(problem) for own in listed for problem in _as_settings(own.flags, "--variant").problems]
@@ -95,6 +100,11 @@ def _read_axes(axes: Sequence[str]) -> dict[str, list[str]]:
         if not all(words):
             problems.append(f"--vary takes NAME=A,B as in --vary zero=1,3, not {brief(axis)}.")
             continue
+        if option_name(key) in ("preset", "job"):
+            problems.append(
+                f'--vary takes one option. Give each {key} as --variant "{flag(option_name(key))} {words[0]}".'
+            )
+            continue
         parsed = [_as_settings({key: word}, "--vary") for word in words]
         problems += dict.fromkeys(str(problem) for settings in parsed for problem in settings.problems)
         for name in parsed[0].values:
@@ -108,13 +118,13 @@ def _variant(base: Request, own: Request) -> Variant:
     flags = {name: value for name, value in {**base.flags, **own.flags}.items() if name not in _PLACES}
     for name in set(ADD_UP) & base.flags.keys() & own.flags.keys():
         flags[name] = (*base.flags[name], *_listed(own.flags[name]))
-    saves = str(flags.setdefault("save", "save_every" in flags)).lower() == "true"
+    saves = str(flags.setdefault("save", any(name in flags for name in _SAVING))).lower() == "true"
     request = Request(
         flags,
         (*base.presets, *own.presets),
         (*base.job_files, *own.job_files),
         base.at_least_zero_1 or own.at_least_zero_1,
-        left_out=_PLACES if saves else _PLACES + _SAVING,
+        left_out=(*_PLACES, *_FLAGS_ONLY, *(() if saves else _SAVING)),
     )
     public = withhold_secrets(own.flags)[0]
     shown = {"preset": own.presets, "job": own.job_files, "z": own.at_least_zero_1 or (), **public}
@@ -158,8 +168,9 @@ def _check(variant: Variant, purpose: Purpose) -> Variant:
                 raise Refusal("compare starts every node itself. Use --hostfile or Slurm in place of --node-rank.")
     except Refusal as refusal:
         return refused(variant, refusal)
-    # A submitted variant has to end before the next one's turn.
-    variant = with_flags(variant, wait=True) if checked.placement.mode == "sbatch" else variant
+    if checked.placement.mode == "sbatch":
+        # It has to end before the next one's turn.
+        variant = with_flags(variant, wait=True)._replace(is_submitted=True)
     return variant._replace(job=checked.job, warnings=checked.warnings)
 
 

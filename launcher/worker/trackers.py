@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import threading
 from collections.abc import Iterator
 from typing import Any, Protocol
 
@@ -12,6 +13,7 @@ from launcher.store.run_folder import RunFolder
 
 # These may hold what the user would not upload.
 _PRIVATE_SETTINGS = ("env", "setup", "other_args", "deepspeed_keys")
+_UPLOAD_S = 45
 
 
 class _Tracker(Protocol):
@@ -47,7 +49,7 @@ class _Wandb:
             "entity": entity or None,
             "project": project,
             "id": _wandb_id(folder),
-            "name": os.environ.get("WANDB_NAME") or job.name or folder.path.name,
+            "name": os.environ.get("WANDB_NAME") or folder.path.name,
             "dir": folder.path,
             "config": {name: value for name, value in job.to_json().items() if name not in _PRIVATE_SETTINGS},
         }
@@ -66,7 +68,12 @@ class _Wandb:
             self._run.log(record)
 
     def close(self, has_failed: bool) -> None:
-        self._run.finish(exit_code=int(has_failed))
+        # It would wait for a lost connection for ever, and every rank with it.
+        finishing = threading.Thread(target=self._run.finish, args=(int(has_failed),), daemon=True)
+        finishing.start()
+        finishing.join(_UPLOAD_S)
+        if finishing.is_alive():
+            raise TimeoutError(f"its last upload took over {_UPLOAD_S} s, and is left to `wandb sync`")
 
 
 def _wandb_id(folder: RunFolder) -> str:
@@ -103,5 +110,5 @@ class Trackers:
             yield
         except Exception as error:
             self._open.pop(name, None)
-            text = f"--{name} has failed: {error}. The run goes on without it; metrics.jsonl has every step."
+            text = f"--{name} has failed: {error}. The run is not affected, and metrics.jsonl has every step."
             self._folder.announce("warning", text=text)

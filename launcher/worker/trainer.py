@@ -73,10 +73,10 @@ class Trainer:
             loss = self._evaluate(held_out)
             if self.ranks.rank == 0:
                 self.folder.announce("tested", loss=loss)
-        recorder.close()
         if self.ranks.rank == 0:
             outcome = {"state": "completed"} if is_done else {"state": "interrupted", "signal": stop_signal}
             self.folder.update_status(step=self.position.step, **outcome)
+        recorder.close()
         self.ranks.largest(0)
 
     def _on_device(self, share: NDArray[np.int64]) -> Tensor:

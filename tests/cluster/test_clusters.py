@@ -244,6 +244,17 @@ def test_arguments_and_environment_through_slurm(slurm):
     assert (env["SLURM_JOB_NAME"], env["FROM_SETUP"], env["SLURMD_NODENAME"]) == ('a "b" #c\\d', "yes", "n2")
 
 
+def test_a_comparison_submits_its_variants_in_turn_and_goes_on_past_one_that_slurm_ends(slurm):
+    variants = "--variant '--setup false' --variant '--zero 3'"
+    result = slurm.real("compare --json --out trial -n 2 --launcher slurm --backend fsdp", JOB, variants)
+    assert result.code == 0, result.err
+    ended, completed = result.json["variants"]
+    assert (ended["state"], completed["state"]) == ("interrupted", "completed")
+    assert completed["tokens_per_s"] > 0
+    # This machine's peak says nothing of the nodes'.
+    assert completed["mfu"] is None
+
+
 def test_scancel_never_requeues(slurm):
     job_id = slurm.real(
         "run --json --out run -n 2 --launcher slurm --backend fsdp", JOB, "-s 999", env=slowed(0.3)

@@ -77,7 +77,9 @@ def test_a_finished_comparison_retries_its_failures_takes_more_variants_and_refu
     broken = real("compare --json --out trial --vary zero=1", QUICK, env={"PYTHONPATH": str(Path("site").absolute())})
     assert (broken.code, broken.json["variants"][0]["state"]) == (1, "failed")
     mended = real("compare --json --out trial --vary zero=1,3", QUICK)
-    assert "ran with other settings" in refusal("--out trial --vary zero=1 --lr 1e-2", QUICK, command="compare")
+    assert "--lr was 0.001 and is 0.01" in refusal("--out trial --vary zero=1 --lr 1e-2", QUICK, command="compare")
+    assert call("compare --out trial --vary zero=3", QUICK).code == 0
+    assert len(call("report trial --json").json["runs"]) == 2
     assert [row["state"] for row in mended.json["variants"]] == ["completed", "completed"]
 
 
@@ -106,9 +108,11 @@ def test_the_global_batch_is_held_unless_it_is_what_varies():
 
 def test_a_production_jobs_folders_and_saving_are_left_out_with_a_warning():
     Path("job.toml").write_text('out = "production"\ncheckpoint-dir = "saved"\nsave_every = 10\nresume = "auto"\n')
-    result = listed("--job job.toml --zero 2 --vary zero=1,3")
+    Path("more.toml").write_text('load = "saved"\nwandb = "production"\n')
+    result = listed("--job job.toml --job more.toml --zero 2 --vary zero=1,3")
     assert {row["state"] for row in result["variants"]} == {"not started"}
     assert "This command does not use out, checkpoint-dir, save_every, resume from job.toml." in result["warnings"]
+    assert "This command does not use load, wandb from more.toml." in result["warnings"]
     assert "--vary zero takes the place of --zero." in result["warnings"]
 
 
@@ -124,6 +128,8 @@ def test_a_secret_is_in_no_variants_name(monkeypatch):
         ("--vary zero=1,,2", "NAME=A,B"),
         ("--vary zeros=1,2", "did you mean zero"),
         ("--vary backend=fsdp,deepsped", "did you mean deepspeed"),
+        ("--vary preset=gpt2,gpt2-xl", '--variant "--preset gpt2"'),
+        ("--backend fsdp", "say what to compare"),
         ("--vary zero=1,1", "there twice"),
         ("--vary out=a,b", "cannot vary"),
         ("--vary zero=1,2 --variant '--zero 3'", "both --vary and a --variant"),

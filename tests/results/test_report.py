@@ -129,6 +129,19 @@ def test_runs_that_are_unstarted_diverged_or_still_writing_are_shown_as_they_are
     assert [row[2:4] for row in summary] == [["- of 1", "-"], ["2 of 2", "-"], ["1 of 1", "4.0000"]]
 
 
+def test_a_run_copied_from_a_cluster_is_reported_without_slurm_or_its_secrets(monkeypatch):
+    Path("ds.json").write_text('{"comet": {"enabled": false, "api_key": "hidden-1"}, "steps_per_print": 77}')
+    folder = written_run("run", [3, 2], "-d ds.json --setup 'export TOKEN=hidden-2'")
+    folder.slurm_job.write_text("17")
+    folder.update_status(state="running")
+    monkeypatch.setenv("PATH", "")
+    assert call("report run --json").json["runs"][0]["state"] == "running"
+    page = Path("report.html").read_text()
+    assert "<dt>steps_per_print</dt><dd>77</dd>" in page
+    assert "hidden-1" not in page
+    assert "hidden-2" not in page
+
+
 def test_a_report_replaces_only_a_report_and_names_what_it_cannot_read():
     folder = written_run("run", [3, 2])
     assert call("report run").code == call("report run").code == 0

@@ -8,7 +8,6 @@ import torch
 from launcher.job.spec import Job
 from launcher.store.run_folder import RunFolder
 from launcher.worker import cpu
-from launcher.worker.engines.base import logit_padding
 from tests.support.commands import TINY, call, dry_run, refusal
 from tests.support.training import PARITY, losses
 
@@ -107,8 +106,8 @@ def test_a_tiled_product_is_the_fp32_product_rounded(monkeypatch, shape):
     ["--zero 3", "--pp 2", "--backend fsdp --pp 2", "--backend colossalai --zero 3", "--backend fsdp --precision fp32"],
 )
 def test_the_padding_that_logits_get_on_a_gpu_changes_no_loss(train, options):
-    assert logit_padding(Job(vocab=50257, device="cuda")) == 47
-    as_on_a_gpu = "import launcher.worker.engines.base as base\nbase.logit_padding = lambda job: 61"
+    assert [Job(vocab=50257, device="cuda", mp=mp).logit_padding for mp in (1, 2)] == [47, 0]
+    as_on_a_gpu = "from launcher.job.spec import Job\nJob.logit_padding = 61"
     found, limit = train.differences(f"-g 2 {options}", before=as_on_a_gpu)
     assert found.loss <= limit.loss
     assert found.grad_norm <= limit.grad_norm

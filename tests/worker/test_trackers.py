@@ -92,6 +92,18 @@ def test_a_tracker_that_fails_costs_only_a_warning(train):
     assert "--tensorboard has failed" in warning
 
 
+def test_an_upload_that_never_ends_does_not_hold_up_the_run(train):
+    stuck = """
+import os, time, launcher.worker.trackers as t
+from types import SimpleNamespace as Fake
+t._UPLOAD_S = 1
+t._Wandb.__init__ = lambda self, *_: setattr(self, "_run", Fake(log=len, finish=lambda code: time.sleep(999)))
+"""
+    folder = train(QUICK, "-s 2 --wandb trial", before=stuck)
+    assert folder.read_status()["state"] == "completed"
+    assert "wandb sync" in folder.events.read_text()
+
+
 def test_trackers_are_checked_before_launch():
     assert "PROJECT or ENTITY/PROJECT" in refusal("--wandb a/b/c")
     Path("train.py").touch()

@@ -39,11 +39,6 @@ class LossScale(NamedTuple):
     steady_steps: int
 
 
-def logit_padding(job: Job) -> int:
-    """A GPU's matrix units take slow kernels for a side such as GPT-2's 50,257 tokens."""
-    return -job.vocab % 64 if job.device == "cuda" and job.vocab % 8 else 0
-
-
 class Engine(ABC):
     """Builds this rank's part of the model with unset weights; they arrive through `slabs`."""
 
@@ -57,7 +52,7 @@ class Engine(ABC):
 
     def __init__(self, job: Job, config: dict[str, Any], ranks: Ranks) -> None:
         self.job, self.config, self.ranks = job, config, ranks
-        self.parts = TensorParallel(job, ranks.tensor_group()) if job.mp > 1 else Parts(logit_padding(job))
+        self.parts = TensorParallel(job, ranks.tensor_group()) if job.mp > 1 else Parts(job.logit_padding)
         self.chunks: list[GPT] = []
 
     def build_chunks(self) -> None:
