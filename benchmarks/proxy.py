@@ -9,6 +9,8 @@ import time
 from pathlib import Path
 from statistics import median
 
+from launcher.results.curves import measure, read_curves
+
 GPTLAUNCH = str(Path(sys.executable).with_name("gptlaunch"))
 JOB = "-g 2 -l 6 -h 384 -e 6 -q 256 --vocab 8192 -b 4"
 ROUNDS = 300
@@ -54,21 +56,28 @@ def gptlaunch(arguments: str, folder: str) -> str:
     ).stdout
 
 
-def main() -> None:
+def calibrated_errors() -> dict[str, float]:
+    errors = {}
     with tempfile.TemporaryDirectory() as folder:
-        gptlaunch(f"run -g 2 --device cpu --backend fsdp --out executor --script {Path(__file__).absolute()}", folder)
-        print("executor:", Path(folder, "executor/logs/rank-0.log").read_text().splitlines()[-1])
         gptlaunch("calibrate -g 2 --device cpu --out here.toml", folder)
         for backend in ("deepspeed", "fsdp"):
             options = f"{JOB} --backend {backend} --device cpu"
             predicted = json.loads(gptlaunch(f"plan --json --hardware here.toml {options}", folder))["step_time_s"]
             gptlaunch(f"run -s 8 --no-save --eval-steps 0 --out {backend} {options}", folder)
-            lines = Path(folder, backend, "metrics.jsonl").read_text().splitlines()
-            measured = median(json.loads(line)["step_time_s"] for line in lines[1:])
-            print(
-                f"{backend}: predicted {predicted:.2f} s, measured {measured:.2f} s, "
-                f"{predicted / measured - 1:+.0%} (target: within 25%)"
-            )
+            errors[backend] = predicted / measure(read_curves(Path(folder, backend, "metrics.jsonl"))).step_time_s - 1
+    return errors
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        gptlaunch(f"run -g 2 --device cpu --backend fsdp --out executor --script {Path(__file__).absolute()}", folder)
+        print("executor:", Path(folder, "executor/logs/rank-0.log").read_text().splitlines()[-1])
+    # A shared machine's speed drifts between a calibration and a run, so there are several of each, in turn.
+    rounds = [calibrated_errors() for _ in range(3)]
+    for backend in rounds[0]:
+        errors = sorted(errors[backend] for errors in rounds)
+        each = ", ".join(f"{error:+.0%}" for error in errors)
+        print(f"{backend}: a calibrated plan is off by {median(errors):+.0%}, of {each} (target: within 25%)")
 
 
 if __name__ == "__main__":
