@@ -137,6 +137,9 @@ def test_killing_ranks_or_launchers_at_random_moments_loses_nothing(train, backe
                     assert is_alive(pids[0])
                 victim = {"rank": chance.choice(pids), "launcher": psutil.Process(process.pid).children()[0].pid}
                 os.kill(victim.get(victims[killed], process.pid), signal.SIGKILL)
+                if victims[killed] == "gptlaunch":
+                    # Its ranks can be gone before it is, and the loop would then wait for a restart.
+                    process.wait()
                 killed += 1
                 wait_until(lambda pids=pids: not any(map(is_alive, pids)), 30)
                 for path in list_checkpoints(RUN.path / "checkpoints"):
