@@ -1,11 +1,24 @@
+import contextlib
+from pathlib import Path
+
 import pytest
-from hypothesis import settings
 
 from launcher.cluster.gpus import find_gpus
 from tests.support.training import Trainer
 
-settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
-settings.load_profile("seeded")
+# The tests that need a GPU do without it.
+with contextlib.suppress(ModuleNotFoundError):
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+    settings.load_profile("seeded")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A machine with a GPU seldom has a browser, or the other libraries that only some tests import."""
+    if config.getoption("markexpr") == "gpu" and collection_path.is_file():
+        return collection_path != Path(__file__).parent / "gpu/test_real_gpu.py"
+    return None
 
 
 @pytest.fixture(autouse=True)

@@ -58,6 +58,15 @@ def test_the_example_workflows_job_passes_its_checks():
     assert dry_run(re.sub(r"--junit \S+", "", options))["job"]["nodes"] > 1
 
 
+def test_the_gpu_tests_are_collected_without_the_libraries_that_only_other_tests_need():
+    absent = ("playwright", "wandb", "hypothesis", "scipy", "transformers")
+    collect = f"import sys, pytest; sys.modules.update(dict.fromkeys({absent})); sys.exit(pytest.main(sys.argv[1:]))"
+    options = words("-m gpu --collect-only -q -p no:cacheprovider -p no:hypothesispytest")
+    done = subprocess.run([sys.executable, "-c", collect, *options], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "test_two_gpus" in done.stdout
+
+
 def copy_source():
     shutil.copytree(ROOT, "source", ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__"))
 

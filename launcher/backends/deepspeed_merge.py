@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from launcher.job.deepspeed_config import ADAM_SETTINGS
-from launcher.job.deepspeed_rules import is_plain_adam, keeps_scheduler
+from launcher.job.deepspeed_optimizer import ADAM_SETTINGS, is_plain_adam
+from launcher.job.deepspeed_rules import autotp_size, keeps_scheduler
 from launcher.job.spec import Job
 
 
@@ -52,6 +52,14 @@ def with_user_keys(job: Job, rendered: str) -> str:
         keys["scheduler"]["params"]["cos_min_ratio"] = "auto"
     _choose_optimizer(job, config, keys)
     _lay_over(config, keys, _auto_values(job))
+    parameters = config.get("optimizer", {}).get("params", {})
+    if parameters.get("torch_adam"):
+        # torch's Adam always does both, and takes neither.
+        parameters.pop("bias_correction", None)
+        parameters.pop("set_grad_none", None)
+    if autotp_size(job.deepspeed_keys) > 1:
+        # DeepSpeed holds it against all ranks, before AutoTP has taken some of them out of data parallelism.
+        del config["train_batch_size"]
     return json.dumps(config, indent=2) + "\n"
 
 
@@ -63,6 +71,7 @@ def _choose_optimizer(job: Job, config: dict[str, Any], keys: dict[str, Any]) ->
         # The config never had one, so the script creates its own.
         del config["optimizer"]
     elif own and not is_plain_adam(own):
-        would_compile = own["type"] in ("Adam", "AdamW") and job.device == "cpu"
-        config["optimizer"] = {"params": {"torch_adam": True} if would_compile else {}}
+        cannot_compile = job.device == "cpu" or config["optimizer"]["params"].get("torch_adam")
+        takes_torchs = own["type"] in ("Adam", "AdamW") and cannot_compile
+        config["optimizer"] = {"params": {"torch_adam": True} if takes_torchs else {}}
         config["zero_allow_untested_optimizer"] = True

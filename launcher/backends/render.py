@@ -15,8 +15,11 @@ import jinja2
 import launcher.templates
 from launcher.backends.base import Backend, FromShell, in_run_folder
 from launcher.backends.sbatch import sbatch_values, sbatch_word
-from launcher.job.environment import forwarded, is_secret, stated
+from launcher.job.environment import forwarded, stated
+from launcher.job.secrets import is_secret
 from launcher.job.spec import Job
+
+_LAUNCHER_MODULES = {"torchrun": "torch.distributed.run", "deepspeed": "deepspeed.launcher.runner"}
 
 
 class Site(NamedTuple):
@@ -29,6 +32,8 @@ class Site(NamedTuple):
     # The interpreter of gptlaunch itself, if a batch script is wanted.
     batch_python: str | None = None
     port_is_fixed: bool = False
+    # True if a host cannot build DeepSpeed's own Adam.
+    needs_torch_adam: bool = False
 
 
 class Rendered(NamedTuple):
@@ -50,12 +55,15 @@ def render(job: Job, site: Site) -> Rendered:
         "job": job,
         "on_gpu": job.device == "cuda",
         "loss_scale": _loss_scale(job),
+        "torch_adam": job.backend == "deepspeed" and (site.needs_torch_adam or (job.script and job.device == "cpu")),
         **backend.template_values(job),
     }
     script: dict[str, Any] = {
         "command": command,
         "env": env,
         "beside_python": os.path.join(os.path.dirname(site.python), command[0]),
+        "python": site.python,
+        "launcher_module": _LAUNCHER_MODULES[command[0]],
     }
     # A batch script has already run them, where they also serve gptlaunch's own start.
     script["setup"] = () if site.batch_python else job.setup

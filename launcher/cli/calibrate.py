@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from launcher.cli import output
-from launcher.cli.job_options import JobCommand
+from launcher.cli.job_options import JobCommand, held_by_command
 from launcher.job.problems import Refusal
 
 if TYPE_CHECKING:
@@ -27,13 +27,13 @@ def calibrate(request: "Request", as_json: bool) -> int:
     from launcher.cli.launching import launch
     from launcher.cluster.gpus import find_gpus
     from launcher.launch.bare import bare_request, refuse_unused
-    from launcher.launch.gather import Findings, gather
+    from launcher.launch.gather import settings_of
     from launcher.launch.placement import place
     from launcher.launch.preflight import check_job
     from launcher.plan.calibration import calibrated, hardware_file
     from launcher.store.files import write_whole
 
-    settings = gather(request, Findings(), offline=True)[0]
+    settings = settings_of(request, held_by_command())
     refuse_unused(settings, "calibrate", ("precision", "hardware"))
     if settings.origin("out") != "flags":
         raise Refusal("calibrate needs --out FILE, the hardware file to write.")

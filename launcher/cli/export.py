@@ -3,28 +3,41 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from launcher.cli import output
 from launcher.job.problems import Failure, Refusal
 from launcher.job.values import PATH_OR_NAME
+from launcher.store.files import reason
+
+if TYPE_CHECKING:
+    from launcher.store.checkpoint import Checkpoint
 
 
 @click.command()
 @click.argument("source", metavar="RUN_OR_CHECKPOINT", type=click.Path(path_type=Path))
-@click.option("--out", required=True, metavar="DIR", type=click.Path(path_type=Path), help="A new folder.")
+@click.option("--out", required=True, metavar="DIR", type=click.Path(path_type=Path), help="A new or empty folder.")
 @click.option("--tokenizer", metavar="NAME|PATH", help="For a run on token files that did not name theirs.")
 @output.json_option
 def export(source: Path, out: Path, tokenizer: str | None, as_json: bool) -> None:
     """Write a run's newest checkpoint as a folder that Hugging Face's AutoModelForCausalLM loads."""
+    from launcher.data.export import is_free
+    from launcher.store.checkpoint_search import best_checkpoint
+
+    if not is_free(out):
+        raise Refusal(f"--out {out} exists, and nothing is ever overwritten. Name a new or an empty folder.")
+    with best_checkpoint(source.absolute(), thorough=True) as (checkpoint, warnings):
+        _export(checkpoint, out, tokenizer, warnings)
+
+
+def _export(checkpoint: "Checkpoint", out: Path, tokenizer: str | None, warnings: list[str]) -> None:
     from launcher.data.export import export as write_model
     from launcher.data.tokenizer import load_tokenizer
-    from launcher.store.checkpoint import require_checkpoint
 
-    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
-        raise Refusal(f"--out {out} exists, and nothing is ever overwritten. Name a new folder.")
-    checkpoint, warnings = require_checkpoint(source.absolute(), thorough=True)
+    if checkpoint.has_mislabelled_weights:
+        raise Refusal(checkpoint.describe_mislabelling())
     own = load_tokenizer(str(checkpoint.tokenizer)) if checkpoint.tokenizer.exists() else None
     chosen = load_tokenizer(PATH_OR_NAME.parse(tokenizer)) if tokenizer else own
     if chosen is None:
@@ -36,7 +49,7 @@ def export(source: Path, out: Path, tokenizer: str | None, as_json: bool) -> Non
         with _showing_progress(len(checkpoint.manifest["tensors"])) as on_tensor:
             write_model(checkpoint, chosen, out.resolve(), on_tensor)
     except OSError as error:
-        raise Failure(f"Cannot write {out}: {error.strerror}.") from None
+        raise Failure(f"Cannot export {checkpoint.path} to {out}: {reason(error)}.") from None
     job = checkpoint.job
     output.say(f"Wrote step {checkpoint.step} ({job.parameters:,} parameters) to {out}, and read it back equal.")
     details = {"out": str(out.absolute()), "checkpoint": str(checkpoint.path), "step": checkpoint.step}

@@ -1,6 +1,7 @@
 """The job's options as command-line flags, generated from their declarations."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
@@ -104,6 +105,11 @@ class JobCommand(click.Command):
         for title, parameters in groupby(ordered, section):
             with formatter.section(title):
                 formatter.write_dl([row for p in parameters if (row := p.get_help_record(ctx))], col_max=34)
+
+
+def held_by_command() -> ExitStack:
+    """Closed when the command ends."""
+    return click.get_current_context().with_resource(ExitStack())
 
 
 def _take_request(values: dict[str, Any]) -> "Request":

@@ -15,14 +15,14 @@ from launcher.cluster.nodes import AgentNodes, Nodes
 from launcher.cluster.supervisor import Outcome, supervise
 from launcher.launch.preflight import Checked
 from launcher.launch.stage import staged
-from launcher.store.checkpoint import list_checkpoints
+from launcher.store.checkpoint_search import checkpoints_under
 from launcher.store.run_folder import RunFolder
 
 
 def launch(checked: Checked, rendered: Rendered, *, describes: bool = True) -> tuple[int, dict[str, Any]]:
     """Returns the exit code, and what `--json` says of the launch."""
-    job, resumes, folder = checked.job, checked.start.resumes, RunFolder(checked.job.out)
-    if resumes and resumes.step == job.steps and checked.start.in_place:
+    job, folder = checked.job, RunFolder(checked.job.out)
+    if _is_finished(checked, folder):
         if not job.node_rank:
             with folder.lock():
                 folder.update_status(state="completed", error=None, step=job.steps)
@@ -34,6 +34,17 @@ def launch(checked: Checked, rendered: Rendered, *, describes: bool = True) -> t
     summary = {"out": job.out, "state": outcome.state, "error": outcome.error, "last": folder.last_metrics()}
     submitted = {"slurm_job": slurm.job_id_of(folder)} if checked.placement.mode == "sbatch" else {}
     return outcome.exit_code, {**summary, **submitted, "warnings": checked.warnings}
+
+
+def _is_finished(checked: Checked, folder: RunFolder) -> bool:
+    job, resumes = checked.job, checked.start.resumes
+    if not (resumes and resumes.step == job.steps and checked.start.in_place):
+        return False
+    # The last step is saved before it is validated and recorded, and a stop or a kill can come in between.
+    last = folder.last_metrics() or {}
+    is_recorded = not resumes.unwritten_metrics or (last.get("step") == job.steps and "val_loss" in last)
+    owes_test_loss = job.log_format == "megatron" and job.eval_steps
+    return folder.read_status().get("state") == "completed" or (is_recorded and not owes_test_loss)
 
 
 @contextlib.contextmanager
@@ -73,7 +84,7 @@ def _supervise(checked: Checked, rendered: Rendered, describes: bool) -> Outcome
     may_requeue = outcome.state == "interrupted" and job.requeues and shown.checkpoint and slurm.own_batch_folder()
     if may_requeue and slurm.requeue_if_due(outcome.exit_code - 128, folder):
         output.say("Requeued. The job will continue from its checkpoint.")
-    elif not job.script and (saved := list_checkpoints(folder.checkpoints(job))):
+    elif not job.script and (saved := checkpoints_under(folder.path)):
         output.say(f"Continue from {saved[0].name} with: gptlaunch run --resume {shlex.quote(job.out)}")
     return outcome
 

@@ -24,12 +24,18 @@ _LINE_EVERY_S = 5
 @click.argument("inputs", nargs=-1, required=True, type=click.Path(path_type=Path))
 @click.option("--out", required=True, metavar="PREFIX", help="Writes PREFIX.bin and PREFIX.idx.")
 @click.option("--tokenizer", default=GPT2, show_default=True, help="bytes, a Hugging Face name, or a path.")
-@click.option("--field", default="text", show_default=True, help="The key that holds the text in JSON Lines.")
+@click.option("--field", help="The key that holds the text in JSON Lines.  [default: text]")
 @click.option("--eot", metavar="TOKEN", help="The end-of-text token, if the tokenizer does not name it.")
 @click.option("--overwrite", is_flag=True, help="Replace token files that exist at PREFIX.")
 @output.json_option
 def prepare(
-    inputs: tuple[Path, ...], out: str, tokenizer: str, field: str, eot: str | None, overwrite: bool, as_json: bool
+    inputs: tuple[Path, ...],
+    out: str,
+    tokenizer: str,
+    field: str | None,
+    eot: str | None,
+    overwrite: bool,
+    as_json: bool,
 ) -> None:
     """Turn text files, folders and JSON Lines, gzipped or not, into Megatron's token files.
 
@@ -50,6 +56,8 @@ def prepare(
     warnings = []
     if result.empty_documents:
         warnings.append(f"Left out {output.counted(result.empty_documents, 'empty document')}.")
+    if field and not corpus.has_read_json:
+        warnings.append("--field has no effect: no input is JSON Lines, so each file is one document.")
     if corpus.hidden:
         warnings.append(f"Left out {output.counted(len(corpus.hidden), 'hidden file')}, such as {corpus.hidden[0]}.")
     output.warn(*warnings)

@@ -47,6 +47,8 @@ class Lines:
         output.say_log(text)
 
     def on_step(self, record: dict[str, Any]) -> None:
+        if "loss" not in record:
+            return
         self.first, self.last = self.first or record, record
         self.show(record)
         if "val_loss" in record:

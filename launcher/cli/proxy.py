@@ -10,7 +10,7 @@ import click
 
 from launcher.cli import output
 from launcher.cli.describe import duration
-from launcher.cli.job_options import JobCommand
+from launcher.cli.job_options import JobCommand, held_by_command
 from launcher.job.problems import Refusal
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ def proxy(
         raise Refusal(f"--scale must be a number above 0, not {own['scale']}.")
     if micro_batches:
         request = request._replace(flags={**request.flags, "accum": micro_batches})
-    spec, settings = describe_proxy(request, proxy_name, own)
+    spec, settings = describe_proxy(request, proxy_name, own, held_by_command())
     firsts = [spec.first_rank_like(rank) for rank in range(spec.world_size)]
     tallies, needed = {}, 0
     for first in dict.fromkeys(firsts):

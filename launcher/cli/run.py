@@ -58,7 +58,7 @@ def _show(checked: "Checked", rendered: "Rendered", as_json: bool) -> None:
     if writes:
         from launcher.launch.stage import staged
 
-        with staged(checked, rendered):
+        with staged(checked, rendered, launches=False):
             pass
     output.warn(*checked.warnings)
     hosts = {"hosts": [host.name for host in checked.placement.hosts]} if checked.placement.hosts else {}

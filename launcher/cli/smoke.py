@@ -62,7 +62,12 @@ def _checks(request: "Request", report: dict[str, Any]) -> Iterator["Verdict"]:
     from launcher.launch.preflight import check_job
     from launcher.launch.smoke import Verdict
 
-    with check_job(request, "dry run") as full:
+    with check_job(request, "smoke") as full:
+        if full.job.script:
+            raise Refusal(
+                f"smoke runs only the built-in trainer, which would say nothing about --script {full.job.script}. "
+                "Check the job with `gptlaunch run --dry-run`, and try the script with a short `gptlaunch run`."
+            )
         rendered = render(full.job, full.site)
     output.warn(*full.warnings)
     output.say("\n".join(describe_job(full.job)))

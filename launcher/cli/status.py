@@ -8,7 +8,7 @@ from launcher.cli import output
 from launcher.cli.describe import describe_job
 from launcher.cluster.run_state import current_status, open_run
 from launcher.job.spec import Job
-from launcher.store.checkpoint import checkpoints_under
+from launcher.store.checkpoint_search import checkpoints_under
 from launcher.store.run_folder import RunFolder
 
 
@@ -31,8 +31,10 @@ def show_status(folder: RunFolder, status: dict[str, Any], as_json: bool) -> Non
     output.say(f"state   {status['state']}{slurm}", bold=True)
     output.say("\n".join(describe_job(job)))
     if last:
-        loss = "not finite" if last["loss"] is None else f"{last['loss']:.4f}"
-        output.say(f"step    {last['step']:,} of {job.steps:,}: loss {loss}, {last['tokens_per_s']:,.0f} tokens/s")
+        loss = "not finite" if last.get("loss") is None else f"{last['loss']:.4f}"
+        has_own_speed = last.get("tokens_per_s") and last["step"] > folder.own_speeds_after()
+        speed = f", {last['tokens_per_s']:,.0f} tokens/s" if has_own_speed else ""
+        output.say(f"step    {last['step']:,} of {job.steps:,}: loss {loss}{speed}")
     if newest:
         output.say(f"saved   {newest}")
     if status["error"]:

@@ -62,7 +62,7 @@ def advise_on_wandb(job: Job, environment: Mapping[str, str]) -> Iterator[str]:
         yield "Without a login, --wandb will stay offline. Run `wandb login`, or set WANDB_API_KEY."
 
 
-def _release(version: str) -> tuple[int, ...]:
+def release(version: str) -> tuple[int, ...]:
     return tuple(int(number) for number in re.findall(r"\d+", version.partition("+")[0])[:3])
 
 
@@ -103,7 +103,7 @@ def check_packages(job: Job, versions: Mapping[str, str]) -> Iterator[Problem]:
     python, missing = job.python or "python", set()
     for package, lowest, user in _needs(job):
         found = versions.get(package)
-        if package in missing or found == "" or (found and _release(found) >= _release(lowest)):
+        if package in missing or found == "" or (found and release(found) >= release(lowest)):
             continue
         state = f"{found} is installed" if found else "it is not installed"
         remedy = f"{python} -m pip install '{package}>={lowest}'"

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal, NamedTuple
 
-from launcher.cluster import checks
+from launcher.cluster import build_checks, checks
 from launcher.cluster.facts import Facts
 from launcher.job.hosts import name_some
 from launcher.job.problems import Problem
@@ -61,14 +61,14 @@ def _hardware(job: Job, facts: Facts) -> Iterator[_Row]:
     shared = _size(machine.shared_memory_bytes) if machine.shared_memory_bytes else "no limit"
     yield from _judged("/dev/shm", shared, (), checks.advise_on_shared_memory(job, machine))
     chosen = ", ".join(f"{name}={value}" for name, value in facts.interface_choices.items())
-    # A setup command may load a compiler.
-    if job.compile and not (job.script or job.setup) and job.device not in facts.compiles_for:
-        needed = (
-            "a C++ compiler: install g++, or name one in CXX"
-            if job.device == "cpu"
-            else "a C compiler: install gcc, or name one in CC"
-        )
-        yield "compiler", "failure", Problem(f"--compile needs {needed}.", ({"compile": False},))
+    build_problems = list(build_checks.check_torch_build(job, facts))
+    if job.setup:
+        # It may load another torch, or a compatibility package for the driver.
+        yield from (("torch's build", "warning", problem) for problem in build_problems)
+    elif cards and facts.toolchain.torch_cuda:
+        yield from _judged("torch's build", f"for CUDA {facts.toolchain.torch_cuda}", build_problems)
+    yield from (("compiler", "failure", problem) for problem in build_checks.check_compilers(job, facts))
+    yield from (("compiler", "warning", Problem(text)) for text in build_checks.advise_on_extensions(job, facts))
     yield from _judged("network interface", chosen or "chosen automatically", _check_interfaces(facts))
 
 

@@ -9,8 +9,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from launcher.cluster.gpus import Gpu, Gpus
-from launcher.cluster.machine import Machine, interpreter_packages, look_at_machine, package_versions
+from launcher.cluster.gpus import Driver, Gpu, Gpus
+from launcher.cluster.machine import Machine, look_at_interpreter, look_at_machine, package_versions
+from launcher.cluster.toolchain import Toolchain, look_at_toolchain
 from launcher.job.problems import Refusal
 
 # A file server may take this long to show one host a file that another has written.
@@ -44,20 +45,25 @@ class Facts(NamedTuple):
     unseen_markers: list[str]
     # The devices for which torch.compile would find its compiler.
     compiles_for: list[str]
+    toolchain: Toolchain
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> "Facts":
-        (cards, *rest), *others = fields[0]
-        gpus = Gpus(tuple(Gpu(name, uuid, tuple(capability), size) for name, uuid, capability, size in cards), *rest)
-        return cls(Machine(gpus, *others), *fields[1:])
+        (cards, selection, fault, driver), *others = fields[0]
+        visible = tuple(Gpu(name, uuid, tuple(capability), *rest) for name, uuid, capability, *rest in cards)
+        gpus = Gpus(visible, selection, fault, driver and Driver(driver[0], tuple(driver[1])))
+        return cls._make([Machine(gpus, *others), *fields[1:-1], Toolchain(*fields[-1])])
 
 
 def gather_facts(questions: Questions, environment: Mapping[str, str], *, may_start_python: bool = True) -> Facts:
     packages = fault = None
+    toolchain = Toolchain()
     if questions.python is None or may_start_python or not os.path.exists(questions.python):
         try:
             side = [questions.side_packages] if questions.side_packages else []
-            packages = interpreter_packages(questions.python) | package_versions(side)
+            interpreter = look_at_interpreter(questions.python)
+            packages = package_versions(interpreter.search_path) | package_versions(side)
+            toolchain = look_at_toolchain(interpreter, environment)
         except Refusal as refusal:
             fault = str(refusal)
     interfaces = []
@@ -74,6 +80,7 @@ def gather_facts(questions: Questions, environment: Mapping[str, str], *, may_st
         {folder: _free_bytes(folder) for folder in questions.folders},
         [marker for marker in questions.markers if not _appears(marker, deadline)],
         [device for device in _COMPILERS if _has_compiler(device, environment)],
+        toolchain,
     )
 
 

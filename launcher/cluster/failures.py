@@ -1,11 +1,16 @@
 """Picks the failure that started it all from the ranks' exit records, and names its likely cause."""
 
+import contextlib
+import os
 import re
 import signal
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from launcher.cluster.causes import FULL_DISK, likely_cause
+from launcher.store.files import NO_SPACE
 from launcher.store.run_folder import RunFolder
 
 # What a rank says when another one has died.
@@ -13,19 +18,8 @@ _ECHO = re.compile(
     r"Connection (closed|reset|refused)|Broken pipe|Socket closed|DistNetworkError|DistStoreError|ncclRemoteError"
     r"|remote process exit|Failed to recv|Read error|gloo/transport|SIGTERM",
 )
-_LESS_MEMORY = "Lower --batch, or add --recompute full, a higher --zero or more ranks."
-_CAUSES = (
-    (r"SIGKILL", f"the system ran out of host memory and ended it, unless someone else did. {_LESS_MEMORY}"),
-    (r"SIGBUS", "/dev/shm is full (in Docker, add --shm-size=8g), or a mapped file shrank."),
-    (r"SIGSEGV|SIGILL|SIGABRT|SIGFPE", "a crash in native code. Check that torch suits this CPU and GPU driver."),
-    (r"out of memory|OutOfMemory|can't allocate memory|MemoryError", f"the job does not fit. {_LESS_MEMORY}"),
-    (r"address already in use|EADDRINUSE", "another program took the port. Leave --port out to get a free one."),
-    (r"No space left|quota exceeded|File too large", "the disk is full. Make room, and resume."),
-    (r"ModuleNotFoundError|ImportError", "the workers' Python lacks a package, or has a broken one."),
-    (r"loss scale already at minimum", "fp16 gradients overflow at any scale. Lower --lr, or use --precision bf16."),
-    (r"ValidationError", "DeepSpeed rejects a value in ds_config.json."),
-    (r"NCCL|Timed out", "the ranks cannot reach one another. NCCL_DEBUG=INFO puts details in the logs."),
-)
+# Native stack traces follow the line that matters, and can be long.
+_SEARCHED_BYTES = 2**18
 
 
 class Breakdown(NamedTuple):
@@ -54,20 +48,36 @@ def first_failure(records: list[dict[str, Any]], folder: RunFolder, place_of: Ca
     first = min(records, key=lambda record: (_ECHO.search(says(record)) is not None, record["time"]))
     error, log = f"Rank {first['rank']}{place_of(int(first['rank']))} {says(first)}", folder.rank_log(first["rank"])
     if first.get("explained"):
-        return Breakdown(error, None, log, may_pass=False)
-    if "error" not in first:
-        error = with_last_words(error, log)
-    return Breakdown(error, likely_cause(error), log)
+        return Breakdown(error, None, log, first.get("may_pass", False))
+    log_text = _log_text(log, first.get("log_offset", 0))
+    return _diagnosed(error if "error" in first else _with_last_lines(error, log_text), log, log_text)
 
 
-def launcher_failure(name: str, code: int, log: Path) -> Breakdown:
+def launcher_failure(name: str, code: int, log: Path, log_offset: int = 0) -> Breakdown:
     ending = f"was ended by {signal_name(-code)}" if code < 0 else f"exited with code {code}"
-    error = with_last_words(f"{name} {ending} before its ranks had finished.", log)
-    return Breakdown(error, likely_cause(error), log)
+    log_text = _log_text(log, log_offset)
+    return _diagnosed(_with_last_lines(f"{name} {ending} before its ranks had finished.", log_text), log, log_text)
 
 
-def likely_cause(error: str) -> str | None:
-    return next((cause for pattern, cause in _CAUSES if re.search(pattern, error, re.IGNORECASE)), None)
+def _diagnosed(error: str, log: Path, log_text: str) -> Breakdown:
+    cause = likely_cause(error, log_text)
+    return Breakdown(error, cause.text, log, cause.may_pass) if cause else Breakdown(error, None, log)
+
+
+def blaming_full_disk(breakdown: Breakdown, folders: Iterable[Path]) -> Breakdown:
+    """Ranks on a full disk cannot write down why they fail, so we try the disk ourselves."""
+    if re.search(FULL_DISK.pattern, breakdown.error) and not breakdown.may_pass:
+        return breakdown
+    for folder in folders:
+        try:
+            with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
+                probe.write(os.urandom(4096))
+                os.fsync(probe.fileno())
+        except OSError as error:
+            if error.errno in NO_SPACE:
+                text = f"Cannot write to {folder}: {error.strerror}. {breakdown.error}"
+                return Breakdown(text, FULL_DISK.text, breakdown.log, may_pass=False)
+    return breakdown
 
 
 def signal_name(number: int) -> str:
@@ -75,12 +85,18 @@ def signal_name(number: int) -> str:
 
 
 def with_last_words(error: str, log: Path) -> str:
-    try:
-        with log.open("rb") as file:
-            file.seek(max(0, log.stat().st_size - 2000))
-            lines = [line for line in file.read().decode(errors="replace").splitlines() if line.strip()]
-    except OSError:
-        lines = []
+    return _with_last_lines(error, _log_text(log, 0))
+
+
+def _log_text(log: Path, offset: int) -> str:
+    with contextlib.suppress(OSError), log.open("rb") as file:
+        file.seek(max(offset, log.stat().st_size - _SEARCHED_BYTES))
+        return file.read().decode(errors="replace")
+    return ""
+
+
+def _with_last_lines(error: str, log_text: str) -> str:
+    lines = [line for line in log_text[-2000:].splitlines() if line.strip()]
     # The trainer's own progress lines explain nothing.
     last = [f"  {line}" for line in lines[-3:] if not line.startswith('{"')]
     return "\n".join([f"{error} Its log ends:", *last]) if last else error

@@ -1,8 +1,10 @@
 """This machine's NVIDIA GPUs, read from the driver without importing torch or starting a process."""
 
+import contextlib
 import ctypes
 import glob
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +14,14 @@ class Gpu(NamedTuple):
     uuid: str
     capability: tuple[int, int]
     memory_bytes: int
+    # True for a MIG slice, which has a share of its card's memory and speed.
+    is_slice: bool = False
+
+
+class Driver(NamedTuple):
+    version: str
+    # The newest CUDA that it runs, with a compatibility package if one is in use.
+    cuda: tuple[int, int]
 
 
 class Gpus(NamedTuple):
@@ -20,6 +30,7 @@ class Gpus(NamedTuple):
     selection: str | None = None
     # Why GPUs that are there cannot be used.
     fault: str | None = None
+    driver: Driver | None = None
 
 
 def find_gpus() -> Gpus:
@@ -34,50 +45,86 @@ def find_gpus() -> Gpus:
     import pynvml
 
     try:
-        installed = _ask_driver()
+        installed, slices, driver = _ask_driver()
     except pynvml.NVMLError as error:
         # CUDA images ship the library on machines that have no card at all.
         is_absent = error.value == pynvml.NVML_ERROR_DRIVER_NOT_LOADED and not _has_nvidia_card()
         return Gpus((), selection, None if is_absent else str(error))
-    visible = installed if selection is None else select(installed, selection)
+    visible = select(installed, selection, slices)
     is_misselected = installed and not visible
     fault = f"CUDA_VISIBLE_DEVICES={selection} names none of the {len(installed)} GPUs" if is_misselected else None
-    return Gpus(tuple(visible), selection, fault)
+    return Gpus(tuple(visible), selection, fault, driver)
 
 
-def select(installed: list[Gpu], selection: str) -> list[Gpu]:
-    """CUDA's own reading: indices or UUID prefixes, up to the first that names nothing."""
-    chosen = []
-    for word in map(str.strip, selection.split(",")):
-        if word.startswith("MIG-") and installed:
-            # A process can use only one slice of a card.
-            return installed[:1]
-        matches = [
-            gpu for index, gpu in enumerate(installed) if word == str(index) or (word and gpu.uuid.startswith(word))
-        ]
-        if len(matches) != 1 or matches[0] in chosen:
-            break
-        chosen += matches
-    return chosen
+def select(installed: list[Gpu], selection: str | None, slices: Mapping[str, Gpu] | None = None) -> list[Gpu]:
+    """CUDA's own reading: indices or UUID prefixes, up to the first that names nothing. `slices` are by MIG name."""
+    if selection is None:
+        chosen = list(installed)
+    else:
+        chosen = []
+        for word in map(str.strip, selection.split(",")):
+            if word.startswith("MIG-"):
+                matches = list({gpu for name, gpu in (slices or {}).items() if name.startswith(word)})
+            else:
+                numbered = enumerate(installed)
+                matches = [gpu for index, gpu in numbered if word == str(index) or (word and gpu.uuid.startswith(word))]
+            if len(matches) != 1 or matches[0] in chosen:
+                break
+            chosen += matches
+    # A process can use only one slice, and then sees no other GPU.
+    return [gpu for gpu in chosen if gpu.is_slice][:1] or chosen
 
 
-def _ask_driver() -> list[Gpu]:
+def _ask_driver() -> tuple[list[Gpu], dict[str, Gpu], Driver]:
     import pynvml
 
     pynvml.nvmlInit()
     try:
-        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-        return [
-            Gpu(
+        installed: list[Gpu] = []
+        slices: dict[str, Gpu] = {}
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            card = Gpu(
                 pynvml.nvmlDeviceGetName(handle),
                 pynvml.nvmlDeviceGetUUID(handle),
                 pynvml.nvmlDeviceGetCudaComputeCapability(handle),
                 _memory_bytes(handle),
             )
-            for handle in handles
-        ]
+            own_slices = _slices_of(card, handle)
+            slices |= own_slices
+            # Whoever asks for a card that is cut up gets its first slice.
+            installed.append(next((gpu._replace(uuid=card.uuid) for gpu in own_slices.values()), card))
+        return installed, slices, _driver()
     finally:
         pynvml.nvmlShutdown()
+
+
+def _slices_of(card: Gpu, handle: object) -> dict[str, Gpu]:
+    """Each under both of the names that CUDA_VISIBLE_DEVICES takes."""
+    import pynvml
+
+    slices: dict[str, Gpu] = {}
+    # A card without MIG raises an error, and so does each place on it that holds no slice.
+    with contextlib.suppress(pynvml.NVMLError):
+        for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+            with contextlib.suppress(pynvml.NVMLError):
+                part = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, index)
+                name, uuid = pynvml.nvmlDeviceGetName(part), pynvml.nvmlDeviceGetUUID(part)
+                place = f"{pynvml.nvmlDeviceGetGpuInstanceId(part)}/{pynvml.nvmlDeviceGetComputeInstanceId(part)}"
+                gpu = Gpu(name, uuid, card.capability, _memory_bytes(part), is_slice=True)
+                slices |= {uuid: gpu, f"MIG-{card.uuid}/{place}": gpu}
+    return slices
+
+
+def _driver() -> Driver:
+    import pynvml
+
+    try:
+        # This one asks libcuda, and so sees a container's compatibility package.
+        cuda = pynvml.nvmlSystemGetCudaDriverVersion_v2()
+    except pynvml.NVMLError:
+        cuda = pynvml.nvmlSystemGetCudaDriverVersion()
+    return Driver(pynvml.nvmlSystemGetDriverVersion(), (cuda // 1000, cuda % 1000 // 10))
 
 
 def _memory_bytes(handle: object) -> int:

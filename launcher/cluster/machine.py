@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import sys
+import sysconfig
 from pathlib import Path
 from typing import NamedTuple
 
@@ -48,17 +49,24 @@ def package_versions(search_path: list[str]) -> dict[str, str]:
     return versions
 
 
-def interpreter_packages(python: str | None) -> dict[str, str]:
+class Interpreter(NamedTuple):
+    search_path: list[str]
+    # Where Python.h would be.
+    headers: str
+
+
+def look_at_interpreter(python: str | None) -> Interpreter:
     if python is None:
-        return package_versions(sys.path)
+        return Interpreter(sys.path, sysconfig.get_path("include"))
     import subprocess
 
-    probe = "import json, sys; print(json.dumps([sys.version_info[:2], sys.path[1:]]))"
+    probe = "import json, sys, sysconfig\n"
+    probe += "print(json.dumps([sys.version_info[:2], sys.path[1:], sysconfig.get_path('include')]))"
     try:
         answer = subprocess.run([python, "-c", probe], capture_output=True, text=True, timeout=60, check=True)
-        version, search_path = json.loads(answer.stdout.splitlines()[-1])
+        version, search_path, headers = json.loads(answer.stdout.splitlines()[-1])
     except (OSError, subprocess.SubprocessError, ValueError, IndexError):
         raise Refusal(f"--python {python} does not run as Python. Name an environment's bin/python.") from None
     if version < [3, 11]:
         raise Refusal(f"--python {python} is Python {version[0]}.{version[1]}, and the workers need 3.11 or newer.")
-    return package_versions(search_path)
+    return Interpreter(search_path, headers)

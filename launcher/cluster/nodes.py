@@ -38,8 +38,9 @@ class Nodes:
         return None
 
     def ended_launcher(self) -> Breakdown | None:
-        code = self.tree.poll() if self.tree else None
-        return None if code is None else launcher_failure("The launcher", code, self.folder.launcher_log)
+        if self.tree is None or (code := self.tree.poll()) is None:
+            return None
+        return launcher_failure("The launcher", code, self.folder.launcher_log, self.tree.log_offset)
 
     def place_of(self, rank: int) -> str:
         return ""

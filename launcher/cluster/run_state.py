@@ -1,11 +1,13 @@
 """Looks at and stops a run from outside, however it was launched."""
 
+import os
 import signal
 import time
 from typing import Any
 
 from launcher.cluster import slurm
 from launcher.job.problems import Failure, Refusal
+from launcher.job.secrets import masked_for
 from launcher.job.spec import Job
 from launcher.store.run_folder import RunFolder
 
@@ -23,12 +25,20 @@ def open_run(path: str) -> RunFolder:
     return folder
 
 
+def public_status(folder: RunFolder) -> dict[str, Any]:
+    """Earlier releases stored an error as the rank gave it, secrets and all."""
+    status: dict[str, Any] = {"state": "not started", "error": None} | folder.read_status()
+    if status["error"] and folder.holds_run():
+        status["error"] = masked_for(Job.from_json(folder.read_job()), status["error"], os.environ)
+    return status
+
+
 def current_status(folder: RunFolder) -> dict[str, Any]:
     """`status.json`, corrected where its writer was ended before it could say so."""
     job_id = slurm.job_id_of(folder)
     in_queue = slurm.queue_state(job_id) if job_id and folder.read_status().get("state") in ACTIVE else None
     is_alive = in_queue or folder.is_locked()
-    status = {"state": "not started", "error": None} | folder.read_status()
+    status = public_status(folder)
     if status["state"] in ACTIVE and not is_alive:
         owner = f"Slurm job {job_id}" if job_id else "The process that ran it"
         status |= {"state": "interrupted", "error": f"{owner} ended without a word: it was cancelled or killed."}

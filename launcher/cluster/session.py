@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import resource
 import selectors
 import shlex
 import subprocess
@@ -14,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from launcher.cluster.agent import BEAT_S, MARK, SILENCE_S
+from launcher.cluster.processes import allow_many_open_files
 from launcher.job.hosts import Host, name_some
 from launcher.job.spec import Job
 
@@ -84,9 +84,7 @@ class Session:
         self._beat_at = time.monotonic()
         self._selector = selectors.DefaultSelector()
         self._channels: list[_Channel] = []
-        with contextlib.suppress(ValueError, OSError):
-            # Each host takes two descriptors.
-            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        allow_many_open_files()
         plans = [(ssh_command(host, node), range(node, node + 1)) for node, host in enumerate(hosts)]
         for command, nodes in plans if job.launcher == "ssh" else [(srun_command(hosts), range(len(hosts)))]:
             try:

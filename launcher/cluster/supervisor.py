@@ -1,15 +1,18 @@
 """Sees a run through: starts it, follows it, stops it on a signal, and starts it again after a crash."""
 
 import contextlib
+import os
 import signal
 import time
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-from launcher.cluster.failures import Breakdown, first_failure, signal_name
+from launcher.cluster.failures import Breakdown, blaming_full_disk, first_failure, signal_name
 from launcher.cluster.nodes import Nodes
+from launcher.cluster.relay import Listener, Relay
+from launcher.job.secrets import masked_for
 from launcher.job.spec import Job
-from launcher.store.files import read_json_lines
+from launcher.store.checkpoint_folder import CheckpointFolder
 from launcher.store.run_folder import RunFolder
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
@@ -18,14 +21,6 @@ _POLL_S = 0.1
 _SETTLE_S = 0.5
 # Importing a framework on many ranks is slow without being a hang.
 _STARTUP_S = 300.0
-
-
-class Listener(Protocol):
-    def on_event(self, event: dict[str, Any]) -> None: ...
-
-    def on_step(self, record: dict[str, Any]) -> None: ...
-
-    def on_output(self, text: str) -> None: ...
 
 
 class Outcome(NamedTuple):
@@ -41,11 +36,20 @@ def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes) -> 
             folder.clear_control()
             folder.update_status(state="running", error=None, signal=None, restarts=restart)
             breakdown = _Attempt(job, folder, listener, signals).watch(nodes, restart)
+            # A rank that dies after the last step was saved has cost nothing.
+            if folder.read_status().get("state") == "completed":
+                breakdown = None
+            if breakdown and not signals:
+                breakdown = blaming_full_disk(breakdown, (folder.path, folder.checkpoints(job)))
             if breakdown is None or signals or not breakdown.may_pass or restart == job.max_restarts:
                 break
             listener.on_event({"kind": "warning", "text": f"{breakdown}\nRestart {restart + 1} of {job.max_restarts}."})
         outcome = _conclude(folder.read_status(), breakdown, signals)
-        _remove_drafts(job, folder)
+        if outcome.error:
+            outcome = outcome._replace(error=masked_for(job, outcome.error, os.environ))
+        if job.save and not job.script:
+            with contextlib.suppress(OSError):
+                CheckpointFolder.of(folder).remove_drafts()
         # On a full disk the outcome still has to reach the terminal.
         with contextlib.suppress(OSError):
             stop_signal = outcome.exit_code - 128 if outcome.state == "interrupted" else None
@@ -55,20 +59,12 @@ def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes) -> 
 
 
 def _conclude(status: dict[str, Any], breakdown: Breakdown | None, signals: list[int]) -> Outcome:
-    # A rank that dies after the last step was saved has cost nothing.
     if status.get("state") == "completed" or not (breakdown or signals or status.get("signal")):
         return Outcome("completed", 0)
     if number := (signals[0] if signals else status.get("signal")):
         stopped = f"Stopped by {signal_name(number)}."
         return Outcome("interrupted", 128 + number, f"{stopped} {breakdown}" if breakdown else stopped)
     return Outcome("failed", 1, str(breakdown))
-
-
-def _remove_drafts(job: Job, folder: RunFolder) -> None:
-    if any(folder.checkpoints(job).glob(".draft-*")):
-        from launcher.store.checkpoint_writer import remove_drafts
-
-        remove_drafts(folder.checkpoints(job))
 
 
 @contextlib.contextmanager
@@ -86,14 +82,10 @@ def noting_signals() -> Iterator[list[int]]:
 
 class _Attempt:
     def __init__(self, job: Job, folder: RunFolder, listener: Listener, signals: list[int]) -> None:
-        self.job, self.folder, self.listener, self.signals = job, folder, listener, signals
-        self._events_offset = 0
-        # Unknown until the ranks have begun, and have cut the file back to their checkpoint.
-        self._metrics_offset: int | None = None
+        self.job, self.folder, self.signals = job, folder, signals
+        self.relay = Relay(job, folder, listener)
         self._beat, self._progress_at = 0, time.monotonic()
         self._stop_deadline: float | None = None
-        self._log_offset = folder.rank_log(0).stat().st_size if folder.rank_log(0).exists() else 0
-        self._has_begun = False
 
     def watch(self, nodes: Nodes, restart: int) -> Breakdown | None:
         try:
@@ -103,7 +95,8 @@ class _Attempt:
                 # Looked at before the records, so that a rank's own ending is never taken for its launcher's.
                 lost, ended_launcher = nodes.lost(), nodes.ended_launcher()
                 records = self.folder.exit_records()
-                self._relay()
+                if self.relay.pass_on():
+                    self._progress_at = time.monotonic()
                 if not self.signals and (requested := self.folder.stop_requested()):
                     self.signals.append(requested)
                 have_all_ended = len(records) == self.job.world_size
@@ -111,6 +104,7 @@ class _Attempt:
                 if any(r["code"] for r in records) and (have_all_ended or not (self.job.script and self.signals)):
                     return self._explain_failure(nodes)
                 if have_all_ended:
+                    self._warn_of_teardown(records)
                     return None
                 # A launcher that got the same signal leaves at once, while its ranks are still saving.
                 breakdown = lost or (self._heed_signals() if self.signals else ended_launcher or self._notice_hang())
@@ -118,7 +112,7 @@ class _Attempt:
             return breakdown
         finally:
             nodes.end()
-            self._relay(is_final=True)
+            self.relay.pass_on(is_final=True)
 
     def _explain_failure(self, nodes: Nodes) -> Breakdown:
         """If the ranks only complain of a peer that is gone, waits to learn which node that was."""
@@ -132,55 +126,35 @@ class _Attempt:
             if (lost := nodes.lost()) or len(records) == self.job.world_size or time.monotonic() > deadline:
                 return lost or failure
 
-    def _relay(self, is_final: bool = False) -> None:
-        if self.job.script:
-            self._relay_output(is_final)
-            return
-        events, self._events_offset = read_json_lines(self.folder.events, self._events_offset)
-        for event in events:
-            self._relay_steps()
-            self.listener.on_event(event)
-            self._progress_at = time.monotonic()
-            if event["kind"] == "started":
-                self._metrics_offset, self._has_begun = event["metrics_offset"], True
-        self._relay_steps()
-
-    def _relay_output(self, is_final: bool) -> None:
-        """A script reports no steps, so what its first rank prints is shown, and counts as progress."""
-        with contextlib.suppress(FileNotFoundError), self.folder.rank_log(0).open("rb") as log:
-            self._has_begun = True
-            log.seek(self._log_offset)
-            fresh = log.read()
-            if fresh := fresh if is_final else fresh[: max(fresh.rfind(b"\n"), fresh.rfind(b"\r")) + 1]:
-                self._log_offset, self._progress_at = self._log_offset + len(fresh), time.monotonic()
-                self.listener.on_output(fresh.decode(errors="replace"))
-
-    def _relay_steps(self) -> None:
-        if self._metrics_offset is not None:
-            records, self._metrics_offset = read_json_lines(self.folder.metrics, self._metrics_offset)
-            for record in records:
-                self.listener.on_step(record)
+    def _warn_of_teardown(self, records: list[dict[str, Any]]) -> None:
+        if crashed := next((record for record in records if "teardown_signal" in record), None):
+            ending = f"was ended by {signal_name(crashed['teardown_signal'])} while Python exited"
+            self.relay.tell("warning", f"Rank {crashed['rank']} ran its script to the end, and {ending}.")
 
     def _heed_signals(self) -> Breakdown | None:
-        if not self._has_begun or not (self.job.save or self.job.script) or self.signals.count(signal.SIGINT) > 1:
+        may_save = self.relay.has_begun and (self.job.save or self.job.script)
+        if not may_save or self.signals.count(signal.SIGINT) > 1:
             return Breakdown("The ranks were ended at once.")
         if self._stop_deadline is None:
             self._stop_deadline = time.monotonic() + self.job.grace
-            self.folder.request_stop(self.signals[0])
             plan = "passed on to the script, which must end" if self.job.script else "finishing this step and saving,"
             text = f"{signal_name(self.signals[0])}: {plan} within {self.job.grace:g} s."
             again = " Press Ctrl-C again to stop at once." if self.signals[0] == signal.SIGINT else ""
-            self.listener.on_event({"kind": "note", "text": text + again})
+            self.relay.tell("note", text + again)
+        if not self.folder.stop_requested():
+            # If the disk does not take it now, the next turn tries again.
+            with contextlib.suppress(OSError):
+                self.folder.request_stop(self.signals[0])
         if time.monotonic() > self._stop_deadline:
             return Breakdown(f"The ranks had not finished within --grace {self.job.grace:g}s, and were ended.")
         return None
 
     def _notice_hang(self) -> Breakdown | None:
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(OSError):
             # Only a change counts: a file server's clock need not agree with ours.
             if (beat := self.folder.heartbeat.stat().st_mtime_ns) != self._beat:
                 self._beat, self._progress_at = beat, time.monotonic()
-        limit = self.job.hang_timeout if self._has_begun else max(self.job.hang_timeout, _STARTUP_S)
+        limit = self.job.hang_timeout if self.relay.has_begun else max(self.job.hang_timeout, _STARTUP_S)
         if not self.job.hang_timeout or time.monotonic() - self._progress_at < limit:
             return None
         cause = "a rank is stuck, or a step takes longer than --hang-timeout."

@@ -3,35 +3,33 @@
 import contextlib
 import gzip
 import io
+import itertools
 import json
 import os
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
+from launcher.data.foreign import HEAD_BYTES, plain_suffix, refuse_if_foreign, refuse_if_table
 from launcher.job.problems import Refusal, brief
 from launcher.job.textfile import sniff_encoding
 
 BLOCK_CHARS = 2**16
 MAX_LINE_CHARS = 2**28
 _JSON_SUFFIXES = {".jsonl", ".ndjson", ".json", ".jsonlines"}
-_FOREIGN = {
-    b"\x28\xb5\x2f\xfd": "zstd",
-    b"BZh91AY": "bzip2",
-    b"\xfd7zXZ": "xz",
-    b"PK\x03\x04": "zip",
-    b"PAR1\x15": "Parquet",
-    b"%PDF-": "PDF",
-}
+# Small token ids in 16 bits look like UTF-16, and come out as these.
+_CONTROL_CHARACTERS = re.compile(r"[\0-\x08\x0e-\x19]")
 
 
 class Corpus:
     """A text file is one document; a line of JSON Lines is one document. Each comes as a run of text blocks."""
 
-    def __init__(self, inputs: Sequence[Path], field: str = "text") -> None:
-        self.field = field
+    def __init__(self, inputs: Sequence[Path], field: str | None = None) -> None:
+        """`field` is given only if the user named one."""
+        self.field, self._expects_field = field or "text", field is not None
+        self.has_read_json = False
         self.files: list[Path] = []
         self.hidden: list[Path] = []
         for path in inputs:
@@ -60,16 +58,25 @@ class Corpus:
     def bytes_read(self) -> int:
         return self._finished_bytes + (self._raw.tell() if self._raw and self._raw.seekable() else 0)
 
-    def documents(self) -> Iterator[Iterator[str]]:
+    def documents(self) -> Generator[Iterator[str], None, None]:
         for path in self.files:
             with _reading(path), path.open("rb") as self._raw:
                 text, head = _as_text(self._raw, path)
                 if _is_json_lines(path, head):
+                    self.has_read_json = True
                     yield from (_blocks(document) for document in self._json_documents(text, path))
                 else:
+                    if self._expects_field:
+                        refuse_if_table(path, head, self.field)
                     yield _text_blocks(text, path)
             self._raw = None
             self._finished_bytes += path.stat().st_size
+
+    def check_beginning(self) -> None:
+        """Reads enough to refuse a file of the wrong kind."""
+        with contextlib.closing(self.documents()) as documents:
+            for blocks in itertools.islice(documents, 1):
+                next(blocks, None)
 
     def _json_documents(self, text: IO[str], path: Path) -> Iterator[str]:
         for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARS), ""), 1):
@@ -112,22 +119,21 @@ def _reading(path: Path) -> Iterator[None]:
 
 def _as_text(raw: io.BufferedReader, path: Path) -> tuple[IO[str], str]:
     stream = io.BufferedReader(gzip.GzipFile(fileobj=raw), 2**16) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-    head = stream.peek(4096)
-    for magic, name in _FOREIGN.items():
-        if head.startswith(magic):
-            raise Refusal(
-                f"{path} is a {name} file. Unpack or convert it to text or JSON Lines; gzip is read as it is."
-            )
+    head = stream.peek(HEAD_BYTES)
+    refuse_if_foreign(path, head)
     encoding = sniff_encoding(head)
+    tokens = "If it holds uint16 tokens, give it a name that ends in .bin; otherwise leave it out."
     if encoding == "utf-8-sig" and b"\0" in head:
-        raise Refusal(f"{path} is not text: it holds NUL bytes. Leave it out.")
+        raise Refusal(f"{path} is not text: it holds NUL bytes. {tokens}")
+    if encoding.startswith("utf-16") and _CONTROL_CHARACTERS.search(head.decode(encoding, "ignore")):
+        raise Refusal(f"{path} is not text: it holds small 16-bit numbers. {tokens}")
     # Bad bytes become lone surrogates, which are found later, when their line is known.
     errors = "surrogateescape" if encoding == "utf-8-sig" else "surrogatepass"
     return io.TextIOWrapper(stream, encoding, errors), head.decode(encoding, "ignore")
 
 
 def _is_json_lines(path: Path, head: str) -> bool:
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    suffix = plain_suffix(path)
     return suffix in _JSON_SUFFIXES or (suffix != ".txt" and re.match(r'\s*\{\s*"[^"\n]*"\s*:', head) is not None)
 
 

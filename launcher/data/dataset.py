@@ -1,5 +1,6 @@
 """A job's data before launch: its sources, its tokenizer and its vocabulary, and the streams that they become."""
 
+import shutil
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -89,10 +90,11 @@ class Dataset:
         if source.tokens is None:
             return self._text_stream(source, job, run_folder)._replace(weight=weight)
         file, held_out = source.tokens, source.held_out
-        spans = split_spans(str(file.path), file.tokens, job.split)
+        identity = self._surveys[file.path][0]
         if held_out and use_held_out and held_out.dtype == file.dtype:
             spans = (Span(str(file.path), 0, file.tokens), Span(str(held_out.path), 0, held_out.tokens), Span("", 0, 0))
-        return Stream(source.label, self._surveys[file.path][0], weight, file.dtype, spans)
+            return Stream(source.label, identity, weight, file.dtype, spans, self._surveys[held_out.path][0])
+        return Stream(source.label, identity, weight, file.dtype, split_spans(str(file.path), file.tokens, job.split))
 
     def _text_stream(self, source: DataSource, job: Job, run_folder: Path | None) -> Stream:
         assert self.tokenizer is not None
@@ -114,6 +116,8 @@ class Dataset:
 
         assert self.tokenizer is not None
         if not beside(prefix, ".bin").exists():
+            for unfinished in prefix.parent.glob(f".{prefix.name}-*"):
+                shutil.rmtree(unfinished)
             documents = Corpus([source.text]).documents() if source.text else [iter([builtin_text()])]
             prepare(documents, self.tokenizer, prefix)
         file = open_token_file(prefix)

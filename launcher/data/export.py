@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import struct
 import tempfile
 from collections.abc import Callable
@@ -20,13 +21,23 @@ from launcher.store.files import write_json, write_whole
 from launcher.store.weights import weight_shapes
 
 SHARD_BYTES = 5 * 10**9
+_DRAFT = ".gptlaunch-export-"
 _Shapes = dict[str, tuple[int, ...]]
 
 
+def is_free(out: Path) -> bool:
+    """A mount point holds lost+found, and an export that was killed leaves its draft."""
+    if not out.is_dir():
+        return not out.exists()
+    return all(name == "lost+found" or name.startswith(_DRAFT) for name in os.listdir(out))
+
+
 def export(checkpoint: Checkpoint, tokenizer: Tokenizer | None, out: Path, on_tensor: Callable[[], None]) -> None:
-    """`out` appears only once all of it has been read back and found equal to the checkpoint."""
+    """The model appears only once all of it has been read back and found equal to the checkpoint."""
+    # A folder that is there already may be a mount point or someone's working folder, and so cannot be replaced.
+    is_there = out.is_dir()
     out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as scratch:
+    with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=out if is_there else out.parent) as scratch:
         draft = Path(scratch, "model")
         draft.mkdir()
         shards = _plan_shards(weight_shapes(checkpoint.job))
@@ -42,7 +53,12 @@ def export(checkpoint: Checkpoint, tokenizer: Tokenizer | None, out: Path, on_te
         if tokenizer:
             _write_tokenizer(draft, tokenizer, checkpoint.job.max_positions)
         _check(draft, checkpoint, tokenizer, shards)
-        draft.replace(out)
+        if not is_there:
+            draft.replace(out)
+            return
+        # Without its config, nothing takes the folder for a model.
+        for path in sorted(draft.iterdir(), key=lambda path: path.name == "config.json"):
+            path.rename(out / path.name)
 
 
 def _plan_shards(shapes: _Shapes) -> dict[str, _Shapes]:
@@ -105,7 +121,7 @@ def _check(folder: Path, checkpoint: Checkpoint, tokenizer: Tokenizer | None, sh
             # Opened anew each time, so that the pages already compared are let go.
             with safe_open(folder / file, "numpy") as tensors:
                 written = huggingface.from_theirs(name, tensors.get_tensor(huggingface.their_name(name)), job.heads)
-            if not np.array_equal(written, _read(checkpoint, name, dimensions)):
+            if not (np.isfinite(written).all() and np.array_equal(written, _read(checkpoint, name, dimensions))):
                 faults.append(name)
     if tokenizer and load_tokenizer(str(folder)).identity != tokenizer.identity:
         faults.append("the tokenizer")

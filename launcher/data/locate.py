@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from launcher.data.foreign import HEAD_BYTES, refuse_if_foreign
 from launcher.job.problems import Refusal
 from launcher.job.values import split_weight
 
@@ -15,6 +16,7 @@ BUILTIN = "the built-in text"
 SYNTHETIC = "synthetic"
 _SAMPLED_BLOCKS = 256
 _BLOCK_BYTES = 2**18
+_LISTED = 10
 
 
 class DataSource(NamedTuple):
@@ -33,10 +35,14 @@ def locate(value: str) -> DataSource:
     path = Path(name)
     try:
         if path.is_file() and path.suffix not in (".bin", ".idx"):
+            from launcher.data.corpus import Corpus
+
+            Corpus([path]).check_beginning()
             return DataSource(name, weight, text=path)
         from launcher.store.token_files import open_token_file
 
         prefixes = _prefixes(path)
+        _refuse_foreign_files(path, prefixes)
         if path.is_dir() and [prefix.name for prefix in prefixes] == ["train", "val"]:
             return DataSource(name, weight, None, *map(open_token_file, prefixes))
         if len(prefixes) == 1:
@@ -44,6 +50,19 @@ def locate(value: str) -> DataSource:
         raise Refusal(_explain(path, prefixes))
     except OSError as error:
         raise Refusal(f"Cannot read --data {error.filename or path}: {error.strerror}.") from None
+
+
+def _refuse_foreign_files(path: Path, prefixes: list[Path]) -> None:
+    """Only an index vouches for what a .bin holds. A folder without one is told by its first files."""
+    files = [Path(f"{prefix}.bin") for prefix in prefixes if not Path(f"{prefix}.idx").exists()]
+    if not prefixes:
+        files = [path / name for name in _names_in(path)]
+    for file in filter(Path.is_file, files[:_LISTED]):
+        with file.open("rb") as content:
+            head = content.read(HEAD_BYTES)
+        # Gzipped text is for `prepare`, which the refusal that follows names.
+        if prefixes or file.suffix != ".gz":
+            refuse_if_foreign(file, head)
 
 
 def _names_in(folder: Path) -> list[str]:
@@ -70,7 +89,8 @@ def _explain(path: Path, prefixes: list[Path]) -> str:
 
 
 def _listing(names: list[str]) -> str:
-    return ", ".join(names[:10]) + (f" and {len(names) - 10:,} more" if len(names) > 10 else "") or "nothing"
+    more = f" and {len(names) - _LISTED:,} more" if len(names) > _LISTED else ""
+    return ", ".join(names[:_LISTED]) + more or "nothing"
 
 
 def sampled_blocks(path: Path) -> list[bytes]:
@@ -86,6 +106,13 @@ def identify(*parts: bytes | str | int) -> str:
     for part in parts:
         digest.update(part if isinstance(part, bytes) else str(part).encode())
     return digest.hexdigest()[:16]
+
+
+def has_changed(path: Path, dtype: str, identity: str) -> bool:
+    """Whether a token file is no longer the one that `survey` saw."""
+    import numpy as np
+
+    return identify(path.stat().st_size // np.dtype(dtype).itemsize, *sampled_blocks(path)) != identity
 
 
 def survey(file: "TokenFile") -> tuple[str, int, int]:

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from launcher.data.locate import has_changed
 from launcher.data.order import Blend, seed_from, shuffled
 from launcher.data.streams import PARTS, Stream
 from launcher.job.problems import Failure
@@ -20,7 +21,10 @@ class _Tokens:
 
     def __init__(self, stream: Stream, part: str, run_folder: Path) -> None:
         self._span, self._dtype = stream.spans[PARTS.index(part)], np.dtype(stream.dtype)
-        self._file = os.open(run_folder / self._span.file, os.O_RDONLY)
+        try:
+            self._file = os.open(run_folder / self._span.file, os.O_RDONLY)
+        except FileNotFoundError as error:
+            raise Failure(f"The job's data {error.filename} is gone. Put it back, or resume with --data.") from None
         weakref.finalize(self, os.close, self._file)
         # A file that has shrunk fails the run now, and not at some later step.
         self.read(len(self) - 1, 1)
@@ -35,6 +39,14 @@ class _Tokens:
             left = os.fstat(self._file).st_size // width
             raise Failure(f"{self._span.file} has {left:,} tokens and had {self._span.stop:,} or more at launch.")
         return np.frombuffer(content, self._dtype).astype(np.int64)
+
+
+def changed_file(stream: Stream) -> str | None:
+    """A file of the stream that is not what it was at launch. Text was tokenized into the run folder, and stays."""
+    for span, identity in zip(stream.spans, (stream.identity, stream.held_out_identity), strict=False):
+        if identity and os.path.isabs(span.file) and has_changed(Path(span.file), stream.dtype, identity):
+            return span.file
+    return None
 
 
 class Samples:

@@ -24,10 +24,16 @@ class Stream(NamedTuple):
     dtype: str
     # One for each of `PARTS`; none for synthetic tokens.
     spans: tuple[Span, ...]
+    # Of the validation part, if that is a file of its own.
+    held_out_identity: str | None = None
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Stream":
         return cls(**{**saved, "spans": tuple(Span(*span) for span in saved["spans"])})
+
+    def has_content_of(self, earlier: "Stream") -> bool:
+        """Releases before 0.3 noted no identity for the validation file."""
+        return self.identity == earlier.identity and earlier.held_out_identity in (None, self.held_out_identity)
 
     def has(self, part: str, seq: int) -> bool:
         return not self.spans or self.spans[PARTS.index(part)].windows(seq) > 0

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from launcher.job import deepspeed_schema as schema
+from launcher.job.deepspeed_optimizer import ADAM_SETTINGS
 from launcher.job.problems import Refusal, brief, nearest
 from launcher.job.settings import Source
 from launcher.job.sources import without_duplicates
 from launcher.job.textfile import read_small_file
 
 SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
-ADAM_SETTINGS = ("lr", "betas", "eps", "weight_decay")
 _TOP_LEVEL_SETTINGS = {
     "train_batch_size": "global_batch",
     "train_micro_batch_size_per_gpu": "batch",

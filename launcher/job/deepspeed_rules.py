@@ -3,45 +3,21 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from launcher.job.deepspeed_config import ADAM_SETTINGS, SCHEDULES
+from launcher.job.deepspeed_config import SCHEDULES
+from launcher.job.deepspeed_conflicts import conflicts_in
+from launcher.job.deepspeed_optimizer import ADAM_SETTINGS, can_save_state, is_plain_adam
 from launcher.job.deepspeed_schema import TOP_LEVEL, leaves
+from launcher.job.deepspeed_trainer import advise_on_trainer_keys, check_trainer_keys
+from launcher.job.deepspeed_values import faults_in, unknown_parameters
 from launcher.job.problems import Problem, flag
 from launcher.job.settings import Settings
 from launcher.job.spec import Job
 from launcher.job.support import BACKENDS
 
-# These take the fp32 master weights, or the step, out of the built-in trainer's reach. Each with its harmless values.
-_NEED_OWN_SCRIPT: dict[str, tuple[Any, ...]] = {
-    "zero_optimization.offload_optimizer.device": ("cpu",),
-    "zero_optimization.offload_param.device": ("cpu",),
-    "zero_optimization.offload_optimizer.ratio": (1,),
-    "zero_optimization.offload_optimizer.super_offload": (False,),
-    "zero_optimization.compute_grad_norm": (True,),
-    "zero_optimization.zenflow.": (),
-    "zero_optimization.reflow.": (),
-    "fp16.fp16_master_weights_and_grads": (False,),
-    "bf16.bf16_master_weights_and_grads": (False,),
-    "bf16.bf16_optimizer_states": (False,),
-    "tensor_parallel.autotp_size": (0, 1),
-    "managed_gradient_accumulation": (True,),
-}
-# Adam's parameters that leave its arithmetic as ours, with the values at which they do.
-_PLAIN_ADAM: dict[str, tuple[Any, ...]] = {
-    "adam_w_mode": (True,),
-    "bias_correction": (True,),
-    "amsgrad": (False,),
-    "torch_adam": (True, False),
-}
 _TRANSLATED = (
     *("optimizer.", "scheduler.", "fp16.initial_scale_power", "fp16.loss_scale_window"),
     *("zero_optimization.offload_optimizer.device", "zero_optimization.offload_param.device"),
 )
-
-
-def is_plain_adam(optimizer: Mapping[str, Any]) -> bool:
-    extras = {key: value for key, value in optimizer.get("params", {}).items() if key not in ADAM_SETTINGS}
-    is_adam = optimizer.get("type", "AdamW").lower() in ("adam", "adamw", "adamw8bit")
-    return is_adam and all(value in _PLAIN_ADAM.get(key, ()) for key, value in extras.items())
 
 
 def keeps_scheduler(job: Job) -> bool:
@@ -50,9 +26,53 @@ def keeps_scheduler(job: Job) -> bool:
     return scheduler is not None and SCHEDULES.get(scheduler["type"], job.schedule) == job.schedule
 
 
+def _size(value: Any) -> int:
+    return value if type(value) is int and value > 1 else 1
+
+
+def autotp_size(keys: Mapping[str, Any]) -> int:
+    return _size(keys.get("tensor_parallel", {}).get("autotp_size"))
+
+
+def ranks_sharing_a_batch(keys: Mapping[str, Any]) -> int:
+    """DeepSpeed's own tensor and sequence parallelism take this many ranks for one of its data-parallel ranks."""
+    return autotp_size(keys) * _size(keys.get("sequence_parallel_size"))
+
+
+def _rejections(job: Job) -> list[str]:
+    """Why DeepSpeed would not take the rendered config."""
+    faults = [*faults_in(job.deepspeed_keys), *unknown_parameters(job.deepspeed_keys)]
+    return [f"In {job.deepspeed_config}, {fault}." for fault in faults or conflicts_in(job)]
+
+
+def _may_have_older_deepspeed(job: Job) -> bool:
+    return bool(job.script and job.python)
+
+
+def _check_data_parallel_size(job: Job) -> Iterator[Problem]:
+    keys, source = job.deepspeed_keys, job.deepspeed_config
+    sharing = ranks_sharing_a_batch(keys)
+    if sharing > 1 and job.mp != sharing and not job.script_args:
+        yield Problem(
+            f"With the autotp_size and sequence_parallel_size of {source}, {sharing} ranks share each batch, "
+            f"and --mp is {job.mp}.",
+            ({"mp": sharing},),
+            "DeepSpeed's own parallelism",
+            ("mp",),
+        )
+    elif "sequence_parallel_size" in keys and keys.get("data_parallel_size", job.dp) not in (job.dp, "auto"):
+        yield Problem(f"data_parallel_size is {keys['data_parallel_size']} in {source}, and the job's dp is {job.dp}.")
+    tensor_size = keys.get("tensor_parallel", {}).get("tp", {})
+    tensor_size = _size(tensor_size.get("tp_size")) if isinstance(tensor_size, dict) else 1
+    if autotp_size(keys) > 1 and tensor_size not in (1, autotp_size(keys)):
+        yield Problem(f"In {source}, tensor_parallel.tp.tp_size differs from autotp_size. Take it out.")
+
+
 def check_deepspeed_keys(job: Job) -> Iterator[Problem]:
     if job.backend != "deepspeed":
         return
+    if not _may_have_older_deepspeed(job):
+        yield from map(Problem, _rejections(job))
     optimizer = job.deepspeed_keys.get("optimizer", {})
     if not is_plain_adam(optimizer) and job.optimizer == "adamw8bit":
         message = f"--optimizer adamw8bit conflicts with the {optimizer['type']} in {job.deepspeed_config}."
@@ -60,13 +80,9 @@ def check_deepspeed_keys(job: Job) -> Iterator[Problem]:
     if optimizer.get("type") == "Lamb" and job.device == "cpu":
         yield Problem(f"The Lamb optimizer in {job.deepspeed_config} runs only on GPUs. Name Adam there for a CPU run.")
     if job.script:
-        return
-    for path, value in leaves(job.deepspeed_keys):
-        if any(path.startswith(key) and value not in (*fine, "auto") for key, fine in _NEED_OWN_SCRIPT.items()):
-            yield Problem(
-                f"The built-in trainer cannot run with {path} = {value} from {job.deepspeed_config}. "
-                "Take it out, or bring your own trainer with --script."
-            )
+        yield from _check_data_parallel_size(job)
+    elif not any(faults_in(job.deepspeed_keys)):
+        yield from check_trainer_keys(job)
 
 
 def advise_on_deepspeed_keys(job: Job, settings: Settings) -> Iterator[str]:
@@ -77,6 +93,8 @@ def advise_on_deepspeed_keys(job: Job, settings: Settings) -> Iterator[str]:
     if job.backend != "deepspeed":
         yield from _advise_on_translation(job, optimizer, scheduler)
         return
+    if _may_have_older_deepspeed(job):
+        yield from (f"{rejection} DeepSpeed 0.20 would refuse it." for rejection in _rejections(job))
     if scheduler and scheduler not in SCHEDULES and not job.script:
         yield f"The {scheduler} scheduler in {source} sets the learning rate, in place of --lr and --schedule."
     if job.pp > 1 and keys.get("zero_optimization", {}).get("overlap_comm") is True:
@@ -88,9 +106,8 @@ def advise_on_deepspeed_keys(job: Job, settings: Settings) -> Iterator[str]:
         yield f"{', '.join(unused)} will not reach the optimizer, as {source} has no such parameter for it."
     if job.script:
         return
-    if "activation_checkpointing" in keys:
-        yield f"activation_checkpointing in {source} has no effect on the built-in trainer, which follows --recompute."
-    if not is_plain_adam(optimizer) and job.save:
+    yield from advise_on_trainer_keys(job)
+    if not can_save_state(optimizer) and job.save:
         yield f"Checkpoints hold no state for the {optimizer['type']} that {source} sets up, so resuming resets it."
 
 

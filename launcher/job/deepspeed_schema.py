@@ -67,6 +67,9 @@ TOP_LEVEL: dict[str, Any] = {
         data_types datastates expert_parallel flops_profiler hybrid_engine pipeline tensor_parallel tensorboard timers
         torch_autocast wandb weight_quantization""",
     ),
+    # Their values are checked only for a job that runs on DeepSpeed.
+    **_keys(None, "quantization datastates_ckpt deterministic_mode vocabulary_size"),
+    **_keys(None, "sequence_parallel_size data_parallel_size"),
 }
 REMOVED = (
     *("amp", "compression_training", "curriculum_learning", "eigenvalue", "elasticity", "graph_harvesting", "nebula"),

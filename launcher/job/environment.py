@@ -1,22 +1,15 @@
 """Which environment variables reach the ranks, and which are too secret to be written down."""
 
-import re
-from collections.abc import Mapping
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from launcher.job.secrets import is_secret
 from launcher.job.spec import Job
 
 FORWARDED_NAMES = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "CUDA_HOME", "CUDA_DEVICE_MAX_CONNECTIONS")
 FORWARDED_PREFIXES = ("NCCL_", "GLOO_", "UCX_", "FI_", "TORCH_", "PYTORCH_", "TRITON_", "DS_", "OMP_", "HF_", "WANDB_")
-_SECRET_NAME = re.compile(r"TOKEN(?!IZER)|SECRET|PASS|CREDENTIAL|AUTH|COOKIE|PRIVATE|KEY|WEBHOOK|(^|_)(PAT|PWD)$", re.I)
-# A password inside a URL, or the prefix of a well-known kind of token.
-_SECRET_VALUE = re.compile(r"://[^/\s]*@|^(hf_|ghp_|github_pat_|glpat-|sk-|xox.-|AKIA)")
-
-
-def is_secret(name: str, value: str) -> bool:
-    # MAX_TOKEN_LEN=512 and its like.
-    is_plain_setting = re.fullmatch(r"\d{0,4}|true|false", value, re.I) and not re.search("PASS|PWD", name, re.I)
-    return bool((_SECRET_NAME.search(name) and not is_plain_setting) or _SECRET_VALUE.search(value))
 
 
 def withhold_secrets(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
@@ -35,6 +28,21 @@ def withhold_secrets(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[st
     if entries is None:
         return dict(values), {}
     return {**values, "env": [*map(public, entries if isinstance(entries, list | tuple) else [entries])]}, secrets
+
+
+@contextlib.contextmanager
+def exported(secrets: Mapping[str, str]) -> Iterator[None]:
+    """In our own environment, which the ranks inherit or are sent, and only for as long as their job is in hand."""
+    before = {name: os.environ.get(name) for name in secrets}
+    os.environ.update(secrets)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
 
 
 def stated(job: Job) -> dict[str, str]:

@@ -34,6 +34,12 @@ class Failure(Exception):
     """Work that had started went wrong in a way that the message fully explains."""
 
 
+class PassingFailure(Failure):
+    """One that may not happen again, so that a restart is worth trying."""
+
+    may_pass = True
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from launcher.job.batch import divisors, multiples_around
 from launcher.job.problems import Fix, Problem, flag
+from launcher.job.schedule import learning_rate
 from launcher.job.settings import Settings
 from launcher.job.spec import Job
 from launcher.job.support import BACKENDS, accum_suits_pipeline
@@ -156,9 +157,17 @@ def advise(job: Job, settings: Settings) -> Iterator[str]:
     if job.nodes > 1 and job.gpus % job.mp:
         yield f"--mp {job.mp} does not divide --gpus {job.gpus}, so tensor groups cross nodes, which is slow."
     if job.warmup_steps > job.steps:
-        yield f"The warm-up of {job.warmup_steps} steps outlasts --steps {job.steps}, so --lr is never reached."
+        yield (
+            f"The warm-up of {job.warmup_steps} steps outlasts --steps {job.steps}, so --lr is never reached. "
+            "--warmup-steps and --decay-steps shorten the schedule."
+        )
     elif job.warmup_steps > job.decay_steps and job.schedule != "constant":
         yield f"The warm-up outlasts --decay-steps {job.decay_steps}, so the rate then drops to --min-lr at once."
+    if job.warmup_steps <= job.steps < job.decay_steps and job.schedule != "constant":
+        yield (
+            f"The job ends at step {job.steps} and its decay at step {job.decay_steps}, so the learning rate falls "
+            f"only to {learning_rate(job, job.steps):.3g}. --decay-steps {job.steps} brings it down to --min-lr."
+        )
     if job.schedule == "constant" and "min_lr" in settings:
         yield "--min-lr has no effect with --schedule constant."
     if job.tf32 and settings.origin("tf32") in ("file", "flags") and not job.uses_tf32:

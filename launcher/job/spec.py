@@ -131,7 +131,8 @@ class Job:
     max_restarts: int = _saving(whole(0, 10000), 0, "Relaunch a crashed or hung job this many times.")
     hang_timeout: float = _saving(kinds.SECONDS, 1800.0, "Time without progress after which the job counts as "
                                   "hung; 0 waits for ever.", derived="30m, or 0 for a script")
-    grace: float = _saving(kinds.SECONDS, 120.0, "Time allowed to finish a step and save after a signal.")
+    grace: float = _saving(kinds.SECONDS, 120.0, "Time allowed to finish a step and save after a signal.",
+                           derived="2m, or more for a large job")
 
     deepspeed_config: str | None = _own(kinds.PATH, None, "Your DeepSpeed config. It is translated for the other "
                                         "backends.", "-d")

@@ -81,7 +81,7 @@ def _like_the_card(machine: Machine, found: Findings) -> Target:
     memory = card.memory_bytes / GIB
     ampere, hopper = "a100-80gb" if memory > 60 else "a100-40gb", "h200" if memory > 100 else "h100-80gb"
     like = load_hardware("v100" if card.capability < (8, 0) else ampere if card.capability < (9, 0) else hopper)
-    is_that_card = like.name.partition("-")[0].upper() in card.name
+    is_that_card = like.name.partition("-")[0].upper() in card.name and not card.is_slice
     if not is_that_card:
         found.warnings.append(f"The speed of a {card.name} is not known, so predicted times are a {like.name}'s.")
     hardware = like._replace(memory_gib=memory or like.memory_gib, host_memory_gib=machine.memory_bytes / GIB)

@@ -1,12 +1,11 @@
 """Collects a job's sources of settings, in the order in which they override one another."""
 
 import contextlib
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from launcher.job.environment import withhold_secrets
+from launcher.job.environment import exported, withhold_secrets
 from launcher.job.problems import Problem, Refusal
 from launcher.job.settings import Settings, Source, option_name
 from launcher.job.sources import read_job_file, read_preset
@@ -37,7 +36,10 @@ class Findings:
             self.problems += refusal.problems
 
 
-def gather(request: Request, found: Findings, *, offline: bool) -> tuple[Settings, Start]:
+def gather(
+    request: Request, found: Findings, held: contextlib.ExitStack, *, offline: bool, may_fetch_shape: bool
+) -> tuple[Settings, Start]:
+    """Secrets stay in our environment until `held` is closed."""
     files = []
     for name in request.presets:
         with found.collecting():
@@ -46,14 +48,14 @@ def gather(request: Request, found: Findings, *, offline: bool) -> tuple[Setting
         with found.collecting():
             files.append(read_job_file(Path(name).expanduser()))
     typed = Source("the command line", "flags", request.flags)
-    *files, flags = (_without_secrets(source, found) for source in (*files, typed))
+    *files, flags = (_without_secrets(source, found, held) for source in (*files, typed))
     other_args, asks_for_zero = _read_other_args(Settings([*files, flags]), found)
     implied, config = _read_deepspeed_config(Settings([*files, *other_args, flags]), found)
     sources = [*(_without(request.left_out, source, found) for source in (*files, *config, *other_args)), flags]
     start = Start()
     if not found.problems:
         with found.collecting():
-            start = find_start(Settings(sources), offline=offline)
+            start = find_start(Settings(sources), offline=offline, may_fetch_shape=may_fetch_shape)
     if found.problems:
         # With a source missing, the rules would judge a job that nobody asked for.
         raise Refusal(*found.problems, *Settings(sources).problems)
@@ -65,15 +67,28 @@ def gather(request: Request, found: Findings, *, offline: bool) -> tuple[Setting
         settings.require_zero()
     if "max_positions" in settings:
         settings.defaults["seq"] = min(settings["seq"], settings["max_positions"])
+    if settings["script"] and settings["backend"] == "deepspeed" and not settings["script_args"]:
+        _count_deepspeeds_own_parallelism(settings)
     if settings["script_args"] == "megatron-2020":
         settings.defaults["precision"] = "fp16"
     return settings, start
 
 
-def _without_secrets(source: Source, found: Findings) -> Source:
-    """From here on a secret lives only in our own environment, which the ranks inherit or are sent."""
+def settings_of(request: Request, held: contextlib.ExitStack) -> Settings:
+    """For a command that makes a job of its own from them."""
+    return gather(request, Findings(), held, offline=True, may_fetch_shape=True)[0]
+
+
+def _count_deepspeeds_own_parallelism(settings: Settings) -> None:
+    if settings["deepspeed_keys"]:
+        from launcher.job.deepspeed_rules import ranks_sharing_a_batch
+
+        settings.defaults["mp"] = ranks_sharing_a_batch(settings["deepspeed_keys"])
+
+
+def _without_secrets(source: Source, found: Findings, held: contextlib.ExitStack) -> Source:
     values, secrets = withhold_secrets(source.values)
-    os.environ.update(secrets)
+    held.enter_context(exported(secrets))
     if secrets:
         found.warnings.append(f"{', '.join(secrets)} may be secret, and so is not stored. Export it to resume the run.")
     return source._replace(values=values)

@@ -2,18 +2,18 @@
 
 import os
 from collections.abc import Iterator
-from pathlib import Path
 
 from launcher.data.dataset import GPT2_VOCAB, Dataset, check_lengths
 from launcher.data.streams import Stream
 from launcher.data.tokenizer import Tokenizer, load_tokenizer
-from launcher.job.problems import Problem
+from launcher.job.problems import Problem, Refusal
 from launcher.job.settings import Settings
 from launcher.job.spec import Job
 from launcher.launch.gather import Findings
 from launcher.launch.start import Start, check_start
-from launcher.store.checkpoint import list_checkpoints
-from launcher.store.hub import NotDownloaded
+from launcher.store.checkpoint_folder import CheckpointFolder, loaded_by
+from launcher.store.checkpoint_search import checkpoints_under
+from launcher.store.hub import GPT2, NotDownloaded
 from launcher.store.run_folder import RunFolder, new_run_path
 
 
@@ -24,7 +24,10 @@ def paths_read(job: Job, dataset: Dataset | None, start: Start) -> list[str]:
         for file in (source.tokens, source.held_out)
         if file
     ]
-    weights = [start.inputs.get("resume"), start.inputs.get("init_checkpoint"), *start.inputs.get("init_files", ())]
+    weights = [start.inputs.get("init_checkpoint"), *start.inputs.get("init_files", ())]
+    if start.resumes:
+        # The folder, since a live run may remove this very checkpoint.
+        weights = [start.resumes.path.parent]
     return [str(path) for path in (*files, *weights, job.script, job.workdir) if str(path).startswith("/")]
 
 
@@ -61,6 +64,13 @@ def inspect_data(settings: Settings, start: Start, found: Findings, *, offline: 
         try:
             dataset = Dataset(settings["data"], None if is_preset else named(), start.tokenizer, named)
         except NotDownloaded:
+            if name in ("gpt2", GPT2):
+                settings.defaults["vocab"] = GPT2_VOCAB
+            elif "vocab" not in settings:
+                raise Refusal(
+                    f"The vocabulary is not known: the tokenizer {name} is not downloaded, and only a launch fetches "
+                    f"it. Give --vocab, or run `hf download {name} tokenizer.json tokenizer_config.json` first."
+                ) from None
             found.warnings.append(f"The tokenizer {name} is not downloaded, so this dry run cannot check the data.")
             return None
         if is_preset:
@@ -81,20 +91,31 @@ def choose_out(settings: Settings, start: Start) -> str:
     return str(settings["out"] or new_run_path())
 
 
+def checkpoint_folder(job: Job, start: Start) -> CheckpointFolder | None:
+    """Where the built-in trainer will save, if it will."""
+    if job.script or not job.save:
+        return None
+    run = RunFolder(job.out)
+    # Of the ways to start from a checkpoint, only --load says to go on in another run's folder.
+    loads = loaded_by(start.inputs) if job.load or start.in_place else None
+    return CheckpointFolder(run.checkpoints(job), run, start.inputs["run_id"], loads)
+
+
 def _check_folders(job: Job, start: Start) -> Iterator[Problem]:
     folder = RunFolder(job.out)
     if start.in_place:
-        before = Job.from_json(folder.read_job())
-        if folder.checkpoints(job) != folder.checkpoints(before):
-            yield Problem(f"The run keeps its checkpoints in {folder.checkpoints(before)}. To move, give a new --out.")
-        return
-    if folder.path.exists() and not folder.path.is_dir():
+        before = folder.checkpoints(Job.from_json(folder.read_job()))
+        if folder.checkpoints(job) != before and (job.script or checkpoints_under(folder.path)):
+            yield Problem(f"The run keeps its checkpoints in {before}. To move, give a new --out.")
+            return
+    elif folder.path.exists() and not folder.path.is_dir():
         yield Problem(f"--out {job.out} is a file. Name a new folder.")
+        return
     elif folder.holds_run():
         yield Problem(f"{job.out} already holds a run. Continue it with --resume auto, or give another --out.")
+        return
     elif not folder.is_unused():
         yield Problem(f"--out {job.out} is not empty, and nothing is ever overwritten. Name a new folder.")
-    # Continuing from a folder's newest checkpoint only adds to it.
-    newest = list_checkpoints(Path(job.checkpoint_dir))[:1] if job.checkpoint_dir else []
-    if newest and not (job.load and start.resumes and [start.resumes.path] == newest):
-        yield Problem(f"--checkpoint-dir {job.checkpoint_dir} holds another run's checkpoints. Name a new folder.")
+    checkpoints = checkpoint_folder(job, start)
+    if checkpoints and (obstacle := checkpoints.obstacle()):
+        yield Problem(obstacle)

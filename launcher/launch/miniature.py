@@ -65,8 +65,6 @@ def untested(job: Job, small: Job) -> Iterator[str]:
         yield "GPU kernels and NCCL: the miniature runs on CPU processes"
     if job.nodes > 1:
         yield "the network between nodes"
-    if job.script:
-        yield f"your script {job.script}: the miniature uses the built-in trainer"
     if job.data:
         yield "training on your data, which is checked but not read by the miniature"
     if job.dropout:

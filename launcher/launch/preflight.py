@@ -1,5 +1,6 @@
 """Checks a job from every side, and reports all that is wrong with it together."""
 
+import contextlib
 import os
 import socket
 import sys
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from launcher.backends.render import Site
+from launcher.cluster.build_checks import needs_torch_adam
 from launcher.cluster.checks import advise_on_wandb
 from launcher.cluster.examine import THIS_MACHINE, Finding, examine
 from launcher.cluster.machine import Machine
@@ -16,10 +18,12 @@ from launcher.data.streams import Stream
 from launcher.job.environment import stated
 from launcher.job.problems import Problem, Refusal
 from launcher.job.resolve import resolve
+from launcher.job.secrets import advise_on_secrets
 from launcher.job.settings import Settings
 from launcher.job.spec import OPTIONS, Job
 from launcher.launch.fit import Target, judge_fit, search_if_asked, suit_hardware
 from launcher.launch.gather import Findings, Request, gather
+from launcher.launch.grace import advise_on_stopping, with_enough_grace
 from launcher.launch.inputs import check_inputs, choose_out, inspect_data, paths_read
 from launcher.launch.placement import Placement, advise_on_placement, check_placement, lacks_hosts, place
 from launcher.launch.start import Start, advise_on_start
@@ -32,7 +36,7 @@ if TYPE_CHECKING:
 # Stands in a remote job's files until its first node has found a free one.
 _USUAL_PORT = 29500
 
-Purpose = Literal["run", "dry run", "doctor", "plan", "search"]
+Purpose = Literal["run", "dry run", "smoke", "doctor", "plan", "search"]
 
 
 @dataclass
@@ -52,22 +56,26 @@ class Checked:
     estimate: Estimate | None
     search: "Search | None"
     site: Site
-    # Keeps the port ours until the job ends.
-    port_holder: socket.socket | None
+    # The job's port and its secrets, which are ours until it ends.
+    held: contextlib.ExitStack
 
     def __enter__(self) -> "Checked":
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self.port_holder:
-            self.port_holder.close()
+        self.held.close()
 
 
 def check_job(request: Request, purpose: Purpose) -> Checked:
     """Only `run` and `doctor` contact hosts. `doctor` leaves what is wrong with them in `findings`, to show it."""
+    with contextlib.ExitStack() as held:
+        return _check_job(request, purpose, held)
+
+
+def _check_job(request: Request, purpose: Purpose, held: contextlib.ExitStack) -> Checked:
     is_real = purpose in ("run", "doctor")
     found = Findings()
-    settings, start = gather(request, found, offline=not is_real)
+    settings, start = gather(request, found, held, offline=not is_real, may_fetch_shape=purpose != "dry run")
     placement = Placement()
     with found.collecting():
         placement = place(settings)
@@ -86,6 +94,7 @@ def check_job(request: Request, purpose: Purpose) -> Checked:
     job, problems, warnings, derived = resolve(settings)
     job = job.changed(device=settings.defaults["device"], out=asked.out)
     predicted = estimate(job, target.hardware) if job.knows_model and not (problems or found.problems) else None
+    job = with_enough_grace(job, predicted, settings)
     streams = dataset.streams(job, "split" in derived, None) if dataset else []
     later = [*check_placement(job, placement, settings), *check_inputs(job, start, dataset, streams)]
     findings: list[Finding] = []
@@ -94,7 +103,10 @@ def check_job(request: Request, purpose: Purpose) -> Checked:
         findings = [*seen.findings, *examine(job, seen.hosts, seen.here, has_machine=runs_ranks)]
         findings += judge_fit(predicted, target, settings) if predicted and not job.script else ()
         warnings += advise_on_wandb(job, {**os.environ, **stated(job)})
+        warnings += [*advise_on_stopping(job, predicted, placement), *advise_on_secrets(job)]
         port_holder = _reserve(job, placement, port_is_fixed, findings)
+        if port_holder:
+            held.enter_context(port_holder)
         shown = [finding for finding in findings if purpose != "doctor"]
         warnings += [str(finding.as_problem()) for finding in shown if finding.level == "warning"]
         here = [finding.as_problem() for finding in shown if finding.level == "failure"]
@@ -103,8 +115,6 @@ def check_job(request: Request, purpose: Purpose) -> Checked:
         later, warnings = (later + here, warnings) if is_real else (later, [*warnings, *map(str, here)])
     problems += [problem for problem in later if settings.unreadable.isdisjoint(problem.reads)]
     if found.problems or problems:
-        if port_holder:
-            port_holder.close()
         raise Refusal(*found.problems, *problems)
 
     job = job.changed(port=port_holder.getsockname()[1] if port_holder else job.port or _USUAL_PORT)
@@ -114,7 +124,13 @@ def check_job(request: Request, purpose: Purpose) -> Checked:
     is_batch = placement.mode == "sbatch" or (placement.mode == "srun" and "GPTLAUNCH_BATCH" in os.environ)
     batch_python = sys.executable if is_batch else None
     site = Site(
-        job.python or sys.executable, machine.cores, os.environ, seen.side_packages, batch_python, port_is_fixed
+        python=job.python or sys.executable,
+        cores=machine.cores,
+        environment=dict(os.environ),
+        side_packages=seen.side_packages,
+        batch_python=batch_python,
+        port_is_fixed=port_is_fixed,
+        needs_torch_adam=runs_ranks and any(needs_torch_adam(job, facts) for facts in seen.hosts.values()),
     )
     return Checked(
         job=job,
@@ -130,7 +146,7 @@ def check_job(request: Request, purpose: Purpose) -> Checked:
         estimate=predicted,
         search=search,
         site=site,
-        port_holder=port_holder,
+        held=held.pop_all(),
     )
 
 

@@ -1,11 +1,12 @@
 """From a proxy's name and options to what its ranks will play, and whether their buffers fit."""
 
+from contextlib import ExitStack
 from typing import Any
 
 from launcher.job.problems import Problem, Refusal
 from launcher.job.settings import Settings
 from launcher.launch.bare import refuse_unused
-from launcher.launch.gather import Findings, Request, gather
+from launcher.launch.gather import Request, settings_of
 from launcher.launch.placement import place
 from launcher.launch.preflight import Checked, check_job
 from launcher.plan.hardware import GIB
@@ -17,8 +18,8 @@ _JOB_RUNS = {"warmup": 2, "iterations": 10}
 _USABLE_MEMORY = 0.6
 
 
-def describe_proxy(request: Request, name: str, own: dict[str, Any]) -> tuple[Spec, Settings]:
-    settings = gather(request, Findings(), offline=True)[0]
+def describe_proxy(request: Request, name: str, own: dict[str, Any], held: ExitStack) -> tuple[Spec, Settings]:
+    settings = settings_of(request, held)
     experts = {"experts": own["experts"]} if own["experts"] else {}
     numbers: dict[str, Any]
     if name == "job":

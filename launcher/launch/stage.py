@@ -8,17 +8,26 @@ from collections.abc import Iterator
 from launcher.backends.render import Rendered, backend_of
 from launcher.data.dataset import check_lengths
 from launcher.data.locate import identify
+from launcher.data.streams import Stream
 from launcher.job.problems import Refusal
 from launcher.job.sources import saved_job
+from launcher.job.spec import OPTIONS, Job
+from launcher.launch.inputs import checkpoint_folder
 from launcher.launch.preflight import Checked
-from launcher.store.files import write_json, write_whole
-from launcher.store.run_folder import RunFolder
+from launcher.store import metrics
+from launcher.store.files import reason, write_json, write_whole
+from launcher.store.run_folder import RENDERED_FILES, RunFolder
 
-_RENDERED = ("ds_config.json", "fsdp.json", "colossalai.json", "hostfile", "job.sbatch")
+# What decides how fast a step is, and how much memory it takes.
+_SPEED_SECTIONS = ("Layout", "Batch and length", "Model", "Backend and memory", "Speed")
+_SPEED_OPTIONS = (
+    *(name for name, option in OPTIONS.items() if option.section in _SPEED_SECTIONS and name != "steps"),
+    *("optimizer", "device", "deepspeed_keys"),
+)
 
 
 @contextlib.contextmanager
-def staged(checked: Checked, rendered: Rendered) -> Iterator[RunFolder]:
+def staged(checked: Checked, rendered: Rendered, *, launches: bool = True) -> Iterator[RunFolder]:
     """Holds the folder's lock throughout. If staging fails, a new folder is left as it was found."""
     folder = RunFolder(checked.job.out)
     existed = folder.path.exists()
@@ -31,18 +40,39 @@ def staged(checked: Checked, rendered: Rendered) -> Iterator[RunFolder]:
             if not checked.start.in_place and not folder.is_unused():
                 raise Refusal(f"Another job has taken {folder.path}. Give another --out.")
             try:
+                checkpoints = checkpoint_folder(checked.job, checked.start) if launches else None
+                if checkpoints and (obstacle := checkpoints.obstacle(_is_active)):
+                    raise Refusal(obstacle)
                 _fill(folder, checked, rendered)
+                if checkpoints:
+                    checked.warnings += checkpoints.claim()
             except BaseException:
                 if not checked.start.in_place:
-                    shutil.rmtree(folder.path, ignore_errors=True)
-                    if existed:
-                        folder.path.mkdir(exist_ok=True)
+                    _undo(folder, existed)
                 raise
         except OSError as error:
             raise Refusal(
-                f"Cannot write to {folder.path}: {error.strerror}. Make room, or give another --out."
+                f"Cannot write to {error.filename or folder.path}: {reason(error)}. Make room, or give another --out."
             ) from None
         yield folder
+
+
+def _is_active(run: RunFolder) -> bool:
+    from launcher.cluster.run_state import ACTIVE, current_status
+
+    return current_status(run)["state"] in ACTIVE
+
+
+def _undo(folder: RunFolder, existed: bool) -> None:
+    """The folder itself stays if it was there: it may be a mount point, or someone's working folder."""
+    with contextlib.suppress(OSError):
+        folder.job_file.unlink(missing_ok=True)
+        shutil.rmtree(folder.logs, ignore_errors=True)
+        if folder.is_unused():
+            folder.remove_unfinished_staging()
+        shutil.rmtree(folder.control)
+        if not existed:
+            folder.path.rmdir()
 
 
 def _keeps_edited_config(folder: RunFolder, name: str, new_id: str, warnings: list[str]) -> bool:
@@ -69,18 +99,21 @@ def _refuse_if_queued(folder: RunFolder) -> None:
 
 def _fill(folder: RunFolder, checked: Checked, rendered: Rendered) -> None:
     job, start, dataset = checked.job, checked.start, checked.dataset
+    if not start.in_place:
+        folder.remove_unfinished_staging()
     if dataset:
         checked.streams = dataset.streams(job, "split" in checked.derived, folder.path)
     elif not job.script:
         raise Refusal(f"Writing {folder.path} needs the tokenizer {job.tokenizer}. Download it, or leave --out out.")
     if problems := list(check_lengths(job, checked.streams)):
         raise Refusal(*problems)
+    if start.in_place and not job.script:
+        _prepare_to_go_on(folder, checked)
+    elif start.resumes and start.history:
+        metrics.copy_through(start.history.metrics, folder.metrics, start.resumes.step)
     if dataset and dataset.tokenizer:
         write_whole(folder.tokenizer, dataset.tokenizer.to_bytes())
-    if start.resumes and start.history and not start.in_place and start.history.metrics.exists():
-        with start.history.metrics.open("rb") as earlier:
-            write_whole(folder.metrics, earlier.read(start.history.metrics_size_through(start.resumes.step)))
-    for name in set(_RENDERED) - set(rendered.files):
+    for name in set(RENDERED_FILES) - set(rendered.files):
         (folder.path / name).unlink(missing_ok=True)
     config_name = backend_of(job).config_name
     config_id = identify(rendered.files[config_name])
@@ -91,6 +124,7 @@ def _fill(folder: RunFolder, checked: Checked, rendered: Rendered) -> None:
         write_whole(folder.path / name, text.encode(errors="surrogateescape"))
     folder.launch_script.chmod(folder.launch_script.stat().st_mode | 0o110)
     inputs = {"data": [stream._asdict() for stream in checked.streams], "config": config_id, **start.inputs}
+    inputs["own_speeds_after"] = _own_speeds_after(folder, checked)
     estimate = checked.estimate and checked.estimate.to_json()
     if estimate and not checked.target.has_own_speeds:
         # No measured MFU may be reckoned against it.
@@ -99,4 +133,34 @@ def _fill(folder: RunFolder, checked: Checked, rendered: Rendered) -> None:
     folder.logs.mkdir(exist_ok=True)
     if start.in_place:
         # Otherwise launch.sh would take a finished run that is being extended for one to do again.
-        folder.update_status(state="queued")
+        folder.update_status(state="queued", saved_step=folder.last_saved_step())
+
+
+def _prepare_to_go_on(folder: RunFolder, checked: Checked) -> None:
+    if "GPTLAUNCH_BATCH" in os.environ:
+        # Nobody would see a warning here.
+        submitted = map(Stream.from_json, folder.read_job()["inputs"]["data"])
+        for before, now in zip(submitted, checked.streams, strict=False):
+            if not now.has_content_of(before):
+                raise Refusal(
+                    f"{now.label} has changed since the job was submitted. Put it back, "
+                    f"or go on with the new data by `gptlaunch run --resume auto --out {folder.path}`."
+                )
+    status = folder.read_status()
+    begins_at = checked.start.resumes.step if checked.start.resumes else 0
+    if status.get("state") == "completed" and begins_at < status.get("step", 0) and not folder.read_job()["save"]:
+        earlier = folder.new_earlier_folder()
+        folder.set_aside_results(earlier)
+        metrics.copy_through(earlier / folder.metrics.name, folder.metrics, begins_at)
+        checked.warnings.append(f"The run had finished without saving. Its results are now in {earlier}.")
+
+
+def _own_speeds_after(folder: RunFolder, checked: Checked) -> int:
+    start = checked.start
+    begins_at = start.resumes.step if start.resumes else 0
+    if not start.in_place:
+        return begins_at
+    before = Job.from_json(folder.read_job())
+    if any(getattr(before, name) != getattr(checked.job, name) for name in _SPEED_OPTIONS):
+        return begins_at
+    return min(begins_at, folder.own_speeds_after())

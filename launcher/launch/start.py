@@ -1,23 +1,28 @@
 """What a job starts from: nothing, a run to continue, or another model's weights."""
 
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from launcher.data.streams import Stream
 from launcher.data.tokenizer import Tokenizer, find_tokenizer, load_tokenizer
+from launcher.job.deepspeed_optimizer import other_optimizer
 from launcher.job.problems import Problem, Refusal, flag
 from launcher.job.settings import Settings, Source
 from launcher.job.sources import saved_job_source
 from launcher.job.spec import SHAPE, Job
 from launcher.job.textfile import read_small_file
-from launcher.store.checkpoint import Checkpoint, checkpoints_under, newest_good, require_checkpoint
+from launcher.store.checkpoint import STEP_TRACKER, Checkpoint, list_checkpoints, run_id_of, step_of
+from launcher.store.checkpoint_search import Origin, Parent, best_checkpoint, checkpoints_under, describe_missing
 from launcher.store.hub import NotDownloaded
 from launcher.store.run_folder import RunFolder
 
 # Derived when the run began, and not to be derived again from other steps, data or sequence length.
 _KEPT_ON_RESUME = ("vocab", "max_positions", "decay_steps", "warmup_steps", "tokenizer")
+# How the run began, which a later launch in its folder does not change.
+_KEPT_INPUTS = ("init_checkpoint", "init_files")
 
 
 @dataclass
@@ -33,16 +38,31 @@ class Start:
     history: RunFolder | None = None
     in_place: bool = False
     # For the workers, in job.json.
-    inputs: dict[str, Any] = field(default_factory=dict)
+    inputs: dict[str, Any] = field(default_factory=lambda: {"run_id": os.urandom(8).hex()})
     warnings: list[str] = field(default_factory=list)
 
-    def take_weights_of(self, checkpoint: Checkpoint) -> None:
+    def take_weights(self, path: Path, candidates: Callable[[], list[Path]] | None = None) -> Checkpoint:
+        with best_checkpoint(path, candidates) as (checkpoint, warnings):
+            if checkpoint.tokenizer.exists():
+                self.tokenizer = load_tokenizer(str(checkpoint.tokenizer))
         self.shape = {name: getattr(checkpoint.job, name) for name in SHAPE}
         self.label = str(checkpoint.path)
-        self.tokenizer = load_tokenizer(str(checkpoint.tokenizer)) if checkpoint.tokenizer.exists() else None
+        self.warnings += warnings
+        return checkpoint
+
+    def go_on_in(self, run: RunFolder) -> None:
+        saved = run.read_job()
+        self.history, self.in_place = run, True
+        # Its job.json may be newer than its checkpoints: it holds the last launch's --steps.
+        self.sources = [saved_job_source(saved, f"the saved job {run.path}", (*_KEPT_ON_RESUME, "checkpoint_dir"))]
+        self.inputs = {name: value for name, value in saved.get("inputs", {}).items() if name in _KEPT_INPUTS}
+        self.inputs["run_id"] = run_id_of(saved)
+        if origin := Origin.of(run):
+            self.inputs["resume"] = str(origin.path)
+            self.inputs["parent"] = origin.parent and origin.parent._asdict()
 
 
-def find_start(asked: Settings, *, offline: bool) -> Start:
+def find_start(asked: Settings, *, offline: bool, may_fetch_shape: bool) -> Start:
     start = Start()
     if asked["resume"] == "auto":
         _resume_if_begun(start, asked)
@@ -56,7 +76,7 @@ def find_start(asked: Settings, *, offline: bool) -> Start:
         return start
     saved_model = start.sources[0].values.get("init_from") if start.sources else None
     if start.resumes is None and (model := asked["init_from"] or saved_model):
-        _init_from(start, model, offline)
+        _init_from(start, model, asked, offline, may_fetch_shape)
     return start
 
 
@@ -66,13 +86,26 @@ def _resume_if_begun(start: Start, asked: Settings) -> None:
     run = RunFolder(asked["out"])
     if not run.holds_run():
         return
-    saved = run.read_job()
-    # A run that continues another, and has saved nothing of its own yet, still starts from that one.
-    origin = run.path if checkpoints_under(run.path) else saved.get("inputs", {}).get("resume")
-    if origin and not saved.get("script"):
-        _continue(start, Path(origin), run, in_place=True)
-    else:
-        start.sources, start.in_place = [_saved_source(saved, run.job_file, in_place=True)], True
+    start.go_on_in(run)
+    if run.read_job().get("script"):
+        return
+    if checkpoints_under(run.path):
+        _take_own_newest(start, run)
+    elif run.last_saved_step():
+        raise Refusal(describe_missing(run))
+    elif origin := Origin.of(run):
+        if not origin.checkpoints():
+            raise Refusal(origin.describe_loss())
+        start.resumes = start.take_weights(origin.path, origin.checkpoints)
+
+
+def _take_own_newest(start: Start, run: RunFolder) -> None:
+    start.resumes = start.take_weights(run.path)
+    if not start.warnings and start.resumes.step < run.last_saved_step():
+        start.warnings.append(
+            f"The run had saved step {run.last_saved_step()}, which is no longer among its checkpoints. "
+            f"It goes back to step {start.resumes.step}."
+        )
 
 
 def _resume(start: Start, asked: Settings) -> None:
@@ -82,16 +115,37 @@ def _resume(start: Start, asked: Settings) -> None:
     run = next((RunFolder(folder) for folder in (path, *path.parents[:2]) if RunFolder(folder).holds_run()), None)
     if run and run.read_job().get("script"):
         raise Refusal(f"A script keeps its own checkpoints. To launch it again, use --resume auto --out {run.path}.")
-    if run and not checkpoints_under(path):
+    own = checkpoints_under(run.path) if run else []
+    if run and not own and not checkpoints_under(path):
+        if run.last_saved_step():
+            raise Refusal(describe_missing(run))
         raise Refusal(f"{path} has saved no checkpoint. To start it over, use --resume auto --out {run.path}.")
-    newest = newest_good(run.path)[0] if run and path != run.path else None
-    is_newest = run is not None and (
-        path == run.path or (newest is not None and path in (newest.path, newest.path.parent))
-    )
-    same_out = run is not None and "out" in asked and Path(asked["out"]).resolve() == run.path.resolve()
-    if same_out and not is_newest:
-        raise Refusal(f"Resuming {path} in its own run would overwrite the later steps. Give a new --out.")
-    _continue(start, path, run, in_place=is_newest and (same_out or "out" not in asked))
+    if run is None or not (path == run.path or any(path in (saved, saved.parent) for saved in own)):
+        _branch(start, path, None)
+        return
+    same_out = "out" in asked and Path(asked["out"]).resolve() == run.path.resolve()
+    if same_out or "out" not in asked:
+        if path not in own or path == _newest_whole(run):
+            start.go_on_in(run)
+            _take_own_newest(start, run)
+            return
+        if same_out:
+            raise Refusal(f"Resuming {path} in its own run would overwrite the later steps. Give a new --out.")
+    _branch(start, path, run)
+
+
+def _newest_whole(run: RunFolder) -> Path:
+    with best_checkpoint(run.path) as (checkpoint, _):
+        return checkpoint.path
+
+
+def _branch(start: Start, path: Path, parent: RunFolder | None) -> None:
+    start.resumes, start.history = start.take_weights(path), parent
+    saved = parent.read_job() if parent and path == parent.path else start.resumes.manifest["job"]
+    start.sources = [saved_job_source(saved, f"the saved job {path}", _KEPT_ON_RESUME)]
+    start.inputs["resume"] = str(path)
+    if parent:
+        start.inputs["parent"] = Parent(str(parent.path), run_id_of(parent.read_job()), start.resumes.step)._asdict()
 
 
 def _load(start: Start, asked: Settings) -> None:
@@ -99,50 +153,51 @@ def _load(start: Start, asked: Settings) -> None:
     if asked["load"] == asked["checkpoint_dir"] and not checkpoints_under(path):
         start.warnings.append(f"{path} holds no checkpoint yet, so the job starts from its first step.")
         return
-    # Megatron's callers write this file to choose a step.
-    tracker = path / "latest_checkpointed_iteration.txt"
-    if tracker.is_file():
-        path = path / f"step-{read_small_file(tracker, 'step tracker').strip()}"
-    start.resumes, start.warnings = require_checkpoint(path)
-    start.take_weights_of(start.resumes)
+    if (path / STEP_TRACKER).is_file():
+        chosen = _chosen_by_tracker(path)
+        start.resumes = start.take_weights(path, lambda: chosen)
+        path = start.resumes.path
+    else:
+        start.resumes = start.take_weights(path)
     start.sources.insert(0, Source(start.label, "preset", start.shape))
-    start.inputs["resume"] = str(path)
+    start.inputs |= {"resume": str(path), "parent": None}
 
 
-def _continue(start: Start, path: Path, run: RunFolder | None, *, in_place: bool) -> None:
-    start.resumes, start.warnings = require_checkpoint(path)
-    start.take_weights_of(start.resumes)
-    start.history, start.in_place = run, in_place
-    # A run's job.json may be newer than its checkpoints: it holds the last launch's --steps.
-    saved = run.read_job() if run and (in_place or path == run.path) else start.resumes.manifest["job"]
-    start.sources = [_saved_source(saved, path, in_place=in_place)]
-    # A resumed run that has not saved yet must, after a crash, go back to the same checkpoint.
-    start.inputs["resume"] = str(path)
+def _chosen_by_tracker(folder: Path) -> list[Path]:
+    """The step that it names, and the ones before it in case that is damaged."""
+    named = folder / f"step-{read_small_file(folder / STEP_TRACKER, 'step tracker').strip()}"
+    saved = list_checkpoints(folder)
+    if named not in saved:
+        raise Refusal(f"{folder / STEP_TRACKER} names {named}, which does not exist. Mend or remove that file.")
+    return [path for path in saved if step_of(path) <= step_of(named)]
 
 
-def _saved_source(saved: dict[str, Any], path: Path, *, in_place: bool) -> Source:
-    return saved_job_source(saved, f"the saved job {path}", (*_KEPT_ON_RESUME, *["checkpoint_dir"] * in_place))
-
-
-def _init_from(start: Start, model: str, offline: bool) -> None:
+def _init_from(start: Start, model: str, asked: Settings, offline: bool, may_fetch_shape: bool) -> None:
+    start.inputs = {name: value for name, value in start.inputs.items() if not name.startswith("init_")}
     if model.startswith("/") and (RunFolder(model).holds_run() or checkpoints_under(Path(model))):
-        checkpoint, start.warnings = require_checkpoint(Path(model))
-        start.take_weights_of(checkpoint)
+        checkpoint = start.take_weights(Path(model))
+        if checkpoint.has_mislabelled_weights:
+            raise Refusal(checkpoint.describe_mislabelling())
         start.inputs["init_checkpoint"] = str(checkpoint.path)
     else:
         try:
-            _init_from_huggingface(start, model, offline)
+            _init_from_huggingface(start, model, offline, may_fetch_shape)
         except NotDownloaded:
-            start.warnings.append(f"{model} is not fully downloaded, and a dry run contacts no host to check it.")
+            if not start.shape and not all(name in asked for name in SHAPE):
+                raise Refusal(
+                    f"The shape of --init-from {model} is not known: its config.json is not downloaded, and a dry run "
+                    f"contacts no host. `gptlaunch plan --init-from {model}` fetches that file."
+                ) from None
+            start.warnings.append(f"{model} is not fully downloaded, so its weights are not checked.")
     if start.shape:
         start.sources.insert(0, Source(start.label, "preset", start.shape))
 
 
-def _init_from_huggingface(start: Start, model: str, offline: bool) -> None:
+def _init_from_huggingface(start: Start, model: str, offline: bool, may_fetch_shape: bool) -> None:
     from launcher.store import huggingface
     from launcher.store.weights import weight_shapes
 
-    start.shape, start.label = huggingface.read_shape(model, offline=offline), model
+    start.shape, start.label = huggingface.read_shape(model, offline=offline and not may_fetch_shape), model
     start.tokenizer = find_tokenizer(model, offline=offline)
     if start.tokenizer is None:
         start.warnings.append(f"{model} has no tokenizer.json. Check that --data and --tokenizer suit it.")
@@ -156,6 +211,8 @@ def check_start(job: Job, start: Start) -> Iterator[Problem]:
         if getattr(job, name) != value:
             message = f"{flag(name)} is {getattr(job, name)}, but the weights of {start.label} have {value}."
             yield Problem(message, ({name: value},), reads=(name,))
+    if start.resumes and start.resumes.has_mislabelled_weights and not start.resumes.is_packed_as(job):
+        yield Problem(start.resumes.describe_mislabelling())
     done = start.resumes.step if start.resumes else 0
     if job.steps < done or (job.steps == done and not start.in_place and not job.load):
         message = f"--steps {job.steps} counts the whole job, and {start.label} has already made {done}."
@@ -166,10 +223,15 @@ def advise_on_start(job: Job, start: Start, streams: Sequence[Stream]) -> Iterat
     if start.resumes is None:
         return
     before = [Stream.from_json(stream) for stream in start.resumes.manifest["job"]["inputs"]["data"]]
-    if [stream.identity for stream in before] != [stream.identity for stream in streams]:
+    if len(before) != len(streams) or not all(map(Stream.has_content_of, streams, before)):
         was, now = (", ".join(stream.label for stream in side) for side in (before, streams))
         change = f"the content of {now} has changed" if was == now else f"it was {was} and is {now}"
         yield f"The data differs from the checkpoint's: {change}. The losses will not continue the old curve."
+    saved_with = other_optimizer(start.resumes.job)
+    if saved_with != other_optimizer(job):
+        yield f"The checkpoint has another optimizer's state ({saved_with or 'AdamW'}), so this one starts afresh."
+    elif saved_with and "other_optimizer" not in start.resumes.manifest:
+        yield f"The checkpoint is from before gptlaunch 0.3, and holds no state for {saved_with}, which starts afresh."
     if job.steps == start.resumes.step and job.load:
         yield f"{start.label} has already made all {job.steps} steps, so none is left to train."
     if job.steps > job.decay_steps and job.schedule != "constant":

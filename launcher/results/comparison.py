@@ -8,6 +8,7 @@ from typing import Any
 
 from launcher.cluster.run_state import ACTIVE, current_status
 from launcher.job.problems import Failure, Refusal, brief, flag
+from launcher.job.secrets import masked
 from launcher.job.sources import parse_json
 from launcher.job.spec import OPTIONS, Job
 from launcher.job.textfile import read_small_file
@@ -37,8 +38,9 @@ def _fingerprints(variants: Sequence[Variant]) -> dict[str, str]:
 
 def _changes(before: Job, now: Job) -> str:
     names = [name for name in OPTIONS if name not in ("out", "port", "resume", "wait")]
+    was, now_is = masked(before.to_json()), masked(now.to_json())
     changed = [name for name in names if getattr(before, name) != getattr(now, name)][:3]
-    listed = ", ".join(f"{flag(name)} was {getattr(before, name)} and is {getattr(now, name)}" for name in changed)
+    listed = ", ".join(f"{flag(name)} was {was[name]} and is {now_is[name]}" for name in changed)
     return listed and f": {listed}"
 
 
@@ -108,7 +110,7 @@ class Comparison:
             row |= {"out": str(folder.path) if folder.holds_run() else None, **Measured()._asdict()}
             row |= dict.fromkeys(("global_batch", "peak_tflops", "mfu", "loss_difference"))
             if state == "completed":
-                curves = read_curves(folder.metrics)
+                curves = read_curves(folder.metrics, folder.own_speeds_after())
                 first, measured, peak = first or curves, measure(curves), peaks.per_rank(folder)
                 row |= measured._asdict() | {"global_batch": folder.read_job()["global_batch"], "peak_tflops": peak}
                 row["mfu"] = measured.tflops / peak if measured.tflops and peak else None

@@ -11,18 +11,25 @@ from launcher.job.problems import Refusal
 
 Curve = NDArray[np.float64]
 KEYS = ("step", "loss", "val_loss", "lr", "grad_norm", "step_time_s", "tokens_per_s", "tflops", "peak_memory_bytes")
+_OF_THE_LAYOUT = ("step_time_s", "tokens_per_s", "tflops", "peak_memory_bytes")
 _CHUNK_BYTES = 2**20
 
 
-def read_curves(path: Path) -> dict[str, Curve]:
-    """One array for each key, with NaN where a step has no finite value. The run may still be writing."""
+def read_curves(path: Path, own_speeds_after: int = 0) -> dict[str, Curve]:
+    """One array for each key, with NaN where a step has no finite value. The run may still be writing.
+
+    The steps up to `own_speeds_after` keep their losses, but not the speed and memory of another layout.
+    """
     chunks, lines_read = [np.empty((0, len(KEYS)))], 0
     if path.exists():
         with path.open("rb") as file:
             while lines := file.readlines(_CHUNK_BYTES):
                 chunks.append(_parse(lines, path, lines_read))
                 lines_read += len(lines)
-    return dict(zip(KEYS, np.concatenate(chunks).T, strict=True))
+    curves = dict(zip(KEYS, np.concatenate(chunks).T, strict=True))
+    for key in _OF_THE_LAYOUT:
+        curves[key][curves["step"] <= own_speeds_after] = np.nan
+    return curves
 
 
 def _parse(lines: list[bytes], path: Path, lines_before: int) -> Curve:
@@ -30,10 +37,14 @@ def _parse(lines: list[bytes], path: Path, lines_before: int) -> Curve:
     count = 0
     for number, line in enumerate(lines, lines_before + 1):
         if line.endswith(b"\n") and not line.isspace():
+            # A crash leaves NULs in place of lines, and there is nothing in them to mend.
+            _, has_nuls, line = line.rpartition(b"\0")
             try:
                 record = orjson.loads(line)
                 rows[count] = (int(record["step"]), *map(record.get, KEYS[1:]))
             except (ValueError, TypeError, KeyError):
+                if has_nuls:
+                    continue
                 raise Refusal(f"Line {number:,} of {path} is not a step's metrics. Mend or remove it.") from None
             count += 1
     return rows[:count]
@@ -55,8 +66,7 @@ def measure(curves: dict[str, Curve]) -> Measured:
     """Speeds are medians without the first step, which pays for allocating and compiling."""
     if not len(curves["step"]):
         return Measured()
-    speeds = (_known(curves[key][1:] if len(curves[key]) > 1 else curves[key]) for key in Measured._fields[3:6])
-    step_time_s, tokens_per_s, tflops = (float(np.median(speed)) if len(speed) else None for speed in speeds)
+    step_time_s, tokens_per_s, tflops = (_typical(curves[key]) for key in ("step_time_s", "tokens_per_s", "tflops"))
     validations, peaks = _known(curves["val_loss"]), _known(curves["peak_memory_bytes"])
     return Measured(
         steps=int(curves["step"][-1]),
@@ -67,6 +77,13 @@ def measure(curves: dict[str, Curve]) -> Measured:
         tflops=tflops,
         peak_memory_bytes=int(peaks.max()) if len(peaks) else None,
     )
+
+
+def _typical(speeds: Curve) -> float | None:
+    known = _known(speeds)
+    if len(known) > 1:
+        known = known[1:]
+    return float(np.median(known)) if len(known) else None
 
 
 def _known(values: Curve) -> Curve:

@@ -11,10 +11,10 @@ import numpy as np
 
 import launcher
 import launcher.templates
-from launcher.cluster.run_state import current_status, open_run
+from launcher.cluster.run_state import current_status, open_run, public_status
 from launcher.job.deepspeed_schema import leaves
-from launcher.job.environment import is_secret
 from launcher.job.problems import Failure, Refusal
+from launcher.job.secrets import is_secret, masked
 from launcher.job.sources import require_job_format
 from launcher.job.spec import Job
 from launcher.results import formats
@@ -69,8 +69,9 @@ def _folders_in(path: str) -> list[RunFolder]:
 def _read_run(name: str, folder: RunFolder) -> Run:
     saved = folder.read_job()
     require_job_format(saved, str(folder.job_file))
-    curves, readable = read_curves(folder.metrics), name.encode(errors="backslashreplace").decode()
-    return Run(readable, Job.from_json(saved), _status(folder), curves, measure(curves), saved.get("estimate"))
+    job, curves = Job.from_json(saved), read_curves(folder.metrics, folder.own_speeds_after())
+    readable = name.encode(errors="backslashreplace").decode()
+    return Run(readable, job, _status(folder), curves, measure(curves), saved.get("estimate"))
 
 
 def _status(folder: RunFolder) -> dict[str, Any]:
@@ -78,7 +79,7 @@ def _status(folder: RunFolder) -> dict[str, Any]:
         return current_status(folder)
     except (Refusal, Failure):
         # A submitted run that was copied to a machine from which Slurm cannot be asked.
-        return folder.read_status()
+        return public_status(folder)
 
 
 def _settings(runs: Sequence[Run]) -> Iterator[tuple[str, list[str]]]:
@@ -98,7 +99,8 @@ def _shown_settings(job: Job) -> dict[str, Any]:
     own = {
         name: value for name, value in job.to_json().items() if name not in (*_INCIDENTAL, "setup", "deepspeed_keys")
     }
-    return own | {path: value for path, value in leaves(job.deepspeed_keys) if not is_secret(path, str(value))}
+    own |= {path: value for path, value in leaves(job.deepspeed_keys) if not is_secret(path, str(value))}
+    return dict(masked(own))
 
 
 def _spelt(value: Any) -> str:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from launcher.job.environment import withhold_secrets
 from launcher.job.problems import Refusal, brief, flag
+from launcher.job.secrets import masked
 from launcher.job.settings import ADD_UP, Settings, Source, option_name
 from launcher.job.spec import Job
 from launcher.job.support import BACKENDS
@@ -126,7 +127,7 @@ def _variant(base: Request, own: Request) -> Variant:
         base.at_least_zero_1 or own.at_least_zero_1,
         left_out=(*_PLACES, *_FLAGS_ONLY, *(() if saves else _SAVING)),
     )
-    public = withhold_secrets(own.flags)[0]
+    public = masked(withhold_secrets(own.flags)[0])
     shown = {"preset": own.presets, "job": own.job_files, "z": own.at_least_zero_1 or (), **public}
     words = [f"{name}={_spelt(value)}" for name, values in shown.items() for value in _listed(values)]
     return Variant(" ".join(words) or "unchanged", _as_settings(public, "").values, request)
@@ -171,7 +172,11 @@ def _check(variant: Variant, purpose: Purpose) -> Variant:
     if checked.placement.mode == "sbatch":
         # It has to end before the next one's turn.
         variant = with_flags(variant, wait=True)._replace(is_submitted=True)
-    return variant._replace(job=checked.job, warnings=checked.warnings)
+    job = checked.job
+    if "grace" in checked.derived:
+        # It follows the plan, which may change between releases, and so is no part of the variant's fingerprint.
+        job = job.changed(grace=Job().grace)
+    return variant._replace(job=job, warnings=checked.warnings)
 
 
 def refused(variant: Variant, refusal: Refusal) -> Variant:

@@ -1,16 +1,20 @@
 """Reads checkpoints: a JSON manifest, and safetensors files that hold stretches of flattened tensors."""
 
+import contextlib
+import fcntl
 import hashlib
 import json
+import os
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from launcher.job.deepspeed_optimizer import has_bf16_optimizer
 from launcher.job.problems import Refusal
 from launcher.job.spec import Job
-from launcher.store.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -18,12 +22,18 @@ if TYPE_CHECKING:
 CHECKPOINT_FORMAT = 1
 MANIFEST = "manifest.json"
 KINDS = ("weight", "exp_avg", "exp_avg_sq")
-# Larger checkpoints have their checksums verified by the ranks, in parallel, and only their sizes before launch.
-_VERIFY_BEFORE_LAUNCH_BYTES = 2**31
+# The options that decide how a backend packs the master weights.
+_PACKING = (
+    *("backend", "gpus", "nodes", "mp", "pp", "interleave", "shard_size", "zero", "precision", "grad_dtype"),
+    "offload",
+)
+_PACKING_KEYS = ("round_robin_gradients", "parameter_alignment")
+# Megatron's callers write this file beside the checkpoints, to choose a step.
+STEP_TRACKER = "latest_checkpointed_iteration.txt"
 
 
 class Damaged(Exception):
-    """Says what is wrong with a checkpoint."""
+    """What is proven to be wrong with a checkpoint. An error in reading proves nothing, and stays an OSError."""
 
 
 def tensor_key(name: str, kind: str, start: int) -> str:
@@ -41,7 +51,11 @@ def step_of(path: Path) -> int:
 
 def list_checkpoints(folder: Path) -> list[Path]:
     """Newest first."""
-    found = [path for path in folder.glob("step-*") if re.fullmatch(r"step-[0-9]+", path.name)]
+    try:
+        names = os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    found = [folder / name for name in names if re.fullmatch(r"step-[0-9]+", name)]
     return sorted(found, key=step_of, reverse=True)
 
 
@@ -49,51 +63,89 @@ def is_checkpoint(path: Path) -> bool:
     return (path / MANIFEST).exists() or (path.is_dir() and re.fullmatch(r"step-[0-9]+", path.name) is not None)
 
 
-def checkpoints_under(path: Path) -> list[Path]:
-    """The checkpoints that a user means by `path`: itself, a run's, or a folder's. Newest first."""
-    run = RunFolder(path)
-    if run.holds_run():
-        return list_checkpoints(run.checkpoints(Job.from_json(run.read_job())))
-    return [path] if is_checkpoint(path) else list_checkpoints(path)
+def run_id_of(saved_job: dict[str, Any]) -> str:
+    """Of a job.json, or of its copy in a manifest. Before 0.3 runs had no id, and their path stands in."""
+    return str(saved_job.get("inputs", {}).get("run_id") or saved_job.get("out"))
+
+
+@contextlib.contextmanager
+def held(path: Path) -> Iterator[None]:
+    """Keeps a live run's --keep from removing a checkpoint that is being read, where the file system has locks."""
+    with contextlib.ExitStack() as opened:
+        with contextlib.suppress(OSError):
+            fcntl.flock(opened.enter_context((path / MANIFEST).open("rb")), fcntl.LOCK_SH)
+        yield
+
+
+def read_manifest(path: Path) -> dict[str, Any]:
+    try:
+        manifest = dict(json.loads((path / MANIFEST).read_bytes()))
+    except (FileNotFoundError, NotADirectoryError):
+        raise Damaged(f"its {MANIFEST} is missing") from None
+    except (ValueError, TypeError, RecursionError):
+        raise Damaged(f"its {MANIFEST} is cut short or is not JSON") from None
+    version = manifest.get("format")
+    if isinstance(version, int) and version > CHECKPOINT_FORMAT:
+        raise Refusal(
+            f"{path} has checkpoint format {version}, and this gptlaunch reads format {CHECKPOINT_FORMAT}. "
+            "Upgrade gptlaunch."
+        )
+    if manifest.get("sha256") != manifest_checksum(manifest):
+        raise Damaged(f"its {MANIFEST} does not match its checksum")
+    return manifest
 
 
 class Checkpoint:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, manifest: dict[str, Any] | None = None) -> None:
+        """Touches no file if it is given the manifest."""
         self.path = path
-        try:
-            self.manifest: dict[str, Any] = dict(json.loads((path / MANIFEST).read_bytes()))
-        except OSError as error:
-            raise Damaged(f"its {MANIFEST} cannot be read ({error.strerror})") from None
-        except (ValueError, TypeError, RecursionError):
-            raise Damaged(f"its {MANIFEST} is cut short or is not JSON") from None
-        version = self.manifest.get("format")
-        if isinstance(version, int) and version > CHECKPOINT_FORMAT:
-            raise Refusal(
-                f"{path} has checkpoint format {version}, and this gptlaunch reads format {CHECKPOINT_FORMAT}. "
-                "Upgrade gptlaunch."
-            )
-        if self.manifest.get("sha256") != manifest_checksum(self.manifest):
-            raise Damaged(f"its {MANIFEST} does not match its checksum")
+        self.manifest = manifest or read_manifest(path)
         self.step: int = self.manifest["step"]
         self.job = Job.from_json(self.manifest["job"])
+        self.run_id = run_id_of(self.manifest["job"])
         self.files: dict[str, dict[str, Any]] = self.manifest["files"]
+        # The last steps' metrics, if it was saved before they were written.
+        self.unwritten_metrics: list[dict[str, Any]] = self.manifest.get("unwritten_metrics", [])
         self.tokenizer = path / "tokenizer.json"
-        self._check_sizes()
 
-    def _check_sizes(self) -> None:
-        for name, entry in self.files.items():
-            if Path(name).name != name or not (self.path / name).is_file():
-                raise Damaged(f"{name} is missing")
+    def is_packed_as(self, job: Job) -> bool:
+        ours, theirs = (one.deepspeed_keys.get("zero_optimization", {}) for one in (self.job, job))
+        has_same_keys = all(ours.get(key) == theirs.get(key) for key in _PACKING_KEYS)
+        return has_same_keys and all(getattr(self.job, name) == getattr(job, name) for name in _PACKING)
+
+    @property
+    def has_mislabelled_weights(self) -> bool:
+        """Before 0.3, DeepSpeed's round_robin_gradients had weights saved under one another's names."""
+        job = self.job
+        is_round_robin = job.deepspeed_keys.get("zero_optimization", {}).get("round_robin_gradients") is True
+        is_affected = job.backend == "deepspeed" and job.zero in (1, 2) and job.dp > 1 and not has_bf16_optimizer(job)
+        return is_round_robin and is_affected and "run_id" not in self.manifest["job"]["inputs"]
+
+    def describe_mislabelling(self) -> str:
+        return (
+            f"{self.path} was saved by gptlaunch 0.1 or 0.2 with round_robin_gradients, and only its own layout can "
+            "read it. Resume its run unchanged for one more step, which saves a checkpoint that is good anywhere."
+        )
+
+    def check_size(self, name: str) -> None:
+        if Path(name).name != name:
+            raise Damaged(f"{name} is not a file's name")
+        try:
             size = (self.path / name).stat().st_size
-            if size != entry["bytes"]:
-                raise Damaged(f"{name} has {size:,} bytes and should have {entry['bytes']:,}")
+        except FileNotFoundError:
+            raise Damaged(f"{name} is missing") from None
+        if size != self.files[name]["bytes"]:
+            raise Damaged(f"{name} has {size:,} bytes and should have {self.files[name]['bytes']:,}")
 
-    def verify(self, share: int = 0, shares: int = 1) -> None:
-        """Checks every `shares`-th file against its checksum."""
-        for name in list(self.files)[share::shares]:
-            with (self.path / name).open("rb") as file:
-                if hashlib.file_digest(file, "sha256").hexdigest() != self.files[name]["sha256"]:
-                    raise Damaged(f"{name} does not match its checksum")
+    def check_file(self, name: str) -> None:
+        self.check_size(name)
+        with (self.path / name).open("rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() != self.files[name]["sha256"]:
+                raise Damaged(f"{name} does not match its checksum")
+
+    def verify(self) -> None:
+        for name in self.files:
+            self.check_file(name)
 
     @cached_property
     def _stretches(self) -> dict[str, list[tuple[int, int, str]]]:
@@ -119,28 +171,3 @@ class Checkpoint:
         if filled != length:
             raise Damaged(f"it holds {filled:,} of {length:,} values that are needed from {name}")
         return values
-
-
-def newest_good(path: Path, *, thorough: bool = False) -> tuple[Checkpoint | None, list[str]]:
-    """The newest whole checkpoint under `path`, and what is wrong with each newer one."""
-    faults: list[str] = []
-    for candidate in checkpoints_under(path):
-        try:
-            checkpoint = Checkpoint(candidate)
-            if thorough or sum(entry["bytes"] for entry in checkpoint.files.values()) <= _VERIFY_BEFORE_LAUNCH_BYTES:
-                checkpoint.verify()
-            return checkpoint, faults
-        except Damaged as fault:
-            faults.append(f"The checkpoint {candidate} is damaged: {fault}.")
-    return None, faults
-
-
-def require_checkpoint(path: Path, *, thorough: bool = False) -> tuple[Checkpoint, list[str]]:
-    """Like `newest_good`, with warnings for the damaged ones, and a refusal if there is none."""
-    checkpoint, faults = newest_good(path, thorough=thorough)
-    if checkpoint is not None:
-        return checkpoint, [f"{fault} Using {checkpoint.path.name} instead." for fault in faults]
-    if faults:
-        raise Refusal(*(f"{fault} Restore it, or name another checkpoint." for fault in faults))
-    state = "holds no checkpoint" if path.exists() else "does not exist"
-    raise Refusal(f"{path} {state}. Name a run folder that has saved, or one of its checkpoints/step-N folders.")

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,19 +12,13 @@ from safetensors.numpy import save
 from launcher.store.checkpoint import (
     CHECKPOINT_FORMAT,
     MANIFEST,
-    list_checkpoints,
     manifest_checksum,
-    step_of,
     tensor_key,
 )
 from launcher.store.files import sync_folder, write_durably
 
 # Bounds the host memory that a rank needs to save.
 _FILE_BYTES = 2**28
-
-
-def draft_path(folder: Path, step: int) -> Path:
-    return folder / f".draft-{step}"
 
 
 class RankWriter:
@@ -65,22 +58,3 @@ def publish(draft: Path, manifest: Mapping[str, Any]) -> Path:
     published = draft.rename(draft.with_name(f"step-{manifest['step']}"))
     sync_folder(draft.parent)
     return published
-
-
-def prune(folder: Path, keep: int, keep_every: int) -> None:
-    """Call it only after `publish`, so that the newest checkpoint, which always stays, is a good one."""
-    for path in list_checkpoints(folder)[keep:] if keep else ():
-        if not keep_every or step_of(path) % keep_every:
-            # Renamed first, so that an interruption cannot leave half a checkpoint under its own name.
-            shutil.rmtree(path.rename(draft_path(folder, step_of(path))))
-
-
-def set_aside(path: Path) -> Path:
-    """Frees a damaged checkpoint's name without destroying what may be left of it."""
-    copies = len(list(path.parent.glob(f"damaged-{path.name}.*")))
-    return path.rename(path.with_name(f"damaged-{path.name}.{copies + 1}"))
-
-
-def remove_drafts(folder: Path) -> None:
-    for draft in folder.glob(".draft-*"):
-        shutil.rmtree(draft, ignore_errors=True)

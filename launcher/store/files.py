@@ -1,9 +1,24 @@
 """Writing files so that readers see them whole or not at all."""
 
+import errno
+import itertools
 import json
 import os
 from pathlib import Path
 from typing import Any
+
+NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def reason(error: OSError) -> str:
+    """Libraries raise errors that have only a message."""
+    return error.strerror or str(error)
+
+
+def first_free(folder: Path, prefix: str = "") -> Path:
+    """PREFIX1, PREFIX2, ...: the first that is not there."""
+    numbered = (folder / f"{prefix}{number}" for number in itertools.count(1))
+    return next(path for path in numbered if not os.path.lexists(path))
 
 
 def write_durably(path: Path, content: bytes) -> None:
@@ -34,8 +49,17 @@ def sync_folder(path: Path) -> None:
         os.close(descriptor)
 
 
+def parse_json_line(line: bytes) -> dict[str, Any] | None:
+    """None for what is not a JSON object. A crash can leave NULs in place of lines, with a whole line after them."""
+    try:
+        record = json.loads(line.rpartition(b"\0")[2])
+    except (ValueError, RecursionError):
+        return None
+    return record if isinstance(record, dict) else None
+
+
 def read_json_lines(path: Path, offset: int = 0) -> tuple[list[dict[str, Any]], int]:
-    """The finished lines after `offset` of a file that is still growing, and the offset to go on from."""
+    """The whole lines after `offset` of a file that is still growing, and the offset to go on from."""
     try:
         with path.open("rb") as file:
             file.seek(offset)
@@ -43,4 +67,5 @@ def read_json_lines(path: Path, offset: int = 0) -> tuple[list[dict[str, Any]], 
     except FileNotFoundError:
         return [], offset
     finished = content[: content.rfind(b"\n") + 1]
-    return [json.loads(line) for line in finished.splitlines() if line], offset + len(finished)
+    records = [parse_json_line(line) for line in finished.splitlines()]
+    return [record for record in records if record is not None], offset + len(finished)

@@ -5,6 +5,9 @@ import errno
 import fcntl
 import json
 import os
+import re
+import shutil
+import signal
 import time
 from pathlib import Path
 from typing import IO, Any
@@ -13,9 +16,13 @@ from launcher.job.problems import Refusal
 from launcher.job.sources import parse_json
 from launcher.job.spec import Job
 from launcher.job.textfile import read_small_file
-from launcher.store.files import read_json_lines, write_json, write_whole
+from launcher.store.files import first_free, read_json_lines, write_json, write_whole
+from launcher.store.metrics import last_record
 
 STATUS_FORMAT = 1
+RENDERED_FILES = ("ds_config.json", "fsdp.json", "colossalai.json", "hostfile", "job.sbatch", "launch.sh")
+# Beside the rendered files, what a launch writes before job.json makes the folder a run.
+_STAGED = re.compile(r"tokenizer\.json|metrics\.jsonl|\..+\.\d+\.part|data/\.?[0-9a-f]{16}[.-].+")
 
 
 def new_run_path() -> Path:
@@ -38,6 +45,7 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.status_file = self.path / "status.json"
         self.tokenizer = self.path / "tokenizer.json"
+        self.data = self.path / "data"
         self.tensorboard = self.path / "tensorboard"
         self.wandb = self.path / "wandb"
         self.launch_script = self.path / "launch.sh"
@@ -57,8 +65,26 @@ class RunFolder:
         return self.job_file.is_file()
 
     def is_unused(self) -> bool:
+        """True also if it holds only what a launch left that was killed while it filled the folder."""
+        if not self.path.exists():
+            return True
+        entries = self._entries()
+        if not self._lock.exists():
+            return not entries
+        return all(entry in (*RENDERED_FILES, "data") or _STAGED.fullmatch(entry) for entry in entries)
+
+    def _entries(self) -> list[str]:
         # A fresh file system's mount point holds lost+found.
-        return not self.path.exists() or set(os.listdir(self.path)) <= {self.control.name, "lost+found"}
+        entries = [name for name in os.listdir(self.path) if name not in (self.control.name, "lost+found")]
+        if self.data.is_dir():
+            entries += [f"data/{name}" for name in os.listdir(self.data)]
+        return entries
+
+    def remove_unfinished_staging(self) -> None:
+        """Only for a folder that `is_unused`."""
+        shutil.rmtree(self.data, ignore_errors=True)
+        for entry in self._entries():
+            (self.path / entry).unlink()
 
     def rank_log(self, rank: int) -> Path:
         return self.logs / f"rank-{rank}.log"
@@ -67,7 +93,12 @@ class RunFolder:
         return Path(job.checkpoint_dir) if job.checkpoint_dir else self.path / "checkpoints"
 
     def read_job(self) -> dict[str, Any]:
-        return parse_json(read_small_file(self.job_file, "saved job"), self.job_file)
+        """Paths that lay inside the folder follow it when it is moved or copied."""
+        saved = parse_json(read_small_file(self.job_file, "saved job"), self.job_file)
+        for holder, key in ((saved, "checkpoint_dir"), (saved.get("inputs", {}), "resume")):
+            if holder.get(key) and saved.get("out") and Path(holder[key]).is_relative_to(saved["out"]):
+                holder[key] = os.path.abspath(self.path / Path(holder[key]).relative_to(saved["out"]))
+        return saved
 
     def lock(self) -> IO[bytes]:
         """Claims the folder until the returned file is closed."""
@@ -91,10 +122,13 @@ class RunFolder:
             return not isinstance(error, FileNotFoundError)
         return False
 
+    def is_running(self) -> bool:
+        return self.is_locked() and self.read_status().get("state") not in ("completed", "failed", "interrupted")
+
     def read_status(self) -> dict[str, Any]:
         try:
             return dict(json.loads(self.status_file.read_text()))
-        except (FileNotFoundError, ValueError):
+        except (FileNotFoundError, ValueError, TypeError):
             return {}
 
     def update_status(self, **changes: Any) -> None:
@@ -105,53 +139,72 @@ class RunFolder:
         return read_json_lines(self.metrics)[0]
 
     def last_metrics(self) -> dict[str, Any] | None:
-        with contextlib.suppress(FileNotFoundError, IndexError, ValueError), self.metrics.open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - 4096))
-            return dict(json.loads(file.read().split(b"\n")[-2]))
-        return None
+        return last_record(self.metrics)
 
-    def metrics_size_through(self, step: int) -> int:
-        """Bytes of `metrics.jsonl` that hold the steps up to `step`."""
-        size = 0
-        with contextlib.suppress(FileNotFoundError, ValueError), self.metrics.open("rb") as file:
-            for line in file:
-                if not line.endswith(b"\n") or json.loads(line)["step"] > step:
-                    break
-                size += len(line)
-        return size
+    def last_saved_step(self) -> int:
+        """What the run itself remembers having saved, whether or not that is still there; 0 for nothing."""
+        status = self.read_status()
+        if "saved_step" in status:
+            return int(status["saved_step"])
+        # Before 0.3 it was not noted. But a job always saved as it ended, and told its supervisor of each save.
+        steps = [event["step"] for event in read_json_lines(self.events)[0] if event.get("kind") == "saved"]
+        if self.read_job().get("save"):
+            steps.append(status.get("step", 0))
+        return int(max(steps, default=0))
+
+    def own_speeds_after(self) -> int:
+        """The steps up to this one were made by another run or layout, and say nothing of this one's speed."""
+        inputs = self.read_job().get("inputs", {})
+        if "own_speeds_after" in inputs:
+            return int(inputs["own_speeds_after"])
+        # Before 0.3 it was not noted, so only the last attempt's steps are known to be this layout's.
+        starts = [event["step"] for event in read_json_lines(self.events)[0] if event.get("kind") == "started"]
+        return int(starts[-1]) if starts and inputs.get("resume") else 0
 
     def announce(self, kind: str, **details: Any) -> None:
-        """Tells the supervisor, if there is one, and the rank's log."""
+        """Tells the supervisor, if there is one, and the rank's log. Failing to must not end the job."""
         event = json.dumps({"kind": kind, **details})
-        print(event, flush=True)
-        with self.events.open("a") as file:
+        with contextlib.suppress(OSError):
+            print(event, flush=True)
+        with contextlib.suppress(OSError), self.events.open("a") as file:
             file.write(event + "\n")
 
     def request_stop(self, signal_number: int) -> None:
-        write_whole(self._stop_request, str(signal_number).encode())
+        try:
+            write_whole(self._stop_request, str(signal_number).encode())
+        except OSError:
+            # A full disk still takes an empty file.
+            self._stop_request.touch()
 
     def stop_requested(self) -> int:
         """The number of the signal that asked for a stop, or 0."""
         try:
-            return int(self._stop_request.read_bytes())
-        except FileNotFoundError:
+            return int(self._stop_request.read_bytes() or signal.SIGTERM)
+        except OSError:
             return 0
 
     def exit_records(self) -> list[dict[str, Any]]:
         """How ranks ended, as `worker/boot.py` wrote it down."""
-        return [json.loads(path.read_text()) for path in self.control.glob("exit-*.json")]
+        records = []
+        for path in self.control.glob("exit-*.json"):
+            # One that cannot be read just now is read at the next look.
+            with contextlib.suppress(OSError, ValueError):
+                records.append(json.loads(path.read_text()))
+        return records
 
     def clear_control(self) -> None:
         for path in self.control.iterdir():
             if path not in (self._lock, self.slurm_job, self.peers):
                 path.unlink(missing_ok=True)
 
-    def set_aside_results(self) -> Path:
-        """Moves a finished run's results out of the way of a new one, and returns where to."""
-        earlier = self.path / "earlier"
-        target = earlier / str(len(list(earlier.glob("*"))) + 1)
+    def new_earlier_folder(self) -> Path:
+        target = first_free(self.path / "earlier")
         target.mkdir(parents=True)
-        for path in (self.metrics, self.status_file, self.path / "checkpoints", self.tensorboard, self.wandb):
+        return target
+
+    def set_aside_results(self, target: Path) -> None:
+        """Moves a finished run's records out of the way of a new one."""
+        # The status goes last: as long as it says "completed", the next start takes the move up again.
+        for path in (self.metrics, self.tensorboard, self.wandb, self.status_file):
             if path.exists():
                 path.rename(target / path.name)
-        return target

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d
 
 from launcher.job.problems import Failure
 from launcher.job.spec import Job
@@ -20,6 +21,8 @@ class Ranks:
         self.device = _choose_device(job)
         # The supervisor notices a hang first and explains it better; this limit is for launch.sh run by hand.
         self.timeout = timedelta(seconds=max(1800, 2 * job.hang_timeout) if job.hang_timeout else 10**7)
+        # DeepSpeed, ColossalAI and FSDP's mesh make groups without a limit, which then get torch's 10 minutes.
+        vars(distributed_c10d).update(default_pg_timeout=self.timeout, default_pg_nccl_timeout=self.timeout)
         dist.init_process_group("nccl" if job.device == "cuda" else "gloo", timeout=self.timeout)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         if self.size != job.world_size:
@@ -47,6 +50,13 @@ class Ranks:
         values = torch.tensor(numbers, dtype=torch.int64)
         dist.all_reduce(values, dist.ReduceOp.MAX, group=self._control)
         return values.tolist()
+
+    def barrier(self) -> None:
+        self.largest(0)
+
+    def first_found(self, item: Any) -> Any:
+        """On every rank, the item of the first rank that has one."""
+        return self.from_first(next(filter(None, self.gather(item)), None))
 
     def gather(self, item: Any) -> list[Any]:
         """Every rank's item on rank 0, and nothing on the others."""

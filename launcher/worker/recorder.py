@@ -1,24 +1,23 @@
 """Turns steps into lines of `metrics.jsonl`. Reading their values is the loop's only wait for a GPU."""
 
+import contextlib
 import json
 import math
-import os
 import resource
 import sys
 import time
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from launcher.job.problems import Failure
 from launcher.job.spec import Job
+from launcher.store import metrics
+from launcher.store.files import reason
+from launcher.store.metrics import Record
 from launcher.store.run_folder import RunFolder
 from launcher.worker.ranks import Ranks
 from launcher.worker.trackers import Trackers
-
-NON_FINITE_STEPS = 3
 
 
 def peak_memory(device: torch.device) -> int:
@@ -36,17 +35,19 @@ def mean_over_replicas(losses: list[Tensor], ranks: Ranks) -> list[float]:
 
 
 class Recorder:
-    def __init__(self, job: Job, ranks: Ranks, folder: RunFolder, after_step: int) -> None:
+    def __init__(self, job: Job, ranks: Ranks, folder: RunFolder, after_step: int, unwritten: list[Record]) -> None:
+        """`unwritten` are steps up to `after_step` that the file still lacks."""
         self._job, self._ranks, self._folder = job, ranks, folder
         self._pending: list[tuple[int, float, Tensor, Tensor | float]] = []
-        self.non_finite_streak = 0
+        # A checkpoint takes these along, so that no step that it holds can be missing from the metrics.
+        self.unwritten = unwritten
+        # The last steps in a row whose loss, and whose gradient norm, was not finite.
+        self.non_finite_streak = self.overflow_streak = 0
+        self._has_warned = False
+        self._tracked_step = after_step - len(unwritten)
+        self._trackers = Trackers(job, folder, self._tracked_step) if ranks.rank == 0 else None
         if ranks.rank == 0:
-            # Steps after the checkpoint are about to be run, and recorded, again.
-            size = folder.metrics_size_through(after_step)
-            folder.metrics.touch()
-            os.truncate(folder.metrics, size)
-            folder.announce("started", step=after_step, metrics_offset=size)
-        self._trackers = Trackers(job, folder, after_step) if ranks.rank == 0 else None
+            folder.announce("started", step=after_step, metrics_offset=folder.metrics.stat().st_size)
         self.restart_clock()
 
     def restart_clock(self) -> None:
@@ -55,13 +56,13 @@ class Recorder:
     def add(self, step: int, rate: float, loss: Tensor, norm: Tensor | float) -> None:
         self._pending.append((step, rate, loss, norm))
 
-    def collect(self, peak_bytes: int) -> list[dict[str, Any]]:
-        """The steps since the last call. They share their mean time, as no step alone was waited for."""
+    def collect(self, peak_bytes: int) -> None:
+        """Reads the steps since the last call. They share their mean time, as no step alone was waited for."""
         job, pending, self._pending = self._job, self._pending, []
         losses = mean_over_replicas([loss for _, _, loss, _ in pending], self._ranks)
         seconds = (time.perf_counter() - self._since) / len(pending)
-        return [
-            {
+        for (step, rate, _, norm), loss in zip(pending, losses, strict=True):
+            record = {
                 "step": step,
                 "loss": loss,
                 "lr": rate,
@@ -72,27 +73,32 @@ class Recorder:
                 "tflops": job.flops_per_step / job.world_size / seconds / 1e12,
                 "peak_memory_bytes": peak_bytes,
             }
-            for (step, rate, _, norm), loss in zip(pending, losses, strict=True)
-        ]
+            self.unwritten.append(record)
+            self.non_finite_streak = 0 if math.isfinite(loss) else self.non_finite_streak + 1
+            self.overflow_streak = 0 if math.isfinite(record["grad_norm"]) else self.overflow_streak + 1
 
-    def write(self, records: list[dict[str, Any]]) -> None:
-        if self._trackers:
-            # JSON has no NaN or infinity.
-            lines = [json.dumps({k: v if math.isfinite(v) else None for k, v in r.items()}) + "\n" for r in records]
-            with self._folder.metrics.open("a") as file:
-                file.writelines(lines)
-            print(*lines, sep="", end="", flush=True)
-            self._trackers.log(records)
-        for record in records:
-            self.non_finite_streak = 0 if math.isfinite(record["loss"]) else self.non_finite_streak + 1
-            if self.non_finite_streak >= (1 if record["step"] == self._job.steps else NON_FINITE_STEPS):
-                # No rank may end the job before rank 0 has written the steps that explain it.
-                self.close(has_failed=True)
-                self._ranks.largest(0)
-                raise Failure(
-                    f"The loss has been {record['loss']} since step {record['step'] - self.non_finite_streak + 1}. "
-                    f"Lower --lr {self._job.lr:g}, lengthen the warm-up, or train in bf16 rather than fp16."
-                )
+    def write(self, *, holds_last: bool = False, durably: bool = False) -> None:
+        """The last step is held back while its validation loss is still to come."""
+        due = self.unwritten[:-1] if holds_last else self.unwritten
+        if self._ranks.rank > 0 or self._append(due, durably):
+            self.unwritten = self.unwritten[len(due) :]
+
+    def _append(self, records: list[Record], durably: bool) -> bool:
+        assert self._trackers
+        fresh = [record for record in records if record["step"] > self._tracked_step]
+        self._tracked_step += len(fresh)
+        self._trackers.log([{key: value for key, value in record.items() if value is not None} for record in fresh])
+        with contextlib.suppress(OSError):
+            print(*(f"{json.dumps(metrics.as_json(record))}\n" for record in fresh), sep="", end="", flush=True)
+        try:
+            metrics.append(self._folder.metrics, [*map(metrics.as_json, records)], durably=durably)
+        except OSError as error:
+            if not self._has_warned:
+                text = f"Cannot write {self._folder.metrics}: {reason(error)}. The steps are kept until it can be."
+                self._folder.announce("warning", text=text)
+            self._has_warned = True
+            return False
+        return True
 
     def close(self, has_failed: bool = False) -> None:
         if self._trackers:

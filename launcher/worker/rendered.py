@@ -4,8 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from launcher.job.deepspeed_config import ADAM_SETTINGS
-from launcher.job.deepspeed_rules import is_plain_adam
+from launcher.job.deepspeed_optimizer import ADAM_SETTINGS, is_plain_adam
 from launcher.job.problems import Failure, nearest
 from launcher.job.spec import Job
 

@@ -9,17 +9,15 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from launcher.job.problems import Failure
 from launcher.store.checkpoint import KINDS, Checkpoint
-from launcher.store.checkpoint_writer import RankWriter, draft_path, prune, publish
+from launcher.store.checkpoint_writer import RankWriter
 from launcher.store.weights import EMBEDDING, is_tensor_split, weight_shapes
-from launcher.worker import adam
+from launcher.worker import adam, other_optimizers
 from launcher.worker.engines.base import Engine, LossScale, Piece, Slab
+from launcher.worker.heartbeat import Heartbeat
 from launcher.worker.start_weights import Reader, checkpoint_values
 
 _STRETCH_VALUES = 2**24
-# The options that decide how master weights are packed into slabs.
-_PACKING = ("backend", "gpus", "nodes", "mp", "pp", "interleave", "shard_size", "zero", "precision", "grad_dtype")
 
 
 class Position(NamedTuple):
@@ -27,9 +25,14 @@ class Position(NamedTuple):
     samples: int = 0
 
 
+def _kind_of(key: str) -> str:
+    """Keeps another optimizer's `exp_avg` apart from AdamW's."""
+    return f"other.{key}"
+
+
 class State:
-    def __init__(self, engine: Engine) -> None:
-        self.engine, self.job, self.ranks = engine, engine.job, engine.ranks
+    def __init__(self, engine: Engine, heartbeat: Heartbeat) -> None:
+        self.engine, self.job, self.ranks, self.heartbeat = engine, engine.job, engine.ranks, heartbeat
         self.shapes = weight_shapes(self.job)
 
     def _stretches(self, slab: Slab, share: int = 0, shares: int = 1) -> Iterator[Piece]:
@@ -48,73 +51,106 @@ class State:
         flat = target.view(-1).zero_()
         for name, start, length, offset in self._stretches(slab):
             flat[offset : offset + length].copy_(read(name, start, length))
+            self.heartbeat.beat()
         return target
 
     @torch.no_grad()
-    def load_weights(self, read: Reader) -> None:
-        for slab in self.engine.slabs():
+    def load_weights(self, read: Reader, slabs: list[Slab] | None = None) -> None:
+        for slab in slabs or self.engine.slabs():
             self._fill(slab.values, slab, read)
         self.engine.publish_weights()
 
     @torch.no_grad()
-    def load(self, checkpoint: Checkpoint) -> Position:
+    def load(self, checkpoint: Checkpoint) -> None:
         manifest, engine = checkpoint.manifest, self.engine
-        self.load_weights(checkpoint_values(checkpoint))
-        for slab in engine.slabs() if engine.is_adam and manifest["optimizer_steps"] else ():
+        slabs = engine.mislabelled_slabs() if checkpoint.has_mislabelled_weights else engine.slabs()
+        self.load_weights(checkpoint_values(checkpoint), slabs)
+        for slab in slabs if engine.is_adam and manifest["optimizer_steps"] else ():
             first, second = (
                 self._fill(torch.empty_like(slab.values), slab, checkpoint_values(checkpoint, kind))
                 for kind in KINDS[1:]
             )
             adam.write_moments(engine.optimizer, slab.owner, (first, second), manifest["optimizer_steps"])
-        if self._quantized_file in checkpoint.files and self._is_packed_as(checkpoint):
+        self._load_other_optimizer(checkpoint)
+        if self._quantized_file in checkpoint.files and checkpoint.is_packed_as(self.job):
             saved = safetensors.torch.load_file(checkpoint.path / self._quantized_file)
             for key, tensor in self._quantized().items():
                 tensor.copy_(saved[key])
         if self.job.precision == "fp16" and manifest["loss_scale"]:
             engine.set_loss_scale(LossScale(**manifest["loss_scale"]))
-        return Position(manifest["step"], manifest["samples"])
+        engine.continue_schedule(manifest.get("updates", manifest["optimizer_steps"] or manifest["step"]))
+
+    def _load_other_optimizer(self, checkpoint: Checkpoint) -> None:
+        engine, saved = self.engine, checkpoint.manifest.get("other_optimizer")
+        if saved is None or saved["type"] != engine.other_optimizer:
+            return
+        for slab in engine.slabs():
+            tensors = {
+                key: self._fill(torch.empty_like(slab.values), slab, checkpoint_values(checkpoint, _kind_of(key)))
+                for key in saved["tensors"]
+            }
+            other_optimizers.write_state(engine.optimizer, slab, tensors, saved["numbers"])
 
     @torch.no_grad()
-    def save(self, folder: Path, position: Position, saved_job: dict[str, Any], tokenizer: Path) -> Path | None:
-        """Every rank calls it. Rank 0 gets the checkpoint's path."""
-        draft = draft_path(folder, position.step)
-        try:
-            writer = RankWriter(draft, self.ranks.rank)
-            self._write_slabs(writer)
-            if self.ranks.rank == 0 and tokenizer.exists():
-                writer.add_file(tokenizer.name, tokenizer.read_bytes())
-            parts = self.ranks.gather((writer.files, adam.updates_made(self.engine.optimizer) * self.engine.is_adam))
-            if not parts:
-                return None
-            manifest = {
-                **position._asdict(),
-                "optimizer_steps": max(updates for _, updates in parts),
-                "loss_scale": self.engine.loss_scale()._asdict() if self.job.precision == "fp16" else None,
-                "job": saved_job,
-                "tensors": self.shapes,
-                "files": {name: entry for files, _ in parts for name, entry in files.items()},
-            }
-            path = publish(draft, manifest)
-            prune(folder, self.job.keep, self.job.keep_every)
-            return path
-        except OSError as error:
-            raise Failure(
-                f"Cannot save step {position.step} in {folder}: {error.strerror}. Earlier checkpoints are intact. "
-                "Make room, or lower --keep, and resume."
-            ) from error
+    def is_finite(self) -> bool:
+        """All that a checkpoint would hold. Every rank calls it, and gets the same answer."""
+        extremes = [
+            torch.stack(torch.aminmax(values)).to(self.ranks.device)
+            for _, _, kinds in self._own_stretches()
+            for values in kinds.values()
+        ]
+        has_flaw = bool(extremes) and not torch.cat(extremes).isfinite().all()
+        return not self.ranks.largest(has_flaw)[0]
 
-    def _write_slabs(self, writer: RankWriter) -> None:
+    @torch.no_grad()
+    def write(self, draft: Path, position: Position, tokenizer: Path) -> dict[str, Any] | None:
+        """Every rank writes its files. Rank 0 gets the manifest's entries that describe them."""
         engine = self.engine
-        for slab in engine.slabs():
-            state = engine.optimizer.state.get(slab.owner) if engine.is_adam else None
-            tensors = (slab.values, *adam.read_moments(state, slab.values))
-            for name, start, length, offset in self._stretches(slab, engine.copy_index, engine.copies):
-                if self.ranks.is_original(name):
-                    stretches = (tensor.view(-1)[offset : offset + length].cpu().numpy() for tensor in tensors)
-                    writer.add(name, start, dict(zip(KINDS, stretches, strict=True)))
+        writer = RankWriter(draft, self.ranks.rank)
+        for name, start, kinds in self._own_stretches():
+            writer.add(name, start, {kind: values.cpu().numpy() for kind, values in kinds.items()})
         writer.flush()
         if engine.copy_index == 0 and (quantized := self._quantized()):
             writer.add_file(self._quantized_file, safetensors.torch.save(quantized))
+        if self.ranks.rank == 0 and tokenizer.exists():
+            writer.add_file(tokenizer.name, tokenizer.read_bytes())
+        adam_steps = adam.updates_made(engine.optimizer) if engine.is_adam else 0
+        parts = self.ranks.gather((writer.files, adam_steps, self._describe_other_optimizer()))
+        if not parts:
+            return None
+        entries = {
+            **position._asdict(),
+            "optimizer_steps": max(steps for _, steps, _ in parts),
+            "loss_scale": engine.loss_scale()._asdict() if self.job.precision == "fp16" else None,
+            "tensors": self.shapes,
+            "files": {name: entry for files, _, _ in parts for name, entry in files.items()},
+        }
+        if not engine.is_adam:
+            entries["updates"] = engine.updates_made()
+            entries["other_optimizer"] = next(filter(None, (other for _, _, other in parts)), None)
+        return entries
+
+    def _describe_other_optimizer(self) -> dict[str, Any] | None:
+        engine = self.engine
+        for slab in engine.slabs() if engine.other_optimizer else ():
+            tensors, numbers = other_optimizers.read_state(engine.optimizer, slab)
+            if tensors or numbers:
+                return {"type": engine.other_optimizer, "tensors": sorted(tensors), "numbers": numbers}
+        return None
+
+    def _own_stretches(self) -> Iterator[tuple[str, int, dict[str, Tensor]]]:
+        """What this rank saves: a tensor's name, a place in it, and the values from there on of each kind."""
+        engine = self.engine
+        for slab in engine.slabs():
+            state = engine.optimizer.state.get(slab.owner) if engine.is_adam else None
+            kinds = dict(zip(KINDS, (slab.values, *adam.read_moments(state, slab.values)), strict=True))
+            if engine.other_optimizer:
+                tensors = other_optimizers.read_state(engine.optimizer, slab)[0]
+                kinds |= {_kind_of(key): tensor for key, tensor in tensors.items()}
+            for name, start, length, offset in self._stretches(slab, engine.copy_index, engine.copies):
+                if self.ranks.is_original(name):
+                    yield name, start, {kind: whole.view(-1)[offset : offset + length] for kind, whole in kinds.items()}
+                    self.heartbeat.beat()
 
     @property
     def _quantized_file(self) -> str:
@@ -127,6 +163,3 @@ class State:
             for index, slab in enumerate(self.engine.slabs())
             for key, tensor in adam.quantized_state(self.engine.optimizer, slab.owner).items()
         }
-
-    def _is_packed_as(self, checkpoint: Checkpoint) -> bool:
-        return all(getattr(self.job, name) == getattr(checkpoint.job, name) for name in (*_PACKING, "offload"))

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any, Protocol
 
+from launcher.job.secrets import masked
 from launcher.job.spec import Job
 from launcher.store.files import write_whole
 from launcher.store.run_folder import RunFolder
@@ -51,7 +52,7 @@ class _Wandb:
             "id": _wandb_id(folder),
             "name": os.environ.get("WANDB_NAME") or folder.path.name,
             "dir": folder.path,
-            "config": {name: value for name, value in job.to_json().items() if name not in _PRIVATE_SETTINGS},
+            "config": masked({name: value for name, value in job.to_json().items() if name not in _PRIVATE_SETTINGS}),
         }
         try:
             self._run = wandb.init(resume="allow", **settings)

@@ -1,12 +1,12 @@
 """The one training loop."""
 
+import contextlib
 import os
 import platform
 import signal
 import sys
-import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -16,124 +16,197 @@ from torch import Tensor
 
 import launcher
 from launcher.data.order import seed_from
-from launcher.data.samples import Samples
+from launcher.data.samples import Samples, changed_file
 from launcher.data.streams import PARTS, Stream
+from launcher.job.problems import Failure
 from launcher.job.spec import Job
+from launcher.store.checkpoint_folder import CheckpointFolder
 from launcher.store.run_folder import RunFolder
 from launcher.worker import adam
+from launcher.worker.by_hand import claim_run
 from launcher.worker.engines import make_engine
+from launcher.worker.heartbeat import Heartbeat
+from launcher.worker.history import rewind
 from launcher.worker.ranks import Ranks
 from launcher.worker.recorder import Recorder, mean_over_replicas, peak_memory
 from launcher.worker.rendered import read_config
 from launcher.worker.restore import restore
+from launcher.worker.saver import Saver
 from launcher.worker.state import Position, State
+
+NON_FINITE_STEPS = 3
+# Enough for any loss scale to be halved down to 1.
+FP16_OVERFLOWS = 200
 
 
 class Trainer:
     def __init__(self, folder: RunFolder, config_file: Path) -> None:
-        self.folder, self.signal_received = folder, 0
+        self.folder = folder
+        # The signal that this rank got, and the one that all ranks have agreed to stop for.
+        self.signal_received = self.stop_signal = 0
         saved = folder.read_job()
         config, self.job = read_config(config_file, Job.from_json(saved))
-        self.saved_job = saved | self.job.to_json()
         self.ranks = Ranks(self.job)
-        if self.ranks.rank == 0 and "GPTLAUNCH_SUPERVISED" not in os.environ:
-            self._claim_folder()
+        self.heartbeat = Heartbeat(folder, self.job)
         streams = [Stream.from_json(stream) for stream in saved["inputs"]["data"]]
         self.training, self.validation, self.test = (Samples(self.job, streams, part, folder.path) for part in PARTS)
+        self._require_same_data(streams)
+        checkpoints = CheckpointFolder.of(folder)
+        if self.ranks.rank == 0 and "GPTLAUNCH_SUPERVISED" not in os.environ:
+            self._lock = claim_run(checkpoints, self.job)
         self.engine = make_engine(self.job, config, self.ranks)
-        self.state = State(self.engine)
-        self.position = restore(self.state, folder, saved["inputs"])
-        self.saved_at = time.monotonic()
+        self.state = State(self.engine, self.heartbeat)
+        checkpoint = restore(self.state, checkpoints, saved["inputs"])
+        self.position = Position(checkpoint.step, checkpoint.manifest["samples"]) if checkpoint else Position()
+        self.saver = Saver(self.state, checkpoints, saved | self.job.to_json(), self.position.step)
+        unwritten = rewind(checkpoints, checkpoint, self._validates()) if self.ranks.rank == 0 else None
+        self.recorder = Recorder(self.job, self.ranks, folder, self.position.step, self.ranks.from_first(unwritten))
 
-    def _claim_folder(self) -> None:
-        """What the supervisor would have done, for launch.sh run by hand."""
-        self._lock = self.folder.lock()
-        self.folder.clear_control()
-        if self.folder.read_status().get("state") == "completed" and not self.job.checkpoint_dir:
-            self.folder.announce(
-                "note", text=f"The finished run's results are now in {self.folder.set_aside_results()}."
+    def _require_same_data(self, streams: list[Stream]) -> None:
+        # Once every rank has its files open, replacing them can no longer reach the job.
+        self.ranks.barrier()
+        own_share = streams[self.ranks.rank :: self.ranks.size]
+        if file := self.ranks.first_found(next(filter(None, map(changed_file, own_share)), None)):
+            raise Failure(
+                f"{file} has changed since the job was launched. Put it back, "
+                f"or go on with the new data by `gptlaunch run --resume auto --out {self.folder.path}`."
             )
 
     def run(self) -> None:
-        job, first_step, stop_signal = self.job, self.position.step + 1, 0
+        job, first_step = self.job, self.position.step + 1
         for number in (signal.SIGTERM, signal.SIGUSR1):
             signal.signal(number, lambda received, _: setattr(self, "signal_received", received))
-        recorder = Recorder(job, self.ranks, self.folder, self.position.step)
+        # The launch that saved this step may have ended before it had validated and recorded it.
+        is_step_done = self._finish_step() if self.recorder.unwritten else True
         batches = self.training.read_ahead(self.position.samples, self.ranks.data_rank)
-        while self.position.step < job.steps and not stop_signal:
+        while self.position.step < job.steps and not self.stop_signal:
             step = self.position.step + 1
             rate = self.engine.set_learning_rate(step)
             for chunk in self.engine.chunks:
                 chunk.begin_step(seed_from(job.seed, "dropout", step, self.ranks.data_rank))
-            recorder.add(step, rate, *self.engine.train(self._on_device(next(batches))))
+            self.recorder.add(step, rate, *self.engine.train(self._on_device(next(batches))))
             self.position = Position(step, self.position.samples + job.global_batch)
-            stop_signal = self._after_step(recorder, is_first=step == first_step)
-        is_done = self.position.step >= job.steps
-        if is_done and job.log_format == "megatron" and job.eval_steps and (held_out := self.test or self.validation):
-            loss = self._evaluate(held_out)
-            if self.ranks.rank == 0:
-                self.folder.announce("tested", loss=loss)
+            is_step_done = self._after_step(is_first=step == first_step)
+        is_done = self.position.step >= job.steps and is_step_done and self._test()
         if self.ranks.rank == 0:
-            outcome = {"state": "completed"} if is_done else {"state": "interrupted", "signal": stop_signal}
-            self.folder.update_status(step=self.position.step, **outcome)
-        recorder.close()
-        self.ranks.largest(0)
+            outcome = {"state": "completed"} if is_done else {"state": "interrupted", "signal": self.stop_signal}
+            self._update_status(step=self.position.step, **outcome)
+        self.recorder.close()
+        self.ranks.barrier()
 
     def _on_device(self, share: NDArray[np.int64]) -> Tensor:
         tokens = torch.from_numpy(share)
         return tokens.pin_memory().to(self.ranks.device, non_blocking=True) if self.job.device == "cuda" else tokens
 
-    def _after_step(self, recorder: Recorder, is_first: bool) -> int:
-        """Reports, validates and saves as due. Returns the signal that asks for a stop, or 0."""
-        job, step = self.job, self.position.step
-        stop_signal, save_is_due, peak = self.ranks.largest(
-            self._stop_signal(), self._save_is_due(), peak_memory(self.ranks.device)
+    def _after_step(self, is_first: bool) -> bool:
+        """Reports, saves and validates as due. False if a stop cut that short."""
+        job, step, recorder = self.job, self.position.step, self.recorder
+        self.stop_signal, save_is_due, peak = self.ranks.largest(
+            self._own_stop_signal(), self.saver.is_due(step), peak_memory(self.ranks.device)
         )
         is_last = step == job.steps
-        is_scheduled = is_last or (job.eval_every and step % job.eval_every == 0)
-        validates = is_scheduled and job.eval_steps and self.validation
-        if is_first or is_last or stop_signal or save_is_due or validates or step % job.log_every == 0:
-            records = recorder.collect(peak)
-            if validates:
-                records[-1]["val_loss"] = self._evaluate(self.validation)
-            if is_first:
-                self._report_ranks()
-            recorder.write(records)
-            # A diverged model must not push a good checkpoint out of --keep.
-            if job.save and (is_last or stop_signal or save_is_due) and not recorder.non_finite_streak:
-                self._save()
-            recorder.restart_clock()
-        return stop_signal
+        must_keep = is_last or self.stop_signal or save_is_due
+        if not (is_first or must_keep or self._validates() or step % job.log_every == 0):
+            return True
+        recorder.collect(peak)
+        if is_first:
+            self._report_ranks()
+        self._fail_if_diverged(is_last)
+        # Before validating, which can take longer than a signal leaves us.
+        if must_keep:
+            self._save()
+        return self._finish_step()
 
-    def _stop_signal(self) -> int:
+    def _finish_step(self) -> bool:
+        is_done = True
+        if self._validates():
+            self.recorder.write(holds_last=True)
+            loss = self._evaluate(self.validation)
+            if loss is None:
+                is_done = False
+                self._save()
+            else:
+                self.recorder.unwritten[-1]["val_loss"] = loss
+        self.recorder.write()
+        self.recorder.restart_clock()
+        return is_done
+
+    def _validates(self) -> bool:
+        job, step = self.job, self.position.step
+        is_scheduled = step == job.steps or (job.eval_every and step % job.eval_every == 0)
+        return bool(is_scheduled and job.eval_steps and self.validation)
+
+    def _own_stop_signal(self) -> int:
         if self.ranks.rank > 0:
             return self.signal_received
-        self.folder.heartbeat.touch()
+        self.heartbeat.beat_now()
         return self.signal_received or self.folder.stop_requested()
 
-    def _save_is_due(self) -> bool:
-        every = self.job.save_every
-        if isinstance(every, str):
-            return 0 < float(every.removesuffix("s")) <= time.monotonic() - self.saved_at
-        return every > 0 and self.position.step % every == 0
-
     def _save(self) -> None:
-        path = self.state.save(self.folder.checkpoints(self.job), self.position, self.saved_job, self.folder.tokenizer)
-        self.saved_at = time.monotonic()
-        if path:
-            self.folder.announce("saved", step=self.position.step, path=str(path))
+        """A diverged model must not be published, nor push a good checkpoint out of --keep."""
+        step = self.position.step
+        if step == self.saver.saved_step:
+            return
+        if self.recorder.non_finite_streak:
+            if self.job.save and self.ranks.rank == 0:
+                self.folder.announce("warning", text=f"Step {step} is not saved, as its loss is not finite.")
+            return
+        if not self.state.is_finite():
+            self._diverged(f"After step {step}, the weights or the optimizer's state are no longer finite.")
+        if self.job.save:
+            self.recorder.write(holds_last=self._validates(), durably=True)
+            self.saver.save(self.position, self.recorder.unwritten)
+
+    def _fail_if_diverged(self, is_last: bool) -> None:
+        recorder, next_step = self.recorder, self.position.step + 1
+        if recorder.non_finite_streak >= (1 if is_last else NON_FINITE_STEPS):
+            loss = recorder.unwritten[-1]["loss"]
+            self._diverged(f"The loss has been {loss} since step {next_step - recorder.non_finite_streak}.")
+        # DeepSpeed skips such steps at any precision, and would go on to the end without learning.
+        if recorder.overflow_streak >= (FP16_OVERFLOWS if self.job.precision == "fp16" else NON_FINITE_STEPS):
+            self._diverged(f"The gradients have not been finite since step {next_step - recorder.overflow_streak}.")
+
+    def _diverged(self, finding: str) -> NoReturn:
+        self.recorder.write()
+        self.recorder.close(has_failed=True)
+        # No rank may end the job before rank 0 has written the steps that explain it.
+        self.ranks.barrier()
+        remedies = [f"Lower --lr {self.job.lr:g}", "lengthen the warm-up"]
+        if not self.job.clip:
+            remedies.append("turn --clip on")
+        if self.job.precision == "fp16":
+            remedies.append("train in bf16 rather than fp16")
+        raise Failure(f"{finding} {', '.join(remedies[:-1])}, or {remedies[-1]}.")
+
+    def _test(self) -> bool:
+        """The final loss that Megatron's callers read. False if a stop cut it short."""
+        held_out = self.test or self.validation
+        if self.job.log_format != "megatron" or not (self.job.eval_steps and held_out):
+            return True
+        loss = self._evaluate(held_out)
+        if loss is not None and self.ranks.rank == 0:
+            self.folder.announce("tested", loss=loss)
+        return loss is not None
 
     @torch.no_grad()
-    def _evaluate(self, samples: Samples) -> float:
-        """Always the same samples, so that one validation can be compared with the next."""
+    def _evaluate(self, samples: Samples) -> float | None:
+        """Always the same samples, so that one validation can be compared with the next. None after a stop."""
         for chunk in self.engine.chunks:
             chunk.eval()
-        firsts = range(0, self.job.eval_steps * self.job.global_batch, self.job.global_batch)
-        batches = (self._on_device(samples.share(first, self.ranks.data_rank)) for first in firsts)
-        losses = mean_over_replicas([*map(self.engine.evaluate, batches)], self.ranks)
+        losses = []
+        for first in range(0, self.job.eval_steps * self.job.global_batch, self.job.global_batch):
+            (self.stop_signal,) = self.ranks.largest(self._own_stop_signal())
+            if self.stop_signal:
+                return None
+            losses.append(self.engine.evaluate(self._on_device(samples.share(first, self.ranks.data_rank))))
         for chunk in self.engine.chunks:
             chunk.train()
-        return sum(losses) / len(losses)
+        return sum(mean_over_replicas(losses, self.ranks)) / len(losses)
+
+    def _update_status(self, **changes: Any) -> None:
+        # The supervisor has the last word on the status anyway.
+        with contextlib.suppress(OSError):
+            self.folder.update_status(**changes)
 
     def _report_ranks(self) -> None:
         reports = self.ranks.gather(
@@ -147,7 +220,7 @@ class Trainer:
             }
         )
         if reports:
-            self.folder.update_status(state="running", error=None, versions=_versions(), ranks=reports)
+            self._update_status(versions=_versions(), ranks=reports)
 
 
 def _versions() -> dict[str, Any]:

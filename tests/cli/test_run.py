@@ -12,28 +12,27 @@ from pathlib import Path
 import psutil
 import pytest
 
+from launcher.job.parity import allowed, largest_differences
+from launcher.job.support import BACKENDS
 from launcher.store.checkpoint import Checkpoint, list_checkpoints
 from launcher.store.run_folder import RunFolder
 from tests.support.commands import ROOT, TINY, dry_run, is_alive, real, slowed, started, wait_until
-from tests.support.training import losses
+from tests.support.training import job_of, losses
 
 RUN = RunFolder("run")
 METRICS = {"step", "loss", "lr", "grad_norm", "step_time_s", "tokens_per_s", "tflops", "peak_memory_bytes"}
 
 
-def on_backends(*quick):
-    backends = ("deepspeed", "fsdp", "colossalai")
-    return pytest.mark.parametrize(
-        "backend", [pytest.param(b, marks=[] if b in quick else pytest.mark.full) for b in backends]
-    )
-
-
-@on_backends("deepspeed")
-def test_the_main_job_learns_on_eight_sharded_ranks_and_compiles_nothing(backend, tmp_path):
+@pytest.mark.parametrize(
+    ("backend", "shorter"),
+    [("deepspeed", "-q 64"), *(pytest.param(backend, "", marks=pytest.mark.full) for backend in BACKENDS)],
+)
+def test_the_main_job_learns_on_eight_sharded_ranks_and_compiles_nothing(backend, shorter, tmp_path):
     Path("launcher.py").write_text("raise SystemExit('the wrong launcher')\n")
     result = real(
         "run --mp 4 --gpus 8 --json --backend",
         backend,
+        shorter,
         env={"TORCH_EXTENSIONS_DIR": str(tmp_path / "built")},
         timeout=900,
     )
@@ -54,12 +53,22 @@ def test_the_main_job_learns_on_eight_sharded_ranks_and_compiles_nothing(backend
     assert not Path("built").exists()
 
 
-@on_backends("fsdp", "colossalai")
+@pytest.mark.full
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_tensor_pipeline_and_data_parallelism_together(backend):
     result = real("run --mp 2 --pp 2 --gpus 8 --zero 1 --accum 2 -q 32 -s 10 --out run --backend", backend, timeout=900)
     assert result.code == 0, result.err
     assert losses(RUN)[-1] < losses(RUN)[0] - 0.5
-    assert backend in {*RUN.read_status()["versions"], "fsdp"}
+    assert {"deepspeed", "colossalai"} & set(RUN.read_status()["versions"]) == {backend} - {"fsdp"}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_one_replica_of_eight_tensor_ranks_has_the_single_process_gradient(train, backend):
+    result = real("run --mp 8 --gpus 8 --zero 2 --accum 2 -s 3 --out run --backend", backend, timeout=900)
+    assert result.code == 0, result.err
+    found = largest_differences(RUN.read_metrics(), train.reference("--accum 2 -s 3"))
+    assert found.grad_norm <= allowed(job_of(RUN)).grad_norm
 
 
 def test_launch_sh_runs_by_hand_from_a_copy_and_keeps_earlier_results():
@@ -135,7 +144,10 @@ def test_killing_ranks_or_launchers_at_random_moments_loses_nothing(train, backe
                 # Every other kill waits for a save to be under way.
                 while killed % 2 and not any(RUN.path.glob("checkpoints/.draft-*")):
                     assert is_alive(pids[0])
-                victim = {"rank": chance.choice(pids), "launcher": psutil.Process(process.pid).children()[0].pid}
+                victim = {
+                    "rank": chance.choice(pids),
+                    "launcher": psutil.Process(process.pid).children(recursive=True)[1].pid,
+                }
                 os.kill(victim.get(victims[killed], process.pid), signal.SIGKILL)
                 if victims[killed] == "gptlaunch":
                     # Its ranks can be gone before it is, and the loop would then wait for a restart.

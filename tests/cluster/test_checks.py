@@ -1,5 +1,6 @@
 """The GPUs here are made up: only their properties are needed."""
 
+import json
 import socket
 import sys
 from pathlib import Path
@@ -8,10 +9,10 @@ import pynvml
 import pytest
 
 from launcher.cluster import facts, gpus
-from launcher.cluster.gpus import Gpu, Gpus, find_gpus, select
+from launcher.cluster.gpus import Driver, Gpu, Gpus, find_gpus, select
 from launcher.cluster.machine import Machine, package_versions
 from launcher.cluster.ports import reserve_port
-from tests.support.commands import dry_run, refusal
+from tests.support.commands import call, dry_run, refusal
 
 GIB = 2**30
 A100 = Gpu("NVIDIA A100", "GPU-aa", (8, 0), 80 * GIB)
@@ -20,12 +21,12 @@ V100 = Gpu("Tesla V100", "GPU-vv", (7, 0), 32 * GIB)
 
 @pytest.fixture
 def machine(monkeypatch):
-    def pretend(*cards, fault=None, selection=None, memory=512 * GIB, shared=64 * GIB):
+    def pretend(*cards, fault=None, selection=None, driver=None, memory=512 * GIB, shared=64 * GIB):
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
         if selection:
             monkeypatch.setenv("CUDA_VISIBLE_DEVICES", selection)
         monkeypatch.setattr(
-            facts, "look_at_machine", lambda: Machine(Gpus(cards, selection, fault), 32, memory, shared)
+            facts, "look_at_machine", lambda: Machine(Gpus(cards, selection, fault, driver), 32, memory, shared)
         )
 
     return pretend
@@ -127,3 +128,146 @@ def test_a_driver_error_is_a_fault_only_where_there_is_a_card(monkeypatch, code,
     monkeypatch.setattr(pynvml, "nvmlInit", fail)
     monkeypatch.setattr(gpus, "_has_nvidia_card", lambda: has_card)
     assert bool(find_gpus().fault) == is_fault
+
+
+B200 = Gpu("NVIDIA B200", "GPU-bb", (10, 0), 180 * GIB)
+OLD_DRIVER, NEW_DRIVER = Driver("550.54.15", (12, 4)), Driver("580.65.06", (13, 0))
+
+
+@pytest.fixture
+def torch_build(monkeypatch, tmp_path):
+    """Only its files are there, in a folder that the checks see first."""
+
+    def install(version, cuda):
+        Path("site/torch").mkdir(parents=True)
+        Path(f"site/torch-{version.partition('+')[0]}.dist-info").mkdir()
+        Path("site/torch/version.py").write_text(f"__version__ = '{version}'\ncuda: Optional[str] = '{cuda}'\n")
+        monkeypatch.setattr(facts, "look_at_interpreter", lambda _: own._replace(search_path=[site, *sys.path]))
+
+    own, site = facts.look_at_interpreter(None), str(tmp_path / "site")
+    return install
+
+
+def findings(options):
+    rows = call("doctor --json", options).json["checks"]
+    return " ".join(f"{row['level']}: {row['detail']}" for row in rows if row["level"] != "ok")
+
+
+@pytest.mark.parametrize(
+    ("build", "card", "driver", "expected"),
+    [
+        (("2.13.0+cu130", "13.0"), A100, OLD_DRIVER, ["driver 580 or newer", "550.54.15", "torch==2.13.0+cu126"]),
+        (("2.13.0+cu130", "13.0"), V100, NEW_DRIVER, ["no code for a Tesla V100", "torch==2.13.0+cu126"]),
+        (("2.11.0+cu128", "12.8"), V100, NEW_DRIVER, ["no code for a Tesla V100"]),
+        (("2.13.0+cu126", "12.6"), B200, NEW_DRIVER, ["no code for a NVIDIA B200", "torch==2.13.0+cu130"]),
+        (("2.15.0+cu132", "13.2"), V100, NEW_DRIVER, ["torch==2.14.0+cu126"]),
+        (("2.13.0+cu126", "12.6"), V100, OLD_DRIVER, []),
+        (("2.14.1+cu132", "13.2"), B200, NEW_DRIVER, []),
+    ],
+)
+def test_torchs_build_is_held_against_the_driver_and_the_card(machine, torch_build, build, card, driver, expected):
+    machine(card, driver=driver)
+    torch_build(*build)
+    found = findings("--backend fsdp")
+    assert ("failure" in found) == bool(expected)
+    assert all(text in found for text in expected)
+
+
+@pytest.fixture
+def toolkit(machine, torch_build, monkeypatch):
+    """A GPU host with a CUDA 13 torch, and the toolkit of the given version, or none."""
+    machine(A100, driver=NEW_DRIVER)
+    torch_build("2.13.0+cu130", "13.0")
+    monkeypatch.setenv("CUDA_HOME", str(Path("cuda").absolute()))
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:/usr/bin:/bin")
+
+    def install(number):
+        for name, text in {"bin/nvcc": "", "include/cuda.h": f"#define CUDA_VERSION {number}\n"}.items():
+            Path("cuda", name).parent.mkdir(parents=True)
+            Path("cuda", name).write_text(text)
+
+    return install
+
+
+def adam_parameters(options):
+    result = dry_run("--script json.tool", options)
+    return json.loads(result["files"]["ds_config.json"])["optimizer"]["params"], " ".join(result["warnings"])
+
+
+@pytest.mark.parametrize(("number", "lacks"), [(None, "nvcc (install"), (12040, "the nvcc of CUDA 13"), (13000, None)])
+def test_a_script_gets_torchs_adam_where_deepspeed_could_not_build_its_own(toolkit, number, lacks):
+    if number:
+        toolkit(number)
+    parameters, warnings = adam_parameters("")
+    assert parameters.get("torch_adam", False) == bool(lacks) == ("torch's own Adam" in warnings)
+    assert (lacks or "") in warnings
+    # The one for the host needs no nvcc.
+    assert "torch_adam" not in adam_parameters("--zero 2 --offload optimizer")[0]
+
+
+def test_an_optimizer_that_cannot_be_built_or_replaced_is_refused(toolkit):
+    Path("ds.json").write_text('{"optimizer": {"type": "Lion"}}')
+    assert "failure: DeepSpeed builds its fused_lion" in findings("-d ds.json")
+    assert "failure" not in findings("-d ds.json --setup 'module load cuda'")
+
+
+def test_compiling_needs_pythons_headers(toolkit, monkeypatch):
+    assert "Python.h" not in findings("--compile")
+    without = facts.look_at_interpreter(None)._replace(headers="nowhere")
+    monkeypatch.setattr(facts, "look_at_interpreter", lambda _: without)
+    assert "failure: --compile needs Python.h" in findings("--compile")
+
+
+@pytest.fixture
+def sliced_card(monkeypatch):
+    """The driver's answers for a whole card, and for one with slices of 10 and 40 GiB."""
+
+    def slice_at(card, index):
+        if card == "whole" or index not in (0, 2):
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+        return {0: "small", 2: "large"}[index]
+
+    sizes = {"whole": 80, "cut": 80, "small": 10, "large": 40}
+    answers = {
+        "nvmlInit": lambda: None,
+        "nvmlShutdown": lambda: None,
+        "nvmlSystemGetDriverVersion": lambda: "580.65.06",
+        "nvmlSystemGetCudaDriverVersion_v2": lambda: 13000,
+        "nvmlDeviceGetCount": lambda: 2,
+        "nvmlDeviceGetHandleByIndex": ["whole", "cut"].__getitem__,
+        "nvmlDeviceGetName": lambda handle: "NVIDIA A100-SXM4-80GB",
+        "nvmlDeviceGetUUID": lambda handle: f"{'GPU' if sizes[handle] == 80 else 'MIG'}-{handle}",
+        "nvmlDeviceGetCudaComputeCapability": lambda handle: (8, 0),
+        "nvmlDeviceGetMemoryInfo": lambda handle: pynvml.c_nvmlMemory_t(total=sizes[handle] * GIB),
+        "nvmlDeviceGetMaxMigDeviceCount": lambda handle: 7,
+        "nvmlDeviceGetMigDeviceHandleByIndex": slice_at,
+        "nvmlDeviceGetGpuInstanceId": {"small": 9, "large": 2}.get,
+        "nvmlDeviceGetComputeInstanceId": lambda handle: 0,
+    }
+    monkeypatch.setattr(gpus.ctypes, "CDLL", lambda name: None)
+    for name, answer in answers.items():
+        monkeypatch.setattr(pynvml, name, answer)
+
+
+@pytest.mark.parametrize(
+    ("selection", "sizes"),
+    [
+        ("MIG-large", [40]),
+        ("MIG-small,MIG-large", [10]),
+        ("MIG-GPU-cut/2/0", [40]),
+        ("1", [10]),
+        ("0", [80]),
+        ("MIG-x", []),
+    ],
+)
+def test_a_mig_slice_has_its_own_memory(sliced_card, monkeypatch, selection, sizes):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", selection)
+    assert [gpu.memory_bytes // GIB for gpu in find_gpus().visible] == sizes
+    assert find_gpus().driver == NEW_DRIVER
+    assert call("plan --json --preset gpt3-1.3b --device cuda").json["fits"] == (sizes != [10])
+
+
+def test_a_hosts_facts_arrive_as_they_were_gathered(machine):
+    machine(A100._replace(is_slice=True), driver=NEW_DRIVER)
+    gathered = facts.gather_facts(facts.Questions(None, None, [], [], []), {})
+    assert facts.Facts.from_json(json.loads(json.dumps(gathered))).machine == gathered.machine

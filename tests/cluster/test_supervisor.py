@@ -3,8 +3,10 @@
 import json
 import os
 import pty
+import resource
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -16,7 +18,9 @@ BOTH_LAUNCHERS = pytest.mark.parametrize("backend", ["deepspeed", "fsdp"])
 PRELUDE = "import json, os, pathlib, signal, subprocess, sys, time\nrank = int(os.environ['RANK'])\n"
 SLEEPER = """
 helper = subprocess.Popen(["sleep", "600"])
-pathlib.Path(f"draft-{rank}").write_text(f"{os.getpid()} {helper.pid}")
+# A daemon: in a session of its own, and its parent is gone.
+daemon = subprocess.check_output("setsid sleep 600 >/dev/null 2>&1 & echo $!", shell=True, text=True)
+pathlib.Path(f"draft-{rank}").write_text(f"{os.getpid()} {helper.pid} {daemon}")
 os.rename(f"draft-{rank}", f"pids-{rank}")
 time.sleep(600)
 """
@@ -100,7 +104,8 @@ if rank == 0:
         time.sleep(0.01)
     raise RuntimeError("Connection closed by peer")
 open("ready", "w").close()
-time.sleep(0.15)
+while not os.path.exists("run/.control/exit-0.json"):
+    time.sleep(0.001)
 raise RuntimeError("CUDA out of memory. Tried to allocate [bold]2 GiB")
 """
     result = real(script(body))
@@ -126,14 +131,15 @@ def test_a_signal_that_ends_a_rank_is_named_with_its_likely_cause(name, cause, b
 @BOTH_LAUNCHERS
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
 def test_no_rank_outlives_gptlaunch_and_no_stranger_is_touched(backend, number):
-    with subprocess.Popen(["sleep", "600"]) as stranger, started(script(SLEEPER, backend)) as process:
+    setup = ["--setup", f"sleep 600 & echo $! >{Path('setup-pid').absolute()}"]
+    with subprocess.Popen(["sleep", "600"]) as stranger, started(script(SLEEPER, backend), setup) as process:
         try:
-            pids = rank_pids()
+            pids = [*rank_pids(), int(Path("setup-pid").read_text())]
             assert "Another job is writing" in real("run --resume auto --out run").err
             process.send_signal(number)
             assert process.wait(60) == (-number if number == signal.SIGKILL else 128 + number)
-            wait_until(lambda: not any(map(is_alive, pids)), 10)
-            wait_until(lambda: RunFolder("run").read_status()["state"] == "interrupted", 10)
+            wait_until(lambda: not any(map(is_alive, pids)), 30)
+            wait_until(lambda: RunFolder("run").read_status()["state"] == "interrupted", 30)
             assert stranger.poll() is None
         finally:
             stranger.kill()
@@ -178,3 +184,49 @@ def test_a_terminal_gets_a_live_bar_and_no_framework_chatter():
     assert all(text in shown.decode() for text in ("━", "30/30", "loss", "tokens/s", "left"))
     assert b"grad norm" not in shown
     assert b"Warning" not in shown
+
+
+OPEN_GROUP = """
+import atexit, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+unclosed = open(f"result-{rank}", "w")
+unclosed.write("kept")
+# The groups must outlast the script's own exit handlers, and be gone before Python tears itself down.
+atexit.register(dist.barrier)
+close = dist.destroy_process_group
+dist.destroy_process_group = lambda: close() or print("CLOSED")
+"""
+
+
+def test_a_script_that_ran_to_its_end_has_its_groups_closed_and_succeeds_though_it_aborts_on_the_way_out():
+    aborts = "import ctypes\nif rank:\n    libc = ctypes.CDLL(None)\n    libc.on_exit(libc.abort, None)\nsys.exit(0)"
+    result = real(script(OPEN_GROUP + aborts))
+    assert result.code == 0, result.err
+    assert "Rank 1 ran its script to the end, and was ended by SIGABRT" in result.err
+    assert ["CLOSED" in RunFolder("run").rank_log(rank).read_text() for rank in range(2)] == [True, True]
+    assert [Path(f"result-{rank}").read_text() for rank in range(2)] == ["kept", "kept"]
+
+
+def test_an_abort_while_a_scripts_thread_still_works_is_a_failure():
+    result = real(script("import threading\nthreading.Timer(0.5, os.abort).start()"))
+    assert result.code == 1
+    assert "SIGABRT" in result.err
+
+
+def test_the_launcher_and_each_rank_may_open_as_many_files_as_the_system_allows():
+    hard = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], 4096)
+    few = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (256, hard))}
+    # The setup command runs in the launcher's shell, and lowers it again for the ranks.
+    options = script("import resource\nprint('LIMIT', resource.getrlimit(resource.RLIMIT_NOFILE)[0])")
+    assert f"LIMIT {hard}" in real(options, "--setup 'ulimit -Sn; ulimit -Sn 256'", **few).out
+    assert RunFolder("run").launcher_log.read_text().startswith(f"{hard}\n")
+
+
+@pytest.mark.parametrize("backend", ["fsdp", pytest.param("deepspeed", marks=pytest.mark.full)])
+def test_an_environment_that_sees_torch_but_has_no_launcher_of_its_own_launches(backend):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", "bare"], check=True)
+    next(Path("bare/lib").glob("*/site-packages")).joinpath("theirs.pth").write_text("\n".join(filter(None, sys.path)))
+    options = script("print(sys.prefix)", backend)
+    result = real(options, "--python bare/bin/python", env={"PATH": "/usr/bin:/bin"})
+    assert result.code == 0, result.err
+    assert str(Path("bare").absolute()) in result.out

@@ -1,6 +1,6 @@
 """What each release stored still opens. The folders beside this file are its own output: never make them again.
 
-Each holds token files, and a run of 4 steps on them without its last checkpoint, its logs and its `launch.sh`.
+Each holds token files, and a run of 4 steps on them without its last checkpoint and its logs.
 """
 
 import shutil

@@ -27,6 +27,8 @@ def browser():
 def show(browser):
     """Opens the report of some runs. It must load nothing else, and raise no error or warning."""
     page, troubles = browser.new_page(offline=True), []
+    # A busy machine takes a while over the plotting library.
+    page.set_default_timeout(180_000)
     page.on("pageerror", troubles.append)
     page.on("dialog", troubles.append)
     page.on("console", lambda message: troubles.append(message.text))
@@ -153,3 +155,21 @@ def test_a_report_replaces_only_a_report_and_names_what_it_cannot_read():
     assert "Line 3 of run/metrics.jsonl" in refusal("run", command="report")
     folder.job_file.write_text(json.dumps(folder.read_job() | {"format": 2}))
     assert "Upgrade gptlaunch" in refusal("run", command="report")
+
+
+@pytest.mark.parametrize(
+    ("options", "own_steps"), [("--out new", [6, 7]), ("-g 2", [6, 7]), ("--lr 0.002", [2, 3, 4, 5, 6, 7])]
+)
+def test_speeds_come_from_the_steps_of_the_layout_that_is_shown(train, options, own_steps):
+    train(TINY, "-s 4 --backend fsdp --out run")
+    folder = train("--resume run -s 7", options)
+    speeds = [record["tokens_per_s"] for record in folder.read_metrics() if record["step"] in own_steps]
+    assert call("report --json", folder.path).json["runs"][0]["tokens_per_s"] == np.median(speeds)
+
+
+def test_a_branch_that_has_made_no_step_shows_no_speed(train):
+    train(TINY, "-s 2 --backend fsdp --out run")
+    dry_run("--resume run -s 4 --out new")
+    shown = call("report new --json").json["runs"][0]
+    assert (shown["steps"], shown["tokens_per_s"], shown["peak_memory_bytes"]) == (2, None, None)
+    assert "tokens/s" not in call("status new").out

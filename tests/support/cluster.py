@@ -27,6 +27,19 @@ def system(*parts, env=None):
     return subprocess.run(words(*parts), check=True, capture_output=True, text=True, env=env).stdout
 
 
+@contextlib.contextmanager
+def mounted(folder, size):
+    """A small file system of its own."""
+    path = Path(folder).absolute()
+    path.mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size}", "none", path], capture_output=True).returncode:
+        pytest.skip("mounting a file system needs root")
+    try:
+        yield path
+    finally:
+        system("umount --lazy", path)
+
+
 class Namespace:
     def __init__(self, role, folder):
         self.name, self._log, self._daemons = f"gptlaunch-{os.getpid()}-{role}", folder / f"{role}.log", []

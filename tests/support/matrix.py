@@ -6,7 +6,7 @@ from functools import cache
 
 from launcher.job.problems import as_flags
 from launcher.job.spec import Job
-from launcher.job.support import BACKENDS, limits_hit
+from launcher.job.support import BACKENDS, accum_suits_pipeline, limits_hit
 
 AXES = [
     [{"backend": name} for name in BACKENDS],
@@ -14,7 +14,8 @@ AXES = [
     [{"precision": name} for name in ("bf16", "fp16", "fp32")],
     [{}, {"mp": 2}],
     [{}, {"pp": 2}, {"pp": 2, "interleave": 2}],
-    [{"dp": 2}, {"dp": 4, "shard_size": 2}],
+    # The frameworks take other paths for an axis of size 1.
+    [{"dp": 1}, {"dp": 2}, {"dp": 4, "shard_size": 2}],
     [{"offload": name} for name in ("none", "optimizer", "all")],
     [{}, {"placement": "auto"}],
     [{"optimizer": name} for name in ("adamw", "adamw8bit")],
@@ -47,7 +48,8 @@ def settings_of(choices):
 
 
 def _is_allowed(values):
-    job = Job(**{"shard_size": 2, "grad_dtype": values["precision"], **values})
+    dp = values["gpus"] // (values.get("mp", 1) * values.get("pp", 1))
+    job = Job(**{"shard_size": dp, "grad_dtype": values["precision"], **values})
     # FSDP replaces this setting with "all", which has its own cases.
     return not limits_hit(job) and (job.backend, job.offload) != ("fsdp", "optimizer")
 
@@ -68,6 +70,7 @@ def _pairs(choices):
     return frozenset(itertools.combinations(labels, 2))
 
 
+@cache
 def pair_cases():
     """Greedy, backend by backend, so that each backend meets every pair that it allows. Fewer ranks are preferred."""
     chosen = []
@@ -81,3 +84,33 @@ def pair_cases():
             chosen.append(as_flags(settings_of(best)))
             missing -= pairs
     return chosen
+
+
+def odd_cases():
+    """Sizes that divide nothing evenly, and axes of size 1 that `AXES` leaves out, at each stage that allows them."""
+    layouts = [
+        {"dp": 3, "accum": 1},
+        {"dp": 1, "mp": 3, "accum": 3, "sequence_parallel": True},
+        {"dp": 1, "pp": 3, "accum": 3},
+        {"dp": 1, "pp": 2, "accum": 1},
+        {"dp": 1, "pp": 2, "interleave": 3, "accum": 6},
+        {"dp": 3, "pp": 2, "accum": 2},
+        {"dp": 3, "mp": 2, "accum": 3},
+        {"dp": 2, "shard_size": 1, "accum": 9},
+        {"dp": 6, "shard_size": 3, "accum": 3},
+        {"dp": 1, "accum": 18},
+    ]
+    cases = []
+    for backend, zero, layout in itertools.product(BACKENDS, range(4), layouts):
+        values = settings_of([{"backend": backend, "zero": zero, "precision": "bf16"}, layout])
+        fills_pipeline = accum_suits_pipeline(
+            backend, values.get("pp", 1), values.get("interleave", 1), values["accum"]
+        )
+        if _is_allowed(values) and fills_pipeline:
+            cases.append(as_flags(values))
+    return cases
+
+
+def short(options):
+    """For a test's id."""
+    return "-".join(word.lstrip("-")[:5] for word in options.split() if word != "--backend")

@@ -1,6 +1,7 @@
 """Imports a framework once, then forks the ranks of each job that it is sent, which spares each rank the import.
 
-It reads one JSON request per line, and answers with the ranks' exit codes.
+It reads one JSON request per line. It answers once when the ranks have started, and again with their exit codes.
+SIGUSR1 ends the ranks.
 """
 
 import gc
@@ -12,18 +13,25 @@ import sys
 import time
 import traceback
 
+from launcher.worker import boot
+
 PRELOADED = {
     "deepspeed": ["launcher.worker.engines.deepspeed", "launcher.worker.engines.fsdp", "torch.distributed.pipelining"],
-    "colossalai": ["launcher.worker.engines.colossalai", "launcher.worker.engines.colossalai_cpu"],
+    "colossalai": ["launcher.worker.engines.colossalai"],
 }
+ends_ranks = []
 
 
 def run_rank(request, rank):
-    log = os.open(f"{request['folder']}/logs/rank-{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
+    boot._die_with_parent()
+    signal.signal(signal.SIGUSR1, signal.SIG_DFL)
     os.environ.update(request["env"], RANK=str(rank), LOCAL_RANK=str(rank))
     try:
+        if request["boots"]:
+            run_through_boot(request)
+        log = os.open(f"{request['folder']}/logs/rank-{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
         exec(request["before"], {})
         importlib.import_module(request["module"]).main()
     except BaseException:
@@ -32,34 +40,60 @@ def run_rank(request, rank):
     os._exit(0)
 
 
-def run_job(request):
+def run_through_boot(request):
+    """As the launchers' ranks do."""
+    rank = boot.Rank()
+    if child := os.fork():
+        os._exit(boot.watch(rank, child, is_script=False))
+    exec(request["before"], {})
+    boot.work(rank, [request["module"]])
+
+
+def run_job(request, answer):
+    ends_ranks.clear()
+    # It closes when the last of the job's processes is gone.
+    watched, held = os.pipe()
     pids = [os.fork() or run_rank(request, rank) for rank in range(int(request["env"]["WORLD_SIZE"]))]
+    os.close(held)
+    answer("started")
     codes, deadline = {}, time.monotonic() + request["timeout"]
     while len(codes) < len(pids):
         pid, status = os.waitpid(-1, os.WNOHANG)
         if pid:
             codes[pid] = os.waitstatus_to_exitcode(status)
-            if codes[pid]:
-                deadline = min(deadline, time.monotonic() + 1)
+            if codes[pid] and not request["boots"]:
+                deadline = min(deadline, time.monotonic() + 5)
             continue
-        if time.monotonic() > deadline:
+        if ends_ranks or time.monotonic() > deadline:
             for pid in set(pids) - set(codes):
                 os.kill(pid, signal.SIGKILL)
         time.sleep(0.01)
-    return [codes[pid] for pid in pids]
+    os.read(watched, 1)
+    os.close(watched)
+    answer([codes[pid] for pid in pids])
+
+
+def preload(framework, device):
+    modules = ["launcher.worker.trainer", "launcher.worker.reference", "torch._dynamo", *PRELOADED[framework]]
+    if device == "cuda":
+        importlib.import_module("tests.support.pretend_gpu.runtime").install()
+        modules += ["deepspeed.comm.torch"] if framework == "deepspeed" else []
+    else:
+        modules += ["bitsandbytes", f"launcher.worker.engines.{framework}_cpu"]
+    for name in modules:
+        importlib.import_module(name)
+    if framework == "deepspeed":
+        # Each of its ranks would otherwise do these for itself.
+        importlib.import_module("launcher.worker.engines.deepspeed_fixes").skip_compiler_start()
+        importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
 
 
 if __name__ == "__main__":
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     gc.disable()
-    common = ["launcher.worker.trainer", "launcher.worker.reference", "torch._dynamo", "bitsandbytes"]
-    for name in common + PRELOADED[sys.argv[1]]:
-        importlib.import_module(name)
-    if sys.argv[1] == "deepspeed":
-        # Each of its ranks would otherwise do this for itself.
-        importlib.import_module("launcher.worker.engines.deepspeed_fixes").skip_compiler_start()
-        importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
+    preload(*sys.argv[1:])
     gc.freeze()
+    signal.signal(signal.SIGUSR1, lambda *_: ends_ranks.append(True))
     for line in sys.stdin:
-        print(json.dumps(run_job(json.loads(line))), file=answers, flush=True)
+        run_job(json.loads(line), lambda answer: print(json.dumps(answer), file=answers, flush=True))

@@ -3,73 +3,139 @@
 import itertools
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
-from launcher.backends.render import render
+from launcher.backends.render import Site, render
+from launcher.cli import launching
 from launcher.cli.run import run
 from launcher.cluster import side_packages
+from launcher.cluster.nodes import Nodes
+from launcher.cluster.ports import reserve_port
 from launcher.job.parity import allowed, largest_differences
 from launcher.job.spec import Job
 from launcher.launch.preflight import check_job
 from launcher.launch.stage import staged
 from launcher.store.run_folder import RunFolder
-from tests.support.commands import words
+from tests.support import pretend_gpu
+from tests.support.commands import ROOT, call, words
 
 # An odd vocabulary needs padding, and five layers split unevenly. Clipping acts on every step, and the large
 # epsilon keeps Adam from hiding the size of a gradient, so that a wrong one shows in the loss.
 PARITY = (
     "-l 5 -h 64 -e 4 -q 16 --vocab 259 --global-batch 8 --accum 2 -s 10 --lr 4e-3 --eps 1e-3 --clip 0.5 --eval-steps 1"
 )
+TRAINER = "launcher.worker.trainer"
+
+
+class _Server:
+    def __init__(self, framework, device, env):
+        paths = [ROOT, os.environ.get("PYTHONPATH")]
+        if framework == "colossalai":
+            assert side_packages.is_installed(), "run `gptlaunch setup colossalai`, as `make test` does"
+            paths.insert(0, side_packages.side_folder())
+        env = env | {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": device, "CUDA_VISIBLE_DEVICES": ""}
+        env["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
+        command = [sys.executable, "-P", str(Path(__file__).with_name("rank_server.py")), framework, device]
+        self.process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=os.environ | env
+        )
+
+    def start(self, job, env, *, before, module=TRAINER, boots=False):
+        ranks = 1 if module.endswith("reference") else job.world_size
+        place = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(job.port)}
+        env = env | place | {"GPTLAUNCH_SUPERVISED": "1"}
+        # The limit only ends a hang. A busy machine takes minutes to compile.
+        order = {"folder": job.out, "env": env, "before": before, "module": module, "boots": boots, "timeout": 600}
+        print(json.dumps(order), file=self.process.stdin, flush=True)
+        assert self.process.stdout.readline(), "the server of ranks has ended"
+
+    def exit_codes(self):
+        return json.loads(self.process.stdout.readline())
+
+
+class _WarmNodes(Nodes):
+    """Takes the place of launch.sh and the framework's launcher, and of nothing else."""
+
+    def __init__(self, checked, folder, server, before):
+        super().__init__(checked.job, folder)
+        self._server, self._before, self._env = server, before, render(checked.job, checked.site).env
+
+    def start(self, restart, signals):
+        self._server.start(self.job, self._env | {"RESTART": str(restart)}, before=self._before, boots=True)
+
+    def end(self):
+        self._server.process.send_signal(signal.SIGUSR1)
+        self._server.exit_codes()
 
 
 class Trainer:
     def __init__(self, scratch):
         self._scratch, self._numbers = scratch, itertools.count()
         self._servers, self._references = {}, {}
+        self._pretend_gpu = None
 
     def close(self):
         for server in self._servers.values():
-            server.communicate()
+            server.process.communicate()
 
-    def _server(self, backend):
-        kind = "colossalai" if backend == "colossalai" else "deepspeed"
+    def _server(self, job):
+        kind = ("colossalai" if job.backend == "colossalai" else "deepspeed", job.device)
         if kind not in self._servers:
-            env = os.environ | {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
-            if kind == "colossalai":
-                assert side_packages.is_installed(), "run `gptlaunch setup colossalai`, as `make test` does"
-                env["PYTHONPATH"] = os.pathsep.join(
-                    filter(None, [str(side_packages.side_folder()), env.get("PYTHONPATH")])
-                )
-            command = [sys.executable, "-P", str(Path(__file__).with_name("rank_server.py")), kind]
-            self._servers[kind] = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env
-            )
+            env = {}
+            if job.device == "cuda":
+                self._pretend_gpu = self._pretend_gpu or pretend_gpu.build(self._scratch)
+                env[pretend_gpu.LIBRARY_VARIABLE] = str(self._pretend_gpu)
+            self._servers[kind] = _Server(*kind, env)
         return self._servers[kind]
 
-    def attempt(self, *options, before="", edit=None, module="launcher.worker.trainer"):
-        """Returns the run folder and the ranks' exit codes. `before` is code that each rank runs first."""
+    def command(self, *options, before=""):
+        """All of `gptlaunch run`, with its supervisor and `boot.py`. RESTART tells the ranks which attempt it is."""
+
+        def warm_nodes(checked, folder):
+            return _WarmNodes(checked, folder, self._server(checked.job), before)
+
+        with mock.patch.object(launching, "_nodes", warm_nodes):
+            return call("run --device cpu", *options)
+
+    def attempt(self, *options, before="", edit=None, module=TRAINER):
+        """Returns the run folder and the ranks' exit codes. `before` is code that each rank runs first.
+
+        With `--device cuda`, the ranks get the pretend GPU.
+        """
         arguments = words("--device cpu", *options)
         if "--out" not in arguments and "--resume" not in arguments:
             arguments += ["--out", str(self._scratch / f"run-{next(self._numbers)}")]
         return self.launch(run.request_from(arguments), before=before, edit=edit, module=module)
 
     def launch(self, request, *, module, before="", edit=None):
-        checked = check_job(request, "run")
+        pretends = request.flags.get("device") == "cuda"
+        if pretends:
+            before = f"from tests.support.pretend_gpu.runtime import enforce_rules\nenforce_rules()\n{before}"
+        # A real launch would refuse this machine for its lack of GPUs.
+        checked = check_job(request, "dry run" if pretends else "run")
         job, rendered = checked.job, render(checked.job, checked.site)
         with checked, staged(checked, rendered) as folder:
             folder.logs.mkdir(exist_ok=True)
             folder.clear_control()
             if edit:
                 edit(folder)
-            ranks = 1 if module.endswith("reference") else job.world_size
-            place = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(job.port)}
-            env = rendered.env | place | {"GPTLAUNCH_SUPERVISED": "1"}
-            server = self._server(job.backend)
-            order = {"folder": job.out, "env": env, "before": before, "module": module, "timeout": 120}
-            print(json.dumps(order), file=server.stdin, flush=True)
-            return folder, json.loads(server.stdout.readline())
+            server = self._server(job)
+            server.start(job, rendered.env, before=before, module=module)
+            return folder, server.exit_codes()
+
+    def by_hand(self, path):
+        """The ranks of a staged run, as its launch.sh would start them without gptlaunch. Returns their exit codes."""
+        folder = RunFolder(Path(path).absolute())
+        with reserve_port() as holder:
+            job = job_of(folder).changed(out=str(folder.path), port=holder.getsockname()[1])
+            server = self._server(job)
+            env = render(job, Site(sys.executable, 1, {})).env
+            server.start(job, env, before="import os\ndel os.environ['GPTLAUNCH_SUPERVISED']")
+            return server.exit_codes()
 
     def __call__(self, *options, **settings):
         folder, codes = self.attempt(*options, **settings)

@@ -10,6 +10,7 @@ import pytest
 from launcher.store.checkpoint import KINDS, Checkpoint
 from launcher.store.run_folder import RunFolder
 from tests.support.commands import TINY, call, dry_run, refusal
+from tests.support.runs import contents, steps_in
 from tests.support.training import PARITY, job_of, losses
 
 EXACT = f"{PARITY} --precision fp32"
@@ -19,10 +20,6 @@ SAVED_ON = {
     "colossalai": "-g 4 -m 2 --zero 0",
 }
 RESUMED_ON = {"deepspeed": "-g 4 --pp 2 --zero 1", "fsdp": "-g 4 -m 4 --zero 0", "colossalai": "-g 2 --zero 2"}
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def saved_steps(folder):
@@ -93,6 +90,12 @@ def test_extending_a_run_keeps_its_schedule_and_a_finished_one_is_left_alone(tra
     assert job_of(finished).steps == 6
     rates = [record["lr"] for record in train("--resume run -s 8").read_metrics()]
     assert rates[5:] == pytest.approx([1e-4] * 3)
+
+
+def test_shortening_a_run_says_that_its_rate_will_not_fall(train):
+    train(TINY, "-s 2 --decay-steps 100 --warmup-steps 1 --out run")
+    assert "--decay-steps 10 brings it down" in " ".join(dry_run("--resume run -s 10")["warnings"])
+    assert "brings it down" not in " ".join(dry_run("--resume run -s 10 --decay-steps 10")["warnings"])
 
 
 def test_what_cannot_be_resumed_is_refused(finished):
@@ -167,7 +170,7 @@ def test_resume_auto_starts_a_run_and_then_continues_it_in_its_own_checkpoint_fo
     options = f"{TINY} --decay-steps 4 --resume auto --out run --checkpoint-dir elsewhere"
     train(options, "-s 2")
     assert losses(train(options, "-s 4")) == losses(train(TINY, "-s 4"))
-    assert sorted(os.listdir("elsewhere")) == ["step-2", "step-4"]
+    assert steps_in("elsewhere") == [2, 4]
     assert "another run's checkpoints" in refusal("--checkpoint-dir elsewhere")
 
 

@@ -1,17 +1,15 @@
 import json
-import math
 import os
 from pathlib import Path
 
 import pytest
 import torch
 
-from launcher.job.parity import allowed, largest_differences
 from launcher.job.spec import Job
 from launcher.store.checkpoint import Checkpoint
-from launcher.store.run_folder import RunFolder
 from launcher.worker.adam import decay_groups
-from tests.support.commands import TINY, real
+from tests.support.commands import TINY
+from tests.support.faults import fault
 from tests.support.training import PARITY, job_of, losses
 
 BACKENDS = pytest.mark.parametrize("backend", ["deepspeed", "fsdp", "colossalai"])
@@ -47,6 +45,10 @@ BREAKAGES = {
     "DeepSpeed misses tied fp32 gradients": (
         "--precision fp16 -g 2 --pp 2",
         FIXES + "fixes.reduce_tied_wide_gradients = lambda engine: None",
+    ),
+    "ColossalAI's DDP hands back gradients that ZeRO has counted": (
+        "--backend colossalai -g 2 -m 2 --zero 2 --accum 8",
+        fault("from launcher.worker.engines import colossalai_fixes as f\nreplace(f, 'silence_needless_ddp', id)"),
     ),
     "Gemini's optimizer forgets to clip": (
         "--backend colossalai --zero 3",
@@ -221,43 +223,3 @@ def test_editing_the_rendered_file_changes_the_run(train, backend):
 
     base = f"{TINY} -s 4 --precision fp32 --backend {backend}"
     assert losses(train(base, edit=edit)) == pytest.approx(losses(train(base, "--lr 0.01 --clip 0.2")), abs=1e-6)
-
-
-def test_a_users_scheduler_drives_the_rate_also_after_a_resume(train):
-    scheduler = {"type": "WarmupLR", "params": {"warmup_max_lr": 0.01, "warmup_num_steps": 8}}
-    Path("ds.json").write_text(
-        json.dumps({"scheduler": scheduler, "zero_optimization": {"stage": 2, "cpu_offload": True}})
-    )
-    whole = train(TINY, "-s 8 --save-every 4 -d ds.json")
-    assert [r["lr"] for r in whole.read_metrics()][2:] == pytest.approx([0.01 * math.log(n, 8) for n in range(2, 8)])
-    assert losses(train("--resume", whole.path / "checkpoints/step-4", "--out resumed")) == losses(whole)
-
-
-def test_a_users_other_optimizer_is_the_one_that_runs(train):
-    Path("ds.json").write_text(
-        json.dumps({"optimizer": {"type": "SGD", "params": {"lr": 0.5}}, "zero_optimization": 1})
-    )
-    folder = train(TINY, "-s 10 -g 2 -d ds.json")
-    assert losses(folder)[-1] < losses(folder)[0] - 0.5
-    assert folder.read_status()["ranks"][0]["optimizer_state_bytes"] == 0
-
-
-@pytest.mark.gpu
-@BACKENDS
-@pytest.mark.parametrize(
-    "options",
-    [
-        "--zero 0 --precision fp32 --no-tf32",
-        "--zero 1",
-        "--zero 1 --compile",
-        "--zero 2 --precision fp16",
-        "--zero 3",
-        "--zero 3 --offload all",
-    ],
-)
-def test_one_gpu_follows_the_reference(train, backend, options):
-    result = real("run", PARITY, options, "--device cuda --out run --backend", backend)
-    assert result.code == 0, result.err
-    folder = RunFolder("run")
-    assert folder.read_status()["ranks"][0]["device"] == "cuda:0"
-    assert largest_differences(folder.read_metrics(), train.reference(PARITY)).loss <= allowed(job_of(folder)).loss

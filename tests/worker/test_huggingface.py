@@ -12,7 +12,8 @@ from launcher.data.samples import Samples
 from launcher.data.streams import Stream
 from launcher.store.checkpoint import Checkpoint
 from launcher.worker.model import GPT
-from tests.support.commands import TINY, call, refusal
+from tests.support.cluster import mounted
+from tests.support.commands import TINY, call, real, refusal
 from tests.support.training import job_of, losses
 
 GPT2 = "openai-community/gpt2"
@@ -92,3 +93,37 @@ def test_a_model_that_is_not_our_gpt2_is_refused():
     assert "damaged" in refusal("--init-from model")
     os.rename("model/model.safetensors", "model/pytorch_model.bin")
     assert "Pickled weights are never loaded" in refusal("--init-from model")
+
+
+def test_an_export_fills_the_working_folder_or_a_mount_point(train, monkeypatch):
+    run = train(TINY, "-s 1 --out run")
+    Path("here/.gptlaunch-export-killed").mkdir(parents=True)
+    monkeypatch.chdir("here")
+    assert call("export --out .", run.path).code == 0
+    assert Path("config.json").exists()
+    with mounted("../volume", "4m") as volume:
+        (volume / "lost+found").mkdir()
+        assert call("export --out", volume, run.path).code == 0
+        assert (volume / "model.safetensors").read_bytes() == Path("model.safetensors").read_bytes()
+
+
+def test_a_live_run_does_not_prune_the_checkpoint_that_is_being_exported(train, monkeypatch):
+    train(TINY, "-s 1 --keep 1 --out run")
+    write_shard = export._write_shard
+
+    def after_more_training(*arguments):
+        train("--resume run -s 3 --save-every 1")
+        write_shard(*arguments)
+
+    monkeypatch.setattr(export, "_write_shard", after_more_training)
+    assert call("export run --out model --json").json["step"] == 1
+
+
+def test_the_shape_of_a_model_that_is_not_downloaded_is_fetched_or_refused_but_never_made_up():
+    empty_cache = {"HF_HUB_CACHE": str(Path("cache").absolute())}
+    assert "is not known" in real(f"run --dry-run --init-from {GPT2} --out run", env=empty_cache).err
+    assert "is not known" in real("run --dry-run --tokenizer google-t5/t5-small", env=empty_cache).err
+    assert not Path("run").exists()
+    for command in (f"run --dry-run --init-from {GPT2} --preset gpt2", f"plan --init-from {GPT2}"):
+        assert real(command, "--json", env=empty_cache).json["job"]["parameters"] == 124_439_808
+    assert not list(Path("cache").rglob("*.safetensors"))

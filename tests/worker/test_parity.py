@@ -1,18 +1,10 @@
 """One job, three backends, one loss curve."""
 
-import re
-
 import pytest
 
 from launcher.job.parity import allowed, largest_differences
-from tests.support.matrix import every_case, pair_cases
+from tests.support.matrix import every_case, odd_cases, pair_cases, short
 from tests.support.training import PARITY, job_of, losses
-
-
-def short(options):
-    return ",".join(
-        option.strip().replace(" ", "=") for option in re.sub(r"--(\S{1,4})\S*", r"--\1", options).split("--")[1:]
-    )
 
 
 def assert_follows_reference(train, options, more, spare_layers, record_property):
@@ -38,3 +30,26 @@ def test_every_pair_of_settings_follows_the_reference_and_resumes_bitwise(train,
 @pytest.mark.parametrize("options", every_case(), ids=short)
 def test_every_combination_follows_the_reference(train, options, record_property):
     assert_follows_reference(train, options, "--no-save --eval-steps 0 --log-every 10", 0, record_property)
+
+
+# Three divides neither the vocabulary nor the layers, and a position table of 9 rows leaves ranks of 6 without one.
+ODD = f"{PARITY} -l 7 -h 48 -e 6 -q 9 --global-batch 18 -s 3"
+QUICK_ODD_CASES = [
+    "--backend deepspeed --zero 3 --accum 1 -g 3",
+    "--backend deepspeed --zero 1 --accum 1 --pp 2 -g 2",
+    "--backend fsdp --zero 2 --accum 3 --pp 3 -g 3",
+    "--backend fsdp --zero 3 --accum 9 --shard-size 1 -g 2",
+    "--backend colossalai --zero 2 --accum 3 --mp 3 --sequence-parallel -g 3",
+    "--backend colossalai --zero 1 --accum 1 -g 3",
+]
+
+
+@pytest.mark.parametrize(
+    "options", [*QUICK_ODD_CASES, *(pytest.param(case, marks=pytest.mark.full) for case in odd_cases())], ids=short
+)
+def test_uneven_sizes_follow_the_reference_and_resume_bitwise(train, options):
+    whole = train(ODD, options, "--save-every 2")
+    found, limit = largest_differences(whole.read_metrics(), train.reference(ODD)), allowed(job_of(whole))
+    assert found.loss <= limit.loss
+    assert found.grad_norm <= limit.grad_norm
+    assert losses(train("--resume", whole.path / "checkpoints/step-2", "--out resumed")) == losses(whole)

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from launcher.job.schedule import learning_rate
 from launcher.job.spec import Job
+from launcher.worker.adam import updates_made
 from launcher.worker.model import GPT, Parts
 from launcher.worker.ranks import Ranks
 from launcher.worker.tensor_parallel import TensorParallel
@@ -44,8 +45,9 @@ class Engine(ABC):
 
     # The innermost optimizer, which updates the master weights.
     optimizer: Optimizer
-    # Checkpoints hold no other optimizer's state.
     is_adam = True
+    # The type of any other optimizer, if checkpoints can hold its state.
+    other_optimizer: str | None = None
     # How many data-parallel ranks hold the same slabs, and which of them this is.
     copies = 1
     copy_index = 0
@@ -76,6 +78,13 @@ class Engine(ABC):
             group["lr"] = rate
         return rate
 
+    def updates_made(self) -> int:
+        """Fewer than the job's steps if overflows made it skip some."""
+        return updates_made(self.optimizer)
+
+    def continue_schedule(self, updates: int) -> None:  # noqa: B027
+        """For a framework that moves the learning rate itself, by one step for each update."""
+
     @abstractmethod
     def train(self, batch: Tensor) -> tuple[Tensor, Tensor | float]:
         """One optimizer step on [accum, batch, seq + 1] tokens.
@@ -95,6 +104,10 @@ class Engine(ABC):
 
     @abstractmethod
     def slabs(self) -> list[Slab]: ...
+
+    def mislabelled_slabs(self) -> list[Slab]:
+        """The same slabs, under the names that a checkpoint has for which `has_mislabelled_weights` holds."""
+        return self.slabs()
 
     @abstractmethod
     def publish_weights(self) -> None:

@@ -68,6 +68,8 @@ class Colossal(Engine):
         arguments = {**config["plugin_args"], "max_norm": job.clip or math.inf}
         self.booster = Booster(plugin=self._plugin(arguments))
         self.model, self.wrapper, *_ = self.booster.boost(model, self.optimizer)
+        if job.zero and job.dp == 1:
+            fixes.silence_needless_ddp(self.model)
         if job.zero == 0:
             self.copies, self.copy_index = job.dp, ranks.data_rank
 

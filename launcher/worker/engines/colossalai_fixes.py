@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from colossalai.zero.gemini import gemini_optimizer
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim.adamw import adamw
 
 
@@ -43,6 +44,12 @@ class _GeminiAdamW(torch.optim.AdamW):
 def forget_accumulated_gradients(wrapper: Any) -> None:
     """After an fp16 overflow Gemini goes on adding to the infinite gradients, and so never takes another step."""
     wrapper.chunk_manager.accumulating_grads = False
+
+
+def silence_needless_ddp(model: Any) -> None:
+    """With one replica, the hybrid plugin adds DDP even to ZeRO, and DDP hands back gradients that ZeRO has counted."""
+    if isinstance(model.module, DistributedDataParallel):
+        model.module.require_backward_grad_sync = False
 
 
 def gemini_adamw() -> Any:

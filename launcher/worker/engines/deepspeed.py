@@ -9,13 +9,13 @@ from deepspeed.runtime.pipe.module import LayerSpec, PipelineModule, TiedLayerSp
 from deepspeed.runtime.pipe.topology import PipelineParallelGrid, PipeModelDataParallelTopology
 from torch import Tensor, nn
 
-from launcher.job.deepspeed_rules import is_plain_adam
+from launcher.job.deepspeed_optimizer import can_save_state, is_plain_adam
 from launcher.job.spec import Job
 from launcher.store.weights import EMBEDDING, is_tensor_split
-from launcher.worker.adam import decay_groups, make_adamw, updates_made
+from launcher.worker.adam import decay_groups, make_adamw
 from launcher.worker.engines import deepspeed_fixes as fixes
 from launcher.worker.engines.base import DTYPES, Engine, LossScale, Slab
-from launcher.worker.engines.deepspeed_masters import masters_of
+from launcher.worker.engines.deepspeed_masters import by_deepspeeds_own_map, masters_of
 from launcher.worker.ranks import Ranks
 
 
@@ -43,14 +43,18 @@ class DeepSpeed(Engine):
         if self.without_zero:
             config = {**config, "gradient_clipping": 0.0}
         self.is_adam = is_plain_adam(config["optimizer"])
+        if not self.is_adam and can_save_state(config["optimizer"]):
+            self.other_optimizer = config["optimizer"]["type"]
+        self._earlier_updates = 0
         # Any other optimizer in a user's config is DeepSpeed's to build.
         ours = {"optimizer": make_adamw(job, named)} if self.is_adam else {"model_parameters": decay_groups(job, named)}
         self.engine = deepspeed.initialize(model=model, config=config, mpu=grid, **ours)[0]
-        self.optimizer = self.engine.basic_optimizer
+        # ZeRO makes itself a new Adagrad, so the engine's `basic_optimizer` is not always the one that steps.
+        self.optimizer = getattr(self.engine.optimizer, "optimizer", self.engine.optimizer)
         self.masters = masters_of(self.engine.optimizer, named, ranks.data_rank)
         if self.without_zero:
             self.copies, self.copy_index = job.dp, ranks.data_rank
-            if self.is_adam:
+            if job.precision != "fp32":
                 fixes.forget_hidden_step(self.optimizer)
             self.without_zero.attach(self.optimizer, self.slabs())
 
@@ -71,13 +75,18 @@ class DeepSpeed(Engine):
         return self.chunks[0], grid
 
     def set_learning_rate(self, step: int) -> float:
-        scheduler = self.engine.lr_scheduler
-        if scheduler is None:
+        if self.engine.lr_scheduler is None:
             return super().set_learning_rate(step)
-        # The scheduler of a user's config steps itself. After a resume it has to catch up first.
-        if step > 1 and scheduler.last_batch_iteration < 0 and not self.engine.global_steps:
-            scheduler.step((updates_made(self.optimizer) or step - 1) - 1)
+        # The scheduler of a user's config steps itself.
         return float(self.optimizer.param_groups[0]["lr"])
+
+    def updates_made(self) -> int:
+        return int(self._earlier_updates + self.engine.global_steps - self.engine.skipped_steps)
+
+    def continue_schedule(self, updates: int) -> None:
+        self._earlier_updates = updates
+        if self.engine.lr_scheduler is not None and updates:
+            self.engine.lr_scheduler.step(updates - 1)
 
     def _scaled(self, loss: Tensor) -> Tensor:
         if self.without_zero and self.job.precision == "fp16":
@@ -104,6 +113,9 @@ class DeepSpeed(Engine):
 
     def slabs(self) -> list[Slab]:
         return self.masters.slabs
+
+    def mislabelled_slabs(self) -> list[Slab]:
+        return by_deepspeeds_own_map([slab.owner for slab in self.slabs()], self.named_parameters())
 
     def publish_weights(self) -> None:
         self.masters.publish()

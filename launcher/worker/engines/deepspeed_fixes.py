@@ -43,7 +43,7 @@ class WithoutZero:
 
 
 def forget_hidden_step(optimizer: Optimizer) -> None:
-    """At stage 0 in 16 bits, DeepSpeed takes a step while it starts, which would shift Adam's bias correction."""
+    """At stage 0 in 16 bits, DeepSpeed takes a step while it starts, from weights that are not set yet."""
     optimizer.state.clear()
 
 

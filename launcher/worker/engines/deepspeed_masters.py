@@ -17,9 +17,9 @@ def masters_of(wrapper: Any, named: Mapping[str, Any], data_rank: int) -> Master
     if hasattr(wrapper, "fp32_partitioned_groups_flat"):
         return _zero_3(wrapper, named, data_rank)
     if hasattr(wrapper, "single_partition_of_fp32_groups"):
-        return _flat_partitions(wrapper, wrapper.single_partition_of_fp32_groups, named)
+        return _zero_1_2(wrapper, named, data_rank)
     if hasattr(wrapper, "fp32_groups_flat_partition"):
-        return _flat_partitions(wrapper, wrapper.fp32_groups_flat_partition, named)
+        return Masters(by_deepspeeds_own_map(wrapper.fp32_groups_flat_partition, named), wrapper.update_lp_params)
     return _unsharded(wrapper, named)
 
 
@@ -35,7 +35,24 @@ def _unsharded(wrapper: Any, named: Mapping[str, Tensor]) -> Masters:
     return Masters([Slab(m, m.data, [Piece(name, 0, m.numel())]) for name, m in masters.items()], publish)
 
 
-def _flat_partitions(wrapper: Any, partitions: list[Tensor], named: Mapping[str, Any]) -> Masters:
+def _zero_1_2(wrapper: Any, named: Mapping[str, Any], data_rank: int) -> Masters:
+    """DeepSpeed's own map of these partitions overlooks the order that round_robin_gradients gives them."""
+    names = {id(parameter): name for name, parameter in named.items()}
+    slabs = []
+    for group, partition in enumerate(wrapper.single_partition_of_fp32_groups):
+        size = int(wrapper.partition_size[group])
+        begin, end = data_rank * size, (data_rank + 1) * size
+        pieces = []
+        places = zip(wrapper.round_robin_bit16_groups[group], wrapper.round_robin_bit16_offsets[group], strict=True)
+        for parameter, offset in places:
+            first, last = max(begin, offset), min(end, offset + parameter.numel())
+            if first < last:
+                pieces.append(Piece(names[id(parameter)], first - offset, last - first, first - begin))
+        slabs.append(Slab(partition, partition.data, pieces))
+    return Masters(slabs, wrapper.update_lp_params)
+
+
+def by_deepspeeds_own_map(partitions: list[Tensor], named: Mapping[str, Any]) -> list[Slab]:
     slabs = [Slab(partition, partition.data, []) for partition in partitions]
     for name, parameter in named.items():
         if (mapping := parameter._hp_mapping) is not None:
@@ -43,7 +60,7 @@ def _flat_partitions(wrapper: Any, partitions: list[Tensor], named: Mapping[str,
             slabs[mapping.param_group_index].pieces.append(
                 Piece(name, in_parameter.start, in_slab.numel, in_slab.start)
             )
-    return Masters(slabs, wrapper.update_lp_params)
+    return slabs
 
 
 def _zero_3(wrapper: Any, named: Mapping[str, Any], data_rank: int) -> Masters:
@@ -58,5 +75,7 @@ def _zero_3(wrapper: Any, named: Mapping[str, Any], data_rank: int) -> Masters:
         wrapper._partition_all_parameters()
         for group in range(len(slabs)):
             wrapper._reassign_or_swap_out_partitioned_parameters(group)
+        # With zero_hpz_partition_size, each node keeps a second copy of the weights as they were.
+        wrapper.invalidate_secondary_tensor()
 
     return Masters(slabs, publish)

@@ -1,0 +1,89 @@
+"""The likely cause of a failure, from its error and from the log around it."""
+
+import re
+from typing import NamedTuple
+
+
+class Cause(NamedTuple):
+    pattern: str
+    text: str
+    # False if running again would only fail in the same way.
+    may_pass: bool = True
+
+
+_LESS_MEMORY = "Lower --batch, or add --recompute full, a higher --zero or more ranks."
+_SHARED_MEMORY = "/dev/shm is full (in Docker, add --shm-size=8g)"
+FULL_DISK = Cause(r"No space left|quota exceeded|File too large", "the disk is full. Make room, and resume.", False)
+
+# These words leave little doubt wherever they stand, so the log is searched for them too. The first that fits counts.
+_TELLING = (
+    Cause(
+        r"uncorrectable (ECC|NVLink) error|cudaErrorECCUncorrectable|GPU has fallen off the bus",
+        "a GPU is faulty. See `nvidia-smi -q -d ECC` on that node, and have it reset or taken out.",
+    ),
+    Cause(
+        r"NVIDIA driver on your system is too old|driver version is insufficient|unsupported toolchain"
+        r"|unsupported display driver|forward compatibility was attempted",
+        "the NVIDIA driver does not suit this build of torch. `gptlaunch doctor` names a wheel that it does.",
+        False,
+    ),
+    Cause(
+        r"no kernel image is available",
+        "torch, or an extension, was built without code for this GPU. `gptlaunch doctor` names a wheel that has it.",
+        False,
+    ),
+    Cause(
+        r"Too many open files",
+        "a rank ran out of file descriptors. Raise the hard limit (`ulimit -Hn`) on every node.",
+        False,
+    ),
+    Cause(
+        r"(/dev/shm|</torch_|shared memory).*No space left|No space left.*/dev/shm|insufficient shared memory"
+        r"|(failed to extend|while creating shared memory segment) /dev/shm",
+        f"{_SHARED_MEMORY}.",
+    ),
+    Cause(r"CUDA (error: )?out of memory|Cuda failure.*out of memory", f"the job does not fit. {_LESS_MEMORY}"),
+    Cause(
+        r"device-side assert|illegal memory access",
+        "a GPU kernel failed, often at an index out of range. CUDA_LAUNCH_BLOCKING=1 shows which.",
+    ),
+    Cause(
+        r"Watchdog caught collective operation timeout|watchdog got stuck",
+        "NCCL gave up waiting for a rank that is stuck, slow or cut off. The other ranks' logs may say which.",
+    ),
+    Cause(
+        r"CUDA_HOME does not exist|Unable to JIT load|Error building extension|Python\.h: No such file",
+        "code that is compiled at first use could not be built. `gptlaunch doctor` says what is missing.",
+        False,
+    ),
+)
+# A healthy log can hold these too, so they count only in the error itself.
+_GENERAL = (
+    FULL_DISK,
+    Cause(r"SIGKILL", f"the system ran out of host memory and ended it, unless someone else did. {_LESS_MEMORY}"),
+    Cause(r"SIGBUS", f"{_SHARED_MEMORY}, or a mapped file shrank."),
+    Cause(r"out of memory|OutOfMemory|can't allocate memory|MemoryError", f"the job does not fit. {_LESS_MEMORY}"),
+    Cause(r"address already in use|EADDRINUSE", "another program took the port. Leave --port out to get a free one."),
+    Cause(r"ModuleNotFoundError|ImportError", "the workers' Python lacks a package, or has a broken one."),
+    Cause(
+        r"loss scale already at minimum", "fp16 gradients overflow at any scale. Lower --lr, or use --precision bf16."
+    ),
+    Cause(r"ValidationError.*(DeepSpeed|Config)", "DeepSpeed rejects a value in ds_config.json."),
+    Cause(r"NCCL|Timed out", "the ranks cannot reach one another. NCCL_DEBUG=INFO puts details in the logs."),
+    Cause(r"SIGILL", "a library uses instructions that this CPU lacks. Check that torch suits it."),
+    Cause(r"SIGSEGV|SIGABRT|SIGFPE", "a crash in native code. Its log may show in which library."),
+)
+# An error that only passes on what a library has logged before.
+_VAGUE = re.compile(r"ended by SIG(ABRT|SEGV|TERM)|exited with code|NCCL|CUDA|DistBackendError|no GPUs", re.IGNORECASE)
+
+
+def likely_cause(error: str, log_text: str = "") -> Cause | None:
+    searches = [(_TELLING, error)]
+    # A script may log an error that it has handled, and then fail of something else.
+    if _VAGUE.search(error):
+        searches.append((_TELLING, log_text))
+    for causes, text in (*searches, (_GENERAL, error)):
+        for cause in causes:
+            if re.search(cause.pattern, text, re.IGNORECASE):
+                return cause
+    return None

@@ -1,0 +1,82 @@
+"""Passes what one attempt's ranks write on to whoever shows it. Nothing that goes wrong here may end the job."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+from launcher.job.spec import Job
+from launcher.store.files import read_json_lines
+from launcher.store.run_folder import RunFolder
+
+
+class Listener(Protocol):
+    def on_event(self, event: dict[str, Any]) -> None: ...
+
+    def on_step(self, record: dict[str, Any]) -> None: ...
+
+    def on_output(self, text: str) -> None: ...
+
+
+class Relay:
+    def __init__(self, job: Job, folder: RunFolder, listener: Listener) -> None:
+        self._job, self._folder, self._listener = job, folder, listener
+        self.has_begun = False
+        self._events_offset = 0
+        # Unknown until the ranks have begun, and have cut the file back to their checkpoint.
+        self._metrics_offset: int | None = None
+        self._log_offset = folder.rank_log(0).stat().st_size if folder.rank_log(0).exists() else 0
+        self._has_warned = False
+
+    def tell(self, kind: str, text: str) -> None:
+        with contextlib.suppress(Exception):
+            self._listener.on_event({"kind": kind, "text": text})
+
+    def pass_on(self, is_final: bool = False) -> bool:
+        """True if there was a sign of progress."""
+        before = (self._events_offset, self._log_offset)
+        with self._surviving():
+            if self._job.script:
+                self._pass_on_output(is_final)
+            else:
+                self._pass_on_events()
+        return (self._events_offset, self._log_offset) != before
+
+    def _pass_on_events(self) -> None:
+        events, self._events_offset = read_json_lines(self._folder.events, self._events_offset)
+        for event in events:
+            self._pass_on_steps()
+            with self._surviving():
+                if event["kind"] == "started":
+                    self._metrics_offset, self.has_begun = event["metrics_offset"], True
+                self._listener.on_event(event)
+        self._pass_on_steps()
+
+    def _pass_on_steps(self) -> None:
+        if self._metrics_offset is None:
+            return
+        with self._surviving():
+            records, self._metrics_offset = read_json_lines(self._folder.metrics, self._metrics_offset)
+            for record in records:
+                with self._surviving():
+                    self._listener.on_step(record)
+
+    def _pass_on_output(self, is_final: bool) -> None:
+        """A script reports no steps, so what its first rank prints is shown, and counts as progress."""
+        with contextlib.suppress(FileNotFoundError), self._folder.rank_log(0).open("rb") as log:
+            self.has_begun = True
+            log.seek(self._log_offset)
+            fresh = log.read()
+            if not is_final:
+                fresh = fresh[: max(fresh.rfind(b"\n"), fresh.rfind(b"\r")) + 1]
+            if fresh:
+                self._log_offset += len(fresh)
+                self._listener.on_output(fresh.decode(errors="replace"))
+
+    @contextlib.contextmanager
+    def _surviving(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._has_warned:
+                self.tell("warning", f"Some of the run's progress cannot be shown ({error!r}). The job goes on.")
+            self._has_warned = True

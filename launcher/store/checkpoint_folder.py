@@ -1,0 +1,259 @@
+"""The folder that a run saves into: whose it is, and all that is ever moved or removed there.
+
+A folder inside its run is that run's by its place. Any other names its run in `.owner.json`.
+"""
+
+import contextlib
+import fcntl
+import os
+import shlex
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from launcher.job.problems import Refusal
+from launcher.job.sources import parse_json
+from launcher.job.spec import Job
+from launcher.job.textfile import read_small_file
+from launcher.store.checkpoint import (
+    MANIFEST,
+    STEP_TRACKER,
+    Checkpoint,
+    Damaged,
+    list_checkpoints,
+    run_id_of,
+    step_of,
+)
+from launcher.store.files import first_free, write_json, write_whole
+from launcher.store.run_folder import RunFolder
+
+OWNER_FORMAT = 1
+_OWNER_FILE = ".owner.json"
+
+
+class Owner(NamedTuple):
+    run_id: str
+    # Where the run was when it last began to save here.
+    out: str
+
+
+def draft_path(folder: Path, step: int) -> Path:
+    return folder / f".draft-{step}"
+
+
+def loaded_by(inputs: Mapping[str, Any]) -> Path | None:
+    """What a run starts from, unless it is a branch, which leaves its parent's folder alone."""
+    return Path(inputs["resume"]) if inputs.get("resume") and not inputs.get("parent") else None
+
+
+def set_aside(path: Path, why: str) -> Path:
+    """Frees a checkpoint's name without destroying it."""
+    return path.rename(first_free(path.parent, f"{why}-{path.name}."))
+
+
+class CheckpointFolder:
+    def __init__(self, path: Path, run: RunFolder, run_id: str, loads: Path | None = None) -> None:
+        """`loads` is what the run was told to start from. If that lies here, the run may take the folder over."""
+        self.path, self.run, self.run_id, self._loads = path, run, run_id, loads
+
+    @classmethod
+    def of(cls, run: RunFolder) -> "CheckpointFolder":
+        saved = run.read_job()
+        return cls(run.checkpoints(Job.from_json(saved)), run, run_id_of(saved), loaded_by(saved.get("inputs", {})))
+
+    def checkpoints(self) -> list[Path]:
+        """The run's own, newest first."""
+        if self.is_ours():
+            return list_checkpoints(self.path)
+        return [checkpoint.path for checkpoint in self._readable() if self._is_in_our_history(checkpoint)]
+
+    def is_ours(self) -> bool:
+        owner = self._owner()
+        if owner is None:
+            return True
+        if owner.run_id != self.run_id:
+            return False
+        if _is_same(Path(owner.out), self.run.path):
+            return True
+        # Either the run was moved, or this is a copy, which may have fallen behind its original.
+        if _holds_run(owner):
+            return False
+        newest = next((checkpoint for checkpoint in self._readable() if checkpoint.run_id == self.run_id), None)
+        return newest is None or self._is_in_our_history(newest)
+
+    def obstacle(self, is_active: Callable[[RunFolder], bool] = RunFolder.is_running) -> str | None:
+        """Why the run may not save here, if it may not."""
+        owner = self._owner()
+        if owner is None or self.is_ours():
+            return None
+        if _holds_run(owner) and is_active(RunFolder(owner.out)):
+            return f"The run {owner.out} is saving into {self.path}. Stop it first, or name another --checkpoint-dir."
+        if self._takes_over():
+            return None
+        if self._enclosing_run() and not self._is_inside_run():
+            return f"--checkpoint-dir {self.path} is part of another run's folder. Name a new folder."
+        if not list_checkpoints(self.path):
+            return None
+        whose = f"{self.path} holds another run's checkpoints, those of {owner.out}"
+        if owner.run_id == self.run_id:
+            whose += ", of which this folder is a copy"
+        if self.checkpoints():
+            return f"{whose}. Branch off with --resume {shlex.quote(str(self.run.path))} and a new --out."
+        return f"{whose}. Name a new --checkpoint-dir, or continue from them with --load."
+
+    def claim(self) -> list[str]:
+        """Call it with the run's lock held. Returns warnings."""
+        if self._is_inside_run() and not (self.path / _OWNER_FILE).exists():
+            return []
+        self.path.mkdir(parents=True, exist_ok=True)
+        with _locked(self.path):
+            if obstacle := self.obstacle():
+                raise Refusal(obstacle)
+            warnings = [] if self.is_ours() else self._set_aside_later_steps()
+            owner = Owner(self.run_id, os.path.abspath(self.run.path))
+            if self._noted_owner() != owner:
+                write_json(self.path / _OWNER_FILE, {"format": OWNER_FORMAT, **owner._asdict()})
+        return warnings
+
+    def _set_aside_later_steps(self) -> list[str]:
+        """A run that goes back to an earlier step will save the later ones again."""
+        if self._loads is None or not _is_same(self._loads.parent, self.path):
+            return []
+        loaded = Checkpoint(self._loads).step
+        later = [path for path in list_checkpoints(self.path) if step_of(path) > loaded]
+        return [
+            f"The job goes back to {self._loads.name}, so {path} is kept as {set_aside(path, 'replaced').name}."
+            for path in later
+        ]
+
+    def note_newest(self, step: int) -> None:
+        """A step tracker that stayed behind would send the next --load back."""
+        if (self.path / STEP_TRACKER).exists():
+            write_whole(self.path / STEP_TRACKER, f"{step}\n".encode())
+
+    def prune(self, keep: int, keep_every: int) -> Iterator[Path]:
+        """Yields each as it is removed. Call it only after a save, so that the newest, which stays, is a good one."""
+        for path in list_checkpoints(self.path)[keep:] if keep else ():
+            if keep_every and step_of(path) % keep_every == 0:
+                continue
+            try:
+                with _unless_held(path):
+                    # Renamed first, so that an interruption cannot leave half a checkpoint under its own name.
+                    doomed = path.rename(draft_path(self.path, step_of(path)))
+            except BlockingIOError:
+                continue
+            _remove(doomed)
+            yield path
+
+    def remove_drafts(self) -> None:
+        drafts = list(self.path.glob(".draft-*"))
+        for draft in drafts if drafts and self.is_ours() else ():
+            with contextlib.suppress(OSError):
+                _remove(draft)
+
+    def saved_by_run(self) -> list[Path]:
+        """Without those that it took over from another run."""
+        inherited = {checkpoint.path for checkpoint in self._readable() if checkpoint.run_id != self.run_id}
+        if self._is_inside_run():
+            inherited = set()
+        return [path for path in self.checkpoints() if path not in inherited]
+
+    def set_aside_all(self, earlier: Path) -> Path | None:
+        """Makes way for the run to start again, and returns where its checkpoints are now."""
+        saved = self.saved_by_run()
+        if not saved:
+            return None
+        is_movable = self._is_inside_run() and not os.path.ismount(self.path)
+        target = earlier / self.path.name if is_movable else first_free(self.path, "earlier-")
+        target.mkdir()
+        for path in reversed(saved):
+            path.rename(target / path.name)
+        return target
+
+    def _takes_over(self) -> bool:
+        if self._loads is None or (self.run.holds_run() and self.run.last_saved_step()):
+            return False
+        return _is_same(self._loads, self.path) or _is_same(self._loads.parent, self.path)
+
+    def _owner(self) -> Owner | None:
+        """None if the folder is nobody's, or lies inside our run."""
+        if noted := self._noted_owner():
+            return noted
+        if self._is_inside_run():
+            return None
+        if enclosing := self._enclosing_run():
+            return Owner(run_id_of(enclosing.read_job()), str(enclosing.path))
+        # Before 0.3, and in another run's folder, only the checkpoints themselves say who wrote them.
+        return next((Owner(checkpoint.run_id, checkpoint.job.out) for checkpoint in self._readable()), None)
+
+    def _noted_owner(self) -> Owner | None:
+        path = self.path / _OWNER_FILE
+        if not path.exists():
+            return None
+        noted = parse_json(read_small_file(path, "owner's note"), path)
+        if noted.get("format") != OWNER_FORMAT or not noted.keys() >= set(Owner._fields):
+            raise Refusal(f"{path} is not in format {OWNER_FORMAT}. Upgrade gptlaunch, or remove the file.")
+        return Owner(noted["run_id"], noted["out"])
+
+    def _is_inside_run(self) -> bool:
+        return self.path.resolve().is_relative_to(self.run.path.resolve())
+
+    def _enclosing_run(self) -> RunFolder | None:
+        """The run whose default folder this is."""
+        run = RunFolder(self.path.resolve().parent)
+        is_default = self.path.resolve().name == "checkpoints" and run.holds_run() and run.launch_script.exists()
+        return run if is_default else None
+
+    def _readable(self) -> Iterator[Checkpoint]:
+        for path in list_checkpoints(self.path):
+            with contextlib.suppress(Damaged):
+                yield Checkpoint(path)
+
+    def _is_in_our_history(self, checkpoint: Checkpoint) -> bool:
+        recorded = (self.run.last_metrics() or {"step": 0})["step"]
+        return checkpoint.run_id == self.run_id and checkpoint.step - len(checkpoint.unwritten_metrics) <= recorded
+
+
+def _is_same(one: Path, other: Path) -> bool:
+    try:
+        return one.samefile(other)
+    except OSError:
+        return one.resolve() == other.resolve()
+
+
+def _holds_run(owner: Owner) -> bool:
+    run = RunFolder(owner.out)
+    return run.holds_run() and run_id_of(run.read_job()) == owner.run_id
+
+
+def _remove(path: Path) -> None:
+    if path.is_symlink():
+        # Whoever moved a checkpoint away and left a link to it wants it kept.
+        path.unlink()
+    else:
+        shutil.rmtree(path)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _unless_held(checkpoint: Path) -> Iterator[None]:
+    """Raises BlockingIOError while a reader holds it. Without a manifest, or without locks, none can."""
+    with contextlib.ExitStack() as opened:
+        try:
+            fcntl.flock(opened.enter_context((checkpoint / MANIFEST).open("r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise
+        except OSError:
+            pass
+        yield

@@ -1,0 +1,87 @@
+"""`metrics.jsonl`, which holds each step once. It only grows while a job runs, and is cut back when one resumes."""
+
+import contextlib
+import json
+import math
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from launcher.store.files import parse_json_line, write_whole
+
+Record = dict[str, Any]
+# Room for the last line, and for some damage after it.
+_TAIL_BYTES = 2**16
+
+
+def as_json(record: Record) -> Record:
+    """JSON has no NaN or infinity."""
+    return {key: value if value is None or math.isfinite(value) else None for key, value in record.items()}
+
+
+def _parse(line: bytes) -> Record | None:
+    record = parse_json_line(line)
+    if record and line.endswith(b"\n") and isinstance(record.get("step"), int):
+        return record
+    return None
+
+
+def last_record(path: Path) -> Record | None:
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
+            lines = file.readlines()
+    except FileNotFoundError:
+        return None
+    return next(filter(None, map(_parse, reversed(lines))), None)
+
+
+def _lines_through(path: Path, step: int) -> Iterator[bytes | None]:
+    """The lines of the steps up to `step`, and None in the place of each damaged or repeated one."""
+    latest = 0
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        for line in file:
+            record = _parse(line)
+            if record is None or record["step"] <= latest:
+                yield None
+                continue
+            if record["step"] > step:
+                return
+            if b"\0" in line:
+                yield None
+            latest = record["step"]
+            yield line.rpartition(b"\0")[2]
+
+
+def copy_through(source: Path, target: Path, step: int) -> None:
+    write_whole(target, b"".join(filter(None, _lines_through(source, step))))
+
+
+def cut_back(path: Path, step: int) -> None:
+    """Leaves the steps up to `step`. Where it can, it keeps the file itself, which `tail -f` may be following."""
+    size = 0
+    for line in _lines_through(path, step):
+        if line is None:
+            copy_through(path, path, step)
+            return
+        size += len(line)
+    path.touch()
+    os.truncate(path, size)
+
+
+def append(path: Path, records: Sequence[Record], *, durably: bool = False) -> None:
+    """Writes all of them or none, so that it can be tried again."""
+    content = "".join(f"{json.dumps(record)}\n" for record in records).encode()
+    with path.open("a+b", buffering=0) as file:
+        size = file.tell()
+        if size and os.pread(file.fileno(), 1, size - 1) != b"\n":
+            content = b"\n" + content
+        try:
+            while content:
+                content = content[file.write(content) :]
+            if durably:
+                os.fsync(file.fileno())
+        except OSError:
+            file.truncate(size)
+            raise

@@ -1,0 +1,49 @@
+"""What gptlaunch would have done before the launch, for `launch.sh` run by hand. Rank 0 does it."""
+
+import os
+from typing import IO
+
+from launcher.job.problems import Failure
+from launcher.job.spec import Job
+from launcher.store.checkpoint_folder import CheckpointFolder
+from launcher.store.checkpoint_search import Origin
+
+
+def claim_run(checkpoints: CheckpointFolder, job: Job) -> IO[bytes]:
+    """Returns the run's lock, which lasts until it is closed."""
+    run = checkpoints.run
+    lock = run.lock()
+    saved_step = run.last_saved_step()
+    run.clear_control()
+    for warning in checkpoints.claim() if job.save else ():
+        run.announce("warning", text=warning)
+    if run.read_status().get("state") == "completed":
+        _start_again(checkpoints, job)
+    else:
+        run.update_status(saved_step=saved_step)
+    return lock
+
+
+def _start_again(checkpoints: CheckpointFolder, job: Job) -> None:
+    run = checkpoints.run
+    if lost := _lost_beginning(checkpoints, job):
+        raise Failure(f"The run has finished, and cannot start again: {lost}. Its results are left as they are.")
+    earlier = run.new_earlier_folder()
+    moved_to = checkpoints.set_aside_all(earlier)
+    run.set_aside_results(earlier)
+    text = f"The finished run's results are now in {earlier}."
+    if moved_to and moved_to.parent != earlier:
+        text += f" Its checkpoints are in {moved_to}."
+    run.announce("note", text=text)
+
+
+def _lost_beginning(checkpoints: CheckpointFolder, job: Job) -> str | None:
+    if origin := Origin.of(checkpoints.run):
+        if set(origin.checkpoints()) <= set(checkpoints.saved_by_run()):
+            return f"the checkpoint under {origin.path} that it began from is gone"
+        return None
+    inputs = checkpoints.run.read_job()["inputs"]
+    first_weights = [inputs["init_checkpoint"]] if inputs.get("init_checkpoint") else inputs.get("init_files", [])
+    if job.init_from and not (first_weights and all(map(os.path.exists, first_weights))):
+        return f"the weights of --init-from {job.init_from} are not at hand"
+    return None

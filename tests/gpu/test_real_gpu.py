@@ -1,0 +1,59 @@
+"""Training on real cards. They need nothing but pytest and gptlaunch's own dependencies."""
+
+import pytest
+
+from launcher.cluster.gpus import find_gpus
+from launcher.job.parity import allowed, largest_differences
+from launcher.store.run_folder import RunFolder
+from tests.support.commands import real
+from tests.support.training import PARITY, job_of, losses
+
+pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("backend", ["deepspeed", "fsdp", "colossalai"])]
+
+
+def assert_follows_reference_and_resumes(train, options):
+    result = real("run", PARITY, options, "--device cuda --save-every 7 --out run", timeout=900)
+    assert result.code == 0, result.err
+    folder = RunFolder("run")
+    job = job_of(folder)
+    assert [rank["device"] for rank in folder.read_status()["ranks"]] == [f"cuda:{n}" for n in range(job.gpus)]
+    found = largest_differences(folder.read_metrics(), train.reference(PARITY))
+    assert found.loss <= allowed(job).loss
+    assert found.grad_norm <= allowed(job).grad_norm
+    result = real("run --resume run/checkpoints/step-7 --out resumed", timeout=900)
+    assert result.code == 0, result.err
+    # A GPU's sums need not come out bitwise the same twice.
+    assert losses(RunFolder("resumed")) == pytest.approx(losses(folder), abs=allowed(job).loss)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--zero 0 --precision fp32 --no-tf32",
+        "--zero 1",
+        "--zero 1 --compile",
+        "--zero 2 --precision fp16",
+        "--zero 3",
+        "--zero 3 --offload all",
+    ],
+)
+def test_one_gpu(train, backend, options):
+    assert_follows_reference_and_resumes(train, f"--backend {backend} {options}")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--zero 0 --precision fp32 --no-tf32",
+        "--zero 1",
+        "--zero 2 --precision fp16 --offload optimizer",
+        "--zero 3",
+        "--zero 2 --mp 2",
+        "--zero 1 --mp 2 --sequence-parallel",
+        "--zero 1 --pp 2",
+    ],
+)
+def test_two_gpus(train, backend, options):
+    if len(find_gpus().visible) < 2:
+        pytest.skip("needs two NVIDIA GPUs")
+    assert_follows_reference_and_resumes(train, f"--backend {backend} -g 2 {options}")

@@ -1,0 +1,123 @@
+"""Things that go wrong inside a rank. Tests name one of these in the code that each rank runs first."""
+
+import contextlib
+import errno
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+from launcher.store.run_folder import RunFolder
+
+
+def fault(call):
+    """As `before=` takes it: `fault("strike('kill', at=3)")`."""
+    return f"from tests.support.faults import *\n{call}\n"
+
+
+def replace(owner, name, value):
+    """Fails if there is no such name any more, so that a rename cannot disarm a test."""
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    return original
+
+
+def ahead_of(owner, name, action):
+    """Has `action` called with the same arguments before each call."""
+
+    def preceded(*args, **kwargs):
+        action(*args, **kwargs)
+        return original(*args, **kwargs)
+
+    original = replace(owner, name, preceded)
+
+
+def own_run():
+    return RunFolder(Path(os.environ["GPTLAUNCH_JOB"]).parent)
+
+
+def is_rank(number):
+    return os.environ["RANK"] == str(number)
+
+
+def stop():
+    """What `gptlaunch stop` does."""
+    own_run().request_stop(signal.SIGTERM)
+
+
+def kill():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def while_validating(action, at_batch=2):
+    from launcher.worker.engines.base import Engine
+
+    batches = []
+
+    def count(*_):
+        batches.append(1)
+        if len(batches) == at_batch:
+            action()
+
+    ahead_of(Engine, "mean_loss", count)
+
+
+def slow_down(owner, name, seconds):
+    ahead_of(owner, name, lambda *args, **kwargs: time.sleep(seconds))
+
+
+def failing_to_open(ending, times, number=errno.EIO):
+    """The first so many tries to open a file whose path ends like this."""
+    left = [times]
+
+    def hook(event, details):
+        if event == "open" and str(details[0]).endswith(ending) and left[0]:
+            left[0] -= 1
+            raise OSError(number, os.strerror(number), str(details[0]))
+
+    sys.addaudithook(hook)
+
+
+def strike(kind, at):
+    """Counts the changes that the rank makes to files. At the one numbered `at`, it is stopped or killed, or from
+    that one on, the disk is full. So any moment that matters to what is on the disk can be hit, and hit again.
+    """
+    changes = [0]
+
+    def hook(event, details):
+        takes_room = event == "os.mkdir" or (event == "open" and details[2] & (os.O_WRONLY | os.O_RDWR))
+        if not (takes_room or event in ("os.rename", "os.remove", "os.rmdir", "os.truncate")):
+            return
+        # boot.py has set room aside for its record, and has its files open before a real disk could fill.
+        if any(part in str(details[0]) for part in ("/logs/", "/exit-", os.devnull)):
+            return
+        changes[0] += 1
+        if kind == "full disk" and takes_room and changes[0] >= at:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(details[0]))
+        if kind != "full disk" and changes[0] == at:
+            {"stop": stop, "kill": kill}[kind]()
+
+    sys.addaudithook(hook)
+
+
+def poison_gradients(at_step):
+    """That step's loss stays finite, and its gradients do not."""
+    from launcher.worker.engines.base import Engine
+    from launcher.worker.engines.fsdp import Fsdp
+
+    step = [0]
+
+    def poison(engine):
+        if step[0] == at_step:
+            for gradient in engine._gradients().values():
+                gradient.fill_(float("inf"))
+
+    ahead_of(Engine, "set_learning_rate", lambda _, number: step.__setitem__(0, number))
+    ahead_of(Fsdp, "_update", poison)
+
+
+def fill_disk(folder):
+    with contextlib.suppress(OSError), Path(folder, "filler").open("ab", buffering=0) as filler:
+        while True:
+            filler.write(bytes(4096))
