@@ -60,9 +60,11 @@ def test_the_example_workflows_job_passes_its_checks():
 
 def test_the_gpu_tests_are_collected_without_the_libraries_that_only_other_tests_need():
     absent = ("playwright", "wandb", "hypothesis", "scipy", "transformers")
-    collect = f"import sys, pytest; sys.modules.update(dict.fromkeys({absent})); sys.exit(pytest.main(sys.argv[1:]))"
-    options = words("-m gpu --collect-only -q -p no:cacheprovider -p no:hypothesispytest")
-    done = subprocess.run([sys.executable, "-c", collect, *options], cwd=ROOT, capture_output=True, text=True)
+    for name in absent:
+        Path(f"{name}.py").write_text(f"raise ModuleNotFoundError({name!r})")
+    command = words([sys.executable], "-m pytest -m gpu --collect-only -q -p no:cacheprovider -p no:hypothesispytest")
+    env = os.environ | {"PYTHONPATH": os.getcwd()}
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "test_two_gpus" in done.stdout
 

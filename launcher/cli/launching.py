@@ -42,9 +42,11 @@ def _is_finished(checked: Checked, folder: RunFolder) -> bool:
         return False
     # The last step is saved before it is validated and recorded, and a stop or a kill can come in between.
     last = folder.last_metrics() or {}
-    is_recorded = not resumes.unwritten_metrics or (last.get("step") == job.steps and "val_loss" in last)
+    if resumes.unwritten_metrics and last.get("step") != job.steps:
+        return False
+    owes_validation = resumes.unwritten_metrics and "val_loss" not in last
     owes_test_loss = job.log_format == "megatron" and job.eval_steps
-    return folder.read_status().get("state") == "completed" or (is_recorded and not owes_test_loss)
+    return folder.read_status().get("state") == "completed" or not (owes_validation or owes_test_loss)
 
 
 @contextlib.contextmanager

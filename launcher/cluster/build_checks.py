@@ -12,8 +12,8 @@ from launcher.job.spec import Job
 # The first driver of each CUDA. Within a major version, an older driver runs a newer build.
 _FIRST_DRIVER = {11: 450, 12: 525, 13: 580}
 _TURING, _BLACKWELL = (7, 5), (10, 0)
-# The last torch that has a wheel for CUDA 12.6, and the last for 12.8.
-_LAST_TORCH = {"cu126": "2.14", "cu128": "2.11"}
+# The first and the last torch that has each kind of wheel.
+_WHEELS = {"cu126": ((2, 6), (2, 14)), "cu128": ((2, 7), (2, 11)), "cu130": ((2, 9), (99, 0))}
 
 
 def check_torch_build(job: Job, facts: Facts) -> Iterator[Problem]:
@@ -51,9 +51,9 @@ def _wheel_for(job: Job, cards: tuple[Gpu, ...], driver: Driver | None, torch: s
     tag = "cu126"
     if any(card.capability >= _BLACKWELL for card in cards):
         tag = "cu128" if driver and driver.cuda < (13, 0) else "cu130"
-    version = torch.partition("+")[0]
-    if tag in _LAST_TORCH and release(version)[:2] > release(_LAST_TORCH[tag]):
-        version = f"{_LAST_TORCH[tag]}.0"
+    (first, last), own = _WHEELS[tag], release(torch)
+    nearest = own if first <= own[:2] <= last else (*min(max(own[:2], first), last), 0)
+    version = ".".join(map(str, nearest))
     install = f"{job.python or 'python'} -m pip install torch=={version}+{tag}"
     return f"run `{install} --extra-index-url https://download.pytorch.org/whl/{tag}`"
 
@@ -61,7 +61,8 @@ def _wheel_for(job: Job, cards: tuple[Gpu, ...], driver: Driver | None, torch: s
 def lacking_to_build(op: str, facts: Facts) -> list[str]:
     """What a host needs before DeepSpeed can build one of its extensions there."""
     toolchain = facts.toolchain
-    if op in toolchain.built_ops:
+    # A dry run does not start another interpreter, and so knows nothing of it.
+    if facts.packages is None or op in toolchain.built_ops:
         return []
     lacking = []
     wanted_cuda = release(toolchain.torch_cuda)[:1]

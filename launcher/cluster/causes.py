@@ -15,7 +15,7 @@ _LESS_MEMORY = "Lower --batch, or add --recompute full, a higher --zero or more 
 _SHARED_MEMORY = "/dev/shm is full (in Docker, add --shm-size=8g)"
 FULL_DISK = Cause(r"No space left|quota exceeded|File too large", "the disk is full. Make room, and resume.", False)
 
-# These words leave little doubt wherever they stand, so the log is searched for them too. The first that fits counts.
+# These words leave little doubt wherever they stand, so the log is searched for them too.
 _TELLING = (
     Cause(
         r"uncorrectable (ECC|NVLink) error|cudaErrorECCUncorrectable|GPU has fallen off the bus",
@@ -38,11 +38,11 @@ _TELLING = (
         False,
     ),
     Cause(
-        r"(/dev/shm|</torch_|shared memory).*No space left|No space left.*/dev/shm|insufficient shared memory"
-        r"|(failed to extend|while creating shared memory segment) /dev/shm",
+        r"(/dev/shm|</torch_|shared memory).{0,200}No space left|No space left.{0,200}/dev/shm"
+        r"|(insufficient|out of) shared memory|(failed to extend|while creating shared memory segment) /dev/shm",
         f"{_SHARED_MEMORY}.",
     ),
-    Cause(r"CUDA (error: )?out of memory|Cuda failure.*out of memory", f"the job does not fit. {_LESS_MEMORY}"),
+    Cause(r"CUDA (error: )?out of memory|Cuda failure.{0,9}out of memory", f"the job does not fit. {_LESS_MEMORY}"),
     Cause(
         r"device-side assert|illegal memory access",
         "a GPU kernel failed, often at an index out of range. CUDA_LAUNCH_BLOCKING=1 shows which.",
@@ -68,7 +68,7 @@ _GENERAL = (
     Cause(
         r"loss scale already at minimum", "fp16 gradients overflow at any scale. Lower --lr, or use --precision bf16."
     ),
-    Cause(r"ValidationError.*(DeepSpeed|Config)", "DeepSpeed rejects a value in ds_config.json."),
+    Cause(r"ValidationError.{0,99}(DeepSpeed|Config)", "DeepSpeed rejects a value in ds_config.json."),
     Cause(r"NCCL|Timed out", "the ranks cannot reach one another. NCCL_DEBUG=INFO puts details in the logs."),
     Cause(r"SIGILL", "a library uses instructions that this CPU lacks. Check that torch suits it."),
     Cause(r"SIGSEGV|SIGABRT|SIGFPE", "a crash in native code. Its log may show in which library."),
@@ -78,12 +78,15 @@ _VAGUE = re.compile(r"ended by SIG(ABRT|SEGV|TERM)|exited with code|NCCL|CUDA|Di
 
 
 def likely_cause(error: str, log_text: str = "") -> Cause | None:
-    searches = [(_TELLING, error)]
-    # A script may log an error that it has handled, and then fail of something else.
+    if cause := _first_that_fits(_TELLING, error):
+        return cause
     if _VAGUE.search(error):
-        searches.append((_TELLING, log_text))
-    for causes, text in (*searches, (_GENERAL, error)):
-        for cause in causes:
-            if re.search(cause.pattern, text, re.IGNORECASE):
-                return cause
-    return None
+        for line in reversed(log_text.splitlines()):
+            if cause := _first_that_fits(_TELLING, line):
+                # A script may log an error that it has handled, so a restart is not ruled out on a log's word.
+                return cause._replace(may_pass=True)
+    return _first_that_fits(_GENERAL, error)
+
+
+def _first_that_fits(causes: tuple[Cause, ...], text: str) -> Cause | None:
+    return next((cause for cause in causes if re.search(cause.pattern, text, re.IGNORECASE)), None)

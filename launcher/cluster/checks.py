@@ -75,6 +75,8 @@ def _needs(job: Job) -> Iterator[tuple[str, str, str]]:
     if job.backend == "colossalai":
         yield "colossalai", "0.5", "--backend colossalai"
     if job.backend == "deepspeed":
+        if (optimizer := job.deepspeed_keys.get("optimizer", {}).get("type")) in ("MuAdam", "MuAdamW", "MuSGD"):
+            yield "mup", "1.0", f"the {optimizer} optimizer"
         if job.precision == "bf16":
             yield "deepspeed", "0.6.0", "--precision bf16"
         yield (

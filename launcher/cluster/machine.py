@@ -11,7 +11,7 @@ from typing import NamedTuple
 from launcher.cluster.gpus import Gpus, find_gpus
 from launcher.job.problems import Refusal
 
-PACKAGES = ("torch", "deepspeed", "colossalai", "bitsandbytes", "numpy", "safetensors", "tensorboard", "wandb")
+PACKAGES = ("torch", "deepspeed", "colossalai", "bitsandbytes", "numpy", "safetensors", "tensorboard", "wandb", "mup")
 
 
 class Machine(NamedTuple):

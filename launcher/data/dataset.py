@@ -27,7 +27,7 @@ class Dataset:
 
         `fallback` may download one, so it is called only if nothing else names a tokenizer.
         """
-        self.sources = _locate_all(values) or [DataSource(BUILTIN)]
+        self.sources = locate_all(values) or [DataSource(BUILTIN)]
         self.warnings: list[str] = []
         files = [file for source in self.sources for file in (source.tokens, source.held_out) if file]
         self._surveys = {file.path: survey(file) for file in files}
@@ -50,6 +50,10 @@ class Dataset:
             self.tokenizer = byte_tokenizer()
         if self.tokenizer is None and any(source.text for source in self.sources):
             raise Refusal("Text is blended with token files whose tokenizer is unknown. Name it with --tokenizer.")
+
+    @property
+    def has_text(self) -> bool:
+        return any(source.tokens is None and source.label != SYNTHETIC for source in self.sources)
 
     @property
     def vocab(self) -> int:
@@ -124,7 +128,7 @@ class Dataset:
         return file.tokens, file.dtype
 
 
-def _locate_all(values: Sequence[str]) -> list[DataSource]:
+def locate_all(values: Sequence[str]) -> list[DataSource]:
     sources, problems = [], []
     for value in values:
         try:

@@ -1,5 +1,6 @@
 """Kinds of file that we do not read. They are refused by name, since any bytes would pass for tokens."""
 
+import csv
 import re
 import struct
 from pathlib import Path
@@ -20,7 +21,7 @@ _BY_CONTENT = (
     (rb"\xfd7zXZ", "an xz file", _UNPACK),
     (rb"\x04\x22\x4d\x18", "an LZ4 file", _UNPACK),
     (rb"\x1f\x8b\x08", "a gzip file", "Unpack it first."),
-    (rb".{257}ustar[\0 ]", "a tar file", "Unpack it first."),
+    (rb".{257}ustar(  )?\0", "a tar file", "Unpack it first."),
     (rb"PK\x03\x04", "a zip file, as .npz files and torch's own are too", _UNPACK),
     (rb"PAR1[\0-\x1f]", "a Parquet file", _CONVERT),
     (rb"ARROW1\0|\xff\xff\xff\xff..\0\0\x10\0\0\0", "an Arrow file", _CONVERT),
@@ -65,6 +66,13 @@ def refuse_if_foreign(path: Path, head: bytes) -> None:
 
 def refuse_if_table(path: Path, head: str, column: str) -> None:
     """For a file of any name in which the user expects a field."""
-    cells = [cell.strip('" ') for cell in re.split(r"[,;\t|]", head.partition("\n")[0].strip())]
-    if column in cells:
-        raise Refusal(f"{path} is a table with a column {column!r}, which gptlaunch does not read. {_CONVERT}")
+    for delimiter in ",;\t|":
+        rows = list(csv.reader(head.splitlines()[:2], delimiter=delimiter))
+        if len(rows) == 2 and column in rows[0] and len(rows[0]) == len(rows[1]):
+            raise Refusal(f"{path} is a table with a column {column!r}, which gptlaunch does not read. {_CONVERT}")
+
+
+def refuse_if_text(path: Path, head: bytes) -> None:
+    """For a file whose name promises tokens."""
+    if re.fullmatch(rb"[\t\n\r -~]{256,}", head):
+        raise Refusal(f"{path} holds text, and its name says tokens. Give it a name that ends in .txt.")

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from launcher.data.foreign import HEAD_BYTES, refuse_if_foreign
+from launcher.data.foreign import HEAD_BYTES, refuse_if_foreign, refuse_if_text
 from launcher.job.problems import Refusal
 from launcher.job.values import split_weight
 
@@ -63,6 +63,8 @@ def _refuse_foreign_files(path: Path, prefixes: list[Path]) -> None:
         # Gzipped text is for `prepare`, which the refusal that follows names.
         if prefixes or file.suffix != ".gz":
             refuse_if_foreign(file, head)
+        if prefixes:
+            refuse_if_text(file, head)
 
 
 def _names_in(folder: Path) -> list[str]:

@@ -31,6 +31,9 @@ class Stream(NamedTuple):
     def from_json(cls, saved: dict[str, Any]) -> "Stream":
         return cls(**{**saved, "spans": tuple(Span(*span) for span in saved["spans"])})
 
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in self._asdict().items() if value is not None}
+
     def has_content_of(self, earlier: "Stream") -> bool:
         """Releases before 0.3 noted no identity for the validation file."""
         return self.identity == earlier.identity and earlier.held_out_identity in (None, self.held_out_identity)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from launcher.job.deepspeed_optimizer import has_bf16_optimizer
+from launcher.job.deepspeed_optimizer import has_bf16_optimizer, needs_cpu_adam
 from launcher.job.deepspeed_schema import leaves
 from launcher.job.deepspeed_values import DTYPE_NAMES, is_on
 from launcher.job.spec import Job
@@ -113,6 +113,12 @@ def _optimizer_and_scheduler(job: Job, keys: _Keys) -> Iterator[str]:
         for name in ("cycle_min_lr", "cycle_max_lr"):
             if f"scheduler.params.{name}" not in keys.values:
                 yield f"the OneCycle scheduler lacks {name}"
+    is_nesterov = keys.values.get("optimizer.type") == "SGD" and keys.is_on("optimizer.params.nesterov")
+    if is_nesterov and not keys.values.get("optimizer.params.momentum"):
+        yield "SGD's nesterov needs a momentum"
+    stands_in = job.device == "cpu" and keys.values.get("optimizer.params.torch_adam") is not False
+    if job.script and needs_cpu_adam(job) and (stands_in or keys.is_on("optimizer.params.torch_adam")):
+        yield "this kind of offload needs DeepSpeed's own Adam, so set optimizer.params.torch_adam = false"
     is_torchs = job.device == "cpu" or keys.is_on("optimizer.params.torch_adam")
     if is_torchs and keys.values.get("optimizer.params.bias_correction") is False:
         yield "bias_correction = false needs DeepSpeed's own optimizer on a GPU"

@@ -62,4 +62,15 @@ def may_use_torch_adam(job: Job) -> bool:
     optimizer = job.deepspeed_keys.get("optimizer", {})
     is_adam = optimizer.get("type", "AdamW") in ("Adam", "AdamW")
     parameters = optimizer.get("params", {})
-    return is_adam and parameters.get("torch_adam") is not False and parameters.get("bias_correction") is not False
+    insists = parameters.get("torch_adam") is False or parameters.get("bias_correction") is False
+    return is_adam and not insists and not needs_cpu_adam(job)
+
+
+def needs_cpu_adam(job: Job) -> bool:
+    """These kinds of offload reach into DeepSpeed's own Adam for the host."""
+    keys = job.deepspeed_keys
+    zero = keys.get("zero_optimization", {})
+    offload = zero.get("offload_optimizer", {})
+    narrow = [keys.get(name, {}).get(f"{name}_master_weights_and_grads") for name in ("fp16", "bf16")]
+    is_special = offload.get("ratio", 1) not in (1, "auto") or offload.get("super_offload") is True or True in narrow
+    return job.offload != "none" and (is_special or "zenflow" in zero or "reflow" in zero)

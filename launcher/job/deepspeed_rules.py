@@ -39,6 +39,13 @@ def ranks_sharing_a_batch(keys: Mapping[str, Any]) -> int:
     return autotp_size(keys) * _size(keys.get("sequence_parallel_size"))
 
 
+def leaves_groups_to_script(keys: Mapping[str, Any]) -> bool:
+    """By itself, sequence_parallel_size enters DeepSpeed's batch arithmetic, and makes no groups."""
+    passes = keys.get("compile", {}).get("passes")
+    makes_groups = "data_parallel_size" in keys or (isinstance(passes, list) and "autosp" in passes)
+    return _size(keys.get("sequence_parallel_size")) > 1 and not makes_groups
+
+
 def _rejections(job: Job) -> list[str]:
     """Why DeepSpeed would not take the rendered config."""
     faults = [*faults_in(job.deepspeed_keys), *unknown_parameters(job.deepspeed_keys)]
@@ -77,8 +84,9 @@ def check_deepspeed_keys(job: Job) -> Iterator[Problem]:
     if not is_plain_adam(optimizer) and job.optimizer == "adamw8bit":
         message = f"--optimizer adamw8bit conflicts with the {optimizer['type']} in {job.deepspeed_config}."
         yield Problem(message, ({"optimizer": "adamw"},), "own optimizer")
-    if optimizer.get("type") == "Lamb" and job.device == "cpu":
-        yield Problem(f"The Lamb optimizer in {job.deepspeed_config} runs only on GPUs. Name Adam there for a CPU run.")
+    name = optimizer.get("type")
+    if job.device == "cpu" and (name == "Lamb" or (name == "Lion" and job.offload == "none")):
+        yield Problem(f"The {name} optimizer in {job.deepspeed_config} runs only on GPUs. Name Adam for a CPU run.")
     if job.script:
         yield from _check_data_parallel_size(job)
     elif not any(faults_in(job.deepspeed_keys)):
@@ -93,6 +101,13 @@ def advise_on_deepspeed_keys(job: Job, settings: Settings) -> Iterator[str]:
     if job.backend != "deepspeed":
         yield from _advise_on_translation(job, optimizer, scheduler)
         return
+    if leaves_groups_to_script(keys):
+        yield (
+            f"With sequence_parallel_size alone in {source}, the script has to give DeepSpeed its groups. If it does "
+            f"not, every rank trains on a batch of its own: add data_parallel_size = {job.dp} there."
+        )
+    if "data_parallel_size" in keys and "sequence_parallel_size" not in keys:
+        yield f"In {source}, DeepSpeed ignores data_parallel_size without sequence_parallel_size."
     if _may_have_older_deepspeed(job):
         yield from (f"{rejection} DeepSpeed 0.20 would refuse it." for rejection in _rejections(job))
     if scheduler and scheduler not in SCHEDULES and not job.script:

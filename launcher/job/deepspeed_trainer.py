@@ -4,14 +4,13 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from launcher.job.deepspeed_optimizer import has_bf16_optimizer
-from launcher.job.deepspeed_schema import leaves
 from launcher.job.deepspeed_values import DTYPE_NAMES, is_on
-from launcher.job.problems import Problem
+from launcher.job.problems import Problem, brief
 from launcher.job.spec import Job
 
 
 class _Limit(NamedTuple):
-    # A key's dotted path, or with a final dot, a whole section.
+    # The dotted path of a key, or of a whole section.
     path: str
     is_hit: Callable[[Job, Any], bool]
     reason: str
@@ -59,8 +58,8 @@ _LIMITS = (
     _Limit(f"{_ZERO}.offload_optimizer.ratio", _other_than(1), _MASTERS),
     _Limit(f"{_ZERO}.offload_optimizer.super_offload", _switched_on, _STEP),
     _Limit(f"{_ZERO}.compute_grad_norm", _other_than(True), "the trainer reports the norm"),
-    _Limit(f"{_ZERO}.zenflow.", _other_than(), _STEP),
-    _Limit(f"{_ZERO}.reflow.", _other_than(), _STEP),
+    _Limit(f"{_ZERO}.zenflow", _other_than(), _STEP),
+    _Limit(f"{_ZERO}.reflow", _other_than(), _STEP),
     _Limit(f"{_ZERO}.zero_quantized_weights", _on_at_stage_3, _QUANTIZED),
     _Limit(f"{_ZERO}.zero_quantized_nontrainable_weights", _on_at_stage_3, _QUANTIZED),
     _Limit(f"{_ZERO}.zero_quantized_gradients", _on_at_stage_3, _QUANTIZED),
@@ -98,7 +97,7 @@ _LIMITS = (
     ),
     _Limit("quantization.subchannel.enabled", _switched_on, _LAYERS),
     _Limit("data_efficiency.data_routing.random_ltd.enabled", _switched_on, _LAYERS),
-    _Limit("datastates_ckpt.", _other_than(), "the trainer writes its own checkpoints"),
+    _Limit("datastates_ckpt", _other_than(), "the trainer writes its own checkpoints"),
 )
 # Sections that only a script can bring into play, and what the trainer follows in their place.
 _WITHOUT_EFFECT = {
@@ -114,14 +113,16 @@ _WITHOUT_EFFECT = {
 
 
 def check_trainer_keys(job: Job) -> Iterator[Problem]:
-    for path, value in leaves(job.deepspeed_keys):
-        for limit in _LIMITS:
-            applies = path == limit.path or (limit.path.endswith(".") and path.startswith(limit.path))
-            if applies and value != "auto" and limit.is_hit(job, value):
-                yield Problem(
-                    f"The built-in trainer cannot run with {path} = {value} from {job.deepspeed_config}: "
-                    f"{limit.reason}. Take it out, or bring your own trainer with --script."
-                )
+    for limit in _LIMITS:
+        *sections, key = limit.path.split(".")
+        holder = job.deepspeed_keys
+        for name in sections:
+            holder = holder[name] if isinstance(holder.get(name), dict) else {}
+        if holder.get(key, "auto") != "auto" and limit.is_hit(job, holder[key]):
+            yield Problem(
+                f"The built-in trainer cannot run with {limit.path} = {brief(holder[key])} from "
+                f"{job.deepspeed_config}: {limit.reason}. Take it out, or bring your own trainer with --script."
+            )
 
 
 def advise_on_trainer_keys(job: Job) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """The values that DeepSpeed takes for the keys that we only pass on. A test holds this against DeepSpeed itself."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -18,18 +19,20 @@ class Section(NamedTuple):
 
 
 def is_on(value: Any) -> bool:
-    return str(value).lower() in ("true", "1", "yes")
+    return str(value).lower() in ("true", "1", "yes", "on")
 
 
 def _is_number(value: Any) -> bool:
     try:
-        return not isinstance(value, bool) and float(value) == float(value)
-    except (TypeError, ValueError):
+        return not isinstance(value, bool) and math.isfinite(float(value))
+    except (TypeError, ValueError, OverflowError):
         return False
 
 
 def _is_whole(value: Any) -> bool:
-    return value.lstrip("-").isdecimal() if isinstance(value, str) else _is_number(value) and value == int(value)
+    if isinstance(value, str):
+        return _is_number(value) and value.removeprefix("-").isdecimal()
+    return _is_number(value) and value == int(value)
 
 
 def _is_texts(value: Any) -> bool:
@@ -56,7 +59,7 @@ def _open(**keys: Value | Section) -> Section:
     return Section(keys, is_closed=False)
 
 
-SWITCH = Value("true or false", lambda value: str(value).lower() in ("true", "false", "1", "0", "yes", "no"))
+SWITCH = Value("true or false", lambda value: is_on(value) or str(value).lower() in ("false", "0", "no", "off"))
 WHOLE = Value("a whole number", _is_whole)
 POSITIVE = Value("a whole number above 0", lambda value: _is_whole(value) and int(value) > 0)
 COUNT = Value("a whole number above 0, without quotes", lambda value: type(value) is int and value > 0)

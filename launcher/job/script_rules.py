@@ -54,8 +54,10 @@ def check_script(job: Job) -> Iterator[Problem]:
 def advise_on_script(job: Job, settings: Settings) -> Iterator[str]:
     unpassed = {None: (*_IN_EVERY_STYLE, *_IN_NEWER_STYLES), "megatron-2020": ("vocab", "betas", "eps")}
     names = (*unpassed.get(job.script_args, ()), *_IN_NO_STYLE)
-    if job.deepspeed_keys.keys() & {"tensor_parallel", "sequence_parallel_size"}:
-        # DeepSpeed takes it from its config.
-        names = tuple(name for name in names if name != "mp")
+    if job.deepspeed_keys and job.backend == "deepspeed":
+        from launcher.job.deepspeed_rules import ranks_sharing_a_batch
+
+        if ranks_sharing_a_batch(job.deepspeed_keys) > 1:
+            names = tuple(name for name in names if name != "mp")
     if given := [flag(name) for name in names if settings.origin(name) in ("file", "flags")]:
         yield f"{', '.join(given)} take effect only if the script reads them from the file in $GPTLAUNCH_JOB."

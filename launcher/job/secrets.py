@@ -14,62 +14,74 @@ FREE_TEXT = ("args", "sbatch", "setup", "other_args", "env", "deepspeed_keys")
 _SECRET_VARIABLE = re.compile(
     r"TOKEN(?!IZER)|SECRET|PASS|CREDENTIAL|AUTH|COOKIE|PRIVATE|KEY|WEBHOOK|(^|_)(PAT|PWD)$", re.IGNORECASE
 )
-# Stricter, since the flags of a trainer are full of tokens, keys and passes that are no secret.
+# The flags of a trainer are full of tokens, keys and passes that are no secret, so a field is judged by its last words.
 _SECRET_FIELD = re.compile(
-    r"(^|[_.-])(pass(wd|word|phrase)?|pwd|pat|secret|credentials?|auth|authorization|cookie|webhook([_-]url)?"
-    r"|sig|signature|(api|access|private|secret|license|wandb|account)[_-]?key|(access|auth|api)token|token)$",
-    re.IGNORECASE,
+    r"(passw(or)?d|passphrase|secret|token|authorization|cookie|webhook(_url)?"
+    r"|(api|access|private|secret|license|wandb|account)_?key)$"
 )
-_VOCABULARY_FIELD = re.compile(
-    r"(eos|bos|pad|unk|sep|cls|mask|eot|eod|stop|special|per|append)[_-]token$", re.IGNORECASE
+_VOCABULARY_FIELD = re.compile(r"(^|_)(eos|bos|pad|unk|sep|cls|mask|eot|eod|start|stop|special|per|append)_token$")
+# These count only with a value that looks generated.
+_DOUBTFUL_FIELD = re.compile(r"(^|_)(key|pass|pwd|pat|sig|signature|auth|credentials?)$")
+_GENERATED = re.compile(r"(?=.*\d)\S{8,}|\S{20,}")
+# A number, a switch, a path, a token of a vocabulary, a variable that a shell fills in, or our own mask.
+_HARMLESS = re.compile(r"[\d.e+-]+|(?i:true|false|none)|[.~]{0,2}/.*|<.*>|\[.*]|\$(\{?[A-Z_][A-Z0-9_]*}?|\(.*)|\*+")
+# MAX_TOKEN_LEN=512 and its like.
+_PLAIN_VARIABLE = re.compile(r"\d{0,4}|true|false", re.IGNORECASE)
+# A variable's whole value is given away by less: a user in a URL, or the prefix of a well-known kind of token.
+_SECRET_VALUE = re.compile(r"://[^/\s]*@|^(hf_|ghp_|github_pat_|glpat-|sk-|xox.-|AKIA)")
+
+_NAMES = (
+    re.compile(r"""(?<![\w.-])(?P<name>[\w.-]{1,80})["']? ?[=:] ?(?:(?:bearer|basic|token) )?""", re.IGNORECASE),
+    re.compile(r"(?<![\w-])--(?P<name>[\w.-]{1,80})\s+(?!-)"),
 )
-# MAX_TOKEN_LEN=512 and its like, and a reference to a variable in place of its value.
-_PLAIN_SETTING = re.compile(r"\d{0,4}|true|false", re.IGNORECASE)
-_REFERENCE = re.compile(r"\$[A-Za-z_{(].*|\*+")
-_VALUE = r"""(?P<value>"[^"]+"|'[^']+'|[^\s"',;&]+)"""
-_NAMED = (
-    re.compile(rf"""(?<![\w.-])(?=(?P<name>[\w.-]{{1,80}})["']?(?:=|:\s*)(?:(?:Bearer|Basic|Token)\s+)?{_VALUE})"""),
-    re.compile(rf"(?<![\w-])(?=--(?P<name>[\w.-]{{1,80}})\s+(?!-){_VALUE})"),
-)
+_VALUE = re.compile(r""" "[^"]{1,4096}" | '[^']{1,4096}' | [^\s"',;&]{1,4096} """, re.VERBOSE)
 _BY_SHAPE = (
-    re.compile(r"://(?P<value>[^/\s]+)@"),
-    re.compile(r"\bBearer\s+(?P<value>[\w.~+/=-]+)"),
+    re.compile(r"://[^/\s:]{0,200}:(?P<value>[^/\s]{1,4096})@"),
+    re.compile(r"://(?P<value>[^/\s:]{16,200})[:@][^/\s]{0,200}(?<=@)"),
+    re.compile(r"\b(?:Bearer|wandb login)\s+(?P<value>\w[\w.~+/=-]*)"),
     re.compile(r"://(?:hooks\.slack\.com/services|discord(?:app)?\.com/api/webhooks)/(?P<value>[\w/-]+)"),
     re.compile(
         r"(?<![\w/.-])(?P<value>(?:hf_|gh[opsu]_|AKIA)[A-Za-z0-9]{16,}|(?:github_pat_|glpat-|sk-|xox.-)[\w-]{16,})"
     ),
 )
-# A variable's whole value is given away by the prefix alone.
-_TOKEN_PREFIX = re.compile(r"hf_|ghp_|github_pat_|glpat-|sk-|xox.-|AKIA")
-_SHORTEST_ECHO = 6
-
-
-def _is_plain(name: str, value: str) -> bool:
-    return bool(_PLAIN_SETTING.fullmatch(value) and not re.search("PASS|PWD", name, re.IGNORECASE))
+# A shorter value may stand in an error by chance.
+_SHORTEST_ECHO = 4
 
 
 def _is_secret_field(name: str, value: str) -> bool:
-    if _VOCABULARY_FIELD.search(name):
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[.-]", "_", name).lower()
+    value = value.strip("\"'")
+    if "passw" in words and _SECRET_FIELD.search(words) and value.isdecimal():
+        return True
+    if not value or _HARMLESS.fullmatch(value) or _VOCABULARY_FIELD.search(words):
         return False
-    is_named = _SECRET_FIELD.search(name) or (name.isupper() and _SECRET_VARIABLE.search(name))
-    return bool(is_named and value and not _is_plain(name, value) and not _REFERENCE.fullmatch(value.strip("\"'")))
+    if _SECRET_FIELD.search(words) or (name.isupper() and _SECRET_VARIABLE.search(name)):
+        return True
+    return bool(_DOUBTFUL_FIELD.search(words) and _GENERATED.fullmatch(value))
 
 
 def _spans(text: str) -> Iterator[tuple[int, int]]:
-    for pattern in _NAMED:
-        for found in pattern.finditer(text):
-            if _is_secret_field(found["name"], found["value"]):
-                yield found.span("value")
+    for pattern in _NAMES:
+        for named in pattern.finditer(text):
+            # The name is judged first, so that a long list of harmless pairs is not read once for each of them.
+            value = _may_be_secret(named["name"]) and _VALUE.match(text, named.end())
+            if value and _is_secret_field(named["name"], value[0]):
+                yield value.span()
     for pattern in _BY_SHAPE:
         for found in pattern.finditer(text):
             yield found.span("value")
 
 
+def _may_be_secret(name: str) -> bool:
+    return _is_secret_field(name, "g3n3rat3d-value")
+
+
 def is_secret(name: str, value: str) -> bool:
     """Of an environment variable."""
-    if _SECRET_VARIABLE.search(name) and not _is_plain(name, value):
+    is_plain = _PLAIN_VARIABLE.fullmatch(value) and not re.search("PASS|PWD", name, re.IGNORECASE)
+    if _SECRET_VARIABLE.search(name) and not is_plain:
         return True
-    return bool(_TOKEN_PREFIX.match(value) or any(_spans(value)))
+    return bool(_SECRET_VALUE.search(value) or any(_spans(value)))
 
 
 def _masked_text(text: str, found: set[str]) -> str:
@@ -87,7 +99,7 @@ def _masked_words(words: Sequence[Any], found: set[str]) -> list[Any]:
     shown = []
     for before, word in zip(("", *words), words, strict=False):
         option, is_joined, value = str(word).partition("=")
-        if is_joined and option.startswith("--") and _is_secret_field(option, value):
+        if is_joined and re.fullmatch(r"[\w.+-]+", option) and _is_secret_field(option, value):
             found.add(value)
             shown.append(f"{option}={MASK}")
         elif (
@@ -131,13 +143,11 @@ def masked_for(job: Job, text: str, environment: Mapping[str, str]) -> str:
     known = secrets_in([getattr(job, name) for name in FREE_TEXT])
     for name, value in environment.items():
         is_ours = name in job.env and is_secret(name, value)
-        # The shell's own PWD, and variables that only say where a secret is kept, hold paths.
-        if is_ours or (_SECRET_FIELD.search(name) and len(value) >= _SHORTEST_ECHO and not value.startswith("/")):
+        if is_ours or (_SECRET_FIELD.search(name.lower()) and _is_secret_field(name, value)):
             known |= {value, *secrets_in(value)}
-    for secret in sorted(known - {""}, key=len, reverse=True):
-        # A short one would also match inside other words.
-        pattern = re.escape(secret) if len(secret) >= _SHORTEST_ECHO else rf"(?<!\w){re.escape(secret)}(?!\w)"
-        text = re.sub(pattern, MASK, text)
+    for secret in sorted(known, key=len, reverse=True):
+        if len(secret) >= _SHORTEST_ECHO:
+            text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(secret)}(?![A-Za-z0-9])", MASK, text)
     return str(masked(text))
 
 

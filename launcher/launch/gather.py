@@ -80,10 +80,11 @@ def settings_of(request: Request, held: contextlib.ExitStack) -> Settings:
 
 
 def _count_deepspeeds_own_parallelism(settings: Settings) -> None:
-    if settings["deepspeed_keys"]:
-        from launcher.job.deepspeed_rules import ranks_sharing_a_batch
+    if keys := settings["deepspeed_keys"]:
+        from launcher.job.deepspeed_rules import leaves_groups_to_script, ranks_sharing_a_batch
 
-        settings.defaults["mp"] = ranks_sharing_a_batch(settings["deepspeed_keys"])
+        if not leaves_groups_to_script(keys):
+            settings.defaults["mp"] = ranks_sharing_a_batch(keys)
 
 
 def _without_secrets(source: Source, found: Findings, held: contextlib.ExitStack) -> Source:

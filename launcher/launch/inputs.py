@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 
-from launcher.data.dataset import GPT2_VOCAB, Dataset, check_lengths
+from launcher.data.dataset import GPT2_VOCAB, Dataset, check_lengths, locate_all
 from launcher.data.streams import Stream
 from launcher.data.tokenizer import Tokenizer, load_tokenizer
 from launcher.job.problems import Problem, Refusal
@@ -31,11 +31,13 @@ def paths_read(job: Job, dataset: Dataset | None, start: Start) -> list[str]:
     return [str(path) for path in (*files, *weights, job.script, job.workdir) if str(path).startswith("/")]
 
 
-def check_inputs(job: Job, start: Start, dataset: Dataset | None, streams: list[Stream]) -> Iterator[Problem]:
+def check_inputs(
+    job: Job, start: Start, dataset: Dataset | None, streams: list[Stream], *, begins_now: bool
+) -> Iterator[Problem]:
     yield from check_start(job, start)
     # Node 0 may have filled the folder already.
     if not job.node_rank:
-        yield from _check_folders(job, start)
+        yield from _check_folders(job, start, begins_now)
     if job.script:
         from launcher.launch.script import check_script_file
 
@@ -64,6 +66,7 @@ def inspect_data(settings: Settings, start: Start, found: Findings, *, offline: 
         try:
             dataset = Dataset(settings["data"], None if is_preset else named(), start.tokenizer, named)
         except NotDownloaded:
+            locate_all(settings["data"])
             if name in ("gpt2", GPT2):
                 settings.defaults["vocab"] = GPT2_VOCAB
             elif "vocab" not in settings:
@@ -91,17 +94,19 @@ def choose_out(settings: Settings, start: Start) -> str:
     return str(settings["out"] or new_run_path())
 
 
-def checkpoint_folder(job: Job, start: Start) -> CheckpointFolder | None:
-    """Where the built-in trainer will save, if it will."""
+def checkpoint_folder(job: Job, start: Start, *, begins_now: bool) -> CheckpointFolder | None:
+    """Where the built-in trainer will save, if that is to be checked and claimed now."""
     if job.script or not job.save:
         return None
     run = RunFolder(job.out)
     # Of the ways to start from a checkpoint, only --load says to go on in another run's folder.
-    loads = loaded_by(start.inputs) if job.load or start.in_place else None
-    return CheckpointFolder(run.checkpoints(job), run, start.inputs["run_id"], loads)
+    loads = loaded_by({"inputs": start.inputs, "load": job.load}) if job.load or start.in_place else None
+    folder = CheckpointFolder(run.checkpoints(job), run, start.inputs["run_id"], loads)
+    # Such jobs are queued one behind another, and each takes over when its turn comes.
+    return None if folder.takes_over() and not begins_now else folder
 
 
-def _check_folders(job: Job, start: Start) -> Iterator[Problem]:
+def _check_folders(job: Job, start: Start, begins_now: bool) -> Iterator[Problem]:
     folder = RunFolder(job.out)
     if start.in_place:
         before = folder.checkpoints(Job.from_json(folder.read_job()))
@@ -116,6 +121,6 @@ def _check_folders(job: Job, start: Start) -> Iterator[Problem]:
         return
     elif not folder.is_unused():
         yield Problem(f"--out {job.out} is not empty, and nothing is ever overwritten. Name a new folder.")
-    checkpoints = checkpoint_folder(job, start)
+    checkpoints = checkpoint_folder(job, start, begins_now=begins_now)
     if checkpoints and (obstacle := checkpoints.obstacle()):
         yield Problem(obstacle)

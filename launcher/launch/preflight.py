@@ -96,7 +96,8 @@ def _check_job(request: Request, purpose: Purpose, held: contextlib.ExitStack) -
     predicted = estimate(job, target.hardware) if job.knows_model and not (problems or found.problems) else None
     job = with_enough_grace(job, predicted, settings)
     streams = dataset.streams(job, "split" in derived, None) if dataset else []
-    later = [*check_placement(job, placement, settings), *check_inputs(job, start, dataset, streams)]
+    later = list(check_placement(job, placement, settings))
+    later += check_inputs(job, start, dataset, streams, begins_now=is_real and placement.mode != "sbatch")
     findings: list[Finding] = []
     port_holder = None
     if purpose not in ("plan", "search"):

@@ -15,6 +15,7 @@ from launcher.job.spec import OPTIONS, Job
 from launcher.launch.inputs import checkpoint_folder
 from launcher.launch.preflight import Checked
 from launcher.store import metrics
+from launcher.store.checkpoint_folder import CheckpointFolder
 from launcher.store.files import reason, write_json, write_whole
 from launcher.store.run_folder import RENDERED_FILES, RunFolder
 
@@ -40,7 +41,8 @@ def staged(checked: Checked, rendered: Rendered, *, launches: bool = True) -> It
             if not checked.start.in_place and not folder.is_unused():
                 raise Refusal(f"Another job has taken {folder.path}. Give another --out.")
             try:
-                checkpoints = checkpoint_folder(checked.job, checked.start) if launches else None
+                begins_now = checked.placement.mode != "sbatch"
+                checkpoints = checkpoint_folder(checked.job, checked.start, begins_now=begins_now) if launches else None
                 if checkpoints and (obstacle := checkpoints.obstacle(_is_active)):
                     raise Refusal(obstacle)
                 _fill(folder, checked, rendered)
@@ -101,6 +103,8 @@ def _fill(folder: RunFolder, checked: Checked, rendered: Rendered) -> None:
     job, start, dataset = checked.job, checked.start, checked.dataset
     if not start.in_place:
         folder.remove_unfinished_staging()
+    if start.awaits_tokenizer and dataset and dataset.has_text and "tokenizer" in checked.derived:
+        raise Refusal(f"Writing {folder.path} needs the tokenizer of {job.init_from}. Download it, or leave --out out.")
     if dataset:
         checked.streams = dataset.streams(job, "split" in checked.derived, folder.path)
     elif not job.script:
@@ -123,7 +127,7 @@ def _fill(folder: RunFolder, checked: Checked, rendered: Rendered) -> None:
             continue
         write_whole(folder.path / name, text.encode(errors="surrogateescape"))
     folder.launch_script.chmod(folder.launch_script.stat().st_mode | 0o110)
-    inputs = {"data": [stream._asdict() for stream in checked.streams], "config": config_id, **start.inputs}
+    inputs = {"data": [stream.to_json() for stream in checked.streams], "config": config_id, **start.inputs}
     inputs["own_speeds_after"] = _own_speeds_after(folder, checked)
     estimate = checked.estimate and checked.estimate.to_json()
     if estimate and not checked.target.has_own_speeds:
@@ -158,7 +162,7 @@ def _prepare_to_go_on(folder: RunFolder, checked: Checked) -> None:
 def _own_speeds_after(folder: RunFolder, checked: Checked) -> int:
     start = checked.start
     begins_at = start.resumes.step if start.resumes else 0
-    if not start.in_place:
+    if not (start.in_place and start.resumes and CheckpointFolder.of(folder).has_written(start.resumes)):
         return begins_at
     before = Job.from_json(folder.read_job())
     if any(getattr(before, name) != getattr(checked.job, name) for name in _SPEED_OPTIONS):

@@ -1,5 +1,6 @@
 """What a job starts from: nothing, a run to continue, or another model's weights."""
 
+import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -33,6 +34,8 @@ class Start:
     shape: dict[str, int] = field(default_factory=dict)
     label: str = ""
     tokenizer: Tokenizer | None = None
+    # True if the model may have a tokenizer that is not downloaded.
+    awaits_tokenizer: bool = False
     resumes: Checkpoint | None = None
     # The run whose metrics lead up to that checkpoint, and whether the job goes on in its folder.
     history: RunFolder | None = None
@@ -53,13 +56,21 @@ class Start:
     def go_on_in(self, run: RunFolder) -> None:
         saved = run.read_job()
         self.history, self.in_place = run, True
+        kept: tuple[str, ...] = (*_KEPT_ON_RESUME, "checkpoint_dir")
+        if _goes_megatrons_way(saved):
+            kept += ("load",)
         # Its job.json may be newer than its checkpoints: it holds the last launch's --steps.
-        self.sources = [saved_job_source(saved, f"the saved job {run.path}", (*_KEPT_ON_RESUME, "checkpoint_dir"))]
+        self.sources = [saved_job_source(saved, f"the saved job {run.path}", kept)]
         self.inputs = {name: value for name, value in saved.get("inputs", {}).items() if name in _KEPT_INPUTS}
         self.inputs["run_id"] = run_id_of(saved)
         if origin := Origin.of(run):
             self.inputs["resume"] = str(origin.path)
             self.inputs["parent"] = origin.parent and origin.parent._asdict()
+
+
+def _goes_megatrons_way(saved_job: dict[str, Any]) -> bool:
+    """It continues from whatever its checkpoint folder holds when it begins."""
+    return bool(saved_job.get("load")) and saved_job["load"] == saved_job.get("checkpoint_dir")
 
 
 def find_start(asked: Settings, *, offline: bool, may_fetch_shape: bool) -> Start:
@@ -69,12 +80,13 @@ def find_start(asked: Settings, *, offline: bool, may_fetch_shape: bool) -> Star
     elif asked["resume"]:
         _resume(start, asked)
     if asked["load"] and start.resumes is None and not asked["script"]:
-        _load(start, asked)
+        _load(start, Path(asked["load"]), asked["checkpoint_dir"])
     elif asked["load"] and asked["resume"] != "auto" and start.resumes:
         raise Refusal("--resume and --load both name a checkpoint to continue from. Give only one.")
-    if asked["script"] or (start.sources and start.sources[0].values.get("script")):
+    saved = start.sources[-1].values if start.sources else {}
+    if asked["script"] or saved.get("script"):
         return start
-    saved_model = start.sources[0].values.get("init_from") if start.sources else None
+    saved_model = saved.get("init_from")
     if start.resumes is None and (model := asked["init_from"] or saved_model):
         _init_from(start, model, asked, offline, may_fetch_shape)
     return start
@@ -93,6 +105,10 @@ def _resume_if_begun(start: Start, asked: Settings) -> None:
         _take_own_newest(start, run)
     elif run.last_saved_step():
         raise Refusal(describe_missing(run))
+    elif _goes_megatrons_way(saved := run.read_job()):
+        # A --load that is given again is followed next.
+        if not asked["load"]:
+            _load(start, Path(saved["load"]), saved["checkpoint_dir"])
     elif origin := Origin.of(run):
         if not origin.checkpoints():
             raise Refusal(origin.describe_loss())
@@ -145,20 +161,22 @@ def _branch(start: Start, path: Path, parent: RunFolder | None) -> None:
     start.sources = [saved_job_source(saved, f"the saved job {path}", _KEPT_ON_RESUME)]
     start.inputs["resume"] = str(path)
     if parent:
-        start.inputs["parent"] = Parent(str(parent.path), run_id_of(parent.read_job()), start.resumes.step)._asdict()
+        start.inputs["parent"] = Parent(str(parent.path), run_id_of(parent.read_job()))._asdict()
 
 
-def _load(start: Start, asked: Settings) -> None:
-    path = Path(asked["load"])
-    if asked["load"] == asked["checkpoint_dir"] and not checkpoints_under(path):
+def _load(start: Start, path: Path, checkpoint_dir: str | None) -> None:
+    is_own_folder = str(path) == checkpoint_dir
+    if any(path.glob("iter_[0-9]*")) and not checkpoints_under(path):
+        raise Refusal(f"{path} holds Megatron's own checkpoints, which gptlaunch cannot read. Name another folder.")
+    if is_own_folder and not checkpoints_under(path):
         start.warnings.append(f"{path} holds no checkpoint yet, so the job starts from its first step.")
+        start.inputs.pop("resume", None)
         return
-    if (path / STEP_TRACKER).is_file():
-        chosen = _chosen_by_tracker(path)
-        start.resumes = start.take_weights(path, lambda: chosen)
+    has_tracker = (path / STEP_TRACKER).is_file()
+    start.resumes = start.take_weights(path, functools.partial(_chosen_by_tracker, path) if has_tracker else None)
+    # The ranks go by what is noted here: they read no tracker, and take over no folder that they cannot see in it.
+    if has_tracker or (str(start.resumes.path.parent) == checkpoint_dir and not is_own_folder):
         path = start.resumes.path
-    else:
-        start.resumes = start.take_weights(path)
     start.sources.insert(0, Source(start.label, "preset", start.shape))
     start.inputs |= {"resume": str(path), "parent": None}
 
@@ -180,14 +198,17 @@ def _init_from(start: Start, model: str, asked: Settings, offline: bool, may_fet
             raise Refusal(checkpoint.describe_mislabelling())
         start.inputs["init_checkpoint"] = str(checkpoint.path)
     else:
+        is_shape_given = all(name in asked for name in SHAPE)
         try:
-            _init_from_huggingface(start, model, offline, may_fetch_shape)
+            _init_from_huggingface(start, model, offline, may_fetch_shape and not is_shape_given)
         except NotDownloaded:
-            if not start.shape and not all(name in asked for name in SHAPE):
+            if not (start.shape or is_shape_given):
                 raise Refusal(
                     f"The shape of --init-from {model} is not known: its config.json is not downloaded, and a dry run "
-                    f"contacts no host. `gptlaunch plan --init-from {model}` fetches that file."
+                    f"contacts no host. Fetch it with `gptlaunch plan --init-from {model}`, or give the shape by a "
+                    f"--preset or by {', '.join(map(flag, SHAPE))}."
                 ) from None
+            start.awaits_tokenizer = start.tokenizer is None
             start.warnings.append(f"{model} is not fully downloaded, so its weights are not checked.")
     if start.shape:
         start.sources.insert(0, Source(start.label, "preset", start.shape))
@@ -232,7 +253,7 @@ def advise_on_start(job: Job, start: Start, streams: Sequence[Stream]) -> Iterat
         yield f"The checkpoint has another optimizer's state ({saved_with or 'AdamW'}), so this one starts afresh."
     elif saved_with and "other_optimizer" not in start.resumes.manifest:
         yield f"The checkpoint is from before gptlaunch 0.3, and holds no state for {saved_with}, which starts afresh."
-    if job.steps == start.resumes.step and job.load:
+    if job.steps == start.resumes.step and job.load and not start.in_place:
         yield f"{start.label} has already made all {job.steps} steps, so none is left to train."
     if job.steps > job.decay_steps and job.schedule != "constant":
         yield (

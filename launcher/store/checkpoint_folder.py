@@ -38,13 +38,22 @@ class Owner(NamedTuple):
     out: str
 
 
+# Of step-N folders in which no manifest can be read.
+_STRANGER = Owner("", "")
+
+
 def draft_path(folder: Path, step: int) -> Path:
     return folder / f".draft-{step}"
 
 
-def loaded_by(inputs: Mapping[str, Any]) -> Path | None:
+def loaded_by(saved_job: Mapping[str, Any]) -> Path | None:
     """What a run starts from, unless it is a branch, which leaves its parent's folder alone."""
-    return Path(inputs["resume"]) if inputs.get("resume") and not inputs.get("parent") else None
+    inputs = saved_job.get("inputs", {})
+    if inputs.get("parent"):
+        return None
+    # Megatron's way names the folder even while it is still empty.
+    path = inputs.get("resume") or saved_job.get("load")
+    return Path(path) if path else None
 
 
 def set_aside(path: Path, why: str) -> Path:
@@ -60,7 +69,7 @@ class CheckpointFolder:
     @classmethod
     def of(cls, run: RunFolder) -> "CheckpointFolder":
         saved = run.read_job()
-        return cls(run.checkpoints(Job.from_json(saved)), run, run_id_of(saved), loaded_by(saved.get("inputs", {})))
+        return cls(run.checkpoints(Job.from_json(saved)), run, run_id_of(saved), loaded_by(saved))
 
     def checkpoints(self) -> list[Path]:
         """The run's own, newest first."""
@@ -87,10 +96,14 @@ class CheckpointFolder:
         owner = self._owner()
         if owner is None or self.is_ours():
             return None
-        if _holds_run(owner) and is_active(RunFolder(owner.out)):
+        # Whoever asks for the folder by name is held off only by a lock that is known to be held.
+        is_in_use = RunFolder.holds_lock if self.takes_over() else is_active
+        if _holds_run(owner) and is_in_use(RunFolder(owner.out)):
             return f"The run {owner.out} is saving into {self.path}. Stop it first, or name another --checkpoint-dir."
-        if self._takes_over():
+        if self.takes_over():
             return None
+        if owner == _STRANGER:
+            return f"--checkpoint-dir {self.path} holds step-N folders that no run of ours wrote. Name a new folder."
         if self._enclosing_run() and not self._is_inside_run():
             return f"--checkpoint-dir {self.path} is part of another run's folder. Name a new folder."
         if not list_checkpoints(self.path):
@@ -121,6 +134,7 @@ class CheckpointFolder:
         if self._loads is None or not _is_same(self._loads.parent, self.path):
             return []
         loaded = Checkpoint(self._loads).step
+        self.note_newest(loaded)
         later = [path for path in list_checkpoints(self.path) if step_of(path) > loaded]
         return [
             f"The job goes back to {self._loads.name}, so {path} is kept as {set_aside(path, 'replaced').name}."
@@ -128,9 +142,10 @@ class CheckpointFolder:
         ]
 
     def note_newest(self, step: int) -> None:
-        """A step tracker that stayed behind would send the next --load back."""
-        if (self.path / STEP_TRACKER).exists():
-            write_whole(self.path / STEP_TRACKER, f"{step}\n".encode())
+        """A tracker that stayed behind would send the next --load back. One that names no step here is Megatron's."""
+        tracker = self.path / STEP_TRACKER
+        if tracker.exists() and (self.path / f"step-{tracker.read_text(errors='replace').strip()}").exists():
+            write_whole(tracker, f"{step}\n".encode())
 
     def prune(self, keep: int, keep_every: int) -> Iterator[Path]:
         """Yields each as it is removed. Call it only after a save, so that the newest, which stays, is a good one."""
@@ -154,7 +169,7 @@ class CheckpointFolder:
 
     def saved_by_run(self) -> list[Path]:
         """Without those that it took over from another run."""
-        inherited = {checkpoint.path for checkpoint in self._readable() if checkpoint.run_id != self.run_id}
+        inherited = {checkpoint.path for checkpoint in self._readable() if not self.has_written(checkpoint)}
         if self._is_inside_run():
             inherited = set()
         return [path for path in self.checkpoints() if path not in inherited]
@@ -171,8 +186,8 @@ class CheckpointFolder:
             path.rename(target / path.name)
         return target
 
-    def _takes_over(self) -> bool:
-        if self._loads is None or (self.run.holds_run() and self.run.last_saved_step()):
+    def takes_over(self) -> bool:
+        if self._loads is None or self._has_saved():
             return False
         return _is_same(self._loads, self.path) or _is_same(self._loads.parent, self.path)
 
@@ -185,7 +200,13 @@ class CheckpointFolder:
         if enclosing := self._enclosing_run():
             return Owner(run_id_of(enclosing.read_job()), str(enclosing.path))
         # Before 0.3, and in another run's folder, only the checkpoints themselves say who wrote them.
-        return next((Owner(checkpoint.run_id, checkpoint.job.out) for checkpoint in self._readable()), None)
+        if newest := next(self._readable(), None):
+            is_ours_by_an_old_path = newest.run_id != self.run_id and self.has_written(newest)
+            return None if is_ours_by_an_old_path else Owner(newest.run_id, newest.job.out)
+        return _STRANGER if list_checkpoints(self.path) and not self._has_saved() else None
+
+    def _has_saved(self) -> bool:
+        return self.run.holds_run() and self.run.last_saved_step() > 0
 
     def _noted_owner(self) -> Owner | None:
         path = self.path / _OWNER_FILE
@@ -200,19 +221,33 @@ class CheckpointFolder:
         return self.path.resolve().is_relative_to(self.run.path.resolve())
 
     def _enclosing_run(self) -> RunFolder | None:
-        """The run whose default folder this is."""
-        run = RunFolder(self.path.resolve().parent)
-        is_default = self.path.resolve().name == "checkpoints" and run.holds_run() and run.launch_script.exists()
-        return run if is_default else None
+        """A run that has this folder inside it, as its default one or as the one that it was given."""
+        for run in map(RunFolder, self.path.resolve().parents):
+            if run.holds_run() and run.launch_script.exists():
+                own = (run.path / "checkpoints", run.checkpoints(Job.from_json(run.read_job())))
+                return run if any(_is_same(self.path, folder) for folder in own) else None
+        return None
 
     def _readable(self) -> Iterator[Checkpoint]:
         for path in list_checkpoints(self.path):
             with contextlib.suppress(Damaged):
                 yield Checkpoint(path)
 
+    def has_written(self, checkpoint: Checkpoint) -> bool:
+        if checkpoint.run_id == self.run_id:
+            return True
+        # Before 0.3 a path stood in for the id, and each resume noted the path by which it was given the run.
+        if not (os.path.isabs(checkpoint.run_id) and os.path.isabs(self.run_id)):
+            return False
+        then = RunFolder(checkpoint.run_id)
+        return _is_same(then.path, self.run.path) or (not then.holds_run() and self._has_recorded(checkpoint))
+
+    def _has_recorded(self, checkpoint: Checkpoint) -> bool:
+        recorded: int = (self.run.last_metrics() or {"step": 0})["step"]
+        return checkpoint.step - len(checkpoint.unwritten_metrics) <= recorded
+
     def _is_in_our_history(self, checkpoint: Checkpoint) -> bool:
-        recorded = (self.run.last_metrics() or {"step": 0})["step"]
-        return checkpoint.run_id == self.run_id and checkpoint.step - len(checkpoint.unwritten_metrics) <= recorded
+        return self.has_written(checkpoint) and self._has_recorded(checkpoint)
 
 
 def _is_same(one: Path, other: Path) -> bool:
@@ -224,7 +259,7 @@ def _is_same(one: Path, other: Path) -> bool:
 
 def _holds_run(owner: Owner) -> bool:
     run = RunFolder(owner.out)
-    return run.holds_run() and run_id_of(run.read_job()) == owner.run_id
+    return owner != _STRANGER and run.holds_run() and run_id_of(run.read_job()) == owner.run_id
 
 
 def _remove(path: Path) -> None:

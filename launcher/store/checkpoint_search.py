@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from launcher.job.problems import Refusal
-from launcher.store.checkpoint import Checkpoint, Damaged, held, is_checkpoint, list_checkpoints, run_id_of, step_of
+from launcher.store.checkpoint import Checkpoint, Damaged, held, is_checkpoint, list_checkpoints, run_id_of
 from launcher.store.checkpoint_folder import CheckpointFolder
 from launcher.store.files import reason
 from launcher.store.run_folder import RunFolder
@@ -30,7 +30,6 @@ class Parent(NamedTuple):
 
     out: str
     run_id: str
-    step: int
 
 
 class Origin(NamedTuple):
@@ -48,14 +47,12 @@ class Origin(NamedTuple):
         return cls(Path(inputs["resume"]), Parent(**inputs["parent"]) if inputs.get("parent") else None)
 
     def checkpoints(self) -> list[Path]:
-        """Best first. The parent's later steps serve only once its --keep has removed the others."""
-        if self.parent is None:
-            return checkpoints_under(self.path)
-        parent = RunFolder(self.parent.out)
-        if not parent.holds_run() or run_id_of(parent.read_job()) != self.parent.run_id:
-            return []
-        branched_at = self.parent.step
-        return sorted(checkpoints_under(self.path), key=lambda path: step_of(path) > branched_at)
+        """Newest first. None if another run has taken the parent's place."""
+        if self.parent:
+            parent = RunFolder(self.parent.out)
+            if not parent.holds_run() or run_id_of(parent.read_job()) != self.parent.run_id:
+                return []
+        return checkpoints_under(self.path)
 
     def describe_loss(self) -> str:
         return (
@@ -109,7 +106,8 @@ def _open_whole(path: Path, thorough: bool) -> Checkpoint:
 
 def describe_missing(run: RunFolder) -> str:
     """For a run that has saved, and finds none of its checkpoints."""
+    step = f" step {run.last_saved_step()}" if run.last_saved_step() else ""
     return (
-        f"{run.path} had saved step {run.last_saved_step()}, and {CheckpointFolder.of(run).path} holds no whole "
+        f"{run.path} had saved{step}, and {CheckpointFolder.of(run).path} holds no whole "
         "checkpoint of it now. Put one back, name one elsewhere with --resume, or start anew in another --out."
     )

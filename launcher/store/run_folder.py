@@ -115,12 +115,20 @@ class RunFolder:
 
     def is_locked(self) -> bool:
         """True also where the file system has no locks, and so cannot tell."""
+        error = self._try_lock()
+        return error is not None and not isinstance(error, FileNotFoundError)
+
+    def holds_lock(self) -> bool:
+        """True only if that is known."""
+        return isinstance(self._try_lock(), BlockingIOError)
+
+    def _try_lock(self) -> OSError | None:
         try:
             with self._lock.open("rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except OSError as error:
-            return not isinstance(error, FileNotFoundError)
-        return False
+            return error
+        return None
 
     def is_running(self) -> bool:
         return self.is_locked() and self.read_status().get("state") not in ("completed", "failed", "interrupted")

@@ -5,6 +5,7 @@ from typing import IO
 
 from launcher.job.problems import Failure
 from launcher.job.spec import Job
+from launcher.store.checkpoint import Checkpoint
 from launcher.store.checkpoint_folder import CheckpointFolder
 from launcher.store.checkpoint_search import Origin
 
@@ -39,9 +40,11 @@ def _start_again(checkpoints: CheckpointFolder, job: Job) -> None:
 
 def _lost_beginning(checkpoints: CheckpointFolder, job: Job) -> str | None:
     if origin := Origin.of(checkpoints.run):
-        if set(origin.checkpoints()) <= set(checkpoints.saved_by_run()):
+        own = checkpoints.saved_by_run()
+        newest = next((path for path in origin.checkpoints() if path not in own), None)
+        if newest is None:
             return f"the checkpoint under {origin.path} that it began from is gone"
-        return None
+        return f"{origin.path} has gone on to its end" if Checkpoint(newest).step >= job.steps else None
     inputs = checkpoints.run.read_job()["inputs"]
     first_weights = [inputs["init_checkpoint"]] if inputs.get("init_checkpoint") else inputs.get("init_files", [])
     if job.init_from and not (first_weights and all(map(os.path.exists, first_weights))):

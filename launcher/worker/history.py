@@ -15,12 +15,15 @@ def rewind(checkpoints: CheckpointFolder, checkpoint: Checkpoint | None, validat
     """
     run = checkpoints.run
     origin = Origin.of(run)
-    is_own = checkpoint is not None and checkpoint.run_id == checkpoints.run_id
+    is_own = checkpoint is not None and checkpoints.has_written(checkpoint)
     step = checkpoint.step if checkpoint else 0
     if origin and origin.parent and not is_own:
         metrics.copy_through(RunFolder(origin.parent.out).metrics, run.metrics, step)
     else:
         metrics.cut_back(run.metrics, step)
+        if not is_own and (run.last_metrics() or {"step": step})["step"] < step:
+            # What it starts from has moved on since an attempt that saved nothing, whose steps lead nowhere now.
+            metrics.cut_back(run.metrics, 0)
     run.update_status(state="running", error=None, saved_step=step if is_own else 0)
     if checkpoint is None or not (is_own or (origin and origin.parent)):
         return []

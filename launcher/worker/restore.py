@@ -33,6 +33,8 @@ def restore(state: State, checkpoints: CheckpointFolder, inputs: dict[str, Any])
                 if search:
                     search.pass_over(path, fault)
                 continue
+            if checkpoint.step > state.job.steps:
+                raise Failure(f"--steps {state.job.steps} counts the whole job, and {path} has already made more.")
             state.load(checkpoint)
             # It stays held until every rank has read its share.
             ranks.barrier()

@@ -1,4 +1,4 @@
-"""Saves a step: checks that it is finite, has the ranks write it, publishes it, and prunes the older ones."""
+"""Saves a step: has the ranks write it, publishes it, and prunes the older ones."""
 
 import contextlib
 import time

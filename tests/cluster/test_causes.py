@@ -27,7 +27,14 @@ def raised(error):
         (ABORT, "CUDA error: uncorrectable ECC error encountered", "GPU is faulty", True),
         (ABORT, "CUDA error: device-side assert triggered", "kernel failed", True),
         (ABORT, "", "native code", True),
-        (EXIT, "OSError: [Errno 24] Too many open files", "ulimit -Hn", False),
+        (EXIT, "OSError: [Errno 24] Too many open files", "ulimit -Hn", True),
+        (raised("OSError: [Errno 24] Too many open files"), "", "ulimit -Hn", False),
+        (
+            ABORT,
+            "CUDA out of memory, so trying less\nWatchdog caught collective operation timeout",
+            "NCCL gave up",
+            True,
+        ),
         (
             raised("RuntimeError: The NVIDIA driver on your system is too old (found version 12040)"),
             "",

@@ -161,6 +161,7 @@ def findings(options):
         (("2.11.0+cu128", "12.8"), V100, NEW_DRIVER, ["no code for a Tesla V100"]),
         (("2.13.0+cu126", "12.6"), B200, NEW_DRIVER, ["no code for a NVIDIA B200", "torch==2.13.0+cu130"]),
         (("2.15.0+cu132", "13.2"), V100, NEW_DRIVER, ["torch==2.14.0+cu126"]),
+        (("2.6.0+cu124", "12.4"), B200, NEW_DRIVER, ["torch==2.9.0+cu130"]),
         (("2.13.0+cu126", "12.6"), V100, OLD_DRIVER, []),
         (("2.14.1+cu132", "13.2"), B200, NEW_DRIVER, []),
     ],
@@ -208,6 +209,7 @@ def test_a_script_gets_torchs_adam_where_deepspeed_could_not_build_its_own(toolk
 def test_an_optimizer_that_cannot_be_built_or_replaced_is_refused(toolkit):
     Path("ds.json").write_text('{"optimizer": {"type": "Lion"}}')
     assert "failure: DeepSpeed builds its fused_lion" in findings("-d ds.json")
+    assert "nvcc" not in " ".join(dry_run("-d ds.json --python python3")["warnings"])
     assert "failure" not in findings("-d ds.json --setup 'module load cuda'")
 
 
@@ -264,7 +266,7 @@ def test_a_mig_slice_has_its_own_memory(sliced_card, monkeypatch, selection, siz
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", selection)
     assert [gpu.memory_bytes // GIB for gpu in find_gpus().visible] == sizes
     assert find_gpus().driver == NEW_DRIVER
-    assert call("plan --json --preset gpt3-1.3b --device cuda").json["fits"] == (sizes != [10])
+    assert call("plan --json --preset gpt3-1.3b -b 1 --device cuda").json["fits"] == (sizes != [10])
 
 
 def test_a_hosts_facts_arrive_as_they_were_gathered(machine):

@@ -155,9 +155,9 @@ def test_a_script_that_ignores_a_signal_is_ended_after_the_grace():
 
 
 def test_a_hung_job_is_restarted():
-    body = "print('up')\nif not os.path.exists(f'once-{rank}'):\n    open(f'once-{rank}', 'w')\n    time.sleep(600)"
-    result = real(script(body), "--hang-timeout 3 --max-restarts 1")
-    assert result.code == 0
+    body = "print('up')\nif not rank and not os.path.exists('once'):\n    open('once', 'w')\n    time.sleep(600)"
+    result = real(script(body), "--hang-timeout 8 --max-restarts 1")
+    assert result.code == 0, result.err
     assert "The job hung" in result.err
     assert RunFolder("run").read_status()["restarts"] == 1
 

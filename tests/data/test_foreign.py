@@ -41,6 +41,7 @@ FILES = {
     "pointer.bin": (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n" * 20, "git lfs pull"),
     "characters.dat": (SMALL_TOKENS.tobytes(), "is not text"),
     "words.tok": (TOKENS.tobytes(), "is not text"),
+    "book.bin": (b"Once upon a time. " * 99, "holds text"),
     "rows.csv": (TABLE, "CSV"),
     "rows.TSV.gz": (gzip.compress(TABLE), "TSV"),
 }
@@ -76,5 +77,5 @@ def test_a_table_is_not_prepared_as_one_document(name, options):
 
 
 def test_a_field_that_no_input_has_is_warned_of():
-    Path("book.txt").write_text("Once upon a time")
-    assert "--field has no effect" in call("prepare book.txt --field body --tokenizer bytes --out tokens").err
+    Path("book.txt").write_text("text, they said,\nis all there is.")
+    assert "--field has no effect" in call("prepare book.txt --field text --tokenizer bytes --out tokens").err

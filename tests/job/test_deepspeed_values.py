@@ -20,7 +20,7 @@ from launcher.job.spec import Job
 from tests.support.commands import call, dry_run, real, refusal
 from tests.support.deepspeed_parser import config_with, parse_with_deepspeed
 
-VALUES = [True, False, 0, 2, -1, 0.5, 1.5, "word", ["word"], {"word": 1}]
+VALUES = [True, False, 0, 2, -1, 0.5, 1.5, "word", "--5", ["word"], {"word": 1}]
 SCRIPT = "--script json.tool -g 2"
 
 
@@ -138,6 +138,12 @@ def test_our_lists_of_parameters_are_torchs_and_deepspeeds():
         ({"zero_optimization.allgather_bucket_size": 101}, "--zero 2", "must be even"),
         ({"zero_optimization": {"max_reuse_distance": 1, "stage3_max_reuse_distance": 1}}, "", "two names"),
         ({"zero_optimization.zero_hpz_partition_size": 3}, "--zero 3 -g 4", "does not divide"),
+        (
+            {"zero_optimization": {"stage": 3, "offload_optimizer": {"device": "cpu", "ratio": 0.5}}},
+            "",
+            "needs DeepSpeed's own Adam",
+        ),
+        ({"optimizer.type": "Lion"}, "", "only on GPUs"),
         ({"data_types.param_dtype": "fp16"}, "--precision bf16", "the job's precision is bf16"),
         ({"optimizer": {"type": "SGD", "params": {"momentun": 0.9}}}, "", "did you mean momentum"),
         ({"scheduler": {"type": "OneCycle", "params": {"cycle_min_lr": 0.1}}}, "", "lacks cycle_max_lr"),
@@ -168,6 +174,12 @@ def test_deepspeeds_own_parallelism_enters_our_arithmetic(keys):
         parsed = parse_with_deepspeed(result, ranks=4)
         assert parsed.train_micro_batch_size_per_gpu * parsed.gradient_accumulation_steps == 8
     assert "Use --mp 2" in refusal("-d ds.json --script json.tool -g 4 -m 4")
+
+
+def test_a_sequence_parallel_size_that_makes_no_groups_is_not_taken_on_trust():
+    write({"sequence_parallel_size": 2})
+    assert "Use --mp 2" in refusal("-d ds.json", SCRIPT)
+    assert "add data_parallel_size = 1" in " ".join(dry_run("-d ds.json -m 2", SCRIPT)["warnings"])
 
 
 AUTOTP_SCRIPT = """

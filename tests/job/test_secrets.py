@@ -20,6 +20,11 @@ STORED = [
     f"{SCRIPT} --data https://me:{SECRET}@example.org/data",
     f"{SCRIPT} --data 'https://example.org/data?sv=1&sig={SECRET}'",
     f"{SCRIPT} -H 'Authorization: Bearer {SECRET}'",
+    f"{SCRIPT} --openai_key {SECRET} --hfToken {SECRET} --dbpassword {SECRET} --developer_token {SECRET}",
+    f"{SCRIPT} --header 'authorization: token {SECRET}' db.password=a,{SECRET} --key {SECRET}",
+    f"""{SCRIPT} --kwargs '{{"api_key" : "{SECRET}"}}'""",
+    f"{SCRIPT} --repo https://{SECRET}{SECRET}@example.org --token {SECRET}",
+    f"--setup 'wandb login {SECRET}'",
     f"--sbatch=--export=ALL,WANDB_API_KEY={SECRET}",
     f"--setup 'hf auth login --token {SECRET}'",
 ]
@@ -60,7 +65,26 @@ def test_what_only_sounds_like_a_secret_is_shown():
         "hf_trainer.py",
     ]
     words += ["--use_auth_token", "true", "--hub_token", "$HF_TOKEN", "--passes=3", "task-specific-finetuning-run"]
+    words += [
+        "--pass",
+        "2",
+        "--forward-pass",
+        "fused",
+        "--image_token",
+        "<image>",
+        "--sig",
+        "0.02",
+        "MAX_TOKENS=100000",
+    ]
+    words += [
+        "git+ssh://git@example.org/repo",
+        "GOOGLE_APPLICATION_CREDENTIALS=/x.json",
+        "--label_key",
+        "category_name",
+    ]
     assert masked(words) == words
+    notes = ["NOTES=first pass: baseline", "EXTRA=--max_token 100000"]
+    assert dry_run([f"--env={note}" for note in notes])["job"]["env"] == notes
 
 
 def test_an_error_that_repeats_a_secret_is_stored_without_it():

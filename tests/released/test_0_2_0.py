@@ -50,6 +50,12 @@ def test_its_stopped_run_keeps_its_checkpoint_folder_from_other_runs(train):
     assert losses(train("--resume auto --out stopped")) == pytest.approx(uninterrupted(train), abs=1e-5)
 
 
+def test_its_run_knows_its_checkpoints_although_it_was_moved_and_queued_again(train):
+    job = Path("stopped/job.json")
+    job.write_text(job.read_text().replace("/tmp/released/stopped", os.path.abspath("stopped")))
+    assert len(losses(train("--resume auto --out stopped"))) == 6
+
+
 def test_its_comparison_is_reported_and_continued():
     assert [run["state"] for run in call("report comparison --json").json["runs"]] == ["completed", "interrupted"]
     finished = contents("comparison/zero-0")

@@ -51,6 +51,7 @@ def test_a_key_that_moves_the_weights_about(train, keys, options):
         ({f"{ZERO}.zero_hpz_partition_size": 2}, "-g 4 -m 2 --zero 3"),
         ({f"{ZERO}.zero_quantized_weights": True}, "-g 2 --zero 3"),
         ({f"{ZERO}.stage3_module_granularity_threshold": 10**6}, "--zero 3"),
+        ({f"{ZERO}.zenflow": {}}, "--zero 2"),
         ({"gradient_allreduce_op": "sum"}, "-g 2"),
         ({"torch_autocast.enabled": True, "torch_autocast.dtype": "fp16"}, ""),
         ({"pipeline.activation_checkpoint_interval": 1}, "-g 2 --pp 2"),

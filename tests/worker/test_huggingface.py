@@ -124,6 +124,8 @@ def test_the_shape_of_a_model_that_is_not_downloaded_is_fetched_or_refused_but_n
     assert "is not known" in real(f"run --dry-run --init-from {GPT2} --out run", env=empty_cache).err
     assert "is not known" in real("run --dry-run --tokenizer google-t5/t5-small", env=empty_cache).err
     assert not Path("run").exists()
-    for command in (f"run --dry-run --init-from {GPT2} --preset gpt2", f"plan --init-from {GPT2}"):
-        assert real(command, "--json", env=empty_cache).json["job"]["parameters"] == 124_439_808
+    for command in ("run --dry-run --preset gpt2", "plan --preset gpt2", "plan"):
+        env = empty_cache | {"HF_HUB_OFFLINE": str("--preset" in command)}
+        assert real(command, "--json --init-from", GPT2, env=env).json["job"]["parameters"] == 124_439_808
+    assert "needs the tokenizer of" in real(f"run --dry-run --init-from {GPT2} --out run", env=empty_cache).err
     assert not list(Path("cache").rglob("*.safetensors"))

@@ -15,9 +15,9 @@ COUNT_GRAPHS = """
 import torch, launcher.worker.trainer as t
 from torch._dynamo.utils import counters
 after_step = t.Trainer._after_step
-def show(self, recorder, is_first):
+def show(self, is_first):
     print("GRAPHS", counters["stats"]["unique_graphs"], flush=True)
-    return after_step(self, recorder, is_first)
+    return after_step(self, is_first)
 t.Trainer._after_step = show
 """
 
