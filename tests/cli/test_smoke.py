@@ -20,9 +20,19 @@ def junit():
     return {case.get("name"): case.find("failure") is None for case in cases}
 
 
-@pytest.mark.parametrize(
-    "backend", ["deepspeed", *(pytest.param(b, marks=pytest.mark.full) for b in ("fsdp", "colossalai"))]
-)
+def test_a_job_passes_in_miniature_and_leaves_only_its_report():
+    result = real("smoke --json --junit reports/smoke.xml --preset gpt3-13b --backend fsdp --zero 3 --gpus 8 --nodes 4")
+    assert result.code == 0, result.err
+    assert result.json["miniature"].items() >= {"dp": 2, "zero": 3, "precision": "bf16"}.items()
+    assert "layers 40 -> 2" in result.json["shrunk"]
+    assert "the network between nodes" in result.json["untested"]
+    assert list(junit().values()) == [True] * 5
+    assert os.listdir("runs") == []
+
+
+# The README's commands run this one on DeepSpeed in `make test`.
+@pytest.mark.full
+@pytest.mark.parametrize("backend", ["deepspeed", "fsdp", "colossalai"])
 def test_the_175b_job_passes_in_miniature(backend):
     result = real("smoke --json --junit reports/smoke.xml", PRODUCTION, "--backend", backend, timeout=900)
     assert result.code == 0, result.err

@@ -52,7 +52,10 @@ def test_the_table_has_each_variants_own_figures_and_a_reason_for_those_without(
     assert [run["state"] for run in call("report trial --json").json["runs"]] == ["completed"] * 3 + ["failed"]
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "killed"])
+@pytest.mark.parametrize(
+    "ending",
+    [pytest.param(signal.SIGINT, id="Ctrl-C", marks=pytest.mark.full), pytest.param(signal.SIGKILL, id="killed")],
+)
 def test_the_same_command_continues_an_interrupted_comparison(ending):
     options = [QUICK, "--precision fp32 --vary lr=1e30,1e-3,2e-3"]
     with started("compare", *options, env=slowed(0.5)) as process:

@@ -6,6 +6,7 @@ SIGUSR1 ends the ranks.
 
 import gc
 import importlib
+import inspect
 import json
 import os
 import signal
@@ -82,10 +83,16 @@ def preload(framework, device):
         modules += ["bitsandbytes", f"launcher.worker.engines.{framework}_cpu"]
     for name in modules:
         importlib.import_module(name)
+    # Each rank would otherwise do the rest for itself, which takes longer than its training.
     if framework == "deepspeed":
-        # Each of its ranks would otherwise do these for itself.
         importlib.import_module("launcher.worker.engines.deepspeed_fixes").skip_compiler_start()
-        importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
+        for name in ("runtime.zero.muon.muon_optimizer", "runtime.quantization.config", "module_inject.auto_ep_layer"):
+            importlib.import_module(f"deepspeed.{name}")
+        assert sys.modules["deepspeed"].ops.__compatible_ops__
+    else:
+        # ColossalAI's logger does both for each line.
+        importlib.import_module("rich.logging")
+        inspect.stack()
 
 
 if __name__ == "__main__":

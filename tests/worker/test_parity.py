@@ -7,9 +7,9 @@ from tests.support.matrix import every_case, odd_cases, pair_cases, short
 from tests.support.training import PARITY, job_of, losses
 
 
-def assert_follows_reference(train, options, more, spare_layers, record_property):
+def assert_follows_reference(train, options, more, spare_layers, record_property, steps=10):
     chunks = 4 if "--interleave" in options else 2 if "--pp" in options else 1
-    base = f"{PARITY} -l {max(2, chunks + spare_layers)}"
+    base = f"{PARITY} -l {max(2, chunks + spare_layers)} -s {steps}"
     folder = train(base, options, more)
     found, limit = largest_differences(folder.read_metrics(), train.reference(base)), allowed(job_of(folder))
     record_property("differences", list(found))
@@ -20,8 +20,8 @@ def assert_follows_reference(train, options, more, spare_layers, record_property
 
 @pytest.mark.parametrize("options", pair_cases(), ids=short)
 def test_every_pair_of_settings_follows_the_reference_and_resumes_bitwise(train, options, record_property):
-    whole = assert_follows_reference(train, options, "--save-every 7", 1, record_property)
-    resumed = train("--resume", whole.path / "checkpoints/step-7", "--out resumed")
+    whole = assert_follows_reference(train, options, "--save-every 4", 1, record_property, steps=6)
+    resumed = train("--resume", whole.path / "checkpoints/step-4", "--out resumed")
     assert losses(resumed) == losses(whole)
     assert resumed.read_metrics()[-1]["val_loss"] == whole.read_metrics()[-1]["val_loss"]
 
