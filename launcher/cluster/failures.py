@@ -20,6 +20,8 @@ _ECHO = re.compile(
 )
 # Native stack traces follow the line that matters, and can be long.
 _SEARCHED_BYTES = 2**18
+# Ranks free a little room as they end, so a few bytes would fit on a full disk.
+_PROBE_BYTES = 2**20
 
 
 class Breakdown(NamedTuple):
@@ -70,8 +72,9 @@ def blaming_full_disk(breakdown: Breakdown, folders: Iterable[Path]) -> Breakdow
         return breakdown
     for folder in folders:
         try:
-            with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
-                probe.write(os.urandom(4096))
+            with tempfile.TemporaryFile(dir=folder) as probe:
+                probe.write(os.urandom(_PROBE_BYTES))
+                probe.flush()
                 os.fsync(probe.fileno())
         except OSError as error:
             if error.errno in NO_SPACE:

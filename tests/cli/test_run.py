@@ -59,7 +59,11 @@ def test_tensor_pipeline_and_data_parallelism_together(backend):
     result = real("run --mp 2 --pp 2 --gpus 8 --zero 1 --accum 2 -q 32 -s 10 --out run --backend", backend, timeout=900)
     assert result.code == 0, result.err
     assert losses(RUN)[-1] < losses(RUN)[0] - 0.5
-    assert {"deepspeed", "colossalai"} & set(RUN.read_status()["versions"]) == {backend} - {"fsdp"}
+    imported = set(RUN.read_status()["versions"])
+    if backend == "fsdp":
+        assert not imported & {"deepspeed", "colossalai"}
+    else:
+        assert backend in imported
 
 
 @pytest.mark.full

@@ -117,6 +117,17 @@ def poison_gradients(at_step):
     ahead_of(Fsdp, "_update", poison)
 
 
+def overflow_in_every_backward_pass():
+    from launcher.worker.engines.deepspeed import DeepSpeed
+
+    def scaled(engine, loss):
+        loss = original(engine, loss)
+        loss.register_hook(lambda gradient: gradient * float("inf"))
+        return loss
+
+    original = replace(DeepSpeed, "_scaled", scaled)
+
+
 def fill_disk(folder):
     with contextlib.suppress(OSError), Path(folder, "filler").open("ab", buffering=0) as filler:
         while True:
