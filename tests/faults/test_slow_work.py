@@ -59,3 +59,18 @@ ahead_of(distributed_c10d, "_new_process_group_helper", check)
     options = "-s 1 -g 4 -m 2 --zero 2 --precision bf16 --no-save --hang-timeout 2h"
     run = train(QUICK, options, "--backend", backend, before=fault(note_limits))
     assert run.rank_log(0).read_text().count("GROUP") > 1
+
+
+def test_checking_and_loading_a_checkpoint_count_as_progress(train):
+    run = train(QUICK, "-s 1")
+    note_beats = """
+from launcher.worker.heartbeat import Heartbeat
+from launcher.worker.state import State
+
+ahead_of(Heartbeat, "beat", lambda _: print("BEAT"))
+ahead_of(State, "load", lambda *_: print("LOAD"))
+"""
+    log = train("--resume", run.path, "-s 2 --out next", before=fault(note_beats)).rank_log(0).read_text()
+    checking, loading = log.partition('"started"')[0].split("LOAD")
+    assert "BEAT" in checking
+    assert "BEAT" in loading
