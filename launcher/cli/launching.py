@@ -76,6 +76,7 @@ def _supervise(checked: Checked, rendered: Rendered, describes: bool) -> Outcome
         with showing_progress(job) as shown:
             outcome = supervise(job, folder, shown, _nodes(checked, folder))
     if not outcome.error:
+        _warn_of_missing_metrics(checked, folder)
         losses = [record["loss"] for record in (shown.first, shown.last) if record and record["loss"] is not None]
         fall = f": loss {losses[0]:.4f} -> {losses[1]:.4f}" if len(losses) == 2 else ""
         if describes:
@@ -89,6 +90,20 @@ def _supervise(checked: Checked, rendered: Rendered, describes: bool) -> Outcome
     elif not job.script and (saved := checkpoints_under(folder.path)):
         output.say(f"Continue from {saved[0].name} with: gptlaunch run --resume {shlex.quote(job.out)}")
     return outcome
+
+
+def _warn_of_missing_metrics(checked: Checked, folder: RunFolder) -> None:
+    """On a full disk, the ranks' own warning is not written either."""
+    job = checked.job
+    last_step = (folder.last_metrics() or {"step": 0})["step"]
+    if job.script or not job.save or last_step >= job.steps or not checkpoints_under(folder.path):
+        return
+    warning = (
+        f"{folder.metrics} could not be written past step {last_step}. The checkpoint has the rest: "
+        f"make room, and run gptlaunch run --resume {shlex.quote(job.out)}"
+    )
+    checked.warnings.append(warning)
+    output.warn(warning)
 
 
 def _follow(checked: Checked, rendered: Rendered, describes: bool) -> Outcome:

@@ -36,6 +36,10 @@ class Owner(NamedTuple):
     run_id: str
     # Where the run was when it last began to save here.
     out: str
+    # Of the run's folder. A rename keeps it, and a copy has another.
+    inode: int = 0
+    # Steps up to this one may still be needed by the run that the owner is a copy of.
+    shared_step: int = 0
 
 
 # Of step-N folders in which no manifest can be read.
@@ -124,10 +128,24 @@ class CheckpointFolder:
             if obstacle := self.obstacle():
                 raise Refusal(obstacle)
             warnings = [] if self.is_ours() else self._set_aside_later_steps()
-            owner = Owner(self.run_id, os.path.abspath(self.run.path))
-            if self._noted_owner() != owner:
+            noted = self._noted_owner()
+            shared_step = noted.shared_step if noted else 0
+            if noted and self._may_be_copy_of(noted) and (saved := list_checkpoints(self.path)):
+                shared_step = step_of(saved[0])
+                warnings.append(
+                    f"{noted.out} is gone, and this run may be a copy of it. It takes {self.path} over, but --keep "
+                    f"spares the checkpoints up to step {shared_step}. Remove them if the original needs them no more."
+                )
+            owner = Owner(self.run_id, os.path.abspath(self.run.path), self.run.path.stat().st_ino, shared_step)
+            if noted != owner:
                 write_json(self.path / _OWNER_FILE, {"format": OWNER_FORMAT, **owner._asdict()})
         return warnings
+
+    def _may_be_copy_of(self, owner: Owner) -> bool:
+        """A move to another file system looks just the same."""
+        if owner.run_id != self.run_id or _is_same(Path(owner.out), self.run.path):
+            return False
+        return not _holds_run(owner) and owner.inode != self.run.path.stat().st_ino
 
     def _set_aside_later_steps(self) -> list[str]:
         """A run that goes back to an earlier step will save the later ones again."""
@@ -149,8 +167,12 @@ class CheckpointFolder:
 
     def prune(self, keep: int, keep_every: int) -> Iterator[Path]:
         """Yields each as it is removed. Call it only after a save, so that the newest, which stays, is a good one."""
-        for path in list_checkpoints(self.path)[keep:] if keep else ():
-            if keep_every and step_of(path) % keep_every == 0:
+        if not keep:
+            return
+        owner = self._noted_owner()
+        for path in list_checkpoints(self.path)[keep:]:
+            is_milestone = keep_every and step_of(path) % keep_every == 0
+            if is_milestone or (owner and step_of(path) <= owner.shared_step):
                 continue
             try:
                 with _unless_held(path):
@@ -215,7 +237,7 @@ class CheckpointFolder:
         noted = parse_json(read_small_file(path, "owner's note"), path)
         if noted.get("format") != OWNER_FORMAT or not noted.keys() >= set(Owner._fields):
             raise Refusal(f"{path} is not in format {OWNER_FORMAT}. Upgrade gptlaunch, or remove the file.")
-        return Owner(noted["run_id"], noted["out"])
+        return Owner(*(noted[field] for field in Owner._fields))
 
     def _is_inside_run(self) -> bool:
         return self.path.resolve().is_relative_to(self.run.path.resolve())
@@ -247,7 +269,12 @@ class CheckpointFolder:
         return checkpoint.step - len(checkpoint.unwritten_metrics) <= recorded
 
     def _is_in_our_history(self, checkpoint: Checkpoint) -> bool:
-        return self.has_written(checkpoint) and self._has_recorded(checkpoint)
+        if not (self.has_written(checkpoint) and self._has_recorded(checkpoint)):
+            return False
+        # A copy may have lines for steps that it never saved, and that its original has since run again.
+        owner = self._noted_owner()
+        is_copy = owner is not None and owner.run_id == self.run_id and owner.inode != self.run.path.stat().st_ino
+        return not is_copy or checkpoint.step <= self.run.last_saved_step()
 
 
 def _is_same(one: Path, other: Path) -> bool:

@@ -11,6 +11,7 @@ from launcher.store.run_folder import RunFolder
 from tests.support.commands import call, dry_run, refusal
 from tests.support.faults import fault
 from tests.support.runs import QUICK, contents, curve, recorded, steps_in
+from tests.support.training import losses
 
 JOB = f"{QUICK} --schedule constant --warmup-steps 0 --save-every 2"
 MEGATRONS_WAY = "-o '--save shared --load shared'"
@@ -63,13 +64,42 @@ def test_a_moved_run_keeps_its_folder_and_a_copy_branches_off(train, first):
     assert contents("shared") == before
 
 
+def test_a_moved_run_still_prunes_its_older_checkpoints(train, first):
+    os.rename("first", "moved")
+    train("--resume moved -s 6 --keep 1")
+    assert steps_in("shared") == [6]
+
+
+def test_a_copy_whose_original_has_moved_spares_the_steps_that_they_share(train, first):
+    shutil.copytree("first", "copy")
+    os.rename("first", "moved")
+    result = train.command("--resume copy -s 6 --keep 1")
+    assert result.code == 0, result.err
+    assert "may be a copy" in result.err
+    train("--resume copy -s 8")
+    assert steps_in("shared") == [2, 4, 8]
+    assert "Branch off with --resume" in refusal("--resume auto --out moved -s 8")
+    train("--resume moved -s 8 --out branch")
+    assert losses(RunFolder("branch")) == losses(RunFolder("copy"))
+
+
+def test_a_copy_does_not_take_steps_that_it_lost_for_those_that_its_original_saved_later(train):
+    crash = fault("while_validating(kill, 1)")
+    options = "-s 4 --save-every 4 --eval-every 3 --log-every 1 --checkpoint-dir shared --out first"
+    assert train.command(JOB, options, before=crash).code == 1
+    shutil.copytree("first", "copy")
+    train("--resume auto --out first -s 2 --lr 1e-2")
+    os.rename("first", "moved")
+    assert "of which this folder is a copy" in refusal("--resume auto --out copy")
+
+
 @pytest.mark.parametrize("folder", ["run/checkpoints", "outside"])
 def test_a_run_whose_checkpoints_were_archived_does_not_start_again(train, folder):
     train(JOB, "-s 4 --out run", ["--checkpoint-dir", folder] if folder == "outside" else [])
     before = recorded("run")
     os.rename(folder, "archive")
     for options in ("--resume auto --out run", "--resume run -s 6"):
-        assert "had saved step 4" in refusal(options)
+        assert "had saved step 4" in refusal(options, command="run")
     assert recorded("run") == before
     train("--resume archive -s 6 --out next")
     assert steps_in("next/checkpoints") == [6]

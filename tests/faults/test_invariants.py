@@ -17,7 +17,8 @@ from tests.support.training import losses
 JOB = f"{QUICK} --data synthetic --schedule constant --warmup-steps 0 --eval-every 2 --eval-steps 1 --log-every 3"
 ACTIONS = 20
 STEPS_PER_LAUNCH = 3
-REFUSED = 2
+REFUSED, STOPPED = 2, 143
+EXPLANATIONS = {"kill": "SIGKILL", "full disk": "No space left", "poison": "Lower --lr"}
 
 
 @functools.cache
@@ -34,7 +35,9 @@ class Run:
     seed: int
     steps: int
     outside: Path | None = None
-    is_branch: bool = False
+    # The first step that its metrics must hold, and the checkpoint that a branch begins with.
+    first_step: int = 1
+    origin: Path | None = None
     saved_step: int = 0
     # A copy shares this with its original.
     identity: object = dataclasses.field(default_factory=object)
@@ -49,6 +52,8 @@ class World:
     def __init__(self, train, seed):
         self.train, self.random = train, random.Random(seed)
         self.runs, self.owners = [], {}
+        # The newest step in each folder that a copy took over, which its original may need.
+        self.shared_steps = {}
         self.names = (Path(f"run-{number}").absolute() for number in itertools.count())
 
     def act(self):
@@ -65,13 +70,13 @@ class World:
         if self.launch(run, *options, mishap=self.mishap(run)).code != REFUSED:
             self.runs.append(run)
 
-    def resume(self, *options):
+    def resume(self, keep=0):
         run = self.random.choice(self.runs)
         run.steps += STEPS_PER_LAUNCH
-        self.launch(run, "--resume auto", *options, mishap=self.mishap(run))
+        self.launch(run, "--resume auto", keep=keep, mishap=self.mishap(run))
 
     def prune(self):
-        self.resume("--keep", self.random.choice([1, 2]))
+        self.resume(keep=self.random.choice([1, 2]))
 
     def branch(self):
         parents = [run for run in self.runs if self.owns_folder(run) and run.saved_step]
@@ -81,7 +86,10 @@ class World:
         parent = self.random.choice(parents)
         step = self.random.choice(steps_in(parent.checkpoints))
         source = self.random.choice([parent.path, parent.checkpoints / f"step-{step}"])
-        run = Run(next(self.names), parent.seed, parent.steps + STEPS_PER_LAUNCH, is_branch=True)
+        run = Run(next(self.names), parent.seed, parent.steps + STEPS_PER_LAUNCH, origin=source)
+        # A checkpoint outside its run's folder brings no lines of the steps before it.
+        is_bare = parent.outside and source != parent.path
+        run.first_step = step + 1 if is_bare else parent.first_step
         result = self.launch(run, "--resume", source, mishap=self.mishap(run))
         assert result.code != REFUSED, result.err
         self.runs.append(run)
@@ -110,33 +118,60 @@ class World:
     def may_save(self, run):
         if self.owns_folder(run) or not steps_in(run.outside):
             return True
-        # Nothing tells a run that has moved from a copy of it that knows all the same steps.
+        # A copy that knows all the steps of a run that has left its place may be that run, on another file system.
         owner = self.owners[run.outside]
         return owner.identity is run.identity and owner.has_moved and run.saved_step == owner.saved_step
 
-    def files_of_all_but(self, actor):
+    def folders_of_all_but(self, actor):
         folders = [run.path for run in self.runs if run is not actor]
-        folders += [folder for folder in self.owners if folder != actor.outside or not self.may_save(actor)]
-        return [contents(folder) for folder in folders]
+        return folders + [folder for folder in self.owners if folder != actor.outside or not self.may_save(actor)]
 
-    def launch(self, run, *options, mishap=None):
+    def launch(self, run, *options, keep=0, mishap=None):
+        options = (*options, "--keep", keep, "-s", run.steps, "--out", run.path)
         # pytest shows these lines when a promise is broken.
-        print("launch", run.path.name, *options, "-s", run.steps, mishap)
-        may_save, others = self.may_save(run), self.files_of_all_but(run)
-        result = self.train.command(*options, "-s", run.steps, "--out", run.path, before=fault(mishap or ""))
+        print("launch", *options, mishap)
+        may_save, saved = self.may_save(run), steps_in(run.checkpoints)
+        others = {folder: contents(folder) for folder in self.folders_of_all_but(run)}
+        result = self.train.command(*options, before=fault(mishap or ""))
         print("   ", result.code, result.err.splitlines()[-1:])
-        assert self.files_of_all_but(run) == others, "a run has touched another's files"
+        assert {folder: contents(folder) for folder in others} == others, "a run has touched another's files"
         if result.code == REFUSED:
-            has_lost_its_origin = run.is_branch and not run.saved_step
-            assert has_lost_its_origin or not self.owns_folder(run), result.err
+            has_lost_its_origin = run.origin and not run.saved_step and not self.is_still_there(run.origin)
+            assert has_lost_its_origin or (saved and not self.owns_folder(run)), result.err
             return result
         assert may_save, "a run was let into another's checkpoint folder"
-        assert mishap or result.code == 0, result.err
+        if saved and not self.owns_folder(run):
+            self.shared_steps[run.outside] = saved[-1]
         if run.outside:
             self.owners[run.outside], run.has_moved = run, False
-        if result.code == 0:
-            assert steps_in(run.checkpoints)[-1] == recorded(run.path)[-1]["step"] == run.steps
+        self.check_ending(run, result, mishap or "")
+        self.check_pruning(run, saved, keep)
         return result
+
+    def is_still_there(self, origin):
+        return origin.exists() and not any(run.path == origin and not self.owns_folder(run) for run in self.runs)
+
+    def check_ending(self, run, result, mishap):
+        last_saved = max(steps_in(run.checkpoints), default=0)
+        last_recorded = max((record["step"] for record in recorded(run.path)), default=0)
+        if run.origin and not last_saved and last_recorded <= max(other.saved_step for other in self.runs):
+            # A branch that has made no step of its own has nothing to save.
+            last_saved = last_recorded
+        if result.code == 0:
+            assert last_saved == run.steps
+            assert last_recorded == run.steps or "could not be written past" in result.err
+        elif "stop" in mishap:
+            assert result.code == STOPPED, result.err
+            assert last_saved == last_recorded or "ended at once" in result.err, "a stop did not save"
+        else:
+            (said,) = [text for kind, text in EXPLANATIONS.items() if kind in mishap] or ["no failure"]
+            assert said in result.err
+
+    def check_pruning(self, run, saved_before, keep):
+        saved = steps_in(run.checkpoints)
+        spared = {step for step in saved_before if step <= self.shared_steps.get(run.outside, 0)}
+        newest = sorted({*saved_before, *saved})[-keep:]
+        assert spared.union(newest) <= set(saved), "a checkpoint was removed that --keep should have left"
 
     def check(self):
         for run in self.runs:
@@ -148,6 +183,10 @@ class World:
         steps = steps_in(run.checkpoints)
         assert max(steps, default=0) >= run.saved_step, "a step that was saved is lost"
         run.saved_step = max(steps, default=0)
+        if steps:
+            unwritten = Checkpoint(run.checkpoints / f"step-{run.saved_step}").unwritten_metrics
+            known = [record["step"] for record in (*recorded(run.path), *unwritten)]
+            assert set(range(run.first_step, run.saved_step + 1)) <= set(known), "a saved step has no metrics"
         for step in steps:
             checkpoint = Checkpoint(run.checkpoints / f"step-{step}")
             checkpoint.verify()
@@ -157,8 +196,7 @@ class World:
     def check_metrics(self, run):
         records = recorded(run.path)
         steps = [record["step"] for record in records]
-        # A branch off a bare checkpoint has no lines of the steps before it.
-        first = steps[0] if steps and run.is_branch else 1
+        first = min([run.first_step, *steps])
         assert steps == list(range(first, first + len(steps))), "the metrics do not hold each step once"
         expected = undisturbed_losses(self.train, run.seed)
         for record in records:

@@ -19,10 +19,10 @@ def test_validating_and_saving_count_as_progress(train):
 from launcher.store.checkpoint_writer import RankWriter
 from launcher.worker.engines.base import Engine
 
-slow_down(Engine, "mean_loss", 0.2)
-slow_down(RankWriter, "add", 0.2)
+slow_down(Engine, "mean_loss", 0.3)
+slow_down(RankWriter, "add", 0.3)
 """
-    result = train.command(QUICK, "-s 2 --eval-steps 25 --hang-timeout 4 --out run", before=fault(slow))
+    result = train.command(QUICK, "-s 2 --eval-steps 25 --hang-timeout 6 --out run", before=fault(slow))
     assert result.code == 0, result.err
     assert curve("run")[-1][2] is not None
 
@@ -52,6 +52,8 @@ from torch.distributed import distributed_c10d
 
 def check(*args, timeout, **kwargs):
     assert timeout == timedelta(hours=4), timeout
+    # NCCL's groups have a default of their own.
+    assert distributed_c10d.default_pg_nccl_timeout == timeout
     print("GROUP")
 
 ahead_of(distributed_c10d, "_new_process_group_helper", check)

@@ -3,11 +3,14 @@
 import errno
 import os
 import shutil
+import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from launcher.cli.progress import Lines
+from launcher.cluster.failures import Breakdown, blaming_full_disk
 from launcher.store.checkpoint import Checkpoint
 from launcher.store.run_folder import RunFolder
 from tests.support.cluster import mounted
@@ -35,6 +38,7 @@ def test_a_passing_error_in_reading_a_checkpoint_is_waited_out(train, saved, fil
     stumble = f"ahead_of(restore, '_open_together', lambda *_: failing_to_open('step-4/{file}', 2))"
     result = train.command("--resume run -s 6", before=fault(NO_PAUSES + stumble))
     assert result.code == 0, result.err
+    assert "STUMBLED" in saved.rank_log(0).read_text() + saved.rank_log(1).read_text()
     assert sorted(os.listdir("run/checkpoints")) == ["step-2", "step-4", "step-6"]
 
 
@@ -118,6 +122,7 @@ def test_metrics_that_cannot_be_written_travel_with_the_checkpoint(train, saved_
     result = train.command(JOB, "-s 4 --out run", before=fault(broken))
     assert result.code == 0, result.err
     assert "The steps are kept" in result.err
+    assert "could not be written past step 0" in result.err
     assert recorded("run") == []
     assert train.command("--resume run").code == 0
     assert curve("run") == curve(saved_once.path)
@@ -145,6 +150,21 @@ ahead_of(Engine, "set_learning_rate", fill)
         assert train.command("--resume disk/run").code == 0
         assert steps_in("disk/run/checkpoints") == [2, 4]
         assert [record["step"] for record in recorded("disk/run")] == [1, 2, 3, 4]
+
+
+def test_a_failure_is_blamed_on_a_disk_that_has_only_a_little_room_left():
+    crash = Breakdown("Rank 0 exited with code 1.")
+    assert blaming_full_disk(crash, [Path()]) == crash
+
+    def write_little(data):
+        if len(data) > 2**16:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with mock.patch.object(tempfile, "TemporaryFile") as opened:
+        opened.return_value.__enter__.return_value.write = write_little
+        blamed = blaming_full_disk(crash, [Path()])
+    assert "No space left" in blamed.error
+    assert not blamed.may_pass
 
 
 def prepare(text, *options):

@@ -74,6 +74,7 @@ def failing_to_open(ending, times, number=errno.EIO):
     def hook(event, details):
         if event == "open" and str(details[0]).endswith(ending) and left[0]:
             left[0] -= 1
+            print("STUMBLED", flush=True)
             raise OSError(number, os.strerror(number), str(details[0]))
 
     sys.addaudithook(hook)

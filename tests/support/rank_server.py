@@ -5,7 +5,7 @@ SIGUSR1 ends the ranks.
 """
 
 import gc
-import importlib
+import importlib.util
 import inspect
 import json
 import os
@@ -80,7 +80,9 @@ def preload(framework, device):
         importlib.import_module("tests.support.pretend_gpu.runtime").install()
         modules += ["deepspeed.comm.torch"] if framework == "deepspeed" else []
     else:
-        modules += ["bitsandbytes", f"launcher.worker.engines.{framework}_cpu"]
+        # It is an extra, which the tests on a real GPU do without.
+        modules += ["bitsandbytes"] if importlib.util.find_spec("bitsandbytes") else []
+        modules.append(f"launcher.worker.engines.{framework}_cpu")
     for name in modules:
         importlib.import_module(name)
     # Each rank would otherwise do the rest for itself, which takes longer than its training.

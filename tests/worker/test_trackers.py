@@ -12,6 +12,7 @@ from launcher.cluster.ports import reserve_port
 from launcher.store.files import read_json_lines
 from launcher.store.run_folder import RunFolder
 from tests.support.commands import TINY, dry_run, real, refusal
+from tests.support.faults import fault
 from tests.support.training import losses
 
 QUICK = f"{TINY} --backend fsdp --eval-steps 1"
@@ -74,6 +75,18 @@ def test_wandb_gets_the_metrics_and_the_job_under_one_id_across_a_resume():
     ]
     assert [(row["step"], row["loss"]) for row in history] == list(enumerate(losses(RunFolder("run")), 1))
     assert [record.exit.exit_code for record in records if record.HasField("exit")] == [0, 0]
+
+
+def test_wandb_gets_no_secret(train):
+    note_config = """
+import wandb
+
+replace(wandb, "init", lambda **settings: print("CONFIG", settings["config"]))
+"""
+    options = "-s 1 --wandb trial --launcher local --sbatch=--export=ALL,WANDB_API_KEY=hush"
+    log = train(QUICK, options, before=fault(note_config)).rank_log(0).read_text()
+    assert "--export=ALL,WANDB_API_KEY=" in log
+    assert "hush" not in log
 
 
 def test_without_a_login_wandb_is_kept_offline_and_that_is_said_before_and_during_the_run():
