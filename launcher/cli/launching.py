@@ -94,14 +94,14 @@ def _supervise(checked: Checked, rendered: Rendered, describes: bool) -> Outcome
 
 def _warn_of_missing_metrics(checked: Checked, folder: RunFolder) -> None:
     """On a full disk, the ranks' own warning is not written either."""
-    job = checked.job
+    job, resumes = checked.job, checked.start.resumes
+    has_trained = resumes is None or resumes.step < job.steps
     last_step = (folder.last_metrics() or {"step": 0})["step"]
-    if job.script or not job.save or last_step >= job.steps or not checkpoints_under(folder.path):
+    if job.script or not has_trained or last_step >= job.steps:
         return
-    warning = (
-        f"{folder.metrics} could not be written past step {last_step}. The checkpoint has the rest: "
-        f"make room, and run gptlaunch run --resume {shlex.quote(job.out)}"
-    )
+    warning = f"{folder.metrics} could not be written past step {last_step}."
+    if job.save:
+        warning += f" The checkpoint has the rest: make room, and run gptlaunch run --resume {shlex.quote(job.out)}"
     checked.warnings.append(warning)
     output.warn(warning)
 

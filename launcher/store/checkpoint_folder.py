@@ -16,6 +16,7 @@ from launcher.job.problems import Refusal
 from launcher.job.sources import parse_json
 from launcher.job.spec import Job
 from launcher.job.textfile import read_small_file
+from launcher.store import metrics
 from launcher.store.checkpoint import (
     MANIFEST,
     STEP_TRACKER,
@@ -114,7 +115,7 @@ class CheckpointFolder:
             return None
         whose = f"{self.path} holds another run's checkpoints, those of {owner.out}"
         if owner.run_id == self.run_id:
-            whose += ", of which this folder is a copy"
+            whose += ", and one of the two runs is a copy of the other"
         if self.checkpoints():
             return f"{whose}. Branch off with --resume {shlex.quote(str(self.run.path))} and a new --out."
         return f"{whose}. Name a new --checkpoint-dir, or continue from them with --load."
@@ -128,18 +129,23 @@ class CheckpointFolder:
             if obstacle := self.obstacle():
                 raise Refusal(obstacle)
             warnings = [] if self.is_ours() else self._set_aside_later_steps()
-            noted = self._noted_owner()
-            shared_step = noted.shared_step if noted else 0
-            if noted and self._may_be_copy_of(noted) and (saved := list_checkpoints(self.path)):
-                shared_step = step_of(saved[0])
+            before, shared_step = self._owner(), 0
+            saved_steps = [step_of(path) for path in list_checkpoints(self.path)]
+            if before and saved_steps and self._may_be_copy_of(before):
+                shared_step = max(saved_steps)
                 warnings.append(
-                    f"{noted.out} is gone, and this run may be a copy of it. It takes {self.path} over, but --keep "
+                    f"{before.out} is gone, and this run may be a copy of it. It takes {self.path} over, but --keep "
                     f"spares the checkpoints up to step {shared_step}. Remove them if the original needs them no more."
                 )
-            owner = Owner(self.run_id, os.path.abspath(self.run.path), self.run.path.stat().st_ino, shared_step)
-            if noted != owner:
-                write_json(self.path / _OWNER_FILE, {"format": OWNER_FORMAT, **owner._asdict()})
+            elif before and before.run_id == self.run_id:
+                shared_step = max((step for step in saved_steps if step <= before.shared_step), default=0)
+            self._note_owner(shared_step)
         return warnings
+
+    def _note_owner(self, shared_step: int) -> None:
+        owner = Owner(self.run_id, os.path.abspath(self.run.path), self.run.path.stat().st_ino, shared_step)
+        if self._noted_owner() != owner:
+            write_json(self.path / _OWNER_FILE, {"format": OWNER_FORMAT, **owner._asdict()})
 
     def _may_be_copy_of(self, owner: Owner) -> bool:
         """A move to another file system looks just the same."""
@@ -206,6 +212,8 @@ class CheckpointFolder:
         target.mkdir()
         for path in reversed(saved):
             path.rename(target / path.name)
+        if self._noted_owner():
+            self._note_owner(shared_step=0)
         return target
 
     def takes_over(self) -> bool:
@@ -271,10 +279,11 @@ class CheckpointFolder:
     def _is_in_our_history(self, checkpoint: Checkpoint) -> bool:
         if not (self.has_written(checkpoint) and self._has_recorded(checkpoint)):
             return False
-        # A copy may have lines for steps that it never saved, and that its original has since run again.
-        owner = self._noted_owner()
-        is_copy = owner is not None and owner.run_id == self.run_id and owner.inode != self.run.path.stat().st_ino
-        return not is_copy or checkpoint.step <= self.run.last_saved_step()
+        last_written = checkpoint.manifest.get("last_written_metrics")
+        if last_written is None or checkpoint.step <= self.run.last_saved_step():
+            return True
+        # Either a full disk or a kill kept the save out of the status, or the original has run these steps again.
+        return metrics.holds(self.run.metrics, last_written)
 
 
 def _is_same(one: Path, other: Path) -> bool:

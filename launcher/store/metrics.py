@@ -54,6 +54,15 @@ def _lines_through(path: Path, step: int) -> Iterator[bytes | None]:
             yield line.rpartition(b"\0")[2]
 
 
+def holds(path: Path, record: Record) -> bool:
+    """Whether this very step is there. One that was run again has another time."""
+    for line in filter(None, _lines_through(path, record["step"])):
+        found = json.loads(line)
+        if found["step"] == record["step"]:
+            return bool(found.get("step_time_s") == record.get("step_time_s"))
+    return False
+
+
 def copy_through(source: Path, target: Path, step: int) -> None:
     write_whole(target, b"".join(filter(None, _lines_through(source, step))))
 

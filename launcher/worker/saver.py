@@ -34,6 +34,9 @@ class Saver:
                 if not checkpoints.is_ours():
                     raise Failure(f"Another run has taken {checkpoints.path} over, so this one cannot save there.")
                 entries |= {"job": self._saved_job, "unwritten_metrics": [*map(as_json, unwritten_metrics)]}
+                # It only tells a run from its copies, which is not worth failing a save for.
+                with contextlib.suppress(OSError):
+                    entries["last_written_metrics"] = run.last_metrics()
                 path = publish(draft, entries)
                 with contextlib.suppress(OSError):
                     run.update_status(saved_step=position.step)

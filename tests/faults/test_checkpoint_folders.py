@@ -54,7 +54,7 @@ def test_folders_that_are_part_of_a_run_or_hold_another_tools_steps_are_refused(
 
 def test_a_moved_run_keeps_its_folder_and_a_copy_branches_off(train, first):
     shutil.copytree("first", "copy")
-    assert "of which this folder is a copy" in refusal("--resume auto --out copy -s 6")
+    assert "a copy of the other" in refusal("--resume auto --out copy -s 6")
     os.rename("first", "moved")
     train("--resume moved -s 6")
     before = contents("shared")
@@ -70,7 +70,10 @@ def test_a_moved_run_still_prunes_its_older_checkpoints(train, first):
     assert steps_in("shared") == [6]
 
 
-def test_a_copy_whose_original_has_moved_spares_the_steps_that_they_share(train, first):
+@pytest.mark.parametrize("is_from_before_0_3", [False, True])
+def test_a_copy_whose_original_has_moved_spares_the_steps_that_they_share(train, first, is_from_before_0_3):
+    if is_from_before_0_3:
+        os.remove("shared/.owner.json")
     shutil.copytree("first", "copy")
     os.rename("first", "moved")
     result = train.command("--resume copy -s 6 --keep 1")
@@ -83,6 +86,23 @@ def test_a_copy_whose_original_has_moved_spares_the_steps_that_they_share(train,
     assert losses(RunFolder("branch")) == losses(RunFolder("copy"))
 
 
+def test_a_run_moves_to_another_disk_though_its_status_missed_its_last_save(train, first):
+    first.update_status(saved_step=2)
+    shutil.copytree("first", "moved")
+    shutil.rmtree("first")
+    train("--resume moved -s 6 --keep 1")
+    assert steps_in("shared") == [2, 4, 6]
+    assert [record["step"] for record in recorded("moved")] == [1, 2, 3, 4, 5, 6]
+    train(JOB, "-s 8 --keep 1 --out next", MEGATRONS_WAY)
+    assert steps_in("shared") == [8]
+
+
+def test_a_job_with_no_step_left_to_make_is_not_said_to_have_lost_its_metrics(train, first):
+    result = train.command(JOB, "-s 4 --out second", MEGATRONS_WAY)
+    assert result.code == 0, result.err
+    assert "could not be written" not in result.err
+
+
 def test_a_copy_does_not_take_steps_that_it_lost_for_those_that_its_original_saved_later(train):
     crash = fault("while_validating(kill, 1)")
     options = "-s 4 --save-every 4 --eval-every 3 --log-every 1 --checkpoint-dir shared --out first"
@@ -90,7 +110,7 @@ def test_a_copy_does_not_take_steps_that_it_lost_for_those_that_its_original_sav
     shutil.copytree("first", "copy")
     train("--resume auto --out first -s 2 --lr 1e-2")
     os.rename("first", "moved")
-    assert "of which this folder is a copy" in refusal("--resume auto --out copy")
+    assert "a copy of the other" in refusal("--resume auto --out copy")
 
 
 @pytest.mark.parametrize("folder", ["run/checkpoints", "outside"])
