@@ -21,6 +21,21 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--fail-skipped", action="store_true", help="fail a test that skips, unless it is one of the GPU's"
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("fail_skipped") and item.path.parent.name != "gpu":
+        report.outcome = "failed"
+        report.longrepr = f"{report.longrepr[2]}, and no test may skip under --fail-skipped"
+    return report
+
+
 @pytest.fixture(autouse=True)
 def _own_folder(tmp_path, monkeypatch, request):
     """Tests leave nothing in the checkout, and see no GPU unless they are marked for one."""

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.commands import GPTLAUNCH, ROOT, dry_run, real, words
+from tests.support.runs import QUICK
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -67,6 +68,12 @@ def test_the_gpu_tests_are_collected_without_the_libraries_that_only_other_tests
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "test_two_gpus" in done.stdout
+
+
+@pytest.mark.parametrize("patch", ["trainer.GONE = 1", "trainer.NON_FINITE_STEPS, trainer.GONE = 1, 1"])
+def test_a_test_fails_when_what_it_patches_is_gone(train, patch):
+    with pytest.raises(AssertionError, match="own patch"):
+        train.attempt(QUICK, "-s 1", before=f"from launcher.worker import trainer\n{patch}")
 
 
 def copy_source():

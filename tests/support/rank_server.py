@@ -15,6 +15,7 @@ import time
 import traceback
 
 from launcher.worker import boot
+from tests.support import patches
 
 PRELOADED = {
     "deepspeed": ["launcher.worker.engines.deepspeed", "launcher.worker.engines.fsdp", "torch.distributed.pipelining"],
@@ -33,7 +34,7 @@ def run_rank(request, rank):
         log = os.open(f"{request['folder']}/logs/rank-{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         os.dup2(log, 1)
         os.dup2(log, 2)
-        exec(request["before"], {})
+        patches.apply(request["before"])
         importlib.import_module(request["module"]).main()
     except BaseException:
         traceback.print_exc()
@@ -46,7 +47,7 @@ def run_through_boot(request):
     rank = boot.Rank()
     if child := os.fork():
         os._exit(boot.watch(rank, child, is_script=False))
-    exec(request["before"], {})
+    patches.apply(request["before"])
     boot.work(rank, [request["module"]])
 
 

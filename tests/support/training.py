@@ -22,6 +22,7 @@ from launcher.launch.stage import staged
 from launcher.store.run_folder import RunFolder
 from tests.support import pretend_gpu
 from tests.support.commands import ROOT, call, words
+from tests.support.patches import BROKEN_PATCH
 
 # An odd vocabulary needs padding, and five layers split unevenly. Clipping acts on every step, and the large
 # epsilon keeps Adam from hiding the size of a gradient, so that a wrong one shows in the loss.
@@ -54,7 +55,9 @@ class _Server:
         assert self.process.stdout.readline(), "the server of ranks has ended"
 
     def exit_codes(self):
-        return json.loads(self.process.stdout.readline())
+        codes = json.loads(self.process.stdout.readline())
+        assert BROKEN_PATCH not in codes, "the test's own patch has failed: see the ranks' logs"
+        return codes
 
 
 class _WarmNodes(Nodes):

@@ -26,8 +26,9 @@ BREAKAGES = {
     ),
     "the vocabulary's padding joins the loss": (
         "--backend fsdp -g 2 -m 2 --precision fp32",
+        # Only instances have the attribute.
         "from launcher.worker.tensor_parallel import TensorParallel as T\n"
-        "T.real_rows = property(lambda s: s.rows, lambda s, v: 0)",
+        "setattr(T, 'real_rows', property(lambda s: s.rows, lambda s, v: 0))",
     ),
     "DeepSpeed's hidden first step is kept": (
         "--zero 0 --precision bf16",
