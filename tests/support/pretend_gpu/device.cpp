@@ -7,7 +7,7 @@
 
 namespace {
 
-constexpr c10::DeviceIndex kCards = 8;
+constexpr c10::DeviceIndex kCards = 16;
 constexpr int kHost = -1;
 c10::DeviceIndex current_card = 0;
 

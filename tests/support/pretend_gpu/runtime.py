@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from tests.support.pretend_gpu.rules import CudaRules
 
-_CARDS = 8
+_CARDS = 16
 _MEMORY_BYTES = 80 * 2**30
 _gloo_groups = set()
 
