@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 from turns import BIN, medians
 
-from launcher.job.support import BACKENDS
+from launcher.backends import BACKEND_NAMES
 from launcher.results.curves import measure, read_curves
 
 STEPS, TOKENS = 150, 20_000_000
@@ -53,7 +53,7 @@ def main() -> None:
             (folder / str(factor)).mkdir()
             random.integers(256, size=factor * TOKENS, dtype=np.uint16).tofile(folder / str(factor) / "train.bin")
         print(f"{10 * STEPS:,} steps on {10 * TOKENS:,} tokens, beside a tenth of each. Target: flat.")
-        for backend, label in BACKENDS.items():
+        for backend, label in BACKEND_NAMES.items():
             short, long = (train(backend, factor, folder) for factor in (1, 10))
             step, rank, own = (after / before for before, after in zip(short, long, strict=True))
             print(

@@ -9,16 +9,17 @@ from pathlib import Path
 from statistics import mean
 from typing import NamedTuple
 
-from launcher.job.resolve import resolve
 from launcher.job.settings import Settings, Source
 from launcher.job.spec import OPTIONS, Job
 from launcher.plan.estimate import Estimate, estimate
-from launcher.plan.hardware import GIB, Hardware, load_hardware
+from launcher.plan.hardware import Hardware, load_hardware
 from launcher.plan.timing import step_seconds
+from launcher.rules.resolve import resolve
+from launcher.units import GIB
 
 HERE = Path(__file__).parent
 # ColossalAI's hybrid plugin has Megatron-LM's schedules.
-BACKENDS = {"korthikanti": "colossalai", "megatron-sc21": "colossalai", "mosaicml": "fsdp"}
+BACKEND_NAMES = {"korthikanti": "colossalai", "megatron-sc21": "colossalai", "mosaicml": "fsdp"}
 BLOOM_NETWORK_GBPS = 400
 # Each constant with its bounds. The H100 has two of its own, and shares the others.
 A100 = {
@@ -55,7 +56,7 @@ def read_runs() -> list[Run]:
     with (HERE / "published_runs.csv").open() as file:
         for row in csv.DictReader(file):
             flags = {name: value for name, value in row.items() if name in OPTIONS}
-            flags |= {"gpus": 8, "nodes": int(row["gpus"]) // 8, "backend": BACKENDS.get(row["set"], "deepspeed")}
+            flags |= {"gpus": 8, "nodes": int(row["gpus"]) // 8, "backend": BACKEND_NAMES.get(row["set"], "deepspeed")}
             job, problems, *_ = resolve(Settings([Source(row["set"], "flags", flags)]))
             assert not problems, problems
             hardware = load_hardware(row["hardware"])

@@ -15,9 +15,9 @@ from pathlib import Path
 
 import torch
 
+from launcher.backends import BACKEND_NAMES
 from launcher.cluster.machine import look_at_machine
 from launcher.cluster.ports import reserve_port
-from launcher.job.support import BACKENDS
 from launcher.results.curves import Measured, measure, read_curves
 
 BIN = Path(sys.executable).parent
@@ -32,7 +32,7 @@ PEER_IS_SLOW = DEVICE == "cpu" and not torch.ops.mkldnn._is_mkldnn_bf16_supporte
 PEERS = {PEER: "--precision bf16"}
 if PEER_IS_SLOW:
     PEERS |= {"Trainer, fp32": "--precision fp32", "Trainer, our bf16": "--precision bf16 --widen"}
-OURS = {label: f"--backend {backend}" for backend, label in BACKENDS.items()}
+OURS = {label: f"--backend {backend}" for backend, label in BACKEND_NAMES.items()}
 OURS["DeepSpeed --compile"] = "--backend deepspeed --compile"
 
 

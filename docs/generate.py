@@ -4,10 +4,10 @@ import re
 from itertools import groupby
 from pathlib import Path
 
+from launcher.backends import all_backends
 from launcher.cli.job_options import describe_default
-from launcher.job.problems import flag
 from launcher.job.spec import OPTIONS, WITHOUT_FLAG
-from launcher.job.support import BACKENDS, LIMITS
+from launcher.problems import flag
 
 
 def table(header: tuple[str, ...], rows: list[tuple[str, ...]]) -> str:
@@ -32,7 +32,8 @@ def options() -> str:
 
 
 def limits() -> str:
-    return table(("backend", "cannot run", "because"), [(BACKENDS[x.backend], x.combination, x.reason) for x in LIMITS])
+    rows = [(backend.title, limit.combination, limit.reason) for backend in all_backends() for limit in backend.limits]
+    return table(("backend", "cannot run", "because"), rows)
 
 
 def regenerated(text: str) -> str:

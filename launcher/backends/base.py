@@ -1,62 +1,115 @@
-"""What a backend tells the renderer."""
+"""What a backend has to say about itself. The defaults are those of a ZeRO that torchrun starts."""
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from launcher.backends.footprint import Footprint, Held
+from launcher.backends.limits import Limit
+from launcher.backends.starters import Starter, Torchrun
+from launcher.job.requirements import Requirement
+from launcher.job.settings import Settings
 from launcher.job.spec import Job
+from launcher.problems import Problem
 
 
-class FromShell(str):
-    """A word that `launch.sh` works out as it runs. It reads as its value where that is known in advance."""
+class Replacement(NamedTuple):
+    """Settings that take the place of ones that the backend does not have."""
 
-    expression: str
-
-    def __new__(cls, value: str, expression: str) -> "FromShell":
-        word = super().__new__(cls, value)
-        word.expression = expression
-        return word
+    changes: dict[str, Any]
+    warning: str
 
 
-def variable(name: str, known: object) -> FromShell:
-    return FromShell(f"${name}" if known is None else str(known), f'"${{{name}:?set it on each node}}"')
+class Backend(ABC):
+    # Its value of --backend, which also names its module here and its engine.
+    name: str
+    title: str
+    # What it imports besides torch.
+    package: str | None = None
+    # True if that package lives in the folder that `gptlaunch setup` fills.
+    uses_side_folder = False
+    # What our engine for it needs.
+    lowest_torch = "2.11"
 
+    # Rules
 
-def in_run_folder(job: Job, name: str) -> FromShell:
-    """Follows the script, so that a copied run folder never writes to the original."""
-    return FromShell(f"{job.out}/{name}", f'"$run/{name}"')
+    limits: tuple[Limit, ...]
+    # True if its 1F1B schedule cannot run with fewer micro-batches than stages.
+    needs_full_pipeline = True
 
+    def limits_hit(self, job: Job) -> list[Limit]:
+        return [limit for limit in self.limits if limit.is_hit(job)]
 
-class Backend(NamedTuple):
+    def accum_suits_pipeline(self, pp: int, interleave: int, accum: int) -> bool:
+        if interleave > 1:
+            return accum % pp == 0
+        return accum >= pp or not self.needs_full_pipeline
+
+    def defaults(self, settings: Settings) -> dict[str, Any]:
+        """For the options that no source sets."""
+        return {}
+
+    def replacement(self, job: Job) -> Replacement | None:
+        return None
+
+    def check(self, job: Job) -> Iterator[Problem]:
+        """What its limits cannot express."""
+        yield from ()
+
+    def advise(self, job: Job) -> Iterator[str]:
+        """Warnings about what our engine does with a legal job."""
+        yield from ()
+
+    def advise_on_deepspeed_config(self, job: Job, settings: Settings) -> Iterator[str]:
+        from launcher.job.compat.deepspeed.rules import advise_on_translation
+
+        return advise_on_translation(job, self.title)
+
+    def requirements(self, job: Job) -> Iterator[Requirement]:
+        yield from ()
+
+    # Files and command
+
+    # The rendered file. Its template is `templates/CONFIG_NAME.j2`.
     config_name: str
-    template_values: Callable[[Job], dict[str, Any]]
-    # The launcher and its options, up to the program that it starts.
-    command: Callable[[Job], list[str]]
-    # Files that the launcher needs besides the config.
-    extra_files: Callable[[Job], dict[str, str]] = lambda job: {}
-    # Has the last word on the config's text.
-    finish_config: Callable[[Job, str], str] = lambda job, text: text
-    # Protects a word from being rewritten by the launcher on its way to the ranks.
-    escape: Callable[[str], str] = lambda word: word
+    # That file's top-level keys beside the shared ones. None if the format is the framework's own, and not ours.
+    config_keys: frozenset[str] | None
+    starter: Starter = Torchrun()
 
+    @abstractmethod
+    def template_values(self, job: Job, *, can_build_optimizer: bool) -> dict[str, Any]:
+        """`can_build_optimizer` is False if a host lacks the compilers for the framework's own Adam."""
 
-def escape_for_torchrun(word: str) -> str:
-    """It treats each argument as a template, in which `$$` stands for a dollar."""
-    return word.replace("$", "$$")
+    def finish_config(self, job: Job, text: str) -> str:
+        return text
 
+    @abstractmethod
+    def settings_in_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        """The options that its own keys decide, where a user has edited them."""
 
-def rendezvous(job: Job) -> tuple[str, str, str]:
-    """The node's rank, and the master's address and port. On a cluster, each node is told them as it starts."""
-    port = str(job.port) if job.launcher == "local" else FromShell(str(job.port), f'"${{GPTLAUNCH_PORT:-{job.port}}}"')
-    if job.nodes == 1:
-        return "0", "127.0.0.1", port
-    return variable("NODE_RANK", job.node_rank), variable("MASTER_ADDR", job.master_addr), port
+    def environment(self, job: Job) -> dict[str, str]:
+        return {}
 
+    # Memory and traffic
 
-def torchrun(job: Job) -> list[str]:
-    node_rank, master, port = rendezvous(job)
-    return [
-        "torchrun",
-        *("--nnodes", str(job.nodes), "--nproc_per_node", str(job.gpus), "--node_rank", node_rank),
-        *("--master_addr", master, "--master_port", port),
-        "--no_python",
-    ]
+    # True if computing goes on while the updated weights are gathered.
+    overlaps_weight_gather = False
+
+    @abstractmethod
+    def footprint(self, job: Job, held: Held) -> Footprint: ...
+
+    def state_shards(self, job: Job) -> int:
+        """Over how many ranks the optimizer's state is divided."""
+        return job.shard_size if job.zero else 1
+
+    def offloads_gradients(self, job: Job) -> bool:
+        """Whether they leave the GPU with the optimizer's state."""
+        return job.zero >= 2 and job.pp == 1
+
+    def scatters_gradients(self, job: Job) -> bool:
+        """Otherwise every rank gets the whole sum."""
+        return job.zero >= 2
+
+    def tied_gradient(self, job: Job) -> tuple[str, int]:
+        """The type in which a pipeline's ends sum it, and into how many shards it is divided by then."""
+        return job.grad_dtype, 1

@@ -1,26 +1,106 @@
-"""ColossalAI: `colossalai.json`, a file of plugin arguments, and torchrun.
+"""ColossalAI. torchrun starts it, as its own `colossalai run` splits quoted arguments and exits 0 on some errors."""
 
-Its own `colossalai run` splits quoted arguments and exits 0 on some errors.
-"""
-
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from launcher.backends.base import Backend, escape_for_torchrun, torchrun
+from launcher.backends.base import Backend
+from launcher.backends.footprint import Footprint, Held, states_with_masters, widened_gradients
+from launcher.backends.limits import (
+    AUTO_PLACEMENT,
+    BELOW_ZERO_3,
+    COMPILING,
+    EIGHT_BIT,
+    FP32,
+    HSDP,
+    OFFLOAD,
+    OFFLOAD_ALL,
+    PIPELINE,
+    TENSOR,
+    WIDE_GRADIENTS,
+    ZERO_0,
+    ZERO_1_2,
+    ZERO_2_3,
+    ZERO_3,
+    Limit,
+)
+from launcher.job.requirements import Requirement
 from launcher.job.spec import Job
+from launcher.units import BYTES
+
+# Both in values.
+_GEMINI_CHUNK = 32 * 2**20
+_ZERO_BUCKET = 12 * 2**20
 
 
-def _template_values(job: Job) -> dict[str, Any]:
-    is_plain_zero = job.zero > 0 and job.mp == job.pp == 1
-    return {
-        "plugin": "gemini" if job.zero == 3 else "low_level_zero" if is_plain_zero else "hybrid",
-        # Gemini's usual 32M values would put the whole of a small model into one chunk.
-        "chunk_size_m": min(32.0, 12 * job.hidden**2 / 2**20),
-        # At exactly 0, Gemini would build all the fp32 master weights on the GPU before offloading them.
-        "offloaded_parameters": {"none": 0.0, "optimizer": 1e-9, "all": 1.0}[job.offload],
-        # Pinning, which reducing in the background implies, keeps a host copy of every shard.
-        "uses_host": job.device == "cuda" and (job.offload != "none" or job.placement == "auto"),
-        "overlap": job.device == "cuda" and job.pp == 1,
-    }
+class ColossalAI(Backend):
+    name = "colossalai"
+    title = "ColossalAI"
+    package = "colossalai"
+    uses_side_folder = True
+    # Its own pins bring this one.
+    lowest_torch = "2.5"
+    limits = (
+        Limit((ZERO_2_3, PIPELINE), "its pipeline keeps whole gradients"),
+        Limit((ZERO_3, TENSOR), "Gemini leaves the other tensor ranks out of the gradient norm"),
+        Limit((ZERO_3, FP32), "Gemini holds 16-bit weights"),
+        Limit((COMPILING, ZERO_3), "the compiler cannot trace Gemini's parameters"),
+        Limit((EIGHT_BIT, ZERO_3), "Gemini places fp32 optimizer state itself"),
+        Limit((ZERO_1_2, FP32, TENSOR), "the hybrid plugin's ZeRO needs 16-bit weights"),
+        Limit((ZERO_1_2, FP32, PIPELINE), "the hybrid plugin's ZeRO needs 16-bit weights"),
+        Limit((HSDP,), "its ZeRO shards over all data-parallel ranks"),
+        Limit((OFFLOAD, ZERO_0), "offload is part of ZeRO"),
+        Limit((OFFLOAD_ALL, BELOW_ZERO_3), "only Gemini offloads parameters"),
+        Limit((AUTO_PLACEMENT, BELOW_ZERO_3), "only Gemini places parameters"),
+        Limit((AUTO_PLACEMENT, OFFLOAD), "automatic placement decides for itself what to offload"),
+        Limit((WIDE_GRADIENTS,), "its gradients have the type of the weights"),
+    )
+    config_name = "colossalai.json"
+    config_keys = frozenset({"plugin", "plugin_args"})
+
+    def requirements(self, job: Job) -> Iterator[Requirement]:
+        yield Requirement("colossalai", "0.5", "--backend colossalai", installer="gptlaunch setup colossalai")
+
+    def template_values(self, job: Job, *, can_build_optimizer: bool) -> dict[str, Any]:
+        return {
+            "plugin": _plugin(job),
+            # Gemini's usual size would put the whole of a small model into one chunk.
+            "chunk_size_m": min(_GEMINI_CHUNK, sum(job.model.block_matrices)) / 2**20,
+            # At exactly 0, Gemini would build all the fp32 master weights on the GPU before offloading them.
+            "offloaded_parameters": {"none": 0.0, "optimizer": 1e-9, "all": 1.0}[job.offload],
+            # Pinning, which reducing in the background implies, keeps a host copy of every shard.
+            "uses_host": job.device == "cuda" and (job.offload != "none" or job.placement == "auto"),
+            "overlap": job.device == "cuda" and job.pp == 1,
+        }
+
+    def settings_in_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        arguments = config["plugin_args"]
+        zero = arguments.get("stage", arguments.get("zero_stage"))
+        if config["plugin"] == "gemini":
+            zero = 3
+        return {"precision": arguments["precision"], "zero": zero}
+
+    def footprint(self, job: Job, held: Held) -> Footprint:
+        states, width = states_with_masters(job, held), BYTES[job.precision]
+        if job.zero < 3:
+            buckets = 2 * min(held.total, _ZERO_BUCKET) if job.zero else 0
+            return Footprint(states, lasting_buffers=buckets * width, step_buffers=widened_gradients(job, held))
+        if job.accum == 1:
+            # Gemini then writes the gradients over the 16-bit weights.
+            states = states._replace(gradients=0)
+        largest = max(held.ends, held.one_block)
+        gathered = min(held.total, 2 * max(largest, _GEMINI_CHUNK))
+        return Footprint(states, gathered=gathered * width, step_buffers=BYTES["fp32"] * largest / held.shards)
+
+    def offloads_gradients(self, job: Job) -> bool:
+        return job.zero == 3 and job.pp == 1
 
 
-BACKEND = Backend("colossalai.json", _template_values, torchrun, escape=escape_for_torchrun)
+def _plugin(job: Job) -> str:
+    if job.zero == 3:
+        return "gemini"
+    if job.zero > 0 and job.layout.ranks_per_replica == 1:
+        return "low_level_zero"
+    return "hybrid"
+
+
+BACKEND = ColossalAI()

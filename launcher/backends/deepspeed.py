@@ -1,47 +1,159 @@
-"""DeepSpeed: `ds_config.json` and the `deepspeed` launcher."""
+"""DeepSpeed. What it does with a user's own config is in `job/compat/deepspeed/`."""
 
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from launcher.backends.base import Backend, in_run_folder, rendezvous
+from launcher.backends.base import Backend
+from launcher.backends.footprint import Footprint, Held, states_with_masters, widened_gradients
+from launcher.backends.limits import (
+    BELOW_ZERO_3,
+    COMPILING,
+    HSDP,
+    INTERLEAVING,
+    LACKS_GEMINI,
+    OFFLOAD,
+    OFFLOAD_ALL,
+    PIPELINE,
+    WIDE_GRADIENTS,
+    ZERO_0,
+    ZERO_2_3,
+    ZERO_3,
+    Limit,
+)
+from launcher.backends.starters import DeepSpeedStarter
+from launcher.job.compat.deepspeed.optimizer import has_bf16_optimizer
+from launcher.job.requirements import Requirement
+from launcher.job.settings import Settings
 from launcher.job.spec import Job
-from launcher.plan.sizes import LARGEST_BUCKET, bucket_size
+from launcher.problems import Problem
+from launcher.units import BYTES
+
+# In values. Smaller messages waste a link's time on latency, and larger ones only cost memory.
+_SMALLEST_BUCKET = 2**22
+_LARGEST_BUCKET = 200_000_000
+# ZeRO 3 converts its gradients to fp32 in groups of this many, and keeps as many parameters gathered.
+_ZERO_3_GROUP = 10**9
 
 
-def _template_values(job: Job) -> dict[str, Any]:
-    return {
-        "bucket_size": bucket_size(job),
-        "prefetch_size": min(LARGEST_BUCKET, 12 * job.hidden**2 // job.mp),
-        "persistence_threshold": 10 * job.hidden,
-        # A pipeline sums its tied gradients after the backward pass, so ZeRO must not reduce them during it.
-        "overlap": job.device == "cuda" and job.pp == 1,
-    }
+class DeepSpeed(Backend):
+    name = "deepspeed"
+    title = "DeepSpeed"
+    package = "deepspeed"
+    limits = (
+        Limit((ZERO_2_3, PIPELINE), "its pipeline engine keeps whole gradients"),
+        Limit((INTERLEAVING,), "its pipeline engine has one chunk per stage"),
+        Limit((HSDP,), "its ZeRO shards over all data-parallel ranks"),
+        Limit((OFFLOAD, ZERO_0), "offload is part of ZeRO"),
+        Limit((OFFLOAD_ALL, BELOW_ZERO_3), "only sharded parameters can be offloaded"),
+        LACKS_GEMINI,
+        Limit((WIDE_GRADIENTS, ZERO_0), "without ZeRO, gradients have the type of the weights"),
+        Limit((COMPILING, ZERO_3), "it gathers weights inside each layer, which cuts the blocks to pieces"),
+    )
+    needs_full_pipeline = False
+    config_name = "ds_config.json"
+    config_keys = None
+    starter = DeepSpeedStarter()
+
+    def defaults(self, settings: Settings) -> dict[str, Any]:
+        """Its own tensor and sequence parallelism, which a script may use, take ranks out of data parallelism."""
+        keys = settings["deepspeed_keys"]
+        if not keys or settings.program.knows_model:
+            return {}
+        from launcher.job.compat.deepspeed.rules import leaves_groups_to_script, ranks_sharing_a_batch
+
+        if leaves_groups_to_script(keys):
+            return {}
+        return {"mp": ranks_sharing_a_batch(keys)}
+
+    def check(self, job: Job) -> Iterator[Problem]:
+        if job.optimizer == "adamw8bit" and not job.program.uses_our_engine:
+            message = "A DeepSpeed config cannot name 8-bit AdamW, so a --script has to create it itself."
+            yield Problem(message, ({"optimizer": "adamw"},), "script optimizer")
+        if job.deepspeed_config:
+            from launcher.job.compat.deepspeed.rules import check_deepspeed_keys
+
+            yield from check_deepspeed_keys(job)
+
+    def advise(self, job: Job) -> Iterator[str]:
+        if job.zero == 0 and is_sharded_anyway(job) and job.dp > 1:
+            yield "DeepSpeed's bf16 pipeline shards optimizer state even at --zero 0, as stage 1 does."
+
+    def advise_on_deepspeed_config(self, job: Job, settings: Settings) -> Iterator[str]:
+        from launcher.job.compat.deepspeed.rules import advise_on_deepspeed_keys
+
+        return advise_on_deepspeed_keys(job, settings)
+
+    def requirements(self, job: Job) -> Iterator[Requirement]:
+        optimizer = job.deepspeed_keys.get("optimizer", {}).get("type")
+        if optimizer in ("MuAdam", "MuAdamW", "MuSGD"):
+            yield Requirement("mup", "1.0", f"the {optimizer} optimizer")
+        if job.precision == "bf16":
+            yield Requirement("deepspeed", "0.6.0", "--precision bf16")
+        if job.program.uses_our_engine:
+            yield Requirement("deepspeed", "0.20.3", "the built-in trainer")
+        else:
+            yield Requirement("deepspeed", "0.3", "--backend deepspeed")
+
+    def template_values(self, job: Job, *, can_build_optimizer: bool) -> dict[str, Any]:
+        would_compile_on_cpu = job.device == "cpu" and not job.program.uses_our_engine
+        return {
+            "torch_adam": would_compile_on_cpu or not can_build_optimizer,
+            "bucket_size": _bucket_size(job),
+            "prefetch_size": min(_LARGEST_BUCKET, sum(job.model.block_matrices) // job.mp),
+            "persistence_threshold": 10 * job.model.hidden,
+            # A pipeline sums its tied gradients after the backward pass, so ZeRO must not reduce them during it.
+            "overlap": job.device == "cuda" and job.pp == 1,
+        }
+
+    def finish_config(self, job: Job, text: str) -> str:
+        if job.deepspeed_config is None and not job.deepspeed_keys:
+            return text
+        from launcher.job.compat.deepspeed.merge import with_user_keys
+
+        return with_user_keys(job, text)
+
+    def settings_in_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        enabled = [name for name in ("bf16", "fp16") if config.get(name, {}).get("enabled")]
+        return {"precision": enabled[0] if enabled else "fp32", "zero": config["zero_optimization"]["stage"]}
+
+    def environment(self, job: Job) -> dict[str, str]:
+        return {"DS_ACCELERATOR": job.device}
+
+    def footprint(self, job: Job, held: Held) -> Footprint:
+        states, width = states_with_masters(job, held), BYTES[job.precision]
+        # A tensor that is larger than a bucket is reduced whole.
+        bucket = max(_bucket_size(job), held.ends) * BYTES[job.grad_dtype]
+        if job.zero == 3:
+            return Footprint(
+                states,
+                gathered=max(held.live, min(held.total, _ZERO_3_GROUP)) * width,
+                lasting_buffers=bucket + held.one_block * width,
+                step_buffers=min(widened_gradients(job, held), BYTES["fp32"] * _ZERO_3_GROUP),
+            )
+        if has_bf16_optimizer(job):
+            # It keeps the 16-bit gradients beside their fp32 sums.
+            gradients = held.total * (BYTES["fp32"] + width)
+            return Footprint(states._replace(gradients=gradients), lasting_buffers=bucket)
+        return Footprint(states, lasting_buffers=2 * bucket, step_buffers=widened_gradients(job, held))
+
+    def state_shards(self, job: Job) -> int:
+        if is_sharded_anyway(job):
+            return job.shard_size
+        return super().state_shards(job)
 
 
-def _command(job: Job) -> list[str]:
-    node_rank, master, port = rendezvous(job)
-    # Without a hostfile option, the launcher would pick up a site's /job/hostfile.
-    place = ["--hostfile", "/dev/null"]
-    if job.nodes > 1:
-        place = ["--hostfile", in_run_folder(job, "hostfile"), "--no_ssh", "--node_rank", node_rank]
-    return [
-        "deepspeed",
-        *("--num_nodes", str(job.nodes), "--num_gpus", str(job.gpus), *place),
-        *("--master_addr", master, "--master_port", port, "--no_local_rank", "--no_python"),
-    ]
+def is_sharded_anyway(job: Job) -> bool:
+    """A bf16 pipeline gets the sharded bf16 optimizer even at stage 0."""
+    return job.pp > 1 and job.precision == "bf16"
 
 
-def _hostfile(job: Job) -> dict[str, str]:
-    """With --no_ssh the launcher only counts these lines; it never contacts the names."""
-    lines = "".join(f"node{node} slots={job.gpus}\n" for node in range(job.nodes))
-    return {"hostfile": lines} if job.nodes > 1 else {}
+def _bucket_size(job: Job) -> int:
+    """A bucket is sent when it is full, so only a model that fills several overlaps them with computation.
+
+    Buckets are allocated whole, so a tiny model gets one of its own size.
+    """
+    held = job.model.parameters // job.layout.ranks_per_replica
+    return max(1024, min(held, _LARGEST_BUCKET, max(_SMALLEST_BUCKET, held // 8)))
 
 
-def _finish_config(job: Job, text: str) -> str:
-    if job.deepspeed_config is None and not job.deepspeed_keys:
-        return text
-    from launcher.backends.deepspeed_merge import with_user_keys
-
-    return with_user_keys(job, text)
-
-
-BACKEND = Backend("ds_config.json", _template_values, _command, _hostfile, _finish_config)
+BACKEND = DeepSpeed()

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,10 +10,10 @@ import click
 
 from launcher.cli import output
 from launcher.cli.job_options import JobCommand
-from launcher.job.problems import Refusal, brief
+from launcher.problems import Refusal, brief
 
 if TYPE_CHECKING:
-    from launcher.launch.gather import Request
+    from launcher.launch.request import Request
     from launcher.results.comparison import Comparison
     from launcher.results.variants import Variant
 
@@ -33,11 +34,12 @@ def compare(request: "Request", axes: tuple[str, ...], listed: tuple[str, ...], 
     Exits 0 if any variant completes, 1 if none does, and 2 if all are refused.
     """
     from launcher.job.values import PATH
+    from launcher.launch.request import Purpose
     from launcher.results.comparison import Comparison, default_path
     from launcher.results.variants import check_all, expand
 
     variants, warnings = expand(request, axes, [*map(_read_variant, listed)])
-    variants, held = check_all(variants, "dry run" if dry_run else "run")
+    variants, held = check_all(variants, Purpose.DRY_RUN if dry_run else Purpose.RUN)
     if all(variant.refusal for variant in variants):
         reasons = {variant.refusal: f"{variant.name}: {variant.refusal}" for variant in variants}
         raise Refusal(*(reasons.values() if len(reasons) > 1 else map(str, reasons)))
@@ -93,21 +95,21 @@ def _run_all(comparison: "Comparison", warned: list[str]) -> int:
         except Refusal as refusal:
             comparison.variants[index] = refused(variant, refusal)
             continue
-        # A submitted variant that Slurm ends, as at its time limit, is only a row: nobody asked us to stop.
+        # A submitted variant that its scheduler ends, as at its time limit, is only a row: nobody asked us to stop.
         if code > 128 and not variant.is_submitted:
             return code
     return 0
 
 
 def _run_one(variant: "Variant", path: Path, warned: Iterable[str]) -> int:
-    from launcher.backends.render import render
     from launcher.cli.launching import launch
     from launcher.launch.preflight import check_job
+    from launcher.launch.request import Purpose
     from launcher.results.variants import with_flags
 
-    with check_job(with_flags(variant, out=str(path), resume="auto").request, "run") as checked:
-        checked.warnings = [warning for warning in checked.warnings if warning not in warned]
-        return launch(checked, render(checked.job, checked.site), describes=False)[0]
+    with check_job(with_flags(variant, out=str(path), resume="auto").request, Purpose.RUN) as checked:
+        new_warnings = tuple(warning for warning in checked.warnings if warning not in warned)
+        return launch(replace(checked, warnings=new_warnings), describes=False).outcome.exit_code
 
 
 def _show(rows: list[dict[str, Any]]) -> None:
@@ -139,5 +141,7 @@ def _show(rows: list[dict[str, Any]]) -> None:
 
 
 def _remark(row: dict[str, Any]) -> str:
+    if row["state"] == "completed":
+        return ""
     reason = (row["reason"] or "").partition("\n")[0]
-    return "" if row["state"] == "completed" else f"{row['state']}: {reason}" if reason else row["state"]
+    return f"{row['state']}: {reason}" if reason else str(row["state"])

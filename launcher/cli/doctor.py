@@ -9,7 +9,7 @@ from launcher.cli.job_options import JobCommand
 from launcher.job.hosts import name_some
 
 if TYPE_CHECKING:
-    from launcher.launch.gather import Request
+    from launcher.launch.request import Request
 
 _STYLES = {"ok": "green", "warning": "yellow", "failure": "bold red"}
 
@@ -25,20 +25,19 @@ def doctor(request: "Request", as_json: bool) -> int:
     from rich.text import Text
 
     from launcher.launch.preflight import check_job
+    from launcher.launch.request import Purpose
 
-    with check_job(request, "doctor") as checked:
-        findings = sorted(checked.findings, key=lambda finding: finding.check.lower())
+    with check_job(request, Purpose.DOCTOR) as checked:
+        checks = sorted(checked.host_checks, key=lambda found: found.check.lower())
     output.warn(*checked.warnings)
-    failures = sum(finding.level == "failure" for finding in findings)
-    rows = [{**finding._asdict(), "detail": str(finding.detail)} for finding in findings]
+    failures = sum(found.level == "failure" for found in checks)
+    rows = [{**found._asdict(), "detail": str(found.detail)} for found in checks]
     output.result({"ok": not failures, "checks": rows, "warnings": checked.warnings})
     if not as_json:
         table = Table("check", "hosts", "result", "detail and remedy", box=None, pad_edge=False)
-        for finding in findings:
-            detail = Text(output.printable(str(finding.detail)), overflow="fold")
-            table.add_row(
-                finding.check, name_some(list(finding.hosts)), Text(finding.level, _STYLES[finding.level]), detail
-            )
+        for found in checks:
+            detail = Text(output.printable(str(found.detail)), overflow="fold")
+            table.add_row(found.check, name_some(list(found.hosts)), Text(found.level, _STYLES[found.level]), detail)
         output.console().print(table, width=None if output.stream().isatty() else 200, crop=False)
         output.say(f"{output.counted(failures, 'check')} failed." if failures else "The job can run.", bold=True)
     return 1 if failures else 0

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import click
 
 from launcher.cli import output
-from launcher.job.problems import Failure, Refusal
 from launcher.job.values import PATH_OR_NAME
+from launcher.problems import Failure, Refusal
 from launcher.store.files import reason
 
 if TYPE_CHECKING:
@@ -51,9 +51,9 @@ def _export(checkpoint: "Checkpoint", out: Path, tokenizer: str | None, warnings
     except OSError as error:
         raise Failure(f"Cannot export {checkpoint.path} to {out}: {reason(error)}.") from None
     job = checkpoint.job
-    output.say(f"Wrote step {checkpoint.step} ({job.parameters:,} parameters) to {out}, and read it back equal.")
+    output.say(f"Wrote step {checkpoint.step} ({job.model.parameters:,} parameters) to {out}, and read it back equal.")
     details = {"out": str(out.absolute()), "checkpoint": str(checkpoint.path), "step": checkpoint.step}
-    output.result({**details, "parameters": job.parameters, "warnings": warnings})
+    output.result({**details, "parameters": job.model.parameters, "warnings": warnings})
 
 
 @contextlib.contextmanager

@@ -1,20 +1,19 @@
 """The job's options as command-line flags, generated from their declarations."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from launcher.job.problems import flag
 from launcher.job.spec import OPTIONS, WITHOUT_FLAG, Option
 from launcher.job.values import SWITCH
+from launcher.problems import flag
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
 
-    from launcher.launch.gather import Request
+    from launcher.launch.request import Request
 
 _SOURCES = "Where settings come from (later ones win, and flags win over all)"
 
@@ -29,8 +28,9 @@ class _JobFlag(click.Option):
 
         if words := [word for word in self._known_values() if word.startswith(incomplete)]:
             return [*map(CompletionItem, words)]
-        takes_path = self.name == "presets" or any(word in (self.metavar or "") for word in ("PATH", "FILE"))
-        return [CompletionItem(incomplete, type="file")] * takes_path
+        if self.name == "presets" or any(word in (self.metavar or "") for word in ("PATH", "FILE")):
+            return [CompletionItem(incomplete, type="file")]
+        return []
 
     def _known_values(self) -> Sequence[str]:
         from launcher.job.sources import preset_names
@@ -88,7 +88,11 @@ class JobCommand(click.Command):
         if len(words := list(ctx.params.get("args") or ())) > after_dashes and not ctx.resilient_parsing:
             if str(ctx.params.get("hidden")).startswith("-"):
                 raise click.BadOptionUsage("-h", "", ctx)
-            hint = f"--script {words[0]}" if words[0].endswith(".py") else "--job" if "." in words[0] else "an option"
+            hint = "an option"
+            if words[0].endswith(".py"):
+                hint = f"--script {words[0]}"
+            elif "." in words[0]:
+                hint = "--job"
             ctx.fail(f"Unexpected argument {words[0]!r}. Did you mean {hint}? A script's arguments follow --.")
         return rest
 
@@ -107,13 +111,8 @@ class JobCommand(click.Command):
                 formatter.write_dl([row for p in parameters if (row := p.get_help_record(ctx))], col_max=34)
 
 
-def held_by_command() -> ExitStack:
-    """Closed when the command ends."""
-    return click.get_current_context().with_resource(ExitStack())
-
-
 def _take_request(values: dict[str, Any]) -> "Request":
-    from launcher.launch.gather import Request
+    from launcher.launch.request import Request
 
     flags = {name: value for name in OPTIONS if (value := values.pop(name, None)) not in (None, ())}
     return Request(flags, values.pop("presets"), values.pop("job_files"), values.pop("at_least_zero_1"))

@@ -1,6 +1,5 @@
 """`gptlaunch logs`."""
 
-import contextlib
 import time
 from collections import deque
 from pathlib import Path
@@ -8,11 +7,13 @@ from pathlib import Path
 import click
 
 from launcher.cli import output
-from launcher.cluster.run_state import ACTIVE, current_status, open_run
-from launcher.job.problems import Refusal
+from launcher.launchers import all_launchers
+from launcher.launchers.run_state import current_state, open_run
+from launcher.problems import Refusal
+from launcher.store.files import read_on
 from launcher.store.run_folder import RunFolder
 
-# Each look at a submitted job's state is a question to Slurm's controller.
+# Each look at a submitted job's state is a question to its scheduler.
 _STATE_EVERY_S = 3
 
 
@@ -24,10 +25,13 @@ _STATE_EVERY_S = 3
 def logs(run: str, rank: int | None, lines: int | None, follow: bool) -> None:
     """Print a rank's output from the run in the folder RUN."""
     folder = open_run(run)
-    ranks = folder.read_job()["world_size"]
+    ranks = folder.read_job().job.world_size
     if rank is not None and rank >= ranks:
         raise Refusal(f"The run has ranks 0 to {ranks - 1}, so there is no --rank {rank}.")
-    choices = [folder.rank_log(rank or 0), *[folder.slurm_log, folder.launcher_log] * (rank is None)]
+    choices = [folder.rank_log(rank or 0)]
+    if rank is None:
+        choices += filter(None, (kind.queue_log(folder) for kind in all_launchers()))
+        choices.append(folder.launcher_log)
     path = next((path for path in choices if path.exists()), choices[0])
     offset = 0
     if path.exists():
@@ -36,7 +40,7 @@ def logs(run: str, rank: int | None, lines: int | None, follow: bool) -> None:
                 output.say_log(line.decode(errors="replace"))
             offset = file.tell()
     elif not follow:
-        output.say(f"There is no {path} yet. The run is {current_status(folder)['state']}.")
+        output.say(f"There is no {path} yet. The run is {current_state(folder).status['state']}.")
     if follow:
         follow_log(folder, path, offset)
 
@@ -45,11 +49,9 @@ def follow_log(folder: RunFolder, path: Path, offset: int) -> None:
     is_active, asked_at = True, 0.0
     while is_active:
         if time.monotonic() - asked_at > _STATE_EVERY_S:
-            is_active, asked_at = current_status(folder)["state"] in ACTIVE, time.monotonic()
+            is_active = current_state(folder).is_active
+            asked_at = time.monotonic()
         time.sleep(0.3)
-        with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
-            file.seek(offset)
-            fresh = file.read()
-            fresh = fresh[: fresh.rfind(b"\n") + 1] if is_active else fresh
-            offset += len(fresh)
-            output.say_log(fresh.decode(errors="replace"))
+        fresh = read_on(path, offset, up_to_last_of=b"\n" if is_active else b"")
+        offset += len(fresh)
+        output.say_log(fresh.decode(errors="replace"))

@@ -9,7 +9,7 @@ import click
 
 import launcher
 from launcher.cli import output
-from launcher.job.problems import Failure, Refusal, nearest
+from launcher.problems import Failure, Refusal, nearest
 
 _COMMANDS = {
     "run": "Check a job, render its files, launch it and see it through.",

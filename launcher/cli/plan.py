@@ -9,12 +9,12 @@ import click
 from launcher.cli import output
 from launcher.cli.describe import describe_job, duration
 from launcher.cli.job_options import JobCommand
-from launcher.job.problems import Fix, Refusal, as_flags
-from launcher.plan.hardware import GIB
+from launcher.problems import Fix, Refusal, as_flags
+from launcher.units import GIB
 
 if TYPE_CHECKING:
-    from launcher.launch.gather import Request
     from launcher.launch.preflight import Checked
+    from launcher.launch.request import Request
     from launcher.plan.estimate import Estimate
 
 _BAR_WIDTH = 40
@@ -37,18 +37,18 @@ def plan(request: "Request", search: bool, top: int, as_json: bool) -> None:
     GPU times describe well-tuned trainers on that hardware. They are not measurements of gptlaunch's own.
     """
     from launcher.launch.preflight import check_job
+    from launcher.launch.request import Purpose
 
-    with check_job(request, "search" if search else "plan") as checked:
+    with check_job(request, Purpose.SEARCH if search else Purpose.PLAN) as checked:
         estimate = checked.estimate
     if estimate is None:
         raise Refusal("The script brings its own model, so there is nothing to plan. Leave --script out.")
+    warnings = list(checked.warnings)
     if not checked.job.hardware and checked.job.device == "cuda" and not checked.machine.gpus.visible:
-        checked.warnings.append(
-            f"This machine has no GPU, so the plan is for a {estimate.hardware.name}. See --hardware."
-        )
-    output.warn(*checked.warnings)
+        warnings.append(f"This machine has no GPU, so the plan is for a {estimate.hardware.name}. See --hardware.")
+    output.warn(*warnings)
     found = _search(checked, request, top) if search else {}
-    output.result({**estimate.to_json(), **found, "job": checked.job.to_json(), "warnings": checked.warnings})
+    output.result({**estimate.to_json(), **found, "job": checked.job.to_json(), "warnings": warnings})
     if as_json:
         return
     if found.get("layouts"):
@@ -65,9 +65,12 @@ def _search(checked: "Checked", request: "Request", top: int) -> dict[str, Any]:
         {**layout.estimate.to_json(), **_chosen(layout.estimate), "args": _arguments(request, layout.choices)}
         for layout in layouts[: top or None]
     ]
-    fewest = None if layouts else checked.search.on_fewest_nodes()
-    more = {"fewest_nodes": fewest and fewest["nodes"], "args": fewest and _arguments(request, fewest)}
-    return {"layouts": listed, "layouts_that_fit": len(layouts), **({} if layouts else more)}
+    found: dict[str, Any] = {"layouts": listed, "layouts_that_fit": len(layouts)}
+    if not layouts:
+        fewest = checked.search.on_fewest_nodes()
+        found["fewest_nodes"] = fewest and fewest["nodes"]
+        found["args"] = fewest and _arguments(request, fewest)
+    return found
 
 
 def _chosen(estimate: "Estimate") -> dict[str, Any]:
@@ -83,12 +86,17 @@ def _arguments(request: "Request", choices: Fix) -> list[str]:
 
     flags = withhold_secrets({**request.flags, **choices})[0]
     words = [word for name in request.presets for word in ("--preset", name)]
-    words += [word for name in request.job_files for word in ("--job", name)] + ["-z"] * request.at_least_zero_1
+    words += [word for name in request.job_files for word in ("--job", name)]
+    if request.at_least_zero_1:
+        words.append("-z")
+    flags.pop("auto", None)
     after_dashes = flags.pop("args", ())
     for name, given in flags.items():
         for value in given if isinstance(given, list | tuple) else [given]:
-            words += shlex.split(as_flags({name: value})) if name != "auto" else ()
-    return [*words, *(("--", *after_dashes) if after_dashes else ())]
+            words += shlex.split(as_flags({name: value}))
+    if after_dashes:
+        words += ["--", *after_dashes]
+    return words
 
 
 def _bars(title: str, parts: Mapping[str, float], full: float, show: Callable[[float], str]) -> None:
@@ -119,9 +127,9 @@ def _show_estimate(estimate: "Estimate") -> None:
         f"{figures['tokens_per_s']:,.0f} tokens/s at {figures['mfu']:.0%} MFU. {output.counted(job.steps, 'step')}: "
         f"{duration(job.steps * estimate.step_time_s)}, {figures['gpu_hours']:,.1f} {unit}-hours."
     )
-    caveat = (
-        "are rough" if job.device == "cpu" else "describe a well-tuned trainer, and are not measurements of gptlaunch's"
-    )
+    caveat = "describe a well-tuned trainer, and are not measurements of gptlaunch's"
+    if job.device == "cpu":
+        caveat = "are rough"
     output.say(f"Times on {estimate.hardware.name} {caveat}.")
 
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 import click
 
 from launcher.cli import output
-from launcher.job.problems import Failure, Refusal
 from launcher.job.values import PATH_OR_NAME
+from launcher.problems import Failure, Refusal
 from launcher.store.hub import GPT2
 
 if TYPE_CHECKING:

@@ -5,11 +5,11 @@ from typing import Any
 import click
 
 from launcher.cli import output
-from launcher.job.problems import Refusal
-from launcher.job.resolve import resolve
 from launcher.job.settings import Settings
 from launcher.job.sources import preset_names, preset_path, read_preset
 from launcher.job.textfile import read_small_file
+from launcher.problems import Refusal
+from launcher.rules.resolve import resolve
 
 _COLUMNS = ("parameters", "layers", "hidden", "heads", "seq", "global_batch")
 
@@ -37,5 +37,5 @@ def _describe(name: str) -> dict[str, Any]:
     settings = Settings([read_preset(name)])
     if settings.problems:
         raise Refusal(*settings.problems)
-    job = resolve(settings).job
-    return {"name": name, **{column: getattr(job, column) for column in _COLUMNS}, "settings": settings.values}
+    job = resolve(settings).job.to_json()
+    return {"name": name, **{column: job[column] for column in _COLUMNS}, "settings": settings.values}

@@ -7,6 +7,7 @@ from typing import Any
 
 from launcher.cli import output
 from launcher.job.spec import Job
+from launcher.store.events import Event, Noted, Saved, Started, Tested, Warned
 
 
 def _number(value: float | None, form: str) -> str:
@@ -26,22 +27,22 @@ class Lines:
     def warn(self, text: str) -> None:
         output.warn(text)
 
-    def on_event(self, event: dict[str, Any]) -> None:
-        if event["kind"] == "warning":
-            self.warn(event["text"])
-        elif event["kind"] == "note":
-            self.say(event["text"])
-        elif event["kind"] == "saved":
-            self.checkpoint = event["path"]
-            self.say(f"saved {event['path']}")
-        elif event["kind"] == "tested":
-            loss = event["loss"]
+    def on_event(self, event: Event) -> None:
+        if isinstance(event, Warned):
+            self.warn(event.text)
+        elif isinstance(event, Noted):
+            self.say(event.text)
+        elif isinstance(event, Saved):
+            self.checkpoint = event.path
+            self.say(f"saved {event.path}")
+        elif isinstance(event, Tested):
+            loss = event.loss
             self.say(
                 f" validation loss at the end of training for test data | LM loss: {loss:.6E} | "
                 f"LM PPL: {math.exp(min(20, loss)):.6E}"
             )
-        elif event["kind"] == "started" and event["step"]:
-            self.say(f"continuing after step {event['step']}")
+        elif isinstance(event, Started) and event.step:
+            self.say(f"continuing after step {event.step}")
 
     def on_output(self, text: str) -> None:
         output.say_log(text)
@@ -107,7 +108,7 @@ class _Bar(Lines):
 
 @contextlib.contextmanager
 def showing_progress(job: Job) -> Iterator[Lines]:
-    if not output.stream().isatty() or job.script or job.log_format != "plain":
+    if not output.stream().isatty() or not job.program.reports_steps or job.log_format != "plain":
         yield Lines(job)
         return
     shown = _Bar(job)

@@ -2,7 +2,6 @@
 
 import json
 import math
-from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,11 +9,11 @@ import click
 
 from launcher.cli import output
 from launcher.cli.describe import duration
-from launcher.cli.job_options import JobCommand, held_by_command
-from launcher.job.problems import Refusal
+from launcher.cli.job_options import JobCommand
+from launcher.problems import Refusal
 
 if TYPE_CHECKING:
-    from launcher.launch.gather import Request
+    from launcher.launch.request import Request
 
 _COUNT = click.IntRange(1, 10**6)
 
@@ -40,24 +39,26 @@ def proxy(
     gpt2-large, cosmoflow, dlrm, gpt3, gpt3-moe, gpt3-one-step and gpt3-moe-one-step. Those take --pp, --mp, --layers
     and --accum where they have them, and the options that say where to launch.
     """
-    from launcher.backends.render import render
     from launcher.cli.launching import launch
-    from launcher.launch.bare import bare_request
     from launcher.launch.preflight import check_job
-    from launcher.launch.rehearsal import bytes_needed, check_buffers, describe_proxy
+    from launcher.launch.proxy_setup import ProxyOptions, bytes_needed, check_buffers, set_up_proxy
+    from launcher.launch.request import Purpose
     from launcher.proxy.program import tally
 
-    if not 0 < own["scale"] < math.inf:
-        raise Refusal(f"--scale must be a number above 0, not {own['scale']}.")
+    options = ProxyOptions(**own)
+    if not 0 < options.scale < math.inf:
+        raise Refusal(f"--scale must be a number above 0, not {options.scale}.")
     if micro_batches:
         request = request._replace(flags={**request.flags, "accum": micro_batches})
-    spec, settings = describe_proxy(request, proxy_name, own, held_by_command())
+    spec, probe = set_up_proxy(request, proxy_name, options)
     firsts = [spec.first_rank_like(rank) for rank in range(spec.world_size)]
     tallies, needed = {}, 0
     for first in dict.fromkeys(firsts):
-        tallies[first], needed = tally(ops := spec.program(first)), max(needed, bytes_needed(ops, spec))
+        ops = spec.program(first)
+        tallies[first] = tally(ops)
+        needed = max(needed, bytes_needed(ops, spec))
     summary = {"name": spec.name, "world_size": spec.world_size, "scale": spec.scale, "buffer_bytes": needed}
-    with check_job(bare_request(settings, "launcher.worker.proxy", spec), "dry run" if dry_run else "run") as checked:
+    with check_job(probe, Purpose.DRY_RUN if dry_run else Purpose.RUN) as checked:
         too_large = check_buffers(checked, spec, needed)
         if dry_run:
             warnings = [*checked.warnings, *map(str, too_large)]
@@ -69,37 +70,33 @@ def proxy(
         if too_large:
             raise Refusal(*too_large)
         output.say(f"proxy   {spec.name} at scale {spec.scale:g}: {output.counted(spec.iterations, 'iteration')}")
-        code, launched = launch(checked, render(checked.job, checked.site), describes=False)
-    results = Path(launched["out"], "proxy.json")
-    found = json.loads(results.read_text()) if launched["state"] == "completed" else {}
-    output.result({**summary, **launched, **found})
+        launched = launch(checked, describes=False)
+    results = launched.folder.path / "proxy.json"
+    found = json.loads(results.read_text()) if launched.outcome.state == "completed" else {}
+    output.result({**summary, **launched.to_json(), **found})
     if found and not as_json:
         _show_results(found, results)
-    return code
+    return launched.outcome.exit_code
 
 
 def _size(count: float) -> str:
-    unit, length = next((u, n) for u, n in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("B", 1)) if count >= n or n == 1)
-    return f"{count / length:,.1f} {unit}"
+    for unit, length in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= length:
+            return f"{count / length:,.1f} {unit}"
+    return f"{count:,.1f} B"
 
 
 def _show_tallies(ranks: list[dict[str, Any]]) -> None:
     kinds = [kind for kind in ranks[0]["ops"] if any(rank["ops"][kind]["count"] for rank in ranks)]
+    alike: dict[str, list[int]] = {}
+    for number, rank in enumerate(ranks):
+        alike.setdefault(json.dumps(rank), []).append(number)
     rows = []
-    for _, alike in groupby(sorted(enumerate(map(json.dumps, ranks)), key=lambda pair: pair[1]), lambda pair: pair[1]):
-        first, *others = (number for number, _ in alike)
+    for first, *others in alike.values():
+        label = f"{first} and {len(others):,} more" if others else str(first)
         cells = [f"{op['count']:,} with {_size(op['bytes'])}" for op in map(ranks[first]["ops"].get, kinds)]
-        rows.append(
-            (
-                first,
-                [
-                    f"{first} and {len(others):,} more" if others else str(first),
-                    duration(ranks[first]["compute_s"]),
-                    *cells,
-                ],
-            )
-        )
-    output.table(("rank", "compute", *kinds), [row for _, row in sorted(rows)])
+        rows.append([label, duration(ranks[first]["compute_s"]), *cells])
+    output.table(("rank", "compute", *kinds), rows)
     output.say("Per iteration. Bytes are what the rank passes in.")
 
 

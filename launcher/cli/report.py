@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from launcher.cli import output
-from launcher.job.problems import Failure, Refusal
+from launcher.problems import Failure, Refusal
 
 
 @click.command()

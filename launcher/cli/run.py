@@ -2,19 +2,20 @@
 
 import os
 import shlex
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from launcher.cli import output
 from launcher.cli.describe import describe_launch
 from launcher.cli.job_options import JobCommand
-from launcher.job.problems import Refusal
+from launcher.problems import Refusal
+from launcher.templating import shell_word
 
 if TYPE_CHECKING:
-    from launcher.backends.render import Rendered
-    from launcher.launch.gather import Request
     from launcher.launch.preflight import Checked
+    from launcher.launch.render import Rendered
+    from launcher.launch.request import Request
 
 
 @click.command(cls=JobCommand)
@@ -25,54 +26,67 @@ def run(request: "Request", dry_run: bool, as_json: bool) -> int:
     try:
         return _run(request, dry_run, as_json)
     except Refusal as refusal:
-        # Inside a batch job nobody is watching, so the run's status has to say it.
-        if "GPTLAUNCH_BATCH" in os.environ and not dry_run:
-            from launcher.cluster.slurm import own_batch_folder
-
-            if (folder := own_batch_folder()) and not folder.is_locked():
-                folder.update_status(state="failed", error=str(refusal))
+        if not dry_run:
+            _note_in_own_submission(refusal)
         raise
 
 
-def _run(request: "Request", dry_run: bool, as_json: bool) -> int:
-    from launcher.backends.render import render
-    from launcher.launch.preflight import check_job
+def _note_in_own_submission(refusal: Refusal) -> None:
+    """Inside a submitted job nobody is watching, so the run's status has to say it."""
+    from launcher.launchers import own_submission
 
-    with check_job(request, "dry run" if dry_run else "run") as checked:
-        rendered = render(checked.job, checked.site)
+    submission = own_submission(os.environ)
+    if submission and not submission.folder.is_locked():
+        submission.folder.update_status(state="failed", error=str(refusal))
+
+
+def _run(request: "Request", dry_run: bool, as_json: bool) -> int:
+    from launcher.launch.preflight import check_job
+    from launcher.launch.request import Purpose
+
+    with check_job(request, Purpose.DRY_RUN if dry_run else Purpose.RUN) as checked:
         if dry_run:
-            _show(checked, rendered, as_json)
+            _dry_run(checked, as_json)
             return 0
         from launcher.cli.launching import launch
 
-        code, summary = launch(checked, rendered)
-        output.result(summary)
-        return code
+        launched = launch(checked)
+        output.result(launched.to_json())
+        return launched.outcome.exit_code
 
 
-def _show(checked: "Checked", rendered: "Rendered", as_json: bool) -> None:
-    from launcher.backends.render import shell_word
+def _dry_run(checked: "Checked", as_json: bool) -> None:
+    from launcher.launch.render import render
+    from launcher.store.run_folder import RunFolder
 
+    rendered = render(checked.job, checked.site)
     # Looking at how a run would resume must not change it.
     writes = "out" not in checked.derived and not checked.start.in_place
     if writes:
-        from launcher.launch.stage import staged
+        from launcher.launch.write_run import written
 
-        with staged(checked, rendered, launches=False):
-            pass
+        with written(checked, rendered, launches=False) as as_written:
+            checked = as_written
     output.warn(*checked.warnings)
-    hosts = {"hosts": [host.name for host in checked.placement.hosts]} if checked.placement.hosts else {}
-    output.result(
-        {
-            "job": checked.job.to_json(),
-            **rendered._asdict(),
-            **hosts,
-            "estimate": checked.estimate and checked.estimate.to_json(),
-            "warnings": checked.warnings,
-        }
-    )
+    output.result(_as_json(checked, rendered))
     if as_json:
         return
+    _show(checked, rendered)
+    if writes:
+        command = checked.launcher.command_by_hand(RunFolder(checked.job.out))
+        output.say(f"\nWritten. Start it with: {shlex.join(command)}")
+    else:
+        output.say("\nDry run: nothing was written or started.")
+
+
+def _as_json(checked: "Checked", rendered: "Rendered") -> dict[str, Any]:
+    document = {"job": checked.job.to_json(), **rendered._asdict()}
+    if checked.launcher.hosts:
+        document["hosts"] = [host.name for host in checked.launcher.hosts]
+    return document | {"estimate": checked.estimate and checked.estimate.to_json(), "warnings": checked.warnings}
+
+
+def _show(checked: "Checked", rendered: "Rendered") -> None:
     output.say("\n".join(describe_launch(checked)))
     sections = {
         "Command": " ".join(map(shell_word, rendered.command)),
@@ -82,6 +96,3 @@ def _show(checked: "Checked", rendered: "Rendered", as_json: bool) -> None:
     for title, text in sections.items():
         output.say(f"\n--- {title}", bold=True)
         output.say(text.rstrip())
-    runner, name = ("sbatch", "job.sbatch") if "job.sbatch" in rendered.files else ("bash", "launch.sh")
-    script = f"{runner} {shlex.quote(f'{checked.job.out}/{name}')}"
-    output.say(f"\nWritten. Start it with: {script}" if writes else "\nDry run: nothing was written or started.")

@@ -11,11 +11,11 @@ import click
 from launcher.cli import output
 from launcher.cli.describe import describe_job
 from launcher.cli.job_options import JobCommand
-from launcher.job.problems import Failure, Refusal
+from launcher.problems import Failure, Refusal
 
 if TYPE_CHECKING:
-    from launcher.launch.gather import Request
     from launcher.launch.preflight import Checked
+    from launcher.launch.request import Request
     from launcher.launch.smoke import Verdict
 
 _VALID = "the full-size job passes its checks"
@@ -56,14 +56,14 @@ def smoke(request: "Request", junit: Path | None, as_json: bool) -> int:
 
 
 def _checks(request: "Request", report: dict[str, Any]) -> Iterator["Verdict"]:
-    from launcher.backends.render import render
-    from launcher.launch.gather import Request
     from launcher.launch.miniature import miniature_settings, shrunk, untested
     from launcher.launch.preflight import check_job
+    from launcher.launch.render import render
+    from launcher.launch.request import Purpose, Request
     from launcher.launch.smoke import Verdict
 
-    with check_job(request, "smoke") as full:
-        if full.job.script:
+    with check_job(request, Purpose.SMOKE) as full:
+        if not full.job.program.uses_our_engine:
             raise Refusal(
                 f"smoke runs only the built-in trainer, which would say nothing about --script {full.job.script}. "
                 "Check the job with `gptlaunch run --dry-run`, and try the script with a short `gptlaunch run`."
@@ -73,7 +73,7 @@ def _checks(request: "Request", report: dict[str, Any]) -> Iterator["Verdict"]:
     output.say("\n".join(describe_job(full.job)))
     yield Verdict(_VALID, True, f"rendered {', '.join(rendered.files)}")
     settings = miniature_settings(full.job, len(full.machine.gpus.visible))
-    with check_job(Request({**settings, "out": request.flags.get("out")}), "run") as small:
+    with check_job(Request({**settings, "out": request.flags.get("out")}), Purpose.RUN) as small:
         report.update(job=full.job.to_json(), miniature=small.job.to_json(), warnings=full.warnings, out=small.job.out)
         report.update(shrunk=shrunk(full.job, small.job), untested=list(untested(full.job, small.job)))
         output.say("\n".join(_notes(report)))
@@ -85,23 +85,24 @@ def _notes(report: dict[str, Any]) -> list[str]:
 
 
 def _run_miniature(small: "Checked") -> Iterator["Verdict"]:
-    from launcher.backends.render import render
     from launcher.cli.progress import showing_progress
-    from launcher.cluster.nodes import Nodes
     from launcher.cluster.supervisor import supervise
-    from launcher.launch.alone import run_alone
+    from launcher.launch.render import render
+    from launcher.launch.single_process import run_single_process
     from launcher.launch.smoke import Verdict, judge
-    from launcher.launch.stage import staged
+    from launcher.launch.write_run import written
+    from launcher.store.run_folder import RunFolder
 
     job = small.job
-    with staged(small, render(job, small.site)) as folder, showing_progress(job) as shown:
-        outcome = supervise(job, folder, shown, Nodes(job, folder))
+    folder = RunFolder(job.out)
+    with written(small, render(job, small.site)), showing_progress(job) as shown:
+        outcome = supervise(job, folder, shown, small.launcher.nodes(job, folder, port_is_fixed=False))
     if outcome.exit_code > 128:
         output.error(str(outcome.error))
         raise click.exceptions.Exit(outcome.exit_code)
     yield Verdict(_RUNS, not outcome.error, outcome.error or f"{job.steps} steps on {output.counted(job.gpus, 'rank')}")
     if not outcome.error:
-        yield from judge(job, folder.read_metrics(), run_alone(folder, job.python, "reference"))
+        yield from judge(job, folder.read_metrics(), run_single_process(folder, job.python, "reference"))
 
 
 def _write_junit(path: Path, verdicts: list["Verdict"], report: dict[str, Any], seconds: float) -> None:

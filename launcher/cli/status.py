@@ -1,13 +1,10 @@
 """`gptlaunch status`."""
 
-from typing import Any
-
 import click
 
 from launcher.cli import output
 from launcher.cli.describe import describe_job
-from launcher.cluster.run_state import current_status, open_run
-from launcher.job.spec import Job
+from launcher.launchers.run_state import RunState, current_state, open_run
 from launcher.store.checkpoint_search import checkpoints_under
 from launcher.store.run_folder import RunFolder
 
@@ -18,17 +15,22 @@ from launcher.store.run_folder import RunFolder
 def status(run: str, as_json: bool) -> None:
     """Show the state of the run in the folder RUN, however it was launched."""
     folder = open_run(run)
-    show_status(folder, current_status(folder), as_json)
+    show_status(folder, current_state(folder), as_json)
 
 
-def show_status(folder: RunFolder, status: dict[str, Any], as_json: bool) -> None:
-    job, last = Job.from_json(folder.read_job()), folder.last_metrics()
+def show_status(folder: RunFolder, state: RunState, as_json: bool) -> None:
+    job, last = folder.read_job().job, folder.last_metrics()
     newest = next(map(str, checkpoints_under(folder.path)), None)
-    output.result({**status, "steps": job.steps, "last": last, "checkpoint": newest})
+    output.result({**state.to_json(), "steps": job.steps, "last": last, "checkpoint": newest})
     if as_json:
         return
-    slurm = f", Slurm job {status['slurm_job']} {status['slurm_state'] or ''}".rstrip() if "slurm_job" in status else ""
-    output.say(f"state   {status['state']}{slurm}", bold=True)
+    status = state.status
+    headline = f"state   {status['state']}"
+    if state.submission:
+        headline += f", {state.submission}"
+    if state.in_queue:
+        headline += f" {state.in_queue.text}"
+    output.say(headline, bold=True)
     output.say("\n".join(describe_job(job)))
     if last:
         loss = "not finite" if last.get("loss") is None else f"{last['loss']:.4f}"

@@ -4,7 +4,7 @@ import click
 
 from launcher.cli import output
 from launcher.cli.status import show_status
-from launcher.cluster import run_state
+from launcher.launchers import run_state
 
 
 @click.command()

@@ -13,6 +13,7 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +29,11 @@ SILENCE_S = 20
 _CONNECT_S = 3
 
 
-def node_environment(node: int, master: str, port: int) -> dict[str, str]:
-    env = {"NODE_RANK": str(node), "MASTER_ADDR": master, "GPTLAUNCH_PORT": str(port)}
+def node_environment(environment: Mapping[str, str], node: int, master: str, port: int) -> dict[str, str]:
+    """What `launch.sh` is started with on one node of several."""
+    env = {**environment, "NODE_RANK": str(node), "MASTER_ADDR": master, "GPTLAUNCH_PORT": str(port)}
     # Left to itself, gloo offers the address of the host's own name, which is often a loopback one.
-    if "GLOO_SOCKET_IFNAME" not in os.environ and (interface := _interface_towards(master)):
+    if "GLOO_SOCKET_IFNAME" not in environment and (interface := _interface_towards(master)):
         env["GLOO_SOCKET_IFNAME"] = interface
     return env
 
@@ -99,7 +101,7 @@ class _Agent:
             self.listener.shutdown(socket.SHUT_RDWR)
             self.listener.close()
         log = Path(script).parent / "logs" / f"launcher-{self.node}.log"
-        self.tree = ProcessTree(["bash", script], log, node_environment(self.node, master, port))
+        self.tree = ProcessTree(["bash", script], log, node_environment(os.environ, self.node, master, port))
         return {}
 
     def answer(self, request: dict[str, Any]) -> None:

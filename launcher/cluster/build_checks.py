@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from launcher.cluster.checks import release
 from launcher.cluster.facts import Facts
 from launcher.cluster.gpus import Driver, Gpu
-from launcher.job.deepspeed_optimizer import compiled_op, may_use_torch_adam
-from launcher.job.problems import Problem
+from launcher.job.compat.deepspeed.optimizer import compiled_op, may_use_torch_adam
 from launcher.job.spec import Job
+from launcher.problems import Problem
 
 # The first driver of each CUDA. Within a major version, an older driver runs a newer build.
 _FIRST_DRIVER = {11: 450, 12: 525, 13: 580}
@@ -105,7 +105,7 @@ def check_compilers(job: Job, facts: Facts) -> Iterator[Problem]:
     op = compiled_op(job)
     if op and not may_use_torch_adam(job) and (lacking := lacking_to_build(op, facts)):
         yield Problem(f"{_describe(op, lacking)}. Install that, or name another optimizer in {job.deepspeed_config}.")
-    if not job.compile or job.script:
+    if not (job.compile and job.program.uses_our_engine):
         return
     without = ({"compile": False},)
     if job.device == "cpu" and "cpu" not in facts.compiles_for:

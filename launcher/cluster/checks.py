@@ -1,15 +1,16 @@
 """The rules that depend on the machine: devices, precision, memory and installed frameworks."""
 
 import os
-import re
 from collections.abc import Iterator, Mapping
 
-from launcher.cluster.machine import Machine
-from launcher.job.problems import Fix, Problem
-from launcher.job.spec import Job
-from launcher.plan.hardware import GIB
+from packaging.version import InvalidVersion, Version
 
-FRAMEWORKS = ("torch", "deepspeed", "colossalai", "bitsandbytes")
+from launcher.backends import backend_of
+from launcher.cluster.machine import Machine
+from launcher.job.spec import Job
+from launcher.problems import Fix, Problem
+from launcher.units import GIB
+
 _BF16_CAPABILITY = (8, 0)
 _SMALL_SHARED_MEMORY = GIB // 2
 
@@ -36,10 +37,14 @@ def check_devices(job: Job, machine: Machine) -> Iterator[Problem]:
     elif len(gpus.visible) < job.gpus:
         count = len(gpus.visible)
         chosen = "" if gpus.selection is None else f" with CUDA_VISIBLE_DEVICES={gpus.selection}"
-        fewer: list[Fix] = [{"gpus": count}] if count and count * job.nodes % (job.mp * job.pp) == 0 else []
+        fewer: list[Fix] = []
+        if count and job.changed(gpus=count).layout.adds_up:
+            fewer.append({"gpus": count})
+        elif count:
+            fewer.append({"gpus": count, "mp": 1, "pp": 1})
         yield Problem(
             f"--gpus is {job.gpus}, and {count} GPU{' is' if count == 1 else 's are'} visible{chosen}.",
-            (*(fewer or [{"gpus": count, "mp": 1, "pp": 1}] * (count > 0)), on_cpu),
+            (*fewer, on_cpu),
             reads=("gpus",),
         )
     if job.precision == "bf16" and (card := card_without_bf16(machine, job.gpus)):
@@ -58,62 +63,36 @@ def advise_on_shared_memory(job: Job, machine: Machine) -> Iterator[str]:
 def advise_on_wandb(job: Job, environment: Mapping[str, str]) -> Iterator[str]:
     needs_no_key = environment.get("WANDB_MODE", "online") != "online" or "WANDB_IDENTITY_TOKEN_FILE" in environment
     logins = os.path.expanduser(environment.get("NETRC", "~/.netrc"))
-    if job.wandb and not (job.script or needs_no_key or environment.get("WANDB_API_KEY") or os.path.exists(logins)):
+    can_log_in = needs_no_key or environment.get("WANDB_API_KEY") or os.path.exists(logins)
+    if job.wandb and job.program.reports_steps and not can_log_in:
         yield "Without a login, --wandb will stay offline. Run `wandb login`, or set WANDB_API_KEY."
 
 
 def release(version: str) -> tuple[int, ...]:
-    return tuple(int(number) for number in re.findall(r"\d+", version.partition("+")[0])[:3])
+    """Empty if the version is not known."""
+    try:
+        return Version(version).release
+    except InvalidVersion:
+        return ()
 
 
-def _needs(job: Job) -> Iterator[tuple[str, str, str]]:
-    """Package, lowest version, and what needs it."""
-    if job.script:
-        yield "torch", "1.10", "--script"
-    else:
-        yield from _needs_of_trainer(job)
-    if job.backend == "colossalai":
-        yield "colossalai", "0.5", "--backend colossalai"
-    if job.backend == "deepspeed":
-        if (optimizer := job.deepspeed_keys.get("optimizer", {}).get("type")) in ("MuAdam", "MuAdamW", "MuSGD"):
-            yield "mup", "1.0", f"the {optimizer} optimizer"
-        if job.precision == "bf16":
-            yield "deepspeed", "0.6.0", "--precision bf16"
-        yield (
-            ("deepspeed", "0.3", "--backend deepspeed")
-            if job.script
-            else ("deepspeed", "0.20.3", "the built-in trainer")
-        )
-
-
-def _needs_of_trainer(job: Job) -> Iterator[tuple[str, str, str]]:
-    # ColossalAI's own pins bring torch 2.5.
-    yield "torch", "2.5" if job.backend == "colossalai" else "2.11", f"--backend {job.backend}"
-    yield "numpy", "1.20", "the trainer"
-    yield "safetensors", "0.4", "the trainer"
-    if job.optimizer == "adamw8bit":
-        yield "bitsandbytes", "0.50", "--optimizer adamw8bit"
-    if job.tensorboard:
-        yield "tensorboard", "2.18", "--tensorboard"
-    if job.wandb:
-        yield "wandb", "0.19", "--wandb"
-    if job.compile:
-        yield "torch", "2.11", "--compile"
+def _is_older(version: str, lowest: str) -> bool:
+    return () < release(version) < release(lowest)
 
 
 def check_packages(job: Job, versions: Mapping[str, str]) -> Iterator[Problem]:
-    python, missing = job.python or "python", set()
-    for package, lowest, user in _needs(job):
+    backend, missing = backend_of(job), set()
+    requirements = [*job.program.requirements(job, backend.lowest_torch), *backend.requirements(job)]
+    for package, lowest, needed_by, installer in requirements:
         found = versions.get(package)
-        if package in missing or found == "" or (found and release(found) >= release(lowest)):
+        if package in missing or (found is not None and not _is_older(found, lowest)):
             continue
-        state = f"{found} is installed" if found else "it is not installed"
-        remedy = f"{python} -m pip install '{package}>={lowest}'"
-        if package == "colossalai":
-            remedy = "gptlaunch setup colossalai"
         if found is None:
             missing.add(package)
-        yield Problem(f"{user[0].upper()}{user[1:]} needs {package} {lowest} or newer, and {state}. Run `{remedy}`.")
+        subject = needed_by[0].upper() + needed_by[1:]
+        state = f"{found} is installed" if found else "it is not installed"
+        remedy = installer or f"{job.python or 'python'} -m pip install '{package}>={lowest}'"
+        yield Problem(f"{subject} needs {package} {lowest} or newer, and {state}. Run `{remedy}`.")
     if job.device == "cuda" and versions.get("torch", "").endswith("+cpu"):
         message = f"torch {versions['torch']} is built without CUDA. Install a CUDA build to train on GPUs."
         yield Problem(message, ({"device": "cpu"},))

@@ -1,21 +1,22 @@
 """Judges each host's facts against a job. `run` refuses on what fails here, and `doctor` shows all of it."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal, NamedTuple
 
+from launcher.backends import backend_of, framework_packages
 from launcher.cluster import build_checks, checks
 from launcher.cluster.facts import Facts
 from launcher.job.hosts import name_some
-from launcher.job.problems import Problem
 from launcher.job.spec import Job
-from launcher.plan.hardware import GIB
+from launcher.problems import Problem
+from launcher.store.checkpoint import SAVED_BYTES_PER_PARAMETER
+from launcher.units import GIB
 
 THIS_MACHINE = "this machine"
 Level = Literal["ok", "warning", "failure"]
 
 
-class Finding(NamedTuple):
+class HostCheck(NamedTuple):
     hosts: tuple[str, ...]
     check: str
     level: Level
@@ -29,17 +30,19 @@ class Finding(NamedTuple):
 _Row = tuple[str, Level, Problem]
 
 
-def examine(job: Job, hosts: Mapping[str, Facts], here: Facts, *, has_machine: bool = True) -> list[Finding]:
-    """Hosts with the same finding share one. Without `has_machine`, the host is only a login node."""
-    shared = defaultdict(list)
+def examine(job: Job, hosts: Mapping[str, Facts], here: Facts, *, has_machine: bool = True) -> list[HostCheck]:
+    """Hosts with the same result share one. Without `has_machine`, the host is only a login node."""
+    shared: dict[tuple[str, Level, str], HostCheck] = {}
     first_name, first = next(iter(hosts.items()), ("", here))
     for name, facts in hosts.items():
         rows = [*_software(job, facts, first, first_name), *_storage(job, facts, here)]
-        for check, level, detail in [*_hardware(job, facts), *rows] if has_machine else rows:
-            shared[check, level, detail.message].append((name, detail))
-    return [
-        Finding(tuple(n for n, _ in found), check, level, found[0][1]) for (check, level, _), found in shared.items()
-    ]
+        if has_machine:
+            rows = [*_hardware(job, facts), *rows]
+        for check, level, detail in rows:
+            key = (check, level, detail.message)
+            earlier = shared.get(key, HostCheck((), check, level, detail))
+            shared[key] = earlier._replace(hosts=(*earlier.hosts, name))
+    return list(shared.values())
 
 
 def _judged(check: str, summary: str, problems: Iterable[Problem] = (), warnings: Iterable[str] = ()) -> list[_Row]:
@@ -77,9 +80,16 @@ def _check_interfaces(facts: Facts) -> Iterator[Problem]:
         # NCCL takes prefixes, unless the list starts with "="; "^" excludes. Gloo needs every name to exist.
         wanted = value.lstrip("^=").split(",")
         by_prefix = variable.startswith("NCCL") and "=" not in value[:2]
-        found = [any(n == w or (by_prefix and n.startswith(w)) for n in facts.interfaces) for w in wanted]
-        if facts.interfaces and not value.startswith("^") and not (any if variable.startswith("NCCL") else all)(found):
+        found = [_has_interface(facts, name, by_prefix) for name in wanted]
+        is_satisfied = any(found) if variable.startswith("NCCL") else all(found)
+        if facts.interfaces and not value.startswith("^") and not is_satisfied:
             yield Problem(f"{variable}={value} names no interface there. Use one of {name_some(facts.interfaces)}.")
+
+
+def _has_interface(facts: Facts, name: str, by_prefix: bool) -> bool:
+    if by_prefix:
+        return any(interface.startswith(name) for interface in facts.interfaces)
+    return name in facts.interfaces
 
 
 def _software(job: Job, facts: Facts, first: Facts, first_name: str) -> Iterator[_Row]:
@@ -88,11 +98,11 @@ def _software(job: Job, facts: Facts, first: Facts, first_name: str) -> Iterator
     if facts.packages is None:
         return
     problems = list(checks.check_packages(job, facts.packages))
-    for name in ("torch", job.backend) if first.packages else ():
+    for name in ("torch", backend_of(job).package or ""):
         ours, theirs = facts.packages.get(name), (first.packages or {}).get(name)
         if ours and theirs and ours != theirs:
             problems.append(Problem(f"{name} is {ours}, and on {first_name} it is {theirs}. Install the same on all."))
-    found = ", ".join(f"{name} {facts.packages[name]}" for name in checks.FRAMEWORKS if name in facts.packages)
+    found = ", ".join(f"{name} {facts.packages[name]}" for name in framework_packages() if name in facts.packages)
     yield from _judged("frameworks", found, problems)
 
 
@@ -114,12 +124,13 @@ def _storage(job: Job, facts: Facts, here: Facts) -> Iterator[_Row]:
     ]
     yield from _judged("run folder", "writable" if facts is here else "shared and writable", problems)
     room = [free for free in facts.free_bytes.values() if free is not None]
-    # The last folder is the one that gets the checkpoints: weights and two moments, in fp32.
-    needed = 12 * job.parameters * (job.save and not job.script)
-    warnings = (
-        [f"A checkpoint takes {_size(needed)}, and the disk has {_size(room[-1])} free."]
-        if room and room[-1] < needed
-        else []
-    )
-    if room:
-        yield from _judged("disk", f"{_size(room[-1])} free", (), warnings)
+    # The last folder is the one that gets the checkpoints.
+    needed = SAVED_BYTES_PER_PARAMETER * job.model.parameters if job.saves_checkpoints else 0
+    if room and room[-1] < needed:
+        yield (
+            "disk",
+            "warning",
+            Problem(f"A checkpoint takes {_size(needed)}, and the disk has {_size(room[-1])} free."),
+        )
+    elif room:
+        yield "disk", "ok", Problem(f"{_size(room[-1])} free")

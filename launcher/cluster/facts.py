@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from launcher.cluster.gpus import Driver, Gpu, Gpus
 from launcher.cluster.machine import Machine, look_at_interpreter, look_at_machine, package_versions
 from launcher.cluster.toolchain import Toolchain, look_at_toolchain
-from launcher.job.problems import Refusal
+from launcher.problems import Refusal
 
 # A file server may take this long to show one host a file that another has written.
 _SHARING_DELAY_S = 5

@@ -7,11 +7,12 @@ import signal
 import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from launcher.cluster.causes import FULL_DISK, likely_cause
 from launcher.store.files import NO_SPACE
 from launcher.store.run_folder import RunFolder
+from launcher.store.status import ExitRecord
 
 # What a rank says when another one has died.
 _ECHO = re.compile(
@@ -40,19 +41,27 @@ class Breakdown(NamedTuple):
         return "\n".join(filter(None, lines))
 
 
-def first_failure(records: list[dict[str, Any]], folder: RunFolder, place_of: Callable[[int], str]) -> Breakdown:
-    def says(record: dict[str, Any]) -> str:
-        if record["code"] < 0:
-            return f"was ended by {signal_name(-record['code'])}."
-        return f"failed: {record['error']}" if "error" in record else f"exited with code {record['code']}."
-
+def first_failure(records: list[ExitRecord], folder: RunFolder, place_of: Callable[[int], str]) -> Breakdown:
     # A killed rank is recorded only after the others have noticed, so time alone would pick an echo.
-    first = min(records, key=lambda record: (_ECHO.search(says(record)) is not None, record["time"]))
-    error, log = f"Rank {first['rank']}{place_of(int(first['rank']))} {says(first)}", folder.rank_log(first["rank"])
-    if first.get("explained"):
-        return Breakdown(error, None, log, first.get("may_pass", False))
-    log_text = _log_text(log, first.get("log_offset", 0))
-    return _diagnosed(error if "error" in first else _with_last_lines(error, log_text), log, log_text)
+    own_failures = [record for record in records if not _ECHO.search(_describe_ending(record))]
+    first = min(own_failures or records, key=lambda record: record.time)
+    rank = int(first.rank)
+    error = f"Rank {rank}{place_of(rank)} {_describe_ending(first)}"
+    log = folder.rank_log(rank)
+    if first.explained:
+        return Breakdown(error, None, log, first.may_pass)
+    log_text = _log_text(log, first.log_offset)
+    if first.error is None:
+        error = _with_last_lines(error, log_text)
+    return _diagnosed(error, log, log_text)
+
+
+def _describe_ending(record: ExitRecord) -> str:
+    if record.code < 0:
+        return f"was ended by {signal_name(-record.code)}."
+    if record.error is not None:
+        return f"failed: {record.error}"
+    return f"exited with code {record.code}."
 
 
 def launcher_failure(name: str, code: int, log: Path, log_offset: int = 0) -> Breakdown:

@@ -8,10 +8,11 @@ import sysconfig
 from pathlib import Path
 from typing import NamedTuple
 
+from launcher.backends import framework_packages
 from launcher.cluster.gpus import Gpus, find_gpus
-from launcher.job.problems import Refusal
+from launcher.problems import Refusal
 
-PACKAGES = ("torch", "deepspeed", "colossalai", "bitsandbytes", "numpy", "safetensors", "tensorboard", "wandb", "mup")
+PACKAGES = (*framework_packages(), "numpy", "safetensors", "tensorboard", "wandb", "mup")
 
 
 class Machine(NamedTuple):

@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from launcher.cluster.agent import node_environment
@@ -16,6 +17,7 @@ from launcher.cluster.processes import ProcessTree
 from launcher.cluster.supervisor import Outcome, noting_signals
 from launcher.job.hosts import name_some
 from launcher.job.spec import Job
+from launcher.store.files import write_whole
 from launcher.store.run_folder import RunFolder
 
 _BEAT_S = 0.5
@@ -38,9 +40,8 @@ class _Pulses:
         self._beat_at = time.monotonic()
         with contextlib.suppress(OSError):
             self._folder.mkdir(exist_ok=True)
-            draft = self._folder / f"{self._node}.part"
-            draft.write_text(json.dumps({"beat": time.time(), **news}))
-            draft.replace(self._folder / str(self._node))
+            pulse = json.dumps({"beat": time.time(), **news})
+            write_whole(self._folder / str(self._node), pulse.encode(), durably=False)
         return True
 
     def hear(self, node: int) -> dict[str, Any] | None:
@@ -53,9 +54,10 @@ class _Pulses:
         return before if changed_at and time.monotonic() - changed_at < _SILENCE_S else None
 
 
-def _start_launcher(job: Job, folder: RunFolder) -> ProcessTree:
-    env = node_environment(job.node_rank or 0, job.master_addr or "", job.port)
-    return ProcessTree(["bash", str(folder.launch_script)], folder.logs / f"launcher-{job.node_rank}.log", env)
+def _start_launcher(job: Job, folder: RunFolder, environment: Mapping[str, str]) -> ProcessTree:
+    node = job.node_rank or 0
+    env = node_environment(environment, node, job.master_addr or "", job.port)
+    return ProcessTree(["bash", str(folder.launch_script)], folder.node_log(node), env)
 
 
 def _join_limit(job: Job) -> float:
@@ -65,8 +67,8 @@ def _join_limit(job: Job) -> float:
 class PeerNodes(Nodes):
     detection_s = _SILENCE_S + 2
 
-    def __init__(self, job: Job, folder: RunFolder) -> None:
-        super().__init__(job, folder)
+    def __init__(self, job: Job, folder: RunFolder, environment: Mapping[str, str]) -> None:
+        super().__init__(job, folder, environment)
         self._pulses = _Pulses(folder, 0)
         self._attempt: str | None = None
         self._news: dict[int, dict[str, Any] | None] = {}
@@ -90,7 +92,7 @@ class PeerNodes(Nodes):
             cause = f"it was not started, or {self.folder.path} is not on storage that it shares."
             return Breakdown(f"Node {name_some(absent)} did not join within {_join_limit(self.job):g} s.", cause)
         self._attempt = os.urandom(8).hex()
-        self.tree = _start_launcher(self.job, self.folder)
+        self.tree = _start_launcher(self.job, self.folder, self.environment)
         return None
 
     def lost(self) -> Breakdown | None:
@@ -102,11 +104,11 @@ class PeerNodes(Nodes):
         codes = {node: (news or {}).get("launcher_code") for node, news in self._news.items()}
         for node, code in {0: self.tree.poll() if self.tree else None, **codes}.items():
             if code:
-                return launcher_failure(f"The launcher on node {node}", code, self.folder.logs / f"launcher-{node}.log")
+                return launcher_failure(f"The launcher on node {node}", code, self.folder.node_log(node))
         return None
 
     def place_of(self, rank: int) -> str:
-        return f" on node {rank // self.job.gpus}"
+        return f" on node {self.job.layout.node_of(rank)}"
 
     def end(self) -> None:
         self._attempt = None
@@ -117,7 +119,7 @@ class PeerNodes(Nodes):
         self._pulses.beat(now=True, attempt=None, exit_code=exit_code)
 
 
-def follow(job: Job, folder: RunFolder) -> Outcome:
+def follow(job: Job, folder: RunFolder, environment: Mapping[str, str]) -> Outcome:
     """The part of every node but node 0."""
     pulses, began = _Pulses(folder, job.node_rank or 0), time.monotonic()
     tree = attempt = None
@@ -139,7 +141,7 @@ def follow(job: Job, folder: RunFolder) -> Outcome:
                     if tree:
                         tree.end()
                     attempt = news["attempt"]
-                    tree = _start_launcher(job, folder) if attempt else None
+                    tree = _start_launcher(job, folder, environment) if attempt else None
                 if news:
                     pulses.beat(attempt=attempt, launcher_code=tree.poll() if tree else None)
                 time.sleep(0.1)

@@ -2,7 +2,7 @@
 
 import socket
 
-from launcher.job.problems import Problem, Refusal
+from launcher.problems import Problem, Refusal
 
 
 def reserve_port(port: int = 0) -> socket.socket:

@@ -31,7 +31,7 @@ class ProcessTree:
     of them end.
     """
 
-    def __init__(self, command: Sequence[str], log: Path, env: Mapping[str, str] | None = None) -> None:
+    def __init__(self, command: Sequence[str], log: Path, environment: Mapping[str, str]) -> None:
         allow_many_open_files()
         log.parent.mkdir(parents=True, exist_ok=True)
         reading, writing = os.pipe()
@@ -46,7 +46,7 @@ class ProcessTree:
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 pass_fds=[writing],
-                env={**os.environ, **(env or {}), "GPTLAUNCH_SUPERVISED": "1"},
+                env={**environment, "GPTLAUNCH_SUPERVISED": "1"},
                 # Ctrl-C must reach only us, or the ranks would die before they could save.
                 start_new_session=True,
             )

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 from launcher.job.spec import Job
-from launcher.store.files import read_json_lines
+from launcher.store.events import Event, Started, Warned
+from launcher.store.files import read_json_lines, read_on
 from launcher.store.run_folder import RunFolder
 
 
 class Listener(Protocol):
-    def on_event(self, event: dict[str, Any]) -> None: ...
+    def on_event(self, event: Event) -> None: ...
 
     def on_step(self, record: dict[str, Any]) -> None: ...
 
@@ -27,27 +28,28 @@ class Relay:
         self._log_offset = folder.rank_log(0).stat().st_size if folder.rank_log(0).exists() else 0
         self._has_warned = False
 
-    def tell(self, kind: str, text: str) -> None:
+    def tell(self, event: Event) -> None:
         with contextlib.suppress(Exception):
-            self._listener.on_event({"kind": kind, "text": text})
+            self._listener.on_event(event)
 
     def pass_on(self, is_final: bool = False) -> bool:
         """True if there was a sign of progress."""
         before = (self._events_offset, self._log_offset)
         with self._surviving():
-            if self._job.script:
-                self._pass_on_output(is_final)
-            else:
+            if self._job.program.reports_steps:
                 self._pass_on_events()
+            else:
+                self._pass_on_output(is_final)
         return (self._events_offset, self._log_offset) != before
 
     def _pass_on_events(self) -> None:
-        events, self._events_offset = read_json_lines(self._folder.events, self._events_offset)
+        events, self._events_offset = self._folder.read_events(self._events_offset)
         for event in events:
             self._pass_on_steps()
             with self._surviving():
-                if event["kind"] == "started":
-                    self._metrics_offset, self.has_begun = event["metrics_offset"], True
+                if isinstance(event, Started):
+                    self._metrics_offset = event.metrics_offset
+                    self.has_begun = True
                 self._listener.on_event(event)
         self._pass_on_steps()
 
@@ -62,15 +64,14 @@ class Relay:
 
     def _pass_on_output(self, is_final: bool) -> None:
         """A script reports no steps, so what its first rank prints is shown, and counts as progress."""
-        with contextlib.suppress(FileNotFoundError), self._folder.rank_log(0).open("rb") as log:
-            self.has_begun = True
-            log.seek(self._log_offset)
-            fresh = log.read()
-            if not is_final:
-                fresh = fresh[: max(fresh.rfind(b"\n"), fresh.rfind(b"\r")) + 1]
-            if fresh:
-                self._log_offset += len(fresh)
-                self._listener.on_output(fresh.decode(errors="replace"))
+        log = self._folder.rank_log(0)
+        if not log.exists():
+            return
+        self.has_begun = True
+        # A progress bar ends its lines with a carriage return.
+        if fresh := read_on(log, self._log_offset, up_to_last_of=b"" if is_final else b"\r\n"):
+            self._log_offset += len(fresh)
+            self._listener.on_output(fresh.decode(errors="replace"))
 
     @contextlib.contextmanager
     def _surviving(self) -> Iterator[None]:
@@ -78,5 +79,5 @@ class Relay:
             yield
         except Exception as error:
             if not self._has_warned:
-                self.tell("warning", f"Some of the run's progress cannot be shown ({error!r}). The job goes on.")
+                self.tell(Warned(f"Some of the run's progress cannot be shown ({error!r}). The job goes on."))
             self._has_warned = True

@@ -1,24 +1,20 @@
-"""Our end of the connections to the agents: one `ssh` per host, or one `srun` for all of them."""
+"""Our end of the connections to the agents."""
 
 import contextlib
 import json
 import os
 import selectors
-import shlex
 import subprocess
-import sys
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from launcher.cluster.agent import BEAT_S, MARK, SILENCE_S
 from launcher.cluster.processes import allow_many_open_files
-from launcher.job.hosts import Host, name_some
-from launcher.job.spec import Job
+from launcher.cluster.route import Connection, Route
+from launcher.job.hosts import name_some
 
-_AGENT = [sys.executable, "-P", "-m", "launcher.cluster.agent"]
-_CONNECT_S = 20
 _ANSWER_S = 90
 # Longer than an agent's own patience, so that a lost node's ranks have ended before anything is restarted.
 LOST_AFTER_S = SILENCE_S + 3 * BEAT_S
@@ -33,31 +29,17 @@ class NodesFailed(Exception):
         super().__init__("\n".join(f"Node {name_some(names)}: {fault}" for fault, names in by_fault.items()))
 
 
-def ssh_command(host: Host, node: int) -> list[str]:
-    """Everything else, host-key checking included, is left to the user's ssh configuration."""
-    # The interpreter may need these to start at all. The remote shell sees only quoted words.
-    paths = [f"{name}={os.environ[name]}" for name in ("LD_LIBRARY_PATH", "PYTHONPATH") if name in os.environ]
-    return [
-        *("ssh", "-T", "-o", "BatchMode=yes", "-o", f"ConnectTimeout={_CONNECT_S}"),
-        *(("-p", str(host.port)) if host.port else ()),
-        *(("-l", host.user) if host.user else ()),
-        *("--", host.name, shlex.join(["exec", "env", *paths, *_AGENT, str(node)])),
-    ]
-
-
-def srun_command(hosts: Sequence[Host]) -> list[str]:
-    count = len(hosts)
-    return [
-        *("srun", f"--nodes={count}", f"--ntasks={count}", "--ntasks-per-node=1", "--relative=0"),
-        *("--overlap", "--cpu-bind=none", "--export=ALL", "--kill-on-bad-exit=0", "--wait=0", "--label", *_AGENT),
-    ]
-
-
 class _Channel:
-    def __init__(self, command: list[str], nodes: range) -> None:
-        self.nodes, self.program = nodes, command[0]
+    def __init__(self, connection: Connection, environment: Mapping[str, str]) -> None:
+        self.nodes = connection.nodes
+        self.program = connection.command[0]
         self.process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
+            connection.command,
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
         )
         assert self.process.stdin and self.process.stdout
         self.input, self.output = self.process.stdin, self.process.stdout
@@ -73,11 +55,12 @@ class _Channel:
 
 
 class Session:
-    def __init__(self, job: Job, hosts: Sequence[Host]) -> None:
-        self.names = [f"{host.name}:{host.port}" if host.port else host.name for host in hosts]
+    def __init__(self, route: Route, master_addr: str | None) -> None:
+        self.names = [f"{host.name}:{host.port}" if host.port else host.name for host in route.hosts]
         self.signals: list[int] = []
         self.launcher_codes: dict[int, int] = {}
-        self._first_host, self._job = hosts[0].name, job
+        self._first_host = route.hosts[0].name
+        self._master_addr = master_addr
         self._answers: dict[int, dict[str, Any]] = {}
         self._heard_at: dict[int, float] = {}
         self._closed: dict[int, str] = {}
@@ -85,13 +68,14 @@ class Session:
         self._selector = selectors.DefaultSelector()
         self._channels: list[_Channel] = []
         allow_many_open_files()
-        plans = [(ssh_command(host, node), range(node, node + 1)) for node, host in enumerate(hosts)]
-        for command, nodes in plans if job.launcher == "ssh" else [(srun_command(hosts), range(len(hosts)))]:
+        for connection in route.connections:
             try:
-                self._channels.append(channel := _Channel(command, nodes))
+                channel = _Channel(connection, route.environment)
+                self._channels.append(channel)
                 self._selector.register(channel.output, selectors.EVENT_READ, channel)
             except OSError as error:
-                self._closed |= dict.fromkeys(nodes, f"{command[0]} cannot be started here ({error.strerror}).")
+                fault = f"{connection.command[0]} cannot be started here ({error.strerror})."
+                self._closed |= dict.fromkeys(connection.nodes, fault)
             self.pump(0)
 
     def pump(self, seconds: float) -> None:
@@ -168,7 +152,7 @@ class Session:
         first = self.ask_all("hello", env=dict(env), port=port, token=token)[0]
         if len(self.names) == 1:
             return "127.0.0.1", first["port"]
-        candidates = [self._job.master_addr] if self._job.master_addr else [self._first_host, *first["addresses"]]
+        candidates = [self._master_addr] if self._master_addr else [self._first_host, *first["addresses"]]
         fewest = self.names
         for address in dict.fromkeys(candidates):
             reached = [

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from launcher.job.problems import Failure, Refusal
+from launcher.problems import Failure, Refusal
 
 COLOSSALAI = "colossalai==0.5.0"
 # These ask for torch, and must use the environment's own.

@@ -1,11 +1,10 @@
 """Sees a run through: starts it, follows it, stops it on a signal, and starts it again after a crash."""
 
 import contextlib
-import os
 import signal
 import time
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from launcher.cluster.failures import Breakdown, blaming_full_disk, first_failure, signal_name
 from launcher.cluster.nodes import Nodes
@@ -13,7 +12,9 @@ from launcher.cluster.relay import Listener, Relay
 from launcher.job.secrets import masked_for
 from launcher.job.spec import Job
 from launcher.store.checkpoint_folder import CheckpointFolder
+from launcher.store.events import Noted, Warned
 from launcher.store.run_folder import RunFolder
+from launcher.store.status import ExitRecord, State, Status
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 _POLL_S = 0.1
@@ -24,7 +25,7 @@ _STARTUP_S = 300.0
 
 
 class Outcome(NamedTuple):
-    state: str
+    state: State
     exit_code: int
     error: str | None = None
 
@@ -43,11 +44,11 @@ def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes) -> 
                 breakdown = blaming_full_disk(breakdown, (folder.path, folder.checkpoints(job)))
             if breakdown is None or signals or not breakdown.may_pass or restart == job.max_restarts:
                 break
-            listener.on_event({"kind": "warning", "text": f"{breakdown}\nRestart {restart + 1} of {job.max_restarts}."})
+            listener.on_event(Warned(f"{breakdown}\nRestart {restart + 1} of {job.max_restarts}."))
         outcome = _conclude(folder.read_status(), breakdown, signals)
         if outcome.error:
-            outcome = outcome._replace(error=masked_for(job, outcome.error, os.environ))
-        if job.save and not job.script:
+            outcome = outcome._replace(error=masked_for(job, outcome.error, nodes.environment))
+        if job.saves_checkpoints:
             with contextlib.suppress(OSError):
                 CheckpointFolder.of(folder).remove_drafts()
         # On a full disk the outcome still has to reach the terminal.
@@ -58,7 +59,7 @@ def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes) -> 
     return outcome
 
 
-def _conclude(status: dict[str, Any], breakdown: Breakdown | None, signals: list[int]) -> Outcome:
+def _conclude(status: Status, breakdown: Breakdown | None, signals: list[int]) -> Outcome:
     if status.get("state") == "completed" or not (breakdown or signals or status.get("signal")):
         return Outcome("completed", 0)
     if number := (signals[0] if signals else status.get("signal")):
@@ -86,6 +87,7 @@ class _Attempt:
         self.relay = Relay(job, folder, listener)
         self._beat, self._progress_at = 0, time.monotonic()
         self._stop_deadline: float | None = None
+        self._stops_in_its_own_way = not job.program.uses_our_checkpoints
 
     def watch(self, nodes: Nodes, restart: int) -> Breakdown | None:
         try:
@@ -101,13 +103,17 @@ class _Attempt:
                     self.signals.append(requested)
                 have_all_ended = len(records) == self.job.world_size
                 # After a signal, a script's ranks end at their own pace, with whatever code they like.
-                if any(r["code"] for r in records) and (have_all_ended or not (self.job.script and self.signals)):
+                may_still_be_ending = self._stops_in_its_own_way and self.signals and not have_all_ended
+                if any(record.code for record in records) and not may_still_be_ending:
                     return self._explain_failure(nodes)
                 if have_all_ended:
                     self._warn_of_teardown(records)
                     return None
-                # A launcher that got the same signal leaves at once, while its ranks are still saving.
-                breakdown = lost or (self._heed_signals() if self.signals else ended_launcher or self._notice_hang())
+                if self.signals:
+                    # A launcher that got the same signal leaves at once, while its ranks are still saving.
+                    breakdown = lost or self._heed_signals()
+                else:
+                    breakdown = lost or ended_launcher or self._notice_hang()
                 time.sleep(_POLL_S)
             return breakdown
         finally:
@@ -120,27 +126,31 @@ class _Attempt:
         while True:
             time.sleep(_SETTLE_S)
             records = self.folder.exit_records()
-            failure = first_failure([record for record in records if record["code"]], self.folder, nodes.place_of)
+            failure = first_failure([record for record in records if record.code], self.folder, nodes.place_of)
             if not failure.is_echo:
                 return failure
             if (lost := nodes.lost()) or len(records) == self.job.world_size or time.monotonic() > deadline:
                 return lost or failure
 
-    def _warn_of_teardown(self, records: list[dict[str, Any]]) -> None:
-        if crashed := next((record for record in records if "teardown_signal" in record), None):
-            ending = f"was ended by {signal_name(crashed['teardown_signal'])} while Python exited"
-            self.relay.tell("warning", f"Rank {crashed['rank']} ran its script to the end, and {ending}.")
+    def _warn_of_teardown(self, records: list[ExitRecord]) -> None:
+        for record in records:
+            if record.teardown_signal:
+                ending = f"was ended by {signal_name(record.teardown_signal)} while Python exited"
+                self.relay.tell(Warned(f"Rank {record.rank} ran its script to the end, and {ending}."))
+                return
 
     def _heed_signals(self) -> Breakdown | None:
-        may_save = self.relay.has_begun and (self.job.save or self.job.script)
+        may_save = self.relay.has_begun and (self.job.save or self._stops_in_its_own_way)
         if not may_save or self.signals.count(signal.SIGINT) > 1:
             return Breakdown("The ranks were ended at once.")
         if self._stop_deadline is None:
             self._stop_deadline = time.monotonic() + self.job.grace
-            plan = "passed on to the script, which must end" if self.job.script else "finishing this step and saving,"
+            plan = "finishing this step and saving,"
+            if self._stops_in_its_own_way:
+                plan = "passed on to the script, which must end"
             text = f"{signal_name(self.signals[0])}: {plan} within {self.job.grace:g} s."
             again = " Press Ctrl-C again to stop at once." if self.signals[0] == signal.SIGINT else ""
-            self.relay.tell("note", text + again)
+            self.relay.tell(Noted(text + again))
         if not self.folder.stop_requested():
             # If the disk does not take it now, the next turn tries again.
             with contextlib.suppress(OSError):

@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import IO
 
 from launcher.data.foreign import HEAD_BYTES, plain_suffix, refuse_if_foreign, refuse_if_table
-from launcher.job.problems import Refusal, brief
-from launcher.job.textfile import sniff_encoding
+from launcher.problems import Refusal, brief
 
 BLOCK_CHARS = 2**16
 MAX_LINE_CHARS = 2**28
@@ -121,14 +120,15 @@ def _as_text(raw: io.BufferedReader, path: Path) -> tuple[IO[str], str]:
     stream = io.BufferedReader(gzip.GzipFile(fileobj=raw), 2**16) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
     head = stream.peek(HEAD_BYTES)
     refuse_if_foreign(path, head)
-    encoding = sniff_encoding(head)
+    encoding = json.detect_encoding(head)
+    is_utf_8 = encoding.startswith("utf-8")
     tokens = "If it holds uint16 tokens, give it a name that ends in .bin; otherwise leave it out."
-    if encoding == "utf-8-sig" and b"\0" in head:
+    if is_utf_8 and b"\0" in head:
         raise Refusal(f"{path} is not text: it holds NUL bytes. {tokens}")
-    if encoding.startswith("utf-16") and _CONTROL_CHARACTERS.search(head.decode(encoding, "ignore")):
+    if not is_utf_8 and _CONTROL_CHARACTERS.search(head.decode(encoding, "ignore")):
         raise Refusal(f"{path} is not text: it holds small 16-bit numbers. {tokens}")
     # Bad bytes become lone surrogates, which are found later, when their line is known.
-    errors = "surrogateescape" if encoding == "utf-8-sig" else "surrogatepass"
+    errors = "surrogateescape" if is_utf_8 else "surrogatepass"
     return io.TextIOWrapper(stream, encoding, errors), head.decode(encoding, "ignore")
 
 

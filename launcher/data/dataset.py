@@ -6,11 +6,11 @@ from pathlib import Path
 
 from launcher.data.builtin import builtin_text
 from launcher.data.locate import BUILTIN, SYNTHETIC, DataSource, identify, locate, sampled_blocks, survey
-from launcher.data.streams import Span, Stream, split_spans
 from launcher.data.tokenizer import Tokenizer, byte_tokenizer, load_tokenizer
-from launcher.job.problems import Problem, Refusal
 from launcher.job.spec import Job
+from launcher.problems import Problem, Refusal
 from launcher.store.files import write_whole
+from launcher.store.streams import Span, Stream, split_spans
 
 GPT2_VOCAB = 50257
 
@@ -30,6 +30,7 @@ class Dataset:
         self.sources = locate_all(values) or [DataSource(BUILTIN)]
         self.warnings: list[str] = []
         files = [file for source in self.sources for file in (source.tokens, source.held_out) if file]
+        self.token_files = files
         self._surveys = {file.path: survey(file) for file in files}
         self._has_foreign_files = any(not file.notes for file in files)
         claims = [("--tokenizer", asked)] if asked else []
@@ -148,8 +149,10 @@ def check_lengths(job: Job, streams: Sequence[Stream]) -> Iterator[Problem]:
         if not stream.has("training", job.seq):
             tokens = stream.spans[0].stop
             message = f"The training part of {stream.label} has {tokens:,} tokens, too few for --seq {job.seq}."
-            message += " Give more data." * (tokens <= 1)
-            yield Problem(message, ({"seq": tokens - 1},) if tokens > 1 else (), "data length", ("seq", "split"))
+            if tokens > 1:
+                yield Problem(message, ({"seq": tokens - 1},), "data length", ("seq", "split"))
+            else:
+                yield Problem(f"{message} Give more data.", (), "data length", ("seq", "split"))
 
 
 def advise_on_lengths(job: Job, streams: Sequence[Stream]) -> Iterator[str]:

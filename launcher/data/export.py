@@ -1,7 +1,6 @@
 """Writes a checkpoint as a Hugging Face model folder, one tensor at a time."""
 
 import json
-import math
 import os
 import struct
 import tempfile
@@ -14,15 +13,19 @@ from numpy.typing import NDArray
 from safetensors import safe_open
 
 from launcher.data.tokenizer import Tokenizer, load_tokenizer
-from launcher.job.problems import Failure
+from launcher.models.base import ModelSpec
+from launcher.models.tensors import TensorSpec
+from launcher.problems import Failure
 from launcher.store import huggingface
 from launcher.store.checkpoint import Checkpoint
 from launcher.store.files import write_json, write_whole
-from launcher.store.weights import weight_shapes
+from launcher.store.hub import OFFLINE
 
 SHARD_BYTES = 5 * 10**9
 _DRAFT = ".gptlaunch-export-"
-_Shapes = dict[str, tuple[int, ...]]
+_FP32_BYTES = 4
+# The tensors of each file.
+_Shards = dict[str, list[TensorSpec]]
 
 
 def is_free(out: Path) -> bool:
@@ -40,18 +43,19 @@ def export(checkpoint: Checkpoint, tokenizer: Tokenizer | None, out: Path, on_te
     with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=out if is_there else out.parent) as scratch:
         draft = Path(scratch, "model")
         draft.mkdir()
-        shards = _plan_shards(weight_shapes(checkpoint.job))
-        for file, shapes in shards.items():
-            _write_shard(draft / file, checkpoint, shapes, on_tensor)
+        model = checkpoint.job.model
+        shards = _plan_shards(model)
+        for file, specs in shards.items():
+            _write_shard(draft / file, checkpoint, specs, on_tensor)
         if len(shards) > 1:
-            places = {huggingface.their_name(name): file for file, shapes in shards.items() for name in shapes}
-            index = {"metadata": {"total_size": 4 * checkpoint.job.parameters}, "weight_map": places}
+            places = {spec.huggingface_name: file for file, specs in shards.items() for spec in specs}
+            index = {"metadata": {"total_size": _FP32_BYTES * model.parameters}, "weight_map": places}
             write_json(draft / huggingface.WEIGHTS_INDEX, index)
-        write_json(
-            draft / "config.json", huggingface.their_config(checkpoint.job, tokenizer.end_id if tokenizer else None)
-        )
+        end_of_text = tokenizer.end_id if tokenizer else None
+        config = model.huggingface_config(checkpoint.job.dropout)
+        write_json(draft / "config.json", config | {"bos_token_id": end_of_text, "eos_token_id": end_of_text})
         if tokenizer:
-            _write_tokenizer(draft, tokenizer, checkpoint.job.max_positions)
+            _write_tokenizer(draft, tokenizer, model.max_positions)
         _check(draft, checkpoint, tokenizer, shards)
         if not is_there:
             draft.replace(out)
@@ -61,39 +65,37 @@ def export(checkpoint: Checkpoint, tokenizer: Tokenizer | None, out: Path, on_te
             path.rename(out / path.name)
 
 
-def _plan_shards(shapes: _Shapes) -> dict[str, _Shapes]:
-    shards: list[_Shapes] = []
-    room = 0
-    for name, shape in shapes.items():
-        if 4 * math.prod(shape) > room:
-            shards.append({})
-            room = SHARD_BYTES
-        shards[-1][name] = shape
-        room -= 4 * math.prod(shape)
-    if len(shards) == 1:
-        return {huggingface.WEIGHTS: shards[0]}
-    return {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
+def _plan_shards(model: ModelSpec) -> _Shards:
+    from huggingface_hub import split_state_dict_into_shards_factory
+
+    split = split_state_dict_into_shards_factory(
+        model.tensors,
+        get_storage_size=lambda spec: _FP32_BYTES * spec.size,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=SHARD_BYTES,
+    )
+    return {file: [model.tensors[name] for name in names] for file, names in split.filename_to_tensors.items()}
 
 
-def _read(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
-    return checkpoint.read(name, 0, math.prod(shape)).reshape(shape)
+def _read(checkpoint: Checkpoint, spec: TensorSpec) -> NDArray[Any]:
+    return checkpoint.read(spec.name, 0, spec.size).reshape(spec.shape)
 
 
-def _write_shard(path: Path, checkpoint: Checkpoint, shapes: _Shapes, on_tensor: Callable[[], None]) -> None:
+def _write_shard(path: Path, checkpoint: Checkpoint, specs: list[TensorSpec], on_tensor: Callable[[], None]) -> None:
     """The safetensors library wants a whole file's tensors at once, so this writes its simple layout directly."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     offset = 0
-    for name, shape in shapes.items():
-        end = offset + 4 * math.prod(shape)
-        theirs = shape[::-1] if huggingface.is_transposed(name) else shape
-        header[huggingface.their_name(name)] = {"dtype": "F32", "shape": theirs, "data_offsets": [offset, end]}
+    for spec in specs:
+        end = offset + _FP32_BYTES * spec.size
+        shape = spec.shape[::-1] if spec.is_transposed else spec.shape
+        header[spec.huggingface_name] = {"dtype": "F32", "shape": shape, "data_offsets": [offset, end]}
         offset = end
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
         file.write(struct.pack("<Q", len(text)) + text)
-        for name, shape in shapes.items():
-            converted = huggingface.to_theirs(name, _read(checkpoint, name, shape), checkpoint.job.heads)
+        for spec in specs:
+            converted = huggingface.to_theirs(checkpoint.job.model, spec, _read(checkpoint, spec))
             file.write(np.ascontiguousarray(converted, "<f4").data)
             on_tensor()
 
@@ -111,18 +113,18 @@ def _write_tokenizer(folder: Path, tokenizer: Tokenizer, positions: int) -> None
     write_json(folder / "tokenizer_config.json", config)
 
 
-def _check(folder: Path, checkpoint: Checkpoint, tokenizer: Tokenizer | None, shards: dict[str, _Shapes]) -> None:
+def _check(folder: Path, checkpoint: Checkpoint, tokenizer: Tokenizer | None, shards: _Shards) -> None:
     """Reads the folder as `--init-from` would."""
-    job = checkpoint.job
-    shape = huggingface.read_shape(str(folder), offline=True)
-    faults = [f"{name} in config.json" for name, value in shape.items() if value != getattr(job, name)]
-    for file, shapes in shards.items():
-        for name, dimensions in shapes.items():
+    model = checkpoint.job.model
+    read_back = huggingface.read_model(str(folder), OFFLINE)
+    faults = [f"{name} in config.json" for name, value in model.shape.items() if read_back.shape[name] != value]
+    for file, specs in shards.items():
+        for spec in specs:
             # Opened anew each time, so that the pages already compared are let go.
             with safe_open(folder / file, "numpy") as tensors:
-                written = huggingface.from_theirs(name, tensors.get_tensor(huggingface.their_name(name)), job.heads)
-            if not (np.isfinite(written).all() and np.array_equal(written, _read(checkpoint, name, dimensions))):
-                faults.append(name)
+                written = huggingface.from_theirs(model, spec, tensors.get_tensor(spec.huggingface_name))
+            if not (np.isfinite(written).all() and np.array_equal(written, _read(checkpoint, spec))):
+                faults.append(spec.name)
     if tokenizer and load_tokenizer(str(folder)).identity != tokenizer.identity:
         faults.append("the tokenizer")
     if faults:

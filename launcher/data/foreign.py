@@ -5,7 +5,7 @@ import re
 import struct
 from pathlib import Path
 
-from launcher.job.problems import Refusal
+from launcher.problems import Refusal
 
 HEAD_BYTES = 4096
 _UNPACK = "Unpack it to text or JSON Lines; gzip is read as it is."

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from launcher.data.foreign import HEAD_BYTES, refuse_if_foreign, refuse_if_text
-from launcher.job.problems import Refusal
 from launcher.job.values import split_weight
+from launcher.problems import Refusal
 
 if TYPE_CHECKING:
     from launcher.store.token_files import TokenFile

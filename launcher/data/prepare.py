@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from launcher.data.tokenizer import Tokenizer
-from launcher.job.problems import Refusal
+from launcher.problems import Refusal
 from launcher.store.files import write_durably
 from launcher.store.token_files import NOTES_FORMAT, TokenWriter, beside
 

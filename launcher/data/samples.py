@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from launcher.data.locate import has_changed
 from launcher.data.order import Blend, seed_from, shuffled
-from launcher.data.streams import PARTS, Stream
-from launcher.job.problems import Failure
 from launcher.job.spec import Job
+from launcher.problems import Failure
+from launcher.store.streams import PARTS, Stream
 
 
 class _Tokens:

@@ -6,8 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from launcher.job.problems import Refusal, brief
-from launcher.store.hub import find_file
+from launcher.problems import Refusal, brief
+from launcher.store.hub import ONLINE, HubAccess, find_file
 
 END_OF_TEXT = "<|endoftext|>"
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
@@ -79,8 +79,8 @@ def byte_tokenizer() -> Tokenizer:
     return Tokenizer("bytes", definition)
 
 
-def load_tokenizer(source: str, *, offline: bool = False, end_token: str | None = None) -> Tokenizer:
-    tokenizer = byte_tokenizer() if source == "bytes" else find_tokenizer(source, offline=offline, end_token=end_token)
+def load_tokenizer(source: str, hub: HubAccess = ONLINE, *, end_token: str | None = None) -> Tokenizer:
+    tokenizer = byte_tokenizer() if source == "bytes" else find_tokenizer(source, hub, end_token=end_token)
     if tokenizer is None:
         raise Refusal(f"{source} has no tokenizer.json. Save it with a fast tokenizer's save_pretrained.")
     if end_token and tokenizer.end_token != end_token:
@@ -88,12 +88,12 @@ def load_tokenizer(source: str, *, offline: bool = False, end_token: str | None 
     return tokenizer
 
 
-def find_tokenizer(source: str, *, offline: bool = False, end_token: str | None = None) -> Tokenizer | None:
+def find_tokenizer(source: str, hub: HubAccess = ONLINE, *, end_token: str | None = None) -> Tokenizer | None:
     is_file = source.startswith("/") and Path(source).is_file()
-    path = Path(source) if is_file else find_file(source, "tokenizer.json", offline=offline)
+    path = Path(source) if is_file else find_file(source, "tokenizer.json", hub)
     if path is None:
         return None
-    config = None if is_file else find_file(source, "tokenizer_config.json", offline=offline)
+    config = None if is_file else find_file(source, "tokenizer_config.json", hub)
     try:
         declared = json.loads(config.read_bytes()).get("eos_token") if config else None
         declared = declared["content"] if isinstance(declared, dict) else declared

@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from launcher.job.problems import Refusal, brief
 from launcher.job.textfile import read_text_file
+from launcher.problems import Refusal, brief
 
 MAX_HOSTS = 16384
 _MAX_HOSTFILE_BYTES = 4 * 2**20

@@ -1,5 +1,6 @@
 """How closely a run must follow the single-process fp32 loop. `smoke` and the test matrix share these limits."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -20,12 +21,15 @@ def allowed(job: Job) -> Differences:
 
 def largest_differences(run: Sequence[Mapping[str, Any]], reference: Sequence[Mapping[str, Any]]) -> Differences:
     """Infinite if either side has a value that is missing or not finite."""
+    losses, norms = [], []
+    for ours, theirs in zip(run, reference, strict=True):
+        losses.append(_gap(ours["loss"], theirs["loss"]))
+        norms.append(_gap(ours["grad_norm"], theirs["grad_norm"], unit=theirs["grad_norm"] or 1))
+    return Differences(max(losses), max(norms))
 
-    def largest(key: str, relative: bool) -> float:
-        gaps = [
-            float("inf") if ours[key] is None else abs(ours[key] - theirs[key]) / (theirs[key] or 1 if relative else 1)
-            for ours, theirs in zip(run, reference, strict=True)
-        ]
-        return max(gap if gap == gap else float("inf") for gap in gaps)
 
-    return Differences(largest("loss", False), largest("grad_norm", True))
+def _gap(ours: float | None, theirs: float, unit: float = 1) -> float:
+    if ours is None:
+        return math.inf
+    gap = abs(ours - theirs) / unit
+    return math.inf if math.isnan(gap) else gap

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from launcher.job.problems import flag
 from launcher.job.spec import Job
+from launcher.problems import flag
 
 MASK = "***"
 # The options that hold free text, which has to be stored for the job to run.

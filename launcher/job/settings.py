@@ -1,10 +1,13 @@
 """Settings from several sources, merged so that later ones win."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
-from launcher.job.problems import Fix, Problem, brief, flag, nearest
-from launcher.job.spec import OPTIONS
+from launcher.job.programs import program_for
+from launcher.job.programs.base import Program
+from launcher.job.spec import NOT_FROM_USERS, OPTIONS, Job
+from launcher.problems import Fix, Problem, brief, flag, nearest
 
 Origin = Literal["preset", "saved", "file", "config", "flags"]
 _ALIASES = {"tp": "mp"}
@@ -13,6 +16,7 @@ _RIVALS = {"warmup_steps": "warmup_fraction", "warmup_fraction": "warmup_steps"}
 
 # A site preset's lines stay when the user adds one.
 ADD_UP = ("env", "setup", "sbatch")
+_DEFAULT_JOB = Job()
 
 
 def option_name(key: str) -> str:
@@ -27,11 +31,12 @@ class Source(NamedTuple):
 
 
 class Settings:
-    """What was asked for, and who asked. `defaults` stand in for options that no source sets."""
+    """What was asked for, and who asked. It never changes: each `with` method returns another."""
 
     def __init__(self, sources: Iterable[Source] = ()) -> None:
         self.values: dict[str, Any] = {}
         self.setters: dict[str, Source] = {}
+        # These stand in for options that no source sets.
         self.defaults: dict[str, Any] = {}
         # `-z` raises this to 1.
         self.least_zero = 0
@@ -39,7 +44,7 @@ class Settings:
         self.problems: list[Problem] = []
         self.warnings: list[str] = []
         for source in sources:
-            self.add(source)
+            self._add(source)
 
     def __contains__(self, name: str) -> bool:
         return name in self.values
@@ -50,42 +55,76 @@ class Settings:
     def origin(self, name: str) -> Origin | None:
         return self.setters[name].origin if name in self else None
 
-    def add(self, source: Source) -> None:
+    def is_newly_set(self, name: str) -> bool:
+        """By anything but a saved job."""
+        return self.origin(name) not in (None, "saved")
+
+    @property
+    def program(self) -> Program:
+        return program_for(self["script"], self["script_args"])
+
+    def as_job(self) -> Job:
+        """As it was asked for: nothing is derived or checked."""
+        return _DEFAULT_JOB.changed(**(self.defaults | self.values))
+
+    def with_source(self, source: Source) -> "Settings":
+        changed = self._copy()
+        changed._add(source)
+        return changed
+
+    def with_defaults(self, **defaults: Any) -> "Settings":
+        changed = self._copy()
+        changed.defaults.update(defaults)
+        return changed
+
+    def without(self, name: str) -> "Settings":
+        changed = self._copy()
+        del changed.values[name]
+        return changed
+
+    def with_zero_required(self) -> "Settings":
+        """At least stage 1, whatever an earlier source said."""
+        changed = self._copy()
+        changed.least_zero = 1
+        if self.origin("zero") == "flags" and self["zero"] == 0:
+            changed.problems.append(Problem("-z asks for ZeRO, and --zero 0 turns it off.", ({"zero": 1},)))
+        elif self["zero"] == 0:
+            changed._add(Source("-z", "flags", {"zero": 1}))
+        return changed
+
+    def with_fix(self, fix: Fix) -> "Settings":
+        """Its problems and warnings are the fix's alone."""
+        changed = self._copy()
+        changed.unreadable.clear()
+        changed.problems.clear()
+        changed.warnings.clear()
+        changed._add(Source("the command line", "flags", fix))
+        return changed
+
+    def _copy(self) -> "Settings":
+        duplicate = Settings()
+        vars(duplicate).update({name: copy.copy(value) for name, value in vars(self).items()})
+        return duplicate
+
+    def _add(self, source: Source) -> None:
         parsed = self._parse(source)
         for name, value in parsed.items():
             if name in ADD_UP and name in self:
-                value = (*(entry for entry in self[name] if entry not in value), *value)
-            elif (
-                self.origin(name) in ("file", "saved", "config", "flags")
-                and self[name] != value
-                and name != "deepspeed_keys"
-            ):
+                earlier = [entry for entry in self[name] if entry not in value]
+                value = (*earlier, *value)
+            elif self.origin(name) not in (None, "preset") and self[name] != value and name not in NOT_FROM_USERS:
                 self.warnings.append(
                     f"{name} = {brief(value)} from {source.label} overrides "
                     f"{brief(self[name])} from {self.setters[name].label}."
                 )
             if name in _RIVALS and _RIVALS[name] not in parsed:
                 self._displace(_RIVALS[name], source)
-            self.values[name], self.setters[name] = value, source
+            self.values[name] = value
+            self.setters[name] = source
         if parsed.get("recompute", "full") != "full" and "ckpt_layers" not in parsed:
             self._displace("ckpt_layers", source)
         if "ckpt_layers" in parsed and "recompute" not in parsed and self["recompute"] != "full":
             self._displace("recompute", source)
-
-    def require_zero(self) -> None:
-        """At least stage 1, whatever an earlier source said."""
-        self.least_zero = 1
-        if self.origin("zero") == "flags" and self["zero"] == 0:
-            self.problems.append(Problem("-z asks for ZeRO, and --zero 0 turns it off.", ({"zero": 1},)))
-        elif self["zero"] == 0:
-            self.add(Source("-z", "flags", {"zero": 1}))
-
-    def with_fix(self, fix: Fix) -> "Settings":
-        changed = Settings()
-        changed.values, changed.setters, changed.defaults = dict(self.values), dict(self.setters), self.defaults
-        changed.least_zero = self.least_zero
-        changed.add(Source("the command line", "flags", fix))
-        return changed
 
     def _displace(self, name: str, by: Source) -> None:
         if self.origin(name) in ("file", "config", "flags"):
@@ -96,11 +135,8 @@ class Settings:
         parsed: dict[str, Any] = {}
         for key, raw in source.values.items():
             name = option_name(key)
-            if name not in OPTIONS or (name == "deepspeed_keys" and source.origin in ("file", "preset")):
-                table = " Job files are flat, with no [tables]." if isinstance(raw, dict) else ""
-                table = " Name it with --preset." if name == "preset" else table
-                hint = "" if table else nearest(name, OPTIONS.keys() - {"deepspeed_keys"})
-                self._refuse(f"{source.label} has the unknown key {brief(key)}{hint}.{table}")
+            if name not in OPTIONS or (name in NOT_FROM_USERS and source.origin in ("file", "preset")):
+                self._refuse(_describe_unknown(key, raw, source))
             elif name in parsed:
                 self._refuse(f"{source.label} sets {name} twice. Remove one of them.")
             elif raw is not None:
@@ -115,3 +151,12 @@ class Settings:
 
     def _refuse(self, message: str) -> None:
         self.problems.append(Problem(message))
+
+
+def _describe_unknown(key: str, raw: Any, source: Source) -> str:
+    unknown = f"{source.label} has the unknown key {brief(key)}"
+    if option_name(key) == "preset":
+        return f"{unknown}. Name it with --preset."
+    if isinstance(raw, dict):
+        return f"{unknown}. Job files are flat, with no [tables]."
+    return f"{unknown}{nearest(option_name(key), OPTIONS.keys() - NOT_FROM_USERS)}."

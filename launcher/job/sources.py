@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from launcher.job.problems import Refusal, brief, nearest
 from launcher.job.settings import Source
-from launcher.job.spec import COMPUTED, JOB_FORMAT, Job
+from launcher.job.spec import COMPUTED, JOB_FORMAT
 from launcher.job.textfile import read_small_file
+from launcher.problems import Refusal, brief, nearest
 
 # Where a run lived and how it began say nothing about a new launch of the same job, and -o is already applied.
 _NEVER_REUSED = (
@@ -63,20 +63,6 @@ def read_job_file(path: Path) -> Source:
         return Source(str(path), "file", parse_toml(text, path))
     document = parse_json(text, path)
     return saved_job_source(document, str(path)) if "format" in document else Source(str(path), "file", document)
-
-
-def saved_job(
-    job: Job, derived: Iterable[str], inputs: Mapping[str, Any], estimate: Mapping[str, Any] | None
-) -> dict[str, Any]:
-    """The content of `job.json`. Derived values are noted twice, so that an edit to one can be told apart."""
-    settings = job.to_json()
-    return {
-        "format": JOB_FORMAT,
-        **settings,
-        "derived": {name: settings[name] for name in sorted(derived)},
-        "inputs": inputs,
-        "estimate": estimate,
-    }
 
 
 def require_job_format(document: Mapping[str, Any], label: str) -> None:

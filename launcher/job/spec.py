@@ -2,10 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple
 
 from launcher.job import values as kinds
+from launcher.job.programs import program_for
+from launcher.job.programs.base import Program
 from launcher.job.values import Kind, choice, whole
+from launcher.layout import Layout, shared_layout
+from launcher.models import FAMILIES, shared_spec
+from launcher.models.base import ModelSpec
 
 JOB_FORMAT = 1
 
@@ -145,6 +151,7 @@ class Job:
                                    "the flags of Megatron-DeepSpeed, Megatron-LM, or Megatron of 2020.")
     args: tuple[str, ...] = _own(kinds.WORDS, (), "The script's arguments. {config} and {out} are filled in.")
     workdir: str | None = _own(kinds.PATH, None, "The folder in which the script runs.", derived="this one")
+    probe: dict[str, Any] = _own(kinds.TABLE, {}, "What a proxy's ranks are to play.")
 
     hardware: str | None = _planning(kinds.PATH_OR_NAME, None, "What to predict for: v100, a100-40gb, a100-80gb, "
                                      "h100-80gb, h200, or your own file.", derived="this machine")
@@ -175,63 +182,67 @@ class Job:
     wait: bool = _slurm(kinds.SWITCH, False, "Follow the submitted job, and exit as it does.")
     # fmt: on
 
+    # The model's family. It becomes an option once there is a second one.
+    arch: ClassVar[str] = "gpt2"
+
+    @cached_property
+    def model(self) -> ModelSpec:
+        shape = [getattr(self, name) for name in FAMILIES[self.arch].options]
+        return shared_spec(self.arch, *shape)
+
+    @cached_property
+    def layout(self) -> Layout:
+        return shared_layout(
+            self.nodes, self.gpus, self.mp, self.pp, self.interleave, self.shard_size, self.sequence_parallel
+        )
+
+    @cached_property
+    def program(self) -> Program:
+        return program_for(self.script, self.script_args)
+
     @property
     def world_size(self) -> int:
-        return self.nodes * self.gpus
+        return self.layout.world_size
 
     @property
     def dp(self) -> int:
-        return max(1, self.world_size // (self.mp * self.pp))
+        return self.layout.dp
 
     @property
-    def knows_model(self) -> bool:
-        """False for a script that brings its own model, which our shape options then do not describe."""
-        return self.script is None or self.script_args is not None
-
-    @property
-    def requeues(self) -> bool:
-        """Only the built-in trainer is known to save when it is told to."""
-        return self.save and self.script is None
+    def saves_checkpoints(self) -> bool:
+        return self.save and self.program.uses_our_checkpoints
 
     @property
     def uses_tf32(self) -> bool:
         return self.tf32 and self.precision == "fp32" and self.device == "cuda"
 
     @property
-    def parameters(self) -> int:
-        """GPT-2 with tied embeddings and the unpadded vocabulary."""
-        block = 12 * self.hidden**2 + 13 * self.hidden
-        return self.layers * block + (self.vocab + self.max_positions + 2) * self.hidden
-
-    @property
-    def vocab_rows(self) -> int:
-        """Rows of the token table on each tensor rank. Shards are padded to a size that matrix units like."""
-        return self.vocab if self.mp == 1 else -(-self.vocab // (8 * self.mp)) * 8
-
-    @property
     def logit_padding(self) -> int:
         """Columns added to an unsharded table's logits. A GPU takes slow kernels for a side such as GPT-2's 50,257."""
-        return -self.vocab % 64 if self.device == "cuda" and self.vocab_rows % 8 else 0
+        if self.device == "cuda" and self.model.vocab_rows(self.mp) % 8:
+            return -self.model.vocab % 64
+        return 0
 
     @property
     def flops_per_step(self) -> int:
-        """Matrix operations of one forward and backward pass, without recomputation."""
-        block = 24 * self.hidden**2 + 4 * self.seq * self.hidden
-        return 3 * self.global_batch * self.seq * (self.layers * block + 2 * self.hidden * self.vocab)
-
-    @property
-    def chunk_layers(self) -> list[range]:
-        """The blocks of each pipeline chunk. Chunk `i` runs on stage `i % pp`."""
-        return split_layers(self.layers, self.pp * self.interleave)
+        return self.global_batch * self.seq * self.model.flops_per_token(self.seq)
 
     def changed(self, **changes: Any) -> "Job":
         """`dataclasses.replace`, twenty times as fast, which matters when thousands of layouts are tried."""
+        if not changes.keys() <= OPTIONS.keys():
+            raise TypeError(f"A job has no option {', '.join(changes.keys() - OPTIONS.keys())}.")
         changed = object.__new__(Job)
-        vars(changed).update(vars(self), **changes)
+        values = vars(changed)
+        values.update(vars(self), **changes)
+        for cached in ("model", "layout", "program"):
+            values.pop(cached, None)
         return changed
 
     def to_json(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in (*OPTIONS, *COMPUTED)}
+        options = {name: getattr(self, name) for name in OPTIONS}
+        if not self.probe:
+            del options["probe"]
+        return options | {"dp": self.dp, "world_size": self.world_size, "parameters": self.model.parameters}
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> "Job":
@@ -241,19 +252,10 @@ class Job:
         return cls(**known)
 
 
-def split_layers(layers: int, chunks: int) -> list[range]:
-    size, spare = divmod(layers, chunks)
-    # The end chunks also hold the embedding and the loss, so spare blocks go to the middle first.
-    longer = set([*range(1, chunks - 1), 0][:spare])
-    spans, start = [], 0
-    for chunk in range(chunks):
-        spans.append(range(start, start + size + (chunk in longer)))
-        start = spans[-1].stop
-    return spans
-
-
 OPTIONS: dict[str, Option] = {declared.name: declared.metadata["option"] for declared in fields(Job)}
-# `args` follows `--` on the command line, and `deepspeed_keys` comes only from a config.
-WITHOUT_FLAG = ("args", "deepspeed_keys")
+# gptlaunch fills these in itself, from a DeepSpeed config and from `proxy`.
+NOT_FROM_USERS = ("deepspeed_keys", "probe")
+# `args` follows `--` on the command line.
+WITHOUT_FLAG = ("args", *NOT_FROM_USERS)
+# What `to_json` adds to the options.
 COMPUTED = ("dp", "world_size", "parameters")
-SHAPE = ("layers", "hidden", "heads", "vocab", "max_positions")

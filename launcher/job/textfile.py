@@ -1,30 +1,16 @@
 """Reads the small text files that users write, within limits that keep a refusal quick."""
 
-import codecs
+import json
 import re
 from pathlib import Path
 
-from launcher.job.problems import Refusal
+from launcher.problems import Refusal
 
 MAX_BYTES = 256 * 1024
 MAX_NESTING = 16
 
 _STRINGS_AND_COMMENTS = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|\'[^\'\n]*+\'?|#[^\n]*+')
 _DEEP_DOTTED_KEY = re.compile(rf"(?:\.[\w\s-]*+){{{MAX_NESTING}}}")
-
-
-def sniff_encoding(head: bytes) -> str:
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # Without a mark, mostly-ASCII UTF-16 shows as a NUL in every other byte.
-    even, odd, half = head[0:256:2].count(0), head[1:256:2].count(0), len(head[:256]) // 4
-    if odd > half and even == 0:
-        return "utf-16-le"
-    if even > half and odd == 0:
-        return "utf-16-be"
-    return "utf-8-sig"
 
 
 def read_text_file(path: Path, what: str, limit: int = MAX_BYTES) -> str:
@@ -36,7 +22,7 @@ def read_text_file(path: Path, what: str, limit: int = MAX_BYTES) -> str:
     if len(content) > limit:
         raise Refusal(f"The {what} {path} is larger than the limit of {limit // 1024} KiB. Is it the right file?")
     try:
-        return re.sub(r"\r+\n?", "\n", content.decode(sniff_encoding(content)))
+        return re.sub(r"\r+\n?", "\n", content.decode(json.detect_encoding(content)))
     except UnicodeDecodeError as error:
         line = content[: error.start].count(b"\n") + 1
         raise Refusal(f"Line {line} of the {what} {path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from launcher.job.problems import nearest
+from launcher.problems import nearest
 
 _OUR_SBATCH_OPTIONS = {
     **dict.fromkeys(("--nodes", "-N"), "give --nodes to gptlaunch itself"),

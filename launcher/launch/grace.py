@@ -1,17 +1,15 @@
 """How long a job needs to finish its step and save, and what a job with a time limit risks without saving."""
 
 import math
-import os
 from collections.abc import Iterator
 
 from launcher.job.settings import Settings
 from launcher.job.spec import Job
 from launcher.job.values import slurm_seconds
-from launcher.launch.placement import Placement
+from launcher.launchers.base import Launcher
 from launcher.plan.estimate import Estimate
+from launcher.store.checkpoint import SAVED_BYTES_PER_PARAMETER
 
-# Weights and two moments, in fp32.
-_SAVED_BYTES_PER_PARAMETER = 12
 # A rank copies, hashes and writes in turn. The other two are assumed of shared storage.
 _RANK_BYTES_PER_S = 2e8
 _NODE_BYTES_PER_S = 1e9
@@ -22,11 +20,11 @@ _MARGIN = 2
 
 def seconds_to_stop(job: Job, estimate: Estimate) -> float:
     rate = min(_RANK_BYTES_PER_S * job.world_size, _NODE_BYTES_PER_S * job.nodes, _STORAGE_BYTES_PER_S)
-    return estimate.step_time_s + _SAVED_BYTES_PER_PARAMETER * job.parameters / rate
+    return estimate.step_time_s + SAVED_BYTES_PER_PARAMETER * job.model.parameters / rate
 
 
 def with_enough_grace(job: Job, estimate: Estimate | None, settings: Settings) -> Job:
-    if "grace" in settings or estimate is None or not job.requeues:
+    if "grace" in settings or estimate is None or not job.saves_checkpoints:
         return job
     grace = 60 * math.ceil(_MARGIN * seconds_to_stop(job, estimate) / 60)
     if job.time and (limit := slurm_seconds(job.time)):
@@ -35,8 +33,8 @@ def with_enough_grace(job: Job, estimate: Estimate | None, settings: Settings) -
     return job.changed(grace=max(job.grace, float(grace)))
 
 
-def advise_on_stopping(job: Job, estimate: Estimate | None, placement: Placement) -> Iterator[str]:
-    if estimate is None or not job.requeues:
+def advise_on_stopping(job: Job, estimate: Estimate | None, launcher: Launcher) -> Iterator[str]:
+    if estimate is None or not job.saves_checkpoints:
         return
     needed = seconds_to_stop(job, estimate)
     if needed > job.grace:
@@ -44,8 +42,7 @@ def advise_on_stopping(job: Job, estimate: Estimate | None, placement: Placement
             f"A step and a save take about {needed:,.0f} s, and --grace is {job.grace:g} s, so a stop may save "
             f"nothing. Use --grace {math.ceil(_MARGIN * needed)}s."
         )
-    is_scheduled = placement.mode in ("sbatch", "srun", "part") or "SLURM_JOB_ID" in os.environ
-    if is_scheduled and not job.save_every:
+    if launcher.is_scheduled and not job.save_every:
         yield (
             "The job saves only when it ends or is told to stop. If the scheduler ends it sooner, or a node fails, "
             "all of its work is lost. Add --save-every 30m."

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from launcher.backends import backend_of
 from launcher.job.spec import Job
-from launcher.job.support import accum_suits_pipeline
 
 _KEPT = (
     *("backend", "precision", "grad_dtype", "zero", "offload", "placement", "optimizer", "sequence_parallel"),
@@ -18,7 +18,9 @@ def miniature_settings(job: Job, gpus_here: int) -> dict[str, Any]:
     mp, pp, interleave, shard_size = (min(2, size) for size in (job.mp, job.pp, job.interleave, job.shard_size))
     dp = shard_size * (2 if job.shard_size < job.dp else 1)
     accum = min(2, job.accum)
-    is_uneven = job.layers % (job.pp * job.interleave) > 0
+    layers = max(2, pp * interleave)
+    if job.model.layers % job.layout.chunks:
+        layers += 1
     settings = {name: getattr(job, name) for name in _KEPT} | {
         "launcher": "local",
         # The limits for fp32 are tighter than TF32's rounding.
@@ -30,13 +32,9 @@ def miniature_settings(job: Job, gpus_here: int) -> dict[str, Any]:
         "interleave": interleave,
         "shard_size": shard_size,
         "batch": 2,
-        "accum": accum if accum_suits_pipeline(job.backend, pp, interleave, accum) else pp,
-        "layers": max(2, pp * interleave) + is_uneven,
-        "hidden": 64,
-        "heads": 4,
+        "accum": accum if backend_of(job).accum_suits_pipeline(pp, interleave, accum) else pp,
+        **job.model.miniature(layers),
         "seq": 32,
-        # Odd, so that tensor ranks need padding as they do for GPT-2's 50,257.
-        "vocab": 259,
         "steps": STEPS,
         "warmup_steps": min(2, job.warmup_steps),
         "eval_steps": min(1, job.eval_steps),
@@ -55,8 +53,9 @@ def miniature_settings(job: Job, gpus_here: int) -> dict[str, Any]:
 
 def shrunk(job: Job, small: Job) -> list[str]:
     names = ("parameters", "layers", "hidden", "heads", "seq", "vocab", "world_size", "mp", "pp", "dp", "interleave")
-    changed = [name for name in (*names, "global_batch", "steps") if getattr(job, name) != getattr(small, name)]
-    return [f"{name.replace('_', ' ')} {getattr(job, name):,} -> {getattr(small, name):,}" for name in changed]
+    before, after = job.to_json(), small.to_json()
+    changed = [name for name in (*names, "global_batch", "steps") if before[name] != after[name]]
+    return [f"{name.replace('_', ' ')} {before[name]:,} -> {after[name]:,}" for name in changed]
 
 
 def untested(job: Job, small: Job) -> Iterator[str]:

@@ -1,34 +1,40 @@
-"""Checks a job from every side, and reports all that is wrong with it together."""
+"""Checks a job from every side, and reports all that is wrong with it together.
 
-import contextlib
-import os
+Each step takes what the earlier ones returned, and changes none of it.
+"""
+
 import socket
 import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, NamedTuple
 
-from launcher.backends.render import Site
 from launcher.cluster.build_checks import needs_torch_adam
 from launcher.cluster.checks import advise_on_wandb
-from launcher.cluster.examine import THIS_MACHINE, Finding, examine
+from launcher.cluster.examine import THIS_MACHINE, HostCheck, examine
 from launcher.cluster.machine import Machine
 from launcher.cluster.ports import reserve_port
-from launcher.data.dataset import Dataset, advise_on_lengths
-from launcher.data.streams import Stream
+from launcher.data.dataset import Dataset, advise_on_lengths, check_lengths
 from launcher.job.environment import stated
-from launcher.job.problems import Problem, Refusal
-from launcher.job.resolve import resolve
 from launcher.job.secrets import advise_on_secrets
 from launcher.job.settings import Settings
-from launcher.job.spec import OPTIONS, Job
-from launcher.launch.fit import Target, judge_fit, search_if_asked, suit_hardware
-from launcher.launch.gather import Findings, Request, gather
+from launcher.job.spec import Job
+from launcher.launch.fit import Searched, judge_fit, search_if_asked
+from launcher.launch.folders import check_folders, choose_out
 from launcher.launch.grace import advise_on_stopping, with_enough_grace
-from launcher.launch.inputs import check_inputs, choose_out, inspect_data, paths_read
-from launcher.launch.placement import Placement, advise_on_placement, check_placement, lacks_hosts, place
-from launcher.launch.start import Start, advise_on_start
-from launcher.launch.survey import survey
+from launcher.launch.inspect_data import inspect_data
+from launcher.launch.merge_settings import merge_settings
+from launcher.launch.probe_hosts import Probed, paths_read, probe_hosts
+from launcher.launch.render import Site
+from launcher.launch.request import Purpose, Request
+from launcher.launch.start import Start, advise_on_start, check_start
+from launcher.launch.target import Target, suit_hardware
+from launcher.launchers.base import Launcher
+from launcher.launchers.choice import advise_on_placement, check_launch_from_here, check_placement, place
 from launcher.plan.estimate import Estimate, estimate
+from launcher.problems import Diagnostics, Problem, Refusal
+from launcher.rules.resolve import resolve
+from launcher.store.streams import Stream
 
 if TYPE_CHECKING:
     from launcher.plan.search import Search
@@ -36,137 +42,179 @@ if TYPE_CHECKING:
 # Stands in a remote job's files until its first node has found a free one.
 _USUAL_PORT = 29500
 
-Purpose = Literal["run", "dry run", "smoke", "doctor", "plan", "search"]
 
-
-@dataclass
+@dataclass(frozen=True)
 class Checked:
+    """A job that may be launched. Use it in a `with` block, for as long as its port is needed."""
+
     job: Job
-    derived: set[str]
-    warnings: list[str]
+    # The options to derive again when the saved job is launched anew.
+    derived: frozenset[str]
+    warnings: tuple[str, ...]
     start: Start
     # None for a script, and in a dry run whose tokenizer is not downloaded.
     dataset: Dataset | None
-    streams: list[Stream]
+    streams: Sequence[Stream]
     machine: Machine
-    placement: Placement
-    findings: list[Finding]
+    host_checks: Sequence[HostCheck]
     target: Target
     # None for a script that brings its own model.
     estimate: Estimate | None
     search: "Search | None"
     site: Site
-    # The job's port and its secrets, which are ours until it ends.
-    held: contextlib.ExitStack
+    port_holder: socket.socket | None
+
+    @property
+    def launcher(self) -> Launcher:
+        return self.site.launcher
 
     def __enter__(self) -> "Checked":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.held.close()
+        if self.port_holder:
+            self.port_holder.close()
+
+
+class _Port(NamedTuple):
+    holder: socket.socket | None = None
+    checks: tuple[HostCheck, ...] = ()
 
 
 def check_job(request: Request, purpose: Purpose) -> Checked:
-    """Only `run` and `doctor` contact hosts. `doctor` leaves what is wrong with them in `findings`, to show it."""
-    with contextlib.ExitStack() as held:
-        return _check_job(request, purpose, held)
+    # What the sources say, and the defaults that follow from the hosts, the data and the hardware.
+    merged = merge_settings(request, purpose)
+    start = merged.start
+    placement = place(merged.settings, merged.environment)
+    launcher = placement.launcher
+    data = inspect_data(placement.settings, start, merged.hub)
+    asked = data.settings.as_job().changed(out=choose_out(data.settings, start))
+    port_is_fixed = launcher.fixes_port(data.settings)
+    paths = paths_read(asked, data.dataset, start)
+    probed = probe_hosts(asked, launcher, paths, purpose, port_is_fixed=port_is_fixed)
+    suited = suit_hardware(data.settings, launcher, probed.machine if probed.will_run_ranks else None, purpose)
+    found = Diagnostics.of(placement.problems, merged.warnings) + data.diagnostics + suited.diagnostics
+    searched = Searched(suited.settings)
+    if not (found.problems or suited.settings.problems):
+        searched = search_if_asked(suited.settings, suited.target, purpose)
+    settings = searched.settings
 
-
-def _check_job(request: Request, purpose: Purpose, held: contextlib.ExitStack) -> Checked:
-    is_real = purpose in ("run", "doctor")
-    found = Findings()
-    settings, start = gather(request, found, held, offline=not is_real, may_fetch_shape=purpose != "dry run")
-    placement = Placement()
-    with found.collecting():
-        placement = place(settings)
-    is_placed = not found.problems
-    dataset = inspect_data(settings, start, found, offline=not is_real)
-    asked = Job(**{name: settings[name] for name in OPTIONS}).changed(out=choose_out(settings, start))
-    port_is_fixed = settings.origin("port") not in (None, "preset") or (placement.mode == "part" and "port" in settings)
-    paths = paths_read(asked, dataset, start)
-    seen = survey(asked, placement, paths, asked.port * port_is_fixed, dry_run=not is_real)
-    machine = next(iter(seen.hosts.values()), seen.here).machine
-    # A login node, or the machine that makes a dry run for other hosts, will run no ranks.
-    runs_ranks = placement.mode != "sbatch" and (is_real or not placement.is_remote)
-    target = suit_hardware(settings, placement, machine if runs_ranks else None, found, is_real=is_real)
-    search = search_if_asked(settings, target, found, lists_layouts=purpose == "search", must_fit=purpose != "plan")
-
-    job, problems, warnings, derived = resolve(settings)
-    job = job.changed(device=settings.defaults["device"], out=asked.out)
-    predicted = estimate(job, target.hardware) if job.knows_model and not (problems or found.problems) else None
+    # The one job that they come to.
+    resolution = resolve(settings)
+    job = resolution.job.changed(device=settings.defaults["device"], out=asked.out)
+    predicted = None
+    if job.program.knows_model and not (found.problems or resolution.problems):
+        predicted = estimate(job, suited.target.hardware)
     job = with_enough_grace(job, predicted, settings)
-    streams = dataset.streams(job, "split" in derived, None) if dataset else []
-    later = list(check_placement(job, placement, settings))
-    later += check_inputs(job, start, dataset, streams, begins_now=is_real and placement.mode != "sbatch")
-    findings: list[Finding] = []
-    port_holder = None
-    if purpose not in ("plan", "search"):
-        findings = [*seen.findings, *examine(job, seen.hosts, seen.here, has_machine=runs_ranks)]
-        findings += judge_fit(predicted, target, settings) if predicted and not job.script else ()
-        warnings += advise_on_wandb(job, {**os.environ, **stated(job)})
-        warnings += [*advise_on_stopping(job, predicted, placement), *advise_on_secrets(job)]
-        port_holder = _reserve(job, placement, port_is_fixed, findings)
-        if port_holder:
-            held.enter_context(port_holder)
-        shown = [finding for finding in findings if purpose != "doctor"]
-        warnings += [str(finding.as_problem()) for finding in shown if finding.level == "warning"]
-        here = [finding.as_problem() for finding in shown if finding.level == "failure"]
-        here += lacks_hosts(job, placement) if is_placed else ()
-        # What is wrong only with this machine must not stop a dry run.
-        later, warnings = (later + here, warnings) if is_real else (later, [*warnings, *map(str, here)])
-    problems += [problem for problem in later if settings.unreadable.isdisjoint(problem.reads)]
-    if found.problems or problems:
-        raise Refusal(*found.problems, *problems)
+    streams = data.dataset.streams(job, "split" in resolution.derived, None) if data.dataset else []
 
-    job = job.changed(port=port_holder.getsockname()[1] if port_holder else job.port or _USUAL_PORT)
-    warnings += [*start.warnings, *found.warnings, *advise_on_placement(job, placement, settings)]
-    if dataset:
-        warnings += [*dataset.warnings, *advise_on_start(job, start, streams), *advise_on_lengths(job, streams)]
-    is_batch = placement.mode == "sbatch" or (placement.mode == "srun" and "GPTLAUNCH_BATCH" in os.environ)
-    batch_python = sys.executable if is_batch else None
-    site = Site(
-        python=job.python or sys.executable,
-        cores=machine.cores,
-        environment=dict(os.environ),
-        side_packages=seen.side_packages,
-        batch_python=batch_python,
-        port_is_fixed=port_is_fixed,
-        needs_torch_adam=runs_ranks and any(needs_torch_adam(job, facts) for facts in seen.hosts.values()),
-    )
+    # That job against its inputs, its folders and its hosts.
+    begins_now = purpose.contacts_hosts and not launcher.is_submitted
+    problems = [*check_placement(job, launcher, settings), *check_start(job, start)]
+    problems += check_folders(job, start, begins_now=begins_now)
+    problems += job.program.check_files(job)
+    if data.dataset:
+        problems += [*data.dataset.check(job), *check_lengths(job, streams)]
+    warnings = list(resolution.warnings)
+    host_checks: list[HostCheck] = []
+    port = _Port()
+    if purpose.examines_hosts:
+        port = _reserve_port(job, launcher, port_is_fixed)
+        host_checks = [*_check_hosts(job, probed, predicted, suited.target, settings), *port.checks]
+        lacking = [] if placement.problems else list(check_launch_from_here(job, launcher))
+        on_hosts = _weigh(host_checks, lacking, purpose)
+        problems += on_hosts.problems
+        warnings += [*_advise_on_launch(job, launcher, predicted), *on_hosts.warnings]
+    problems = [problem for problem in problems if settings.unreadable.isdisjoint(problem.reads)]
+    if found.problems or resolution.problems or problems:
+        if port.holder:
+            port.holder.close()
+        raise Refusal(*found.problems, *resolution.problems, *problems)
+
+    warnings += [*start.warnings, *found.warnings, *searched.warnings, *advise_on_placement(job, launcher, settings)]
+    if data.dataset:
+        warnings += [*data.dataset.warnings, *advise_on_start(job, start, streams), *advise_on_lengths(job, streams)]
     return Checked(
-        job=job,
-        derived=_derived_when_saved(derived, settings, placement),
-        warnings=warnings,
+        job=job.changed(port=_port_number(job, port)),
+        derived=_derived_when_saved(resolution.derived, settings, launcher),
+        warnings=tuple(warnings),
         start=start,
-        dataset=dataset,
+        dataset=data.dataset,
         streams=streams,
-        machine=machine,
-        placement=placement,
-        findings=findings,
-        target=target,
+        machine=probed.machine,
+        host_checks=host_checks,
+        target=suited.target,
         estimate=predicted,
-        search=search,
-        site=site,
-        held=held.pop_all(),
+        search=searched.search,
+        site=_site(job, launcher, probed, port_is_fixed),
+        port_holder=port.holder,
     )
 
 
-def _derived_when_saved(derived: set[str], settings: Settings, placement: Placement) -> set[str]:
-    derived = derived | ({"device"} if settings.values.get("device", "auto") == "auto" else set())
-    # A submitted job is resolved again inside its allocation, and must then take no more nodes than it asked for.
-    return derived - {"nodes"} if placement.mode == "sbatch" else derived
+def _check_hosts(
+    job: Job, probed: Probed, predicted: Estimate | None, target: Target, settings: Settings
+) -> Iterator[HostCheck]:
+    yield from probed.checks
+    yield from examine(job, probed.hosts, probed.here, has_machine=probed.will_run_ranks)
+    # The estimate is of our own engines' memory.
+    if predicted and job.program.uses_our_engine:
+        yield from judge_fit(predicted, target, settings)
 
 
-def _reserve(job: Job, placement: Placement, is_fixed: bool, findings: list[Finding]) -> socket.socket | None:
+def _weigh(host_checks: Sequence[HostCheck], lacking: Sequence[Problem], purpose: Purpose) -> Diagnostics:
+    # `doctor` shows them itself.
+    if purpose is Purpose.DOCTOR:
+        return Diagnostics.of(lacking)
+    warnings = [str(check.as_problem()) for check in host_checks if check.level == "warning"]
+    failures = [check.as_problem() for check in host_checks if check.level == "failure"]
+    failures += lacking
+    if purpose.contacts_hosts:
+        return Diagnostics.of(failures, warnings)
+    # What is wrong only with this machine must not stop a dry run.
+    return Diagnostics.of(warnings=[*warnings, *map(str, failures)])
+
+
+def _advise_on_launch(job: Job, launcher: Launcher, predicted: Estimate | None) -> Iterator[str]:
+    yield from advise_on_wandb(job, {**launcher.environment, **stated(job)})
+    yield from advise_on_stopping(job, predicted, launcher)
+    yield from advise_on_secrets(job)
+
+
+def _reserve_port(job: Job, launcher: Launcher, is_fixed: bool) -> _Port:
     """Only a rendezvous on this machine has its port reserved here."""
-    if placement.mode not in ("local", "part") or job.node_rank:
-        return None
+    if not launcher.runs_ranks_here or job.node_rank:
+        return _Port()
     try:
-        return reserve_port(job.port)
+        return _Port(reserve_port(job.port))
     except Refusal as refusal:
         if is_fixed:
-            findings.append(Finding((THIS_MACHINE,), "port", "failure", refusal.problems[0]))
-            return None
+            return _Port(None, (HostCheck((THIS_MACHINE,), "port", "failure", refusal.problems[0]),))
     busy = Problem(f"The preset's port {job.port} is busy, so a free one is used.")
-    findings.append(Finding((THIS_MACHINE,), "port", "warning", busy))
-    return reserve_port()
+    return _Port(reserve_port(), (HostCheck((THIS_MACHINE,), "port", "warning", busy),))
+
+
+def _port_number(job: Job, port: _Port) -> int:
+    if port.holder:
+        return int(port.holder.getsockname()[1])
+    return job.port or _USUAL_PORT
+
+
+def _derived_when_saved(derived: set[str], settings: Settings, launcher: Launcher) -> frozenset[str]:
+    if settings.values.get("device", "auto") == "auto":
+        derived = derived | {"device"}
+    if launcher.is_submitted:
+        # It is resolved again inside its allocation, and must then take no more nodes than it asked for.
+        derived = derived - {"nodes"}
+    return frozenset(derived)
+
+
+def _site(job: Job, launcher: Launcher, probed: Probed, port_is_fixed: bool) -> Site:
+    lacks_compilers = probed.will_run_ranks and any(needs_torch_adam(job, facts) for facts in probed.hosts.values())
+    return Site(
+        python=job.python or sys.executable,
+        cores=probed.machine.cores,
+        launcher=launcher,
+        side_packages=probed.side_packages,
+        port_is_fixed=port_is_fixed,
+        can_build_optimizer=not lacks_compilers,
+    )

@@ -3,9 +3,10 @@
 from typing import Any, NamedTuple
 
 from launcher.job.spec import Job
-from launcher.plan.hardware import GIB, Hardware
+from launcher.plan.hardware import Hardware
 from launcher.plan.memory import Memory, estimate_memory
 from launcher.plan.timing import step_seconds
+from launcher.units import GIB
 
 
 def fullness(job: Job, hardware: Hardware, memory: Memory) -> float:
@@ -34,7 +35,7 @@ class Estimate(NamedTuple):
         job, step_s, peak = self.job, self.step_time_s, self.hardware.peak_flops(self.job)
         return {
             "hardware": self.hardware.name,
-            "parameters": job.parameters,
+            "parameters": job.model.parameters,
             "flops_per_step": job.flops_per_step,
             "step_time_s": step_s,
             "tokens_per_s": job.global_batch * job.seq / step_s,

@@ -4,13 +4,12 @@ import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from launcher.job.problems import Refusal, brief, nearest
 from launcher.job.sources import parse_toml, presets_folder
 from launcher.job.spec import Job
 from launcher.job.textfile import read_small_file
+from launcher.problems import Refusal, brief, nearest
 
 HARDWARE_FORMAT = 1
-GIB = 2**30
 _SHARES = (
     "matmul_efficiency",
     "attention_efficiency",
@@ -96,7 +95,8 @@ def _fault(key: str, value: Any) -> str | None:
         return f"{brief(key)} is not a known key{nearest(key, Hardware._fields[1:])}"
     if key in ("is_cpu", "has_bf16"):
         return None if isinstance(value, bool) else f"{key} must be true or false"
-    least, most = 0 if key in _MAY_BE_ZERO else 1e-6, 1 if key in _SHARES else 1e9
+    least = 0 if key in _MAY_BE_ZERO else 1e-6
+    most = 1 if key in _SHARES else 1e9
     is_number = type(value) is int or (type(value) is float and key != "gpus_per_node" and math.isfinite(value))
     if not is_number or not least <= value <= most:
         return f"{key} must be a number {'from' if least == 0 else 'above'} 0 up to {most:g}, not {brief(value)}"

@@ -5,31 +5,32 @@ from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple
 
-from launcher.job.batch import divisors
-from launcher.job.problems import Fix
-from launcher.job.resolve import derive, resolve, suit_backend
+from launcher.backends import BACKEND_NAMES, backend_of
+from launcher.divisibility import divisors
 from launcher.job.settings import Settings
 from launcher.job.spec import Job
-from launcher.job.support import BACKENDS, accum_suits_pipeline, limits_hit
 from launcher.plan.estimate import Estimate, fullness
-from launcher.plan.hardware import GIB, Hardware
+from launcher.plan.hardware import Hardware
 from launcher.plan.memory import estimate_memory
 from launcher.plan.timing import step_seconds
+from launcher.problems import Fix
+from launcher.rules.resolve import derive, resolve
+from launcher.rules.support import is_supported, with_usable_grad_dtype
+from launcher.units import GIB
 
 _SEARCHED = ("backend", "mp", "pp", "zero", "batch", "recompute")
 _MOST_NODES = 2048
 _MOST_NODE_COUNTS = 300
 
 
-class Layout(NamedTuple):
+class Candidate(NamedTuple):
     choices: Fix
     estimate: Estimate
 
 
 class Search:
     def __init__(self, settings: Settings, hardware: Hardware, *, frees_all: bool = False) -> None:
-        # A copy, since the caller goes on to add the winner to its own.
-        self.settings, self.hardware = settings.with_fix({}), hardware
+        self.settings, self.hardware = settings, hardware
         self.base = derive(settings).changed(device=settings.defaults.get("device", "cuda"))
         self.open = [name for name in _SEARCHED if frees_all or settings.origin(name) in (None, "saved")]
         if "ckpt_layers" in settings and "recompute" in self.open:
@@ -47,24 +48,24 @@ class Search:
         return list(every) if name in self.open else [getattr(self.base, name)]
 
     def _grids(self, nodes: int) -> Iterator[Job]:
-        base, settings, world = self.base, self.settings, nodes * self.base.gpus
-        for mp, pp in product(self._values("mp", divisors(base.heads)), self._values("pp", divisors(world))):
-            dp = world // (mp * pp)
-            shard_size = base.shard_size if "shard_size" in settings else dp
-            if world % (mp * pp) or self.global_batch % dp or dp % shard_size or base.heads % mp:
+        base = self.base.changed(nodes=nodes, global_batch=self.global_batch)
+        mp_sizes = [mp for mp in self._values("mp", base.model.mp_sizes()) if mp in base.model.mp_sizes()]
+        for mp, pp in product(mp_sizes, self._values("pp", divisors(base.world_size))):
+            grid = base.changed(mp=mp, pp=pp)
+            if not grid.layout.adds_up or self.global_batch % grid.dp:
                 continue
-            if pp * base.interleave > base.layers or (pp == 1 and base.interleave > 1):
-                continue
-            if not base.sequence_parallel or (mp > 1 and base.seq % mp == 0):
-                yield base.changed(nodes=nodes, mp=mp, pp=pp, shard_size=shard_size, global_batch=self.global_batch)
+            if "shard_size" not in self.settings:
+                grid = grid.changed(shard_size=grid.dp)
+            if _is_usable_grid(grid):
+                yield grid
 
     def _engines(self, grid: Job) -> Iterator[Job]:
-        for backend, zero in product(self._values("backend", BACKENDS), self._values("zero", (1, 0, 2, 3))):
-            offload = "all" if (backend, grid.offload) == ("fsdp", "optimizer") else grid.offload
-            job = suit_backend(
-                grid.changed(backend=backend, zero=zero, offload=offload), self.settings, keeps_zero=True
-            )
-            if zero >= self.settings.least_zero and not limits_hit(job):
+        for backend, zero in product(self._values("backend", BACKEND_NAMES), self._values("zero", (1, 0, 2, 3))):
+            job = grid.changed(backend=backend, zero=zero)
+            if replacement := backend_of(job).replacement(job):
+                job = job.changed(**replacement.changes)
+            job = with_usable_grad_dtype(job, self.settings)
+            if zero >= self.settings.least_zero and is_supported(job):
                 yield job
 
     def _batches(self, job: Job) -> list[int]:
@@ -74,7 +75,7 @@ class Search:
             for batch in self._values("batch", divisors(each))
             if each % batch == 0
             and ("accum" not in self.settings or each // batch == job.accum)
-            and accum_suits_pipeline(job.backend, job.pp, job.interleave, each // batch)
+            and backend_of(job).accum_suits_pipeline(job.pp, job.interleave, each // batch)
         ]
 
     def _candidates(self, nodes: int, *, leanest: bool = False) -> Iterator[tuple[float, Job]]:
@@ -82,47 +83,62 @@ class Search:
         recomputes = self._values("recompute", ("full",) if leanest else ("none", "selective", "full"))
         for grid in self._grids(nodes):
             for engine in self._engines(grid):
-                for recompute, batches in product(recomputes, [self._batches(engine)]):
-                    for batch in batches[: 1 if leanest else None]:
+                batches = self._batches(engine)
+                if leanest:
+                    batches = batches[:1]
+                for recompute in recomputes:
+                    for batch in batches:
                         job = engine.changed(
                             recompute=recompute, batch=batch, accum=self.global_batch // grid.dp // batch
                         )
-                        yield (share := fullness(job, self.hardware, estimate_memory(job, self.hardware))), job
+                        share = fullness(job, self.hardware, estimate_memory(job, self.hardware))
+                        yield share, job
                         if share > 1:
                             break
 
     def _choices(self, job: Job) -> Fix:
         return {name: getattr(job, name) for name in (*self.open, "global_batch")}
 
-    def _layout(self, job: Job) -> Layout:
+    def _estimated(self, job: Job) -> Candidate:
         hardware = self.hardware
-        return Layout(
+        return Candidate(
             self._choices(job), Estimate(job, hardware, estimate_memory(job, hardware), step_seconds(job, hardware))
         )
 
     @cached_property
-    def ranked(self) -> tuple[list[Layout], Layout | None]:
+    def ranked(self) -> tuple[list[Candidate], Candidate | None]:
         """The layouts that fit, fastest first; and the one that comes nearest if none does."""
         candidates = list(self._candidates(self.base.nodes))
-        layouts = [self._layout(job) for share, job in candidates if share <= 1]
+        layouts = [self._estimated(job) for share, job in candidates if share <= 1]
         layouts.sort(key=lambda layout: (float(f"{layout.estimate.step_time_s:.6g}"), layout.estimate.memory.needed))
         nearest = min(candidates, key=lambda candidate: candidate[0])[1] if candidates and not layouts else None
-        return layouts, self._layout(nearest) if nearest else None
+        return layouts, self._estimated(nearest) if nearest else None
 
     def on_fewest_nodes(self) -> Fix | None:
         # No layout keeps less than 16-bit weights and 8-bit moments somewhere.
-        room = (
-            self.hardware.memory_gib * self.base.gpus + self.hardware.host_memory_gib * (self.base.offload != "none")
-        ) * GIB
-        first, tried = max(self.base.nodes + 1, int(4 * self.base.parameters / room)), 0
+        room_gib = self.hardware.memory_gib * self.base.gpus
+        if self.base.offload != "none":
+            room_gib += self.hardware.host_memory_gib
+        first = max(self.base.nodes + 1, int(4 * self.base.model.parameters / (room_gib * GIB)))
+        tried = 0
         for nodes in range(first, _MOST_NODES + 1):
             found = list(self._candidates(nodes, leanest=True))
-            if fitting := [self._layout(job) for share, job in found if share <= 1]:
+            if fitting := [self._estimated(job) for share, job in found if share <= 1]:
                 return {"nodes": nodes, **min(fitting, key=lambda layout: layout.estimate.step_time_s).choices}
-            tried += bool(found)
+            if found:
+                tried += 1
             if tried > _MOST_NODE_COUNTS:
                 break
         return None
+
+
+def _is_usable_grid(job: Job) -> bool:
+    """What the layout's rules say, without the cost of working out their fixes."""
+    if job.dp % job.shard_size or job.layout.chunks > job.model.layers:
+        return False
+    if job.interleave > 1 and job.pp == 1:
+        return False
+    return not job.sequence_parallel or (job.mp > 1 and job.seq % job.mp == 0)
 
 
 def nearest_that_fits(settings: Settings, job: Job, hardware: Hardware) -> Fix | None:
@@ -142,7 +158,12 @@ def nearest_that_fits(settings: Settings, job: Job, hardware: Hardware) -> Fix |
             return fix
     search = Search(settings, hardware, frees_all=True)
     layouts = search.ranked[0]
-    best = layouts[0].choices if layouts else None if job.device == "cpu" else search.on_fewest_nodes()
-    return best and {
-        name: value for name, value in best.items() if value != getattr(job, name) or name == "global_batch"
-    }
+    if layouts:
+        best: Fix | None = layouts[0].choices
+    elif job.device == "cpu":
+        return None
+    else:
+        best = search.on_fewest_nodes()
+    if best is None:
+        return None
+    return {name: value for name, value in best.items() if value != getattr(job, name) or name == "global_batch"}

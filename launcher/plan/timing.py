@@ -1,9 +1,13 @@
 """The time of one optimizer step: computation, memory traffic, the schedule's messages and the pipeline's bubble."""
 
+from typing import NamedTuple
+
 from launcher.job.spec import Job
+from launcher.layout import Layout, Stage
 from launcher.plan.hardware import Hardware
-from launcher.plan.schedule import Transfer, group_size, step_schedule
-from launcher.plan.sizes import BYTES, Stage, shards_of, stage_parameters, stages_of
+from launcher.plan.sizes import held_by, kinds_of_stage, state_layout
+from launcher.plan.traffic import Transfer, axis_of, group_size, step_traffic
+from launcher.units import BYTES
 
 # How often a fused implementation reads or writes each value, in the forward pass. The backward pass takes more.
 _STREAM_PASSES = 10
@@ -19,24 +23,27 @@ _PART_OF = {"tensor": "tensor", "shard": "data", "replica": "data", "pipeline": 
 PARTS = ("compute", "memory_traffic", "recompute", "tensor", "data", "pipeline", "bubble", "optimizer", "offload")
 
 
-def transfer_seconds(job: Job, hardware: Hardware, transfer: Transfer) -> float:
+def transfer_seconds(layout: Layout, hardware: Hardware, transfer: Transfer) -> float:
     """One transfer, over the slowest links that its group crosses."""
-    size, shards = group_size(job, transfer.group), shards_of(job)
-    stride = {"tensor": 1, "shard": job.mp, "replica": job.mp * shards}.get(transfer.group, job.mp * job.dp)
-    span = size if transfer.group in ("tensor", "shard", "replica") else job.pp
-    nodes = 1 if job.nodes == 1 else min(size, -(-span * stride // job.gpus))
+    size = group_size(layout, transfer.group)
+    nodes = min(size, layout.nodes_crossed(axis_of(layout, transfer.group)))
     link = 1e9 * hardware.link_gb_s * hardware.link_efficiency
     # Every rank of a node talks at once, so each has its share of the network.
-    network = 1e9 / 8 * hardware.network_gbps * hardware.network_efficiency / max(job.gpus, hardware.gpus_per_node)
+    network = 1e9 / 8 * hardware.network_gbps * hardware.network_efficiency / max(layout.gpus, hardware.gpus_per_node)
     latency = 1e-6 * (hardware.link_latency_us if nodes == 1 else hardware.network_latency_us)
     if transfer.kind == "send":
         return latency + transfer.size / (link if nodes == 1 else network)
     local = size / nodes
     # A ring passes all but one share through each rank, and leaves a node through all of its members' ports.
-    seconds = (
-        transfer.size * (size - 1) / size / min(link if local > 1 else network, network * local if nodes > 1 else link)
-    )
-    return (seconds + latency * (nodes + local - 2)) * (2 if transfer.kind == "all_reduce" else 1)
+    if nodes == 1:
+        slowest = link
+    elif local > 1:
+        slowest = min(link, network * local)
+    else:
+        slowest = network
+    one_round = transfer.size * (size - 1) / size / slowest + latency * (nodes + local - 2)
+    # An all-reduce is a reduce-scatter and an all-gather.
+    return 2 * one_round if transfer.kind == "all_reduce" else one_round
 
 
 def _matmul_seconds(hardware: Hardware, peak: float, rows: float, inner: float, columns: float) -> float:
@@ -45,28 +52,41 @@ def _matmul_seconds(hardware: Hardware, peak: float, rows: float, inner: float, 
     return 2 * rows * inner * columns * slowdown / (peak * hardware.matmul_efficiency)
 
 
-def micro_batch_seconds(job: Job, hardware: Hardware, stage: Stage) -> dict[str, float]:
-    """One micro-batch through a stage and back, without communication."""
-    peak, tokens, hidden, own = hardware.peak_flops(job), job.batch * job.seq, job.hidden, job.hidden / job.mp
-    per_value = BYTES[job.precision] / (1e9 * hardware.memory_gb_s * hardware.memory_efficiency)
-    shapes = ((hidden, 3 * own), (own, hidden), (hidden, 4 * own), (4 * own, hidden))
-    linear = sum(_matmul_seconds(hardware, peak, tokens, *shape) for shape in shapes)
-    heads, width = job.batch * job.heads / job.mp, hidden / job.heads
+class _Attention(NamedTuple):
+    """The core of one block's attention."""
+
+    forward_s: float
+    # The backward pass takes this many times as long.
+    backward_factor: float
+    scores_traffic_s: float
+
+
+def _attention(job: Job, hardware: Hardware, peak: float, seconds_per_value: float) -> _Attention:
+    model = job.model
     if job.attention == "flash":
         # It skips the masked half, and computes the scores again on the way back.
+        operations = 2 * job.batch * job.seq**2 * (model.attention_width / job.mp)
         slowdown = 1 + hardware.matmul_knee / job.seq
-        core, core_back, scores = (
-            2 * tokens * job.seq * own * slowdown / (peak * hardware.attention_efficiency),
-            2.5,
-            0.0,
-        )
-    else:
-        core, core_back = 2 * heads * _matmul_seconds(hardware, peak, job.seq, width, job.seq), 2
-        scores = _SCORE_PASSES * heads * job.seq**2 * per_value
-    stream = tokens * (own if job.sequence_parallel else hidden)
-    traffic = scores + (_STREAM_PASSES * stream + _MLP_PASSES * 4 * tokens * own) * per_value
-    head = _matmul_seconds(hardware, peak, tokens, hidden, job.vocab_rows) * stage.is_last
-    logits = _LOGIT_PASSES * tokens * job.vocab_rows * per_value * stage.is_last
+        return _Attention(operations * slowdown / (peak * hardware.attention_efficiency), 2.5, 0.0)
+    heads = job.batch * model.heads / job.mp
+    forward_s = 2 * heads * _matmul_seconds(hardware, peak, job.seq, model.head_width, job.seq)
+    return _Attention(forward_s, 2, _SCORE_PASSES * heads * job.seq**2 * seconds_per_value)
+
+
+def micro_batch_seconds(job: Job, hardware: Hardware, stage: Stage) -> dict[str, float]:
+    """One micro-batch through a stage and back, without communication."""
+    model, peak, tokens = job.model, hardware.peak_flops(job), job.batch * job.seq
+    per_value = BYTES[job.precision] / (1e9 * hardware.memory_gb_s * hardware.memory_efficiency)
+    linear = sum(_matmul_seconds(hardware, peak, tokens, *product) for product in model.block_products(job.mp))
+    core, core_back, scores = _attention(job, hardware, peak, per_value)
+    stream = tokens * (model.hidden / job.layout.token_shares)
+    inner = tokens * (model.block_activations.widest / job.mp)
+    traffic = scores + (_STREAM_PASSES * stream + _MLP_PASSES * inner) * per_value
+    head = logits = 0.0
+    if stage.is_last:
+        columns = model.vocab_rows(job.mp)
+        head = _matmul_seconds(hardware, peak, tokens, model.hidden, columns)
+        logits = _LOGIT_PASSES * tokens * columns * per_value
     redone = {"none": 0, "selective": core + scores, "full": linear + core + traffic}[job.recompute]
     return {
         "compute": stage.layers * (3 * linear + (1 + core_back) * core) + 3 * head,
@@ -82,7 +102,8 @@ def optimizer_seconds(job: Job, hardware: Hardware, stage: Stage) -> float:
         if job.offload == "none"
         else hardware.host_memory_gb_s / job.gpus
     )
-    return _OPTIMIZER_BYTES * stage_parameters(job, stage) / shards_of(job) / (1e9 * gb_s)
+    held = held_by(job, stage)
+    return _OPTIMIZER_BYTES * held.total / held.shards / (1e9 * gb_s)
 
 
 def _stage_seconds(job: Job, hardware: Hardware, stage: Stage) -> tuple[dict[str, float], dict[str, float]]:
@@ -91,15 +112,16 @@ def _stage_seconds(job: Job, hardware: Hardware, stage: Stage) -> tuple[dict[str
     work = sum(each.values())
     # The computation that is left to hide each phase's messages. Once-a-step ones have one micro-batch's.
     cover = {"forward": work / 3, "backward": 2 * work / 3, "gradients": 2 * work / 3, "update": work / 3}
-    for transfer in step_schedule(job, stage):
-        seconds = transfer.times * transfer_seconds(job, hardware, transfer)
+    layout = state_layout(job)
+    for transfer in step_traffic(job, stage):
+        seconds = transfer.times * transfer_seconds(layout, hardware, transfer)
         hidden = min(cover[transfer.phase], hardware.overlap * seconds) * transfer.can_overlap
         cover[transfer.phase] -= hidden
         (each if transfer.phase in ("forward", "backward") else once)[_PART_OF[transfer.group]] += seconds - hidden
-    share, width = stage_parameters(job, stage) / shards_of(job), BYTES[job.precision]
     once["optimizer"] = optimizer_seconds(job, hardware, stage)
     if job.offload != "none":
-        per_byte = share / (1e9 * hardware.host_link_gb_s)
+        held, width = held_by(job, stage), BYTES[job.precision]
+        per_byte = held.total / held.shards / (1e9 * hardware.host_link_gb_s)
         (each if job.zero >= 2 else once)["offload"] += 4 * per_byte
         (each if job.zero == 3 and job.offload == "all" else once)["offload"] += 2 * width * per_byte
     return each, once
@@ -107,7 +129,7 @@ def _stage_seconds(job: Job, hardware: Hardware, stage: Stage) -> tuple[dict[str
 
 def step_seconds(job: Job, hardware: Hardware) -> dict[str, float]:
     """By part. The slowest stage sets the pace, and the first micro-batch's way through the others is the bubble."""
-    stages = [(stage.alike, *_stage_seconds(job, hardware, stage)) for stage in stages_of(job)]
+    stages = [(alike, *_stage_seconds(job, hardware, stage)) for stage, alike in kinds_of_stage(job).items()]
     slowest = max((each for _, each, _ in stages), key=lambda each: sum(each.values()))
     last_to_finish = max((once for *_, once in stages), key=lambda once: sum(once.values()))
     parts = {part: job.accum * slowest[part] + last_to_finish[part] for part in PARTS}

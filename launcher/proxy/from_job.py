@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 
 from launcher.job.spec import Job
+from launcher.layout import Stage
 from launcher.plan.hardware import Hardware
-from launcher.plan.schedule import Transfer, step_schedule
-from launcher.plan.sizes import BYTES, Stage, shards_of
+from launcher.plan.sizes import state_layout
 from launcher.plan.timing import micro_batch_seconds, optimizer_seconds
-from launcher.proxy.program import Group, Program, peer, strided
+from launcher.plan.traffic import Transfer, step_traffic
+from launcher.proxy.program import Group, Program, peer
+from launcher.units import BYTES
 
 
 def pipeline_order(stage: int, stages: int, chunks: int, micro_batches: int) -> list[tuple[str, int]]:
@@ -24,27 +26,32 @@ def pipeline_order(stage: int, stages: int, chunks: int, micro_batches: int) -> 
 class _Writer:
     def __init__(self, job: Job, program: Program, rank: int) -> None:
         self.job, self.program, self.rank = job, program, rank
-        shards, stage_size = shards_of(job), job.dp * job.mp
+        layout = state_layout(job)
         self.groups = {
-            "tensor": strided("tensor", rank, 1, job.mp),
-            "shard": strided("shard", rank, job.mp, shards),
-            "replica": strided("replica", rank, job.mp * shards, job.dp // shards),
-            "tied": Group("tied", range(rank % stage_size, job.world_size, max(1, job.world_size - stage_size))),
+            "tensor": Group("tensor", layout.tensor.group_of(rank)),
+            "shard": Group("shard", layout.shard.group_of(rank)),
+            "replica": Group("replica", layout.replica.group_of(rank)),
+            "tied": Group("tied", layout.pipeline_ends(rank)),
         }
 
     def neighbour(self, step: int) -> Group:
-        return peer("pipeline", (self.rank + step * self.job.dp * self.job.mp) % self.job.world_size)
+        return peer("pipeline", self.job.layout.pipeline.neighbour(self.rank, step))
 
     def play(self, transfers: Sequence[Transfer], seconds: float, slices: int) -> None:
         """Spreads the messages evenly over `slices` of computation, one for each layer."""
         for index in range(slices):
-            due = [(t, round(t.times * (index + 1) / slices) - round(t.times * index / slices)) for t in transfers]
-            for is_background in (True, False):
-                for transfer, times in due:
-                    for _ in range(times * (transfer.can_overlap == is_background)):
-                        self.message(transfer, "layer" * is_background)
-                if is_background and seconds:
-                    self.program.compute(1e6 * seconds / slices)
+            due = []
+            for transfer in transfers:
+                times = round(transfer.times * (index + 1) / slices) - round(transfer.times * index / slices)
+                due += [transfer] * times
+            for transfer in due:
+                if transfer.can_overlap:
+                    self.message(transfer, handle="layer")
+            if seconds:
+                self.program.compute(1e6 * seconds / slices)
+            for transfer in due:
+                if not transfer.can_overlap:
+                    self.message(transfer, handle="")
             self.program.wait("layer")
 
     def message(self, transfer: Transfer, handle: str) -> None:
@@ -54,11 +61,12 @@ class _Writer:
 
 
 def write_job(job: Job, hardware: Hardware, program: Program, rank: int) -> None:
-    writer, number = _Writer(job, program, rank), rank // (job.dp * job.mp)
-    spans = job.chunk_layers[number :: job.pp]
-    chunks = [Stage(number, 1, len(span), span.start == 0, span.stop == job.layers) for span in spans]
-    stage = Stage(number, 1, sum(map(len, spans)), number == 0, number == job.pp - 1)
-    schedules = [step_schedule(job.changed(interleave=1), chunk) for chunk in chunks]
+    writer, layers = _Writer(job, program, rank), job.model.layers
+    number = job.layout.pipeline.coordinate(rank)
+    stage = job.layout.stages(layers)[number]
+    spans = job.layout.chunks_of_stage(number, layers)
+    chunks = [Stage(number, len(span), is_first=span.start == 0, is_last=span.stop == layers) for span in spans]
+    schedules = [step_traffic(job.changed(interleave=1), chunk) for chunk in chunks]
     work = [micro_batch_seconds(job, hardware, chunk) for chunk in chunks]
     for phase, index in pipeline_order(number, job.pp, job.interleave, job.accum):
         chunk, step = chunks[index], 1 if phase == "forward" else -1
@@ -73,7 +81,7 @@ def write_job(job: Job, hardware: Hardware, program: Program, rank: int) -> None
         if phase in sends:
             program.message("send", sends[phase].size / width, writer.neighbour(step), "sends", width)
     program.wait("sends")
-    once = step_schedule(job, stage)
+    once = step_traffic(job, stage)
     writer.play([t for t in once if t.phase == "gradients"], 0, 1)
     program.compute(1e6 * optimizer_seconds(job, hardware, stage))
     writer.play([t for t in once if t.phase == "update"], 0, 1)

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from launcher.layout import Axis
+
 MESSAGES = ("send", "recv", "all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 
 
@@ -30,9 +32,11 @@ class Op(NamedTuple):
     @property
     def values_out(self) -> int:
         ranks = len(self.group.ranks)
-        return {"all_gather": self.values * ranks, "reduce_scatter": self.values // max(1, ranks)}.get(
-            self.kind, self.values
-        )
+        if self.kind == "all_gather":
+            return self.values * ranks
+        if self.kind == "reduce_scatter":
+            return self.values // ranks
+        return self.values
 
 
 class Program:
@@ -60,8 +64,7 @@ def peer(label: str, rank: int) -> Group:
 
 def strided(label: str, rank: int, stride: int, size: int) -> Group:
     """The `size` ranks, `stride` apart, that `rank` is one of when all ranks are divided into such groups."""
-    first = rank - rank // stride % size * stride
-    return Group(label, range(first, first + size * stride, stride))
+    return Group(label, Axis(size, stride).group_of(rank))
 
 
 def tally(ops: Sequence[Op]) -> dict[str, Any]:

@@ -1,19 +1,23 @@
-"""A proxy, fully described: it travels to the ranks as JSON, and gives each of them its program."""
+"""A proxy, fully described: it travels to the ranks as the job's `probe`, and gives each of them its program."""
 
+import json
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from launcher.job.batch import multiples_around
-from launcher.job.problems import Fix, Problem, Refusal, brief, flag, nearest
+from launcher.divisibility import multiples_around
 from launcher.job.sources import parse_toml, presets_folder
 from launcher.job.spec import Job
+from launcher.layout import Layout
 from launcher.plan.hardware import Hardware
+from launcher.problems import Fix, Problem, Refusal, brief, flag, nearest
 from launcher.proxy.from_job import write_job
 from launcher.proxy.patterns import PATTERNS, ranks_per_replica
 from launcher.proxy.program import Op, Program
 
 # The options that reshape a reference proxy, and the numbers that they set.
 SHAPING = {"pp": "stages", "mp": "shards", "layers": "layers", "accum": "micro_batches", "experts": "experts"}
+# What a pattern takes although its presets need not set it.
+_OPTIONAL_NUMBERS = {"pipeline": ("layers", "micro_batches"), "one_step": ("layers",)}
 MAX_OPERATIONS = 2_000_000
 
 
@@ -27,6 +31,13 @@ class Spec(NamedTuple):
     iterations: int
     checks_values: bool
 
+    @classmethod
+    def of(cls, job: Job) -> "Spec":
+        if job.probe:
+            return cls(**job.probe)
+        # Before 0.3 it was a script's argument, and such a job may still wait in a queue.
+        return cls(*json.loads(job.args[0]))
+
     def program(self, rank: int) -> list[Op]:
         program = Program(self.scale)
         if self.name == "job":
@@ -38,7 +49,8 @@ class Spec(NamedTuple):
     def first_rank_like(self, rank: int) -> int:
         """Ranks of one stage send equally much, so a tally of any number of ranks needs a program per stage only."""
         if self.name == "job":
-            return rank - rank % (self.world_size // int(self.numbers["job"]["pp"]))
+            grid = Layout(gpus=self.world_size, pp=self.numbers["job"]["pp"])
+            return grid.pipeline.coordinate(rank) * grid.ranks_per_stage
         return rank % int(self.numbers.get("stages", 1))
 
 
@@ -52,9 +64,7 @@ def read_numbers(name: str, shaping: Mapping[str, int]) -> dict[str, Any]:
         raise Refusal(f"There is no proxy {brief(name)}{nearest(name, known)}. There are {', '.join(known)}.")
     path = presets_folder() / "proxies" / f"{name}.toml"
     numbers = parse_toml(path.read_text(), path)
-    takes = set(numbers) | {"pipeline": {"layers", "micro_batches"}, "one_step": {"layers"}}.get(
-        numbers["pattern"], set()
-    )
+    takes = {*numbers, *_OPTIONAL_NUMBERS.get(numbers["pattern"], ())}
     if unused := [flag(option) for option in shaping if SHAPING[option] not in takes]:
         raise Refusal(f"The proxy {name} has no use for {', '.join(unused)}. Leave it out.")
     return numbers | {SHAPING[option]: value for option, value in shaping.items()}
@@ -81,8 +91,11 @@ def check_numbers(spec: Spec, gpus: int) -> Iterator[Problem]:
             f"{flag(o)} {numbers[SHAPING[o]]}" for o in ("pp", "mp", "experts") if SHAPING[o] in numbers
         )
         counts = multiples_around(world, unit)
-        message = f"{spec.name} needs a multiple of {unit} ranks{f' ({factors})' * bool(factors)}, such as "
-        yield Problem(f"{message}{' or '.join(map(str, counts))}, not {world}.", tuple(map(as_ranks, counts)))
+        message = f"{spec.name} needs a multiple of {unit} ranks"
+        if factors:
+            message += f" ({factors})"
+        message += f", such as {' or '.join(map(str, counts))}, not {world}."
+        yield Problem(message, tuple(map(as_ranks, counts)))
     if numbers["pattern"] == "one_step" and stages % 2:
         yield Problem(f"{spec.name} pairs its stages up, and --pp {stages} is odd.", ({"pp": stages + 1},))
     layers, least = numbers.get("layers", stages), 2 if numbers["pattern"] == "exchange" else 1

@@ -6,17 +6,19 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from launcher.cluster.run_state import ACTIVE, current_status
-from launcher.job.problems import Failure, Refusal, brief, flag
 from launcher.job.secrets import masked
 from launcher.job.sources import parse_json
 from launcher.job.spec import OPTIONS, Job
 from launcher.job.textfile import read_small_file
-from launcher.launch.alone import run_alone
+from launcher.launch.single_process import run_single_process
+from launcher.launchers import launcher_named
+from launcher.launchers.run_state import current_state
+from launcher.problems import Failure, Refusal, brief, flag
 from launcher.results.curves import Measured, largest_loss_difference, measure, read_curves
 from launcher.results.variants import Variant
 from launcher.store.files import write_json
 from launcher.store.run_folder import RunFolder, new_run_path
+from launcher.store.status import ACTIVE
 
 COMPARISON_FORMAT = 1
 _FILE = "comparison.json"
@@ -69,7 +71,7 @@ class Comparison:
         for variant in self.variants:
             folder = self.folder_of(variant)
             if variant.job and folder.holds_run() and self._jobs.get(variant.folder_name) != variant.fingerprint:
-                changes = _changes(Job.from_json(folder.read_job()), variant.job)
+                changes = _changes(folder.read_job().job, variant.job)
                 raise Refusal(f"In {path}, {variant.name} ran with other settings{changes}. Give another --out.")
         self._jobs |= _fingerprints(variants)
 
@@ -96,7 +98,7 @@ class Comparison:
         return state not in ("refused", "completed") and (state != "failed" or self._retries)
 
     def _outcome(self, variant: Variant) -> tuple[str, str | None]:
-        status = current_status(self.folder_of(variant))
+        status = current_state(self.folder_of(variant)).status
         if variant.refusal and status["state"] != "completed":
             return "refused", variant.refusal
         return status["state"], status["error"]
@@ -112,7 +114,7 @@ class Comparison:
             if state == "completed":
                 curves = read_curves(folder.metrics, folder.own_speeds_after())
                 first, measured, peak = first or curves, measure(curves), peaks.per_rank(folder)
-                row |= measured._asdict() | {"global_batch": folder.read_job()["global_batch"], "peak_tflops": peak}
+                row |= measured._asdict() | {"global_batch": folder.read_job().job.global_batch, "peak_tflops": peak}
                 row["mfu"] = measured.tflops / peak if measured.tflops and peak else None
                 row["loss_difference"] = largest_loss_difference(curves, first)
             rows.append(row)
@@ -127,13 +129,14 @@ class _Peaks:
 
     def per_rank(self, folder: RunFolder) -> float | None:
         saved = folder.read_job()
-        job = Job.from_json(saved)
-        known: float | None = saved["estimate"]["peak_tflops"]
-        if known or (job.launcher, job.device) != ("local", "cpu"):
+        job = saved.job
+        known: float | None = saved.estimate["peak_tflops"] if saved.estimate else None
+        ran_on_this_cpu = job.device == "cpu" and launcher_named(job.launcher).runs_ranks_here
+        if known or not ran_on_this_cpu:
             return known
         if job.precision not in self._of_machine:
             try:
-                self._of_machine[job.precision] = run_alone(folder, job.python, "peak")["tflops"]
+                self._of_machine[job.precision] = run_single_process(folder, job.python, "peak")["tflops"]
             except Failure:
                 # The rest of the table is worth more than its MFU.
                 return None

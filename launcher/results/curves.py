@@ -7,7 +7,7 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from launcher.job.problems import Refusal
+from launcher.problems import Refusal
 
 Curve = NDArray[np.float64]
 KEYS = ("step", "loss", "val_loss", "lr", "grad_norm", "step_time_s", "tokens_per_s", "tflops", "peak_memory_bytes")

@@ -1,6 +1,6 @@
 """How a figure is written, in the terminal's tables and the report's alike."""
 
-from launcher.plan.hardware import GIB
+from launcher.units import GIB
 
 UNKNOWN = "-"
 

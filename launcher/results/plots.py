@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from plotly import colors, graph_objects, subplots
 
-from launcher.plan.hardware import GIB
 from launcher.results.curves import Curve
+from launcher.units import GIB
 
 # About as many as a wide screen has pixels.
 MOST_POINTS = 1500

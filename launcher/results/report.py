@@ -11,17 +11,18 @@ import numpy as np
 
 import launcher
 import launcher.templates
-from launcher.cluster.run_state import current_status, open_run, public_status
-from launcher.job.deepspeed_schema import leaves
-from launcher.job.problems import Failure, Refusal
+from launcher.job.compat.deepspeed.schema import leaves
 from launcher.job.secrets import is_secret, masked
 from launcher.job.sources import require_job_format
 from launcher.job.spec import Job
+from launcher.launchers.run_state import current_state, open_run, public_status
+from launcher.problems import Failure, Refusal
 from launcher.results import formats
 from launcher.results.comparison import read_comparison
 from launcher.results.curves import Curve, Measured, measure, read_curves
 from launcher.results.plots import COLOURS, MOST_POINTS, plots_html
 from launcher.store.run_folder import RunFolder
+from launcher.store.status import Status
 
 _SIGNATURE = b'<meta name="generator" content="gptlaunch'
 # These differ between any two runs, and say nothing about either.
@@ -31,7 +32,7 @@ _INCIDENTAL = ("out", "port")
 class Run(NamedTuple):
     name: str
     job: Job
-    status: dict[str, Any]
+    status: Status
     curves: dict[str, Curve]
     measured: Measured
     # None for a script, and for a run of gptlaunch 0.1.
@@ -46,7 +47,9 @@ class Run(NamedTuple):
         """Of what the metrics count: on a GPU only torch's tensors, and on a CPU the whole process."""
         assert self.estimate
         parts = self.estimate["memory_bytes"]
-        return int(parts["total"] - (parts["allocator"] + parts["runtime"]) * (self.job.device == "cuda"))
+        if self.job.device == "cuda":
+            return int(parts["total"] - (parts["allocator"] + parts["runtime"]))
+        return int(parts["total"])
 
 
 def read_runs(paths: Sequence[str]) -> list[Run]:
@@ -68,17 +71,17 @@ def _folders_in(path: str) -> list[RunFolder]:
 
 def _read_run(name: str, folder: RunFolder) -> Run:
     saved = folder.read_job()
-    require_job_format(saved, str(folder.job_file))
-    job, curves = Job.from_json(saved), read_curves(folder.metrics, folder.own_speeds_after())
+    require_job_format(saved.document, str(folder.job_file))
+    job, curves = saved.job, read_curves(folder.metrics, folder.own_speeds_after())
     readable = name.encode(errors="backslashreplace").decode()
-    return Run(readable, job, _status(folder), curves, measure(curves), saved.get("estimate"))
+    return Run(readable, job, _status(folder), curves, measure(curves), saved.estimate)
 
 
-def _status(folder: RunFolder) -> dict[str, Any]:
+def _status(folder: RunFolder) -> Status:
     try:
-        return current_status(folder)
+        return current_state(folder).status
     except (Refusal, Failure):
-        # A submitted run that was copied to a machine from which Slurm cannot be asked.
+        # A submitted run that was copied to a machine from which its scheduler cannot be asked.
         return public_status(folder)
 
 

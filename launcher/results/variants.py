@@ -7,14 +7,14 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from launcher.backends import BACKEND_NAMES
 from launcher.job.environment import withhold_secrets
-from launcher.job.problems import Refusal, brief, flag
 from launcher.job.secrets import masked
 from launcher.job.settings import ADD_UP, Settings, Source, option_name
 from launcher.job.spec import Job
-from launcher.job.support import BACKENDS
-from launcher.launch.gather import Request
-from launcher.launch.preflight import Purpose, check_job
+from launcher.launch.preflight import check_job
+from launcher.launch.request import Purpose, Request
+from launcher.problems import Refusal, brief, flag
 
 _MOST_VARIANTS = 256
 # Each variant has a folder of its own, whatever a production job file says.
@@ -58,7 +58,7 @@ def expand(base: Request, axes: Sequence[str], listed: Sequence[Request]) -> tup
     if not axes and not listed:
         if "backend" in base.flags:
             raise Refusal("With --backend given, say what to compare, as in --vary zero=1,3.")
-        axes = [f"backend={','.join(BACKENDS)}"]
+        axes = [f"backend={','.join(BACKEND_NAMES)}"]
     values = _read_axes(axes)
     problems = [str(problem) for own in listed for problem in _as_settings(own.flags, "--variant").problems]
     problems += [
@@ -120,12 +120,15 @@ def _variant(base: Request, own: Request) -> Variant:
     for name in set(ADD_UP) & base.flags.keys() & own.flags.keys():
         flags[name] = (*base.flags[name], *_listed(own.flags[name]))
     saves = str(flags.setdefault("save", any(name in flags for name in _SAVING))).lower() == "true"
+    left_out = [*_PLACES, *_FLAGS_ONLY]
+    if not saves:
+        left_out += _SAVING
     request = Request(
         flags,
         (*base.presets, *own.presets),
         (*base.job_files, *own.job_files),
         base.at_least_zero_1 or own.at_least_zero_1,
-        left_out=(*_PLACES, *_FLAGS_ONLY, *(() if saves else _SAVING)),
+        left_out,
     )
     public = masked(withhold_secrets(own.flags)[0])
     shown = {"preset": own.presets, "job": own.job_files, "z": own.at_least_zero_1 or (), **public}
@@ -163,13 +166,13 @@ def with_flags(variant: Variant, **flags: Any) -> Variant:
 def _check(variant: Variant, purpose: Purpose) -> Variant:
     try:
         with check_job(variant.request, purpose) as checked:
-            if checked.job.script:
+            if not checked.job.program.reports_steps:
                 raise Refusal("compare reads the built-in trainer's metrics, and a --script writes none. Leave it out.")
-            if checked.placement.mode == "part":
+            if not checked.launcher.starts_every_node:
                 raise Refusal("compare starts every node itself. Use --hostfile or Slurm in place of --node-rank.")
     except Refusal as refusal:
         return refused(variant, refusal)
-    if checked.placement.mode == "sbatch":
+    if checked.launcher.is_submitted:
         # It has to end before the next one's turn.
         variant = with_flags(variant, wait=True)._replace(is_submitted=True)
     job = checked.job

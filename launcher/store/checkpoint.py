@@ -10,18 +10,20 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
-from launcher.job.deepspeed_optimizer import has_bf16_optimizer
-from launcher.job.problems import Refusal
+from launcher.job.compat.deepspeed.optimizer import has_bf16_optimizer
 from launcher.job.spec import Job
+from launcher.problems import Refusal
+from launcher.store.manifest import CHECKPOINT_FORMAT, MANIFEST, Manifest, manifest_checksum
+from launcher.store.saved_job import SavedJob
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-CHECKPOINT_FORMAT = 1
-MANIFEST = "manifest.json"
 KINDS = ("weight", "exp_avg", "exp_avg_sq")
+# Each kind is stored in fp32.
+SAVED_BYTES_PER_PARAMETER = 4 * len(KINDS)
 # The options that decide how a backend packs the master weights.
 _PACKING = (
     *("backend", "gpus", "nodes", "mp", "pp", "interleave", "shard_size", "zero", "precision", "grad_dtype"),
@@ -38,11 +40,6 @@ class Damaged(Exception):
 
 def tensor_key(name: str, kind: str, start: int) -> str:
     return f"{name}/{kind}/{start}"
-
-
-def manifest_checksum(manifest: dict[str, Any]) -> str:
-    content = {key: value for key, value in manifest.items() if key != "sha256"}
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 def step_of(path: Path) -> int:
@@ -63,11 +60,6 @@ def is_checkpoint(path: Path) -> bool:
     return (path / MANIFEST).exists() or (path.is_dir() and re.fullmatch(r"step-[0-9]+", path.name) is not None)
 
 
-def run_id_of(saved_job: dict[str, Any]) -> str:
-    """Of a job.json, or of its copy in a manifest. Before 0.3 runs had no id, and their path stands in."""
-    return str(saved_job.get("inputs", {}).get("run_id") or saved_job.get("out"))
-
-
 @contextlib.contextmanager
 def held(path: Path) -> Iterator[None]:
     """Keeps a live run's --keep from removing a checkpoint that is being read, where the file system has locks."""
@@ -77,7 +69,7 @@ def held(path: Path) -> Iterator[None]:
         yield
 
 
-def read_manifest(path: Path) -> dict[str, Any]:
+def read_manifest(path: Path) -> Manifest:
     try:
         manifest = dict(json.loads((path / MANIFEST).read_bytes()))
     except (FileNotFoundError, NotADirectoryError):
@@ -92,20 +84,20 @@ def read_manifest(path: Path) -> dict[str, Any]:
         )
     if manifest.get("sha256") != manifest_checksum(manifest):
         raise Damaged(f"its {MANIFEST} does not match its checksum")
-    return manifest
+    return cast(Manifest, manifest)
 
 
 class Checkpoint:
-    def __init__(self, path: Path, manifest: dict[str, Any] | None = None) -> None:
+    def __init__(self, path: Path, manifest: Manifest | None = None) -> None:
         """Touches no file if it is given the manifest."""
         self.path = path
         self.manifest = manifest or read_manifest(path)
-        self.step: int = self.manifest["step"]
-        self.job = Job.from_json(self.manifest["job"])
-        self.run_id = run_id_of(self.manifest["job"])
-        self.files: dict[str, dict[str, Any]] = self.manifest["files"]
-        # The last steps' metrics, if it was saved before they were written.
-        self.unwritten_metrics: list[dict[str, Any]] = self.manifest.get("unwritten_metrics", [])
+        self.step = self.manifest["step"]
+        self.saved_job = SavedJob(self.manifest["job"])
+        self.job = self.saved_job.job
+        self.run_id = self.saved_job.run_id
+        self.files = self.manifest["files"]
+        self.unwritten_metrics = self.manifest.get("unwritten_metrics", [])
         self.tokenizer = path / "tokenizer.json"
 
     def is_packed_as(self, job: Job) -> bool:
@@ -119,7 +111,7 @@ class Checkpoint:
         job = self.job
         is_round_robin = job.deepspeed_keys.get("zero_optimization", {}).get("round_robin_gradients") is True
         is_affected = job.backend == "deepspeed" and job.zero in (1, 2) and job.dp > 1 and not has_bf16_optimizer(job)
-        return is_round_robin and is_affected and "run_id" not in self.manifest["job"]["inputs"]
+        return is_round_robin and is_affected and self.saved_job.inputs.run_id is None
 
     def describe_mislabelling(self) -> str:
         return (

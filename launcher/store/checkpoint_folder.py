@@ -8,26 +8,26 @@ import fcntl
 import os
 import shlex
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from launcher.job.problems import Refusal
 from launcher.job.sources import parse_json
 from launcher.job.spec import Job
 from launcher.job.textfile import read_small_file
+from launcher.problems import Refusal
 from launcher.store import metrics
 from launcher.store.checkpoint import (
-    MANIFEST,
     STEP_TRACKER,
     Checkpoint,
     Damaged,
     list_checkpoints,
-    run_id_of,
     step_of,
 )
 from launcher.store.files import first_free, write_json, write_whole
+from launcher.store.manifest import MANIFEST
 from launcher.store.run_folder import RunFolder
+from launcher.store.saved_job import RunInputs
 
 OWNER_FORMAT = 1
 _OWNER_FILE = ".owner.json"
@@ -51,13 +51,12 @@ def draft_path(folder: Path, step: int) -> Path:
     return folder / f".draft-{step}"
 
 
-def loaded_by(saved_job: Mapping[str, Any]) -> Path | None:
+def loaded_by(job: Job, inputs: RunInputs) -> Path | None:
     """What a run starts from, unless it is a branch, which leaves its parent's folder alone."""
-    inputs = saved_job.get("inputs", {})
-    if inputs.get("parent"):
+    if inputs.parent:
         return None
     # Megatron's way names the folder even while it is still empty.
-    path = inputs.get("resume") or saved_job.get("load")
+    path = inputs.resume or job.load
     return Path(path) if path else None
 
 
@@ -74,7 +73,7 @@ class CheckpointFolder:
     @classmethod
     def of(cls, run: RunFolder) -> "CheckpointFolder":
         saved = run.read_job()
-        return cls(run.checkpoints(Job.from_json(saved)), run, run_id_of(saved), loaded_by(saved))
+        return cls(run.checkpoints(saved.job), run, saved.run_id, loaded_by(saved.job, saved.inputs))
 
     def checkpoints(self) -> list[Path]:
         """The run's own, newest first."""
@@ -191,7 +190,9 @@ class CheckpointFolder:
 
     def remove_drafts(self) -> None:
         drafts = list(self.path.glob(".draft-*"))
-        for draft in drafts if drafts and self.is_ours() else ():
+        if not (drafts and self.is_ours()):
+            return
+        for draft in drafts:
             with contextlib.suppress(OSError):
                 _remove(draft)
 
@@ -228,7 +229,7 @@ class CheckpointFolder:
         if self._is_inside_run():
             return None
         if enclosing := self._enclosing_run():
-            return Owner(run_id_of(enclosing.read_job()), str(enclosing.path))
+            return Owner(enclosing.read_job().run_id, str(enclosing.path))
         # Before 0.3, and in another run's folder, only the checkpoints themselves say who wrote them.
         if newest := next(self._readable(), None):
             is_ours_by_an_old_path = newest.run_id != self.run_id and self.has_written(newest)
@@ -254,7 +255,7 @@ class CheckpointFolder:
         """A run that has this folder inside it, as its default one or as the one that it was given."""
         for run in map(RunFolder, self.path.resolve().parents):
             if run.holds_run() and run.launch_script.exists():
-                own = (run.path / "checkpoints", run.checkpoints(Job.from_json(run.read_job())))
+                own = (run.path / "checkpoints", run.checkpoints(run.read_job().job))
                 return run if any(_is_same(self.path, folder) for folder in own) else None
         return None
 
@@ -295,7 +296,7 @@ def _is_same(one: Path, other: Path) -> bool:
 
 def _holds_run(owner: Owner) -> bool:
     run = RunFolder(owner.out)
-    return owner != _STRANGER and run.holds_run() and run_id_of(run.read_job()) == owner.run_id
+    return owner != _STRANGER and run.holds_run() and run.read_job().run_id == owner.run_id
 
 
 def _remove(path: Path) -> None:

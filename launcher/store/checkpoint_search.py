@@ -3,13 +3,14 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from launcher.job.problems import Refusal
-from launcher.store.checkpoint import Checkpoint, Damaged, held, is_checkpoint, list_checkpoints, run_id_of
+from launcher.problems import Refusal
+from launcher.store.checkpoint import Checkpoint, Damaged, held, is_checkpoint, list_checkpoints
 from launcher.store.checkpoint_folder import CheckpointFolder
 from launcher.store.files import reason
 from launcher.store.run_folder import RunFolder
+from launcher.store.saved_job import Parent
 
 # Larger checkpoints have their checksums verified by the ranks, in parallel, and only their sizes before launch.
 _VERIFY_BEFORE_LAUNCH_BYTES = 2**31
@@ -25,13 +26,6 @@ def checkpoints_under(path: Path) -> list[Path]:
     return [path] if is_checkpoint(path) else list_checkpoints(path)
 
 
-class Parent(NamedTuple):
-    """The run that another has branched off, as `inputs.parent` in the branch's job.json."""
-
-    out: str
-    run_id: str
-
-
 class Origin(NamedTuple):
     """What a run starts from for as long as it has saved nothing itself."""
 
@@ -40,17 +34,17 @@ class Origin(NamedTuple):
 
     @classmethod
     def of(cls, run: RunFolder) -> "Origin | None":
-        inputs: dict[str, Any] = run.read_job().get("inputs", {})
+        inputs = run.read_job().inputs
         # Before 0.3, a run that was resumed in its own folder named itself.
-        if not inputs.get("resume") or Path(inputs["resume"]).resolve().is_relative_to(run.path.resolve()):
+        if not inputs.resume or Path(inputs.resume).resolve().is_relative_to(run.path.resolve()):
             return None
-        return cls(Path(inputs["resume"]), Parent(**inputs["parent"]) if inputs.get("parent") else None)
+        return cls(Path(inputs.resume), inputs.parent)
 
     def checkpoints(self) -> list[Path]:
         """Newest first. None if another run has taken the parent's place."""
         if self.parent:
             parent = RunFolder(self.parent.out)
-            if not parent.holds_run() or run_id_of(parent.read_job()) != self.parent.run_id:
+            if not parent.holds_run() or parent.read_job().run_id != self.parent.run_id:
                 return []
         return checkpoints_under(self.path)
 

@@ -9,13 +9,9 @@ from typing import Any
 from numpy.typing import NDArray
 from safetensors.numpy import save
 
-from launcher.store.checkpoint import (
-    CHECKPOINT_FORMAT,
-    MANIFEST,
-    manifest_checksum,
-    tensor_key,
-)
+from launcher.store.checkpoint import tensor_key
 from launcher.store.files import sync_folder, write_durably
+from launcher.store.manifest import CHECKPOINT_FORMAT, MANIFEST, FileEntry, Manifest, manifest_checksum
 
 # Bounds the host memory that a rank needs to save.
 _FILE_BYTES = 2**28
@@ -25,7 +21,7 @@ class RankWriter:
     """One rank's files. `files` is its part of the manifest."""
 
     def __init__(self, draft: Path, rank: int) -> None:
-        self.files: dict[str, dict[str, Any]] = {}
+        self.files: dict[str, FileEntry] = {}
         self._draft, self._rank = draft, rank
         self._tensors: dict[str, NDArray[Any]] = {}
         self._stretches: list[tuple[str, int, int]] = []
@@ -42,15 +38,16 @@ class RankWriter:
     def flush(self) -> None:
         if self._tensors:
             name = f"rank-{self._rank}-{len(self.files)}.safetensors"
-            self.add_file(name, save(self._tensors), stretches=self._stretches)
+            self.add_file(name, save(self._tensors))
+            self.files[name]["stretches"] = self._stretches
             self._tensors, self._stretches, self._pending_bytes = {}, [], 0
 
-    def add_file(self, name: str, content: bytes, **details: Any) -> None:
+    def add_file(self, name: str, content: bytes) -> None:
         write_durably(self._draft / name, content)
-        self.files[name] = {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest(), **details}
+        self.files[name] = {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}
 
 
-def publish(draft: Path, manifest: Mapping[str, Any]) -> Path:
+def publish(draft: Path, manifest: Manifest) -> Path:
     document = {"format": CHECKPOINT_FORMAT, **manifest}
     document["sha256"] = manifest_checksum(document)
     write_durably(draft / MANIFEST, json.dumps(document).encode())

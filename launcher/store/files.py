@@ -1,4 +1,4 @@
-"""Writing files so that readers see them whole or not at all."""
+"""Writing files so that readers see them whole or not at all, and reading files that are still growing."""
 
 import errno
 import itertools
@@ -28,10 +28,13 @@ def write_durably(path: Path, content: bytes) -> None:
         os.fsync(file.fileno())
 
 
-def write_whole(path: Path, content: bytes) -> None:
+def write_whole(path: Path, content: bytes, *, durably: bool = True) -> None:
     draft = path.with_name(f".{path.name}.{os.getpid()}.part")
     try:
-        write_durably(draft, content)
+        if durably:
+            write_durably(draft, content)
+        else:
+            draft.write_bytes(content)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
@@ -58,14 +61,22 @@ def parse_json_line(line: bytes) -> dict[str, Any] | None:
     return record if isinstance(record, dict) else None
 
 
-def read_json_lines(path: Path, offset: int = 0) -> tuple[list[dict[str, Any]], int]:
-    """The whole lines after `offset` of a file that is still growing, and the offset to go on from."""
+def read_on(path: Path, offset: int, *, up_to_last_of: bytes = b"") -> bytes:
+    """What a growing file holds after `offset`. With `up_to_last_of`, an unfinished line is left for the next call."""
     try:
         with path.open("rb") as file:
             file.seek(offset)
             content = file.read()
     except FileNotFoundError:
-        return [], offset
-    finished = content[: content.rfind(b"\n") + 1]
+        return b""
+    if not up_to_last_of:
+        return content
+    last_ending = max(content.rfind(ending) for ending in up_to_last_of)
+    return content[: last_ending + 1]
+
+
+def read_json_lines(path: Path, offset: int = 0) -> tuple[list[dict[str, Any]], int]:
+    """The whole lines after `offset`, and the offset to go on from."""
+    finished = read_on(path, offset, up_to_last_of=b"\n")
     records = [parse_json_line(line) for line in finished.splitlines()]
     return [record for record in records if record is not None], offset + len(finished)

@@ -1,8 +1,9 @@
 """Files of a Hugging Face repository, by hub name or from a local folder."""
 
 from pathlib import Path
+from typing import NamedTuple
 
-from launcher.job.problems import Refusal, brief
+from launcher.problems import Refusal, brief
 
 GPT2 = "openai-community/gpt2"
 
@@ -11,7 +12,18 @@ class NotDownloaded(Exception):
     """Raised in place of a download where no host may be contacted."""
 
 
-def find_file(source: str, name: str, *, offline: bool) -> Path | None:
+class HubAccess(NamedTuple):
+    # True where no host may be contacted, as in a dry run.
+    offline: bool = False
+    # In place of the one that the library finds for itself.
+    token: str | None = None
+
+
+ONLINE = HubAccess()
+OFFLINE = HubAccess(offline=True)
+
+
+def find_file(source: str, name: str, hub: HubAccess) -> Path | None:
     """The file's local path, or None if the source lacks it."""
     if source.startswith("/"):
         if not Path(source).exists():
@@ -21,12 +33,12 @@ def find_file(source: str, name: str, *, offline: bool) -> Path | None:
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
     try:
-        if offline:
+        if hub.offline:
             cached = try_to_load_from_cache(repository, name)
             if cached is None:
                 raise NotDownloaded(source)
             return Path(cached) if isinstance(cached, str) else None
-        return Path(hf_hub_download(repository, name))
+        return Path(hf_hub_download(repository, name, token=hub.token))
     except errors.LocalEntryNotFoundError:
         cause = "the hub cannot be reached or does not serve it"
     except errors.EntryNotFoundError:

@@ -10,17 +10,21 @@ import shutil
 import signal
 import time
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Unpack, cast
 
-from launcher.job.problems import Refusal
+from launcher.backends import all_backends
 from launcher.job.sources import parse_json
 from launcher.job.spec import Job
 from launcher.job.textfile import read_small_file
+from launcher.problems import Refusal
+from launcher.store.events import Event, Saved, Started, parse_event
 from launcher.store.files import first_free, read_json_lines, write_json, write_whole
 from launcher.store.metrics import last_record
+from launcher.store.saved_job import SavedJob
+from launcher.store.status import STATUS_FORMAT, ExitRecord, Status
 
-STATUS_FORMAT = 1
-RENDERED_FILES = ("ds_config.json", "fsdp.json", "colossalai.json", "hostfile", "job.sbatch", "launch.sh")
+# All that a launch may render. A later one removes those that it does not render again.
+RENDERED_FILES = (*(backend.config_name for backend in all_backends()), "hostfile", "job.sbatch", "launch.sh")
 # Beside the rendered files, what a launch writes before job.json makes the folder a run.
 _STAGED = re.compile(r"tokenizer\.json|metrics\.jsonl|\..+\.\d+\.part|data/\.?[0-9a-f]{16}[.-].+")
 
@@ -51,12 +55,9 @@ class RunFolder:
         self.launch_script = self.path / "launch.sh"
         self.logs = self.path / "logs"
         self.launcher_log = self.logs / "launcher.log"
-        self.batch_script = self.path / "job.sbatch"
-        self.slurm_log = self.logs / "slurm.log"
         self.control = self.path / ".control"
         self.events = self.control / "events.jsonl"
         self.heartbeat = self.control / "heartbeat"
-        self.slurm_job = self.control / "slurm-job"
         self.peers = self.control / "peers"
         self._lock = self.control / "lock"
         self._stop_request = self.control / "stop"
@@ -89,16 +90,23 @@ class RunFolder:
     def rank_log(self, rank: int) -> Path:
         return self.logs / f"rank-{rank}.log"
 
+    def node_log(self, node: int) -> Path:
+        return self.logs / f"launcher-{node}.log"
+
+    def submission_note(self, launcher: str) -> Path:
+        """Holds the id under which that launcher's queue knows the run."""
+        return self.control / f"{launcher}-job"
+
     def checkpoints(self, job: Job) -> Path:
         return Path(job.checkpoint_dir) if job.checkpoint_dir else self.path / "checkpoints"
 
-    def read_job(self) -> dict[str, Any]:
+    def read_job(self) -> SavedJob:
         """Paths that lay inside the folder follow it when it is moved or copied."""
         saved = parse_json(read_small_file(self.job_file, "saved job"), self.job_file)
         for holder, key in ((saved, "checkpoint_dir"), (saved.get("inputs", {}), "resume")):
             if holder.get(key) and saved.get("out") and Path(holder[key]).is_relative_to(saved["out"]):
                 holder[key] = os.path.abspath(self.path / Path(holder[key]).relative_to(saved["out"]))
-        return saved
+        return SavedJob(saved)
 
     def lock(self) -> IO[bytes]:
         """Claims the folder until the returned file is closed."""
@@ -133,14 +141,14 @@ class RunFolder:
     def is_running(self) -> bool:
         return self.is_locked() and self.read_status().get("state") not in ("completed", "failed", "interrupted")
 
-    def read_status(self) -> dict[str, Any]:
+    def read_status(self) -> Status:
         try:
-            return dict(json.loads(self.status_file.read_text()))
+            return cast(Status, dict(json.loads(self.status_file.read_text())))
         except (FileNotFoundError, ValueError, TypeError):
             return {}
 
-    def update_status(self, **changes: Any) -> None:
-        blank = {"format": STATUS_FORMAT, "state": "running", "error": None, "versions": {}, "ranks": []}
+    def update_status(self, **changes: Unpack[Status]) -> None:
+        blank: Status = {"format": STATUS_FORMAT, "state": "running", "error": None, "versions": {}, "ranks": []}
         write_json(self.status_file, blank | self.read_status() | changes)
 
     def read_metrics(self) -> list[dict[str, Any]]:
@@ -155,27 +163,32 @@ class RunFolder:
         if "saved_step" in status:
             return int(status["saved_step"])
         # Before 0.3 it was not noted. But a job always saved as it ended, and told its supervisor of each save.
-        steps = [event["step"] for event in read_json_lines(self.events)[0] if event.get("kind") == "saved"]
-        if self.read_job().get("save"):
+        steps = [event.step for event in self.read_events()[0] if isinstance(event, Saved)]
+        if self.read_job().job.save:
             steps.append(status.get("step", 0))
         return int(max(steps, default=0))
 
     def own_speeds_after(self) -> int:
         """The steps up to this one were made by another run or layout, and say nothing of this one's speed."""
-        inputs = self.read_job().get("inputs", {})
-        if "own_speeds_after" in inputs:
-            return int(inputs["own_speeds_after"])
+        inputs = self.read_job().inputs
+        if inputs.own_speeds_after is not None:
+            return inputs.own_speeds_after
         # Before 0.3 it was not noted, so only the last attempt's steps are known to be this layout's.
-        starts = [event["step"] for event in read_json_lines(self.events)[0] if event.get("kind") == "started"]
-        return int(starts[-1]) if starts and inputs.get("resume") else 0
+        starts = [event.step for event in self.read_events()[0] if isinstance(event, Started)]
+        return starts[-1] if starts and inputs.resume else 0
 
-    def announce(self, kind: str, **details: Any) -> None:
+    def read_events(self, offset: int = 0) -> tuple[list[Event], int]:
+        """Also the offset to go on from."""
+        lines, offset = read_json_lines(self.events, offset)
+        return [event for event in map(parse_event, lines) if event], offset
+
+    def announce(self, event: Event) -> None:
         """Tells the supervisor, if there is one, and the rank's log. Failing to must not end the job."""
-        event = json.dumps({"kind": kind, **details})
+        line = json.dumps(event.to_json())
         with contextlib.suppress(OSError):
-            print(event, flush=True)
+            print(line, flush=True)
         with contextlib.suppress(OSError), self.events.open("a") as file:
-            file.write(event + "\n")
+            file.write(line + "\n")
 
     def request_stop(self, signal_number: int) -> None:
         try:
@@ -191,18 +204,18 @@ class RunFolder:
         except OSError:
             return 0
 
-    def exit_records(self) -> list[dict[str, Any]]:
-        """How ranks ended, as `worker/boot.py` wrote it down."""
+    def exit_records(self) -> list[ExitRecord]:
         records = []
         for path in self.control.glob("exit-*.json"):
             # One that cannot be read just now is read at the next look.
             with contextlib.suppress(OSError, ValueError):
-                records.append(json.loads(path.read_text()))
+                records.append(ExitRecord.from_json(json.loads(path.read_text())))
         return records
 
     def clear_control(self) -> None:
+        lasting = (self._lock, self.peers, *self.control.glob(self.submission_note("*").name))
         for path in self.control.iterdir():
-            if path not in (self._lock, self.slurm_job, self.peers):
+            if path not in lasting:
                 path.unlink(missing_ok=True)
 
     def new_earlier_folder(self) -> Path:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from launcher.job.problems import Refusal
+from launcher.problems import Refusal
 
 NOTES_FORMAT = 1
 _MAGIC = b"MMIDIDX\x00\x00"

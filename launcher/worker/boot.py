@@ -99,7 +99,7 @@ def work(rank: Rank, target: list[str]) -> None:
         else:
             _run_our_module(target[0])
     except Exception as error:
-        explained = type(error).__module__ == "launcher.job.problems"
+        explained = type(error).__module__ == "launcher.problems"
         message = str(error) if explained else "".join(traceback.format_exception_only(error)).strip()
         # Before the traceback, and so before the other ranks see this one's connections close.
         rank.write_record(code=1, error=message[:4000], explained=explained, may_pass=hasattr(error, "may_pass"))

@@ -3,11 +3,12 @@
 import os
 from typing import IO
 
-from launcher.job.problems import Failure
 from launcher.job.spec import Job
+from launcher.problems import Failure
 from launcher.store.checkpoint import Checkpoint
 from launcher.store.checkpoint_folder import CheckpointFolder
 from launcher.store.checkpoint_search import Origin
+from launcher.store.events import Noted, Warned
 
 
 def claim_run(checkpoints: CheckpointFolder, job: Job) -> IO[bytes]:
@@ -16,8 +17,9 @@ def claim_run(checkpoints: CheckpointFolder, job: Job) -> IO[bytes]:
     lock = run.lock()
     saved_step = run.last_saved_step()
     run.clear_control()
-    for warning in checkpoints.claim() if job.save else ():
-        run.announce("warning", text=warning)
+    if job.save:
+        for warning in checkpoints.claim():
+            run.announce(Warned(warning))
     if run.read_status().get("state") == "completed":
         _start_again(checkpoints, job)
     else:
@@ -35,7 +37,7 @@ def _start_again(checkpoints: CheckpointFolder, job: Job) -> None:
     text = f"The finished run's results are now in {earlier}."
     if moved_to and moved_to.parent != earlier:
         text += f" Its checkpoints are in {moved_to}."
-    run.announce("note", text=text)
+    run.announce(Noted(text))
 
 
 def _lost_beginning(checkpoints: CheckpointFolder, job: Job) -> str | None:
@@ -45,8 +47,7 @@ def _lost_beginning(checkpoints: CheckpointFolder, job: Job) -> str | None:
         if newest is None:
             return f"the checkpoint under {origin.path} that it began from is gone"
         return f"{origin.path} has gone on to its end" if Checkpoint(newest).step >= job.steps else None
-    inputs = checkpoints.run.read_job()["inputs"]
-    first_weights = [inputs["init_checkpoint"]] if inputs.get("init_checkpoint") else inputs.get("init_files", [])
+    first_weights = checkpoints.run.read_job().inputs.first_weights
     if job.init_from and not (first_weights and all(map(os.path.exists, first_weights))):
         return f"the weights of --init-from {job.init_from} are not at hand"
     return None

@@ -10,10 +10,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
+from launcher.layout import Axis
 from launcher.plan.timing import ELEMENTWISE_VALUES
 from launcher.store.files import write_json
-from launcher.worker.bare import join
 from launcher.worker.engines.base import DTYPES
+from launcher.worker.probe_ranks import join
 from launcher.worker.ranks import Ranks
 
 _ROUNDS = 7
@@ -28,7 +29,7 @@ class _Bench:
         """The slowest rank's, in the median round."""
         rounds = []
         for _ in range(_ROUNDS + 1):
-            self.ranks.largest(0)
+            self.ranks.barrier()
             began = time.perf_counter_ns()
             for _ in range(repeats):
                 work()
@@ -78,9 +79,9 @@ class _Bench:
         )
         return ELEMENTWISE_VALUES * tokens * hidden * self.dtype.itemsize / seconds
 
-    def link(self, groups: list[list[int]]) -> dict[str, float]:
+    def link(self, axis: Axis) -> dict[str, float]:
         """Per hop of a ring all-reduce, and per rank."""
-        group, size = self.ranks.own_group(groups), len(groups[0])
+        group, size = self.ranks.group_along(axis), axis.size
         tiny, large = (
             torch.zeros(values, device=self.ranks.device) for values in (size, 2**26 if self.is_gpu else 2**21)
         )
@@ -91,16 +92,16 @@ class _Bench:
 
 
 def main() -> None:
-    folder, ranks, _ = join()
-    bench, gpus, world = _Bench(ranks), ranks.job.gpus, ranks.size
+    folder, ranks = join()
+    bench, layout = _Bench(ranks), ranks.job.layout
     measured: dict[str, Any] = {**bench.compute(), "memory_bytes_s": bench.memory_bytes_s()}
-    if gpus > 1:
-        measured["link"] = bench.link([list(range(first, first + gpus)) for first in range(0, world, gpus)])
-    if world > gpus:
-        measured["network"] = bench.link([list(range(local, world, gpus)) for local in range(gpus)])
+    if layout.gpus > 1:
+        measured["link"] = bench.link(layout.within_node)
+    if layout.nodes > 1:
+        measured["network"] = bench.link(layout.across_nodes)
     if ranks.rank == 0:
         write_json(folder.path / "calibration.json", measured)
-    ranks.largest(0)
+    ranks.barrier()
     dist.destroy_process_group()
 
 

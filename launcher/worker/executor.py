@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from launcher.job.problems import Failure
+from launcher.problems import Failure
 from launcher.proxy.program import MESSAGES, Op, buffer_key
 from launcher.worker.ranks import Ranks
 

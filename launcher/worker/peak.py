@@ -25,4 +25,4 @@ def peak_tflops(precision: str) -> float:
 
 def main() -> None:
     folder = RunFolder(Path(os.environ["GPTLAUNCH_JOB"]).parent)
-    write_json(folder.path / "peak.json", {"tflops": peak_tflops(folder.read_job()["precision"])})
+    write_json(folder.path / "peak.json", {"tflops": peak_tflops(folder.read_job().job.precision)})

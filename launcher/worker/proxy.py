@@ -14,8 +14,8 @@ from launcher.proxy.program import MESSAGES, Op, tally
 from launcher.proxy.results import summarise, timeline
 from launcher.proxy.spec import Spec
 from launcher.store.files import write_json, write_whole
-from launcher.worker.bare import join
 from launcher.worker.executor import Executor
+from launcher.worker.probe_ranks import join
 
 PROXY_FORMAT = 1
 _TIMELINE_RANKS = 128
@@ -44,12 +44,12 @@ def _durations(times: list[float]) -> list[float]:
 
 
 def main() -> None:
-    folder, ranks, fields = join()
-    spec = Spec(*fields)
+    folder, ranks = join()
+    spec = Spec.of(ranks.job)
     ops = spec.program(ranks.rank)
     executor = Executor(ops, ranks)
     checked = executor.check_values() if spec.checks_values else None
-    ranks.largest(0)
+    ranks.barrier()
     for _ in range(spec.warmup):
         executor.run()
     iterations_s, spent, times = [], [0.0] * len(ops), [0.0]
@@ -57,7 +57,7 @@ def main() -> None:
     for number in range(1, spec.iterations + 1):
         # Only the last iteration, which the timeline shows, needs the ranks' clocks lined up.
         if number == spec.iterations:
-            ranks.largest(0)
+            ranks.barrier()
             origin = time.perf_counter()
         times = executor.run()
         iterations_s.append(times[-1] - times[0])
@@ -86,7 +86,7 @@ def main() -> None:
             folder.path / "proxy.json", {"format": PROXY_FORMAT, **summarise(reports), "messages_checked": verified}
         )
         write_whole(folder.path / "timeline.json", json.dumps(timeline(reports)).encode())
-    ranks.largest(0)
+    ranks.barrier()
     dist.destroy_process_group()
 
 

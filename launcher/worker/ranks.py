@@ -8,14 +8,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from launcher.job.problems import Failure
 from launcher.job.spec import Job
-from launcher.store.weights import EMBEDDING, is_tensor_split
+from launcher.layout import Axis
+from launcher.problems import Failure
 
 
 class Ranks:
-    """Ranks are numbered stage by stage, then replica by replica, so that a tensor group stays within a node."""
-
     def __init__(self, job: Job) -> None:
         self.job = job
         self.device = _choose_device(job)
@@ -27,8 +25,9 @@ class Ranks:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         if self.size != job.world_size:
             raise Failure(f"{self.size} ranks were started, and job.json describes {job.world_size}.")
-        self.stage, within_stage = divmod(self.rank, job.dp * job.mp)
-        self.data_rank, self.tensor_rank = divmod(within_stage, job.mp)
+        self.stage = job.layout.pipeline.coordinate(self.rank)
+        self.data_rank = job.layout.data.coordinate(self.rank)
+        self.tensor_rank = job.layout.tensor.coordinate(self.rank)
         self.is_last_stage = self.stage == job.pp - 1
         # Decisions travel between hosts, so that taking one never waits for a GPU.
         self._control = dist.new_group(backend="gloo", timeout=self.timeout) if job.device == "cuda" else None
@@ -37,14 +36,17 @@ class Ranks:
         group: dist.ProcessGroup = dist.new_subgroups_by_enumeration(groups, timeout=self.timeout)[0]
         return group
 
-    def tensor_group(self) -> dist.ProcessGroup:
-        mp = self.job.mp
-        return self.own_group([list(range(first, first + mp)) for first in range(0, self.size, mp)])
+    def group_along(self, axis: Axis) -> dist.ProcessGroup:
+        return self.own_group(self.job.layout.groups(axis))
+
+    def is_tied_copy(self, name: str) -> bool:
+        return name == self.job.model.tied_tensor and self.stage > 0
 
     def is_original(self, name: str) -> bool:
         """False for a copy of a tensor that another rank of this replica holds too."""
-        is_tied_copy = name == EMBEDDING and self.stage > 0
-        return not is_tied_copy and (self.tensor_rank == 0 or is_tensor_split(name))
+        if self.is_tied_copy(name):
+            return False
+        return self.tensor_rank == 0 or self.job.model.tensors[name].is_split
 
     def largest(self, *numbers: int) -> list[int]:
         values = torch.tensor(numbers, dtype=torch.int64)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from launcher.job.spec import Job
 from launcher.store import metrics
+from launcher.store.events import Started, Warned
 from launcher.store.files import reason
 from launcher.store.metrics import Record
 from launcher.store.run_folder import RunFolder
@@ -31,7 +32,7 @@ def mean_over_replicas(losses: list[Tensor], ranks: Ranks) -> list[float]:
     if not ranks.is_last_stage:
         total.zero_()
     dist.all_reduce(total)
-    return (total / (ranks.job.dp * ranks.job.mp)).tolist()
+    return (total / ranks.job.layout.ranks_per_stage).tolist()
 
 
 class Recorder:
@@ -47,7 +48,7 @@ class Recorder:
         self._tracked_step = after_step - len(unwritten)
         self._trackers = Trackers(job, folder, self._tracked_step) if ranks.rank == 0 else None
         if ranks.rank == 0:
-            folder.announce("started", step=after_step, metrics_offset=folder.metrics.stat().st_size)
+            folder.announce(Started(step=after_step, metrics_offset=folder.metrics.stat().st_size))
         self.restart_clock()
 
     def restart_clock(self) -> None:
@@ -95,7 +96,7 @@ class Recorder:
         except OSError as error:
             if not self._has_warned:
                 text = f"Cannot write {self._folder.metrics}: {reason(error)}. The steps are kept until it can be."
-                self._folder.announce("warning", text=text)
+                self._folder.announce(Warned(text))
             self._has_warned = True
             return False
         return True

@@ -9,19 +9,17 @@ import torch
 
 from launcher.data.order import seed_from
 from launcher.data.samples import Samples
-from launcher.data.streams import Stream
-from launcher.job.schedule import learning_rate
-from launcher.job.spec import Job
+from launcher.job.learning_rate import learning_rate
 from launcher.store.run_folder import RunFolder
-from launcher.worker.model import GPT
+from launcher.worker.model import make_decoder
 from launcher.worker.start_weights import seeded_weights
 
 
 def reference_curve(folder: RunFolder) -> list[dict[str, Any]]:
     saved = folder.read_job()
-    job = Job.from_json(saved)
-    samples = Samples(job, [Stream.from_json(stream) for stream in saved["inputs"]["data"]], "training", folder.path)
-    model, read = GPT(job), seeded_weights(job)
+    job = saved.job
+    samples = Samples(job, saved.inputs.data, "training", folder.path)
+    model, read = make_decoder(job), seeded_weights(job)
     for name, parameter in model.named_parameters():
         parameter.data = read(name, 0, parameter.numel()).view_as(parameter)
     matrices = {"params": [p for p in model.parameters() if p.dim() > 1], "weight_decay": job.weight_decay}

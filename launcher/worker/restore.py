@@ -4,13 +4,15 @@ import contextlib
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from launcher.job.problems import Failure, PassingFailure
+from launcher.problems import Failure, PassingFailure
 from launcher.store.checkpoint import Checkpoint, Damaged, held, read_manifest
 from launcher.store.checkpoint_folder import CheckpointFolder, set_aside
 from launcher.store.checkpoint_search import Origin, describe_missing
+from launcher.store.events import Warned
 from launcher.store.files import reason
+from launcher.store.saved_job import RunInputs
 from launcher.worker.start_weights import checkpoint_values, huggingface_weights, seeded_weights
 from launcher.worker.state import State
 
@@ -18,7 +20,7 @@ _PAUSES_S = (0.2, 1, 3)
 T = TypeVar("T")
 
 
-def restore(state: State, checkpoints: CheckpointFolder, inputs: dict[str, Any]) -> Checkpoint | None:
+def restore(state: State, checkpoints: CheckpointFolder, inputs: RunInputs) -> Checkpoint | None:
     """Returns the checkpoint that the job continues from, if there is one."""
     run, ranks = checkpoints.run, state.ranks
     origin = Origin.of(run)
@@ -74,20 +76,20 @@ class _Search:
         text = f"Passing over the checkpoint {path}, which is damaged: {fault}."
         if path in self._own and self._checkpoints.is_ours():
             text += f" It is now {set_aside(path, 'damaged').name}."
-        self._checkpoints.run.announce("warning", text=text)
+        self._checkpoints.run.announce(Warned(text))
 
 
-def _load_first_weights(state: State, inputs: dict[str, Any]) -> None:
+def _load_first_weights(state: State, inputs: RunInputs) -> None:
     job = state.job
-    if inputs.get("init_checkpoint"):
-        path = Path(inputs["init_checkpoint"])
+    if inputs.init_checkpoint:
+        path = Path(inputs.init_checkpoint)
         with held(path):
             try:
                 state.load_weights(checkpoint_values(_open_together(path, state)))
             except Damaged as fault:
                 raise Failure(f"The checkpoint {path} of --init-from is gone or damaged: {fault}.") from None
-    elif inputs.get("init_files"):
-        state.load_weights(huggingface_weights(job, inputs["init_files"]))
+    elif inputs.init_files:
+        state.load_weights(huggingface_weights(job, inputs.init_files))
     elif job.init_from:
         raise Failure(f"The weights of --init-from {job.init_from} were not fetched. Launch with `gptlaunch run`.")
     else:

@@ -2,18 +2,21 @@
 
 import contextlib
 import time
-from typing import Any
 
-from launcher.job.problems import Failure, PassingFailure
+from launcher.problems import Failure, PassingFailure
 from launcher.store.checkpoint_folder import CheckpointFolder, draft_path
 from launcher.store.checkpoint_writer import publish
+from launcher.store.events import Saved, Warned
 from launcher.store.files import NO_SPACE, reason
+from launcher.store.manifest import Manifest
 from launcher.store.metrics import Record, as_json
+from launcher.store.run_folder import RunFolder
+from launcher.store.saved_job import SavedJob
 from launcher.worker.state import Position, State
 
 
 class Saver:
-    def __init__(self, state: State, checkpoints: CheckpointFolder, saved_job: dict[str, Any], step: int) -> None:
+    def __init__(self, state: State, checkpoints: CheckpointFolder, saved_job: SavedJob, step: int) -> None:
         """`step` is the one that the launch began at, which needs no saving."""
         self._state, self._checkpoints, self._saved_job = state, checkpoints, saved_job
         self.saved_step, self._saved_at = step, time.monotonic()
@@ -29,19 +32,21 @@ class Saver:
         checkpoints, run = self._checkpoints, self._checkpoints.run
         draft = draft_path(checkpoints.path, position.step)
         try:
-            entries = self._state.write(draft, position, run.tokenizer)
-            if entries:
+            written = self._state.write(draft, position, run.tokenizer)
+            if written:
                 if not checkpoints.is_ours():
                     raise Failure(f"Another run has taken {checkpoints.path} over, so this one cannot save there.")
-                entries |= {"job": self._saved_job, "unwritten_metrics": [*map(as_json, unwritten_metrics)]}
-                # It only tells a run from its copies, which is not worth failing a save for.
-                with contextlib.suppress(OSError):
-                    entries["last_written_metrics"] = run.last_metrics()
-                path = publish(draft, entries)
+                manifest: Manifest = {
+                    **written,
+                    "job": self._saved_job.document,
+                    "unwritten_metrics": [as_json(record) for record in unwritten_metrics],
+                    "last_written_metrics": _last_written_metrics(run),
+                }
+                path = publish(draft, manifest)
                 with contextlib.suppress(OSError):
                     run.update_status(saved_step=position.step)
                 self._tidy_up(position.step)
-                run.announce("saved", step=position.step, path=str(path))
+                run.announce(Saved(step=position.step, path=str(path)))
         except OSError as error:
             problem = f"Cannot save step {position.step} in {checkpoints.path}: {reason(error)}."
             problem += " Earlier checkpoints are intact."
@@ -58,4 +63,12 @@ class Saver:
                 self._state.heartbeat.beat()
         except OSError as error:
             text = f"Step {step} is saved, but {error.filename} cannot be tidied up: {reason(error)}."
-            checkpoints.run.announce("warning", text=text)
+            checkpoints.run.announce(Warned(text))
+
+
+def _last_written_metrics(run: RunFolder) -> Record | None:
+    """They only tell a run from its copies, which is not worth failing a save for."""
+    try:
+        return run.last_metrics()
+    except OSError:
+        return None

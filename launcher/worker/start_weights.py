@@ -1,6 +1,5 @@
 """Where a job's first weights come from. Each source gives any stretch of any flattened tensor, in fp32."""
 
-import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 from launcher.data.order import seed_from
 from launcher.job.spec import Job
 from launcher.store.checkpoint import Checkpoint
-from launcher.store.huggingface import bare_name, from_theirs, their_name
+from launcher.store.huggingface import bare_name, from_theirs
 
 # name, start, length
 Reader = Callable[[str, int, int], Tensor]
@@ -18,15 +17,12 @@ _BLOCK = 2**16
 
 
 def seeded_weights(job: Job) -> Reader:
-    """GPT-2's initialisation. Each block of each tensor has its own seed, so a rank draws only what it holds."""
+    """Each block of each tensor has its own seed, so a rank draws only what it holds."""
 
     def read(name: str, start: int, length: int) -> Tensor:
-        if name.endswith("bias"):
-            return torch.zeros(length)
-        if "norm" in name:
-            return torch.ones(length)
-        feeds_residual = name.endswith(("out.weight", "down.weight"))
-        deviation = 0.02 / math.sqrt(2 * job.layers) if feeds_residual else 0.02
+        constant, deviation = job.model.tensors[name].start
+        if not deviation:
+            return torch.full((length,), constant)
         blocks = [
             torch.randn(_BLOCK, generator=torch.Generator().manual_seed(seed_from(job.seed, name, block)))
             for block in range(start // _BLOCK, (start + length - 1) // _BLOCK + 1)
@@ -41,15 +37,17 @@ def checkpoint_values(checkpoint: Checkpoint, kind: str = "weight") -> Reader:
 
 
 def huggingface_weights(job: Job, files: Sequence[str]) -> Reader:
+    model = job.model
     places = {}
     for file in files:
         with safe_open(file, "pt") as tensors:
-            places.update({bare_name(key): (file, key) for key in tensors.keys()})  # noqa: SIM118
+            places.update({bare_name(model, key): (file, key) for key in tensors.keys()})  # noqa: SIM118
 
     def read(name: str, start: int, length: int) -> Tensor:
-        file, key = places[bare_name(their_name(name))]
+        spec = model.tensors[name]
+        file, key = places[bare_name(model, spec.huggingface_name)]
         with safe_open(file, "pt") as tensors:
-            whole: Tensor = from_theirs(name, tensors.get_tensor(key), job.heads)
+            whole: Tensor = from_theirs(model, spec, tensors.get_tensor(key))
             return whole.flatten()[start : start + length].float()
 
     return read

@@ -1,9 +1,8 @@
 """Moves training state between an engine's slabs and the layout-free form that checkpoints have."""
 
-import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import safetensors.torch
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from launcher.store.checkpoint import KINDS, Checkpoint
 from launcher.store.checkpoint_writer import RankWriter
-from launcher.store.weights import EMBEDDING, is_tensor_split, weight_shapes
+from launcher.store.manifest import OtherOptimizer, SavedState
 from launcher.worker import adam, other_optimizers
 from launcher.worker.engines.base import Engine, LossScale, Piece, Slab
 from launcher.worker.heartbeat import Heartbeat
@@ -33,16 +32,14 @@ def _kind_of(key: str) -> str:
 class State:
     def __init__(self, engine: Engine, heartbeat: Heartbeat) -> None:
         self.engine, self.job, self.ranks, self.heartbeat = engine, engine.job, engine.ranks, heartbeat
-        self.shapes = weight_shapes(self.job)
 
     def _stretches(self, slab: Slab, share: int = 0, shares: int = 1) -> Iterator[Piece]:
         """The slab's pieces as stretches of whole tensors, without vocabulary padding, and none of them huge."""
         for name, start, length, offset in slab.pieces:
-            size = math.prod(self.shapes[name])
-            if is_tensor_split(name):
-                shard = self.job.vocab_rows * self.job.hidden if name == EMBEDDING else size // self.job.mp
-                start += self.ranks.tensor_rank * shard
-            length = max(0, min(length, size - start))
+            spec = self.job.model.tensors[name]
+            if spec.is_split:
+                start += self.ranks.tensor_rank * spec.size_on_rank(self.job.mp)
+            length = max(0, min(length, spec.size - start))
             stop = length * (share + 1) // shares
             for first in range(length * share // shares, stop, _STRETCH_VALUES):
                 yield Piece(name, start + first, min(_STRETCH_VALUES, stop - first), offset + first)
@@ -65,12 +62,8 @@ class State:
         manifest, engine = checkpoint.manifest, self.engine
         slabs = engine.mislabelled_slabs() if checkpoint.has_mislabelled_weights else engine.slabs()
         self.load_weights(checkpoint_values(checkpoint), slabs)
-        for slab in slabs if engine.is_adam and manifest["optimizer_steps"] else ():
-            first, second = (
-                self._fill(torch.empty_like(slab.values), slab, checkpoint_values(checkpoint, kind))
-                for kind in KINDS[1:]
-            )
-            adam.write_moments(engine.optimizer, slab.owner, (first, second), manifest["optimizer_steps"])
+        if engine.is_adam and manifest["optimizer_steps"]:
+            self._load_moments(checkpoint, slabs)
         self._load_other_optimizer(checkpoint)
         if self._quantized_file in checkpoint.files and checkpoint.is_packed_as(self.job):
             saved = safetensors.torch.load_file(checkpoint.path / self._quantized_file)
@@ -79,6 +72,13 @@ class State:
         if self.job.precision == "fp16" and manifest["loss_scale"]:
             engine.set_loss_scale(LossScale(**manifest["loss_scale"]))
         engine.continue_schedule(manifest.get("updates", manifest["optimizer_steps"] or manifest["step"]))
+
+    def _load_moments(self, checkpoint: Checkpoint, slabs: list[Slab]) -> None:
+        steps = checkpoint.manifest["optimizer_steps"]
+        for slab in slabs:
+            first = self._fill(torch.empty_like(slab.values), slab, checkpoint_values(checkpoint, "exp_avg"))
+            second = self._fill(torch.empty_like(slab.values), slab, checkpoint_values(checkpoint, "exp_avg_sq"))
+            adam.write_moments(self.engine.optimizer, slab.owner, (first, second), steps)
 
     def _load_other_optimizer(self, checkpoint: Checkpoint) -> None:
         engine, saved = self.engine, checkpoint.manifest.get("other_optimizer")
@@ -103,8 +103,8 @@ class State:
         return not self.ranks.largest(has_flaw)[0]
 
     @torch.no_grad()
-    def write(self, draft: Path, position: Position, tokenizer: Path) -> dict[str, Any] | None:
-        """Every rank writes its files. Rank 0 gets the manifest's entries that describe them."""
+    def write(self, draft: Path, position: Position, tokenizer: Path) -> SavedState | None:
+        """Every rank writes its files. Rank 0 gets their description."""
         engine = self.engine
         writer = RankWriter(draft, self.ranks.rank)
         for name, start, kinds in self._own_stretches():
@@ -118,11 +118,12 @@ class State:
         parts = self.ranks.gather((writer.files, adam_steps, self._describe_other_optimizer()))
         if not parts:
             return None
-        entries = {
-            **position._asdict(),
+        entries: SavedState = {
+            "step": position.step,
+            "samples": position.samples,
             "optimizer_steps": max(steps for _, steps, _ in parts),
             "loss_scale": engine.loss_scale()._asdict() if self.job.precision == "fp16" else None,
-            "tensors": self.shapes,
+            "tensors": {name: spec.shape for name, spec in self.job.model.tensors.items()},
             "files": {name: entry for files, _, _ in parts for name, entry in files.items()},
         }
         if not engine.is_adam:
@@ -130,9 +131,11 @@ class State:
             entries["other_optimizer"] = next(filter(None, (other for _, _, other in parts)), None)
         return entries
 
-    def _describe_other_optimizer(self) -> dict[str, Any] | None:
+    def _describe_other_optimizer(self) -> OtherOptimizer | None:
         engine = self.engine
-        for slab in engine.slabs() if engine.other_optimizer else ():
+        if not engine.other_optimizer:
+            return None
+        for slab in engine.slabs():
             tensors, numbers = other_optimizers.read_state(engine.optimizer, slab)
             if tensors or numbers:
                 return {"type": engine.other_optimizer, "tensors": sorted(tensors), "numbers": numbers}
@@ -154,8 +157,9 @@ class State:
 
     @property
     def _quantized_file(self) -> str:
-        replicas_before = self.engine.copy_index * (self.job.dp // self.engine.copies)
-        return f"8bit-{self.ranks.rank - replicas_before * self.job.mp}.safetensors"
+        """Named after the first of the ranks that hold the same slabs."""
+        layout = self.job.layout.sharded_over(self.job.dp // self.engine.copies)
+        return f"8bit-{layout.replica.group_of(self.ranks.rank)[0]}.safetensors"
 
     def _quantized(self) -> dict[str, Tensor]:
         return {

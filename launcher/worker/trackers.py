@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from launcher.job.secrets import masked
 from launcher.job.spec import Job
+from launcher.store.events import Warned
 from launcher.store.files import write_whole
 from launcher.store.run_folder import RunFolder
 
@@ -60,7 +61,7 @@ class _Wandb:
             wandb.teardown()
             self._run = wandb.init(mode="offline", **settings)
             mend = f"The metrics are kept for `wandb sync {folder.wandb}/offline-*`."
-            folder.announce("warning", text=f"Weights & Biases is offline: {str(error).rstrip('.')}. {mend}")
+            folder.announce(Warned(f"Weights & Biases is offline: {str(error).rstrip('.')}. {mend}"))
         # Its own counter cannot go back, as ours does after a restart.
         self._run.define_metric("*", step_metric="step")
 
@@ -112,4 +113,4 @@ class Trackers:
         except Exception as error:
             self._open.pop(name, None)
             text = f"--{name} has failed: {error}. The run is not affected, and metrics.jsonl has every step."
-            self._folder.announce("warning", text=text)
+            self._folder.announce(Warned(text))

@@ -6,7 +6,7 @@ import platform
 import signal
 import sys
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn, Unpack
 
 import numpy as np
 import torch
@@ -15,13 +15,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import launcher
+from launcher.backends import framework_packages
 from launcher.data.order import seed_from
 from launcher.data.samples import Samples, changed_file
-from launcher.data.streams import PARTS, Stream
-from launcher.job.problems import Failure
-from launcher.job.spec import Job
+from launcher.problems import Failure
 from launcher.store.checkpoint_folder import CheckpointFolder
+from launcher.store.events import Tested, Warned
 from launcher.store.run_folder import RunFolder
+from launcher.store.status import RankReport, Status
+from launcher.store.streams import PARTS, Stream
 from launcher.worker import adam
 from launcher.worker.by_hand import claim_run
 from launcher.worker.engines import make_engine
@@ -45,10 +47,10 @@ class Trainer:
         # The signal that this rank got, and the one that all ranks have agreed to stop for.
         self.signal_received = self.stop_signal = 0
         saved = folder.read_job()
-        config, self.job = read_config(config_file, Job.from_json(saved))
+        config, self.job = read_config(config_file, saved.job)
         self.ranks = Ranks(self.job)
         self.heartbeat = Heartbeat(folder, self.job)
-        streams = [Stream.from_json(stream) for stream in saved["inputs"]["data"]]
+        streams = list(saved.inputs.data)
         self.training, self.validation, self.test = (Samples(self.job, streams, part, folder.path) for part in PARTS)
         self._require_same_data(streams)
         checkpoints = CheckpointFolder.of(folder)
@@ -56,9 +58,9 @@ class Trainer:
             self._lock = claim_run(checkpoints, self.job)
         self.engine = make_engine(self.job, config, self.ranks)
         self.state = State(self.engine, self.heartbeat)
-        checkpoint = restore(self.state, checkpoints, saved["inputs"])
+        checkpoint = restore(self.state, checkpoints, saved.inputs)
         self.position = Position(checkpoint.step, checkpoint.manifest["samples"]) if checkpoint else Position()
-        self.saver = Saver(self.state, checkpoints, saved | self.job.to_json(), self.position.step)
+        self.saver = Saver(self.state, checkpoints, saved.with_job(self.job), self.position.step)
         unwritten = rewind(checkpoints, checkpoint, self._validates()) if self.ranks.rank == 0 else None
         self.recorder = Recorder(self.job, self.ranks, folder, self.position.step, self.ranks.from_first(unwritten))
 
@@ -88,9 +90,10 @@ class Trainer:
             self.position = Position(step, self.position.samples + job.global_batch)
             is_step_done = self._after_step(is_first=step == first_step)
         is_done = self.position.step >= job.steps and is_step_done and self._test()
-        if self.ranks.rank == 0:
-            outcome = {"state": "completed"} if is_done else {"state": "interrupted", "signal": self.stop_signal}
-            self._update_status(step=self.position.step, **outcome)
+        if self.ranks.rank == 0 and is_done:
+            self._update_status(step=self.position.step, state="completed")
+        elif self.ranks.rank == 0:
+            self._update_status(step=self.position.step, state="interrupted", signal=self.stop_signal)
         self.recorder.close()
         self.ranks.barrier()
 
@@ -149,7 +152,7 @@ class Trainer:
             return
         if self.recorder.non_finite_streak:
             if self.job.save and self.ranks.rank == 0:
-                self.folder.announce("warning", text=f"Step {step} is not saved, as its loss is not finite.")
+                self.folder.announce(Warned(f"Step {step} is not saved, as its loss is not finite."))
             return
         if not self.state.is_finite():
             self._diverged(f"After step {step}, the weights or the optimizer's state are no longer finite.")
@@ -185,7 +188,7 @@ class Trainer:
             return True
         loss = self._evaluate(held_out)
         if loss is not None and self.ranks.rank == 0:
-            self.folder.announce("tested", loss=loss)
+            self.folder.announce(Tested(loss=loss))
         return loss is not None
 
     @torch.no_grad()
@@ -203,28 +206,26 @@ class Trainer:
             chunk.train()
         return sum(mean_over_replicas(losses, self.ranks)) / len(losses)
 
-    def _update_status(self, **changes: Any) -> None:
+    def _update_status(self, **changes: Unpack[Status]) -> None:
         # The supervisor has the last word on the status anyway.
         with contextlib.suppress(OSError):
             self.folder.update_status(**changes)
 
     def _report_ranks(self) -> None:
-        reports = self.ranks.gather(
-            {
-                "rank": self.ranks.rank,
-                "pid": os.getpid(),
-                "device": str(self.ranks.device),
-                "parameters_held": self.engine.parameters_held(),
-                "master_weight_bytes": sum(slab.values.nbytes for slab in self.engine.slabs()),
-                "optimizer_state_bytes": adam.state_bytes(self.engine.optimizer),
-            }
+        own = RankReport(
+            rank=self.ranks.rank,
+            pid=os.getpid(),
+            device=str(self.ranks.device),
+            parameters_held=self.engine.parameters_held(),
+            master_weight_bytes=sum(slab.values.nbytes for slab in self.engine.slabs()),
+            optimizer_state_bytes=adam.state_bytes(self.engine.optimizer),
         )
-        if reports:
+        if reports := self.ranks.gather(own):
             self._update_status(versions=_versions(), ranks=reports)
 
 
-def _versions() -> dict[str, Any]:
-    frameworks = [name for name in ("torch", "deepspeed", "colossalai", "bitsandbytes") if name in sys.modules]
+def _versions() -> dict[str, str]:
+    frameworks = [name for name in framework_packages() if name in sys.modules]
     found: dict[str, str] = {name: str(sys.modules[name].__version__) for name in frameworks}
     return {"gptlaunch": launcher.__version__, "python": platform.python_version(), **found}
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import jinja2
 import pytest
 
-from launcher.backends.render import fill
+from launcher.templating import fill
 from tests.support.commands import call, dry_run, refusal
 from tests.support.deepspeed_parser import parse_with_deepspeed
 from tests.support.matrix import every_case

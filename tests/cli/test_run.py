@@ -12,8 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from launcher.backends import BACKEND_NAMES
 from launcher.job.parity import allowed, largest_differences
-from launcher.job.support import BACKENDS
 from launcher.store.checkpoint import Checkpoint, list_checkpoints
 from launcher.store.run_folder import RunFolder
 from tests.support.commands import ROOT, TINY, dry_run, is_alive, real, slowed, started, wait_until
@@ -25,7 +25,7 @@ METRICS = {"step", "loss", "lr", "grad_norm", "step_time_s", "tokens_per_s", "tf
 
 @pytest.mark.parametrize(
     ("backend", "shorter"),
-    [("deepspeed", "-q 64"), *(pytest.param(backend, "", marks=pytest.mark.full) for backend in BACKENDS)],
+    [("deepspeed", "-q 64"), *(pytest.param(backend, "", marks=pytest.mark.full) for backend in BACKEND_NAMES)],
 )
 def test_the_main_job_learns_on_eight_sharded_ranks_and_compiles_nothing(backend, shorter, tmp_path):
     Path("launcher.py").write_text("raise SystemExit('the wrong launcher')\n")
@@ -54,7 +54,7 @@ def test_the_main_job_learns_on_eight_sharded_ranks_and_compiles_nothing(backend
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", BACKEND_NAMES)
 def test_tensor_pipeline_and_data_parallelism_together(backend):
     result = real("run --mp 2 --pp 2 --gpus 8 --zero 1 --accum 2 -q 32 -s 10 --out run --backend", backend, timeout=900)
     assert result.code == 0, result.err
@@ -67,7 +67,7 @@ def test_tensor_pipeline_and_data_parallelism_together(backend):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", BACKEND_NAMES)
 def test_one_replica_of_eight_tensor_ranks_has_the_single_process_gradient(train, backend):
     result = real("run --mp 8 --gpus 8 --zero 2 --accum 2 -s 3 --out run --backend", backend, timeout=900)
     assert result.code == 0, result.err

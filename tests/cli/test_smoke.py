@@ -4,11 +4,11 @@ from xml.etree import ElementTree
 
 import pytest
 
-from launcher.job.resolve import resolve
 from launcher.job.settings import Settings, Source
 from launcher.job.spec import Job
 from launcher.launch.miniature import miniature_settings
 from launcher.launch.smoke import judge
+from launcher.rules.resolve import resolve
 from tests.support.commands import call, dry_run, real
 from tests.support.matrix import pair_cases
 

@@ -4,6 +4,7 @@ import pytest
 
 from launcher.cluster.failures import first_failure
 from launcher.store.run_folder import RunFolder
+from launcher.store.status import ExitRecord
 
 STACK = "".join(f"frame #{n}: <unknown function> + 0x{n:x} (0x7f00 in libtorch_cuda.so)\n" for n in range(60))
 ABORT, EXIT = {"code": -6}, {"code": 1}
@@ -13,7 +14,7 @@ def failure_of(record, log="", earlier_log=""):
     folder = RunFolder("run")
     folder.logs.mkdir(parents=True)
     folder.rank_log(0).write_text(earlier_log + log)
-    return first_failure([{"rank": "0", "time": 0, "log_offset": len(earlier_log), **record}], folder, lambda _: "")
+    return first_failure([ExitRecord(rank="0", time=0, log_offset=len(earlier_log), **record)], folder, lambda _: "")
 
 
 def raised(error):

@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from launcher.cluster.ports import reserve_port
+from launcher.launchers.slurm import Sbatch
 from launcher.plan.hardware import load_hardware
 from launcher.store.run_folder import RunFolder
 from tests.support.cluster import SlurmCluster, SshCluster, require
@@ -219,7 +220,7 @@ def test_a_submitted_job_requeues_at_its_time_warning_and_ends_with_the_uninterr
     slurm.ask("scancel --batch --signal=USR1", submitted.json["slurm_job"])
     wait_until(lambda: RUN.read_status()["state"] == "completed")
     wait_until(slurm.is_empty)
-    assert "continuing after step" in RUN.slurm_log.read_text()
+    assert "continuing after step" in Sbatch.queue_log(RUN).read_text()
     assert losses(RUN) == losses(train(JOB, "-g 2"))
     assert '"step": 12' in slurm.real("logs run -n 3").out
 
@@ -234,7 +235,7 @@ def test_a_real_time_limit_or_preemption_requeues(slurm, train, cause):
         slurm.ask("sbatch --partition=urgent --nodes=2 --exclusive --output=/dev/null --wrap=true")
     wait_until(lambda: RUN.read_status()["state"] in ("completed", "failed"), 500)
     wait_until(slurm.is_empty)
-    assert "continuing after step" in RUN.slurm_log.read_text()
+    assert "continuing after step" in Sbatch.queue_log(RUN).read_text()
     assert losses(RUN) == losses(train(options, "-g 2"))
 
 
@@ -293,7 +294,7 @@ def test_inside_an_allocation_srun_is_used_and_a_dead_node_is_named(slurm):
         assert process.wait(60) == 1
         assert "n2" in RUN.read_status()["error"]
     assert not any(map(is_alive, pids))
-    assert not RUN.batch_script.exists()
+    assert not Path("run/job.sbatch").exists()
 
 
 def node_parts(*options, env=None):

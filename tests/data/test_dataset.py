@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from launcher.data.order import Blend, shuffled
 from launcher.data.samples import Samples
-from launcher.data.streams import Stream
 from launcher.data.tokenizer import load_tokenizer
-from launcher.job.problems import Failure
 from launcher.job.spec import Job
+from launcher.problems import Failure
+from launcher.store.streams import Stream
 from tests.support.commands import call, dry_run, refusal
 
 

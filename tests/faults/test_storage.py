@@ -205,8 +205,9 @@ def test_a_job_that_waited_in_the_queue_refuses_data_that_changed_meanwhile(trai
     prepare("the other text. ", "--overwrite")
     assert train.by_hand("run") == [1]
     assert "has changed since the job was launched" in RunFolder("run").rank_log(0).read_text()
-    monkeypatch.setenv("GPTLAUNCH_BATCH", "1")
-    assert "has changed since the job was submitted" in train.command("--resume auto --out run").err
+    for name, value in {"GPTLAUNCH_BATCH": os.path.abspath("run"), "SLURM_JOB_ID": "7"}.items():
+        monkeypatch.setenv(name, value)
+    assert "has changed since the job was submitted" in train.command("--resume auto --out run --launcher local").err
 
 
 def test_a_launch_that_was_killed_while_it_tokenized_is_taken_up_again(train):

@@ -9,14 +9,15 @@ from unittest import mock
 
 import pytest
 
-from launcher.backends.render import Site, render
-from launcher.job import deepspeed_schema as schema
-from launcher.job import deepspeed_values
-from launcher.job.deepspeed_config import read_deepspeed_config
-from launcher.job.problems import Refusal
-from launcher.job.resolve import resolve
+from launcher.job.compat.deepspeed import schema
+from launcher.job.compat.deepspeed import values as deepspeed_values
+from launcher.job.compat.deepspeed.config import read_deepspeed_config
 from launcher.job.settings import Settings, Source
 from launcher.job.spec import Job
+from launcher.launch.render import Site, render
+from launcher.launchers.local import Local
+from launcher.problems import Refusal
+from launcher.rules.resolve import resolve
 from tests.support.commands import call, dry_run, real, refusal
 from tests.support.deepspeed_parser import config_with, parse_with_deepspeed
 
@@ -91,7 +92,7 @@ def test_any_value_of_any_key_is_refused_or_accepted_by_deepspeed_too(options):
             if problems:
                 continue
             try:
-                parsed_by_deepspeed(json.loads(render(job, Site("python", 1, {})).files["ds_config.json"]))
+                parsed_by_deepspeed(json.loads(render(job, Site("python", 1, Local({}))).files["ds_config.json"]))
                 accepted += 1
             except Exception as error:
                 rejected.append(f"{path} = {value!r}: {error!r}"[:160])

@@ -3,11 +3,13 @@ import json
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from launcher.backends.render import Site, render
-from launcher.job.resolve import resolve
 from launcher.job.settings import Settings, Source
-from launcher.job.sources import saved_job, saved_job_source
+from launcher.job.sources import saved_job_source
 from launcher.job.spec import OPTIONS
+from launcher.launch.render import Site, render
+from launcher.launchers.local import Local
+from launcher.rules.resolve import resolve
+from launcher.store.saved_job import RunInputs, SavedJob
 
 CHOICES = {
     "gpus": [1, 2, 3, 4, 6, 8],
@@ -54,7 +56,7 @@ def test_an_accepted_job_renders_and_a_refusal_offers_what_clears_it(flags):
         assert job.batch * job.accum * job.dp == job.global_batch
         assert job.mp * job.pp * job.dp == job.world_size
         assert all(getattr(job, name) == value for name, value in flags.items() if name != "offload")
-        files = render(job, Site("python", 2, {})).files
+        files = render(job, Site("python", 2, Local({}))).files
         assert all(json.loads(text) for name, text in files.items() if name.endswith(".json"))
-        saved = json.loads(json.dumps(saved_job(job, derived, {}, None)))
+        saved = json.loads(json.dumps(SavedJob.of(job, derived, RunInputs()).document))
         assert resolve(Settings([saved_job_source(saved, "job.json")])).job.to_json() == job.to_json()

@@ -55,7 +55,7 @@ def test_layers_are_split_unevenly_and_none_is_dropped():
     result = dry_run("-g 4 --pp 4 -l 30")
     assert any("7, 8, 8, 7" in warning for warning in result["warnings"])
     for layers in range(8, 40):
-        spans = Job(layers=layers, pp=4, interleave=2).chunk_layers
+        spans = Job(pp=4, interleave=2).layout.chunk_layers(layers)
         assert [layer for span in spans for layer in span] == list(range(layers))
         assert max(map(len, spans)) - min(map(len, spans)) <= 1
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from launcher.job.schedule import learning_rate
+from launcher.job.learning_rate import learning_rate
 from launcher.job.spec import Job
 from tests.support.commands import call, dry_run, refusal
 

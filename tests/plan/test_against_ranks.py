@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from launcher.plan.sizes import BYTES
+from launcher.units import BYTES
 from tests.support.commands import ROOT, call, dry_run
 from tests.support.training import job_of
 

@@ -5,10 +5,11 @@ from statistics import mean
 
 import pytest
 
+from launcher.backends.footprint import States, zero_states
 from launcher.job.spec import Job
-from launcher.plan.hardware import GIB, hardware_names, load_hardware
-from launcher.plan.memory import States, layer_activations, micro_batches_in_flight, zero_states
-from launcher.plan.sizes import stages_of
+from launcher.plan.hardware import hardware_names, load_hardware
+from launcher.plan.memory import layer_activations, micro_batches_in_flight
+from launcher.units import GIB
 from tests.support.commands import ROOT, call, dry_run, refusal
 
 BENCHMARK = runpy.run_path(str(ROOT / "benchmarks/planner.py"))
@@ -70,7 +71,7 @@ def test_the_zero_papers_table(count, stage, published):
 def test_korthikantis_formulas(layers, hidden, heads, pp, interleave, batch, states, plain, saving):
     job = Job(layers=layers, hidden=hidden, heads=heads, seq=2048, mp=8, pp=pp, interleave=interleave, batch=batch)
     job = job.changed(accum=512, attention="plain", dropout=0.1)
-    first = stages_of(job)[0]
+    first = job.layout.stages(job.layers)[0]
     in_flight = first.layers * micro_batches_in_flight(job, first) / GIB
     assert in_flight * layer_activations(job, "none") == pytest.approx(plain)
     assert in_flight * layer_activations(job.changed(sequence_parallel=True), "selective") == pytest.approx(saving)

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from launcher.job.programs.probe import PROXY
 from launcher.job.settings import Settings, Source
-from launcher.launch.bare import bare_request
+from launcher.launch.probe_job import probe_request
 from launcher.proxy.results import bus_bytes
 from launcher.proxy.spec import Spec, read_numbers
 from tests.support.commands import ROOT, call, real
@@ -28,8 +29,8 @@ SMALL = {
 def play(train, name, scale=1e-4, before=""):
     world, shaping = SMALL[name]
     spec = Spec(name, read_numbers(name, shaping), world, scale, 1, 2, True)
-    request = bare_request(Settings([Source("", "flags", {"gpus": world})]), "launcher.worker.proxy", spec)
-    return train.launch(request, module="launcher.worker.proxy", before=before)
+    request = probe_request(Settings([Source("", "flags", {"gpus": world})]), {}, PROXY, probe=spec._asdict())
+    return train.launch(request, module=PROXY, before=before)
 
 
 @pytest.mark.parametrize("name", SMALL)

@@ -4,13 +4,13 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from launcher.job.resolve import resolve
 from launcher.job.settings import Settings, Source
 from launcher.plan.hardware import load_hardware
 from launcher.proxy.from_job import pipeline_order
 from launcher.proxy.patterns import ranks_per_replica
 from launcher.proxy.program import Op, peer
 from launcher.proxy.spec import SHAPING, Spec, check_numbers, proxy_names, read_numbers
+from launcher.rules.resolve import resolve
 from tests.support.commands import call, refusal
 
 A = 4 * 25_165_824

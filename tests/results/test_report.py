@@ -134,7 +134,7 @@ def test_runs_that_are_unstarted_diverged_or_still_writing_are_shown_as_they_are
 def test_a_run_copied_from_a_cluster_is_reported_without_slurm_or_its_secrets(monkeypatch):
     Path("ds.json").write_text('{"comet": {"enabled": false, "api_key": "hidden-1"}, "steps_per_print": 77}')
     folder = written_run("run", [3, 2], "-d ds.json --setup 'export TOKEN=hidden-2'")
-    folder.slurm_job.write_text("17")
+    folder.submission_note("slurm").write_text("17")
     folder.update_status(state="running")
     monkeypatch.setenv("PATH", "")
     assert call("report run --json").json["runs"][0]["state"] == "running"
@@ -153,7 +153,7 @@ def test_a_report_replaces_only_a_report_and_names_what_it_cannot_read():
     with folder.metrics.open("a") as file:
         file.write("oops\n")
     assert "Line 3 of run/metrics.jsonl" in refusal("run", command="report")
-    folder.job_file.write_text(json.dumps(folder.read_job() | {"format": 2}))
+    folder.job_file.write_text(json.dumps(folder.read_job().document | {"format": 2}))
     assert "Upgrade gptlaunch" in refusal("run", command="report")
 
 

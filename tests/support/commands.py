@@ -103,7 +103,7 @@ def slowed(seconds):
     Path("site/sitecustomize.py").write_text(
         "import os, time\n"
         "if 'RANK' in os.environ:\n"
-        "    import launcher.job.schedule as schedule\n"
+        "    import launcher.job.learning_rate as schedule\n"
         "    rate = schedule.learning_rate\n"
         f"    schedule.learning_rate = lambda job, step: time.sleep({seconds} * (step > 1)) or rate(job, step)\n"
     )

@@ -4,12 +4,13 @@ import itertools
 import random
 from functools import cache
 
-from launcher.job.problems import as_flags
+from launcher.backends import BACKEND_NAMES, backend_named, backend_of
 from launcher.job.spec import Job
-from launcher.job.support import BACKENDS, accum_suits_pipeline, limits_hit
+from launcher.problems import as_flags
+from launcher.rules.support import is_supported
 
 AXES = [
-    [{"backend": name} for name in BACKENDS],
+    [{"backend": name} for name in BACKEND_NAMES],
     [{"zero": stage} for stage in range(4)],
     [{"precision": name} for name in ("bf16", "fp16", "fp32")],
     [{}, {"mp": 2}],
@@ -50,8 +51,8 @@ def settings_of(choices):
 def _is_allowed(values):
     dp = values["gpus"] // (values.get("mp", 1) * values.get("pp", 1))
     job = Job(**{"shard_size": dp, "grad_dtype": values["precision"], **values})
-    # FSDP replaces this setting with "all", which has its own cases.
-    return not limits_hit(job) and (job.backend, job.offload) != ("fsdp", "optimizer")
+    # What replaces a setting has its own cases.
+    return is_supported(job) and not backend_of(job).replacement(job)
 
 
 @cache
@@ -101,10 +102,10 @@ def odd_cases():
         {"dp": 1, "accum": 18},
     ]
     cases = []
-    for backend, zero, layout in itertools.product(BACKENDS, range(4), layouts):
+    for backend, zero, layout in itertools.product(BACKEND_NAMES, range(4), layouts):
         values = settings_of([{"backend": backend, "zero": zero, "precision": "bf16"}, layout])
-        fills_pipeline = accum_suits_pipeline(
-            backend, values.get("pp", 1), values.get("interleave", 1), values["accum"]
+        fills_pipeline = backend_named(backend).accum_suits_pipeline(
+            values.get("pp", 1), values.get("interleave", 1), values["accum"]
         )
         if _is_allowed(values) and fills_pipeline:
             cases.append(as_flags(values))

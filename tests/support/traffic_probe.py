@@ -45,4 +45,4 @@ def main():
     with Recorder() as recorder:
         trainer.engine.train(batch)
     (folder.path / f"traffic-{trainer.ranks.rank}").write_text(json.dumps(recorder.bytes))
-    trainer.ranks.largest(0)
+    trainer.ranks.barrier()

@@ -9,16 +9,16 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-from launcher.backends.render import Site, render
-from launcher.cli import launching
 from launcher.cli.run import run
 from launcher.cluster import side_packages
 from launcher.cluster.nodes import Nodes
 from launcher.cluster.ports import reserve_port
 from launcher.job.parity import allowed, largest_differences
-from launcher.job.spec import Job
 from launcher.launch.preflight import check_job
-from launcher.launch.stage import staged
+from launcher.launch.render import Site, render
+from launcher.launch.request import Purpose
+from launcher.launch.write_run import written
+from launcher.launchers.local import Local
 from launcher.store.run_folder import RunFolder
 from tests.support import pretend_gpu
 from tests.support.commands import ROOT, call, words
@@ -63,9 +63,9 @@ class _Server:
 class _WarmNodes(Nodes):
     """Takes the place of launch.sh and the framework's launcher, and of nothing else."""
 
-    def __init__(self, checked, folder, server, before):
-        super().__init__(checked.job, folder)
-        self._server, self._before, self._env = server, before, render(checked.job, checked.site).env
+    def __init__(self, job, folder, launcher, server, before):
+        super().__init__(job, folder, launcher.environment)
+        self._server, self._before, self._env = server, before, render(job, Site(sys.executable, 1, launcher)).env
 
     def start(self, restart, signals):
         self._server.start(self.job, self._env | {"RESTART": str(restart)}, before=self._before, boots=True)
@@ -98,10 +98,10 @@ class Trainer:
     def command(self, *options, before=""):
         """All of `gptlaunch run`, with its supervisor and `boot.py`. RESTART tells the ranks which attempt it is."""
 
-        def warm_nodes(checked, folder):
-            return _WarmNodes(checked, folder, self._server(checked.job), before)
+        def warm_nodes(launcher, job, folder, *, port_is_fixed):
+            return _WarmNodes(job, folder, launcher, self._server(job), before)
 
-        with mock.patch.object(launching, "_nodes", warm_nodes):
+        with mock.patch.object(Local, "nodes", warm_nodes):
             return call("run --device cpu", *options)
 
     def attempt(self, *options, before="", edit=None, module=TRAINER):
@@ -119,9 +119,10 @@ class Trainer:
         if pretends:
             before = f"from tests.support.pretend_gpu.runtime import enforce_rules\nenforce_rules()\n{before}"
         # A real launch would refuse this machine for its lack of GPUs.
-        checked = check_job(request, "dry run" if pretends else "run")
+        checked = check_job(request, Purpose.DRY_RUN if pretends else Purpose.RUN)
         job, rendered = checked.job, render(checked.job, checked.site)
-        with checked, staged(checked, rendered) as folder:
+        folder = RunFolder(job.out)
+        with checked, written(checked, rendered):
             folder.logs.mkdir(exist_ok=True)
             folder.clear_control()
             if edit:
@@ -136,7 +137,7 @@ class Trainer:
         with reserve_port() as holder:
             job = job_of(folder).changed(out=str(folder.path), port=holder.getsockname()[1])
             server = self._server(job)
-            env = render(job, Site(sys.executable, 1, {})).env
+            env = render(job, Site(sys.executable, 1, Local({}))).env
             server.start(job, env, before="import os\ndel os.environ['GPTLAUNCH_SUPERVISED']")
             return server.exit_codes()
 
@@ -160,7 +161,7 @@ class Trainer:
 
 
 def job_of(folder: RunFolder):
-    return Job.from_json(folder.read_job())
+    return folder.read_job().job
 
 
 def losses(folder):

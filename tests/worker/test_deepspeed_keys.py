@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from launcher.job import deepspeed_schema as schema
+from launcher.job.compat.deepspeed import schema
 from launcher.job.parity import allowed, largest_differences
-from launcher.job.problems import Refusal
+from launcher.problems import Refusal
 from tests.support.commands import TINY, dry_run, refusal
 from tests.support.deepspeed_parser import config_with
 from tests.support.training import PARITY, job_of, losses

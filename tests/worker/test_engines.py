@@ -12,13 +12,13 @@ from tests.support.commands import TINY
 from tests.support.faults import fault
 from tests.support.training import PARITY, job_of, losses
 
-BACKENDS = pytest.mark.parametrize("backend", ["deepspeed", "fsdp", "colossalai"])
+BACKEND_NAMES = pytest.mark.parametrize("backend", ["deepspeed", "fsdp", "colossalai"])
 FIXES = "from launcher.worker.engines import deepspeed_fixes as fixes\n"
 # Each is a job, and code that takes one safeguard away from it.
 BREAKAGES = {
     "a tensor-parallel gradient is not summed": (
         "--backend fsdp -g 2 -m 2",
-        "from launcher.worker.tensor_parallel import TensorParallel as T\nT.summing_gradients = lambda self, x: x",
+        "from launcher.worker.parallel.tensor import TensorParallel as T\nT.summing_gradients = lambda self, x: x",
     ),
     "a pipeline's tied gradient is not summed": (
         "--backend fsdp -g 2 --pp 2",
@@ -27,7 +27,7 @@ BREAKAGES = {
     "the vocabulary's padding joins the loss": (
         "--backend fsdp -g 2 -m 2 --precision fp32",
         # Only instances have the attribute.
-        "from launcher.worker.tensor_parallel import TensorParallel as T\n"
+        "from launcher.worker.parallel.tensor import TensorParallel as T\n"
         "setattr(T, 'real_rows', property(lambda s: s.rows, lambda s, v: 0))",
     ),
     "DeepSpeed's hidden first step is kept": (
@@ -89,7 +89,7 @@ def test_colossalai_needs_each_cpu_adaptation(train, options, breakage):
 @pytest.mark.parametrize("zero", range(4))
 def test_ranks_hold_the_shards_that_the_stage_promises(train, backend, zero):
     folder = train("-l 2 -h 64 -e 4 -q 16 -s 1 --eval-steps 0 --no-save -g 4 -m 2 --backend", backend, "--zero", zero)
-    whole = job_of(folder).parameters
+    whole = job_of(folder).model.parameters
     for rank in folder.read_status()["ranks"]:
         is_sharded = zero == 3 or (zero and backend == "fsdp")
         assert rank["parameters_held"] == pytest.approx(whole / (4 if is_sharded else 2), rel=0.05)
@@ -98,16 +98,16 @@ def test_ranks_hold_the_shards_that_the_stage_promises(train, backend, zero):
 
 def test_hsdp_shards_within_a_group_and_replicates_across_groups(train):
     folder = train(TINY, "-s 1 -g 4 --shard-size 2 --zero 3 --backend fsdp")
-    assert {rank["parameters_held"] for rank in folder.read_status()["ranks"]} == {job_of(folder).parameters // 2}
+    assert {rank["parameters_held"] for rank in folder.read_status()["ranks"]} == {job_of(folder).model.parameters // 2}
 
 
-@BACKENDS
+@BACKEND_NAMES
 def test_8_bit_state_is_really_8_bit(train, backend):
     folder = train(
         "-l 1 -h 256 -q 16 -s 1 --eval-steps 0 --no-save -g 2 --zero 2 --optimizer adamw8bit --backend", backend
     )
     held = sum(rank["optimizer_state_bytes"] for rank in folder.read_status()["ranks"])
-    assert held == pytest.approx(2 * job_of(folder).parameters, rel=0.1)
+    assert held == pytest.approx(2 * job_of(folder).model.parameters, rel=0.1)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -124,7 +124,7 @@ deepspeed.initialize = spy
 """
     folder = train(TINY, "-s 1 -g 2 --zero 3 --precision", precision, before=spy)
     dtype = {"bf16": "torch.bfloat16", "fp16": "torch.float16"}[precision]
-    assert f"BUILT {{'{dtype}'}} {job_of(folder).parameters // 2} 0" in folder.rank_log(1).read_text()
+    assert f"BUILT {{'{dtype}'}} {job_of(folder).model.parameters // 2} 0" in folder.rank_log(1).read_text()
 
 
 def test_a_large_model_gets_several_8_bit_groups(train):
@@ -132,7 +132,13 @@ def test_a_large_model_gets_several_8_bit_groups(train):
     found, limit = train.differences("-g 2 --zero 2 --optimizer adamw8bit", before=small_groups)
     assert found.loss <= limit.loss
     named = {f"blocks.{layer}.up.weight": torch.empty(2**26, device="meta") for layer in range(8)}
-    assert [len(group["params"]) for group in decay_groups(Job(optimizer="adamw8bit"), named)] == [2, 2, 2, 2, 0]
+    assert [len(group["params"]) for group in decay_groups(Job(layers=8, optimizer="adamw8bit"), named)] == [
+        2,
+        2,
+        2,
+        2,
+        0,
+    ]
 
 
 def test_a_vocabulary_so_small_that_a_rank_holds_only_padding(train):
@@ -173,7 +179,7 @@ def test_dropout_masks_depend_on_the_seed_and_place_and_not_on_backend_pipeline_
 @pytest.mark.parametrize("options", ["", "--sequence-parallel"])
 def test_under_dropout_tensor_ranks_keep_their_copies_equal_and_mask_their_shares_differently(train, options):
     spy = """
-import torch, launcher.worker.dropout as d, launcher.worker.trainer as t
+import torch, launcher.worker.model.dropout as d, launcher.worker.trainer as t
 seed, run = d.Dropout.seed_mask, t.Trainer.run
 def spy(self, device, *site):
     seed(self, device, *site)
@@ -214,7 +220,7 @@ def test_a_loss_that_stays_non_finite_fails_the_run_and_is_never_saved(train):
     assert os.listdir(folder.path / "checkpoints") == [f"step-{len(losses(folder)) - 3}"]
 
 
-@BACKENDS
+@BACKEND_NAMES
 def test_editing_the_rendered_file_changes_the_run(train, backend):
     def edit(folder):
         (path,) = set(folder.path.glob("*.json")) - {folder.job_file, folder.tokenizer}

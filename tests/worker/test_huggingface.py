@@ -9,9 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LM
 from launcher.data import export
 from launcher.data.builtin import builtin_text
 from launcher.data.samples import Samples
-from launcher.data.streams import Stream
 from launcher.store.checkpoint import Checkpoint
-from launcher.worker.model import GPT
+from launcher.worker.model import make_decoder
 from tests.support.cluster import mounted
 from tests.support.commands import TINY, call, real, refusal
 from tests.support.training import job_of, losses
@@ -20,12 +19,12 @@ GPT2 = "openai-community/gpt2"
 
 
 def first_batch(folder):
-    streams = [Stream.from_json(stream) for stream in folder.read_job()["inputs"]["data"]]
+    streams = folder.read_job().inputs.data
     return torch.from_numpy(Samples(job_of(folder), streams, "training", folder.path).share(0, 0)[0])
 
 
 def our_logits(checkpoint, tokens):
-    model = GPT(checkpoint.job)
+    model = make_decoder(checkpoint.job)
     for name, parameter in model.named_parameters():
         parameter.data = torch.from_numpy(checkpoint.read(name, 0, parameter.numel())).view_as(parameter)
     return model(tokens).view(*tokens.shape, -1)
@@ -70,7 +69,7 @@ def test_a_byte_model_exports_in_shards_generates_and_can_be_started_from(train,
 
 def test_an_export_that_reads_back_wrong_fails_and_leaves_nothing(train, monkeypatch):
     train(TINY, "-s 1 --out run")
-    monkeypatch.setattr(export.huggingface, "to_theirs", lambda name, tensor, heads: tensor)
+    monkeypatch.setattr(export.huggingface, "to_theirs", lambda model, spec, tensor: tensor)
     result = call("export run --out model")
     assert result.code == 1
     assert "qkv.weight" in result.err

@@ -5,13 +5,10 @@ import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
 from launcher.data.samples import Samples
-from launcher.data.streams import Stream
 from launcher.job.spec import Job
-from launcher.store.huggingface import from_theirs, their_name, to_theirs
+from launcher.store.huggingface import from_theirs, to_theirs
 from launcher.store.run_folder import RunFolder
-from launcher.store.weights import weight_shapes
-from launcher.worker import loss
-from launcher.worker.model import GPT
+from launcher.worker.model import loss, make_decoder
 from launcher.worker.start_weights import seeded_weights
 from tests.support.commands import dry_run
 from tests.support.training import PARITY, job_of
@@ -27,12 +24,12 @@ def their_model(job, **settings):
 
 def twins(job):
     torch.manual_seed(0)
-    theirs, ours = their_model(job), GPT(job)
+    theirs, ours = their_model(job), make_decoder(job)
     for name, parameter in ours.named_parameters():
         # Biases and norms too, so that none can be misplaced unnoticed.
-        parameter.data = from_theirs(
-            name, theirs.get_parameter(their_name(name)).data.normal_(0, 0.3), job.heads
-        ).clone()
+        spec = job.model.tensors[name]
+        values = theirs.get_parameter(spec.huggingface_name).data.normal_(0, 0.3)
+        parameter.data = from_theirs(job.model, spec, values).clone()
     return theirs, ours
 
 
@@ -40,8 +37,10 @@ def twins(job):
 def test_logits_match_hugging_faces_gpt2(attention):
     theirs, ours = twins(replace(JOB, attention=attention))
     torch.testing.assert_close(ours(TOKENS).view(2, 12, -1), theirs(TOKENS).logits, atol=1e-5, rtol=1e-5)
-    assert sum(p.numel() for p in ours.parameters()) == theirs.num_parameters() == JOB.parameters
-    assert {name: tuple(p.shape) for name, p in ours.named_parameters()} == weight_shapes(JOB)
+    assert sum(p.numel() for p in ours.parameters()) == theirs.num_parameters() == JOB.model.parameters
+    listed = [(name, spec.shape) for name, spec in JOB.model.tensors.items()]
+    assert [(name, tuple(p.shape)) for name, p in ours.named_parameters()] == listed
+    assert len(list(ours.modules())) == 1 + JOB.model.module_count
 
 
 @pytest.mark.parametrize("attention", ["flash", "plain"])
@@ -61,11 +60,11 @@ def test_the_reference_loop_is_what_hugging_faces_model_does_in_a_textbook_loop(
     dry_run(PARITY, "--schedule constant --warmup-steps 0 --out plain")
     folder = RunFolder("plain")
     job = job_of(folder)
-    samples = Samples(job, [Stream.from_json(s) for s in folder.read_job()["inputs"]["data"]], "training", folder.path)
+    samples = Samples(job, folder.read_job().inputs.data, "training", folder.path)
     model = their_model(job)
-    for name, shape in weight_shapes(job).items():
-        values = seeded_weights(job)(name, 0, torch.Size(shape).numel()).view(shape)
-        model.get_parameter(their_name(name)).data.copy_(to_theirs(name, values, job.heads))
+    for name, spec in job.model.tensors.items():
+        values = seeded_weights(job)(name, 0, spec.size).view(spec.shape)
+        model.get_parameter(spec.huggingface_name).data.copy_(to_theirs(job.model, spec, values))
     groups = [{"params": [p], "weight_decay": 0.1 * (p.dim() == 2)} for p in model.parameters()]
     optimizer = torch.optim.AdamW(groups, lr=4e-3, betas=(0.9, 0.95), eps=1e-3)
     for step, expected in enumerate(train.reference(PARITY, "--schedule constant --warmup-steps 0")):

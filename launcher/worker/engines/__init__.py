@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from launcher.job.spec import Job
-from launcher.worker.compiling import compile_model
 from launcher.worker.engines.base import Engine
+from launcher.worker.model.compiling import compile_model
 from launcher.worker.ranks import Ranks
 
 
@@ -22,5 +22,5 @@ def make_engine(job: Job, config: dict[str, Any], ranks: Ranks) -> Engine:
     if job.uses_tf32:
         torch.set_float32_matmul_precision("high")
     if job.compile:
-        compile_model(engine.chunks, engine.parts)
+        compile_model(engine.chunks, engine.factory)
     return engine

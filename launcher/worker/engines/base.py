@@ -7,12 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from launcher.job.schedule import learning_rate
+from launcher.job.learning_rate import learning_rate
 from launcher.job.spec import Job
 from launcher.worker.adam import updates_made
-from launcher.worker.model import GPT, Parts
+from launcher.worker.model import make_decoder
+from launcher.worker.model.decoder import Decoder
+from launcher.worker.model.layers import LayerFactory
+from launcher.worker.parallel.tensor import TensorParallel
 from launcher.worker.ranks import Ranks
-from launcher.worker.tensor_parallel import TensorParallel
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -54,13 +56,14 @@ class Engine(ABC):
 
     def __init__(self, job: Job, config: dict[str, Any], ranks: Ranks) -> None:
         self.job, self.config, self.ranks = job, config, ranks
-        self.parts = TensorParallel(job, ranks.tensor_group()) if job.mp > 1 else Parts(job.logit_padding)
-        self.chunks: list[GPT] = []
+        self.factory = LayerFactory(job.logit_padding)
+        if job.mp > 1:
+            self.factory = TensorParallel(job, ranks.group_along(job.layout.tensor))
+        self.chunks: list[Decoder] = []
 
     def build_chunks(self) -> None:
-        self.chunks = [
-            GPT(self.job, self.parts, span) for span in self.job.chunk_layers[self.ranks.stage :: self.job.pp]
-        ]
+        spans = self.job.layout.chunks_of_stage(self.ranks.stage, self.job.model.layers)
+        self.chunks = [make_decoder(self.job, self.factory, span) for span in spans]
 
     def build_chunks_on_device(self) -> None:
         """Left to the framework, every rank of a node would first hold its part in host memory."""
@@ -100,7 +103,7 @@ class Engine(ABC):
         return torch.stack([self.micro_loss(model, tokens) for tokens in batch]).mean()
 
     def micro_loss(self, model: Any, tokens: Tensor) -> Tensor:
-        return self.parts.loss(model(tokens[:, :-1]), tokens[:, 1:])
+        return self.factory.loss(model(tokens[:, :-1]), tokens[:, 1:])
 
     @abstractmethod
     def slabs(self) -> list[Slab]: ...

@@ -12,7 +12,6 @@ from colossalai.shardformer.policies.base_policy import Policy
 from torch import Tensor, nn
 
 from launcher.job.spec import Job
-from launcher.store.weights import EMBEDDING, is_tensor_split
 from launcher.worker.adam import make_adamw
 from launcher.worker.engines import colossalai_fixes as fixes
 from launcher.worker.engines.base import DTYPES, Engine, LossScale, Piece, Slab
@@ -24,8 +23,11 @@ def make_engine(job: Job, config: dict[str, Any], ranks: Ranks) -> Engine:
         from launcher.worker.engines.colossalai_cpu import adapt_to_cpu
 
         adapt_to_cpu()
-    kind = Gemini if config["plugin"] == "gemini" else ColossalPipeline if job.pp > 1 else Colossal
-    return kind(job, config, ranks)
+    if config["plugin"] == "gemini":
+        return Gemini(job, config, ranks)
+    if job.pp > 1:
+        return ColossalPipeline(job, config, ranks)
+    return Colossal(job, config, ranks)
 
 
 class _AlreadySplit(Policy):  # type: ignore[misc]
@@ -60,7 +62,7 @@ class Colossal(Engine):
         model = self._build()
         self.named = self.named_parameters()
         for name, parameter in self.named.items():
-            if job.mp > 1 and is_tensor_split(name):
+            if job.mp > 1 and job.model.tensors[name].is_split:
                 # ColossalAI tells a tensor shard from a copy by this attribute, to count each once in the norm.
                 vars(parameter)["dist_layout"] = None
         self.optimizer = self._make_optimizer()
@@ -83,7 +85,9 @@ class Colossal(Engine):
     def _plugin(self, arguments: dict[str, Any]) -> Any:
         if self.config["plugin"] == "low_level_zero":
             return LowLevelZeroPlugin(**arguments)
-        tied = [dict.fromkeys((0, self.job.pp - 1), self.named.get(EMBEDDING))] if self.job.pp > 1 else []
+        tied = []
+        if self.job.pp > 1 and (name := self.job.model.tied_tensor):
+            tied.append(dict.fromkeys((0, self.job.pp - 1), self.named.get(name)))
         return HybridParallelPlugin(custom_policy=_AlreadySplit(tied), **arguments)
 
     def train(self, batch: Tensor) -> tuple[Tensor, Tensor | float]:
@@ -166,7 +170,7 @@ class ColossalPipeline(Colossal):
         return plugin
 
     def _loss(self, output: dict[str, Tensor], micro_batch: dict[str, Tensor]) -> Tensor:
-        return self.parts.loss(output["hidden"], micro_batch["tokens"][:, 1:])
+        return self.factory.loss(output["hidden"], micro_batch["tokens"][:, 1:])
 
     def _forward_backward(self, batch: Tensor) -> Tensor:
         batches = iter([{"tokens": batch.flatten(0, 1)}])

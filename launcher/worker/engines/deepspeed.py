@@ -9,9 +9,8 @@ from deepspeed.runtime.pipe.module import LayerSpec, PipelineModule, TiedLayerSp
 from deepspeed.runtime.pipe.topology import PipelineParallelGrid, PipeModelDataParallelTopology
 from torch import Tensor, nn
 
-from launcher.job.deepspeed_optimizer import can_save_state, is_plain_adam
+from launcher.job.compat.deepspeed.optimizer import can_save_state, is_plain_adam
 from launcher.job.spec import Job
-from launcher.store.weights import EMBEDDING, is_tensor_split
 from launcher.worker.adam import decay_groups, make_adamw
 from launcher.worker.engines import deepspeed_fixes as fixes
 from launcher.worker.engines.base import DTYPES, Engine, LossScale, Slab
@@ -37,8 +36,8 @@ class DeepSpeed(Engine):
         named = self.named_parameters()
         for name, parameter in named.items():
             # DeepSpeed reads these marks to count each value once in the gradient norm.
-            vars(parameter)["tensor_model_parallel"] = job.mp > 1 and is_tensor_split(name)
-            vars(parameter)["ds_pipe_replicated"] = name == EMBEDDING and ranks.stage > 0
+            vars(parameter)["tensor_model_parallel"] = job.mp > 1 and job.model.tensors[name].is_split
+            vars(parameter)["ds_pipe_replicated"] = ranks.is_tied_copy(name)
         self.without_zero = fixes.WithoutZero(ranks) if fixes.runs_without_zero(job) else None
         if self.without_zero:
             config = {**config, "gradient_clipping": 0.0}
@@ -142,8 +141,10 @@ class DeepSpeedPipeline(DeepSpeed):
     def _build(self, topology: Any) -> tuple[nn.Module, Any]:
         self.build_chunks_on_device()
         # Each stage is one "layer", so that our split of the blocks holds on every backend.
-        ends = [TiedLayerSpec("embedding", nn.Module, tied_weight_attr=EMBEDDING) for _ in range(2)]
-        layers = [ends[0], *(LayerSpec(nn.Module) for _ in range(self.job.pp - 2)), ends[1]]
+        layers = [LayerSpec(nn.Module) for _ in range(self.job.pp)]
+        if tied := self.job.model.tied_tensor:
+            for end in (0, -1):
+                layers[end] = TiedLayerSpec("embedding", nn.Module, tied_weight_attr=tied)
         layers[self.ranks.stage].build = lambda: self.chunks[0]
         return PipelineModule(layers, topology=topology, loss_fn=self._loss, partition_method="uniform"), None
 
@@ -152,7 +153,7 @@ class DeepSpeedPipeline(DeepSpeed):
         fixes.reduce_tied_wide_gradients(self.engine)
 
     def _loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        return self._scaled(self.parts.loss(logits, targets))
+        return self._scaled(self.factory.loss(logits, targets))
 
     def _train(self, batch: Tensor) -> Tensor:
         loss: Tensor = self.engine.train_batch((tokens[:, :-1], tokens[:, 1:]) for tokens in batch)

@@ -3,11 +3,12 @@
 import math
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
-from unittest import mock
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from launcher.backends.deepspeed import is_sharded_anyway
 from launcher.job.spec import Job
 from launcher.worker.gradients import clip_gradients, scaling_backward
 from launcher.worker.ranks import Ranks
@@ -18,13 +19,23 @@ if TYPE_CHECKING:
 
 def skip_compiler_start() -> None:
     """ZeRO imports the Muon optimizer only to look at it, and its decorators take seconds to start the compiler."""
-    with mock.patch("torch.compile", lambda function=None, **_: function or (lambda later: later)):
+    real_compile = torch.compile
+    vars(torch)["compile"] = _leave_uncompiled
+    try:
         import deepspeed.runtime.zero.muon.original_muon  # noqa: F401
+    finally:
+        torch.compile = real_compile
+
+
+def _leave_uncompiled(function: Any = None, **options: Any) -> Any:
+    """Stands in for `torch.compile`, as a decorator with or without options."""
+    if function is None:
+        return _leave_uncompiled
+    return function
 
 
 def runs_without_zero(job: Job) -> bool:
-    """A bf16 pipeline gets DeepSpeed's sharded bf16 optimizer even at stage 0."""
-    return job.zero == 0 and not (job.pp > 1 and job.precision == "bf16")
+    return job.zero == 0 and not is_sharded_anyway(job)
 
 
 class WithoutZero:

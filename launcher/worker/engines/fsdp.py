@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
+from launcher.divisibility import divide_rounding_up
 from launcher.job.spec import Job
-from launcher.store.weights import EMBEDDING
 from launcher.worker.adam import make_adamw
 from launcher.worker.engines.base import DTYPES, Engine, LossScale, Piece, Slab
 from launcher.worker.gradients import LossScaler, clip_gradients, scaling_backward
@@ -23,11 +23,13 @@ def make_engine(job: Job, config: dict[str, Any], ranks: Ranks) -> Engine:
 class Fsdp(Engine):
     def __init__(self, job: Job, config: dict[str, Any], ranks: Ranks) -> None:
         super().__init__(job, config, ranks)
-        self.copies, shards = config["mesh"]["replicate"], config["mesh"]["shard"]
-        self.copy_index, self.shard_index = divmod(ranks.data_rank, shards)
+        layout = job.layout.sharded_over(config["mesh"]["shard"])
+        self.copies = config["mesh"]["replicate"]
+        self.copy_index = layout.replica.coordinate(ranks.rank)
+        self.shard_index = layout.shard.coordinate(ranks.rank)
         self.mesh = init_device_mesh(
             ranks.device.type,
-            (job.pp, self.copies, shards, job.mp),
+            (layout.pipeline.size, self.copies, layout.shard.size, layout.tensor.size),
             mesh_dim_names=("pipeline", "replicate", "shard", "tensor"),
         )
         with torch.device("meta"):
@@ -114,7 +116,7 @@ class Fsdp(Engine):
         slabs = []
         for name, master in self.masters.items():
             whole = self.sharded[name]
-            rows_per_shard = -(-len(whole) // self.config["mesh"]["shard"])
+            rows_per_shard = divide_rounding_up(len(whole), self.config["mesh"]["shard"])
             start = self.shard_index * rows_per_shard * (whole.numel() // len(whole))
             if master.numel():
                 slabs.append(Slab(master, master.data, [Piece(name, start, master.numel())]))
@@ -141,12 +143,12 @@ class FsdpPipeline(Fsdp):
         from torch.distributed.pipelining import Schedule1F1B, ScheduleInterleaved1F1B
 
         super().__init__(job, config, ranks)
-        stage_size = job.dp * job.mp
-        self.tied_group = ranks.own_group([[rank, rank + ranks.size - stage_size] for rank in range(stage_size)])
+        first_stage = range(job.layout.ranks_per_stage)
+        self.tied_group = ranks.own_group([list(job.layout.pipeline_ends(rank)) for rank in first_stage])
         stages = [self._stage(chunk, index * job.pp + ranks.stage) for index, chunk in enumerate(self.chunks)]
         settings: dict[str, Any] = {"n_microbatches": job.accum, "loss_fn": self._loss, "scale_grads": False}
         self.schedule = (
-            ScheduleInterleaved1F1B(stages, **settings) if stages[1:] else Schedule1F1B(stages[0], **settings)
+            ScheduleInterleaved1F1B(stages, **settings) if job.interleave > 1 else Schedule1F1B(stages[0], **settings)
         )
 
     def _stage(self, chunk: Any, index: int) -> Any:
@@ -155,19 +157,20 @@ class FsdpPipeline(Fsdp):
 
         job, tokens = self.job, self.job.batch * self.job.seq
         meta: dict[str, Any] = {"device": "meta", "dtype": DTYPES[job.precision], "requires_grad": True}
-        hidden = torch.empty(tokens // job.mp if job.sequence_parallel else tokens, job.hidden, **meta)
+        hidden = torch.empty(tokens // job.layout.token_shares, job.model.hidden, **meta)
+        logits = torch.empty(tokens, job.model.vocab_rows(job.mp) + self.factory.padding, **meta)
         return PipelineStage(
             chunk,
             index,
-            job.pp * job.interleave,
+            job.layout.chunks,
             self.ranks.device,
             input_args=torch.empty(job.batch, job.seq, dtype=torch.int64, device="meta") if chunk.is_first else hidden,
-            output_args=torch.empty(tokens, job.vocab_rows + self.parts.padding, **meta) if chunk.is_last else hidden,
+            output_args=logits if chunk.is_last else hidden,
             group=self.mesh["pipeline"].get_group(),
         )
 
     def _loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        return self._scaled(self.parts.loss(logits, targets))
+        return self._scaled(self.factory.loss(logits, targets))
 
     def _run(self, method: Any, batch: Tensor) -> Tensor:
         tokens = batch.flatten(0, 1)
@@ -184,9 +187,10 @@ class FsdpPipeline(Fsdp):
 
     def _gradients(self) -> dict[str, Tensor]:
         gradients = super()._gradients()
-        if EMBEDDING in gradients:
+        tied = self.job.model.tied_tensor
+        if tied and tied in gradients:
             # The first and last stages each hold the tied table; the same summed gradient keeps the two equal.
-            total = gradients[EMBEDDING].to(self.ranks.device)
+            total = gradients[tied].to(self.ranks.device)
             dist.all_reduce(total, group=self.tied_group)
-            gradients[EMBEDDING].copy_(total)
+            gradients[tied].copy_(total)
         return gradients

@@ -1,0 +1,126 @@
+"""Writes a job as the flags of Megatron's `pretrain_gpt.py`, for `--script-args`."""
+
+import re
+from typing import Any
+
+from launcher.job.spec import Job
+from launcher.job.values import split_weight
+
+
+def megatron_arguments(job: Job, style: str) -> list[str]:
+    """`{config}`, `{out}` and `{local_rank}` are filled in later."""
+    own_flags = {"megatron": _deepspeed_style, "megatron-lm": _lm_style, "megatron-2020": _old_style}[style]
+    words = []
+    for name, value in (_common(job) | own_flags(job)).items():
+        if value is True:
+            words.append(f"--{name}")
+        elif isinstance(value, list):
+            words += [f"--{name}", *value]
+        elif value is not None and value is not False:
+            words += [f"--{name}", str(value)]
+    return words
+
+
+def _has_gpt2_tokenizer(job: Job) -> bool:
+    return job.tokenizer in ("gpt2", "openai-community/gpt2")
+
+
+def _data(job: Job) -> list[str] | None:
+    words = []
+    for source in job.data:
+        if source == "synthetic":
+            continue
+        path, weight = split_weight(source)
+        if weight:
+            words.append(f"{weight:g}")
+        words.append(re.sub(r"\.(bin|idx)$", "", path))
+    return words or None
+
+
+def _common(job: Job) -> dict[str, Any]:
+    folder = job.checkpoint_dir or "{out}/checkpoints"
+    return {
+        **job.model.megatron_flags(),
+        "seq-length": job.seq,
+        "max-position-embeddings": job.max_positions,
+        "hidden-dropout": job.dropout,
+        "attention-dropout": job.dropout,
+        "train-iters": job.steps,
+        "lr": job.lr,
+        "min-lr": job.min_lr,
+        "lr-decay-style": job.schedule,
+        "lr-decay-iters": job.decay_steps,
+        "weight-decay": job.weight_decay,
+        "clip-grad": job.clip,
+        "seed": job.seed,
+        "split": job.split,
+        "tokenizer-type": "GPT2BPETokenizer" if _has_gpt2_tokenizer(job) else None,
+        "distributed-backend": "nccl" if job.device == "cuda" else "gloo",
+        "fp16": job.precision == "fp16",
+        "log-interval": job.log_every,
+        "eval-interval": job.eval_every or job.steps,
+        "eval-iters": job.eval_steps,
+        "save": folder if job.save else None,
+        "save-interval": (job.save_every or job.steps) if job.save else None,
+        # Megatron starts afresh from an empty folder, so a restart continues from the script's own checkpoints.
+        "load": job.load or (folder if job.save else None),
+    }
+
+
+def _with_deepspeed(job: Job) -> dict[str, Any]:
+    return {
+        "checkpoint-activations": job.recompute == "full",
+        "checkpoint-num-layers": job.ckpt_layers if job.recompute == "full" else None,
+        "cpu-optimizer": job.offload != "none",
+        "deepspeed": True,
+        "deepspeed_config": "{config}",
+    }
+
+
+def _old_style(job: Job) -> dict[str, Any]:
+    return {
+        "local_rank": "{local_rank}",
+        "model-parallel-size": job.mp,
+        "batch-size": job.batch,
+        "warmup": job.warmup_fraction,
+        "train-data": _data(job),
+        **_with_deepspeed(job),
+    }
+
+
+def _current(job: Job, hub_tokenizer: str) -> dict[str, Any]:
+    by_fraction = job.warmup_fraction < 1
+    own_tokenizer = {"tokenizer-type": hub_tokenizer, "tokenizer-model": job.tokenizer}
+    return {
+        "tensor-model-parallel-size": job.mp,
+        "pipeline-model-parallel-size": job.pp,
+        "num-layers-per-virtual-pipeline-stage": job.layers // job.layout.chunks if job.interleave > 1 else None,
+        "sequence-parallel": job.sequence_parallel,
+        "micro-batch-size": job.batch,
+        "global-batch-size": job.global_batch,
+        **({"lr-warmup-fraction": job.warmup_fraction} if by_fraction else {"lr-warmup-iters": job.warmup_steps}),
+        "adam-beta1": job.betas[0],
+        "adam-beta2": job.betas[1],
+        "adam-eps": job.eps,
+        "bf16": job.precision == "bf16",
+        "recompute-granularity": "selective" if job.recompute == "selective" else None,
+        "vocab-size": job.vocab,
+        "data-path": _data(job),
+        **(own_tokenizer if job.tokenizer and not _has_gpt2_tokenizer(job) else {}),
+    }
+
+
+def _deepspeed_style(job: Job) -> dict[str, Any]:
+    own = {"zero-stage": job.zero, "no-pipeline-parallel": job.zero >= 2}
+    return _current(job, "HFTokenizer") | _with_deepspeed(job) | own
+
+
+def _lm_style(job: Job) -> dict[str, Any]:
+    full = {"recompute-granularity": "full", "recompute-method": "uniform", "recompute-num-layers": job.ckpt_layers}
+    return {
+        **_current(job, "HuggingFaceTokenizer"),
+        **(full if job.recompute == "full" else {}),
+        "mock-data": _data(job) is None,
+        "use-distributed-optimizer": job.zero == 1,
+        "optimizer-cpu-offload": job.offload == "optimizer",
+    }

@@ -1,0 +1,175 @@
+"""Reads `-o`: Megatron's flags, in their 2020 and current spellings, and our own."""
+
+import shlex
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from launcher.job.settings import Settings, Source
+from launcher.job.spec import OPTIONS
+from launcher.job.values import SWITCH
+from launcher.problems import Refusal, brief, flag, nearest
+
+LABEL = "-o"
+# Like -z, these switches mean at least stage 1.
+_ASKS_FOR_ZERO = "at least zero 1"
+_RENAMED = {
+    "mp": "model-parallel-size tensor-model-parallel-size",
+    "pp": "pipeline-model-parallel-size",
+    "interleave": "num-virtual-stages-per-pipeline-rank",
+    "batch": "batch-size micro-batch-size",
+    "global_batch": "global-batch-size",
+    "steps": "train-iters",
+    "layers": "num-layers",
+    "hidden": "hidden-size",
+    "heads": "num-attention-heads",
+    "seq": "seq-length",
+    "vocab": "vocab-size",
+    "max_positions": "max-position-embeddings",
+    "dropout": "hidden-dropout attention-dropout",
+    "recompute": "recompute-granularity",
+    "ckpt_layers": "checkpoint-num-layers recompute-num-layers",
+    "zero": "zero-stage",
+    "eps": "adam-eps",
+    "clip": "clip-grad",
+    "schedule": "lr-decay-style",
+    "warmup_fraction": "warmup lr-warmup-fraction",
+    "warmup_steps": "lr-warmup-iters",
+    "decay_steps": "lr-decay-iters",
+    "tokenizer": "tokenizer-model tokenizer-name-or-path",
+    "log_every": "log-interval",
+    "eval_every": "eval-interval",
+    "eval_steps": "eval-iters",
+    "checkpoint_dir": "save",
+    "save_every": "save-interval",
+    "keep_every": "save-retain-interval",
+    "init_from": "pretrained-checkpoint",
+    "wandb": "wandb-project",
+}
+_NOT_HERE = ("other_args", "deepspeed_keys", "args", "save", "env")
+_VALUED = {flag(name)[2:]: name for name in OPTIONS if OPTIONS[name].kind is not SWITCH and name not in _NOT_HERE}
+_VALUED |= {spelling: name for name, spellings in _RENAMED.items() for spelling in spellings.split()}
+_SWITCHES: dict[str, dict[str, Any]] = {
+    "fp16": {"precision": "fp16"},
+    "bf16": {"precision": "bf16"},
+    "checkpoint-activations": {"recompute": "full"},
+    "deepspeed-activation-checkpointing": {"recompute": "full"},
+    "recompute-activations": {"recompute": "selective"},
+    "sequence-parallel": {"sequence_parallel": True},
+    "use-flash-attn": {"attention": "flash"},
+    "use-flash-attn-v2": {"attention": "flash"},
+    "use-distributed-optimizer": {_ASKS_FOR_ZERO: True},
+    "zero-optimization": {_ASKS_FOR_ZERO: True},
+    "cpu-optimizer": {"offload": "optimizer"},
+    "optimizer-cpu-offload": {"offload": "optimizer"},
+    "accumulate-allreduce-grads-in-fp32": {"grad_dtype": "fp32"},
+    "grad-reduce-in-bf16": {"grad_dtype": "bf16"},
+    "mock-data": {"data": ["synthetic"]},
+    "deepspeed": {"backend": "deepspeed"},
+    "use-torch-fsdp2": {"backend": "fsdp"},
+    "no-pipeline-parallel": {"pp": 1},
+    "no-save": {"save": False},
+    "compile": {"compile": True},
+    "no-tf32": {"tf32": False},
+    "tensorboard": {"tensorboard": True},
+}
+# Flags whose value picks settings from a list.
+_CHOICES: dict[str, dict[str, dict[str, Any]]] = {
+    "tokenizer-type": {"GPT2BPETokenizer": {"tokenizer": "gpt2"}, "HuggingFaceTokenizer": {}, "HFTokenizer": {}},
+    "distributed-backend": {"nccl": {"device": "cuda"}, "gloo": {"device": "cpu"}},
+    "recompute-method": {"uniform": {}},
+    "optimizer": {"adam": {}, "adamw": {"optimizer": "adamw"}, "adamw8bit": {"optimizer": "adamw8bit"}},
+}
+# Each with its number of values, and why nothing is lost.
+_NEEDLESS = {
+    "cpu-torch-adam": (0, "the optimizer on the host is always torch's"),
+    "lazy-loader": (0, "token files are always read lazily"),
+    "cache-dir": (1, "nothing is cached outside the run folder"),
+    "no-load-optim": (0, "optimizer state is always loaded; --init-from takes weights alone"),
+}
+_LISTS = ("data", "data-path", "train-data")
+_COMPUTED = ("adam-beta1", "adam-beta2", "num-layers-per-virtual-pipeline-stage")
+
+
+class OtherArgs(NamedTuple):
+    source: Source
+    asks_for_zero: bool
+    warnings: list[str]
+
+
+def read_other_args(text: str, others: Settings) -> OtherArgs:
+    """`others` holds the job's remaining sources, from which a few flags are worked out."""
+    values: dict[str, Any] = {}
+    computed: dict[str, str] = {}
+    faults, warnings = [], []
+    for written, operands in _flags_in(text):
+        name = written[2:].replace("_", "-")
+        try:
+            if name in _NEEDLESS:
+                _require_count(operands, _NEEDLESS[name][0])
+                warnings.append(f"{written} in -o has no effect: {_NEEDLESS[name][1]}.")
+            elif name in _COMPUTED:
+                computed[name] = _require_count(operands, 1)[0]
+            else:
+                for option, value in _settings_for(name, operands).items():
+                    if values.setdefault(option, value) != value:
+                        raise ValueError(f"sets {option} to {value}, and an earlier flag there to {values[option]}")
+        except ValueError as fault:
+            faults.append(f"{written} in -o {fault}.")
+    if faults:
+        raise Refusal(*faults)
+    asks_for_zero = values.pop(_ASKS_FOR_ZERO, False)
+    return OtherArgs(Source(LABEL, "flags", values | _worked_out(computed, values, others)), asks_for_zero, warnings)
+
+
+def _flags_in(text: str) -> Iterator[tuple[str, list[str]]]:
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise Refusal(f"-o {brief(text)} cannot be split into words: {str(error).lower()}.") from None
+    if words and not words[0].startswith("--"):
+        raise Refusal(f"-o starts with {brief(words[0])}. It takes long flags, as in -o '--lr 3e-4'.")
+    starts = [index for index, word in enumerate(words) if word.startswith("--")]
+    for start, stop in zip(starts, [*starts[1:], None], strict=False):
+        written, equals, value = words[start].partition("=")
+        operands = words[start + 1 : stop]
+        if equals:
+            operands.insert(0, value)
+        yield written, operands
+
+
+def _require_count(operands: list[str], count: int) -> list[str]:
+    if len(operands) != count:
+        raise ValueError(f"takes {'one value' if count else 'no value'}, not {brief(' '.join(operands))}")
+    return operands
+
+
+def _settings_for(name: str, operands: list[str]) -> dict[str, Any]:
+    if name in _SWITCHES:
+        _require_count(operands, 0)
+        return _SWITCHES[name]
+    if name in _CHOICES:
+        if _require_count(operands, 1)[0] not in _CHOICES[name]:
+            raise ValueError(f"must be {' or '.join(_CHOICES[name])}, not {brief(operands[0])}")
+        return _CHOICES[name][operands[0]]
+    if name in _LISTS:
+        # Megatron writes a blend as weight, path, weight, path.
+        if len(operands) % 2 == 0 and operands and all(word.replace(".", "", 1).isdigit() for word in operands[::2]):
+            return {"data": [f"{path}:{weight}" for weight, path in zip(operands[::2], operands[1::2], strict=True)]}
+        return {"data": operands or _require_count(operands, 1)}
+    if name in _VALUED:
+        return {_VALUED[name]: _require_count(operands, 1)[0]}
+    known = (f"--{known}" for known in (*_VALUED, *_SWITCHES, *_CHOICES, *_LISTS, *_COMPUTED))
+    raise ValueError(f"is not a flag that gptlaunch knows{nearest(f'--{name}', known)}")
+
+
+def _worked_out(computed: dict[str, str], values: dict[str, Any], others: Settings) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    if "adam-beta1" in computed or "adam-beta2" in computed:
+        settings["betas"] = [computed.get(f"adam-beta{n}", beta) for n, beta in enumerate(others["betas"], 1)]
+    if size := computed.get("num-layers-per-virtual-pipeline-stage"):
+        whole = others.with_fix({n: values[n] for n in ("layers", "pp") if n in values and others.origin(n) != "flags"})
+        chunks = whole["layers"] / whole["pp"] / int(size) if size.isdecimal() and int(size) else 0.5
+        if chunks % 1:
+            raise Refusal(f"--num-layers-per-virtual-pipeline-stage {size} in -o does not divide a stage's layers.")
+        settings["interleave"] = chunks
+    return settings

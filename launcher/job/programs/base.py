@@ -1,0 +1,57 @@
+"""The questions whose answers differ between the kinds of program."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from launcher.job.requirements import Requirement
+from launcher.problems import Problem
+
+if TYPE_CHECKING:
+    from launcher.job.settings import Settings
+    from launcher.job.spec import Job
+
+
+class Program(ABC):
+    # The job's shape options describe its model, so it can be checked and planned.
+    knows_model: bool
+    # We prepare its data and tokenizer.
+    uses_our_data: bool
+    # One of our engines drives the backend for it: the pipeline's schedule, the optimizer, --compile.
+    uses_our_engine: bool
+    # It saves our checkpoints, also when it is told to stop, and starts from them.
+    uses_our_checkpoints: bool
+    # It writes events and metrics. Otherwise, what it prints is shown and counts as progress.
+    reports_steps: bool
+    # False if it brings an engine that the backends' limits do not describe.
+    runs_on_backend = True
+
+    def defaults(self, settings: "Settings") -> dict[str, Any]:
+        """For the options that no source sets."""
+        return {}
+
+    @abstractmethod
+    def check(self, job: "Job") -> Iterator[Problem]: ...
+
+    def check_files(self, job: "Job") -> Iterator[Problem]:
+        """Apart from `check`, which runs again for every fix that is tried."""
+        yield from ()
+
+    def advise(self, job: "Job", settings: "Settings") -> Iterator[str]:
+        yield from ()
+
+    def paths_read(self, job: "Job") -> list[str]:
+        """What every host must have."""
+        return []
+
+    @abstractmethod
+    def requirements(self, job: "Job", lowest_torch: str) -> Iterator[Requirement]:
+        """`lowest_torch` is what our engine for the job's backend needs."""
+
+    @abstractmethod
+    def boot_arguments(self, job: "Job", config_path: str) -> list[str]:
+        """What `worker/boot.py` is to run."""
+
+    def describe(self) -> list[str]:
+        """Its lines in a job's summary."""
+        return []

@@ -1,0 +1,70 @@
+"""A script that takes the job as Megatron's flags, in one of the three styles of `--script-args`."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from launcher.divisibility import divide_rounding_up
+from launcher.job.programs.script import NEVER_PASSED, Script
+from launcher.problems import Fix, Problem, as_flags
+
+if TYPE_CHECKING:
+    from launcher.job.settings import Settings
+    from launcher.job.spec import Job
+
+
+class MegatronScript(Script):
+    knows_model = True
+
+    def __init__(self, target: str, style: str) -> None:
+        super().__init__(target)
+        self.style = style
+        self.is_of_2020 = style == "megatron-2020"
+        # Megatron-LM brings its own engine. The other two run on DeepSpeed.
+        self.runs_on_backend = style != "megatron-lm"
+
+    def defaults(self, settings: "Settings") -> dict[str, Any]:
+        defaults = super().defaults(settings)
+        if self.is_of_2020:
+            defaults["precision"] = "fp16"
+        return defaults
+
+    def check(self, job: "Job") -> Iterator[Problem]:
+        for fix in self._fixes_for_what_it_lacks(job):
+            asked = as_flags({name: getattr(job, name) for name in fix})
+            yield Problem(f"--script-args {self.style} cannot express {asked}.", (fix,), f"script {asked}", tuple(fix))
+        chunks = job.layout.chunks
+        if job.layers % chunks:
+            message = f"Megatron needs --layers {job.layers} to split evenly into the pipeline's {chunks} chunks."
+            fix = {"layers": divide_rounding_up(job.layers, chunks) * chunks}
+            yield Problem(message, (fix,), "even stages", ("layers", "pp"))
+        if isinstance(job.save_every, str):
+            yield Problem("Megatron saves by steps, not by time.", ({"save_every": 1000},), "script saving")
+
+    def _fixes_for_what_it_lacks(self, job: "Job") -> Iterator[Fix]:
+        if not self.runs_on_backend:
+            if job.zero > 1:
+                yield {"zero": 1}
+            if job.offload == "all":
+                yield {"offload": "optimizer"}
+        elif job.backend != "deepspeed":
+            yield {"backend": "deepspeed"}
+        if self.is_of_2020:
+            if job.pp > 1:
+                yield {"pp": 1}
+            if job.sequence_parallel:
+                yield {"sequence_parallel": False}
+            if job.precision == "bf16":
+                yield {"precision": "fp16"}
+            if job.recompute == "selective":
+                yield {"recompute": "full"}
+
+    def options_not_passed(self, job: "Job") -> list[str]:
+        if self.is_of_2020:
+            return ["vocab", "betas", "eps", *NEVER_PASSED]
+        return list(NEVER_PASSED)
+
+    def arguments(self, job: "Job") -> list[str]:
+        from launcher.job.compat.megatron_args import megatron_arguments
+
+        # The user's come last, where they override ours.
+        return [*megatron_arguments(job, self.style), *job.args]

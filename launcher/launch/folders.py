@@ -1,0 +1,56 @@
+"""Where a job writes: its run folder and its folder of checkpoints."""
+
+from collections.abc import Iterator
+
+from launcher.job.settings import Settings
+from launcher.job.spec import Job
+from launcher.launch.start import Start
+from launcher.problems import Problem
+from launcher.store.checkpoint_folder import CheckpointFolder, loaded_by
+from launcher.store.checkpoint_search import checkpoints_under
+from launcher.store.run_folder import RunFolder, new_run_path
+
+
+def choose_out(settings: Settings, start: Start) -> str:
+    if start.in_place and start.history:
+        return str(start.history.path)
+    return str(settings["out"] or new_run_path())
+
+
+def checkpoint_folder(job: Job, start: Start, *, begins_now: bool) -> CheckpointFolder | None:
+    """Where the built-in trainer will save, if that is to be checked and claimed now."""
+    if not job.saves_checkpoints:
+        return None
+    run = RunFolder(job.out)
+    # Of the ways to start from a checkpoint, only --load says to go on in another run's folder.
+    loads = loaded_by(job, start.inputs) if job.load or start.in_place else None
+    assert start.inputs.run_id
+    folder = CheckpointFolder(run.checkpoints(job), run, start.inputs.run_id, loads)
+    # Such jobs are queued one behind another, and each takes over when its turn comes.
+    if folder.takes_over() and not begins_now:
+        return None
+    return folder
+
+
+def check_folders(job: Job, start: Start, *, begins_now: bool) -> Iterator[Problem]:
+    # Node 0 may have filled the folder already.
+    if job.node_rank:
+        return
+    folder = RunFolder(job.out)
+    if start.in_place:
+        before = folder.checkpoints(folder.read_job().job)
+        may_have_saved = not job.program.uses_our_checkpoints
+        if folder.checkpoints(job) != before and (may_have_saved or checkpoints_under(folder.path)):
+            yield Problem(f"The run keeps its checkpoints in {before}. To move, give a new --out.")
+            return
+    elif folder.path.exists() and not folder.path.is_dir():
+        yield Problem(f"--out {job.out} is a file. Name a new folder.")
+        return
+    elif folder.holds_run():
+        yield Problem(f"{job.out} already holds a run. Continue it with --resume auto, or give another --out.")
+        return
+    elif not folder.is_unused():
+        yield Problem(f"--out {job.out} is not empty, and nothing is ever overwritten. Name a new folder.")
+    checkpoints = checkpoint_folder(job, start, begins_now=begins_now)
+    if checkpoints and (obstacle := checkpoints.obstacle()):
+        yield Problem(obstacle)

@@ -1,0 +1,72 @@
+"""Looks at a job's data and tokenizer, which decide its vocabulary."""
+
+from typing import NamedTuple
+
+from launcher.data.dataset import GPT2_VOCAB, Dataset, locate_all
+from launcher.data.tokenizer import Tokenizer, load_tokenizer
+from launcher.job.settings import Settings
+from launcher.launch.start import Start
+from launcher.problems import Diagnostics, Refusal
+from launcher.store.hub import GPT2, HubAccess, NotDownloaded
+
+
+class Inspected(NamedTuple):
+    # With the data's vocabulary and tokenizer as defaults.
+    settings: Settings
+    # None for a script, for data that is refused, and in a dry run whose tokenizer is not downloaded.
+    dataset: Dataset | None = None
+    diagnostics: Diagnostics = Diagnostics()
+
+
+def inspect_data(settings: Settings, start: Start, hub: HubAccess) -> Inspected:
+    if not settings.program.uses_our_data:
+        return Inspected(settings.with_defaults(vocab=GPT2_VOCAB))
+    warnings = []
+    if settings.origin("tokenizer") == "preset" and not settings["data"]:
+        name = settings["tokenizer"]
+        warnings.append(f"Without --data, the job reads the built-in text as bytes, not with {name}'s tokenizer.")
+        settings = settings.without("tokenizer")
+    try:
+        inspected = _open(settings, start.tokenizer, hub)
+    except Refusal as refusal:
+        return Inspected(settings, None, Diagnostics.of(refusal.problems, warnings))
+    return inspected._replace(diagnostics=Diagnostics.of(warnings=warnings) + inspected.diagnostics)
+
+
+def _open(settings: Settings, inherited: Tokenizer | None, hub: HubAccess) -> Inspected:
+    name = settings["tokenizer"]
+    is_inherited = inherited is not None and name == inherited.name
+    # A preset's tokenizer gives way to the one that prepared data names.
+    is_preset = not is_inherited and settings.origin("tokenizer") == "preset"
+
+    def named() -> Tokenizer | None:
+        return load_tokenizer(name, hub) if name and not is_inherited else None
+
+    try:
+        dataset = Dataset(settings["data"], None if is_preset else named(), inherited, named)
+    except NotDownloaded:
+        return _without_tokenizer(settings)
+    if is_preset:
+        settings = settings.without("tokenizer")
+    settings = settings.with_defaults(vocab=dataset.vocab, tokenizer=dataset.tokenizer and dataset.tokenizer.name)
+    if dataset.tokenizer or "vocab" in settings:
+        return Inspected(settings, dataset)
+    warning = (
+        f"The token files do not name their tokenizer, so the vocabulary is GPT-2's {dataset.vocab}. "
+        "Give --tokenizer, which an export will carry too, or --vocab."
+    )
+    return Inspected(settings, dataset, Diagnostics(warnings=(warning,)))
+
+
+def _without_tokenizer(settings: Settings) -> Inspected:
+    locate_all(settings["data"])
+    name = settings["tokenizer"]
+    if name in ("gpt2", GPT2):
+        settings = settings.with_defaults(vocab=GPT2_VOCAB)
+    elif "vocab" not in settings:
+        raise Refusal(
+            f"The vocabulary is not known: the tokenizer {name} is not downloaded, and only a launch fetches "
+            f"it. Give --vocab, or run `hf download {name} tokenizer.json tokenizer_config.json` first."
+        )
+    warning = f"The tokenizer {name} is not downloaded, so this dry run cannot check the data."
+    return Inspected(settings, None, Diagnostics(warnings=(warning,)))

@@ -1,0 +1,143 @@
+"""Collects a job's sources of settings, in the order in which they override one another."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from launcher.backends import backend_named
+from launcher.job.environment import withhold_secrets
+from launcher.job.settings import Settings, Source, option_name
+from launcher.job.sources import read_job_file, read_preset
+from launcher.launch.init_from import with_first_weights
+from launcher.launch.request import Purpose, Request
+from launcher.launch.resume import find_start
+from launcher.launch.start import Start
+from launcher.problems import Diagnostics, Refusal
+from launcher.store.hub import HubAccess
+
+
+class Merged(NamedTuple):
+    settings: Settings
+    start: Start
+    # The values of --env that may not be stored.
+    secrets: Mapping[str, str]
+    hub: HubAccess
+    warnings: Sequence[str]
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return {**os.environ, **self.secrets}
+
+
+class _Read(NamedTuple):
+    sources: Sequence[Source] = ()
+    diagnostics: Diagnostics = Diagnostics()
+    # What a DeepSpeed config implies. It lies beneath every other source.
+    implied: Sequence[Source] = ()
+    asks_for_zero: bool = False
+
+
+def merge_settings(request: Request, purpose: Purpose) -> Merged:
+    """Refuses if a source cannot be read: without it, the rules would judge a job that nobody asked for."""
+    files = _read_files(request)
+    typed = Source("the command line", "flags", request.flags)
+    public, secrets = _without_secrets([*files.sources, typed])
+    *from_files, flags = public.sources
+    other_args = _read_other_args(Settings([*from_files, flags]))
+    config = _read_deepspeed_config(Settings([*from_files, *other_args.sources, flags]))
+    kept = _without(request.left_out, [*from_files, *config.sources, *other_args.sources])
+    sources = [*kept.sources, flags]
+    asked = Settings(sources)
+    found = files.diagnostics + public.diagnostics + other_args.diagnostics + config.diagnostics + kept.diagnostics
+    if found.problems:
+        raise Refusal(*found.problems, *asked.problems)
+
+    secrets = {**request.secrets, **secrets}
+    hub = HubAccess(offline=not purpose.contacts_hosts, token=secrets.get("HF_TOKEN"))
+    try:
+        start = with_first_weights(find_start(asked), asked, hub, may_fetch_shape=purpose is not Purpose.DRY_RUN)
+    except Refusal as refusal:
+        raise Refusal(*refusal.problems, *asked.problems) from None
+
+    settings = Settings([*config.implied, *start.sources, *sources])
+    warnings = list(found.warnings)
+    if request.at_least_zero_1 or other_args.asks_for_zero:
+        settings = settings.with_zero_required()
+    elif _offloads(other_args) and settings["zero"] == 0 and "zero" not in flags.values:
+        warnings.append("Offloading the optimizer is part of ZeRO, so --zero is 1.")
+        settings = settings.with_zero_required()
+    return Merged(_with_defaults(settings), start, secrets, hub, warnings)
+
+
+def _offloads(other_args: _Read) -> bool:
+    return any("offload" in source.values for source in other_args.sources)
+
+
+def _with_defaults(settings: Settings) -> Settings:
+    if "max_positions" in settings:
+        settings = settings.with_defaults(seq=min(settings["seq"], settings["max_positions"]))
+    backend = backend_named(settings["backend"])
+    return settings.with_defaults(**backend.defaults(settings), **settings.program.defaults(settings))
+
+
+def _read_files(request: Request) -> _Read:
+    sources, problems = [], []
+    for name in request.presets:
+        try:
+            sources.append(read_preset(name))
+        except Refusal as refusal:
+            problems += refusal.problems
+    for name in request.job_files:
+        try:
+            sources.append(read_job_file(Path(name).expanduser()))
+        except Refusal as refusal:
+            problems += refusal.problems
+    return _Read(sources, Diagnostics.of(problems))
+
+
+def _without_secrets(sources: Sequence[Source]) -> tuple[_Read, dict[str, str]]:
+    public, warnings = [], []
+    secrets: dict[str, str] = {}
+    for source in sources:
+        values, own = withhold_secrets(source.values)
+        public.append(source._replace(values=values))
+        secrets |= own
+        if own:
+            warnings.append(f"{', '.join(own)} may be secret, and so is not stored. Export it to resume the run.")
+    return _Read(public, Diagnostics.of(warnings=warnings)), secrets
+
+
+def _without(names: Sequence[str], sources: Sequence[Source]) -> _Read:
+    kept, warnings = [], []
+    for source in sources:
+        keys = [key for key in source.values if option_name(key) in names]
+        if lost := [key for key in keys if source.values[key] and option_name(key) != "save"]:
+            warnings.append(f"This command does not use {', '.join(lost)} from {source.label}.")
+        kept.append(source._replace(values={key: value for key, value in source.values.items() if key not in keys}))
+    return _Read(kept, Diagnostics.of(warnings=warnings))
+
+
+def _read_other_args(asked: Settings) -> _Read:
+    if not asked["other_args"]:
+        return _Read()
+    from launcher.job.compat.megatron_flags import read_other_args
+
+    try:
+        source, asks_for_zero, warnings = read_other_args(asked["other_args"], asked)
+    except Refusal as refusal:
+        return _Read(diagnostics=Diagnostics.of(refusal.problems))
+    return _Read([source], Diagnostics.of(warnings=warnings), asks_for_zero=asks_for_zero)
+
+
+def _read_deepspeed_config(asked: Settings) -> _Read:
+    # A saved job already holds all that its config said, and outlives that file.
+    if not asked.is_newly_set("deepspeed_config"):
+        return _Read()
+    from launcher.job.compat.deepspeed.config import read_deepspeed_config
+
+    try:
+        config = read_deepspeed_config(Path(asked["deepspeed_config"]))
+    except Refusal as refusal:
+        return _Read(diagnostics=Diagnostics.of(refusal.problems))
+    return _Read([config.stated], Diagnostics.of(warnings=config.warnings), implied=[config.implied])

@@ -1,0 +1,102 @@
+"""Asks every host of a job about itself, in parallel, before anything is written."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from launcher.backends import backend_of
+from launcher.cluster import side_packages
+from launcher.cluster.examine import THIS_MACHINE, HostCheck
+from launcher.cluster.facts import Facts, Questions, gather_facts, nearest_existing
+from launcher.cluster.machine import Machine
+from launcher.cluster.route import Route
+from launcher.data.dataset import Dataset
+from launcher.job.environment import stated
+from launcher.job.spec import Job
+from launcher.launch.request import Purpose
+from launcher.launch.start import Start
+from launcher.launchers.base import Launcher
+from launcher.problems import Problem
+
+_REMEDIES = (
+    ("Host key verification", "Connect once with ssh, to check and accept its key."),
+    ("Permission denied (", "Set up key-based login, so that ssh needs no password."),
+    ("No such file", "It needs this interpreter at the same path, as on shared storage."),
+    ("No module named", "Install gptlaunch in that host's environment."),
+    ("ssh", "Check the name, and that plain ssh reaches it."),
+)
+
+
+class Probed(NamedTuple):
+    here: Facts
+    # The machines that were looked at.
+    hosts: Mapping[str, Facts]
+    # False if they will run no ranks: a login node, or the machine that makes a dry run for other hosts.
+    will_run_ranks: bool
+    side_packages: str | None
+    # About reaching the hosts, and their reaching each other.
+    checks: Sequence[HostCheck] = ()
+
+    @property
+    def machine(self) -> Machine:
+        """The first one stands for all."""
+        return next(iter(self.hosts.values()), self.here).machine
+
+
+def paths_read(job: Job, dataset: Dataset | None, start: Start) -> list[str]:
+    """What every host must have."""
+    paths = []
+    if dataset:
+        paths += [str(file.path) for file in dataset.token_files]
+    if start.resumes:
+        # The folder, since a live run may remove this very checkpoint.
+        paths.append(str(start.resumes.path.parent))
+    else:
+        paths += start.inputs.first_weights
+    paths += job.program.paths_read(job)
+    return [path for path in paths if path.startswith("/")]
+
+
+def probe_hosts(job: Job, launcher: Launcher, paths: list[str], purpose: Purpose, *, port_is_fixed: bool) -> Probed:
+    side = None
+    if backend_of(job).uses_side_folder and job.python is None and side_packages.is_installed():
+        side = str(side_packages.side_folder())
+    folders = [nearest_existing(path) for path in (job.out, job.checkpoint_dir) if path]
+    questions = Questions(job.python, side, paths, folders, markers=[])
+    here = gather_facts(questions, {**launcher.environment, **stated(job)}, may_start_python=purpose.contacts_hosts)
+    will_run_ranks = launcher.runs_ranks_here or (purpose.contacts_hosts and not launcher.is_submitted)
+    route = launcher.route(job)
+    if not (purpose.contacts_hosts and route and route.hosts):
+        return Probed(here, {THIS_MACHINE: here}, will_run_ranks, side)
+    with contextlib.ExitStack() as stack:
+        markers = [
+            stack.enter_context(tempfile.NamedTemporaryFile(prefix=".gptlaunch-", dir=folder)).name
+            for folder in set(folders)
+            if here.free_bytes[folder]
+        ]
+        hosts, checks = _ask_hosts(job, route, questions._replace(markers=markers), job.port if port_is_fixed else 0)
+    return Probed(here, hosts, will_run_ranks, side, checks)
+
+
+def _ask_hosts(job: Job, route: Route, questions: Questions, port: int) -> tuple[dict[str, Facts], list[HostCheck]]:
+    from launcher.cluster.session import NodesFailed, Session
+
+    env = {**route.sent, **stated(job)}
+    with contextlib.closing(Session(route, job.master_addr)) as session:
+        answers, faults = session.ask("probe", questions=questions, env=env)
+        hosts = {name: Facts.from_json(answer["facts"]) for name, answer in answers.items()}
+        if faults:
+            return hosts, list(_failures("connection", faults))
+        try:
+            master, _ = session.find_master(env, port)
+        except NodesFailed as failed:
+            return hosts, list(_failures(failed.check, failed.faults))
+    return hosts, [HostCheck(tuple(hosts), "way to master", "ok", Problem(f"reached at {master}"))]
+
+
+def _failures(check: str, faults: Mapping[str, str]) -> Iterator[HostCheck]:
+    for fault in dict.fromkeys(faults.values()):
+        names = tuple(name for name, own in faults.items() if own == fault)
+        remedy = next((f" {remedy}" for sign, remedy in _REMEDIES if sign in fault), "")
+        yield HostCheck(names, check, "failure", Problem(f"{fault.rstrip('.')}.{remedy}"))

@@ -1,0 +1,193 @@
+"""Fills a run folder with all that `launch.sh` needs."""
+
+import contextlib
+import shutil
+from collections.abc import Iterator
+from dataclasses import replace
+
+from launcher.backends import backend_of
+from launcher.data.dataset import check_lengths
+from launcher.data.locate import identify
+from launcher.job.spec import OPTIONS
+from launcher.launch.folders import checkpoint_folder
+from launcher.launch.preflight import Checked
+from launcher.launch.render import Rendered
+from launcher.launchers import own_submission, submission_of
+from launcher.launchers.run_state import current_state
+from launcher.problems import Refusal
+from launcher.store import metrics
+from launcher.store.checkpoint_folder import CheckpointFolder
+from launcher.store.files import reason, write_json, write_whole
+from launcher.store.run_folder import RENDERED_FILES, RunFolder
+from launcher.store.saved_job import SavedJob
+from launcher.store.status import ACTIVE
+from launcher.store.streams import Stream
+
+# What decides how fast a step is, and how much memory it takes.
+_SPEED_SECTIONS = ("Layout", "Batch and length", "Model", "Backend and memory", "Speed")
+_SPEED_OPTIONS = (
+    *(name for name, option in OPTIONS.items() if option.section in _SPEED_SECTIONS and name != "steps"),
+    *("optimizer", "device", "deepspeed_keys"),
+)
+
+
+@contextlib.contextmanager
+def written(checked: Checked, rendered: Rendered, *, launches: bool = True) -> Iterator[Checked]:
+    """Holds the folder's lock throughout. If writing fails, a new folder is left as it was found.
+
+    Yields the job with what only writing tells: the lengths of its tokenized text, and further warnings.
+    """
+    folder = RunFolder(checked.job.out)
+    existed = folder.path.exists()
+    with contextlib.ExitStack() as held:
+        try:
+            held.enter_context(folder.lock())
+            _forget_ended_submission(folder, checked)
+            # Another job may have come and gone since the check.
+            if not checked.start.in_place and not folder.is_unused():
+                raise Refusal(f"Another job has taken {folder.path}. Give another --out.")
+            try:
+                checked = _fill_and_claim(folder, checked, rendered, launches)
+            except BaseException:
+                if not checked.start.in_place:
+                    _undo(folder, existed)
+                raise
+        except OSError as error:
+            raise Refusal(
+                f"Cannot write to {error.filename or folder.path}: {reason(error)}. Make room, or give another --out."
+            ) from None
+        yield checked
+
+
+def _forget_ended_submission(folder: RunFolder, checked: Checked) -> None:
+    submission = submission_of(folder)
+    if submission is None or submission.surrounds(checked.launcher.environment):
+        return
+    if folder.read_status().get("state") in ACTIVE and submission.queue_state():
+        raise Refusal(f"{submission} is queued or running for {folder.path}. End it with `gptlaunch stop` first.")
+    submission.note.unlink()
+
+
+def _fill_and_claim(folder: RunFolder, checked: Checked, rendered: Rendered, launches: bool) -> Checked:
+    job, start = checked.job, checked.start
+    checkpoints = None
+    if launches:
+        checkpoints = checkpoint_folder(job, start, begins_now=not checked.launcher.is_submitted)
+    if checkpoints and (obstacle := checkpoints.obstacle(lambda run: current_state(run).is_active)):
+        raise Refusal(obstacle)
+    if not start.in_place:
+        folder.remove_unfinished_staging()
+    checked = replace(checked, streams=_tokenize(folder, checked))
+    warnings = _carry_history_over(folder, checked)
+    if checked.dataset and checked.dataset.tokenizer:
+        write_whole(folder.tokenizer, checked.dataset.tokenizer.to_bytes())
+    warnings += _write_rendered(folder, checked, rendered)
+    _write_job(folder, checked, rendered)
+    if checkpoints:
+        warnings += checkpoints.claim()
+    return replace(checked, warnings=(*checked.warnings, *warnings))
+
+
+def _undo(folder: RunFolder, existed: bool) -> None:
+    """The folder itself stays if it was there: it may be a mount point, or someone's working folder."""
+    with contextlib.suppress(OSError):
+        folder.job_file.unlink(missing_ok=True)
+        shutil.rmtree(folder.logs, ignore_errors=True)
+        if folder.is_unused():
+            folder.remove_unfinished_staging()
+        shutil.rmtree(folder.control)
+        if not existed:
+            folder.path.rmdir()
+
+
+def _tokenize(folder: RunFolder, checked: Checked) -> list[Stream]:
+    job, dataset = checked.job, checked.dataset
+    if not job.program.uses_our_data:
+        return []
+    if dataset is None:
+        raise Refusal(f"Writing {folder.path} needs the tokenizer {job.tokenizer}. Download it, or leave --out out.")
+    if checked.start.awaits_tokenizer and dataset.has_text and "tokenizer" in checked.derived:
+        raise Refusal(f"Writing {folder.path} needs the tokenizer of {job.init_from}. Download it, or leave --out out.")
+    streams = dataset.streams(job, "split" in checked.derived, folder.path)
+    if problems := list(check_lengths(job, streams)):
+        raise Refusal(*problems)
+    return streams
+
+
+def _carry_history_over(folder: RunFolder, checked: Checked) -> list[str]:
+    """Returns warnings."""
+    start = checked.start
+    if not (start.in_place and checked.job.program.uses_our_checkpoints):
+        if start.resumes and start.history:
+            metrics.copy_through(start.history.metrics, folder.metrics, start.step)
+        return []
+    # Inside a submitted job, nobody would see a warning.
+    if own_submission(checked.launcher.environment):
+        _require_submitted_data(folder, checked)
+    status = folder.read_status()
+    is_finished = status.get("state") == "completed" and start.step < status.get("step", 0)
+    if not is_finished or folder.read_job().job.save:
+        return []
+    earlier = folder.new_earlier_folder()
+    folder.set_aside_results(earlier)
+    metrics.copy_through(earlier / folder.metrics.name, folder.metrics, start.step)
+    return [f"The run had finished without saving. Its results are now in {earlier}."]
+
+
+def _require_submitted_data(folder: RunFolder, checked: Checked) -> None:
+    for before, now in zip(folder.read_job().inputs.data, checked.streams, strict=False):
+        if not now.has_content_of(before):
+            raise Refusal(
+                f"{now.label} has changed since the job was submitted. Put it back, "
+                f"or go on with the new data by `gptlaunch run --resume auto --out {folder.path}`."
+            )
+
+
+def _write_rendered(folder: RunFolder, checked: Checked, rendered: Rendered) -> list[str]:
+    """An edit by hand outlives a resume that would render the same config. Otherwise it is kept, with a warning."""
+    for name in set(RENDERED_FILES) - set(rendered.files):
+        (folder.path / name).unlink(missing_ok=True)
+    files = dict(rendered.files)
+    warnings = []
+    config = folder.path / backend_of(checked.job).config_name
+    if checked.start.in_place and config.exists():
+        rendered_before = folder.read_job().inputs.config
+        if identify(files[config.name]) == rendered_before:
+            del files[config.name]
+        elif identify(config.read_bytes()) != rendered_before:
+            aside = config.rename(config.with_suffix(".edited.json"))
+            warnings.append(
+                f"This launch renders another {config.name}, so your edits no longer apply. They are in {aside}."
+            )
+    for name, text in files.items():
+        write_whole(folder.path / name, text.encode(errors="surrogateescape"))
+    folder.launch_script.chmod(folder.launch_script.stat().st_mode | 0o110)
+    return warnings
+
+
+def _write_job(folder: RunFolder, checked: Checked, rendered: Rendered) -> None:
+    """This makes the folder a run."""
+    inputs = checked.start.inputs._replace(
+        data=tuple(checked.streams),
+        config=identify(rendered.files[backend_of(checked.job).config_name]),
+        own_speeds_after=_own_speeds_after(folder, checked),
+    )
+    estimate = checked.estimate.to_json() if checked.estimate else None
+    if estimate and not checked.target.has_own_speeds:
+        # No measured MFU may be reckoned against it.
+        estimate["peak_tflops"] = None
+    write_json(folder.job_file, SavedJob.of(checked.job, checked.derived, inputs, estimate).document)
+    folder.logs.mkdir(exist_ok=True)
+    if checked.start.in_place:
+        # Otherwise launch.sh would take a finished run that is being extended for one to do again.
+        folder.update_status(state="queued", saved_step=folder.last_saved_step())
+
+
+def _own_speeds_after(folder: RunFolder, checked: Checked) -> int:
+    start = checked.start
+    if not (start.in_place and start.resumes and CheckpointFolder.of(folder).has_written(start.resumes)):
+        return start.step
+    before = folder.read_job().job
+    if any(getattr(before, name) != getattr(checked.job, name) for name in _SPEED_OPTIONS):
+        return start.step
+    return min(start.step, folder.own_speeds_after())

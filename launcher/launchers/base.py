@@ -1,0 +1,185 @@
+"""What a launcher has to say and do. An instance stands for one launch, from one environment."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
+
+from launcher.backends.starters import Rendezvous
+from launcher.cluster.route import Route
+from launcher.job.hosts import Host
+from launcher.job.settings import Settings
+from launcher.job.spec import Job
+from launcher.problems import Problem
+from launcher.store.run_folder import RunFolder
+from launcher.templating import FromShell, variable
+
+if TYPE_CHECKING:
+    from launcher.cluster.nodes import Nodes
+    from launcher.cluster.supervisor import Outcome
+
+
+class Placement(NamedTuple):
+    launcher: "Launcher"
+    # With the defaults that follow from the hosts.
+    settings: Settings
+    problems: tuple[Problem, ...] = ()
+
+
+class Launcher(ABC):
+    # As in "hosts alpha, beta, through ssh" and "submitted to Slurm".
+    title: ClassVar[str]
+    # True if ranks run on the machine that gptlaunch runs on.
+    runs_ranks_here: ClassVar[bool] = False
+    # False if every node runs a gptlaunch of its own.
+    starts_every_node: ClassVar[bool] = True
+    # The options that only a `QueueLauncher` acts on.
+    submission_options: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, environment: Mapping[str, str], hosts: Sequence[Host] = ()) -> None:
+        # The user's, with the job's secrets. All that is started for the job gets this one, and not our own.
+        self.environment = environment
+        self.hosts = hosts
+
+    # Checking
+
+    @classmethod
+    def place(cls, settings: Settings, environment: Mapping[str, str]) -> Placement:
+        """Finds the hosts. It may answer with another class, for one of several ways of using the launcher."""
+        return Placement(cls(environment), settings)
+
+    @property
+    def is_local(self) -> bool:
+        """The whole job runs on this machine."""
+        return self.runs_ranks_here and self.starts_every_node
+
+    @property
+    def is_submitted(self) -> bool:
+        return isinstance(self, QueueLauncher)
+
+    @property
+    def is_scheduled(self) -> bool:
+        """Something else may end the job at any time."""
+        return self.is_submitted or "SLURM_JOB_ID" in self.environment
+
+    def fixes_port(self, settings: Settings) -> bool:
+        """False if a free port may take the place of the job's."""
+        return settings.origin("port") not in (None, "preset")
+
+    def check(self, job: Job, settings: Settings) -> Iterator[Problem]:
+        yield from ()
+
+    def check_hosts(self, job: Job) -> Iterator[Problem]:
+        """What keeps a launch from this machine, and so is only a warning in a dry run."""
+        yield from ()
+
+    def route(self, job: Job) -> Route | None:
+        """If its hosts can be reached through agents, they are also examined before the launch."""
+        return None
+
+    # Rendering
+
+    def rendezvous(self, job: Job) -> Rendezvous:
+        """The first node may find another port, and each node is told it as it starts."""
+        port = FromShell(str(job.port), f'"${{GPTLAUNCH_PORT:-{job.port}}}"')
+        if job.nodes == 1:
+            return Rendezvous("0", "127.0.0.1", port)
+        return Rendezvous(variable("NODE_RANK", job.node_rank), variable("MASTER_ADDR", job.master_addr), port)
+
+    def exported(self, job: Job) -> dict[str, str]:
+        """Variables for `launch.sh` to set. No secret may be among them."""
+        return {}
+
+    def setup_commands(self, job: Job) -> tuple[str, ...]:
+        """Those of --setup that are left for `launch.sh` to run."""
+        return job.setup
+
+    def files(self, job: Job, *, port_is_fixed: bool) -> dict[str, str]:
+        """For the run folder, beside the config and `launch.sh`."""
+        return {}
+
+    def command_by_hand(self, folder: RunFolder) -> list[str]:
+        """Starts a run that was only written."""
+        return ["bash", str(folder.launch_script)]
+
+    # Running
+
+    @abstractmethod
+    def nodes(self, job: Job, folder: RunFolder, *, port_is_fixed: bool) -> "Nodes":
+        """What the supervisor starts and watches."""
+
+    def follow(self, job: Job, folder: RunFolder) -> "Outcome":
+        """The part of every node but the first, unless `starts_every_node`."""
+        raise NotImplementedError
+
+    @classmethod
+    def queue_log(cls, folder: RunFolder) -> Path | None:
+        """Where a submitted gptlaunch prints. --wait follows it."""
+        return None
+
+    @classmethod
+    def submission_of(cls, folder: RunFolder) -> "Submission | None":
+        return None
+
+    @classmethod
+    def own_submission(cls, environment: Mapping[str, str]) -> "Submission | None":
+        """If its queue started this process, as it does once a submitted job's turn has come."""
+        return None
+
+
+class QueueLauncher(Launcher):
+    """Hands the run to a scheduler, which starts `gptlaunch run --resume auto` when its turn comes."""
+
+    @abstractmethod
+    def try_out(self, files: Mapping[str, str]) -> None:
+        """Raises a Refusal if the scheduler would reject the rendered files. Nothing has been written yet."""
+
+    @abstractmethod
+    def submit(self, folder: RunFolder) -> "Submission": ...
+
+    @classmethod
+    @abstractmethod
+    def queue_log(cls, folder: RunFolder) -> Path: ...
+
+    def nodes(self, job: Job, folder: RunFolder, *, port_is_fixed: bool) -> "Nodes":
+        raise NotImplementedError("A submitted job is supervised where it runs.")
+
+
+class Submission(ABC):
+    """A run in a scheduler's hands."""
+
+    # Its launcher's value of --launcher, which also begins its keys in `--json`, and that launcher's title.
+    name: ClassVar[str]
+    title: ClassVar[str]
+
+    def __init__(self, folder: RunFolder, job_id: str) -> None:
+        self.folder = folder
+        self.job_id = job_id
+
+    def __str__(self) -> str:
+        return f"{self.title} job {self.job_id}"
+
+    @property
+    def note(self) -> Path:
+        return self.folder.submission_note(self.name)
+
+    @abstractmethod
+    def queue_state(self) -> "QueueState | None":
+        """None once the job has left the queue."""
+
+    @abstractmethod
+    def cancel(self) -> None: ...
+
+    @abstractmethod
+    def surrounds(self, environment: Mapping[str, str]) -> bool:
+        """Whether a process with this environment runs inside the job."""
+
+    def requeue_if_due(self, stop_signal: int) -> bool:
+        """Called inside the job, once it has saved and stopped for that signal."""
+        return False
+
+
+class QueueState(NamedTuple):
+    # In the scheduler's own words, such as `PENDING (Priority)`.
+    text: str
+    is_waiting: bool

@@ -1,0 +1,93 @@
+"""Chooses a job's launcher, from its options and from a Slurm allocation around us."""
+
+from collections.abc import Iterator, Mapping
+
+from launcher.job.settings import Settings
+from launcher.job.spec import Job
+from launcher.launchers import all_launchers, launcher_named, slurm
+from launcher.launchers.base import Launcher, Placement
+from launcher.launchers.local import Local
+from launcher.problems import Problem, Refusal, flag
+
+# Options that go with one launcher only.
+_OWNERS = {"hostfile": "ssh", "node_rank": "local"}
+
+
+def place(settings: Settings, environment: Mapping[str, str]) -> Placement:
+    """If it has problems, this machine stands in, so that the rest of the job can still be checked."""
+    try:
+        name = settings.values.get("launcher") or _infer(settings, environment)
+        settings = settings.with_defaults(launcher=name)
+        settings = _without_saved_rivals(settings, name)
+        _refuse_rivals(settings, name)
+        placement = launcher_named(name).place(settings, environment)
+    except Refusal as refusal:
+        return Placement(Local(environment), settings, tuple(refusal.problems))
+    if placement.problems:
+        return placement._replace(launcher=Local(environment))
+    return placement
+
+
+def place_or_refuse(settings: Settings, environment: Mapping[str, str]) -> Placement:
+    placement = place(settings, environment)
+    if placement.problems:
+        raise Refusal(*placement.problems)
+    return placement
+
+
+def _infer(settings: Settings, environment: Mapping[str, str]) -> str:
+    for_sbatch = slurm.Sbatch.submission_options
+    if "node_rank" in settings:
+        return "local"
+    if settings.is_newly_set("hostfile"):
+        return "ssh"
+    if "hostfile" in settings and not any(map(settings.is_newly_set, for_sbatch)):
+        return "ssh"
+    if slurm.is_in_allocation(environment):
+        if slurm.is_on_only_allocated_node(environment) and settings["nodes"] == 1:
+            return "local"
+        return "slurm"
+    if any(settings[name] for name in for_sbatch):
+        return "slurm"
+    return "local"
+
+
+def _without_saved_rivals(settings: Settings, name: str) -> Settings:
+    """A saved job's way of launching gives way to a new one."""
+    for option, owner in _OWNERS.items():
+        if owner != name and settings.origin(option) == "saved":
+            settings = settings.without(option)
+    return settings
+
+
+def _refuse_rivals(settings: Settings, name: str) -> None:
+    if "node_rank" in settings and settings.is_newly_set("hostfile"):
+        raise Refusal("--hostfile starts every node from here, and --node-rank starts only this one. Give one of them.")
+    for option, owner in _OWNERS.items():
+        if owner != name and option in settings:
+            raise Refusal(Problem(f"{flag(option)} does not go with --launcher {name}.", ({"launcher": owner},)))
+
+
+def check_placement(job: Job, launcher: Launcher, settings: Settings) -> Iterator[Problem]:
+    if job.node_rank is not None and job.node_rank >= job.nodes:
+        message = f"--node-rank {job.node_rank} counts from 0, and --nodes is {job.nodes}."
+        yield Problem(message, ({"nodes": job.node_rank + 1},), reads=("nodes",))
+    yield from launcher.check(job, settings)
+
+
+def check_launch_from_here(job: Job, launcher: Launcher) -> Iterator[Problem]:
+    """Only warnings in a dry run."""
+    yield from launcher.check_hosts(job)
+    for name in job.env:
+        if "=" not in name and name not in launcher.environment:
+            yield Problem(f"--env {name} passes on that variable, and it is not set here. Export it first.")
+
+
+def advise_on_placement(job: Job, launcher: Launcher, settings: Settings) -> Iterator[str]:
+    for other in all_launchers():
+        given = [name for name in other.submission_options if settings[name] and settings.is_newly_set(name)]
+        unused = [flag(name) for name in given if name not in launcher.submission_options]
+        if unused:
+            yield f"{', '.join(unused)} take effect only when a job is submitted to {other.title}, and this one is not."
+    if job.master_addr and job.nodes == 1:
+        yield "--master-addr has no effect on one node, where the rendezvous uses loopback."

@@ -1,0 +1,74 @@
+"""`--launcher local`: the ranks run on this machine, as the whole job or as one node of it."""
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
+
+from launcher.backends.starters import Rendezvous
+from launcher.job.settings import Settings
+from launcher.job.spec import Job
+from launcher.launchers.base import Launcher, Placement
+from launcher.problems import Problem, flag
+from launcher.store.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from launcher.cluster.nodes import Nodes
+    from launcher.cluster.supervisor import Outcome
+
+
+class Local(Launcher):
+    title = "this machine"
+    runs_ranks_here = True
+
+    @classmethod
+    def place(cls, settings: Settings, environment: Mapping[str, str]) -> Placement:
+        if "node_rank" in settings and settings["nodes"] > 1:
+            return Placement(NodeRank(environment), settings)
+        return Placement(Local(environment), settings)
+
+    def check_hosts(self, job: Job) -> Iterator[Problem]:
+        if job.nodes > 1:
+            ways = "--hostfile FILE, --launcher slurm, or --node-rank on each node"
+            yield Problem(f"--nodes {job.nodes} needs hosts. Give {ways}.")
+
+    def rendezvous(self, job: Job) -> Rendezvous:
+        return super().rendezvous(job)._replace(port=str(job.port))
+
+    def nodes(self, job: Job, folder: RunFolder, *, port_is_fixed: bool) -> "Nodes":
+        from launcher.cluster.nodes import Nodes
+
+        return Nodes(job, folder, self.environment)
+
+
+class NodeRank(Local):
+    """`--node-rank`: another scheduler starts one gptlaunch on each node."""
+
+    starts_every_node = False
+
+    @property
+    def is_scheduled(self) -> bool:
+        return True
+
+    def fixes_port(self, settings: Settings) -> bool:
+        return "port" in settings
+
+    def check(self, job: Job, settings: Settings) -> Iterator[Problem]:
+        missing = tuple(name for name in ("master_addr", "out", "port") if name not in settings)
+        if missing:
+            message = f"With --node-rank, every node needs the same {', '.join(map(flag, missing))}."
+            yield Problem(message, reads=missing)
+
+    def check_hosts(self, job: Job) -> Iterator[Problem]:
+        yield from ()
+
+    def nodes(self, job: Job, folder: RunFolder, *, port_is_fixed: bool) -> "Nodes":
+        from launcher.cluster.peers import PeerNodes
+
+        return PeerNodes(job, folder, self.environment)
+
+    def follow(self, job: Job, folder: RunFolder) -> "Outcome":
+        from launcher.cluster.peers import follow
+
+        return follow(job, folder, self.environment)
+
+
+LAUNCHER = Local

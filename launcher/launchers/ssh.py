@@ -1,0 +1,59 @@
+"""`--launcher ssh`: one connection to each host of a hostfile."""
+
+import shlex
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from launcher.cluster.route import AGENT, Connection, Route
+from launcher.job.environment import forwarded
+from launcher.job.hosts import Host, read_hostfile
+from launcher.job.secrets import is_secret
+from launcher.job.settings import Settings
+from launcher.job.spec import Job
+from launcher.launchers.agents import AgentLauncher
+from launcher.launchers.base import Placement
+from launcher.problems import Problem
+
+_CONNECT_S = 20
+# The interpreter may need these to start at all.
+_SEARCH_PATHS = ("LD_LIBRARY_PATH", "PYTHONPATH")
+
+
+class Ssh(AgentLauncher):
+    title = "ssh"
+
+    @classmethod
+    def place(cls, settings: Settings, environment: Mapping[str, str]) -> Placement:
+        if "hostfile" not in settings:
+            return Placement(cls(environment), settings)
+        hosts = read_hostfile(Path(settings["hostfile"]))
+        return cls.place_on(hosts, settings["hostfile"], settings, environment)
+
+    def check_hosts(self, job: Job) -> Iterator[Problem]:
+        if not self.hosts:
+            yield Problem("--launcher ssh needs hosts. Give --hostfile FILE.")
+
+    def exported(self, job: Job) -> dict[str, str]:
+        passed_on = forwarded(job, self.environment)
+        return {name: value for name, value in passed_on.items() if name not in job.env and not is_secret(name, value)}
+
+    def route(self, job: Job) -> Route:
+        connections = [
+            Connection(self._command(host, node), range(node, node + 1)) for node, host in enumerate(self.hosts)
+        ]
+        return Route(self.hosts, connections, self.environment, sent=forwarded(job, self.environment))
+
+    def _command(self, host: Host, node: int) -> list[str]:
+        """Everything else, host-key checking included, is left to the user's ssh configuration."""
+        command = ["ssh", "-T", "-o", "BatchMode=yes", "-o", f"ConnectTimeout={_CONNECT_S}"]
+        if host.port:
+            command += ["-p", str(host.port)]
+        if host.user:
+            command += ["-l", host.user]
+        paths = [f"{name}={self.environment[name]}" for name in _SEARCH_PATHS if name in self.environment]
+        # The remote shell sees only quoted words.
+        remote = shlex.join(["exec", "env", *paths, *AGENT, str(node)])
+        return [*command, "--", host.name, remote]
+
+
+LAUNCHER = Ssh

@@ -1,0 +1,167 @@
+"""The rank grid: its axes, each rank's place on them, the groups along them, and the pipeline's share of the layers."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+from launcher.divisibility import divide_rounding_up, divisors
+
+
+class Axis(NamedTuple):
+    """One axis of the grid. A group along it is `size` ranks that lie `stride` apart."""
+
+    size: int
+    stride: int
+
+    def coordinate(self, rank: int) -> int:
+        return rank // self.stride % self.size
+
+    def group_of(self, rank: int) -> range:
+        first = rank - self.coordinate(rank) * self.stride
+        return range(first, first + self.size * self.stride, self.stride)
+
+    def neighbour(self, rank: int, steps: int) -> int:
+        """The axis wraps around, as an interleaved pipeline does."""
+        return self.group_of(rank)[(self.coordinate(rank) + steps) % self.size]
+
+
+class Stage(NamedTuple):
+    """A pipeline stage's share of the model."""
+
+    number: int
+    layers: int
+    is_first: bool
+    is_last: bool
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Ranks are numbered stage by stage, then replica by replica, so that a tensor group stays within a node."""
+
+    nodes: int = 1
+    gpus: int = 1
+    mp: int = 1
+    pp: int = 1
+    interleave: int = 1
+    shard_size: int = 1
+    sequence_parallel: bool = False
+
+    @property
+    def world_size(self) -> int:
+        return self.nodes * self.gpus
+
+    @property
+    def ranks_per_replica(self) -> int:
+        """So many ranks hold one copy of the model between them."""
+        return self.mp * self.pp
+
+    @property
+    def adds_up(self) -> bool:
+        """A layout that does not is refused. Until then, its dp is rounded down."""
+        return self.world_size % self.ranks_per_replica == 0
+
+    @cached_property
+    def dp(self) -> int:
+        return max(1, self.world_size // self.ranks_per_replica)
+
+    def mp_sizes_that_add_up(self) -> list[int]:
+        return [size for size in divisors(self.world_size) if replace(self, mp=size).adds_up]
+
+    def pp_sizes_that_add_up(self) -> list[int]:
+        return [size for size in divisors(self.world_size) if replace(self, pp=size).adds_up]
+
+    @cached_property
+    def tensor(self) -> Axis:
+        return Axis(self.mp, stride=1)
+
+    @cached_property
+    def data(self) -> Axis:
+        return Axis(self.dp, stride=self.mp)
+
+    @cached_property
+    def shard(self) -> Axis:
+        """The inner part of the data axis: the ranks that divide the optimizer's state among them."""
+        return Axis(self.shard_size, self.data.stride)
+
+    @cached_property
+    def replica(self) -> Axis:
+        """The outer part of the data axis: the ranks that hold the same shard."""
+        return Axis(self.dp // self.shard_size, self.data.stride * self.shard_size)
+
+    @cached_property
+    def pipeline(self) -> Axis:
+        return Axis(self.pp, stride=self.ranks_per_stage)
+
+    @property
+    def ranks_per_stage(self) -> int:
+        return self.dp * self.mp
+
+    @property
+    def within_node(self) -> Axis:
+        return Axis(self.gpus, stride=1)
+
+    @property
+    def across_nodes(self) -> Axis:
+        return Axis(self.nodes, stride=self.gpus)
+
+    @property
+    def token_shares(self) -> int:
+        """Into how many shares the tokens are split between the blocks."""
+        return self.mp if self.sequence_parallel else 1
+
+    def node_of(self, rank: int) -> int:
+        return self.across_nodes.coordinate(rank)
+
+    def groups(self, axis: Axis) -> list[list[int]]:
+        """Every group along an axis. Each rank is in one of them."""
+        firsts = [rank for rank in range(self.world_size) if axis.coordinate(rank) == 0]
+        return [list(axis.group_of(first)) for first in firsts]
+
+    def pipeline_ends(self, rank: int) -> range:
+        """The first and the last stage of a rank's pipeline, which both hold a tied table."""
+        stages = self.pipeline.group_of(rank)
+        return stages[:: max(1, self.pp - 1)]
+
+    def nodes_crossed(self, axis: Axis) -> int:
+        """Over how many nodes a group along the axis reaches."""
+        if self.nodes == 1:
+            return 1
+        return min(axis.size, divide_rounding_up(axis.size * axis.stride, self.gpus))
+
+    def sharded_over(self, ranks: int) -> "Layout":
+        if ranks == self.shard_size:
+            return self
+        return shared_layout(self.nodes, self.gpus, self.mp, self.pp, self.interleave, ranks, self.sequence_parallel)
+
+    @property
+    def chunks(self) -> int:
+        """The pieces into which the pipeline cuts the model. Chunk `i` runs on stage `i % pp`."""
+        return self.pp * self.interleave
+
+    def chunk_layers(self, layers: int) -> list[range]:
+        size, spare = divmod(layers, self.chunks)
+        # The end chunks also hold the embedding and the loss, so spare blocks go to the middle first.
+        takers = [*range(1, self.chunks - 1), 0]
+        longer = set(takers[:spare])
+        spans = []
+        start = 0
+        for chunk in range(self.chunks):
+            stop = start + size + (1 if chunk in longer else 0)
+            spans.append(range(start, stop))
+            start = stop
+        return spans
+
+    def chunks_of_stage(self, number: int, layers: int) -> list[range]:
+        return self.chunk_layers(layers)[number :: self.pp]
+
+    def stages(self, layers: int) -> list[Stage]:
+        spans = self.chunk_layers(layers)
+        stages = []
+        for number in range(self.pp):
+            held = sum(len(span) for span in spans[number :: self.pp])
+            stages.append(Stage(number, held, is_first=number == 0, is_last=number == self.pp - 1))
+        return stages
+
+
+# The search tries thousands of jobs on a few grids. They share what has been worked out for each.
+shared_layout = lru_cache(maxsize=1024)(Layout)

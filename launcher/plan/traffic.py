@@ -1,0 +1,137 @@
+"""The messages that one rank sends in one optimizer step. It describes the traffic, and knows nothing of hardware."""
+
+from typing import Literal, NamedTuple
+
+from launcher.backends import backend_of
+from launcher.divisibility import divide_rounding_up
+from launcher.job.spec import Job
+from launcher.layout import Axis, Layout, Stage
+from launcher.plan.sizes import state_layout
+from launcher.units import BYTES
+
+Kind = Literal["all_reduce", "all_gather", "reduce_scatter", "send"]
+# `shard` and `replica` are the two axes of the data-parallel ranks. `tied` joins the first and last stages.
+Group = Literal["tensor", "shard", "replica", "pipeline", "tied"]
+# `forward` and `backward` come with every micro-batch. `gradients` and `update` come once, in that order.
+Phase = Literal["forward", "backward", "gradients", "update"]
+
+
+class Transfer(NamedTuple):
+    phase: Phase
+    kind: Kind
+    group: Group
+    # The whole tensor's: a gather's result, or a scatter's input. Every send is met by a receive of the same size.
+    size: float
+    dtype: str
+    times: float
+    # Whether there is computation that does not wait for it.
+    can_overlap: bool = False
+
+
+def axis_of(layout: Layout, group: Group) -> Axis:
+    """The axis along which a group's ranks lie."""
+    if group == "tensor":
+        return layout.tensor
+    if group == "shard":
+        return layout.shard
+    if group == "replica":
+        return layout.replica
+    return layout.pipeline
+
+
+def group_size(layout: Layout, group: Group) -> int:
+    size = axis_of(layout, group).size
+    if group in ("pipeline", "tied"):
+        # Only two of the stages take part in each message.
+        return min(2, size)
+    return size
+
+
+def step_traffic(job: Job, stage: Stage) -> list[Transfer]:
+    model, layout = job.model, state_layout(job)
+    transfers = []
+    if job.mp > 1:
+        transfers += _tensor_transfers(job, stage)
+    if job.pp > 1:
+        transfers += _pipeline_transfers(job, stage)
+    if job.dp > 1:
+        transfers += _data_transfers(job, model.block_parameters(job.mp), stage.layers)
+    if job.dp > 1 and (stage.is_first or stage.is_last):
+        ends = _data_transfers(job, model.end_parameters(job.mp, stage), times=1)
+        # The embedding is needed again as the backward pass starts, so it stays gathered.
+        transfers += [transfer for transfer in ends if (transfer.phase, transfer.kind) != ("backward", "all_gather")]
+    return [transfer for transfer in transfers if transfer.times and group_size(layout, transfer.group) > 1]
+
+
+def _tensor_transfers(job: Job, stage: Stage) -> list[Transfer]:
+    block, dtype = job.model.block_messages, job.precision
+    size = job.batch * job.seq * job.model.hidden * BYTES[dtype]
+    embeddings, outputs = int(stage.is_first), int(stage.is_last)
+    rows = block.row_layers * stage.layers
+    # The output layer is one more column layer.
+    columns = block.column_layers * stage.layers + outputs
+    redone = sums_redone = 0
+    if job.recompute == "full":
+        redone = sums_redone = rows
+        if not job.dropout:
+            # Recomputing stops at the last tensor that the backward pass needs, which is before a chunk's last sum.
+            sums_redone -= divide_rounding_up(stage.layers, job.ckpt_layers)
+    transfers = [
+        Transfer("forward", "all_reduce", "tensor", size, dtype, embeddings),
+        Transfer("forward", "all_gather", "tensor", 8 * job.batch * job.seq * job.mp, "fp32", outputs),
+    ]
+    if not job.sequence_parallel:
+        return [
+            *transfers,
+            Transfer("forward", "all_reduce", "tensor", size, dtype, rows),
+            Transfer("backward", "all_reduce", "tensor", size, dtype, sums_redone),
+            Transfer("backward", "all_reduce", "tensor", size, dtype, columns, can_overlap=True),
+        ]
+    return [
+        *transfers,
+        Transfer("forward", "all_gather", "tensor", size, dtype, columns),
+        Transfer("forward", "reduce_scatter", "tensor", size, dtype, rows),
+        Transfer("backward", "all_gather", "tensor", size, dtype, redone + rows + embeddings),
+        Transfer("backward", "reduce_scatter", "tensor", size, dtype, sums_redone),
+        Transfer("backward", "all_gather", "tensor", size, dtype, columns, can_overlap=True),
+        Transfer("backward", "reduce_scatter", "tensor", size, dtype, columns, can_overlap=True),
+        # Each rank has seen only its own tokens' share of the gradients of the norms, and of the row layers' biases.
+        Transfer("backward", "all_reduce", "tensor", block.norm_values * BYTES[dtype], dtype, columns),
+        Transfer("backward", "all_reduce", "tensor", block.row_bias_values * BYTES[dtype], dtype, rows),
+    ]
+
+
+def _pipeline_transfers(job: Job, stage: Stage) -> list[Transfer]:
+    model, dtype = job.model, job.precision
+    size = job.batch * job.seq * model.hidden * BYTES[dtype] / job.layout.token_shares
+    transfers = [
+        Transfer("forward", "send", "pipeline", size, dtype, job.interleave - int(stage.is_last), can_overlap=True),
+        Transfer("backward", "send", "pipeline", size, dtype, job.interleave - int(stage.is_first), can_overlap=True),
+    ]
+    if model.tied_tensor and (stage.is_first or stage.is_last):
+        tied_dtype, shards = backend_of(job).tied_gradient(job)
+        table = model.vocab_rows(job.mp) * model.hidden * BYTES[tied_dtype] / shards
+        transfers.append(Transfer("gradients", "all_reduce", "tied", table, tied_dtype, 1))
+    return transfers
+
+
+def _data_transfers(job: Job, count: int, times: int) -> list[Transfer]:
+    backend = backend_of(job)
+    weights, gradients = count * BYTES[job.precision], count * BYTES[job.grad_dtype]
+    # A pipeline reduces once, after its last backward pass, with nothing left to hide behind.
+    can_hide = job.pp == 1
+    reduces: Phase = "backward" if job.zero >= 2 and can_hide else "gradients"
+    kind: Kind = "reduce_scatter" if backend.scatters_gradients(job) else "all_reduce"
+    shard = gradients / backend.state_shards(job)
+    transfers = [
+        Transfer(reduces, kind, "shard", gradients, job.grad_dtype, times, can_hide),
+        Transfer("gradients", "all_reduce", "replica", shard, job.grad_dtype, times, can_hide),
+    ]
+    gather = Transfer("update", "all_gather", "shard", weights, job.precision, times, backend.overlaps_weight_gather)
+    if job.zero < 3:
+        return [*transfers, gather]
+    return [
+        *transfers,
+        gather._replace(phase="forward", can_overlap=True),
+        gather._replace(phase="backward", can_overlap=True),
+    ]

@@ -1,0 +1,123 @@
+"""Turns settings into one Job: derives what nobody set, applies the rules and tries the fixes they offer."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from launcher.backends import backend_of
+from launcher.job.settings import Settings
+from launcher.job.spec import OPTIONS, Job
+from launcher.problems import Fix, Problem
+from launcher.rules.batch import settle_batch
+from launcher.rules.layout import advise_on_layout, check_layout, check_micro_batches, check_pipeline
+from launcher.rules.support import check_support, is_supported, with_usable_zero
+from launcher.rules.training import advise_on_training, check_training
+
+
+class Resolution(NamedTuple):
+    job: Job
+    problems: list[Problem]
+    warnings: list[str]
+    # Options to derive again when the saved job is launched anew.
+    derived: set[str]
+
+
+def resolve(settings: Settings) -> Resolution:
+    job, broken, warnings = _check(settings)
+    broken = [problem for problem in broken if settings.unreadable.isdisjoint(problem.reads)]
+    problems = [*settings.problems, *(_with_working_fixes(problem, broken, settings) for problem in broken)]
+    if not problems:
+        warnings += _advise(job, settings)
+    derived = {name for name, option in OPTIONS.items() if option.derived and name not in settings}
+    # A saved job keeps its global batch on any layout, and its micro-batch where it can, by deriving the accumulation.
+    derived = derived - {"global_batch", "batch"} | {"accum"}
+    return Resolution(job, problems, [*settings.warnings, *warnings], derived)
+
+
+def _check(settings: Settings) -> tuple[Job, list[Problem], list[str]]:
+    job = derive(settings)
+    batch = settle_batch(settings, job.dp)
+    job = job.changed(batch=batch.batch, accum=batch.accum, global_batch=batch.global_batch)
+    warnings = [batch.warning] if batch.warning else []
+    problems = list(_check_as_asked(job, batch.problem))
+    if replacement := backend_of(job).replacement(job):
+        job = job.changed(**replacement.changes)
+        warnings.append(replacement.warning)
+    job = with_usable_zero(job, settings)
+    if "zero" not in settings and job.zero != OPTIONS["zero"].default and is_supported(job):
+        warnings.append(f"--zero is {job.zero}, the nearest stage at which this backend runs the job.")
+    if job.program.runs_on_backend:
+        problems += check_support(job)
+    problems += check_training(job, settings)
+    return job, problems, warnings
+
+
+def _check_as_asked(job: Job, batch_problem: Problem | None) -> Iterator[Problem]:
+    """Before any setting has given way to the backend."""
+    if job.program.knows_model:
+        yield from job.model.check(job.layout, job.seq)
+    yield from check_layout(job)
+    yield from job.program.check(job)
+    if job.program.knows_model:
+        yield from check_pipeline(job)
+    yield from backend_of(job).check(job)
+    # Batch arithmetic needs dp, which a layout that does not add up lacks.
+    if not job.layout.adds_up:
+        return
+    if batch_problem:
+        yield batch_problem
+    else:
+        yield from check_micro_batches(job)
+
+
+def _advise(job: Job, settings: Settings) -> Iterator[str]:
+    """Warnings about a job that is legal."""
+    backend = backend_of(job)
+    yield from job.program.advise(job, settings)
+    if job.program.uses_our_engine:
+        yield from advise_on_layout(job)
+        yield from advise_on_training(job, settings)
+        yield from backend.advise(job)
+    if job.deepspeed_config:
+        from launcher.job.compat.deepspeed.rules import advise_on_precision
+
+        yield from advise_on_precision(job, settings)
+        yield from backend.advise_on_deepspeed_config(job, settings)
+
+
+def derive(settings: Settings) -> Job:
+    job = settings.as_job()
+    decay_steps = job.decay_steps if "decay_steps" in settings else job.steps
+    ratio = job.deepspeed_keys.get("scheduler", {}).get("params", {}).get("cos_min_ratio", "auto")
+    derived: dict[str, Any] = {
+        "shard_size": job.dp,
+        "max_positions": job.seq,
+        "recompute": "full" if "ckpt_layers" in settings else "none",
+        "min_lr": float(f"{job.lr * (0.1 if ratio == 'auto' else ratio):.12g}"),
+        "decay_steps": decay_steps,
+        # A program that reports no steps may be silent for hours.
+        "hang_timeout": job.hang_timeout if job.program.reports_steps else 0.0,
+        "warmup_steps": math.ceil(round(job.warmup_fraction * decay_steps, 6)),
+    }
+    if "warmup_steps" in settings:
+        derived["warmup_fraction"] = job.warmup_steps / decay_steps
+    return job.changed(**{name: value for name, value in derived.items() if name not in settings})
+
+
+def _with_working_fixes(problem: Problem, all_problems: list[Problem], settings: Settings) -> Problem:
+    """Keeps the fixes that clear the problem: those that break no other rule, if there are any."""
+    already_broken = {other.rule for other in all_problems}
+    clean: list[Fix] = []
+    partial: list[Fix] = []
+    for fix in problem.fixes:
+        fixed = settings.with_fix(fix)
+        broken = {other.rule for other in _check(fixed)[1]}
+        if fixed.problems or problem.rule in broken:
+            continue
+        group = clean if broken <= already_broken else partial
+        if not any(kept.items() <= fix.items() for kept in group):
+            group.append(fix)
+    fixes = clean or partial
+    if not any("backend" in fix for fix in fixes):
+        fixes += [fix for fix in partial if "backend" in fix][:1]
+    return problem._replace(fixes=tuple(fixes))

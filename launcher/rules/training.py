@@ -1,0 +1,63 @@
+"""The rules for the optimizer, the schedule, recomputing and saving."""
+
+from collections.abc import Iterator
+
+from launcher.job.learning_rate import learning_rate
+from launcher.job.settings import Settings
+from launcher.job.spec import Job
+from launcher.problems import Problem, flag
+
+
+def check_training(job: Job, settings: Settings) -> Iterator[Problem]:
+    if job.grad_dtype not in ("fp32", job.precision):
+        yield Problem(
+            f"--grad-dtype {job.grad_dtype} is neither fp32 nor the type of the weights, --precision {job.precision}.",
+            ({"grad_dtype": job.precision},),
+            "gradient type",
+            ("grad_dtype", "precision"),
+        )
+    if job.min_lr > job.lr:
+        yield Problem(
+            f"--min-lr {job.min_lr:g} is above --lr {job.lr:g}.",
+            ({"min_lr": float(f"{job.lr / 10:.3g}")},),
+            "minimum rate",
+            ("min_lr", "lr"),
+        )
+    if "warmup_steps" in settings and "warmup_fraction" in settings:
+        yield Problem("--warmup-steps and --warmup-fraction both set the warm-up. Give only one of them.")
+    if "ckpt_layers" in settings and job.recompute != "full":
+        yield Problem(
+            f"--ckpt-layers {job.ckpt_layers} recomputes whole blocks, but --recompute is {job.recompute}.",
+            ({"recompute": "full"},),
+            "recompute",
+            ("ckpt_layers", "recompute"),
+        )
+    saving = [flag(name) for name in ("save_every", "keep", "keep_every", "checkpoint_dir") if getattr(job, name)]
+    if saving and not job.save:
+        yield Problem(f"--no-save leaves {' and '.join(saving)} with nothing to do.", ({"save": True},), "saving")
+
+
+def advise_on_training(job: Job, settings: Settings) -> Iterator[str]:
+    """Warnings about a job that is legal."""
+    if job.warmup_steps > job.steps:
+        yield (
+            f"The warm-up of {job.warmup_steps} steps outlasts --steps {job.steps}, so --lr is never reached. "
+            "--warmup-steps and --decay-steps shorten the schedule."
+        )
+    elif job.warmup_steps > job.decay_steps and job.schedule != "constant":
+        yield f"The warm-up outlasts --decay-steps {job.decay_steps}, so the rate then drops to --min-lr at once."
+    if job.warmup_steps <= job.steps < job.decay_steps and job.schedule != "constant":
+        yield (
+            f"The job ends at step {job.steps} and its decay at step {job.decay_steps}, so the learning rate falls "
+            f"only to {learning_rate(job, job.steps):.3g}. --decay-steps {job.steps} brings it down to --min-lr."
+        )
+    if job.schedule == "constant" and "min_lr" in settings:
+        yield "--min-lr has no effect with --schedule constant."
+    if job.tf32 and settings.origin("tf32") in ("file", "flags") and not job.uses_tf32:
+        yield "--tf32 has an effect only with --precision fp32 on a GPU."
+    if job.eval_every and not job.eval_steps:
+        yield "--eval-every has no effect with --eval-steps 0."
+    if job.keep_every and not job.keep:
+        yield "--keep-every has no effect without --keep: every checkpoint is kept."
+    if job.max_restarts and not job.save_every:
+        yield "Without --save-every, a restart loses every step since the launch."

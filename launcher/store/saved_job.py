@@ -1,0 +1,98 @@
+"""`job.json`: a resolved job, and what it reads. Each checkpoint's manifest holds a copy."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from launcher.job.spec import JOB_FORMAT, Job
+from launcher.store.streams import Stream
+
+
+class Parent(NamedTuple):
+    """The run that another has branched off."""
+
+    out: str
+    run_id: str
+
+
+class RunInputs(NamedTuple):
+    """What the launch found out for the ranks. An earlier release may have noted less."""
+
+    data: tuple[Stream, ...] = ()
+    # Identifies the config as it was rendered, so that an edit by hand can be told.
+    config: str | None = None
+    run_id: str | None = None
+    # What the run continues from until it has saved, and whose metrics lead up to that.
+    resume: str | None = None
+    parent: Parent | None = None
+    # The weights of --init-from: one of our checkpoints, or Hugging Face's files.
+    init_checkpoint: str | None = None
+    init_files: tuple[str, ...] = ()
+    # The steps up to this one were made by another run or layout.
+    own_speeds_after: int | None = None
+
+    @property
+    def first_weights(self) -> tuple[str, ...]:
+        if self.init_checkpoint:
+            return (self.init_checkpoint,)
+        return self.init_files
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> "RunInputs":
+        known = {name: saved[name] for name in cls._fields if saved.get(name) is not None}
+        known["data"] = tuple(map(Stream.from_json, known.get("data", ())))
+        known["init_files"] = tuple(known.get("init_files", ()))
+        if "parent" in known:
+            known["parent"] = Parent(**known["parent"])
+        return cls(**known)
+
+    def to_json(self) -> dict[str, Any]:
+        document = {name: value for name, value in self._asdict().items() if value not in (None, ())}
+        document["data"] = [stream.to_json() for stream in self.data]
+        if self.parent:
+            document["parent"] = self.parent._asdict()
+        return document
+
+
+@dataclass(frozen=True)
+class SavedJob:
+    # Kept whole, since it is also read as a job file, and copied into checkpoints.
+    document: dict[str, Any]
+
+    @classmethod
+    def of(
+        cls, job: Job, derived: Iterable[str], inputs: RunInputs, estimate: Mapping[str, Any] | None = None
+    ) -> "SavedJob":
+        """Derived values are noted twice, so that an edit to one can be told apart."""
+        settings = job.to_json()
+        return cls(
+            {
+                "format": JOB_FORMAT,
+                **settings,
+                "derived": {name: settings[name] for name in sorted(derived)},
+                "inputs": inputs.to_json(),
+                "estimate": estimate,
+            }
+        )
+
+    @cached_property
+    def job(self) -> Job:
+        return Job.from_json(self.document)
+
+    @cached_property
+    def inputs(self) -> RunInputs:
+        return RunInputs.from_json(self.document.get("inputs", {}))
+
+    @property
+    def estimate(self) -> dict[str, Any] | None:
+        """As `plan --json` prints it. None for a script, and for a run of gptlaunch 0.1."""
+        return self.document.get("estimate")
+
+    @property
+    def run_id(self) -> str:
+        """Before 0.3 runs had no id, and their path stands in."""
+        return self.inputs.run_id or str(self.document.get("out"))
+
+    def with_job(self, job: Job) -> "SavedJob":
+        return SavedJob(self.document | job.to_json())

@@ -1,0 +1,15 @@
+"""The models in torch. They know nothing of backends: a `LayerFactory` supplies their layers."""
+
+from importlib import import_module
+
+from launcher.job.spec import Job
+from launcher.worker.model.decoder import Decoder
+from launcher.worker.model.layers import LayerFactory
+
+
+def make_decoder(job: Job, factory: LayerFactory | None = None, layers: range | None = None) -> Decoder:
+    """By default the whole model, unsharded."""
+    family: type[Decoder] = import_module(f"{__name__}.{job.model.family}").DECODER
+    if layers is None:
+        layers = range(job.model.layers)
+    return family(job, factory or LayerFactory(), layers)

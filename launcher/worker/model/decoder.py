@@ -1,0 +1,91 @@
+"""What every family's model does alike: being cut into a pipeline's chunks, seeding dropout, and recomputing."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from launcher.job.spec import Job
+from launcher.worker.model.dropout import Dropout
+from launcher.worker.model.layers import LayerFactory
+
+
+class Decoder(nn.Module, ABC):
+    """Maps [batch, seq] tokens to [batch * seq, vocab] logits. Between blocks, activations are [tokens, hidden].
+
+    With only some of the layers, it is one chunk of a pipeline: only the first embeds, and only the last gives logits.
+    """
+
+    def __init__(self, job: Job, factory: LayerFactory, layers: range) -> None:
+        super().__init__()
+        self.job = job
+        self.factory = factory
+        self.layers = layers
+        self.is_first = layers.start == 0
+        self.is_last = layers.stop == job.model.layers
+        self.reentrant_recompute = False
+        self._step_seed = 0
+        self._micro_batch = 0
+        # The frameworks pack parameters in this order, and 8-bit checkpoints depend on the packing.
+        if self.is_first:
+            self.add_input_layers()
+        elif self.is_last and job.model.tied_tensor:
+            self.add_tied_copy()
+        self.blocks = nn.ModuleDict({str(layer): self.make_block() for layer in layers})
+        if self.is_last:
+            self.add_output_layers()
+
+    @abstractmethod
+    def add_input_layers(self) -> None:
+        """Those that hold the spec's `input_tensors`."""
+
+    def add_tied_copy(self) -> None:
+        """The layer that holds the spec's `tied_tensor`. A family without one is never asked for it."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def make_block(self) -> nn.Module:
+        """A module that is called with the activations and a `Dropout`."""
+
+    @abstractmethod
+    def add_output_layers(self) -> None:
+        """Those that hold the spec's `output_tensors`."""
+
+    @abstractmethod
+    def embed(self, tokens: Tensor) -> Tensor:
+        """From [batch, seq] to [batch, seq, hidden]."""
+
+    @abstractmethod
+    def logits(self, x: Tensor) -> Tensor: ...
+
+    def begin_step(self, seed: int) -> None:
+        self._step_seed = seed
+        self._micro_batch = 0
+
+    def forward(self, x: Tensor) -> Tensor:
+        rate = self.job.dropout if self.training else 0.0
+        dropout = Dropout(rate, hash((self._step_seed, self._micro_batch)))
+        self._micro_batch += 1
+        if self.is_first:
+            x = self.factory.own_tokens(dropout(self.embed(x)).flatten(0, 1))
+        if self.job.recompute == "full" and torch.is_grad_enabled():
+            x = self._run_recomputing(x, dropout)
+        else:
+            x = self._run(self.layers, x, dropout)
+        if self.is_last:
+            x = self.logits(x)
+        return x
+
+    def _run_recomputing(self, x: Tensor, dropout: Dropout) -> Tensor:
+        for start in range(0, len(self.layers), self.job.ckpt_layers):
+            layers = self.layers[start : start + self.job.ckpt_layers]
+            x = checkpoint(
+                self._run, layers, x, dropout, use_reentrant=self.reentrant_recompute, preserve_rng_state=False
+            )
+        return x
+
+    def _run(self, layers: range, x: Tensor, dropout: Dropout) -> Tensor:
+        for layer in layers:
+            x = self.blocks[str(layer)](x, dropout.within(layer))
+        return x

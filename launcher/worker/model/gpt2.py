@@ -1,0 +1,85 @@
+"""GPT-2. Its parameters have the names and shapes that `models/gpt2.py` lists."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from launcher.job.spec import Job
+from launcher.worker.model.attention import causal_attention
+from launcher.worker.model.decoder import Decoder
+from launcher.worker.model.dropout import Dropout
+from launcher.worker.model.layers import Embedding, LayerFactory
+
+
+class Attention(nn.Module):
+    def __init__(self, job: Job, factory: LayerFactory) -> None:
+        super().__init__()
+        self.job = job
+        self.head_width = job.model.head_width
+        self.head_share = factory.head_share
+        self.qkv = factory.column_linear(job.hidden, 3 * job.hidden)
+        self.out = factory.row_linear(job.hidden, job.hidden)
+
+    def forward(self, x: Tensor, dropout: Dropout) -> Tensor:
+        qkv = self.qkv(x)
+        if self.job.recompute == "selective" and torch.is_grad_enabled():
+            mixed = checkpoint(self._attend, qkv, dropout, use_reentrant=False, preserve_rng_state=False)
+        else:
+            mixed = self._attend(qkv, dropout)
+        output: Tensor = self.out(mixed)
+        return output
+
+    def _attend(self, qkv: Tensor, dropout: Dropout) -> Tensor:
+        seq, tokens = self.job.seq, len(qkv)
+        by_head = qkv.view(tokens // seq, seq, -1, 3, self.head_width)
+        query, key, value = (part.transpose(1, 2) for part in by_head.unbind(3))
+        if dropout.rate:
+            dropout.seed_mask(qkv.device, 0, self.head_share)
+        mixed = causal_attention(query, key, value, dropout.rate, is_fused=self.job.attention == "flash")
+        return mixed.transpose(1, 2).reshape(tokens, -1)
+
+
+class Block(nn.Module):
+    def __init__(self, job: Job, factory: LayerFactory) -> None:
+        super().__init__()
+        self.token_share = factory.token_share
+        self.norm1 = factory.norm(job.hidden)
+        self.attention = Attention(job, factory)
+        self.norm2 = factory.norm(job.hidden)
+        self.up = factory.column_linear(job.hidden, 4 * job.hidden)
+        self.down = factory.row_linear(4 * job.hidden, job.hidden)
+
+    def forward(self, x: Tensor, dropout: Dropout) -> Tensor:
+        x = x + dropout(self.attention(self.norm1(x), dropout), 1, self.token_share)
+        inner = functional.gelu(self.up(self.norm2(x)), approximate="tanh")
+        return x + dropout(self.down(inner), 2, self.token_share)
+
+
+class Gpt2(Decoder):
+    def add_input_layers(self) -> None:
+        self._add_token_table()
+        self.positions = Embedding(self.job.max_positions, self.job.hidden)
+
+    def add_tied_copy(self) -> None:
+        self._add_token_table()
+
+    def _add_token_table(self) -> None:
+        self.embedding = self.factory.embedding(self.job.vocab, self.job.hidden)
+
+    def make_block(self) -> nn.Module:
+        return Block(self.job, self.factory)
+
+    def add_output_layers(self) -> None:
+        self.norm = self.factory.norm(self.job.hidden)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        embedded: Tensor = self.embedding(tokens) + self.positions(torch.arange(self.job.seq, device=tokens.device))
+        return embedded
+
+    def logits(self, x: Tensor) -> Tensor:
+        logits: Tensor = self.embedding(self.norm(x), to_logits=True)
+        return logits
+
+
+DECODER = Gpt2
