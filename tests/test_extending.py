@@ -1,0 +1,38 @@
+"""What docs/extending.md and docs/architecture.md say of the code."""
+
+import re
+import sys
+import types
+from pathlib import Path
+
+import pytest
+
+from launcher.job.spec import OPTIONS
+from launcher.job.values import choice
+from tests.support.commands import ROOT, call
+
+
+def test_the_pages_launcher_runs_a_job_with_only_the_two_steps_that_it_names(monkeypatch):
+    option = OPTIONS["launcher"]
+    monkeypatch.setitem(OPTIONS, "launcher", option._replace(kind=choice(*option.kind.choices, "loopback")))
+    module = types.ModuleType("launcher.launchers.loopback")
+    exec(re.search(r"(?s)```python\n(.*?)```", (ROOT / "docs/extending.md").read_text())[1], vars(module))
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+
+    Path("train.py").write_text(
+        "import os\nopen(f\"node-{os.environ['GROUP_RANK']}\", 'w').write(os.environ['MY_KEY'])"
+    )
+    result = call(
+        "run --launcher loopback -n 2 --device cpu --backend fsdp --script train.py --env MY_KEY=s3cr3t-v4lue"
+    )
+    assert result.code == 0, result.err
+    assert "through loopback" in result.out
+    assert [Path(f"node-{node}").read_text() for node in range(2)] == ["s3cr3t-v4lue"] * 2
+
+
+@pytest.mark.parametrize("page", ["architecture.md", "extending.md"])
+def test_every_path_that_a_page_names_is_there(page):
+    paths = re.findall(r"`([\w/]+/(?:[\w.]+)?)`", (ROOT / "docs" / page).read_text())
+    assert len(paths) > 10
+    named = [path for path in paths if "NAME" not in path]
+    assert [path for path in named if not ((ROOT / path).exists() or (ROOT / "launcher" / path).exists())] == []
