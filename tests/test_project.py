@@ -1,5 +1,6 @@
 """The docs, the examples and the package."""
 
+import glob
 import os
 import re
 import runpy
@@ -28,18 +29,40 @@ def commands_in(page, program):
     return re.findall(rf"(?m)^({program} .*?)(?: +#.*)?$", page.read_text())
 
 
-def test_the_readmes_commands_run_as_written_and_print_what_it_shows():
+def follow_the_readme(run):
     shutil.copytree(ROOT / "examples", "examples")
     shutil.copytree(ROOT / "docs", "docs")
     commands = commands_in(PAGES[0], "gptlaunch")
     assert len(commands) >= 10
     for command in commands:
-        done = subprocess.run(
-            f"{shlex.quote(str(Path(GPTLAUNCH).parent))}/{command}", shell=True, capture_output=True, text=True
-        )
-        assert done.returncode == 0, f"{command}\n{done.stderr}"
+        code, complaint = run(command)
+        assert code == 0, f"{command}\n{complaint}"
     assert Path("my-model/model.safetensors").exists()
     assert Path("report.html").exists()
+
+
+def test_the_readmes_commands_work(train):
+    def with_warm_ranks_and_few_steps(command):
+        name, *arguments = [found for word in shlex.split(command)[1:] for found in sorted(glob.glob(word)) or [word]]
+        if name in ("run", "compare") and "--steps" not in arguments:
+            arguments += ["--steps", "4"]
+        result = train.call([name, *arguments])
+        return result.code, result.err
+
+    follow_the_readme(with_warm_ranks_and_few_steps)
+
+
+@pytest.mark.full
+def test_the_readmes_commands_run_as_written():
+    def in_a_shell(command):
+        folder = shlex.quote(str(Path(GPTLAUNCH).parent))
+        done = subprocess.run(f"{folder}/{command}", shell=True, capture_output=True, text=True)
+        return done.returncode, done.stderr
+
+    follow_the_readme(in_a_shell)
+
+
+def test_the_readmes_mistake_gets_the_answer_that_it_shows():
     mistake, answer = re.search(r"(?m)^\$ gptlaunch (run .*)\n(error: .*\n)", PAGES[0].read_text()).groups()
     assert real(mistake) == (2, "", answer)
 

@@ -21,11 +21,10 @@ import psutil
 
 from launcher.cluster.facts import Questions, gather_facts
 from launcher.cluster.processes import ProcessTree
+from launcher.cluster.route import BEAT_S, SILENCE_S
 
 # Sets our lines apart from login banners.
 MARK = "@gptlaunch "
-BEAT_S = 2
-SILENCE_S = 20
 _CONNECT_S = 3
 
 

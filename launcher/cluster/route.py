@@ -8,6 +8,9 @@ from launcher.job.hosts import Host
 
 # It takes its node's number as an argument, or else from Slurm.
 AGENT = (sys.executable, "-P", "-m", "launcher.cluster.agent")
+# Each end speaks this often, and an agent that hears nothing for this long ends what it has started.
+BEAT_S = 2
+SILENCE_S = 20
 
 
 class Connection(NamedTuple):

@@ -10,9 +10,9 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-from launcher.cluster.agent import BEAT_S, MARK, SILENCE_S
+from launcher.cluster.agent import MARK
 from launcher.cluster.processes import allow_many_open_files
-from launcher.cluster.route import Connection, Route
+from launcher.cluster.route import BEAT_S, SILENCE_S, Connection, Route
 from launcher.job.hosts import name_some
 
 _ANSWER_S = 90

@@ -90,12 +90,12 @@ def test_launch_sh_runs_by_hand_from_a_copy_and_keeps_earlier_results():
     assert not list(Path().rglob("evaluated"))
 
 
-def test_an_edited_config_outlives_a_resume_and_is_set_aside_with_a_warning_when_it_cannot():
+def test_an_edited_config_outlives_a_resume_and_is_set_aside_with_a_warning_when_it_cannot(train):
     dry_run(TINY, "-s 2 --backend fsdp --warmup-steps 0 --schedule constant --out run")
     config = Path("run/fsdp.json")
     config.write_text(edited := config.read_text().replace('"lr": 0.001', '"lr": 0.01'))
-    assert "your edits" not in real("run --resume auto --out run").err
-    assert "your edits no longer apply" in real("run --resume run -s 3 --lr 0.002").err
+    assert "your edits" not in train.command("--resume auto --out run").err
+    assert "your edits no longer apply" in train.command("--resume run -s 3 --lr 0.002").err
     assert [record["lr"] for record in RUN.read_metrics()] == [0.01, 0.01, 0.002]
     assert Path("run/fsdp.edited.json").read_text() == edited
 
@@ -121,8 +121,8 @@ def test_a_signal_saves_at_the_next_step_and_the_run_resumes_exactly(train, back
     assert losses(train("--resume run")) == losses(train(options))
 
 
-def test_a_diverged_run_fails_and_is_not_restarted():
-    result = real("run --lr 1e30 --precision fp32 --backend fsdp --max-restarts 3 --out run", TINY)
+def test_a_diverged_run_fails_and_is_not_restarted(train):
+    result = train.command("--lr 1e30 --precision fp32 --backend fsdp --max-restarts 3 --out run", TINY)
     assert result.code == 1
     assert "The loss has been nan" in result.err
     assert (RUN.read_status()["state"], RUN.read_status()["restarts"]) == ("failed", 0)

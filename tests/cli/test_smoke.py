@@ -46,8 +46,8 @@ def test_the_175b_job_passes_in_miniature(backend):
     assert os.listdir("runs") == []
 
 
-def test_a_job_that_diverges_fails_and_keeps_its_evidence():
-    result = real("smoke --lr 1e9 --backend fsdp --junit reports/smoke.xml")
+def test_a_job_that_diverges_fails_and_keeps_its_evidence(train):
+    result = train.call("smoke --lr 1e9 --backend fsdp --junit reports/smoke.xml")
     assert result.code == 1
     assert "--lr" in result.out
     assert not all(junit().values())

@@ -16,7 +16,7 @@ from launcher.launchers.slurm import Sbatch
 from launcher.plan.hardware import load_hardware
 from launcher.store.run_folder import RunFolder
 from tests.support.cluster import SlurmCluster, SshCluster, require
-from tests.support.commands import GPTLAUNCH, TINY, call, is_alive, real, slowed, started, wait_until, words
+from tests.support.commands import GPTLAUNCH, TINY, call, impatient, is_alive, real, slowed, started, wait_until, words
 from tests.support.training import losses
 
 RUN = RunFolder("run")
@@ -84,7 +84,7 @@ def test_two_nodes_over_ssh_give_the_single_node_losses(ssh, train, backend):
 
 
 def test_a_calibration_over_ssh_measures_the_network(ssh):
-    result = ssh.real("calibrate --json --device cpu --out mine.toml --hostfile", ssh.hostfile)
+    result = ssh.real("calibrate --json --device cpu --precision fp32 --out mine.toml --hostfile", ssh.hostfile)
     assert result.code == 0, result.err
     assert result.json["not_measured"] == ["link"]
     assert result.json["hardware"]["network_gbps"] != load_hardware("cpu").network_gbps
@@ -189,7 +189,7 @@ def beta_down(ssh, how):
 
 @pytest.mark.parametrize("how", ["power", "link"])
 def test_a_lost_node_ends_the_job_everywhere_and_is_named(ssh, how):
-    with ssh.started("run --hostfile", ssh.hostfile, script(SLEEPER)) as process:
+    with ssh.started("run --hostfile", ssh.hostfile, script(SLEEPER), env=impatient()) as process:
         sleepers()
         with beta_down(ssh, how):
             assert process.wait(60) == 1
@@ -286,7 +286,7 @@ def test_the_nodes_are_checked_inside_the_allocation(slurm):
 def test_inside_an_allocation_srun_is_used_and_a_dead_node_is_named(slurm):
     command = words(slurm.head.prefix, "salloc --nodes=2 --exclusive", [GPTLAUNCH], "run --out run", script(SLEEPER))
     with subprocess.Popen(
-        command, env=os.environ | slurm.env, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+        command, env=os.environ | slurm.env | impatient(), stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
     ) as process:
         pids = sleepers()
         agent = next(p for p in psutil.Process(pids[1]).parents() if "launcher.cluster.agent" in p.cmdline())

@@ -6,6 +6,7 @@ import pytest
 
 from launcher.job.programs.probe import PROXY
 from launcher.job.settings import Settings, Source
+from launcher.job.spec import Job
 from launcher.launch.probe_job import probe_request
 from launcher.proxy.results import bus_bytes
 from launcher.proxy.spec import Spec, read_numbers
@@ -107,3 +108,8 @@ def test_calibrate_writes_hardware_that_plan_reads():
     assert (planned["hardware"], planned["job"]["device"]) == ("mine", "cpu")
     assert planned["step_time_s"] != call("plan --json -g 2").json["step_time_s"]
     assert "exists" in call("calibrate --out mine.toml").err
+
+
+def test_a_proxy_that_an_earlier_release_queued_is_still_understood():
+    spec = Spec("dlrm", read_numbers("dlrm", {}), 2, 0.5, 1, 2, True)
+    assert Spec.of(Job(script=PROXY, args=(json.dumps(spec),))) == spec

@@ -56,7 +56,7 @@ def test_the_table_has_each_variants_own_figures_and_a_reason_for_those_without(
     "ending",
     [pytest.param(signal.SIGINT, id="Ctrl-C", marks=pytest.mark.full), pytest.param(signal.SIGKILL, id="killed")],
 )
-def test_the_same_command_continues_an_interrupted_comparison(ending):
+def test_the_same_command_continues_an_interrupted_comparison(train, ending):
     options = [QUICK, "--precision fp32 --vary lr=1e30,1e-3,2e-3"]
     with started("compare", *options, env=slowed(0.5)) as process:
         third = RunFolder(wait_until(lambda: next(Path("runs").glob("*/lr-2e-3"), None)))
@@ -65,7 +65,7 @@ def test_the_same_command_continues_an_interrupted_comparison(ending):
         process.send_signal(ending)
         assert process.wait() == (130 if ending == signal.SIGINT else -ending)
     before = {path: path.stat().st_mtime_ns for path in third.path.parent.glob("lr-1*/job.json")}
-    result = real("compare --json", *options)
+    result = train.call("compare --json", *options)
     assert result.json["out"] == str(third.path.parent.absolute())
     assert [row["state"] for row in result.json["variants"]] == ["failed", "completed", "completed"]
     assert len(before) == 2
@@ -74,12 +74,10 @@ def test_the_same_command_continues_an_interrupted_comparison(ending):
     assert listed("-s 4 --eval-steps 0 --backend fsdp", options[1])["out"] != result.json["out"]
 
 
-def test_a_finished_comparison_retries_its_failures_takes_more_variants_and_refuses_another_job():
-    Path("site").mkdir()
-    Path("site/sitecustomize.py").write_text("import os\nif 'RANK' in os.environ: os._exit(3)\n")
-    broken = real("compare --json --out trial --vary zero=1", QUICK, env={"PYTHONPATH": str(Path("site").absolute())})
+def test_a_finished_comparison_retries_its_failures_takes_more_variants_and_refuses_another_job(train):
+    broken = train.call("compare --json --out trial --vary zero=1", QUICK, before="import os\nos._exit(3)")
     assert (broken.code, broken.json["variants"][0]["state"]) == (1, "failed")
-    mended = real("compare --json --out trial --vary zero=1,3", QUICK)
+    mended = train.call("compare --json --out trial --vary zero=1,3", QUICK)
     assert "--lr was 0.001 and is 0.01" in refusal("--out trial --vary zero=1 --lr 1e-2", QUICK, command="compare")
     assert call("compare --out trial --vary zero=3", QUICK).code == 0
     assert len(call("report trial --json").json["runs"]) == 2

@@ -15,6 +15,8 @@ from typing import NamedTuple
 import psutil
 
 from launcher.cli.main import run_command
+from launcher.cluster import route
+from launcher.job import learning_rate
 
 GPTLAUNCH = str(Path(sys.executable).with_name("gptlaunch"))
 ROOT = Path(__file__).parents[2]
@@ -97,17 +99,30 @@ def wait_until(condition, seconds=180):
     return value
 
 
-def slowed(seconds):
-    """An environment in which every optimizer step takes this much longer."""
+def in_every_python(code):
+    """An environment in which each interpreter runs `code` as it starts, on other hosts too."""
     Path("site").mkdir(exist_ok=True)
-    Path("site/sitecustomize.py").write_text(
+    Path("site/sitecustomize.py").write_text(code)
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(Path("site").absolute()), os.environ.get("PYTHONPATH")]))}
+
+
+def slowed(seconds):
+    """Every optimizer step takes this much longer."""
+    # Python would only print that the patch has failed, and go on.
+    assert hasattr(learning_rate, "learning_rate")
+    return in_every_python(
         "import os, time\n"
         "if 'RANK' in os.environ:\n"
         "    import launcher.job.learning_rate as schedule\n"
         "    rate = schedule.learning_rate\n"
         f"    schedule.learning_rate = lambda job, step: time.sleep({seconds} * (step > 1)) or rate(job, step)\n"
     )
-    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(Path("site").absolute()), os.environ.get("PYTHONPATH")]))}
+
+
+def impatient():
+    """A silent node is given up after a third of the usual time."""
+    timers = f"route.BEAT_S = {route.BEAT_S / 3}\nroute.SILENCE_S = {route.SILENCE_S / 3}\n"
+    return in_every_python(f"from launcher.cluster import route\n{timers}")
 
 
 def is_alive(pid):

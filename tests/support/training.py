@@ -97,12 +97,16 @@ class Trainer:
 
     def command(self, *options, before=""):
         """All of `gptlaunch run`, with its supervisor and `boot.py`. RESTART tells the ranks which attempt it is."""
+        return self.call("run --device cpu", *options, before=before)
+
+    def call(self, *parts, before=""):
+        """Any command that trains on this machine."""
 
         def warm_nodes(launcher, job, folder, *, port_is_fixed):
             return _WarmNodes(job, folder, launcher, self._server(job), before)
 
         with mock.patch.object(Local, "nodes", warm_nodes):
-            return call("run --device cpu", *options)
+            return call(*parts)
 
     def attempt(self, *options, before="", edit=None, module=TRAINER):
         """Returns the run folder and the ranks' exit codes. `before` is code that each rank runs first.

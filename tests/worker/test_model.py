@@ -6,6 +6,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 from launcher.data.samples import Samples
 from launcher.job.spec import Job
+from launcher.models import FAMILIES
 from launcher.store.huggingface import from_theirs, to_theirs
 from launcher.store.run_folder import RunFolder
 from launcher.worker.model import loss, make_decoder
@@ -38,9 +39,17 @@ def test_logits_match_hugging_faces_gpt2(attention):
     theirs, ours = twins(replace(JOB, attention=attention))
     torch.testing.assert_close(ours(TOKENS).view(2, 12, -1), theirs(TOKENS).logits, atol=1e-5, rtol=1e-5)
     assert sum(p.numel() for p in ours.parameters()) == theirs.num_parameters() == JOB.model.parameters
-    listed = [(name, spec.shape) for name, spec in JOB.model.tensors.items()]
-    assert [(name, tuple(p.shape)) for name, p in ours.named_parameters()] == listed
-    assert len(list(ours.modules())) == 1 + JOB.model.module_count
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_familys_decoder_has_the_tensors_that_its_spec_lists(family, monkeypatch):
+    job = JOB.changed()
+    monkeypatch.setitem(vars(job), "arch", family)
+    decoder = make_decoder(job)
+    listed = [(name, spec.shape) for name, spec in job.model.tensors.items()]
+    assert [(name, tuple(p.shape)) for name, p in decoder.named_parameters()] == listed
+    assert sum(p.numel() for p in decoder.parameters()) == job.model.parameters
+    assert len(list(decoder.modules())) == 1 + job.model.module_count
 
 
 @pytest.mark.parametrize("attention", ["flash", "plain"])
