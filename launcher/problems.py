@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 # Option names and the values that would clear a problem.
@@ -23,16 +22,12 @@ class Problem(NamedTuple):
         return f"{self.message} Use {', or '.join(map(as_flags, self.fixes))}."
 
 
-@dataclass(frozen=True)
 class Diagnostics:
     """What a step of checking has to say. They are added up, so that all that is wrong is reported together."""
 
-    problems: tuple[Problem, ...] = ()
-    warnings: tuple[str, ...] = ()
-
-    @classmethod
-    def of(cls, problems: Iterable[Problem] = (), warnings: Iterable[str] = ()) -> "Diagnostics":
-        return cls(tuple(problems), tuple(warnings))
+    def __init__(self, problems: Iterable[Problem] = (), warnings: Iterable[str] = ()) -> None:
+        self.problems = tuple(problems)
+        self.warnings = tuple(warnings)
 
     def __add__(self, other: "Diagnostics") -> "Diagnostics":
         return Diagnostics(self.problems + other.problems, self.warnings + other.warnings)

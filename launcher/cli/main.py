@@ -1,5 +1,6 @@
 """The root command. Subcommands are imported only when they are used."""
 
+import gc
 import os
 import signal
 import sys
@@ -90,4 +91,7 @@ def main() -> None:
     # Unwinding lets commands remove their unfinished files.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    sys.exit(run_command(sys.argv[1:]))
+    code = run_command(sys.argv[1:])
+    # Python would search all that was imported for garbage as it exits, which is a tenth of a dry run's time.
+    gc.freeze()
+    sys.exit(code)

@@ -3,15 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from launcher.job import values as kinds
-from launcher.job.programs import program_for
-from launcher.job.programs.base import Program
 from launcher.job.values import Kind, choice, whole
-from launcher.layout import Layout, shared_layout
-from launcher.models import FAMILIES, shared_spec
-from launcher.models.base import ModelSpec
+
+# Help and completion need only the options, so these are imported when they are first asked for.
+if TYPE_CHECKING:
+    from launcher.job.programs.base import Program
+    from launcher.layout import Layout
+    from launcher.models.base import ModelSpec
 
 JOB_FORMAT = 1
 
@@ -28,8 +29,10 @@ class Option(NamedTuple):
 
 def _section(title: str) -> Any:
     def option(kind: Kind, default: Any, help: str, *aliases: str, derived: str = "") -> Any:
-        declared = Option(title, kind, default, help, aliases, derived)
-        return field(default_factory=lambda: default, metadata={"option": declared})
+        metadata = {"option": Option(title, kind, default, help, aliases, derived)}
+        if isinstance(default, dict):
+            return field(default_factory=dict, metadata=metadata)
+        return field(default=default, metadata=metadata)
 
     return option
 
@@ -186,18 +189,24 @@ class Job:
     arch: ClassVar[str] = "gpt2"
 
     @cached_property
-    def model(self) -> ModelSpec:
+    def model(self) -> "ModelSpec":
+        from launcher.models import FAMILIES, shared_spec
+
         shape = [getattr(self, name) for name in FAMILIES[self.arch].options]
         return shared_spec(self.arch, *shape)
 
     @cached_property
-    def layout(self) -> Layout:
+    def layout(self) -> "Layout":
+        from launcher.layout import shared_layout
+
         return shared_layout(
             self.nodes, self.gpus, self.mp, self.pp, self.interleave, self.shard_size, self.sequence_parallel
         )
 
     @cached_property
-    def program(self) -> Program:
+    def program(self) -> "Program":
+        from launcher.job.programs import program_for
+
         return program_for(self.script, self.script_args)
 
     @property

@@ -29,8 +29,8 @@ def inspect_data(settings: Settings, start: Start, hub: HubAccess) -> Inspected:
     try:
         inspected = _open(settings, start.tokenizer, hub)
     except Refusal as refusal:
-        return Inspected(settings, None, Diagnostics.of(refusal.problems, warnings))
-    return inspected._replace(diagnostics=Diagnostics.of(warnings=warnings) + inspected.diagnostics)
+        return Inspected(settings, None, Diagnostics(refusal.problems, warnings))
+    return inspected._replace(diagnostics=Diagnostics(warnings=warnings) + inspected.diagnostics)
 
 
 def _open(settings: Settings, inherited: Tokenizer | None, hub: HubAccess) -> Inspected:

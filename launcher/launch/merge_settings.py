@@ -93,7 +93,7 @@ def _read_files(request: Request) -> _Read:
             sources.append(read_job_file(Path(name).expanduser()))
         except Refusal as refusal:
             problems += refusal.problems
-    return _Read(sources, Diagnostics.of(problems))
+    return _Read(sources, Diagnostics(problems))
 
 
 def _without_secrets(sources: Sequence[Source]) -> tuple[_Read, dict[str, str]]:
@@ -105,7 +105,7 @@ def _without_secrets(sources: Sequence[Source]) -> tuple[_Read, dict[str, str]]:
         secrets |= own
         if own:
             warnings.append(f"{', '.join(own)} may be secret, and so is not stored. Export it to resume the run.")
-    return _Read(public, Diagnostics.of(warnings=warnings)), secrets
+    return _Read(public, Diagnostics(warnings=warnings)), secrets
 
 
 def _without(names: Sequence[str], sources: Sequence[Source]) -> _Read:
@@ -115,7 +115,7 @@ def _without(names: Sequence[str], sources: Sequence[Source]) -> _Read:
         if lost := [key for key in keys if source.values[key] and option_name(key) != "save"]:
             warnings.append(f"This command does not use {', '.join(lost)} from {source.label}.")
         kept.append(source._replace(values={key: value for key, value in source.values.items() if key not in keys}))
-    return _Read(kept, Diagnostics.of(warnings=warnings))
+    return _Read(kept, Diagnostics(warnings=warnings))
 
 
 def _read_other_args(asked: Settings) -> _Read:
@@ -126,8 +126,8 @@ def _read_other_args(asked: Settings) -> _Read:
     try:
         source, asks_for_zero, warnings = read_other_args(asked["other_args"], asked)
     except Refusal as refusal:
-        return _Read(diagnostics=Diagnostics.of(refusal.problems))
-    return _Read([source], Diagnostics.of(warnings=warnings), asks_for_zero=asks_for_zero)
+        return _Read(diagnostics=Diagnostics(refusal.problems))
+    return _Read([source], Diagnostics(warnings=warnings), asks_for_zero=asks_for_zero)
 
 
 def _read_deepspeed_config(asked: Settings) -> _Read:
@@ -139,5 +139,5 @@ def _read_deepspeed_config(asked: Settings) -> _Read:
     try:
         config = read_deepspeed_config(Path(asked["deepspeed_config"]))
     except Refusal as refusal:
-        return _Read(diagnostics=Diagnostics.of(refusal.problems))
-    return _Read([config.stated], Diagnostics.of(warnings=config.warnings), implied=[config.implied])
+        return _Read(diagnostics=Diagnostics(refusal.problems))
+    return _Read([config.stated], Diagnostics(warnings=config.warnings), implied=[config.implied])

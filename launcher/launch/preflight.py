@@ -93,7 +93,7 @@ def check_job(request: Request, purpose: Purpose) -> Checked:
     paths = paths_read(asked, data.dataset, start)
     probed = probe_hosts(asked, launcher, paths, purpose, port_is_fixed=port_is_fixed)
     suited = suit_hardware(data.settings, launcher, probed.machine if probed.will_run_ranks else None, purpose)
-    found = Diagnostics.of(placement.problems, merged.warnings) + data.diagnostics + suited.diagnostics
+    found = Diagnostics(placement.problems, merged.warnings) + data.diagnostics + suited.diagnostics
     searched = Searched(suited.settings)
     if not (found.problems or suited.settings.problems):
         searched = search_if_asked(suited.settings, suited.target, purpose)
@@ -164,14 +164,14 @@ def _check_hosts(
 def _weigh(host_checks: Sequence[HostCheck], lacking: Sequence[Problem], purpose: Purpose) -> Diagnostics:
     # `doctor` shows them itself.
     if purpose is Purpose.DOCTOR:
-        return Diagnostics.of(lacking)
+        return Diagnostics(lacking)
     warnings = [str(check.as_problem()) for check in host_checks if check.level == "warning"]
     failures = [check.as_problem() for check in host_checks if check.level == "failure"]
     failures += lacking
     if purpose.contacts_hosts:
-        return Diagnostics.of(failures, warnings)
+        return Diagnostics(failures, warnings)
     # What is wrong only with this machine must not stop a dry run.
-    return Diagnostics.of(warnings=[*warnings, *map(str, failures)])
+    return Diagnostics(warnings=[*warnings, *map(str, failures)])
 
 
 def _advise_on_launch(job: Job, launcher: Launcher, predicted: Estimate | None) -> Iterator[str]:

@@ -61,7 +61,7 @@ def suit_hardware(settings: Settings, launcher: Launcher, machine: Machine | Non
     if settings["network_gbps"]:
         target = target._replace(hardware=target.hardware._replace(network_gbps=settings["network_gbps"]))
 
-    diagnostics = Diagnostics.of(problems, warnings)
+    diagnostics = Diagnostics(problems, warnings)
     if device != "cpu":
         settings, on_precision = _suit_precision(settings, named, machine)
         diagnostics += on_precision

@@ -1,59 +1,52 @@
 """What the ranks tell their supervisor, as lines of `.control/events.jsonl`."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
-from typing import Any, ClassVar
+from typing import Any, NamedTuple
 
 
-@dataclass(frozen=True)
-class Event:
-    kind: ClassVar[str]
-
-    def to_json(self) -> dict[str, Any]:
-        return {"kind": self.kind, **asdict(self)}
-
-
-@dataclass(frozen=True)
-class Started(Event):
-    kind = "started"
+class Started(NamedTuple):
     # The last step that had been made before.
     step: int
     # Where this attempt's lines begin in `metrics.jsonl`.
     metrics_offset: int
 
 
-@dataclass(frozen=True)
-class Saved(Event):
-    kind = "saved"
+class Saved(NamedTuple):
     step: int
     path: str
 
 
-@dataclass(frozen=True)
-class Tested(Event):
-    kind = "tested"
+class Tested(NamedTuple):
     loss: float
 
 
-@dataclass(frozen=True)
-class Noted(Event):
-    kind = "note"
+class Noted(NamedTuple):
     text: str
 
 
-@dataclass(frozen=True)
-class Warned(Event):
-    kind = "warning"
+class Warned(NamedTuple):
     text: str
 
 
-_KINDS = {event.kind: event for event in (Started, Saved, Tested, Noted, Warned)}
+Event = Started | Saved | Tested | Noted | Warned
+_KINDS: dict[str, type[Event]] = {
+    "started": Started,
+    "saved": Saved,
+    "tested": Tested,
+    "note": Noted,
+    "warning": Warned,
+}
+_NAMES = {kind: name for name, kind in _KINDS.items()}
+
+
+def event_as_json(event: Event) -> dict[str, Any]:
+    return {"kind": _NAMES[type(event)], **event._asdict()}
 
 
 def parse_event(line: Mapping[str, Any]) -> Event | None:
     """None for a line that is none of these."""
     try:
-        event = _KINDS[line["kind"]]
-        return event(**{field.name: line[field.name] for field in fields(event)})
+        kind = _KINDS[line["kind"]]
+        return kind(*(line[name] for name in kind._fields))
     except (KeyError, TypeError):
         return None

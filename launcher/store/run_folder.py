@@ -17,7 +17,7 @@ from launcher.job.sources import parse_json
 from launcher.job.spec import Job
 from launcher.job.textfile import read_small_file
 from launcher.problems import Refusal
-from launcher.store.events import Event, Saved, Started, parse_event
+from launcher.store.events import Event, Saved, Started, event_as_json, parse_event
 from launcher.store.files import first_free, read_json_lines, write_json, write_whole
 from launcher.store.metrics import last_record
 from launcher.store.saved_job import SavedJob
@@ -184,7 +184,7 @@ class RunFolder:
 
     def announce(self, event: Event) -> None:
         """Tells the supervisor, if there is one, and the rank's log. Failing to must not end the job."""
-        line = json.dumps(event.to_json())
+        line = json.dumps(event_as_json(event))
         with contextlib.suppress(OSError):
             print(line, flush=True)
         with contextlib.suppress(OSError), self.events.open("a") as file:

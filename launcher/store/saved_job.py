@@ -1,7 +1,6 @@
 """`job.json`: a resolved job, and what it reads. Each checkpoint's manifest holds a copy."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -55,10 +54,10 @@ class RunInputs(NamedTuple):
         return document
 
 
-@dataclass(frozen=True)
 class SavedJob:
-    # Kept whole, since it is also read as a job file, and copied into checkpoints.
-    document: dict[str, Any]
+    def __init__(self, document: dict[str, Any]) -> None:
+        # Kept whole, since it is also read as a job file, and copied into checkpoints.
+        self.document = document
 
     @classmethod
     def of(
