@@ -7,9 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from launcher.job.spec import OPTIONS
+from launcher.job.spec import OPTIONS, Job
 from launcher.job.values import choice
-from tests.support.commands import ROOT, call
+from launcher.launch.miniature import miniature_settings
+from launcher.models import FAMILIES
+from launcher.models.gpt2 import Gpt2
+from tests.support.commands import ROOT, call, dry_run, refusal
 
 
 def test_the_pages_launcher_runs_a_job_with_only_the_two_steps_that_it_names(monkeypatch):
@@ -36,3 +39,22 @@ def test_every_path_that_a_page_names_is_there(page):
     assert len(paths) > 10
     named = [path for path in paths if "NAME" not in path]
     assert [path for path in named if not ((ROOT / path).exists() or (ROOT / "launcher" / path).exists())] == []
+
+
+class Other(Gpt2):
+    family = "other"
+    title = "Other"
+    options = ("layers", "hidden", "heads", "vocab")
+
+    def __init__(self, *shape):
+        super().__init__(*shape, max_positions=2**20)
+
+
+def test_a_second_family_stays_itself_in_a_miniature_and_is_told_from_the_first(monkeypatch):
+    monkeypatch.setitem(FAMILIES, "other", Other)
+    monkeypatch.setitem(OPTIONS, "arch", OPTIONS["arch"]._replace(kind=choice(*FAMILIES)))
+    assert miniature_settings(Job(arch="other"), 0)["arch"] == "other"
+    Path("job.toml").write_text('arch = "other"')
+    assert "--max-positions has no effect" in " ".join(dry_run("--job job.toml --max-positions 2048")["warnings"])
+    trained = ROOT / "tests/released/0.1.0/run/checkpoints/step-2"
+    assert "--arch is other, but the weights" in refusal("--job job.toml --init-from", trained)

@@ -123,13 +123,23 @@ def _as_text(raw: io.BufferedReader, path: Path) -> tuple[IO[str], str]:
     encoding = json.detect_encoding(head)
     is_utf_8 = encoding.startswith("utf-8")
     tokens = "If it holds uint16 tokens, give it a name that ends in .bin; otherwise leave it out."
-    if is_utf_8 and b"\0" in head:
-        raise Refusal(f"{path} is not text: it holds NUL bytes. {tokens}")
+    if b"\0" in head and not _is_wide_text(head, encoding):
+        raise Refusal(
+            f"{path} is not text: it holds NUL bytes. If it is UTF-16, save it with a byte-order mark. {tokens}"
+        )
     if not is_utf_8 and _CONTROL_CHARACTERS.search(head.decode(encoding, "ignore")):
         raise Refusal(f"{path} is not text: it holds small 16-bit numbers. {tokens}")
     # Bad bytes become lone surrogates, which are found later, when their line is known.
     errors = "surrogateescape" if is_utf_8 else "surrogatepass"
     return io.TextIOWrapper(stream, encoding, errors), head.decode(encoding, "ignore")
+
+
+def _is_wide_text(head: bytes, encoding: str) -> bool:
+    """Token ids can begin just as UTF-16 does. Without a byte-order mark, only what is mostly ASCII counts as text."""
+    if encoding in ("utf-16", "utf-32"):
+        return True
+    start = head[:256]
+    return encoding.startswith("utf-16") and start.count(0) > len(start) // 4
 
 
 def _is_json_lines(path: Path, head: str) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from launcher.job import values as kinds
 from launcher.job.values import Kind, choice, whole
@@ -71,6 +71,7 @@ class Job:
     global_batch: int = _batch(whole(1), 4, "Sequences per optimizer step.", derived="batch x accum x dp")
     steps: int = _batch(whole(1), 50, "Optimizer steps in the whole job.", "-s")
 
+    arch: str = _model(choice("gpt2"), "gpt2", "The model's family.")
     layers: int = _model(whole(1, 16384), 2, "Transformer blocks.", "-l")
     hidden: int = _model(whole(1, 2**20), 128, "Hidden size.", "-h")
     heads: int = _model(whole(1, 16384), 8, "Attention heads.", "-e")
@@ -185,9 +186,6 @@ class Job:
     wait: bool = _slurm(kinds.SWITCH, False, "Follow the submitted job, and exit as it does.")
     # fmt: on
 
-    # The model's family. It becomes an option once there is a second one.
-    arch: ClassVar[str] = "gpt2"
-
     @cached_property
     def model(self) -> "ModelSpec":
         from launcher.models import FAMILIES, shared_spec
@@ -248,7 +246,7 @@ class Job:
         return changed
 
     def to_json(self) -> dict[str, Any]:
-        options = {name: getattr(self, name) for name in OPTIONS}
+        options = {name: getattr(self, name) for name in OPTIONS if name not in _WITHOUT_CHOICE}
         if not self.probe:
             del options["probe"]
         return options | {"dp": self.dp, "world_size": self.world_size, "parameters": self.model.parameters}
@@ -264,7 +262,9 @@ class Job:
 OPTIONS: dict[str, Option] = {declared.name: declared.metadata["option"] for declared in fields(Job)}
 # gptlaunch fills these in itself, from a DeepSpeed config and from `proxy`.
 NOT_FROM_USERS = ("deepspeed_keys", "probe")
+# An option is neither offered nor stored while it has only one value.
+_WITHOUT_CHOICE = tuple(name for name, option in OPTIONS.items() if len(option.kind.choices) == 1)
 # `args` follows `--` on the command line.
-WITHOUT_FLAG = ("args", *NOT_FROM_USERS)
+WITHOUT_FLAG = ("args", *NOT_FROM_USERS, *_WITHOUT_CHOICE)
 # What `to_json` adds to the options.
 COMPUTED = ("dp", "world_size", "parameters")

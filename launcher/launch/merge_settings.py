@@ -54,7 +54,7 @@ def merge_settings(request: Request, purpose: Purpose) -> Merged:
         raise Refusal(*found.problems, *asked.problems)
 
     secrets = {**request.secrets, **secrets}
-    hub = HubAccess(offline=not purpose.contacts_hosts, token=secrets.get("HF_TOKEN"))
+    hub = HubAccess(offline=not purpose.contacts_hosts, secrets=secrets)
     try:
         start = with_first_weights(find_start(asked), asked, hub, may_fetch_shape=purpose is not Purpose.DRY_RUN)
     except Refusal as refusal:

@@ -9,7 +9,7 @@ from launcher.job.spec import Job
 _KEPT = (
     *("backend", "precision", "grad_dtype", "zero", "offload", "placement", "optimizer", "sequence_parallel"),
     *("recompute", "attention", "lr", "min_lr", "betas", "eps", "weight_decay", "clip", "schedule", "seed", "python"),
-    "compile",
+    *("compile", "arch"),
 )
 STEPS = 10
 

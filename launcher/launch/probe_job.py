@@ -8,11 +8,13 @@ import launcher
 from launcher.job.settings import Settings
 from launcher.job.spec import OPTIONS
 from launcher.launch.request import Request
+from launcher.launchers import all_launchers
 from launcher.problems import Problem, Refusal, flag
 
 LAUNCH_OPTIONS = (
     *("gpus", "nodes", "hang_timeout", "grace"),
-    *(name for name, option in OPTIONS.items() if option.section in ("Launch", "Slurm")),
+    *(name for name, option in OPTIONS.items() if option.section == "Launch"),
+    *(name for kind in all_launchers() for name in kind.submission_options),
 )
 
 

@@ -33,7 +33,7 @@ class Launcher(ABC):
     runs_ranks_here: ClassVar[bool] = False
     # False if every node runs a gptlaunch of its own.
     starts_every_node: ClassVar[bool] = True
-    # The options that only a `QueueLauncher` acts on.
+    # The options that a `QueueLauncher` acts on when it submits, `wait` among them.
     submission_options: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, environment: Mapping[str, str], hosts: Sequence[Host] = ()) -> None:

@@ -84,9 +84,12 @@ def check_launch_from_here(job: Job, launcher: Launcher) -> Iterator[Problem]:
 
 
 def advise_on_placement(job: Job, launcher: Launcher, settings: Settings) -> Iterator[str]:
+    # Queues can share an option, and it is named once.
+    settled = set(launcher.submission_options)
     for other in all_launchers():
         given = [name for name in other.submission_options if settings[name] and settings.is_newly_set(name)]
-        unused = [flag(name) for name in given if name not in launcher.submission_options]
+        unused = [flag(name) for name in given if name not in settled]
+        settled.update(given)
         if unused:
             yield f"{', '.join(unused)} take effect only when a job is submitted to {other.title}, and this one is not."
     if job.master_addr and job.nodes == 1:

@@ -79,9 +79,10 @@ class Sbatch(WithBatchScript, QueueLauncher):
     @classmethod
     def submission_of(cls, folder: RunFolder) -> SlurmJob | None:
         note = folder.submission_note(SlurmJob.name)
-        if not note.exists():
+        # A full disk can leave it empty.
+        if not note.exists() or not (job_id := note.read_text()):
             return None
-        return SlurmJob(folder, note.read_text())
+        return SlurmJob(folder, job_id)
 
     @classmethod
     def own_submission(cls, environment: Mapping[str, str]) -> SlurmJob | None:

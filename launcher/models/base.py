@@ -34,6 +34,7 @@ class BlockMessages(NamedTuple):
 
     column_layers: int
     row_layers: int
+    norms: int
     # Under sequence parallelism, the values whose gradients are summed for each norm, and for each row layer.
     norm_values: int
     row_bias_values: int
@@ -113,8 +114,9 @@ class ModelSpec(ABC):
         """Raises ValueError for a variation that we do not train. Its text continues the model's name."""
 
     @property
-    def shape(self) -> dict[str, int]:
-        return {name: getattr(self, name) for name in self.options}
+    def shape(self) -> dict[str, Any]:
+        """The settings with which a job has this very model."""
+        return {"arch": self.family} | {name: getattr(self, name) for name in self.options}
 
     @cached_property
     def tensors(self) -> dict[str, TensorSpec]:

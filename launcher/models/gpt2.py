@@ -122,7 +122,9 @@ class Gpt2(ModelSpec):
 
     @cached_property
     def block_messages(self) -> BlockMessages:
-        return BlockMessages(column_layers=2, row_layers=2, norm_values=2 * self.hidden, row_bias_values=self.hidden)
+        return BlockMessages(
+            column_layers=2, row_layers=2, norms=2, norm_values=2 * self.hidden, row_bias_values=self.hidden
+        )
 
     def mp_sizes(self) -> list[int]:
         return divisors(self.heads)

@@ -87,18 +87,20 @@ def _tensor_transfers(job: Job, stage: Stage) -> list[Transfer]:
             Transfer("backward", "all_reduce", "tensor", size, dtype, sums_redone),
             Transfer("backward", "all_reduce", "tensor", size, dtype, columns, can_overlap=True),
         ]
-    return [
-        *transfers,
+    transfers += [
         Transfer("forward", "all_gather", "tensor", size, dtype, columns),
         Transfer("forward", "reduce_scatter", "tensor", size, dtype, rows),
         Transfer("backward", "all_gather", "tensor", size, dtype, redone + rows + embeddings),
         Transfer("backward", "reduce_scatter", "tensor", size, dtype, sums_redone),
         Transfer("backward", "all_gather", "tensor", size, dtype, columns, can_overlap=True),
         Transfer("backward", "reduce_scatter", "tensor", size, dtype, columns, can_overlap=True),
-        # Each rank has seen only its own tokens' share of the gradients of the norms, and of the row layers' biases.
-        Transfer("backward", "all_reduce", "tensor", block.norm_values * BYTES[dtype], dtype, columns),
-        Transfer("backward", "all_reduce", "tensor", block.row_bias_values * BYTES[dtype], dtype, rows),
     ]
+    # Each rank has seen only its own tokens' share of the gradients of the norms, and of the row layers' biases.
+    norms = block.norms * stage.layers + (1 if stage.is_last else 0)
+    for values, times in ((block.norm_values, norms), (block.row_bias_values, rows)):
+        if values:
+            transfers.append(Transfer("backward", "all_reduce", "tensor", values * BYTES[dtype], dtype, times))
+    return transfers
 
 
 def _pipeline_transfers(job: Job, stage: Stage) -> list[Transfer]:

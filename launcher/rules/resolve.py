@@ -90,6 +90,8 @@ def derive(settings: Settings) -> Job:
     decay_steps = job.decay_steps if "decay_steps" in settings else job.steps
     ratio = job.deepspeed_keys.get("scheduler", {}).get("params", {}).get("cos_min_ratio", "auto")
     derived: dict[str, Any] = {
+        # A family may work some of its own options out from the others.
+        **job.model.shape,
         "shard_size": job.dp,
         "max_positions": job.seq,
         "recompute": "full" if "ckpt_layers" in settings else "none",

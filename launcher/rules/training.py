@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from launcher.job.learning_rate import learning_rate
 from launcher.job.settings import Settings
 from launcher.job.spec import Job
+from launcher.models import FAMILIES
 from launcher.problems import Problem, flag
 
 
@@ -51,6 +52,9 @@ def advise_on_training(job: Job, settings: Settings) -> Iterator[str]:
             f"The job ends at step {job.steps} and its decay at step {job.decay_steps}, so the learning rate falls "
             f"only to {learning_rate(job, job.steps):.3g}. --decay-steps {job.steps} brings it down to --min-lr."
         )
+    for name in _options_of_other_families(job):
+        if settings.is_newly_set(name):
+            yield f"{flag(name)} has no effect on a {job.model.title} model."
     if job.schedule == "constant" and "min_lr" in settings:
         yield "--min-lr has no effect with --schedule constant."
     if job.tf32 and settings.origin("tf32") in ("file", "flags") and not job.uses_tf32:
@@ -61,3 +65,8 @@ def advise_on_training(job: Job, settings: Settings) -> Iterator[str]:
         yield "--keep-every has no effect without --keep: every checkpoint is kept."
     if job.max_restarts and not job.save_every:
         yield "Without --save-every, a restart loses every step since the launch."
+
+
+def _options_of_other_families(job: Job) -> list[str]:
+    of_any = {name for family in FAMILIES.values() for name in family.options}
+    return sorted(of_any - set(job.model.options))

@@ -1,5 +1,8 @@
 """Files of a Hugging Face repository, by hub name or from a local folder."""
 
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,8 +18,8 @@ class NotDownloaded(Exception):
 class HubAccess(NamedTuple):
     # True where no host may be contacted, as in a dry run.
     offline: bool = False
-    # In place of the one that the library finds for itself.
-    token: str | None = None
+    # Those of the job, such as HF_TOKEN or a proxy with its password.
+    secrets: Mapping[str, str] = {}
 
 
 ONLINE = HubAccess()
@@ -38,7 +41,8 @@ def find_file(source: str, name: str, hub: HubAccess) -> Path | None:
             if cached is None:
                 raise NotDownloaded(source)
             return Path(cached) if isinstance(cached, str) else None
-        return Path(hf_hub_download(repository, name, token=hub.token))
+        with _exported(hub.secrets):
+            return Path(hf_hub_download(repository, name))
     except errors.LocalEntryNotFoundError:
         cause = "the hub cannot be reached or does not serve it"
     except errors.EntryNotFoundError:
@@ -51,3 +55,16 @@ def find_file(source: str, name: str, hub: HubAccess) -> Path | None:
         f"{brief(source)} is not a path here, and cannot be fetched from the Hugging Face hub: {cause}. "
         "Check the name and your access, or give a local folder."
     )
+
+
+@contextlib.contextmanager
+def _exported(variables: Mapping[str, str]) -> Iterator[None]:
+    """The library takes its token and proxies from our own environment, so they are there for one download."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)

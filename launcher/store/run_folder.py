@@ -106,7 +106,7 @@ class RunFolder:
         for holder, key in ((saved, "checkpoint_dir"), (saved.get("inputs", {}), "resume")):
             if holder.get(key) and saved.get("out") and Path(holder[key]).is_relative_to(saved["out"]):
                 holder[key] = os.path.abspath(self.path / Path(holder[key]).relative_to(saved["out"]))
-        return SavedJob(saved)
+        return SavedJob(saved, self.job_file)
 
     def lock(self) -> IO[bytes]:
         """Claims the folder until the returned file is closed."""

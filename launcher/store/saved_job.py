@@ -4,8 +4,12 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from launcher.job.spec import JOB_FORMAT, Job
+from launcher.job.spec import JOB_FORMAT, OPTIONS, Job
+from launcher.problems import Refusal
 from launcher.store.streams import Stream
+
+# Even describing a job divides by these, and a file can be edited by hand.
+_SIZES = [name for name, option in OPTIONS.items() if option.section in ("Layout", "Model")]
 
 
 class Parent(NamedTuple):
@@ -55,9 +59,10 @@ class RunInputs(NamedTuple):
 
 
 class SavedJob:
-    def __init__(self, document: dict[str, Any]) -> None:
+    def __init__(self, document: dict[str, Any], label: object = "the saved job") -> None:
         # Kept whole, since it is also read as a job file, and copied into checkpoints.
         self.document = document
+        self._label = label
 
     @classmethod
     def of(
@@ -77,11 +82,20 @@ class SavedJob:
 
     @cached_property
     def job(self) -> Job:
-        return Job.from_json(self.document)
+        job = Job.from_json(self.document)
+        for name in _SIZES:
+            try:
+                OPTIONS[name].kind.parse(getattr(job, name))
+            except ValueError as wanted:
+                raise Refusal(f"{name} in {self._label} must be {wanted}. Mend that file.") from None
+        return job
 
     @cached_property
     def inputs(self) -> RunInputs:
-        return RunInputs.from_json(self.document.get("inputs", {}))
+        try:
+            return RunInputs.from_json(self.document.get("inputs", {}))
+        except (AttributeError, KeyError, TypeError):
+            raise Refusal(f'"inputs" in {self._label} is not as gptlaunch wrote it. Restore that file.') from None
 
     @property
     def estimate(self) -> dict[str, Any] | None:

@@ -4,6 +4,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from launcher.backends import BACKEND_NAMES
 from launcher.job.settings import Settings, Source
 from launcher.job.spec import Job
 from launcher.launch.miniature import miniature_settings
@@ -32,7 +33,7 @@ def test_a_job_passes_in_miniature_and_leaves_only_its_report():
 
 # The README's commands run this one on DeepSpeed in `make test`.
 @pytest.mark.full
-@pytest.mark.parametrize("backend", ["deepspeed", "fsdp", "colossalai"])
+@pytest.mark.parametrize("backend", BACKEND_NAMES)
 def test_the_175b_job_passes_in_miniature(backend):
     result = real("smoke --json --junit reports/smoke.xml", PRODUCTION, "--backend", backend, timeout=900)
     assert result.code == 0, result.err

@@ -10,12 +10,13 @@ from pathlib import Path
 import pytest
 
 import launcher
+from launcher.backends import BACKEND_NAMES
 from tests.support.commands import GPTLAUNCH, TINY, call, words
 
 CASES = {
     "comp": ["compare", "completion"],
     "run --global": ["--global-batch"],
-    "run --backend ": ["colossalai", "deepspeed", "fsdp"],
+    "run --backend ": sorted(BACKEND_NAMES),
     "compare -g 2 --preset gpt2-": ["gpt2-large", "gpt2-medium", "gpt2-xl"],
     "plan --hardware a100": ["a100-40gb", "a100-80gb"],
 }

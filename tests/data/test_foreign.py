@@ -79,3 +79,16 @@ def test_a_table_is_not_prepared_as_one_document(name, options):
 def test_a_field_that_no_input_has_is_warned_of():
     Path("book.txt").write_text("text, they said,\nis all there is.")
     assert "--field has no effect" in call("prepare book.txt --field text --tokenizer bytes --out tokens").err
+
+
+SENTENCE_IDS = [40, 1816, 284, 262, 1910, 290, 5839, 617, 8509] * 500
+
+
+@pytest.mark.parametrize(
+    "content",
+    [struct.pack("<4500H", *SENTENCE_IDS), struct.pack("<4500i", *SENTENCE_IDS), b"a\0" + b"plain text. " * 500],
+    ids=["uint16", "int32", "one NUL"],
+)
+def test_what_only_begins_like_utf_16_is_not_taken_for_text(content):
+    Path("corpus.dat").write_bytes(content)
+    assert "is not text" in refusal("corpus.dat --tokenizer bytes --out tokens", command="prepare")

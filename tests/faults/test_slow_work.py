@@ -2,6 +2,7 @@
 
 import pytest
 
+from launcher.backends import BACKEND_NAMES
 from tests.support.faults import fault
 from tests.support.runs import QUICK, curve, steps_in
 
@@ -44,7 +45,7 @@ def test_a_step_is_saved_before_it_is_validated(train, undisturbed):
     assert curve("run") == undisturbed
 
 
-@pytest.mark.parametrize("backend", ["deepspeed", "fsdp", "colossalai"])
+@pytest.mark.parametrize("backend", BACKEND_NAMES)
 def test_every_process_group_outwaits_the_hang_timeout(train, backend):
     note_limits = """
 from datetime import timedelta

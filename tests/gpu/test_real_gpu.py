@@ -2,13 +2,14 @@
 
 import pytest
 
+from launcher.backends import BACKEND_NAMES
 from launcher.cluster.gpus import find_gpus
 from launcher.job.parity import allowed, largest_differences
 from launcher.store.run_folder import RunFolder
 from tests.support.commands import real
 from tests.support.training import PARITY, job_of, losses
 
-pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("backend", ["deepspeed", "fsdp", "colossalai"])]
+pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("backend", BACKEND_NAMES)]
 
 
 def assert_follows_reference_and_resumes(train, options):

@@ -1,7 +1,9 @@
 """Checking a job changes nothing, neither its arguments nor the process."""
 
 import copy
+import json
 import os
+from pathlib import Path
 
 import huggingface_hub
 import pytest
@@ -10,7 +12,8 @@ from launcher.job.settings import Settings, Source
 from launcher.job.spec import Job
 from launcher.launch.preflight import check_job
 from launcher.launch.request import Purpose, Request
-from tests.support.commands import refusal
+from launcher.store.run_folder import RunFolder
+from tests.support.commands import call, dry_run, refusal
 
 
 def test_a_job_cannot_be_given_an_option_that_does_not_exist():
@@ -40,10 +43,29 @@ def test_a_secret_is_in_the_launchers_environment_and_never_in_ours():
 def test_a_token_that_is_given_with_the_job_opens_the_hub(options, monkeypatch):
     tokens = []
 
-    def refuse_download(repository, name, token):
-        tokens.append(token)
+    def refuse_download(repository, name):
+        tokens.append(huggingface_hub.get_token())
         raise OSError("gated")
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse_download)
     assert "gated" in refusal(options, "--env HF_TOKEN=hf_mine", command="run")
     assert tokens == ["hf_mine"]
+    assert os.environ.get("HF_TOKEN") != "hf_mine"
+
+
+@pytest.mark.parametrize(
+    "edit", [{"heads": 0}, {"gpus": None}, {"mp": [2]}, {"inputs": {"data": [{}]}}, {"inputs": {"parent": 3}}]
+)
+def test_a_job_json_that_was_edited_into_nonsense_is_refused_by_name(edit):
+    dry_run("--out run")
+    saved = Path("run/job.json")
+    saved.write_text(json.dumps(json.loads(saved.read_text()) | edit))
+    assert "run/job.json" in refusal("run", command="status")
+
+
+def test_an_empty_note_of_a_submission_stands_for_none():
+    dry_run("--out run")
+    RunFolder("run").submission_note("slurm").touch()
+    RunFolder("run").update_status(state="running")
+    assert call("status run --json").json.items() >= {"state": "interrupted"}.items()
+    assert "slurm_job" not in call("status run --json").json

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from launcher.backends import BACKEND_NAMES
 from launcher.units import BYTES
 from tests.support.commands import ROOT, call, dry_run
 from tests.support.training import job_of
@@ -11,7 +12,7 @@ from tests.support.training import job_of
 PROBES = {"module": "tests.support.memory_probes", "before": f"import sys; sys.path.append({str(ROOT)!r})"}
 
 
-@pytest.mark.parametrize("backend", ["deepspeed", "fsdp", "colossalai"])
+@pytest.mark.parametrize("backend", BACKEND_NAMES)
 @pytest.mark.parametrize("zero", range(4))
 def test_predicted_states_are_what_the_ranks_hold(train, backend, zero, record_property):
     options = f"-l 12 -h 128 -q 8 -b 1 --accum 2 -s 2 -g 2 --eval-steps 0 --no-save --backend {backend} --zero {zero}"

@@ -5,6 +5,7 @@ from statistics import mean
 
 import pytest
 
+from launcher.backends import BACKEND_NAMES
 from launcher.backends.footprint import States, zero_states
 from launcher.job.spec import Job
 from launcher.plan.hardware import hardware_names, load_hardware
@@ -89,7 +90,7 @@ def test_a_plan_adds_up_and_exits_0_also_if_the_job_does_not_fit():
     assert all(text in shown for text in ("activations", "bubble", "█", "MFU", "GPU-hours", "well-tuned"))
 
 
-@pytest.mark.parametrize("backend", ["deepspeed", "fsdp", "colossalai"])
+@pytest.mark.parametrize("backend", BACKEND_NAMES)
 @pytest.mark.parametrize(
     ("saver", "part"),
     [
@@ -115,7 +116,7 @@ def test_every_listed_layout_passes_a_dry_run_with_the_same_estimate():
     layouts = plan("--search --top 0", LARGE)["layouts"]
     times = [layout["step_time_s"] for layout in layouts]
     assert times == pytest.approx(sorted(times), rel=1e-5)
-    assert {layout["backend"] for layout in layouts} == {"deepspeed", "fsdp", "colossalai"}
+    assert {layout["backend"] for layout in layouts} == set(BACKEND_NAMES)
     for layout in layouts[:10] + layouts[10::40]:
         result = dry_run(layout["args"])
         assert result["job"]["global_batch"] == 1536

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from launcher.backends import BACKEND_NAMES
 from launcher.job.spec import Job
 from launcher.store.checkpoint import Checkpoint
 from launcher.worker.adam import decay_groups
@@ -12,7 +13,7 @@ from tests.support.commands import TINY
 from tests.support.faults import fault
 from tests.support.training import PARITY, job_of, losses
 
-BACKEND_NAMES = pytest.mark.parametrize("backend", ["deepspeed", "fsdp", "colossalai"])
+EACH_BACKEND = pytest.mark.parametrize("backend", BACKEND_NAMES)
 FIXES = "from launcher.worker.engines import deepspeed_fixes as fixes\n"
 # Each is a job, and code that takes one safeguard away from it.
 BREAKAGES = {
@@ -101,7 +102,7 @@ def test_hsdp_shards_within_a_group_and_replicates_across_groups(train):
     assert {rank["parameters_held"] for rank in folder.read_status()["ranks"]} == {job_of(folder).model.parameters // 2}
 
 
-@BACKEND_NAMES
+@EACH_BACKEND
 def test_8_bit_state_is_really_8_bit(train, backend):
     folder = train(
         "-l 1 -h 256 -q 16 -s 1 --eval-steps 0 --no-save -g 2 --zero 2 --optimizer adamw8bit --backend", backend
@@ -220,7 +221,7 @@ def test_a_loss_that_stays_non_finite_fails_the_run_and_is_never_saved(train):
     assert os.listdir(folder.path / "checkpoints") == [f"step-{len(losses(folder)) - 3}"]
 
 
-@BACKEND_NAMES
+@EACH_BACKEND
 def test_editing_the_rendered_file_changes_the_run(train, backend):
     def edit(folder):
         (path,) = set(folder.path.glob("*.json")) - {folder.job_file, folder.tokenizer}

@@ -42,9 +42,8 @@ def test_logits_match_hugging_faces_gpt2(attention):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_familys_decoder_has_the_tensors_that_its_spec_lists(family, monkeypatch):
-    job = JOB.changed()
-    monkeypatch.setitem(vars(job), "arch", family)
+def test_a_familys_decoder_has_the_tensors_that_its_spec_lists(family):
+    job = JOB.changed(arch=family)
     decoder = make_decoder(job)
     listed = [(name, spec.shape) for name, spec in job.model.tensors.items()]
     assert [(name, tuple(p.shape)) for name, p in decoder.named_parameters()] == listed

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+from launcher.backends import BACKEND_NAMES
 from launcher.job.spec import Job
 from launcher.store.run_folder import RunFolder
 from launcher.worker import cpu
@@ -113,7 +114,7 @@ def test_the_padding_that_logits_get_on_a_gpu_changes_no_loss(train, options):
     assert found.grad_norm <= limit.grad_norm
 
 
-@pytest.mark.parametrize("backend", ["deepspeed", "fsdp", "colossalai"])
+@pytest.mark.parametrize("backend", BACKEND_NAMES)
 @pytest.mark.parametrize("zero", [0, 1])
 def test_accumulating_sends_no_more_than_one_micro_batch_does(train, backend, zero):
     count = """

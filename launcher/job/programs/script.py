@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from launcher.job.programs.base import Program
 from launcher.job.requirements import Requirement
+from launcher.job.spec import OPTIONS, Job
 from launcher.problems import Problem, flag
 
 if TYPE_CHECKING:
     from launcher.job.settings import Settings
-    from launcher.job.spec import Job
 
 # Options that the built-in trainer acts on, and that reach a script only as the flags of --script-args.
 _PASSED_AS_FLAGS = (
@@ -40,10 +40,10 @@ class Script(Program):
     def defaults(self, settings: "Settings") -> dict[str, Any]:
         return {"workdir": os.getcwd()}
 
-    def check(self, job: "Job") -> Iterator[Problem]:
+    def check(self, job: Job) -> Iterator[Problem]:
         yield from ()
 
-    def check_files(self, job: "Job") -> Iterator[Problem]:
+    def check_files(self, job: Job) -> Iterator[Problem]:
         """Neither imports nor runs it."""
         # Another interpreter has its own packages and its own syntax.
         is_our_python = job.python is None
@@ -61,13 +61,14 @@ class Script(Program):
             except (SyntaxError, ValueError, OSError) as error:
                 yield Problem(f"--script {self.target} cannot be read as Python: {error}. Mend it first.")
 
-    def advise(self, job: "Job", settings: "Settings") -> Iterator[str]:
+    def advise(self, job: Job, settings: "Settings") -> Iterator[str]:
         given = [flag(name) for name in self.options_not_passed(job) if settings.origin(name) in ("file", "flags")]
         if given:
             yield f"{', '.join(given)} take effect only if the script reads them from the file in $GPTLAUNCH_JOB."
 
-    def options_not_passed(self, job: "Job") -> list[str]:
+    def options_not_passed(self, job: Job) -> list[str]:
         names = [*_PASSED_AS_FLAGS, *NEVER_PASSED]
+        names += [name for name, option in OPTIONS.items() if option.section == "Model" and name not in names]
         if job.deepspeed_keys:
             from launcher.job.compat.deepspeed.rules import sets_tensor_size
 
@@ -75,16 +76,16 @@ class Script(Program):
                 names.remove("mp")
         return names
 
-    def paths_read(self, job: "Job") -> list[str]:
+    def paths_read(self, job: Job) -> list[str]:
         return [path for path in (self.target, job.workdir) if path and path.startswith("/")]
 
-    def requirements(self, job: "Job", lowest_torch: str) -> Iterator[Requirement]:
+    def requirements(self, job: Job, lowest_torch: str) -> Iterator[Requirement]:
         yield Requirement("torch", "1.10", "--script")
 
-    def arguments(self, job: "Job") -> list[str]:
+    def arguments(self, job: Job) -> list[str]:
         return list(job.args)
 
-    def boot_arguments(self, job: "Job", config_path: str) -> list[str]:
+    def boot_arguments(self, job: Job, config_path: str) -> list[str]:
         places = {"{config}": config_path, "{out}": job.out}
         filled = [re.sub(r"\{config}|\{out}", lambda found: places[found[0]], word) for word in self.arguments(job)]
         # After `--`, the launchers no longer mistake a script's flag for a shortened one of their own.

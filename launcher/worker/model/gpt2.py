@@ -6,6 +6,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from launcher.job.spec import Job
+from launcher.models import gpt2
 from launcher.worker.model.attention import causal_attention
 from launcher.worker.model.decoder import Decoder
 from launcher.worker.model.dropout import Dropout
@@ -47,8 +48,10 @@ class Block(nn.Module):
         self.norm1 = factory.norm(job.hidden)
         self.attention = Attention(job, factory)
         self.norm2 = factory.norm(job.hidden)
-        self.up = factory.column_linear(job.hidden, 4 * job.hidden)
-        self.down = factory.row_linear(4 * job.hidden, job.hidden)
+        assert isinstance(job.model, gpt2.Gpt2)
+        inner = job.model.inner
+        self.up = factory.column_linear(job.hidden, inner)
+        self.down = factory.row_linear(inner, job.hidden)
 
     def forward(self, x: Tensor, dropout: Dropout) -> Tensor:
         x = x + dropout(self.attention(self.norm1(x), dropout), 1, self.token_share)
