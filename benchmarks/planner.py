@@ -6,20 +6,27 @@
 import csv
 import sys
 from pathlib import Path
-from statistics import mean
+from statistics import mean, median
 from typing import NamedTuple
 
 from launcher.job.settings import Settings, Source
 from launcher.job.spec import OPTIONS, Job
-from launcher.plan.estimate import Estimate, estimate
+from launcher.plan.estimate import ROOMY, Estimate, estimate
 from launcher.plan.hardware import Hardware, load_hardware
+from launcher.plan.search import place_of_best
 from launcher.plan.timing import step_seconds
 from launcher.rules.resolve import resolve
 from launcher.units import GIB
 
 HERE = Path(__file__).parent
 # ColossalAI's hybrid plugin has Megatron-LM's schedules.
-BACKEND_NAMES = {"korthikanti": "colossalai", "megatron-sc21": "colossalai", "mosaicml": "fsdp"}
+BACKEND_NAMES = {
+    "korthikanti": "colossalai",
+    "megatron-sc21": "colossalai",
+    "mosaicml": "fsdp",
+    "nanotron": "colossalai",
+    "fms-fsdp": "fsdp",
+}
 BLOOM_NETWORK_GBPS = 400
 # Each constant with its bounds. The H100 has two of its own, and shares the others.
 A100 = {
@@ -55,7 +62,7 @@ def read_runs() -> list[Run]:
     runs = []
     with (HERE / "published_runs.csv").open() as file:
         for row in csv.DictReader(file):
-            flags = {name: value for name, value in row.items() if name in OPTIONS}
+            flags = {name: value for name, value in row.items() if name in OPTIONS and name != "model"}
             flags |= {"gpus": 8, "nodes": int(row["gpus"]) // 8, "backend": BACKEND_NAMES.get(row["set"], "deepspeed")}
             job, problems, *_ = resolve(Settings([Source(row["set"], "flags", flags)]))
             assert not problems, problems
@@ -65,6 +72,62 @@ def read_runs() -> list[Run]:
             memory = None if row["memory_gib"] in ("", "oom") else float(row["memory_gib"])
             runs.append(Run(row["set"], job, hardware, float(row["step_time_s"] or 0) or None, memory))
     return runs
+
+
+def read_llama_runs() -> list[Run]:
+    """They are scored, and not fitted. nanotron's table omits two settings, for which its defaults are taken."""
+    runs = []
+    with (HERE / "llama_runs.csv").open() as file:
+        for row in csv.DictReader(file):
+            flags = {name: value for name, value in row.items() if name in OPTIONS and name != "model" and value}
+            flags |= {"arch": "llama", "gpus": 8, "nodes": int(row["gpus"]) // 8, "backend": BACKEND_NAMES[row["set"]]}
+            job, problems, *_ = resolve(Settings([Source(row["set"], "flags", flags)]))
+            assert not problems, problems
+            hardware = load_hardware(row["hardware"])
+            hardware = hardware._replace(network_gbps=job.network_gbps or hardware.network_gbps)
+            step_time_s = job.global_batch * job.seq / job.world_size / float(row["tokens_per_s_per_gpu"])
+            runs.append(Run(row["set"], job, hardware, step_time_s, None))
+    return runs
+
+
+def slowdowns_of_picks(runs: list[Run]) -> dict[str, float]:
+    """A sweep is three or more layouts of one job. How much slower was the search's pick of them than the best?"""
+    sweeps: dict[str, list[Run]] = {}
+    for run in runs:
+        job = run.job
+        if run.step_time_s:
+            size = f"{job.model_spec.parameters / 1e9:.1f}B"
+            name = f"{run.set}, {size}, seq {job.seq}, {job.world_size} {run.hardware.name}"
+            sweeps.setdefault(name, []).append(run)
+    slowdowns = {}
+    for name, sweep in sweeps.items():
+        if len(sweep) < 3:
+            continue
+        roomy = [run for run in sweep if run.estimate.fullness <= ROOMY] or sweep
+        # A sweep's global batches can differ a little, so its times are compared for each sequence.
+        estimates = [for_each_sequence(run.estimate) for run in roomy]
+        order = sorted(range(len(roomy)), key=lambda index: estimates[index].step_time_s)
+        pick = roomy[order[place_of_best([estimates[index] for index in order])]]
+        best_s = min(run.step_time_s / run.job.global_batch for run in sweep)
+        slowdowns[name] = pick.step_time_s / pick.job.global_batch / best_s - 1
+    return slowdowns
+
+
+def for_each_sequence(whole: Estimate) -> Estimate:
+    return whole._replace(seconds={"all": whole.step_time_s / whole.job.global_batch})
+
+
+def print_llama_runs_and_picks(runs: list[Run], llama_runs: list[Run]) -> None:
+    print("\n| set | rows | median error | within the range |\n|---|---|---|---|")
+    for name in dict.fromkeys(run.set for run in llama_runs):
+        own = [run for run in llama_runs if run.set == name]
+        ranges = [run.estimate.step_time_range_s for run in own]
+        within = sum(low <= run.step_time_s <= high for run, (low, high) in zip(own, ranges, strict=True))
+        print(f"| {name} | {len(own)} | {median(map(time_error, own)):+.0%} | {within} |")
+    slowdowns = slowdowns_of_picks(runs + llama_runs)
+    print(f"\nThe pick is slower than the best measured layout by {mean(slowdowns.values()):.1%} on average:")
+    for name, slowdown in slowdowns.items():
+        print(f"  {slowdown:5.1%}  {name}")
 
 
 def time_error(run: Run, constants: list[float] | None = None) -> float:
@@ -153,4 +216,5 @@ if __name__ == "__main__":
         for label, value in zip([*A100, *(f"h100: {name}" for name in H100)], best, strict=True):
             print(f"{label} = {value:.3g}")
     print_table(published)
+    print_llama_runs_and_picks(published, read_llama_runs())
     plot(published, HERE.parent / "docs" / "planner.png")

@@ -25,8 +25,10 @@ def ours(folder: str) -> dict[str, str]:
         hostfile.write_text("".join(f"gpu{number} slots=8\n" for number in range(hosts)))
         name = f"the same with a hostfile of {hosts:,} hosts (target: under 1 s)"
         commands[name] = f"run {large} --global-batch 1920 --dry-run --hostfile {hostfile}"
-    search = "plan --search --preset gpt3-175b --gpus 8 --nodes 128 --hardware a100-80gb"
-    return commands | {"plan --search for 175B on 1,024 GPUs (target: under 2 s)": search}
+    for preset, hardware in (("gpt3-175b", "a100-80gb"), ("llama3.1-405b", "h100-80gb")):
+        search = f"plan --search --preset {preset} --gpus 8 --nodes 128 --hardware {hardware}"
+        commands[f"plan --search for {preset} on 1,024 GPUs (target: under 2 s)"] = search
+    return commands
 
 
 def main() -> None:

@@ -64,7 +64,7 @@ class ColossalAI(Backend):
         return {
             "plugin": _plugin(job),
             # Gemini's usual size would put the whole of a small model into one chunk.
-            "chunk_size_m": min(_GEMINI_CHUNK, sum(job.model.block_matrices)) / 2**20,
+            "chunk_size_m": min(_GEMINI_CHUNK, sum(job.model_spec.block_matrices)) / 2**20,
             # At exactly 0, Gemini would build all the fp32 master weights on the GPU before offloading them.
             "offloaded_parameters": {"none": 0.0, "optimizer": 1e-9, "all": 1.0}[job.offload],
             # Pinning, which reducing in the background implies, keeps a host copy of every shard.

@@ -99,8 +99,8 @@ class DeepSpeed(Backend):
         return {
             "torch_adam": would_compile_on_cpu or not can_build_optimizer,
             "bucket_size": _bucket_size(job),
-            "prefetch_size": min(_LARGEST_BUCKET, sum(job.model.block_matrices) // job.mp),
-            "persistence_threshold": 10 * job.model.hidden,
+            "prefetch_size": min(_LARGEST_BUCKET, sum(job.model_spec.block_matrices) // job.mp),
+            "persistence_threshold": 10 * job.model_spec.hidden,
             # A pipeline sums its tied gradients after the backward pass, so ZeRO must not reduce them during it.
             "overlap": job.device == "cuda" and job.pp == 1,
         }
@@ -152,7 +152,7 @@ def _bucket_size(job: Job) -> int:
 
     Buckets are allocated whole, so a tiny model gets one of its own size.
     """
-    held = job.model.parameters // job.layout.ranks_per_replica
+    held = job.model_spec.parameters // job.layout.ranks_per_replica
     return max(1024, min(held, _LARGEST_BUCKET, max(_SMALLEST_BUCKET, held // 8)))
 
 

@@ -33,11 +33,10 @@ def describe_job(job: Job) -> list[str]:
     lines = job.program.describe()
     batch = f"batch   {job.global_batch} sequences = batch {job.batch} x accum {job.accum} x dp {job.dp}"
     if job.program.knows_model:
-        model = job.model
-        lines.append(
-            f"model   {model.parameters:,} parameters: {counted(model.layers, 'layer')}, hidden {model.hidden}, "
-            f"{counted(model.heads, 'head')}, seq {job.seq}, vocab {model.vocab}"
-        )
+        model = job.model_spec
+        sizes = [counted(model.layers, "layer"), f"hidden {model.hidden}", counted(model.heads, "head")]
+        sizes += [*model.describe_details(), f"seq {job.seq}", f"vocab {model.vocab}"]
+        lines.append(f"model   {model.parameters:,} parameters: {', '.join(sizes)}; {model.title}")
         batch += f", for {counted(job.steps, 'step')}"
     lines.append(f"layout  {ranks}{nodes} = mp {job.mp} x pp {job.pp} x dp {job.dp}; {', '.join(engine)}")
     return [*lines, batch]

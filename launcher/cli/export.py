@@ -20,8 +20,11 @@ if TYPE_CHECKING:
 @click.argument("source", metavar="RUN_OR_CHECKPOINT", type=click.Path(path_type=Path))
 @click.option("--out", required=True, metavar="DIR", type=click.Path(path_type=Path), help="A new or empty folder.")
 @click.option("--tokenizer", metavar="NAME|PATH", help="For a run on token files that did not name theirs.")
+@click.option(
+    "--dtype", type=click.Choice(["fp32", "bf16", "fp16"]), default="fp32", show_default=True, help="The weights' type."
+)
 @output.json_option
-def export(source: Path, out: Path, tokenizer: str | None, as_json: bool) -> None:
+def export(source: Path, out: Path, tokenizer: str | None, dtype: str, as_json: bool) -> None:
     """Write a run's newest checkpoint as a folder that Hugging Face's AutoModelForCausalLM loads."""
     from launcher.data.export import is_free
     from launcher.store.checkpoint_search import best_checkpoint
@@ -29,11 +32,12 @@ def export(source: Path, out: Path, tokenizer: str | None, as_json: bool) -> Non
     if not is_free(out):
         raise Refusal(f"--out {out} exists, and nothing is ever overwritten. Name a new or an empty folder.")
     with best_checkpoint(source.absolute(), thorough=True) as (checkpoint, warnings):
-        _export(checkpoint, out, tokenizer, warnings)
+        _export(checkpoint, out, tokenizer, dtype, warnings)
 
 
-def _export(checkpoint: "Checkpoint", out: Path, tokenizer: str | None, warnings: list[str]) -> None:
+def _export(checkpoint: "Checkpoint", out: Path, tokenizer: str | None, dtype: str, warnings: list[str]) -> None:
     from launcher.data.export import export as write_model
+    from launcher.data.export_files import advise_on_export
     from launcher.data.tokenizer import load_tokenizer
 
     if checkpoint.has_mislabelled_weights:
@@ -44,16 +48,19 @@ def _export(checkpoint: "Checkpoint", out: Path, tokenizer: str | None, warnings
         warnings.append("The run's token files did not name their tokenizer, so none is exported. Give --tokenizer.")
     elif own and chosen.identity != own.identity:
         raise Refusal(f"The run was trained with the tokenizer {own.name}, not {chosen.name}. Leave --tokenizer out.")
+    warnings += advise_on_export(checkpoint, chosen)
     output.warn(*warnings)
     try:
         with _showing_progress(len(checkpoint.manifest["tensors"])) as on_tensor:
-            write_model(checkpoint, chosen, out.resolve(), on_tensor)
+            write_model(checkpoint, chosen, out.resolve(), on_tensor, dtype)
     except OSError as error:
         raise Failure(f"Cannot export {checkpoint.path} to {out}: {reason(error)}.") from None
     job = checkpoint.job
-    output.say(f"Wrote step {checkpoint.step} ({job.model.parameters:,} parameters) to {out}, and read it back equal.")
-    details = {"out": str(out.absolute()), "checkpoint": str(checkpoint.path), "step": checkpoint.step}
-    output.result({**details, "parameters": job.model.parameters, "warnings": warnings})
+    output.say(
+        f"Wrote step {checkpoint.step} ({job.model_spec.parameters:,} parameters) to {out}, and read it back equal."
+    )
+    details = {"out": str(out.absolute()), "checkpoint": str(checkpoint.path), "step": checkpoint.step, "dtype": dtype}
+    output.result({**details, "parameters": job.model_spec.parameters, "warnings": warnings})
 
 
 @contextlib.contextmanager

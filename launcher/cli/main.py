@@ -26,6 +26,8 @@ _COMMANDS = {
     "stop": "Have a run save and end.",
     "prepare": "Turn text or JSON Lines into token files.",
     "export": "Write a checkpoint as a Hugging Face model folder.",
+    "eval": "Measure the loss of a run or a model on some data.",
+    "generate": "Have a run or a model continue a prompt.",
     "presets": "List the presets, or show one.",
     "setup": "Install ColossalAI beside the other backends.",
     "completion": "Print the completion script for bash, zsh or fish.",
@@ -52,7 +54,7 @@ class _LazyGroup(click.Group):
 @click.group(cls=_LazyGroup, context_settings={"max_content_width": 120})
 @click.version_option(launcher.__version__, prog_name="gptlaunch")
 def gptlaunch() -> None:
-    """Describe a GPT training job once; run it on DeepSpeed, FSDP or ColossalAI.
+    """Describe a language model's training once; run it on DeepSpeed, FSDP or ColossalAI.
 
     Try `gptlaunch run --mp 4 --gpus 8`. It needs no GPU.
     """

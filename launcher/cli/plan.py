@@ -76,7 +76,18 @@ def _search(checked: "Checked", request: "Request", top: int) -> dict[str, Any]:
 def _chosen(estimate: "Estimate") -> dict[str, Any]:
     return {
         name: getattr(estimate.job, name)
-        for name in ("backend", "mp", "pp", "dp", "zero", "batch", "accum", "recompute")
+        for name in (
+            "backend",
+            "mp",
+            "pp",
+            "dp",
+            "zero",
+            "batch",
+            "accum",
+            "recompute",
+            "sequence_parallel",
+            "interleave",
+        )
     }
 
 
@@ -122,10 +133,15 @@ def _show_estimate(estimate: "Estimate") -> None:
         on_host = figures["host_memory_bytes"]["total"]
         _bars(f"Memory of its host: {gib(on_host)}", estimate.memory.host_parts, on_host, gib)
     _bars(f"One step: {duration(estimate.step_time_s)}", estimate.seconds, estimate.step_time_s, duration)
-    output.say(f"\n{'Fits' if estimate.fits else 'DOES NOT FIT'}: it needs {describe_need(estimate)}.", bold=True)
+    output.say(f"\n{_verdict(estimate)}: it needs {describe_need(estimate)}.", bold=True)
     output.say(
         f"{figures['tokens_per_s']:,.0f} tokens/s at {figures['mfu']:.0%} MFU. {output.counted(job.steps, 'step')}: "
         f"{duration(job.steps * estimate.step_time_s)}, {figures['gpu_hours']:,.1f} {unit}-hours."
+    )
+    low_s, high_s = estimate.step_time_range_s
+    output.say(
+        f"Trainers differ: expect {duration(low_s)} to {duration(high_s)} a step, "
+        f"and {duration(job.steps * low_s)} to {duration(job.steps * high_s)} in all."
     )
     caveat = "describe a well-tuned trainer, and are not measurements of gptlaunch's"
     if job.device == "cpu":
@@ -133,19 +149,31 @@ def _show_estimate(estimate: "Estimate") -> None:
     output.say(f"Times on {estimate.hardware.name} {caveat}.")
 
 
+def _verdict(estimate: "Estimate") -> str:
+    from launcher.plan.estimate import ROOMY
+
+    if not estimate.fits:
+        return "DOES NOT FIT"
+    return "Fits" if estimate.fullness <= ROOMY else "Fits narrowly, and may run out of memory"
+
+
 def _show_layouts(found: dict[str, Any]) -> None:
-    names = ("backend", "mp", "pp", "dp", "zero", "batch", "recompute")
+    from launcher.plan.search import TIE
+
+    names = ("backend", "mp", "pp", "interleave", "dp", "zero", "batch", "recompute")
     rows = [
         [
             *(str(row[name]) for name in names),
+            "yes" if row["sequence_parallel"] else "no",
             f"{row['step_time_s']:.3g}",
             f"{row['mfu']:.0%}",
             f"{row['memory_bytes']['total'] / GIB:.1f}",
         ]
         for row in found["layouts"]
     ]
-    output.table((*names, "step s", "MFU", "GiB"), rows)
-    output.say(f"The best {len(rows):,} of {found['layouts_that_fit']:,} layouts that fit.\n")
+    output.table((*names, "seq. parallel", "step s", "MFU", "GiB"), rows)
+    output.say(f"The best {len(rows):,} of {found['layouts_that_fit']:,} layouts that fit.")
+    output.say(f"Times within {TIE:.0%} of the fastest are a tie, and the simplest of those to run comes first.\n")
 
 
 def _show_advice(found: dict[str, Any]) -> None:

@@ -27,7 +27,7 @@ def presets(name: str | None, as_json: bool) -> None:
             output.say(f"# {described['parameters']:,} parameters")
         return
     listed = [_describe(name) for name in preset_names()]
-    listed.sort(key=lambda preset: (preset["name"][:4], preset["parameters"]))
+    listed.sort(key=lambda preset: (preset["name"].partition("-")[0], preset["parameters"]))
     output.result({"presets": listed})
     if not as_json:
         output.table(("preset", *_COLUMNS), [[p["name"], *(f"{p[column]:,}" for column in _COLUMNS)] for p in listed])

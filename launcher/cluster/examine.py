@@ -125,7 +125,7 @@ def _storage(job: Job, facts: Facts, here: Facts) -> Iterator[_Row]:
     yield from _judged("run folder", "writable" if facts is here else "shared and writable", problems)
     room = [free for free in facts.free_bytes.values() if free is not None]
     # The last folder is the one that gets the checkpoints.
-    needed = SAVED_BYTES_PER_PARAMETER * job.model.parameters if job.saves_checkpoints else 0
+    needed = SAVED_BYTES_PER_PARAMETER * job.model_spec.parameters if job.saves_checkpoints else 0
     if room and room[-1] < needed:
         yield (
             "disk",

@@ -42,11 +42,17 @@ class Dataset:
                     f"{claims[0][1].name}. Prepare all the data with one tokenizer, and leave --tokenizer out."
                 )
         self.tokenizer = claims[0][1] if claims else inherited or fallback()
+        self._other_tokenizer = None
         if self.tokenizer and inherited and self.tokenizer.identity != inherited.identity:
-            self.warnings.append(
-                f"The weights were trained with the tokenizer {inherited.name}, and the data uses "
-                f"{self.tokenizer.name}, so they will not understand it at first."
+            difference = (
+                f"The weights were trained with the tokenizer {inherited.name}, and the data uses {self.tokenizer.name}"
             )
+            self.warnings.append(f"{difference}, so they will not understand it at first.")
+            if asked is None:
+                self._other_tokenizer = Problem(
+                    f"{difference}. Prepare it again with --tokenizer {inherited.name}, "
+                    f"or give --tokenizer {self.tokenizer.name} to teach the model other tokens."
+                )
         if self.tokenizer is None and not self._has_foreign_files:
             self.tokenizer = byte_tokenizer()
         if self.tokenizer is None and any(source.text for source in self.sources):
@@ -61,6 +67,9 @@ class Dataset:
         return self.tokenizer.vocab if self.tokenizer else GPT2_VOCAB
 
     def check(self, job: Job) -> Iterator[Problem]:
+        if self._other_tokenizer and not job.model_spec.may_change_tokenizer:
+            yield self._other_tokenizer
+            return
         for path, (_, lowest, highest) in self._surveys.items():
             if lowest < 0:
                 yield Problem(f"{path} holds the negative token id {lowest}. Prepare it again.")

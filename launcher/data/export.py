@@ -8,10 +8,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import safe_open
 
+from launcher.data.export_files import describing_files
 from launcher.data.tokenizer import Tokenizer, load_tokenizer
 from launcher.models.base import ModelSpec
 from launcher.models.tensors import TensorSpec
@@ -23,7 +25,12 @@ from launcher.store.hub import OFFLINE
 
 SHARD_BYTES = 5 * 10**9
 _DRAFT = ".gptlaunch-export-"
-_FP32_BYTES = 4
+_DTYPES: dict[str, np.dtype[Any]] = {
+    "fp32": np.dtype("<f4"),
+    "fp16": np.dtype("<f2"),
+    "bf16": np.dtype(ml_dtypes.bfloat16),
+}
+_STORED_AS = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 # The tensors of each file.
 _Shards = dict[str, list[TensorSpec]]
 
@@ -35,28 +42,33 @@ def is_free(out: Path) -> bool:
     return all(name == "lost+found" or name.startswith(_DRAFT) for name in os.listdir(out))
 
 
-def export(checkpoint: Checkpoint, tokenizer: Tokenizer | None, out: Path, on_tensor: Callable[[], None]) -> None:
+def export(
+    checkpoint: Checkpoint,
+    tokenizer: Tokenizer | None,
+    out: Path,
+    on_tensor: Callable[[], None],
+    dtype_name: str = "fp32",
+) -> None:
     """The model appears only once all of it has been read back and found equal to the checkpoint."""
+    dtype = _DTYPES[dtype_name]
+    texts = describing_files(checkpoint, tokenizer, dtype.name)
     # A folder that is there already may be a mount point or someone's working folder, and so cannot be replaced.
     is_there = out.is_dir()
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=out if is_there else out.parent) as scratch:
         draft = Path(scratch, "model")
         draft.mkdir()
-        model = checkpoint.job.model
-        shards = _plan_shards(model)
+        model = checkpoint.job.model_spec
+        shards = _plan_shards(model, dtype)
         for file, specs in shards.items():
-            _write_shard(draft / file, checkpoint, specs, on_tensor)
+            _write_shard(draft / file, checkpoint, specs, dtype, on_tensor)
         if len(shards) > 1:
             places = {spec.huggingface_name: file for file, specs in shards.items() for spec in specs}
-            index = {"metadata": {"total_size": _FP32_BYTES * model.parameters}, "weight_map": places}
+            index = {"metadata": {"total_size": dtype.itemsize * model.parameters}, "weight_map": places}
             write_json(draft / huggingface.WEIGHTS_INDEX, index)
-        end_of_text = tokenizer.end_id if tokenizer else None
-        config = model.huggingface_config(checkpoint.job.dropout)
-        write_json(draft / "config.json", config | {"bos_token_id": end_of_text, "eos_token_id": end_of_text})
-        if tokenizer:
-            _write_tokenizer(draft, tokenizer, model.max_positions)
-        _check(draft, checkpoint, tokenizer, shards)
+        for name, text in texts.items():
+            write_whole(draft / name, text)
+        _check(draft, checkpoint, tokenizer, shards, dtype)
         if not is_there:
             draft.replace(out)
             return
@@ -65,69 +77,64 @@ def export(checkpoint: Checkpoint, tokenizer: Tokenizer | None, out: Path, on_te
             path.rename(out / path.name)
 
 
-def _plan_shards(model: ModelSpec) -> _Shards:
+def _plan_shards(model: ModelSpec, dtype: np.dtype[Any]) -> _Shards:
     from huggingface_hub import split_state_dict_into_shards_factory
 
     split = split_state_dict_into_shards_factory(
         model.tensors,
-        get_storage_size=lambda spec: _FP32_BYTES * spec.size,
+        get_storage_size=lambda spec: dtype.itemsize * spec.size,
         filename_pattern="model{suffix}.safetensors",
         max_shard_size=SHARD_BYTES,
     )
     return {file: [model.tensors[name] for name in names] for file, names in split.filename_to_tensors.items()}
 
 
-def _read(checkpoint: Checkpoint, spec: TensorSpec) -> NDArray[Any]:
-    return checkpoint.read(spec.name, 0, spec.size).reshape(spec.shape)
+def _read(checkpoint: Checkpoint, spec: TensorSpec, dtype: np.dtype[Any]) -> NDArray[Any]:
+    # What is too large for the type becomes infinite, and is then reported.
+    with np.errstate(over="ignore"):
+        return checkpoint.read(spec.name, 0, spec.size).reshape(spec.shape).astype(dtype, copy=False)
 
 
-def _write_shard(path: Path, checkpoint: Checkpoint, specs: list[TensorSpec], on_tensor: Callable[[], None]) -> None:
+def _write_shard(
+    path: Path, checkpoint: Checkpoint, specs: list[TensorSpec], dtype: np.dtype[Any], on_tensor: Callable[[], None]
+) -> None:
     """The safetensors library wants a whole file's tensors at once, so this writes its simple layout directly."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for spec in specs:
-        end = offset + _FP32_BYTES * spec.size
-        shape = spec.shape[::-1] if spec.is_transposed else spec.shape
-        header[spec.huggingface_name] = {"dtype": "F32", "shape": shape, "data_offsets": [offset, end]}
+        end = offset + dtype.itemsize * spec.size
+        header[spec.huggingface_name] = {
+            "dtype": _STORED_AS[dtype.name],
+            "shape": spec.huggingface_shape,
+            "data_offsets": [offset, end],
+        }
         offset = end
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
         file.write(struct.pack("<Q", len(text)) + text)
         for spec in specs:
-            converted = huggingface.to_theirs(checkpoint.job.model, spec, _read(checkpoint, spec))
-            file.write(np.ascontiguousarray(converted, "<f4").data)
+            converted = huggingface.to_theirs(checkpoint.job.model_spec, spec, _read(checkpoint, spec, dtype))
+            file.write(np.ascontiguousarray(converted).view(np.uint8).data)
             on_tensor()
 
 
-def _write_tokenizer(folder: Path, tokenizer: Tokenizer, positions: int) -> None:
-    write_whole(folder / "tokenizer.json", tokenizer.to_bytes())
-    config = {
-        # GPT-2's own class would rebuild the tokenizer in its image, whatever tokenizer.json says.
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "model_max_length": positions,
-        "model_input_names": ["input_ids", "attention_mask"],
-        "bos_token": tokenizer.end_token,
-        "eos_token": tokenizer.end_token,
-    }
-    write_json(folder / "tokenizer_config.json", config)
-
-
-def _check(folder: Path, checkpoint: Checkpoint, tokenizer: Tokenizer | None, shards: _Shards) -> None:
+def _check(
+    folder: Path, checkpoint: Checkpoint, tokenizer: Tokenizer | None, shards: _Shards, dtype: np.dtype[Any]
+) -> None:
     """Reads the folder as `--init-from` would."""
-    model = checkpoint.job.model
-    read_back = huggingface.read_model(str(folder), OFFLINE)
+    model = checkpoint.job.model_spec
+    read_back = huggingface.read_model(str(folder), OFFLINE).model
     faults = [f"{name} in config.json" for name, value in model.shape.items() if read_back.shape[name] != value]
     for file, specs in shards.items():
         for spec in specs:
             # Opened anew each time, so that the pages already compared are let go.
             with safe_open(folder / file, "numpy") as tensors:
                 written = huggingface.from_theirs(model, spec, tensors.get_tensor(spec.huggingface_name))
-            if not (np.isfinite(written).all() and np.array_equal(written, _read(checkpoint, spec))):
+            if not (np.isfinite(written).all() and np.array_equal(written, _read(checkpoint, spec, dtype))):
                 faults.append(spec.name)
     if tokenizer and load_tokenizer(str(folder)).identity != tokenizer.identity:
         faults.append("the tokenizer")
     if faults:
-        raise Failure(
-            f"The export did not read back equal to the checkpoint, or is not finite: {', '.join(faults[:5])}."
-        )
+        listed = ", ".join(faults[:5])
+        raise Failure(f"The export did not read back equal to the checkpoint, or is not finite in {dtype}: {listed}.")

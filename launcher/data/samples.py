@@ -16,7 +16,7 @@ from launcher.problems import Failure
 from launcher.store.streams import PARTS, Stream
 
 
-class _Tokens:
+class Tokens:
     """One part of one token file."""
 
     def __init__(self, stream: Stream, part: str, run_folder: Path) -> None:
@@ -56,7 +56,7 @@ class Samples:
         self._job, self._part = job, part
         self._streams = [stream for stream in streams if stream.has(part, job.seq)]
         self._blend = Blend([stream.weight for stream in self._streams])
-        self._tokens = [_Tokens(stream, part, run_folder) if stream.spans else None for stream in self._streams]
+        self._tokens = [Tokens(stream, part, run_folder) if stream.spans else None for stream in self._streams]
 
     def __bool__(self) -> bool:
         return bool(self._streams)

@@ -40,6 +40,7 @@ def _section(title: str) -> Any:
 _layout = _section("Layout")
 _batch = _section("Batch and length")
 _model = _section("Model")
+_llama = _section("Model, with --arch llama")
 _backend = _section("Backend and memory")
 _speed = _section("Speed")
 _optimizer = _section("Optimizer")
@@ -71,15 +72,32 @@ class Job:
     global_batch: int = _batch(whole(1), 4, "Sequences per optimizer step.", derived="batch x accum x dp")
     steps: int = _batch(whole(1), 50, "Optimizer steps in the whole job.", "-s")
 
-    arch: str = _model(choice("gpt2"), "gpt2", "The model's family.")
+    arch: str = _model(choice("gpt2", "llama"), "gpt2", "The model's family. llama also covers Mistral, Qwen 2 and 3, "
+                       "and SmolLM.")
+    model: str | None = _model(kinds.PATH_OR_NAME, None, "Take the shape from a Hugging Face model or config.json, "
+                               "without its weights.")
     layers: int = _model(whole(1, 16384), 2, "Transformer blocks.", "-l")
     hidden: int = _model(whole(1, 2**20), 128, "Hidden size.", "-h")
     heads: int = _model(whole(1, 16384), 8, "Attention heads.", "-e")
     seq: int = _model(whole(1, 2**24), 1024, "Tokens per sequence.", "-q")
     vocab: int = _model(whole(2), 256, "Vocabulary size.", derived="from the data")
-    max_positions: int = _model(whole(1, 2**24), 1024, "Rows of the position table.", derived="seq")
+    max_positions: int = _model(whole(1, 2**24), 1024, "The longest sequence that the model takes.", derived="seq")
     dropout: float = _model(kinds.FRACTION, 0.0, "Dropout on embeddings, attention and residuals.")
     attention: str = _model(choice("flash", "plain"), "flash", "plain stores the score matrix.")
+
+    kv_heads: int | None = _llama(whole(1, 16384), None, "Key and value heads, each shared by a group of heads.",
+                                  derived="heads")
+    head_dim: int | None = _llama(whole(1, 2**20), None, "A head's width.", derived="hidden / heads")
+    ffn: int | None = _llama(whole(1, 2**22), None, "The MLP's inner width.",
+                             derived="8/3 of hidden, rounded up to a multiple of 256")
+    rope_theta: float = _llama(kinds.ABOVE_ONE, 10000.0, "The base of the rotary positions' wavelengths.")
+    rope_scaling: str = _llama(kinds.ROPE_SCALING, "none", "Stretch the positions: linear:4, llama3:8, or "
+                               "yarn:4:32768 with the original length last.")
+    norm_eps: float = _llama(kinds.POSITIVE, 1e-5, "RMSNorm's epsilon.")
+    window: int = _llama(whole(0, 2**24), 0, "Attend to the last N tokens only; 0 attends to all.")
+    tie_embeddings: bool = _llama(kinds.SWITCH, False, "Use the token table as the output layer too.")
+    qkv_bias: bool = _llama(kinds.SWITCH, False, "Add biases to queries, keys and values, as Qwen 2 does.")
+    qk_norm: bool = _llama(kinds.SWITCH, False, "Normalise each head's queries and keys, as Qwen 3 does.")
 
     backend: str = _backend(choice("deepspeed", "fsdp", "colossalai"), "deepspeed", "The training framework.")
     precision: str = _backend(choice("bf16", "fp16", "fp32"), "bf16", "16-bit modes keep fp32 master weights.",
@@ -136,8 +154,8 @@ class Job:
     resume: str | None = _saving(kinds.PATH_OR_AUTO, None, "Continue a run or checkpoint. auto continues --out if "
                                  "it holds a run, and starts it otherwise.")
     load: str | None = _saving(kinds.PATH, None, "Continue from a checkpoint with the job as given here, not as saved.")
-    init_from: str | None = _saving(kinds.PATH_OR_NAME, None, "Take the weights of a Hugging Face GPT-2 model, a "
-                                    "run or a checkpoint.")
+    init_from: str | None = _saving(kinds.PATH_OR_NAME, None, "Take the weights of a Hugging Face model, a run "
+                                    "or a checkpoint.")
     max_restarts: int = _saving(whole(0, 10000), 0, "Relaunch a crashed or hung job this many times.")
     hang_timeout: float = _saving(kinds.SECONDS, 1800.0, "Time without progress after which the job counts as "
                                   "hung; 0 waits for ever.", derived="30m, or 0 for a script")
@@ -158,7 +176,8 @@ class Job:
     probe: dict[str, Any] = _own(kinds.TABLE, {}, "What a proxy's ranks are to play.")
 
     hardware: str | None = _planning(kinds.PATH_OR_NAME, None, "What to predict for: v100, a100-40gb, a100-80gb, "
-                                     "h100-80gb, h200, or your own file.", derived="this machine")
+                                     "h100-80gb, h200, b200, gb200, l40s, l4, a10g, rtx-4090, or your own file.",
+                                     derived="this machine")
     network_gbps: float | None = _planning(kinds.POSITIVE, None, "A node's total network bandwidth.",
                                            derived="the hardware's")
     auto: bool = _planning(kinds.SWITCH, False, "Take the best layout that plan --search finds.")
@@ -187,7 +206,7 @@ class Job:
     # fmt: on
 
     @cached_property
-    def model(self) -> "ModelSpec":
+    def model_spec(self) -> "ModelSpec":
         from launcher.models import FAMILIES, shared_spec
 
         shape = [getattr(self, name) for name in FAMILIES[self.arch].options]
@@ -226,13 +245,13 @@ class Job:
     @property
     def logit_padding(self) -> int:
         """Columns added to an unsharded table's logits. A GPU takes slow kernels for a side such as GPT-2's 50,257."""
-        if self.device == "cuda" and self.model.vocab_rows(self.mp) % 8:
-            return -self.model.vocab % 64
+        if self.device == "cuda" and self.model_spec.vocab_rows(self.mp) % 8:
+            return -self.model_spec.vocab % 64
         return 0
 
     @property
     def flops_per_step(self) -> int:
-        return self.global_batch * self.seq * self.model.flops_per_token(self.seq)
+        return self.global_batch * self.seq * self.model_spec.flops_per_token(self.seq)
 
     def changed(self, **changes: Any) -> "Job":
         """`dataclasses.replace`, twenty times as fast, which matters when thousands of layouts are tried."""
@@ -241,15 +260,19 @@ class Job:
         changed = object.__new__(Job)
         values = vars(changed)
         values.update(vars(self), **changes)
-        for cached in ("model", "layout", "program"):
-            values.pop(cached, None)
+        for cached, read in _CACHED_FROM.items():
+            if not read.isdisjoint(changes):
+                values.pop(cached, None)
         return changed
 
     def to_json(self) -> dict[str, Any]:
-        options = {name: getattr(self, name) for name in OPTIONS if name not in _WITHOUT_CHOICE}
+        from launcher.models import options_of_other_families
+
+        left_out = options_of_other_families(self.arch)
+        options = {name: getattr(self, name) for name in OPTIONS if name not in left_out}
         if not self.probe:
             del options["probe"]
-        return options | {"dp": self.dp, "world_size": self.world_size, "parameters": self.model.parameters}
+        return options | {"dp": self.dp, "world_size": self.world_size, "parameters": self.model_spec.parameters}
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> "Job":
@@ -260,11 +283,16 @@ class Job:
 
 
 OPTIONS: dict[str, Option] = {declared.name: declared.metadata["option"] for declared in fields(Job)}
+MODEL_OPTIONS = tuple(name for name, option in OPTIONS.items() if option.section.startswith("Model"))
+# What a job works out once, with the options that it depends on.
+_CACHED_FROM = {
+    "model_spec": frozenset(MODEL_OPTIONS),
+    "layout": frozenset(name for name, option in OPTIONS.items() if option.section == "Layout"),
+    "program": frozenset(("script", "script_args")),
+}
 # gptlaunch fills these in itself, from a DeepSpeed config and from `proxy`.
 NOT_FROM_USERS = ("deepspeed_keys", "probe")
-# An option is neither offered nor stored while it has only one value.
-_WITHOUT_CHOICE = tuple(name for name, option in OPTIONS.items() if len(option.kind.choices) == 1)
 # `args` follows `--` on the command line.
-WITHOUT_FLAG = ("args", *NOT_FROM_USERS, *_WITHOUT_CHOICE)
+WITHOUT_FLAG = ("args", *NOT_FROM_USERS)
 # What `to_json` adds to the options.
 COMPUTED = ("dp", "world_size", "parameters")

@@ -214,6 +214,12 @@ def _wandb_project(raw: Any) -> str:
     return str(raw)
 
 
+def _rope_scaling(raw: Any) -> str:
+    from launcher.models.rope import RopeScaling
+
+    return str(RopeScaling.parse(raw))
+
+
 def slurm_seconds(text: str) -> int:
     found = re.fullmatch(r"(?:(\d{1,4})-)?(\d{1,7})(?::(\d\d?))?(?::(\d\d?))?", text)
     if found is None:
@@ -244,12 +250,14 @@ TABLE = Kind("", _table)
 FLAG_STRING = Kind('"FLAGS"', lambda raw: raw if raw == "" else _text(raw))
 SWITCH = Kind("", _switch)
 POSITIVE = real("a number above 0", lambda number: number > 0)
+ABOVE_ONE = real("a number above 1", lambda number: number > 1)
 NOT_NEGATIVE = real("a number of 0 or more", lambda number: number >= 0)
 FRACTION = real("a number from 0 to below 1", lambda number: 0 <= number < 1)
 PATH = Kind("PATH", _path)
 PATH_OR_NAME = Kind("NAME|PATH", _path_or_name)
 PATH_OR_AUTO = Kind("PATH|auto", lambda raw: raw if raw == "auto" else _path(raw))
 PROGRAM = Kind("PATH", _program)
+ROPE_SCALING = Kind("KIND:FACTOR", _rope_scaling)
 BETAS = Kind("B1,B2", _betas)
 SPLIT = Kind("A,B,C", _split)
 SECONDS = Kind("TIME", _seconds)

@@ -20,7 +20,7 @@ _MARGIN = 2
 
 def seconds_to_stop(job: Job, estimate: Estimate) -> float:
     rate = min(_RANK_BYTES_PER_S * job.world_size, _NODE_BYTES_PER_S * job.nodes, _STORAGE_BYTES_PER_S)
-    return estimate.step_time_s + SAVED_BYTES_PER_PARAMETER * job.model.parameters / rate
+    return estimate.step_time_s + SAVED_BYTES_PER_PARAMETER * job.model_spec.parameters / rate
 
 
 def with_enough_grace(job: Job, estimate: Estimate | None, settings: Settings) -> Job:

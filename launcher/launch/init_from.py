@@ -1,15 +1,31 @@
-"""`--init-from`: finds the weights that a new job starts with, and takes the model's shape from them."""
+"""`--init-from` and `--model`: finds the weights that a new job starts with, and the shape of their model."""
 
 from pathlib import Path
 
 from launcher.data.tokenizer import find_tokenizer
-from launcher.job.settings import Settings
+from launcher.job.hosts import name_some
+from launcher.job.settings import Settings, Source
 from launcher.launch.start import Start
-from launcher.models import FAMILIES
 from launcher.problems import Refusal, flag
+from launcher.store.base_model import COMPANIONS, BaseModel
 from launcher.store.checkpoint_search import checkpoints_under
-from launcher.store.hub import HubAccess, NotDownloaded
+from launcher.store.hub import HubAccess, NotDownloaded, find_files
 from launcher.store.run_folder import RunFolder
+
+_SIZES = ("layers", "hidden", "heads", "vocab", "max_positions")
+
+
+def shape_of_model(name: str, hub: HubAccess) -> Source:
+    from launcher.store import huggingface
+
+    try:
+        model = huggingface.read_model(name, hub, "--model").model
+    except NotDownloaded:
+        raise Refusal(
+            f"The shape of --model {name} is not known: its config.json is not downloaded, and a dry run contacts no "
+            f"host. Fetch it with `gptlaunch plan --model {name}`, or give the path of a config.json."
+        ) from None
+    return Source(f"--model {name}", "preset", model.shape)
 
 
 def with_first_weights(start: Start, asked: Settings, hub: HubAccess, *, may_fetch_shape: bool) -> Start:
@@ -39,26 +55,31 @@ def _from_checkpoint(start: Start, path: Path) -> Start:
 def _from_huggingface(start: Start, name: str, asked: Settings, hub: HubAccess, may_fetch_shape: bool) -> Start:
     from launcher.store import huggingface
 
-    shape_options = FAMILIES[asked.as_job().arch].options
-    is_shape_given = all(option in asked for option in shape_options)
+    if Path(name).is_file():
+        raise Refusal(f"--init-from {name} is a file. Name the model's folder, or take only its shape with --model.")
+    is_shape_given = all(option in asked for option in _SIZES)
     hub_for_shape = hub
     if may_fetch_shape and not is_shape_given:
         hub_for_shape = hub._replace(offline=False)
     try:
-        model = huggingface.read_model(name, hub_for_shape)
+        model, config = huggingface.read_model(name, hub_for_shape)
         start = start._replace(shape=model.shape, label=name).with_shape_as_settings()
         start = start._replace(tokenizer=find_tokenizer(name, hub))
         if start.tokenizer is None:
             start = start.with_warning(f"{name} has no tokenizer.json. Check that --data and --tokenizer suit it.")
         files = huggingface.fetch_weights(name, hub)
+        companions = find_files(name, COMPANIONS, hub)
     except NotDownloaded:
         if not (start.shape or is_shape_given):
             raise Refusal(
                 f"The shape of --init-from {name} is not known: its config.json is not downloaded, and a dry run "
                 f"contacts no host. Fetch it with `gptlaunch plan --init-from {name}`, or give the shape by a "
-                f"--preset or by {', '.join(map(flag, shape_options))}."
+                f"--preset or by {', '.join(map(flag, _SIZES))}."
             ) from None
         start = start._replace(awaits_tokenizer=start.tokenizer is None)
         return start.with_warning(f"{name} is not fully downloaded, so its weights are not checked.")
-    huggingface.check_weights(files, model)
+    if unused := huggingface.check_weights(files, model):
+        start = start.with_warning(f"{name} holds weights that its config has no place for: {name_some(unused)}.")
+    identity = start.tokenizer.identity if start.tokenizer else None
+    start = start._replace(base_model=BaseModel.of(name, config, identity, companions))
     return start.with_inputs(init_files=tuple(map(str, files)))

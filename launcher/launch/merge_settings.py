@@ -9,7 +9,7 @@ from launcher.backends import backend_named
 from launcher.job.environment import withhold_secrets
 from launcher.job.settings import Settings, Source, option_name
 from launcher.job.sources import read_job_file, read_preset
-from launcher.launch.init_from import with_first_weights
+from launcher.launch.init_from import shape_of_model, with_first_weights
 from launcher.launch.request import Purpose, Request
 from launcher.launch.resume import find_start
 from launcher.launch.start import Start
@@ -55,8 +55,11 @@ def merge_settings(request: Request, purpose: Purpose) -> Merged:
 
     secrets = {**request.secrets, **secrets}
     hub = HubAccess(offline=not purpose.contacts_hosts, secrets=secrets)
+    may_fetch_shape = purpose is not Purpose.DRY_RUN
     try:
-        start = with_first_weights(find_start(asked), asked, hub, may_fetch_shape=purpose is not Purpose.DRY_RUN)
+        sources = _with_shape_of_model(sources, asked, hub._replace(offline=not may_fetch_shape))
+        asked = Settings(sources)
+        start = with_first_weights(find_start(asked), asked, hub, may_fetch_shape=may_fetch_shape)
     except Refusal as refusal:
         raise Refusal(*refusal.problems, *asked.problems) from None
 
@@ -68,6 +71,14 @@ def merge_settings(request: Request, purpose: Purpose) -> Merged:
         warnings.append("Offloading the optimizer is part of ZeRO, so --zero is 1.")
         settings = settings.with_zero_required()
     return Merged(_with_defaults(settings), start, secrets, hub, warnings)
+
+
+def _with_shape_of_model(sources: list[Source], asked: Settings, hub: HubAccess) -> list[Source]:
+    """It goes just beneath the source that names it. A saved job already holds the shape, and outlives the model."""
+    if not asked.is_newly_set("model"):
+        return sources
+    place = sources.index(asked.setters["model"])
+    return [*sources[:place], shape_of_model(asked["model"], hub), *sources[place:]]
 
 
 def _offloads(other_args: _Read) -> bool:

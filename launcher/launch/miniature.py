@@ -19,7 +19,7 @@ def miniature_settings(job: Job, gpus_here: int) -> dict[str, Any]:
     dp = shard_size * (2 if job.shard_size < job.dp else 1)
     accum = min(2, job.accum)
     layers = max(2, pp * interleave)
-    if job.model.layers % job.layout.chunks:
+    if job.model_spec.layers % job.layout.chunks:
         layers += 1
     settings = {name: getattr(job, name) for name in _KEPT} | {
         "launcher": "local",
@@ -33,7 +33,7 @@ def miniature_settings(job: Job, gpus_here: int) -> dict[str, Any]:
         "shard_size": shard_size,
         "batch": 2,
         "accum": accum if backend_of(job).accum_suits_pipeline(pp, interleave, accum) else pp,
-        **job.model.miniature(layers),
+        **job.model_spec.miniature(layers, job.mp),
         "seq": 32,
         "steps": STEPS,
         "warmup_steps": min(2, job.warmup_steps),

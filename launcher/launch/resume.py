@@ -15,7 +15,7 @@ from launcher.store.run_folder import RunFolder
 from launcher.store.saved_job import Parent, RunInputs
 
 # Derived when the run began, and not to be derived again from other steps, data or sequence length.
-_KEPT_ON_RESUME = ("vocab", "max_positions", "decay_steps", "warmup_steps", "tokenizer")
+_KEPT_ON_RESUME = ("vocab", "max_positions", "kv_heads", "head_dim", "ffn", "decay_steps", "warmup_steps", "tokenizer")
 
 
 def find_start(asked: Settings) -> Start:

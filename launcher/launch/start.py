@@ -10,6 +10,7 @@ from launcher.job.compat.deepspeed.optimizer import other_optimizer
 from launcher.job.settings import Source
 from launcher.job.spec import Job
 from launcher.problems import Problem, flag
+from launcher.store.base_model import BaseModel
 from launcher.store.checkpoint import Checkpoint
 from launcher.store.checkpoint_search import best_checkpoint
 from launcher.store.run_folder import RunFolder
@@ -28,6 +29,7 @@ class Start(NamedTuple):
     tokenizer: Tokenizer | None = None
     # True if the model may have a tokenizer that is not downloaded.
     awaits_tokenizer: bool = False
+    base_model: BaseModel | None = None
     resumes: Checkpoint | None = None
     # The run whose metrics lead up to that checkpoint, and whether the job goes on in its folder.
     history: RunFolder | None = None
@@ -58,20 +60,33 @@ class Start(NamedTuple):
             tokenizer = self.tokenizer
             if checkpoint.tokenizer.exists():
                 tokenizer = load_tokenizer(str(checkpoint.tokenizer))
+            base_model = BaseModel.read(checkpoint.path)
         return self._replace(
             resumes=checkpoint,
-            shape=checkpoint.job.model.shape,
+            shape=checkpoint.job.model_spec.shape,
             label=str(checkpoint.path),
             tokenizer=tokenizer,
+            base_model=base_model,
             warnings=(*self.warnings, *warnings),
         )
 
 
+def _differences(job: Job, start: Start) -> dict[str, Any]:
+    """The options in which the weights' model differs from the job's, with the weights' values."""
+    differing = {name: value for name, value in start.shape.items() if getattr(job, name) != value}
+    if "arch" in differing:
+        return {"arch": differing["arch"]}
+    return differing
+
+
+def _describe_difference(job: Job, start: Start, name: str) -> str:
+    return f"{flag(name)} is {getattr(job, name)}, but the weights of {start.label} have {start.shape[name]}."
+
+
 def check_start(job: Job, start: Start) -> Iterator[Problem]:
-    for name, value in start.shape.items():
-        if getattr(job, name) != value:
-            message = f"{flag(name)} is {getattr(job, name)}, but the weights of {start.label} have {value}."
-            yield Problem(message, ({name: value},), reads=(name,))
+    for name, value in _differences(job, start).items():
+        if name not in job.model_spec.adjustable_options:
+            yield Problem(_describe_difference(job, start, name), ({name: value},), reads=(name,))
     if start.resumes and start.resumes.has_mislabelled_weights and not start.resumes.is_packed_as(job):
         yield Problem(start.resumes.describe_mislabelling())
     done = start.step
@@ -81,6 +96,8 @@ def check_start(job: Job, start: Start) -> Iterator[Problem]:
 
 
 def advise_on_start(job: Job, start: Start, streams: Sequence[Stream]) -> Iterator[str]:
+    for name in _differences(job, start):
+        yield f"{_describe_difference(job, start, name)} The model will have to adapt to that."
     if start.resumes is None:
         return
     before = start.resumes.saved_job.inputs.data

@@ -13,6 +13,8 @@ from launcher.problems import Diagnostics, Problem, Refusal
 from launcher.units import GIB
 
 _ASSUMED = "a100-80gb"
+# Cards that their generation and memory do not tell apart, by a word of the name that the driver gives them.
+_CARDS_BY_WORD = {"B200": "b200", "GB200": "gb200", "L40S": "l40s", "L4": "l4", "A10G": "a10g", "4090": "rtx-4090"}
 
 
 class Target(NamedTuple):
@@ -107,8 +109,9 @@ def _like_the_cpu(machine: Machine, ranks: int) -> Target:
 
 def _like_the_card(card: Gpu, machine: Machine) -> Target:
     memory_gib = card.memory_bytes / GIB
-    like = load_hardware(_nearest_known_card(card.capability, memory_gib))
-    is_that_card = like.name.partition("-")[0].upper() in card.name and not card.is_slice
+    named = next((name for word, name in _CARDS_BY_WORD.items() if word in card.name.split()), None)
+    like = load_hardware(named or _nearest_known_card(card.capability, memory_gib))
+    is_that_card = bool(named or like.name.partition("-")[0].upper() in card.name) and not card.is_slice
     hardware = like._replace(memory_gib=memory_gib or like.memory_gib, host_memory_gib=machine.memory_bytes / GIB)
     return Target(hardware, is_known=memory_gib > 0, has_own_speeds=is_that_card)
 

@@ -81,6 +81,8 @@ def _fill_and_claim(folder: RunFolder, checked: Checked, rendered: Rendered, lau
     warnings = _carry_history_over(folder, checked)
     if checked.dataset and checked.dataset.tokenizer:
         write_whole(folder.tokenizer, checked.dataset.tokenizer.to_bytes())
+    if start.base_model:
+        write_whole(folder.base_model, start.base_model.to_bytes())
     warnings += _write_rendered(folder, checked, rendered)
     _write_job(folder, checked, rendered)
     if checkpoints:

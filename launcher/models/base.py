@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping
 from functools import cache, cached_property
 from typing import Any, ClassVar, NamedTuple, Self
 
+from launcher.divisibility import divisors, multiples_around, neighbours
 from launcher.layout import Layout, Stage
 from launcher.models.tensors import TensorSpec, padded_rows
-from launcher.problems import Problem
+from launcher.problems import Fix, Problem
 
 
 class Product(NamedTuple):
@@ -38,6 +39,10 @@ class BlockMessages(NamedTuple):
     # Under sequence parallelism, the values whose gradients are summed for each norm, and for each row layer.
     norm_values: int
     row_bias_values: int
+    # Norms of a head's width. Each rank applies them to its own heads, so their gradients are always summed.
+    head_norms: int = 0
+    # For each token, the keys and values that the ranks gather from each other.
+    gathered_values: int = 0
 
 
 class ModelSpec(ABC):
@@ -47,7 +52,14 @@ class ModelSpec(ABC):
     title: ClassVar[str]
     # The job's options that decide the weights, in the constructor's order. Each is also an attribute.
     options: ClassVar[tuple[str, ...]]
-    huggingface_type: ClassVar[str]
+    # Those among them that a job may change for trained weights, since no tensor's shape depends on them.
+    adjustable_options: ClassVar[tuple[str, ...]] = ()
+    # True if data from another tokenizer than its weights' gets only a warning, as it has in every release.
+    may_change_tokenizer: ClassVar[bool] = False
+    # The values of --script-args that `megatron_flags` serves.
+    megatron_styles: ClassVar[tuple[str, ...]] = ("megatron-lm",)
+    # The values of `model_type` in the configs that it reads.
+    huggingface_types: ClassVar[tuple[str, ...]]
     # Older files leave this out of their tensors' names.
     huggingface_prefix: ClassVar[str] = ""
 
@@ -62,7 +74,7 @@ class ModelSpec(ABC):
     tied_tensor: str | None
 
     @abstractmethod
-    def __init__(self, *shape: int) -> None: ...
+    def __init__(self, *shape: Any) -> None: ...
 
     @abstractmethod
     def input_tensors(self) -> list[TensorSpec]:
@@ -83,35 +95,79 @@ class ModelSpec(ABC):
     @abstractmethod
     def block_activations(self) -> BlockActivations: ...
 
-    @property
     @abstractmethod
-    def block_messages(self) -> BlockMessages: ...
-
-    @abstractmethod
-    def mp_sizes(self) -> list[int]:
-        """The sizes of a tensor group that can share the model."""
+    def block_messages(self, mp: int) -> BlockMessages: ...
 
     @abstractmethod
     def check(self, layout: Layout, seq: int) -> Iterator[Problem]: ...
 
     @abstractmethod
-    def advise(self) -> Iterator[str]: ...
-
-    @abstractmethod
-    def miniature(self, layers: int) -> dict[str, int]:
-        """The options of a model like this one that trains in seconds, and that two tensor ranks can share."""
-
-    @abstractmethod
-    def megatron_flags(self) -> dict[str, Any]:
-        """The shape as Megatron's flags, without their dashes."""
-
-    @abstractmethod
-    def huggingface_config(self, dropout: float) -> dict[str, Any]: ...
+    def huggingface_config(self, dropout: float, preferred_type: str | None = None) -> dict[str, Any]:
+        """Of `preferred_type`, if that can hold the model. Raises ValueError, with the reason, if no type can."""
 
     @classmethod
     @abstractmethod
     def from_huggingface_config(cls, config: Mapping[str, Any]) -> Self:
         """Raises ValueError for a variation that we do not train. Its text continues the model's name."""
+
+    def mp_sizes(self) -> list[int]:
+        """The sizes of a tensor group that can share the model."""
+        return divisors(self.heads)
+
+    def key_heads_to_gather(self, mp: int, rank: int) -> list[int]:
+        """Those that a tensor rank attends with, each for equally many of its heads. Empty if it makes them itself."""
+        return []
+
+    def masked_pairs(self, seq: int) -> int:
+        """The size of the attention mask that the blocks share. Plain causal attention needs none."""
+        return 0
+
+    def advise(self) -> Iterator[str]:
+        if self.head_width % 8:
+            yield f"The head width {self.head_width} is not a multiple of 8, so attention is slower on GPUs."
+
+    def describe_details(self) -> list[str]:
+        """What a job's summary shows beside the sizes that every family has."""
+        return []
+
+    def miniature(self, layers: int, mp: int) -> dict[str, Any]:
+        """The options of a model that trains in seconds, and that two tensor ranks share as `mp` share this one."""
+        # The vocabulary is odd, so that tensor ranks need padding as they do for GPT-2's 50,257.
+        return {"layers": layers, "hidden": 64, "heads": 4, "vocab": 259}
+
+    def megatron_flags(self) -> dict[str, Any]:
+        """The shape as Megatron's flags, without their dashes."""
+        return {"num-layers": self.layers, "hidden-size": self.hidden, "num-attention-heads": self.heads}
+
+    def fixes_for_megatron(self, mp: int) -> Iterator[Fix]:
+        """One for each thing that those flags cannot say, or that Megatron-LM would refuse."""
+        yield from ()
+
+    def _hidden_that_does_not_divide(self, layout: Layout) -> Problem:
+        counts = [heads for heads in divisors(self.hidden) if heads % layout.mp == 0] or divisors(self.hidden)
+        fixes: list[Fix] = [{"heads": heads} for heads in neighbours(self.heads, counts)]
+        fixes += [{"hidden": hidden} for hidden in multiples_around(self.hidden, self.heads)]
+        message = f"--hidden {self.hidden} cannot be split evenly into --heads {self.heads}."
+        return Problem(message, tuple(fixes), "head width", ("hidden", "heads"))
+
+    def _check_mp_and_seq(self, layout: Layout, seq: int) -> Iterator[Problem]:
+        if layout.mp not in self.mp_sizes():
+            adding_up = layout.mp_sizes_that_add_up()
+            sizes = [size for size in self.mp_sizes() if size in adding_up] or [1]
+            yield Problem(
+                f"--mp {layout.mp} does not divide --heads {self.heads}, and each tensor rank takes whole heads. "
+                f"Sizes that work: {', '.join(map(str, sizes))}.",
+                tuple({"mp": size} for size in neighbours(layout.mp, sizes)),
+                "heads per rank",
+                ("heads", "mp"),
+            )
+        if seq > self.max_positions:
+            yield Problem(
+                f"--seq {seq} is longer than the model's {self.max_positions} positions.",
+                ({"seq": self.max_positions}, {"max_positions": seq}),
+                "positions",
+                ("seq", "max_positions"),
+            )
 
     @property
     def shape(self) -> dict[str, Any]:
@@ -168,6 +224,13 @@ class ModelSpec(ABC):
         block = 2 * sum(self.block_matrices) + 4 * seq * self.attention_width
         logits = 2 * self.hidden * self.vocab
         return 3 * (self.layers * block + logits)
+
+
+def whole_number_in(config: Mapping[str, Any], key: str) -> int:
+    value = config[key]
+    if type(value) is not int or value < 1:
+        raise ValueError(f"has {key} = {value!r}, which is not a whole number above 0")
+    return value
 
 
 # The search asks for these two many thousand times.

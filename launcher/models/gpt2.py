@@ -5,11 +5,10 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any, Self
 
-from launcher.divisibility import divisors, multiples_around, neighbours
 from launcher.layout import Layout
-from launcher.models.base import BlockActivations, BlockMessages, ModelSpec, Product
+from launcher.models.base import BlockActivations, BlockMessages, ModelSpec, Product, whole_number_in
 from launcher.models.tensors import Split, StartValues, TensorSpec
-from launcher.problems import Fix, Problem
+from launcher.problems import Problem
 
 _DEVIATION = 0.02
 _ZEROS = StartValues(constant=0.0)
@@ -37,8 +36,10 @@ class Gpt2(ModelSpec):
     family = "gpt2"
     title = "GPT-2"
     options = ("layers", "hidden", "heads", "vocab", "max_positions")
-    huggingface_type = "gpt2"
+    huggingface_types = ("gpt2",)
     huggingface_prefix = "transformer."
+    may_change_tokenizer = True
+    megatron_styles = ("megatron", "megatron-lm", "megatron-2020")
     tied_tensor = "embedding.weight"
 
     def __init__(self, layers: int, hidden: int, heads: int, vocab: int, max_positions: int) -> None:
@@ -120,57 +121,18 @@ class Gpt2(ModelSpec):
             widest=self.inner,
         )
 
-    @cached_property
-    def block_messages(self) -> BlockMessages:
+    def block_messages(self, mp: int) -> BlockMessages:
         return BlockMessages(
             column_layers=2, row_layers=2, norms=2, norm_values=2 * self.hidden, row_bias_values=self.hidden
         )
 
-    def mp_sizes(self) -> list[int]:
-        return divisors(self.heads)
-
     def check(self, layout: Layout, seq: int) -> Iterator[Problem]:
         if self.hidden % self.heads:
-            counts = [heads for heads in divisors(self.hidden) if heads % layout.mp == 0] or divisors(self.hidden)
-            fixes: list[Fix] = [{"heads": heads} for heads in neighbours(self.heads, counts)]
-            fixes += [{"hidden": hidden} for hidden in multiples_around(self.hidden, self.heads)]
-            yield Problem(
-                f"--hidden {self.hidden} cannot be split evenly into --heads {self.heads}.",
-                tuple(fixes),
-                "head width",
-                ("hidden", "heads"),
-            )
-        if layout.mp not in self.mp_sizes():
-            adding_up = layout.mp_sizes_that_add_up()
-            sizes = [size for size in self.mp_sizes() if size in adding_up] or [1]
-            yield Problem(
-                f"--mp {layout.mp} does not divide --heads {self.heads}, and each tensor rank takes whole heads. "
-                f"Sizes that work: {', '.join(map(str, sizes))}.",
-                tuple({"mp": size} for size in neighbours(layout.mp, sizes)),
-                "heads per rank",
-                ("heads", "mp"),
-            )
-        if seq > self.max_positions:
-            yield Problem(
-                f"--seq {seq} is longer than the model's {self.max_positions} positions.",
-                ({"seq": self.max_positions}, {"max_positions": seq}),
-                "positions",
-                ("seq", "max_positions"),
-            )
+            yield self._hidden_that_does_not_divide(layout)
+        yield from self._check_mp_and_seq(layout, seq)
 
-    def advise(self) -> Iterator[str]:
-        if self.head_width % 8:
-            yield f"The head width {self.head_width} is not a multiple of 8, so attention is slower on GPUs."
-
-    def miniature(self, layers: int) -> dict[str, int]:
-        # The vocabulary is odd, so that tensor ranks need padding as they do for GPT-2's 50,257.
-        return {"layers": layers, "hidden": 64, "heads": 4, "vocab": 259}
-
-    def megatron_flags(self) -> dict[str, Any]:
-        return {"num-layers": self.layers, "hidden-size": self.hidden, "num-attention-heads": self.heads}
-
-    def huggingface_config(self, dropout: float) -> dict[str, Any]:
-        config: dict[str, Any] = {"model_type": self.huggingface_type, "architectures": ["GPT2LMHeadModel"]}
+    def huggingface_config(self, dropout: float, preferred_type: str | None = None) -> dict[str, Any]:
+        config: dict[str, Any] = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}
         for option, (key, _) in _CONFIG_KEYS.items():
             config[key] = self.shape[option]
         for key, allowed in _CONFIG_VARIATIONS.items():
@@ -181,9 +143,7 @@ class Gpt2(ModelSpec):
     def from_huggingface_config(cls, config: Mapping[str, Any]) -> Self:
         shape = {}
         for option, (key, default) in _CONFIG_KEYS.items():
-            shape[option] = config.get(key, default)
-            if type(shape[option]) is not int or shape[option] < 1:
-                raise ValueError(f"has {key} = {config[key]!r}, which is not a whole number above 0")
+            shape[option] = whole_number_in({key: default, **config}, key)
         model = cls(**shape)
         for key, allowed in {**_CONFIG_VARIATIONS, "n_inner": (None, model.inner)}.items():
             if config.get(key, allowed[0]) not in allowed:

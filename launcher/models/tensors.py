@@ -18,8 +18,9 @@ class Split(Enum):
     """How the ranks of a tensor group share a tensor."""
 
     WHOLE = "each holds all of it"
+    # Rows of zeros make up the number. They reach no result, so they get no gradient and stay zeros.
     EVENLY = "each holds as many rows as the others"
-    PADDED = "as EVENLY, after rows that belong to no token have been added"
+    PADDED = "as EVENLY, and each share is also a multiple of 8 rows"
 
 
 class StartValues(NamedTuple):
@@ -47,6 +48,10 @@ class TensorSpec(NamedTuple):
         return math.prod(self.shape)
 
     @property
+    def huggingface_shape(self) -> tuple[int, ...]:
+        return self.shape[::-1] if self.is_transposed else self.shape
+
+    @property
     def is_split(self) -> bool:
         return self.split is not Split.WHOLE
 
@@ -55,7 +60,7 @@ class TensorSpec(NamedTuple):
         if self.split is Split.PADDED:
             return padded_rows(self.shape[0], mp) * math.prod(self.shape[1:])
         if self.split is Split.EVENLY:
-            return self.size // mp
+            return divide_rounding_up(self.shape[0], mp) * math.prod(self.shape[1:])
         return self.size
 
 

@@ -8,6 +8,11 @@ from launcher.plan.memory import Memory, estimate_memory
 from launcher.plan.timing import step_seconds
 from launcher.units import GIB
 
+# A job that needs no more than this share of the memory has room for the error of its estimate.
+ROOMY = 0.9
+# Trainers differ more than layouts do. Published runs have taken from this share of the predicted time to this.
+_TIME_RANGE = (0.7, 1.3)
+
 
 def fullness(job: Job, hardware: Hardware, memory: Memory) -> float:
     """What the job needs of the scarcer of GPU and host memory, as a share of what there is."""
@@ -24,26 +29,37 @@ class Estimate(NamedTuple):
     seconds: dict[str, float]
 
     @property
+    def fullness(self) -> float:
+        return fullness(self.job, self.hardware, self.memory)
+
+    @property
     def fits(self) -> bool:
-        return fullness(self.job, self.hardware, self.memory) <= 1
+        return self.fullness <= 1
 
     @property
     def step_time_s(self) -> float:
         return sum(self.seconds.values())
 
+    @property
+    def step_time_range_s(self) -> tuple[float, float]:
+        low, high = _TIME_RANGE
+        return low * self.step_time_s, high * self.step_time_s
+
     def to_json(self) -> dict[str, Any]:
         job, step_s, peak = self.job, self.step_time_s, self.hardware.peak_flops(self.job)
         return {
             "hardware": self.hardware.name,
-            "parameters": job.model.parameters,
+            "parameters": job.model_spec.parameters,
             "flops_per_step": job.flops_per_step,
             "step_time_s": step_s,
+            "step_time_range_s": list(self.step_time_range_s),
             "tokens_per_s": job.global_batch * job.seq / step_s,
             "peak_tflops": peak / 1e12,
             "mfu": job.flops_per_step / (step_s * job.world_size * peak),
             "days": job.steps * step_s / 86400,
             "gpu_hours": job.steps * step_s * job.world_size / 3600,
             "fits": self.fits,
+            "headroom": 1 - self.fullness,
             "memory_bytes": {"total": sum(self.memory.parts.values()), **self.memory.parts},
             "host_memory_bytes": {"total": sum(self.memory.host_parts.values()), **self.memory.host_parts},
             "time_s": self.seconds,

@@ -28,8 +28,8 @@ def layer_activations(job: Job, recompute: str) -> float:
     width, tokens = BYTES[job.precision], job.batch * job.seq
     own_tokens = tokens / job.layout.token_shares
     if recompute == "full":
-        return width * own_tokens * job.model.hidden / job.ckpt_layers
-    block = job.model.block_activations
+        return width * own_tokens * job.model_spec.hidden / job.ckpt_layers
+    block = job.model_spec.block_activations
     saved = width * (block.saved_whole * own_tokens + block.saved_split * tokens / job.mp)
     if job.dropout:
         saved += block.dropout_masks * own_tokens
@@ -43,7 +43,7 @@ def _scores(job: Job) -> float:
     if job.attention != "plain":
         return 0
     width = BYTES[job.precision]
-    count = job.batch * job.seq**2 * job.model.heads / job.mp
+    count = job.batch * job.seq**2 * job.model_spec.heads / job.mp
     if job.dropout:
         return count * (width + 1 + width)
     return count * width
@@ -59,7 +59,7 @@ def micro_batches_in_flight(job: Job, stage: Stage) -> float:
 
 def _backward_activations(job: Job, stage: Stage) -> float:
     """What is recomputed, and the gradients of the widest activation and of the scores on their way through."""
-    widest = BYTES[job.precision] * job.batch * job.seq * job.model.block_activations.widest / job.mp
+    widest = BYTES[job.precision] * job.batch * job.seq * job.model_spec.block_activations.widest / job.mp
     passing = 2 * (widest + _scores(job))
     if job.recompute == "selective":
         return passing + _scores(job)
@@ -70,7 +70,7 @@ def _backward_activations(job: Job, stage: Stage) -> float:
 
 def _logits(job: Job) -> float:
     """With their gradients, and the loss's fp32 slices."""
-    model, width = job.model, BYTES[job.precision]
+    model, width = job.model_spec, BYTES[job.precision]
     values = job.batch * job.seq * model.vocab_rows(job.mp)
     size = 2 * width * values + min(_LOSS_SLICE_BYTES, 8 * values)
     if job.logit_padding:
@@ -83,7 +83,7 @@ def _largest_fresh_gradient(job: Job, held: Held) -> float:
     """Each gradient is made whole before it is added to the sum."""
     values: float = held.ends
     if job.accum > 1:
-        values = max(values, max(job.model.block_matrices) / job.mp)
+        values = max(values, max(job.model_spec.block_matrices) / job.mp)
     return BYTES[job.precision] * values
 
 
@@ -103,6 +103,7 @@ def _stage_memory(job: Job, stage: Stage) -> tuple[dict[str, float], dict[str, f
         states, on_host = _offloaded(job, held, states)
         step_buffers = 0
     buffers = footprint.lasting_buffers + _largest_fresh_gradient(job, held)
+    buffers += BYTES[job.precision] * job.model_spec.masked_pairs(job.seq)
     activations = stage.layers * layer_activations(job, job.recompute) * micro_batches_in_flight(job, stage)
     working = max(_backward_activations(job, stage), footprint.backward_buffers)
     logits = _logits(job) if stage.is_last else 0

@@ -1,6 +1,7 @@
 """Ranks the layouts that the user left open, and finds the smallest change that makes a job fit."""
 
-from collections.abc import Iterator
+import heapq
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple
@@ -9,9 +10,9 @@ from launcher.backends import BACKEND_NAMES, backend_of
 from launcher.divisibility import divisors
 from launcher.job.settings import Settings
 from launcher.job.spec import Job
-from launcher.plan.estimate import Estimate, fullness
+from launcher.plan.estimate import ROOMY, Estimate, fullness
 from launcher.plan.hardware import Hardware
-from launcher.plan.memory import estimate_memory
+from launcher.plan.memory import Memory, estimate_memory
 from launcher.plan.timing import step_seconds
 from launcher.problems import Fix
 from launcher.rules.resolve import derive, resolve
@@ -19,6 +20,12 @@ from launcher.rules.support import is_supported, with_usable_grad_dtype
 from launcher.units import GIB
 
 _SEARCHED = ("backend", "mp", "pp", "zero", "batch", "recompute")
+# A script may not have these, so they are varied only for our own engines.
+_SEARCHED_FOR_OUR_ENGINES = ("sequence_parallel", "interleave")
+_INTERLEAVES = (2, 3, 4, 5, 6, 8)
+# The usual error of a predicted time on one cluster. Layouts that differ by less are a tie.
+TIE = 0.05
+_MOST_VARIED = 20
 _MOST_NODES = 2048
 _MOST_NODE_COUNTS = 300
 
@@ -32,7 +39,10 @@ class Search:
     def __init__(self, settings: Settings, hardware: Hardware, *, frees_all: bool = False) -> None:
         self.settings, self.hardware = settings, hardware
         self.base = derive(settings).changed(device=settings.defaults.get("device", "cuda"))
-        self.open = [name for name in _SEARCHED if frees_all or settings.origin(name) in (None, "saved")]
+        searched: tuple[str, ...] = _SEARCHED
+        if settings.program.uses_our_engine:
+            searched += _SEARCHED_FOR_OUR_ENGINES
+        self.open = [name for name in searched if frees_all or settings.origin(name) in (None, "saved")]
         if "ckpt_layers" in settings and "recompute" in self.open:
             self.open.remove("recompute")
         base = self.base
@@ -49,13 +59,18 @@ class Search:
 
     def _grids(self, nodes: int) -> Iterator[Job]:
         base = self.base.changed(nodes=nodes, global_batch=self.global_batch)
-        mp_sizes = [mp for mp in self._values("mp", base.model.mp_sizes()) if mp in base.model.mp_sizes()]
+        if "interleave" in self.open:
+            base = base.changed(interleave=1)
+        mp_sizes = [mp for mp in self._values("mp", base.model_spec.mp_sizes()) if mp in base.model_spec.mp_sizes()]
         for mp, pp in product(mp_sizes, self._values("pp", divisors(base.world_size))):
             grid = base.changed(mp=mp, pp=pp)
             if not grid.layout.adds_up or self.global_batch % grid.dp:
                 continue
             if "shard_size" not in self.settings:
                 grid = grid.changed(shard_size=grid.dp)
+            if "sequence_parallel" in self.open:
+                # It only ever saves memory, so whatever fits at all fits with it.
+                grid = grid.changed(sequence_parallel=mp > 1 and grid.seq % mp == 0)
             if _is_usable_grid(grid):
                 yield grid
 
@@ -78,7 +93,7 @@ class Search:
             and backend_of(job).accum_suits_pipeline(job.pp, job.interleave, each // batch)
         ]
 
-    def _candidates(self, nodes: int, *, leanest: bool = False) -> Iterator[tuple[float, Job]]:
+    def _candidates(self, nodes: int, *, leanest: bool = False) -> Iterator[tuple[float, Job, Memory]]:
         """Each with its fullness. Larger micro-batches are not tried once one does not fit."""
         recomputes = self._values("recompute", ("full",) if leanest else ("none", "selective", "full"))
         for grid in self._grids(nodes):
@@ -91,39 +106,69 @@ class Search:
                         job = engine.changed(
                             recompute=recompute, batch=batch, accum=self.global_batch // grid.dp // batch
                         )
-                        share = fullness(job, self.hardware, estimate_memory(job, self.hardware))
-                        yield share, job
+                        memory = estimate_memory(job, self.hardware)
+                        share = fullness(job, self.hardware, memory)
+                        yield share, job, memory
                         if share > 1:
                             break
 
     def _choices(self, job: Job) -> Fix:
         return {name: getattr(job, name) for name in (*self.open, "global_batch")}
 
-    def _estimated(self, job: Job) -> Candidate:
-        hardware = self.hardware
-        return Candidate(
-            self._choices(job), Estimate(job, hardware, estimate_memory(job, hardware), step_seconds(job, hardware))
-        )
+    def _estimated(self, job: Job, memory: Memory | None = None) -> Candidate:
+        memory = memory or estimate_memory(job, self.hardware)
+        return Candidate(self._choices(job), Estimate(job, self.hardware, memory, step_seconds(job, self.hardware)))
+
+    def _variations(self, job: Job) -> Iterator[Job]:
+        """In the two settings that `_grids` fixes."""
+        splits = [job.sequence_parallel]
+        if job.sequence_parallel and "sequence_parallel" in self.open:
+            splits.append(False)
+        interleaves = [job.interleave]
+        if job.pp > 1 and "interleave" in self.open:
+            interleaves += _INTERLEAVES
+        for by_token, interleave in list(product(splits, interleaves))[1:]:
+            varied = with_usable_grad_dtype(
+                job.changed(sequence_parallel=by_token, interleave=interleave), self.settings
+            )
+            fills_pipeline = backend_of(job).accum_suits_pipeline(job.pp, interleave, job.accum)
+            if fills_pipeline and _is_usable_grid(varied) and is_supported(varied):
+                yield varied
+
+    def _with_variations(self, layouts: list[Candidate], limit: float) -> list[Candidate]:
+        """Interleaving shortens only the bubble, so the fastest layouts are varied, with theirs and without."""
+        promising = heapq.nsmallest(_MOST_VARIED, layouts, key=lambda layout: _seconds_without_bubble(layout.estimate))
+        promising += [layout for layout in layouts[:_MOST_VARIED] if layout not in promising]
+        varied = [self._estimated(job) for layout in promising for job in self._variations(layout.estimate.job)]
+        return layouts + [layout for layout in varied if layout.estimate.fullness <= limit]
 
     @cached_property
     def ranked(self) -> tuple[list[Candidate], Candidate | None]:
-        """The layouts that fit, fastest first; and the one that comes nearest if none does."""
+        """The best layout that fits and then the others, fastest first; and the one that comes nearest if none does."""
         candidates = list(self._candidates(self.base.nodes))
-        layouts = [self._estimated(job) for share, job in candidates if share <= 1]
-        layouts.sort(key=lambda layout: (float(f"{layout.estimate.step_time_s:.6g}"), layout.estimate.memory.needed))
-        nearest = min(candidates, key=lambda candidate: candidate[0])[1] if candidates and not layouts else None
-        return layouts, self._estimated(nearest) if nearest else None
+        if not candidates:
+            return [], None
+        least, leanest, _ = min(candidates, key=lambda candidate: candidate[0])
+        if least > 1:
+            return [], self._estimated(leanest)
+        limit = ROOMY if least <= ROOMY else 1
+        layouts = sorted(
+            (self._estimated(job, memory) for share, job, memory in candidates if share <= limit), key=_rank
+        )
+        layouts = sorted(self._with_variations(layouts, limit), key=_rank)
+        best = layouts.pop(place_of_best([layout.estimate for layout in layouts]))
+        return [best, *layouts], None
 
     def on_fewest_nodes(self) -> Fix | None:
         # No layout keeps less than 16-bit weights and 8-bit moments somewhere.
         room_gib = self.hardware.memory_gib * self.base.gpus
         if self.base.offload != "none":
             room_gib += self.hardware.host_memory_gib
-        first = max(self.base.nodes + 1, int(4 * self.base.model.parameters / (room_gib * GIB)))
+        first = max(self.base.nodes + 1, int(4 * self.base.model_spec.parameters / (room_gib * GIB)))
         tried = 0
         for nodes in range(first, _MOST_NODES + 1):
             found = list(self._candidates(nodes, leanest=True))
-            if fitting := [self._estimated(job) for share, job in found if share <= 1]:
+            if fitting := [self._estimated(job) for share, job, _ in found if share <= 1]:
                 return {"nodes": nodes, **min(fitting, key=lambda layout: layout.estimate.step_time_s).choices}
             if found:
                 tried += 1
@@ -132,9 +177,29 @@ class Search:
         return None
 
 
+def _rank(layout: Candidate) -> tuple[float, int]:
+    return float(f"{layout.estimate.step_time_s:.6g}"), layout.estimate.memory.needed
+
+
+def _seconds_without_bubble(estimate: Estimate) -> float:
+    return estimate.step_time_s - estimate.seconds["bubble"]
+
+
+def place_of_best(fastest_first: Sequence[Estimate]) -> int:
+    """Of those that tie with the fastest, the simplest to run."""
+    tied_s = fastest_first[0].step_time_s * (1 + TIE)
+    tied = [place for place, estimate in enumerate(fastest_first) if estimate.step_time_s <= tied_s]
+    return min(tied, key=lambda place: _complications(fastest_first[place].job))
+
+
+def _complications(job: Job) -> tuple[bool, ...]:
+    """What makes a layout more trouble to run, the worst first."""
+    return backend_of(job).uses_side_folder, job.pp > 1, job.mp > 1, job.interleave > 1
+
+
 def _is_usable_grid(job: Job) -> bool:
     """What the layout's rules say, without the cost of working out their fixes."""
-    if job.dp % job.shard_size or job.layout.chunks > job.model.layers:
+    if job.dp % job.shard_size or job.layout.chunks > job.model_spec.layers:
         return False
     if job.interleave > 1 and job.pp == 1:
         return False

@@ -10,7 +10,7 @@ from launcher.layout import Layout, Stage
 
 def kinds_of_stage(job: Job) -> dict[Stage, int]:
     """How many stages there are of each kind. The earliest stands for them, as it has the most in flight."""
-    return _kinds_of_stage(job.layout, job.model.layers)
+    return _kinds_of_stage(job.layout, job.model_spec.layers)
 
 
 @lru_cache(maxsize=1024)
@@ -22,7 +22,7 @@ def _kinds_of_stage(layout: Layout, layers: int) -> dict[Stage, int]:
 
 
 def held_by(job: Job, stage: Stage) -> Held:
-    one_block, ends = job.model.block_parameters(job.mp), job.model.end_parameters(job.mp, stage)
+    one_block, ends = job.model_spec.block_parameters(job.mp), job.model_spec.end_parameters(job.mp, stage)
     total = stage.layers * one_block + ends
     return Held(total, one_block, ends, stage.layers, backend_of(job).state_shards(job))
 

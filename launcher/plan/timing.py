@@ -1,12 +1,13 @@
 """The time of one optimizer step: computation, memory traffic, the schedule's messages and the pipeline's bubble."""
 
-from typing import NamedTuple
+from functools import lru_cache
+from typing import NamedTuple, get_args
 
 from launcher.job.spec import Job
 from launcher.layout import Layout, Stage
 from launcher.plan.hardware import Hardware
 from launcher.plan.sizes import held_by, kinds_of_stage, state_layout
-from launcher.plan.traffic import Transfer, axis_of, group_size, step_traffic
+from launcher.plan.traffic import Group, Transfer, axis_of, group_size, step_traffic
 from launcher.units import BYTES
 
 # How often a fused implementation reads or writes each value, in the forward pass. The backward pass takes more.
@@ -23,16 +24,30 @@ _PART_OF = {"tensor": "tensor", "shard": "data", "replica": "data", "pipeline": 
 PARTS = ("compute", "memory_traffic", "recompute", "tensor", "data", "pipeline", "bubble", "optimizer", "offload")
 
 
-def transfer_seconds(layout: Layout, hardware: Hardware, transfer: Transfer) -> float:
-    """One transfer, over the slowest links that its group crosses."""
-    size = group_size(layout, transfer.group)
-    nodes = min(size, layout.nodes_crossed(axis_of(layout, transfer.group)))
+class _Route(NamedTuple):
+    """The slowest links that a group crosses."""
+
+    latency_s: float
+    send_s_per_byte: float
+    # Of one round of a ring: an all-gather or a reduce-scatter.
+    ring_latency_s: float
+    ring_s_per_byte: float
+
+    def seconds(self, transfer: Transfer) -> float:
+        if transfer.kind == "send":
+            return self.latency_s + transfer.size * self.send_s_per_byte
+        one_round = self.ring_latency_s + transfer.size * self.ring_s_per_byte
+        # An all-reduce is a reduce-scatter and an all-gather.
+        return 2 * one_round if transfer.kind == "all_reduce" else one_round
+
+
+def _route(layout: Layout, hardware: Hardware, group: Group) -> _Route:
+    size = group_size(layout, group)
+    nodes = min(size, layout.nodes_crossed(axis_of(layout, group)))
     link = 1e9 * hardware.link_gb_s * hardware.link_efficiency
     # Every rank of a node talks at once, so each has its share of the network.
     network = 1e9 / 8 * hardware.network_gbps * hardware.network_efficiency / max(layout.gpus, hardware.gpus_per_node)
     latency = 1e-6 * (hardware.link_latency_us if nodes == 1 else hardware.network_latency_us)
-    if transfer.kind == "send":
-        return latency + transfer.size / (link if nodes == 1 else network)
     local = size / nodes
     # A ring passes all but one share through each rank, and leaves a node through all of its members' ports.
     if nodes == 1:
@@ -41,9 +56,14 @@ def transfer_seconds(layout: Layout, hardware: Hardware, transfer: Transfer) -> 
         slowest = min(link, network * local)
     else:
         slowest = network
-    one_round = transfer.size * (size - 1) / size / slowest + latency * (nodes + local - 2)
-    # An all-reduce is a reduce-scatter and an all-gather.
-    return 2 * one_round if transfer.kind == "all_reduce" else one_round
+    send_rate = link if nodes == 1 else network
+    return _Route(latency, 1 / send_rate, latency * (nodes + local - 2), (size - 1) / size / slowest)
+
+
+# The search tries thousands of jobs on a few grids.
+@lru_cache(maxsize=1024)
+def _routes(layout: Layout, hardware: Hardware) -> dict[Group, _Route]:
+    return {group: _route(layout, hardware, group) for group in get_args(Group)}
 
 
 def _matmul_seconds(hardware: Hardware, peak: float, rows: float, inner: float, columns: float) -> float:
@@ -62,7 +82,7 @@ class _Attention(NamedTuple):
 
 
 def _attention(job: Job, hardware: Hardware, peak: float, seconds_per_value: float) -> _Attention:
-    model = job.model
+    model = job.model_spec
     if job.attention == "flash":
         # It skips the masked half, and computes the scores again on the way back.
         operations = 2 * job.batch * job.seq**2 * (model.attention_width / job.mp)
@@ -75,7 +95,7 @@ def _attention(job: Job, hardware: Hardware, peak: float, seconds_per_value: flo
 
 def micro_batch_seconds(job: Job, hardware: Hardware, stage: Stage) -> dict[str, float]:
     """One micro-batch through a stage and back, without communication."""
-    model, peak, tokens = job.model, hardware.peak_flops(job), job.batch * job.seq
+    model, peak, tokens = job.model_spec, hardware.peak_flops(job), job.batch * job.seq
     per_value = BYTES[job.precision] / (1e9 * hardware.memory_gb_s * hardware.memory_efficiency)
     linear = sum(_matmul_seconds(hardware, peak, tokens, *product) for product in model.block_products(job.mp))
     core, core_back, scores = _attention(job, hardware, peak, per_value)
@@ -112,9 +132,9 @@ def _stage_seconds(job: Job, hardware: Hardware, stage: Stage) -> tuple[dict[str
     work = sum(each.values())
     # The computation that is left to hide each phase's messages. Once-a-step ones have one micro-batch's.
     cover = {"forward": work / 3, "backward": 2 * work / 3, "gradients": 2 * work / 3, "update": work / 3}
-    layout = state_layout(job)
+    routes = _routes(state_layout(job), hardware)
     for transfer in step_traffic(job, stage):
-        seconds = transfer.times * transfer_seconds(layout, hardware, transfer)
+        seconds = transfer.times * routes[transfer.group].seconds(transfer)
         hidden = min(cover[transfer.phase], hardware.overlap * seconds) * transfer.can_overlap
         cover[transfer.phase] -= hidden
         (each if transfer.phase in ("forward", "backward") else once)[_PART_OF[transfer.group]] += seconds - hidden

@@ -48,7 +48,7 @@ def group_size(layout: Layout, group: Group) -> int:
 
 
 def step_traffic(job: Job, stage: Stage) -> list[Transfer]:
-    model, layout = job.model, state_layout(job)
+    model, layout = job.model_spec, state_layout(job)
     transfers = []
     if job.mp > 1:
         transfers += _tensor_transfers(job, stage)
@@ -60,12 +60,14 @@ def step_traffic(job: Job, stage: Stage) -> list[Transfer]:
         ends = _data_transfers(job, model.end_parameters(job.mp, stage), times=1)
         # The embedding is needed again as the backward pass starts, so it stays gathered.
         transfers += [transfer for transfer in ends if (transfer.phase, transfer.kind) != ("backward", "all_gather")]
-    return [transfer for transfer in transfers if transfer.times and group_size(layout, transfer.group) > 1]
+    data_groups = {"shard": layout.shard, "replica": layout.replica}
+    lone_groups = [group for group, axis in data_groups.items() if axis.size == 1]
+    return [transfer for transfer in transfers if transfer.times and transfer.group not in lone_groups]
 
 
 def _tensor_transfers(job: Job, stage: Stage) -> list[Transfer]:
-    block, dtype = job.model.block_messages, job.precision
-    size = job.batch * job.seq * job.model.hidden * BYTES[dtype]
+    block, dtype = job.model_spec.block_messages(job.mp), job.precision
+    size = job.batch * job.seq * job.model_spec.hidden * BYTES[dtype]
     embeddings, outputs = int(stage.is_first), int(stage.is_last)
     rows = block.row_layers * stage.layers
     # The output layer is one more column layer.
@@ -80,6 +82,15 @@ def _tensor_transfers(job: Job, stage: Stage) -> list[Transfer]:
         Transfer("forward", "all_reduce", "tensor", size, dtype, embeddings),
         Transfer("forward", "all_gather", "tensor", 8 * job.batch * job.seq * job.mp, "fp32", outputs),
     ]
+    if block.gathered_values:
+        keys = job.batch * job.seq * block.gathered_values * BYTES[dtype]
+        transfers.append(Transfer("forward", "all_gather", "tensor", keys, dtype, stage.layers))
+        transfers.append(Transfer("backward", "reduce_scatter", "tensor", keys, dtype, stage.layers))
+        if job.recompute == "full":
+            transfers.append(Transfer("backward", "all_gather", "tensor", keys, dtype, stage.layers))
+    if block.head_norms:
+        weight = job.model_spec.head_width * BYTES[dtype]
+        transfers.append(Transfer("backward", "all_reduce", "tensor", weight, dtype, block.head_norms * stage.layers))
     if not job.sequence_parallel:
         return [
             *transfers,
@@ -104,7 +115,7 @@ def _tensor_transfers(job: Job, stage: Stage) -> list[Transfer]:
 
 
 def _pipeline_transfers(job: Job, stage: Stage) -> list[Transfer]:
-    model, dtype = job.model, job.precision
+    model, dtype = job.model_spec, job.precision
     size = job.batch * job.seq * model.hidden * BYTES[dtype] / job.layout.token_shares
     transfers = [
         Transfer("forward", "send", "pipeline", size, dtype, job.interleave - int(stage.is_last), can_overlap=True),

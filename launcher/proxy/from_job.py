@@ -61,7 +61,7 @@ class _Writer:
 
 
 def write_job(job: Job, hardware: Hardware, program: Program, rank: int) -> None:
-    writer, layers = _Writer(job, program, rank), job.model.layers
+    writer, layers = _Writer(job, program, rank), job.model_spec.layers
     number = job.layout.pipeline.coordinate(rank)
     stage = job.layout.stages(layers)[number]
     spans = job.layout.chunks_of_stage(number, layers)

@@ -10,6 +10,7 @@ from launcher.job.spec import OPTIONS, Job
 from launcher.problems import Fix, Problem
 from launcher.rules.batch import settle_batch
 from launcher.rules.layout import advise_on_layout, check_layout, check_micro_batches, check_pipeline
+from launcher.rules.model import check_model
 from launcher.rules.support import check_support, is_supported, with_usable_zero
 from launcher.rules.training import advise_on_training, check_training
 
@@ -39,7 +40,7 @@ def _check(settings: Settings) -> tuple[Job, list[Problem], list[str]]:
     batch = settle_batch(settings, job.dp)
     job = job.changed(batch=batch.batch, accum=batch.accum, global_batch=batch.global_batch)
     warnings = [batch.warning] if batch.warning else []
-    problems = list(_check_as_asked(job, batch.problem))
+    problems = list(_check_as_asked(job, settings, batch.problem))
     if replacement := backend_of(job).replacement(job):
         job = job.changed(**replacement.changes)
         warnings.append(replacement.warning)
@@ -52,10 +53,10 @@ def _check(settings: Settings) -> tuple[Job, list[Problem], list[str]]:
     return job, problems, warnings
 
 
-def _check_as_asked(job: Job, batch_problem: Problem | None) -> Iterator[Problem]:
+def _check_as_asked(job: Job, settings: Settings, batch_problem: Problem | None) -> Iterator[Problem]:
     """Before any setting has given way to the backend."""
     if job.program.knows_model:
-        yield from job.model.check(job.layout, job.seq)
+        yield from check_model(job, settings)
     yield from check_layout(job)
     yield from job.program.check(job)
     if job.program.knows_model:
@@ -91,7 +92,7 @@ def derive(settings: Settings) -> Job:
     ratio = job.deepspeed_keys.get("scheduler", {}).get("params", {}).get("cos_min_ratio", "auto")
     derived: dict[str, Any] = {
         # A family may work some of its own options out from the others.
-        **job.model.shape,
+        **job.model_spec.shape,
         "shard_size": job.dp,
         "max_positions": job.seq,
         "recompute": "full" if "ckpt_layers" in settings else "none",

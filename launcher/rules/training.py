@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from launcher.job.learning_rate import learning_rate
 from launcher.job.settings import Settings
 from launcher.job.spec import Job
-from launcher.models import FAMILIES
 from launcher.problems import Problem, flag
 
 
@@ -52,9 +51,11 @@ def advise_on_training(job: Job, settings: Settings) -> Iterator[str]:
             f"The job ends at step {job.steps} and its decay at step {job.decay_steps}, so the learning rate falls "
             f"only to {learning_rate(job, job.steps):.3g}. --decay-steps {job.steps} brings it down to --min-lr."
         )
-    for name in _options_of_other_families(job):
-        if settings.is_newly_set(name):
-            yield f"{flag(name)} has no effect on a {job.model.title} model."
+    if job.init_from and job.program.uses_our_checkpoints and settings.origin("lr") in (None, "preset"):
+        yield (
+            f"--lr {job.lr:g} is a rate for training from scratch, and can undo what the weights of --init-from have "
+            "learned. Fine-tuning usually takes --lr 1e-5 to 1e-4."
+        )
     if job.schedule == "constant" and "min_lr" in settings:
         yield "--min-lr has no effect with --schedule constant."
     if job.tf32 and settings.origin("tf32") in ("file", "flags") and not job.uses_tf32:
@@ -65,8 +66,3 @@ def advise_on_training(job: Job, settings: Settings) -> Iterator[str]:
         yield "--keep-every has no effect without --keep: every checkpoint is kept."
     if job.max_restarts and not job.save_every:
         yield "Without --save-every, a restart loses every step since the launch."
-
-
-def _options_of_other_families(job: Job) -> list[str]:
-    of_any = {name for family in FAMILIES.values() for name in family.options}
-    return sorted(of_any - set(job.model.options))

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,7 +32,7 @@ def find_file(source: str, name: str, hub: HubAccess) -> Path | None:
         if not Path(source).exists():
             raise Refusal(f"{source} does not exist. Check the path.")
         return Path(source, name) if Path(source, name).is_file() else None
-    repository = GPT2 if source == "gpt2" else source
+    repository = _repository(source)
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
     try:
@@ -55,6 +55,42 @@ def find_file(source: str, name: str, hub: HubAccess) -> Path | None:
         f"{brief(source)} is not a path here, and cannot be fetched from the Hugging Face hub: {cause}. "
         "Check the name and your access, or give a local folder."
     )
+
+
+def find_files(source: str, names: Sequence[str], hub: HubAccess) -> dict[str, Path]:
+    """Those of the names that the source has. Offline, those that are downloaded."""
+    found = {}
+    for name in _not_known_to_lack(source, names, hub):
+        with contextlib.suppress(NotDownloaded):
+            if path := find_file(source, name, hub):
+                found[name] = path
+    return found
+
+
+def find_first_file(source: str, names: Sequence[str], hub: HubAccess) -> Path | None:
+    for name in _not_known_to_lack(source, names, hub):
+        if path := find_file(source, name, hub):
+            return path
+    return None
+
+
+def _not_known_to_lack(source: str, names: Sequence[str], hub: HubAccess) -> Sequence[str]:
+    """Asking for a file that does not exist is an error on some mirrors of the hub, so this asks for their list."""
+    if source.startswith("/"):
+        return names
+    from huggingface_hub import list_repo_files, try_to_load_from_cache
+
+    if not hub.offline:
+        # Whatever keeps the list from us, such as a node without a network, the cache may still have the files.
+        with contextlib.suppress(Exception), _exported(hub.secrets):
+            listed = list_repo_files(_repository(source))
+            return [name for name in names if name in listed]
+    cached = [name for name in names if isinstance(try_to_load_from_cache(_repository(source), name), str)]
+    return cached or names
+
+
+def _repository(source: str) -> str:
+    return GPT2 if source == "gpt2" else source
 
 
 @contextlib.contextmanager

@@ -1,17 +1,25 @@
 """Hugging Face's model folders: their config, their files and their tensor layouts. The names are each family's."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from launcher.job.sources import parse_json
+from launcher.job.textfile import read_small_file
 from launcher.models import FAMILIES
 from launcher.models.base import ModelSpec
 from launcher.models.tensors import TensorSpec
-from launcher.problems import Refusal
-from launcher.store.hub import HubAccess, find_file
+from launcher.problems import Refusal, brief
+from launcher.store.hub import HubAccess, find_file, find_first_file
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+CONFIG = "config.json"
+OUTPUT_LAYER = "lm_head.weight"
+_FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
+# Older releases of transformers saved these constants among the weights.
+_BUFFERS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
 
 
 def to_theirs(model: ModelSpec, spec: TensorSpec, tensor: Any) -> Any:
@@ -31,27 +39,38 @@ def from_theirs(model: ModelSpec, spec: TensorSpec, tensor: Any) -> Any:
     return tensor
 
 
-def read_model(source: str, hub: HubAccess) -> ModelSpec:
-    """Refuses what is not an architecture that we train."""
-    path = find_file(source, "config.json", hub)
+class Described(NamedTuple):
+    model: ModelSpec
+    config: dict[str, Any]
+
+
+def read_model(source: str, hub: HubAccess, option: str = "--init-from") -> Described:
+    """`source` is a name, a folder or a config's own path. Refuses what is not an architecture that we train."""
+    is_file = source.startswith("/") and Path(source).is_file()
+    path = Path(source) if is_file else find_file(source, CONFIG, hub)
     if path is None:
-        raise Refusal(f"--init-from {source} holds neither a checkpoint nor a Hugging Face config.json.")
-    config = _read_object(path)
-    for family in FAMILIES.values():
-        if config.get("model_type") == family.huggingface_type:
-            try:
-                return family.from_huggingface_config(config)
-            except ValueError as variation:
-                raise Refusal(f"--init-from {source} {variation}.") from None
-    titles = " or ".join(family.title for family in FAMILIES.values())
-    raise Refusal(f"--init-from {source} is a {config.get('model_type')} model. Give a {titles}, such as gpt2.")
+        raise Refusal(f"{option} {source} holds no Hugging Face {CONFIG}, and no run or checkpoint of ours.")
+    config = parse_json(read_small_file(path, "model's config"), path)
+    families = {name: family for family in FAMILIES.values() for name in family.huggingface_types}
+    model_type = config.get("model_type")
+    if not isinstance(model_type, str) or model_type not in families:
+        raise Refusal(
+            f"{option} {source} has the model_type {brief(model_type)}, and the built-in trainer has "
+            f"{', '.join(families)}. Give one of those, or train it with your own --script."
+        )
+    try:
+        return Described(families[model_type].from_huggingface_config(config), config)
+    except ValueError as variation:
+        raise Refusal(
+            f"{option} {source} {variation}. Mend its {CONFIG}, or train it with your own --script."
+        ) from None
 
 
 def fetch_weights(source: str, hub: HubAccess) -> list[Path]:
-    single = find_file(source, WEIGHTS, hub)
-    index = None if single else find_file(source, WEIGHTS_INDEX, hub)
-    names = sorted(set(_read_object(index).get("weight_map", {}).values())) if index else []
-    files = [find_file(source, name, hub) for name in names] or [single]
+    first = find_first_file(source, (WEIGHTS, WEIGHTS_INDEX), hub)
+    files = [first]
+    if first and first.name == WEIGHTS_INDEX:
+        files = [find_file(source, name, hub) for name in _shard_names(first)]
     if None in files:
         raise Refusal(
             f"--init-from {source} lacks {WEIGHTS} or one of its shards. Pickled weights are never loaded: "
@@ -60,22 +79,49 @@ def fetch_weights(source: str, hub: HubAccess) -> list[Path]:
     return [file for file in files if file]
 
 
-def check_weights(files: list[Path], model: ModelSpec) -> None:
+class Stored(NamedTuple):
+    """A tensor in a file."""
+
+    file: str
+    key: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
+def list_weights(files: Iterable[Path | str], model: ModelSpec) -> dict[str, Stored]:
+    """By their bare names. Only the files' headers are read."""
     from safetensors import SafetensorError, safe_open
 
-    found: dict[str, list[int]] = {}
+    found = {}
     for file in files:
         try:
             with safe_open(file, "numpy") as tensors:
                 for key in tensors.keys():  # noqa: SIM118
-                    found[bare_name(model, key)] = tensors.get_slice(key).get_shape()
+                    header = tensors.get_slice(key)
+                    found[bare_name(model, key)] = Stored(str(file), key, tuple(header.get_shape()), header.get_dtype())
         except SafetensorError as error:
             raise Refusal(f"{file} is damaged ({error}). Download or copy it again.") from None
+    # Of a tied pair, a file may hold either one.
+    if model.tied_tensor and OUTPUT_LAYER in found:
+        found.setdefault(bare_name(model, model.tensors[model.tied_tensor].huggingface_name), found[OUTPUT_LAYER])
+    return found
+
+
+def check_weights(files: list[Path], model: ModelSpec) -> list[str]:
+    """Returns the names of the weights that the model has no place for."""
+    found = list_weights(files, model)
     for spec in model.tensors.values():
         key = bare_name(model, spec.huggingface_name)
-        if sorted(found.get(key, ())) != sorted(spec.shape):
-            state = f"has the shape {found[key]}" if key in found else "is missing"
-            raise Refusal(f"{key} {state} in {files[0].parent}, which does not fit its config.json.")
+        stored = found.pop(key, None)
+        if stored is None or stored.shape != spec.huggingface_shape:
+            state = f"has the shape {list(stored.shape)}" if stored else "is missing"
+            raise Refusal(
+                f"{key} {state} in {files[0].parent}, and its {CONFIG} calls for {list(spec.huggingface_shape)}. "
+                "Download or save the model again."
+            )
+        if stored.dtype not in _FLOAT_TYPES:
+            raise Refusal(f"{key} in {stored.file} is quantized to {stored.dtype}. Give a model in 16 or 32 bits.")
+    return [stored.key for name, stored in found.items() if name != OUTPUT_LAYER and not name.endswith(_BUFFERS)]
 
 
 def bare_name(model: ModelSpec, key: str) -> str:
@@ -83,8 +129,11 @@ def bare_name(model: ModelSpec, key: str) -> str:
     return key.removeprefix(model.huggingface_prefix)
 
 
-def _read_object(path: Path) -> dict[str, Any]:
+def _shard_names(index: Path) -> list[str]:
     try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError):
-        raise Refusal(f"{path} is not a JSON object. Download or copy it again.") from None
+        names = set(json.loads(index.read_bytes())["weight_map"].values())
+        if names and all(Path(name).name == name for name in names):
+            return sorted(names)
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        pass
+    raise Refusal(f"{index} does not list the files beside it in a weight_map. Download or copy it again.")

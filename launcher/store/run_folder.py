@@ -17,6 +17,7 @@ from launcher.job.sources import parse_json
 from launcher.job.spec import Job
 from launcher.job.textfile import read_small_file
 from launcher.problems import Refusal
+from launcher.store.base_model import BASE_MODEL
 from launcher.store.events import Event, Saved, Started, event_as_json, parse_event
 from launcher.store.files import first_free, read_json_lines, write_json, write_whole
 from launcher.store.metrics import last_record
@@ -26,7 +27,7 @@ from launcher.store.status import STATUS_FORMAT, ExitRecord, Status
 # All that a launch may render. A later one removes those that it does not render again.
 RENDERED_FILES = (*(backend.config_name for backend in all_backends()), "hostfile", "job.sbatch", "launch.sh")
 # Beside the rendered files, what a launch writes before job.json makes the folder a run.
-_STAGED = re.compile(r"tokenizer\.json|metrics\.jsonl|\..+\.\d+\.part|data/\.?[0-9a-f]{16}[.-].+")
+_STAGED = re.compile(r"(tokenizer|base_model)\.json|metrics\.jsonl|\..+\.\d+\.part|data/\.?[0-9a-f]{16}[.-].+")
 
 
 def new_run_path() -> Path:
@@ -49,6 +50,7 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.status_file = self.path / "status.json"
         self.tokenizer = self.path / "tokenizer.json"
+        self.base_model = self.path / BASE_MODEL
         self.data = self.path / "data"
         self.tensorboard = self.path / "tensorboard"
         self.wandb = self.path / "wandb"

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from launcher.job.spec import JOB_FORMAT, OPTIONS, Job
+from launcher.job.spec import JOB_FORMAT, MODEL_OPTIONS, OPTIONS, Job
 from launcher.problems import Refusal
 from launcher.store.streams import Stream
 
 # Even describing a job divides by these, and a file can be edited by hand.
-_SIZES = [name for name, option in OPTIONS.items() if option.section in ("Layout", "Model")]
+_SIZES = [name for name, option in OPTIONS.items() if option.section == "Layout" or name in MODEL_OPTIONS]
 
 
 class Parent(NamedTuple):
@@ -74,7 +74,7 @@ class SavedJob:
             {
                 "format": JOB_FORMAT,
                 **settings,
-                "derived": {name: settings[name] for name in sorted(derived)},
+                "derived": {name: settings[name] for name in sorted(derived) if name in settings},
                 "inputs": inputs.to_json(),
                 "estimate": estimate,
             }
@@ -84,8 +84,11 @@ class SavedJob:
     def job(self) -> Job:
         job = Job.from_json(self.document)
         for name in _SIZES:
+            value = getattr(job, name)
+            if value is None and OPTIONS[name].default is None:
+                continue
             try:
-                OPTIONS[name].kind.parse(getattr(job, name))
+                OPTIONS[name].kind.parse(value)
             except ValueError as wanted:
                 raise Refusal(f"{name} in {self._label} must be {wanted}. Mend that file.") from None
         return job

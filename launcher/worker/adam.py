@@ -19,7 +19,7 @@ def decay_groups(job: Job, named: Mapping[str, Tensor]) -> list[dict[str, Any]]:
     matrices: list[list[Tensor]] = [[]]
     vectors, size = [], 0
     for name, parameter in named.items():
-        if not job.model.tensors[name].decays:
+        if not job.model_spec.tensors[name].decays:
             vectors.append(parameter)
             continue
         if job.optimizer == "adamw8bit" and size >= _LARGEST_8BIT_SHARE * job.dp:

@@ -40,13 +40,13 @@ class Ranks:
         return self.own_group(self.job.layout.groups(axis))
 
     def is_tied_copy(self, name: str) -> bool:
-        return name == self.job.model.tied_tensor and self.stage > 0
+        return name == self.job.model_spec.tied_tensor and self.stage > 0
 
     def is_original(self, name: str) -> bool:
         """False for a copy of a tensor that another rank of this replica holds too."""
         if self.is_tied_copy(name):
             return False
-        return self.tensor_rank == 0 or self.job.model.tensors[name].is_split
+        return self.tensor_rank == 0 or self.job.model_spec.tensors[name].is_split
 
     def largest(self, *numbers: int) -> list[int]:
         values = torch.tensor(numbers, dtype=torch.int64)

@@ -32,7 +32,7 @@ class Saver:
         checkpoints, run = self._checkpoints, self._checkpoints.run
         draft = draft_path(checkpoints.path, position.step)
         try:
-            written = self._state.write(draft, position, run.tokenizer)
+            written = self._state.write(draft, position, (run.tokenizer, run.base_model))
             if written:
                 if not checkpoints.is_ours():
                     raise Failure(f"Another run has taken {checkpoints.path} over, so this one cannot save there.")

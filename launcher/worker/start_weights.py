@@ -7,9 +7,13 @@ from safetensors import safe_open
 from torch import Tensor
 
 from launcher.data.order import seed_from
+from launcher.divisibility import divide_rounding_up
 from launcher.job.spec import Job
+from launcher.models.base import ModelSpec
+from launcher.models.tensors import TensorSpec
+from launcher.problems import Failure
 from launcher.store.checkpoint import Checkpoint
-from launcher.store.huggingface import bare_name, from_theirs
+from launcher.store.huggingface import OUTPUT_LAYER, Stored, bare_name, from_theirs, list_weights
 
 # name, start, length
 Reader = Callable[[str, int, int], Tensor]
@@ -20,7 +24,7 @@ def seeded_weights(job: Job) -> Reader:
     """Each block of each tensor has its own seed, so a rank draws only what it holds."""
 
     def read(name: str, start: int, length: int) -> Tensor:
-        constant, deviation = job.model.tensors[name].start
+        constant, deviation = job.model_spec.tensors[name].start
         if not deviation:
             return torch.full((length,), constant)
         blocks = [
@@ -37,17 +41,34 @@ def checkpoint_values(checkpoint: Checkpoint, kind: str = "weight") -> Reader:
 
 
 def huggingface_weights(job: Job, files: Sequence[str]) -> Reader:
-    model = job.model
-    places = {}
-    for file in files:
-        with safe_open(file, "pt") as tensors:
-            places.update({bare_name(model, key): (file, key) for key in tensors.keys()})  # noqa: SIM118
+    model = job.model_spec
+    places = list_weights(files, model)
 
     def read(name: str, start: int, length: int) -> Tensor:
         spec = model.tensors[name]
-        file, key = places[bare_name(model, spec.huggingface_name)]
-        with safe_open(file, "pt") as tensors:
-            whole: Tensor = from_theirs(model, spec, tensors.get_tensor(key))
-            return whole.flatten()[start : start + length].float()
+        row_size = spec.size // spec.shape[0]
+        rows = slice(start // row_size, divide_rounding_up(start + length, row_size))
+        values = _read_rows(model, spec, places[bare_name(model, spec.huggingface_name)], rows)
+        is_stored_twice = name == model.tied_tensor and OUTPUT_LAYER in places
+        if is_stored_twice and not torch.equal(values, _read_rows(model, spec, places[OUTPUT_LAYER], rows)):
+            raise Failure(
+                f"The config of --init-from {job.init_from} ties the output layer to the token table, and its files "
+                "hold two that differ. Set tie_word_embeddings to false there."
+            )
+        return values.flatten()[start % row_size :][:length].float()
 
     return read
+
+
+def _read_rows(model: ModelSpec, spec: TensorSpec, stored: Stored, rows: slice) -> Tensor:
+    """Rows of our tensor, without reading the rest of theirs."""
+    with safe_open(stored.file, "pt") as tensors:
+        values: Tensor
+        if spec.fused_projections > 1:
+            # Our rows lie all over it.
+            values = from_theirs(model, spec, tensors.get_tensor(stored.key))[rows]
+        elif spec.is_transposed:
+            values = tensors.get_slice(stored.key)[:, rows].T
+        else:
+            values = tensors.get_slice(stored.key)[rows]
+    return values

@@ -1,6 +1,6 @@
 """Moves training state between an engine's slabs and the layout-free form that checkpoints have."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,9 +34,9 @@ class State:
         self.engine, self.job, self.ranks, self.heartbeat = engine, engine.job, engine.ranks, heartbeat
 
     def _stretches(self, slab: Slab, share: int = 0, shares: int = 1) -> Iterator[Piece]:
-        """The slab's pieces as stretches of whole tensors, without vocabulary padding, and none of them huge."""
+        """The slab's pieces as stretches of whole tensors, without padding, and none of them huge."""
         for name, start, length, offset in slab.pieces:
-            spec = self.job.model.tensors[name]
+            spec = self.job.model_spec.tensors[name]
             if spec.is_split:
                 start += self.ranks.tensor_rank * spec.size_on_rank(self.job.mp)
             length = max(0, min(length, spec.size - start))
@@ -103,8 +103,8 @@ class State:
         return not self.ranks.largest(has_flaw)[0]
 
     @torch.no_grad()
-    def write(self, draft: Path, position: Position, tokenizer: Path) -> SavedState | None:
-        """Every rank writes its files. Rank 0 gets their description."""
+    def write(self, draft: Path, position: Position, copied: Sequence[Path]) -> SavedState | None:
+        """Every rank writes its files. Rank 0 adds those of `copied` that exist, and gets the description of all."""
         engine = self.engine
         writer = RankWriter(draft, self.ranks.rank)
         for name, start, kinds in self._own_stretches():
@@ -112,8 +112,9 @@ class State:
         writer.flush()
         if engine.copy_index == 0 and (quantized := self._quantized()):
             writer.add_file(self._quantized_file, safetensors.torch.save(quantized))
-        if self.ranks.rank == 0 and tokenizer.exists():
-            writer.add_file(tokenizer.name, tokenizer.read_bytes())
+        if self.ranks.rank == 0:
+            for path in filter(Path.exists, copied):
+                writer.add_file(path.name, path.read_bytes())
         adam_steps = adam.updates_made(engine.optimizer) if engine.is_adam else 0
         parts = self.ranks.gather((writer.files, adam_steps, self._describe_other_optimizer()))
         if not parts:
@@ -123,7 +124,7 @@ class State:
             "samples": position.samples,
             "optimizer_steps": max(steps for _, steps, _ in parts),
             "loss_scale": engine.loss_scale()._asdict() if self.job.precision == "fp16" else None,
-            "tensors": {name: spec.shape for name, spec in self.job.model.tensors.items()},
+            "tensors": {name: spec.shape for name, spec in self.job.model_spec.tensors.items()},
             "files": {name: entry for files, _, _ in parts for name, entry in files.items()},
         }
         if not engine.is_adam:

@@ -47,6 +47,13 @@ def test_the_175b_job_passes_in_miniature(backend):
     assert os.listdir("runs") == []
 
 
+def test_the_miniature_of_a_llama_shares_key_heads_as_the_job_does(train):
+    result = train.call("smoke --json --preset llama3.1-405b -g 8 -n 128 -m 16 --backend fsdp --zero 3 -b 1")
+    assert result.code == 0, result.err
+    kept = {"arch": "llama", "mp": 2, "kv_heads": 1, "rope_scaling": "llama3:8", "tie_embeddings": False}
+    assert result.json["miniature"].items() >= kept.items()
+
+
 def test_a_job_that_diverges_fails_and_keeps_its_evidence(train):
     result = train.call("smoke --lr 1e9 --backend fsdp --junit reports/smoke.xml")
     assert result.code == 1

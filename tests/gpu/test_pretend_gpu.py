@@ -5,7 +5,7 @@ import pytest
 from launcher.job.parity import allowed, largest_differences
 from tests.support import pretend_gpu
 from tests.support.matrix import pair_cases, short
-from tests.support.training import PARITY, job_of, losses
+from tests.support.training import LLAMAS, PARITY, job_of, losses
 
 OBSTACLE = pretend_gpu.obstacle()
 pytestmark = pytest.mark.skipif(bool(OBSTACLE), reason=str(OBSTACLE))
@@ -34,14 +34,24 @@ def job_for(options):
     return f"{PARITY} -s 3 -l {4 if '--interleave' in options else 2} --global-batch 24"
 
 
-@pytest.mark.parametrize(
-    "options", [*LAYOUTS, *(pytest.param(options, marks=pytest.mark.full) for options in EVERY_PAIR)], ids=short
-)
-def test_the_cuda_branches_follow_the_reference_save_and_resume(train, options):
-    whole = train(job_for(options), options, "--device cuda --save-every 2")
+def cases():
+    for options in LAYOUTS:
+        yield pytest.param(options, "", id=short(options))
+    for options in EVERY_PAIR:
+        yield pytest.param(options, "", id=short(options), marks=pytest.mark.full)
+    for place, options in enumerate(LAYOUTS):
+        for turn, llama in enumerate(LLAMAS):
+            # One on each backend.
+            marks = () if (place, turn) in ((3, 0), (6, 1), (10, 2)) else pytest.mark.full
+            yield pytest.param(options, LLAMAS[llama], id=f"{llama}-{short(options)}", marks=marks)
+
+
+@pytest.mark.parametrize(("options", "model"), list(cases()))
+def test_the_cuda_branches_follow_the_reference_save_and_resume(train, options, model):
+    whole = train(job_for(options), model, options, "--device cuda --save-every 2")
     job = job_of(whole)
     assert [rank["device"] for rank in whole.read_status()["ranks"]] == [f"cuda:{n}" for n in range(job.gpus)]
-    found = largest_differences(whole.read_metrics(), train.reference(job_for(options)))
+    found = largest_differences(whole.read_metrics(), train.reference(job_for(options), model))
     assert found.loss <= allowed(job).loss
     assert found.grad_norm <= allowed(job).grad_norm
     resumed = train("--resume", whole.path / "checkpoints/step-2", "--device cuda --out resumed")

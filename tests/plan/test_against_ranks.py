@@ -14,8 +14,10 @@ PROBES = {"module": "tests.support.memory_probes", "before": f"import sys; sys.p
 
 @pytest.mark.parametrize("backend", BACKEND_NAMES)
 @pytest.mark.parametrize("zero", range(4))
-def test_predicted_states_are_what_the_ranks_hold(train, backend, zero, record_property):
+@pytest.mark.parametrize("model", ["", pytest.param("--arch llama --kv-heads 2", marks=pytest.mark.full)])
+def test_predicted_states_are_what_the_ranks_hold(train, backend, zero, model, record_property):
     options = f"-l 12 -h 128 -q 8 -b 1 --accum 2 -s 2 -g 2 --eval-steps 0 --no-save --backend {backend} --zero {zero}"
+    options += f" {model}"
     folder, predicted = train(options, **PROBES), call("plan --json", options).json["memory_bytes"]
     rank = folder.read_status()["ranks"][0]
     # FSDP's sharded parameters are its master weights.
@@ -33,9 +35,18 @@ def test_predicted_states_are_what_the_ranks_hold(train, backend, zero, record_p
     assert {part: predicted[part] for part in held} == pytest.approx(held, rel=0.05)
 
 
-@pytest.mark.parametrize("layers", [8, pytest.param(96, marks=pytest.mark.full)])
-def test_the_predicted_peak_of_the_175b_model(train, layers, record_property):
-    options = f"--preset gpt3-175b -l {layers} -n 128 -g 8 -m 8 --backend fsdp --zero 3 -b 2 --accum 1 -c 1"
+@pytest.mark.parametrize(
+    "model",
+    [
+        "--preset gpt3-175b -l 8 -m 8 -c 1",
+        "--preset llama3.1-405b -l 4 -m 16 --sequence-parallel",
+        pytest.param("--preset gpt3-175b -m 8 -c 1", marks=pytest.mark.full),
+        pytest.param("--preset llama3.1-405b -m 8 -c 1", marks=pytest.mark.full),
+        pytest.param("--preset qwen3-8b", marks=pytest.mark.full),
+    ],
+)
+def test_the_predicted_peak_of_a_large_model(train, model, record_property):
+    options = f"{model} -n 128 -g 8 --backend fsdp --zero 3 -b 2 --accum 1"
     large = dry_run(options, "--device cpu")
     folder = train(
         "-s 1 --backend fsdp", edit=lambda folder: (folder.path / "large.json").write_text(json.dumps(large)), **PROBES

@@ -15,6 +15,7 @@ from tests.support.commands import ROOT, call, dry_run, refusal
 
 BENCHMARK = runpy.run_path(str(ROOT / "benchmarks/planner.py"))
 RUNS = BENCHMARK["read_runs"]()
+LLAMA_RUNS = BENCHMARK["read_llama_runs"]()
 LARGE = "--preset gpt3-175b --gpus 8 --nodes 128 --hardware a100-80gb"
 
 
@@ -30,6 +31,18 @@ def plan(*options):
 )
 def test_step_times_follow_the_published_runs(name, limit):
     assert mean(abs(BENCHMARK["time_error"](run)) for run in RUNS if run.set == name and run.step_time_s) < limit
+
+
+def test_on_the_published_sweeps_the_pick_is_nearly_the_best():
+    slowdowns = BENCHMARK["slowdowns_of_picks"]([*RUNS, *LLAMA_RUNS])
+    assert len(slowdowns) >= 5
+    assert mean(slowdowns.values()) < 0.05
+
+
+def test_the_range_of_times_holds_the_published_runs():
+    for run in RUNS:
+        low, high = run.estimate.step_time_range_s
+        assert not run.step_time_s or low <= run.step_time_s <= high
 
 
 def test_memory_and_verdicts_follow_the_published_runs():
@@ -115,13 +128,41 @@ def test_a_slower_network_slows_only_jobs_that_cross_it():
 def test_every_listed_layout_passes_a_dry_run_with_the_same_estimate():
     layouts = plan("--search --top 0", LARGE)["layouts"]
     times = [layout["step_time_s"] for layout in layouts]
-    assert times == pytest.approx(sorted(times), rel=1e-5)
+    assert times[1:] == pytest.approx(sorted(times[1:]), rel=1e-5)
+    assert times[0] <= 1.05 * times[1]
     assert {layout["backend"] for layout in layouts} == set(BACKEND_NAMES)
     for layout in layouts[:10] + layouts[10::40]:
         result = dry_run(layout["args"])
         assert result["job"]["global_batch"] == 1536
         assert (result["estimate"]["fits"], result["estimate"]["step_time_s"]) == (True, layout["step_time_s"])
     assert dry_run(LARGE, "--auto")["estimate"]["step_time_s"] == times[0]
+
+
+def test_a_tie_goes_to_the_layout_that_is_simplest_to_run():
+    best, *others = plan("--search --top 0 --preset llama3.2-1b -g 8 --hardware h100-80gb")["layouts"]
+    assert (best["backend"] != "colossalai", best["mp"], best["pp"]) == (True, 1, 1)
+    assert any(row["backend"] == "colossalai" and row["step_time_s"] < 1.05 * best["step_time_s"] for row in others)
+
+
+def test_the_search_varies_sequence_parallelism_and_interleaving_and_leaves_headroom():
+    options = "--search --top 0 --preset llama3.1-405b -g 8 -n 128 --hardware h100-80gb"
+    layouts = plan(options)["layouts"]
+    assert {row["sequence_parallel"] for row in layouts if row["mp"] > 1} == {True, False}
+    assert len({row["interleave"] for row in layouts}) > 2
+    assert min(row["headroom"] for row in layouts) >= 0.1
+    for row in layouts[:5]:
+        assert dry_run(row["args"])["estimate"]["step_time_s"] == row["step_time_s"]
+    fixed = plan(options, "--no-sequence-parallel --interleave 1")["layouts"]
+    assert {(row["sequence_parallel"], row["interleave"]) for row in fixed} == {(False, 1)}
+
+
+def test_a_narrow_fit_is_called_that_and_is_picked_only_if_nothing_else_fits():
+    options = "--preset gpt3-1.3b --backend fsdp --zero 1 -b 1 --recompute none"
+    Path("card.toml").write_text('base = "h100-80gb"')
+    needed_gib = 79.6 * (1 - plan(options, "--hardware card.toml")["headroom"])
+    Path("card.toml").write_text(f'base = "h100-80gb"\nmemory_gib = {needed_gib / 0.95}')
+    assert "Fits narrowly" in call("plan", options, "--hardware card.toml").out
+    assert len(plan(options, "--search --hardware card.toml")["layouts"]) == 1
 
 
 def test_the_search_keeps_what_was_set():

@@ -84,6 +84,8 @@ def test_bus_bandwidth_is_counted_as_nccl_counts_it():
         "--backend fsdp -g 4 --zero 2 --shard-size 2",
         "--backend fsdp -g 2 -m 2 --sequence-parallel -c 1",
         "--backend fsdp -g 2 -m 2",
+        "--backend fsdp -g 2 -m 2 --sequence-parallel -c 1 --arch llama --kv-heads 1 --qk-norm",
+        "--backend fsdp -g 2 --pp 2 --arch llama",
         "--backend fsdp -g 4 --pp 4 --accum 4",
         "--backend fsdp -g 8 -m 2 --pp 2 --interleave 2",
     ],

@@ -29,6 +29,12 @@ from tests.support.patches import BROKEN_PATCH
 PARITY = (
     "-l 5 -h 64 -e 4 -q 16 --vocab 259 --global-batch 8 --accum 2 -s 10 --lr 4e-3 --eps 1e-3 --clip 0.5 --eval-steps 1"
 )
+# Between them they have every option of the architecture. Two tensor ranks have to share the one key head.
+LLAMAS = {
+    "mistral": "--arch llama --kv-heads 2 --ffn 90 --window 6 --rope-scaling llama3:8:16",
+    "qwen2": "--arch llama --kv-heads 1 --ffn 91 --qkv-bias --tie-embeddings",
+    "qwen3": "--arch llama --kv-heads 2 --ffn 96 --head-dim 24 --qk-norm --rope-scaling yarn:4:8",
+}
 TRAINER = "launcher.worker.trainer"
 
 

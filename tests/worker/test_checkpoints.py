@@ -63,8 +63,8 @@ def test_every_backend_saves_the_same_tensors_once_and_every_rank_writes(halfway
     checkpoints = [Checkpoint(halfway(backend).path / "checkpoints/step-5") for backend in SAVED_ON]
     for checkpoint in checkpoints:
         stored = [sum(length for *_, length in entry.get("stretches", ())) for entry in checkpoint.files.values()]
-        assert sum(stored) == checkpoint.job.model.parameters
-        assert sorted(stored)[-4] > checkpoint.job.model.parameters / 8
+        assert sum(stored) == checkpoint.job.model_spec.parameters
+        assert sorted(stored)[-4] > checkpoint.job.model_spec.parameters / 8
         assert {Path(name).suffix for name in os.listdir(checkpoint.path)} == {".json", ".safetensors"}
         for (name, shape), kind in itertools.product(checkpoint.manifest["tensors"].items(), KINDS):
             ours, first = (one.read(name, 0, np.prod(shape), kind) for one in (checkpoint, checkpoints[0]))

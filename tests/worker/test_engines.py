@@ -90,7 +90,7 @@ def test_colossalai_needs_each_cpu_adaptation(train, options, breakage):
 @pytest.mark.parametrize("zero", range(4))
 def test_ranks_hold_the_shards_that_the_stage_promises(train, backend, zero):
     folder = train("-l 2 -h 64 -e 4 -q 16 -s 1 --eval-steps 0 --no-save -g 4 -m 2 --backend", backend, "--zero", zero)
-    whole = job_of(folder).model.parameters
+    whole = job_of(folder).model_spec.parameters
     for rank in folder.read_status()["ranks"]:
         is_sharded = zero == 3 or (zero and backend == "fsdp")
         assert rank["parameters_held"] == pytest.approx(whole / (4 if is_sharded else 2), rel=0.05)
@@ -99,7 +99,9 @@ def test_ranks_hold_the_shards_that_the_stage_promises(train, backend, zero):
 
 def test_hsdp_shards_within_a_group_and_replicates_across_groups(train):
     folder = train(TINY, "-s 1 -g 4 --shard-size 2 --zero 3 --backend fsdp")
-    assert {rank["parameters_held"] for rank in folder.read_status()["ranks"]} == {job_of(folder).model.parameters // 2}
+    assert {rank["parameters_held"] for rank in folder.read_status()["ranks"]} == {
+        job_of(folder).model_spec.parameters // 2
+    }
 
 
 @EACH_BACKEND
@@ -108,7 +110,7 @@ def test_8_bit_state_is_really_8_bit(train, backend):
         "-l 1 -h 256 -q 16 -s 1 --eval-steps 0 --no-save -g 2 --zero 2 --optimizer adamw8bit --backend", backend
     )
     held = sum(rank["optimizer_state_bytes"] for rank in folder.read_status()["ranks"])
-    assert held == pytest.approx(2 * job_of(folder).model.parameters, rel=0.1)
+    assert held == pytest.approx(2 * job_of(folder).model_spec.parameters, rel=0.1)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -125,7 +127,7 @@ deepspeed.initialize = spy
 """
     folder = train(TINY, "-s 1 -g 2 --zero 3 --precision", precision, before=spy)
     dtype = {"bf16": "torch.bfloat16", "fp16": "torch.float16"}[precision]
-    assert f"BUILT {{'{dtype}'}} {job_of(folder).model.parameters // 2} 0" in folder.rank_log(1).read_text()
+    assert f"BUILT {{'{dtype}'}} {job_of(folder).model_spec.parameters // 2} 0" in folder.rank_log(1).read_text()
 
 
 def test_a_large_model_gets_several_8_bit_groups(train):

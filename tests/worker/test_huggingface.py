@@ -8,26 +8,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LM
 
 from launcher.data import export
 from launcher.data.builtin import builtin_text
-from launcher.data.samples import Samples
 from launcher.store.checkpoint import Checkpoint
-from launcher.worker.model import make_decoder
 from tests.support.cluster import mounted
 from tests.support.commands import TINY, call, real, refusal
-from tests.support.training import job_of, losses
+from tests.support.tiny_models import first_batch, our_logits
+from tests.support.training import losses
 
 GPT2 = "openai-community/gpt2"
-
-
-def first_batch(folder):
-    streams = folder.read_job().inputs.data
-    return torch.from_numpy(Samples(job_of(folder), streams, "training", folder.path).share(0, 0)[0])
-
-
-def our_logits(checkpoint, tokens):
-    model = make_decoder(checkpoint.job)
-    for name, parameter in model.named_parameters():
-        parameter.data = torch.from_numpy(checkpoint.read(name, 0, parameter.numel())).view_as(parameter)
-    return model(tokens).view(*tokens.shape, -1)
 
 
 @torch.no_grad()
@@ -82,7 +69,7 @@ def test_a_model_that_is_not_our_gpt2_is_refused():
     assert "have 8" in refusal("--init-from model -h 16")
     config = json.loads(Path("model/config.json").read_text())
     for change, expected in [
-        ({"model_type": "llama"}, "llama"),
+        ({"model_type": "gemma"}, "--script"),
         ({"activation_function": "relu"}, "relu"),
         ({"n_layer": 2}, "is missing"),
     ]:

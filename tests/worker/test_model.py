@@ -28,9 +28,9 @@ def twins(job):
     theirs, ours = their_model(job), make_decoder(job)
     for name, parameter in ours.named_parameters():
         # Biases and norms too, so that none can be misplaced unnoticed.
-        spec = job.model.tensors[name]
+        spec = job.model_spec.tensors[name]
         values = theirs.get_parameter(spec.huggingface_name).data.normal_(0, 0.3)
-        parameter.data = from_theirs(job.model, spec, values).clone()
+        parameter.data = from_theirs(job.model_spec, spec, values).clone()
     return theirs, ours
 
 
@@ -38,17 +38,17 @@ def twins(job):
 def test_logits_match_hugging_faces_gpt2(attention):
     theirs, ours = twins(replace(JOB, attention=attention))
     torch.testing.assert_close(ours(TOKENS).view(2, 12, -1), theirs(TOKENS).logits, atol=1e-5, rtol=1e-5)
-    assert sum(p.numel() for p in ours.parameters()) == theirs.num_parameters() == JOB.model.parameters
+    assert sum(p.numel() for p in ours.parameters()) == theirs.num_parameters() == JOB.model_spec.parameters
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_familys_decoder_has_the_tensors_that_its_spec_lists(family):
     job = JOB.changed(arch=family)
     decoder = make_decoder(job)
-    listed = [(name, spec.shape) for name, spec in job.model.tensors.items()]
+    listed = [(name, spec.shape) for name, spec in job.model_spec.tensors.items()]
     assert [(name, tuple(p.shape)) for name, p in decoder.named_parameters()] == listed
-    assert sum(p.numel() for p in decoder.parameters()) == job.model.parameters
-    assert len(list(decoder.modules())) == 1 + job.model.module_count
+    assert sum(p.numel() for p in decoder.parameters()) == job.model_spec.parameters
+    assert len(list(decoder.modules())) == 1 + job.model_spec.module_count
 
 
 @pytest.mark.parametrize("attention", ["flash", "plain"])
@@ -70,9 +70,9 @@ def test_the_reference_loop_is_what_hugging_faces_model_does_in_a_textbook_loop(
     job = job_of(folder)
     samples = Samples(job, folder.read_job().inputs.data, "training", folder.path)
     model = their_model(job)
-    for name, spec in job.model.tensors.items():
+    for name, spec in job.model_spec.tensors.items():
         values = seeded_weights(job)(name, 0, spec.size).view(spec.shape)
-        model.get_parameter(spec.huggingface_name).data.copy_(to_theirs(job.model, spec, values))
+        model.get_parameter(spec.huggingface_name).data.copy_(to_theirs(job.model_spec, spec, values))
     groups = [{"params": [p], "weight_decay": 0.1 * (p.dim() == 2)} for p in model.parameters()]
     optimizer = torch.optim.AdamW(groups, lr=4e-3, betas=(0.9, 0.95), eps=1e-3)
     for step, expected in enumerate(train.reference(PARITY, "--schedule constant --warmup-steps 0")):

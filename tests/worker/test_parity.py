@@ -1,15 +1,17 @@
 """One job, three backends, one loss curve."""
 
+import itertools
+
 import pytest
 
 from launcher.job.parity import allowed, largest_differences
 from tests.support.matrix import every_case, odd_cases, pair_cases, short
-from tests.support.training import PARITY, job_of, losses
+from tests.support.training import LLAMAS, PARITY, job_of, losses
 
 
-def assert_follows_reference(train, options, more, spare_layers, record_property, steps=10):
+def assert_follows_reference(train, options, more, spare_layers, record_property, steps=10, model=""):
     chunks = 4 if "--interleave" in options else 2 if "--pp" in options else 1
-    base = f"{PARITY} -l {max(2, chunks + spare_layers)} -s {steps}"
+    base = f"{PARITY} {model} -l {max(2, chunks + spare_layers)} -s {steps}"
     folder = train(base, options, more)
     found, limit = largest_differences(folder.read_metrics(), train.reference(base)), allowed(job_of(folder))
     record_property("differences", list(found))
@@ -18,9 +20,21 @@ def assert_follows_reference(train, options, more, spare_layers, record_property
     return folder
 
 
-@pytest.mark.parametrize("options", pair_cases(), ids=short)
-def test_every_pair_of_settings_follows_the_reference_and_resumes_bitwise(train, options, record_property):
-    whole = assert_follows_reference(train, options, "--save-every 4", 1, record_property, steps=6)
+MODELS = {"gpt2": "", **LLAMAS}
+
+
+def pairs_with_models():
+    """In `make test` the models take turns, every second one GPT-2's. `make test-full` gives each all the pairs."""
+    turns = itertools.cycle([model for llama in LLAMAS for model in ("gpt2", llama)])
+    for options, its_turn in zip(pair_cases(), turns, strict=False):
+        for model in MODELS:
+            marks = () if model == its_turn else pytest.mark.full
+            yield pytest.param(options, MODELS[model], id=f"{model}-{short(options)}", marks=marks)
+
+
+@pytest.mark.parametrize(("options", "model"), list(pairs_with_models()))
+def test_every_pair_of_settings_follows_the_reference_and_resumes_bitwise(train, options, model, record_property):
+    whole = assert_follows_reference(train, options, "--save-every 4", 1, record_property, steps=6, model=model)
     resumed = train("--resume", whole.path / "checkpoints/step-4", "--out resumed")
     assert losses(resumed) == losses(whole)
     assert resumed.read_metrics()[-1]["val_loss"] == whole.read_metrics()[-1]["val_loss"]

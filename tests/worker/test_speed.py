@@ -10,7 +10,7 @@ from launcher.job.spec import Job
 from launcher.store.run_folder import RunFolder
 from launcher.worker import cpu
 from tests.support.commands import TINY, call, dry_run, refusal
-from tests.support.training import PARITY, losses
+from tests.support.training import LLAMAS, PARITY, losses
 
 COUNT_GRAPHS = """
 import torch, launcher.worker.trainer as t
@@ -54,6 +54,23 @@ def test_a_compiled_job_follows_the_reference_and_compiles_once(train, options):
     assert found.loss <= limit.loss
     assert found.grad_norm <= limit.grad_norm
     assert set(noted(RunFolder("run"), "GRAPHS")) in ({1}, {2})
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("llama", "options"),
+    [
+        ("mistral", "--backend deepspeed -g 2 -c 1"),
+        ("qwen2", "--backend fsdp -g 2 -m 2 --sequence-parallel"),
+        ("qwen3", "--backend colossalai -g 2 --pp 2 --recompute selective"),
+    ],
+)
+def test_a_compiled_llama_follows_the_reference_and_does_not_compile_again(train, llama, options):
+    base = f"{PARITY} {LLAMAS[llama]} -s 4 --eval-steps 0"
+    found, limit = train.differences(f"--compile --out run {options}", base, before=COUNT_GRAPHS)
+    assert found.loss <= limit.loss
+    assert found.grad_norm <= limit.grad_norm
+    assert len(set(noted(RunFolder("run"), "GRAPHS"))) == 1
 
 
 @pytest.mark.full

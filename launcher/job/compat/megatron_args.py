@@ -40,7 +40,7 @@ def _data(job: Job) -> list[str] | None:
 def _common(job: Job) -> dict[str, Any]:
     folder = job.checkpoint_dir or "{out}/checkpoints"
     return {
-        **job.model.megatron_flags(),
+        **job.model_spec.megatron_flags(),
         "seq-length": job.seq,
         "max-position-embeddings": job.max_positions,
         "hidden-dropout": job.dropout,

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from launcher.job.compat.megatron_shape import SHAPE_FLAGS, read_shape_flags
 from launcher.job.settings import Settings, Source
 from launcher.job.spec import OPTIONS
 from launcher.job.values import SWITCH
@@ -22,6 +23,10 @@ _RENAMED = {
     "layers": "num-layers",
     "hidden": "hidden-size",
     "heads": "num-attention-heads",
+    "ffn": "ffn-hidden-size",
+    "head_dim": "kv-channels",
+    "norm_eps": "norm-epsilon",
+    "rope_theta": "rotary-base",
     "seq": "seq-length",
     "vocab": "vocab-size",
     "max_positions": "max-position-embeddings",
@@ -55,6 +60,12 @@ _SWITCHES: dict[str, dict[str, Any]] = {
     "deepspeed-activation-checkpointing": {"recompute": "full"},
     "recompute-activations": {"recompute": "selective"},
     "sequence-parallel": {"sequence_parallel": True},
+    "untie-embeddings-and-output-weights": {"tie_embeddings": False},
+    "tie-embeddings": {"tie_embeddings": True},
+    "add-qkv-bias": {"qkv_bias": True},
+    "qkv-bias": {"qkv_bias": True},
+    "qk-layernorm": {"qk_norm": True},
+    "qk-norm": {"qk_norm": True},
     "use-flash-attn": {"attention": "flash"},
     "use-flash-attn-v2": {"attention": "flash"},
     "use-distributed-optimizer": {_ASKS_FOR_ZERO: True},
@@ -100,6 +111,7 @@ def read_other_args(text: str, others: Settings) -> OtherArgs:
     """`others` holds the job's remaining sources, from which a few flags are worked out."""
     values: dict[str, Any] = {}
     computed: dict[str, str] = {}
+    shape: dict[str, str] = {}
     faults, warnings = [], []
     for written, operands in _flags_in(text):
         name = written[2:].replace("_", "-")
@@ -109,6 +121,8 @@ def read_other_args(text: str, others: Settings) -> OtherArgs:
                 warnings.append(f"{written} in -o has no effect: {_NEEDLESS[name][1]}.")
             elif name in _COMPUTED:
                 computed[name] = _require_count(operands, 1)[0]
+            elif name in SHAPE_FLAGS:
+                shape[name] = "".join(_require_count(operands, SHAPE_FLAGS[name]))
             else:
                 for option, value in _settings_for(name, operands).items():
                     if values.setdefault(option, value) != value:
@@ -118,7 +132,19 @@ def read_other_args(text: str, others: Settings) -> OtherArgs:
     if faults:
         raise Refusal(*faults)
     asks_for_zero = values.pop(_ASKS_FOR_ZERO, False)
+    for option, value in _shape_settings(shape, values, others).items():
+        if str(values.setdefault(option, value)) != str(value):
+            raise Refusal(
+                f"Megatron's flags in -o set {option} to {value}, and another flag there to {values[option]}."
+            )
     return OtherArgs(Source(LABEL, "flags", values | _worked_out(computed, values, others)), asks_for_zero, warnings)
+
+
+def _shape_settings(shape: dict[str, str], values: dict[str, Any], others: Settings) -> dict[str, Any]:
+    def final(name: str) -> Any:
+        return others[name] if others.origin(name) == "flags" else values.get(name, others[name])
+
+    return read_shape_flags(shape, final("arch"), final("hidden"), {*values, *others.values})
 
 
 def _flags_in(text: str) -> Iterator[tuple[str, list[str]]]:
@@ -158,7 +184,7 @@ def _settings_for(name: str, operands: list[str]) -> dict[str, Any]:
         return {"data": operands or _require_count(operands, 1)}
     if name in _VALUED:
         return {_VALUED[name]: _require_count(operands, 1)[0]}
-    known = (f"--{known}" for known in (*_VALUED, *_SWITCHES, *_CHOICES, *_LISTS, *_COMPUTED))
+    known = (f"--{known}" for known in (*_VALUED, *_SWITCHES, *_CHOICES, *_LISTS, *_COMPUTED, *SHAPE_FLAGS))
     raise ValueError(f"is not a flag that gptlaunch knows{nearest(f'--{name}', known)}")
 
 

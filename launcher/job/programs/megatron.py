@@ -32,6 +32,9 @@ class MegatronScript(Script):
         for fix in self._fixes_for_what_it_lacks(job):
             asked = as_flags({name: getattr(job, name) for name in fix})
             yield Problem(f"--script-args {self.style} cannot express {asked}.", (fix,), f"script {asked}", tuple(fix))
+        if self.style not in job.model_spec.megatron_styles:
+            message = f"--script-args {self.style} has no flags for --arch {job.arch}."
+            yield Problem(message, ({"script_args": "megatron-lm"},), "script family", ("arch", "script_args"))
         chunks = job.layout.chunks
         if job.layers % chunks:
             message = f"Megatron needs --layers {job.layers} to split evenly into the pipeline's {chunks} chunks."
@@ -42,6 +45,7 @@ class MegatronScript(Script):
 
     def _fixes_for_what_it_lacks(self, job: "Job") -> Iterator[Fix]:
         if not self.runs_on_backend:
+            yield from job.model_spec.fixes_for_megatron(job.mp)
             if job.zero > 1:
                 yield {"zero": 1}
             if job.offload == "all":

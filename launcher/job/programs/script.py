@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from launcher.job.programs.base import Program
 from launcher.job.requirements import Requirement
-from launcher.job.spec import OPTIONS, Job
+from launcher.job.spec import MODEL_OPTIONS, Job
 from launcher.problems import Problem, flag
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ class Script(Program):
 
     def options_not_passed(self, job: Job) -> list[str]:
         names = [*_PASSED_AS_FLAGS, *NEVER_PASSED]
-        names += [name for name, option in OPTIONS.items() if option.section == "Model" and name not in names]
+        names += [name for name in MODEL_OPTIONS if name not in names]
         if job.deepspeed_keys:
             from launcher.job.compat.deepspeed.rules import sets_tensor_size
 

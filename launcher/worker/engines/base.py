@@ -62,7 +62,7 @@ class Engine(ABC):
         self.chunks: list[Decoder] = []
 
     def build_chunks(self) -> None:
-        spans = self.job.layout.chunks_of_stage(self.ranks.stage, self.job.model.layers)
+        spans = self.job.layout.chunks_of_stage(self.ranks.stage, self.job.model_spec.layers)
         self.chunks = [make_decoder(self.job, self.factory, span) for span in spans]
 
     def build_chunks_on_device(self) -> None:

@@ -62,7 +62,7 @@ class Colossal(Engine):
         model = self._build()
         self.named = self.named_parameters()
         for name, parameter in self.named.items():
-            if job.mp > 1 and job.model.tensors[name].is_split:
+            if job.mp > 1 and job.model_spec.tensors[name].is_split:
                 # ColossalAI tells a tensor shard from a copy by this attribute, to count each once in the norm.
                 vars(parameter)["dist_layout"] = None
         self.optimizer = self._make_optimizer()
@@ -86,7 +86,7 @@ class Colossal(Engine):
         if self.config["plugin"] == "low_level_zero":
             return LowLevelZeroPlugin(**arguments)
         tied = []
-        if self.job.pp > 1 and (name := self.job.model.tied_tensor):
+        if self.job.pp > 1 and (name := self.job.model_spec.tied_tensor):
             tied.append(dict.fromkeys((0, self.job.pp - 1), self.named.get(name)))
         return HybridParallelPlugin(custom_policy=_AlreadySplit(tied), **arguments)
 

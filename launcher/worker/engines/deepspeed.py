@@ -36,7 +36,7 @@ class DeepSpeed(Engine):
         named = self.named_parameters()
         for name, parameter in named.items():
             # DeepSpeed reads these marks to count each value once in the gradient norm.
-            vars(parameter)["tensor_model_parallel"] = job.mp > 1 and job.model.tensors[name].is_split
+            vars(parameter)["tensor_model_parallel"] = job.mp > 1 and job.model_spec.tensors[name].is_split
             vars(parameter)["ds_pipe_replicated"] = ranks.is_tied_copy(name)
         self.without_zero = fixes.WithoutZero(ranks) if fixes.runs_without_zero(job) else None
         if self.without_zero:
@@ -142,7 +142,7 @@ class DeepSpeedPipeline(DeepSpeed):
         self.build_chunks_on_device()
         # Each stage is one "layer", so that our split of the blocks holds on every backend.
         layers = [LayerSpec(nn.Module) for _ in range(self.job.pp)]
-        if tied := self.job.model.tied_tensor:
+        if tied := self.job.model_spec.tied_tensor:
             for end in (0, -1):
                 layers[end] = TiedLayerSpec("embedding", nn.Module, tied_weight_attr=tied)
         layers[self.ranks.stage].build = lambda: self.chunks[0]

@@ -157,8 +157,8 @@ class FsdpPipeline(Fsdp):
 
         job, tokens = self.job, self.job.batch * self.job.seq
         meta: dict[str, Any] = {"device": "meta", "dtype": DTYPES[job.precision], "requires_grad": True}
-        hidden = torch.empty(tokens // job.layout.token_shares, job.model.hidden, **meta)
-        logits = torch.empty(tokens, job.model.vocab_rows(job.mp) + self.factory.padding, **meta)
+        hidden = torch.empty(tokens // job.layout.token_shares, job.model_spec.hidden, **meta)
+        logits = torch.empty(tokens, job.model_spec.vocab_rows(job.mp) + self.factory.padding, **meta)
         return PipelineStage(
             chunk,
             index,
@@ -187,7 +187,7 @@ class FsdpPipeline(Fsdp):
 
     def _gradients(self) -> dict[str, Tensor]:
         gradients = super()._gradients()
-        tied = self.job.model.tied_tensor
+        tied = self.job.model_spec.tied_tensor
         if tied and tied in gradients:
             # The first and last stages each hold the tied table; the same summed gradient keeps the two equal.
             total = gradients[tied].to(self.ranks.device)

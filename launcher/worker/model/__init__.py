@@ -9,7 +9,7 @@ from launcher.worker.model.layers import LayerFactory
 
 def make_decoder(job: Job, factory: LayerFactory | None = None, layers: range | None = None) -> Decoder:
     """By default the whole model, unsharded."""
-    family: type[Decoder] = import_module(f"{__name__}.{job.model.family}").DECODER
+    family: type[Decoder] = import_module(f"{__name__}.{job.model_spec.family}").DECODER
     if layers is None:
-        layers = range(job.model.layers)
+        layers = range(job.model_spec.layers)
     return family(job, factory or LayerFactory(), layers)

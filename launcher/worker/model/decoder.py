@@ -23,14 +23,14 @@ class Decoder(nn.Module, ABC):
         self.factory = factory
         self.layers = layers
         self.is_first = layers.start == 0
-        self.is_last = layers.stop == job.model.layers
+        self.is_last = layers.stop == job.model_spec.layers
         self.reentrant_recompute = False
         self._step_seed = 0
         self._micro_batch = 0
         # The frameworks pack parameters in this order, and 8-bit checkpoints depend on the packing.
         if self.is_first:
             self.add_input_layers()
-        elif self.is_last and job.model.tied_tensor:
+        elif self.is_last and job.model_spec.tied_tensor:
             self.add_tied_copy()
         self.blocks = nn.ModuleDict({str(layer): self.make_block() for layer in layers})
         if self.is_last:
@@ -59,6 +59,9 @@ class Decoder(nn.Module, ABC):
     @abstractmethod
     def logits(self, x: Tensor) -> Tensor: ...
 
+    def before_blocks(self, x: Tensor) -> None:
+        """A place to make what the blocks share, of the type and on the device of their input."""
+
     def begin_step(self, seed: int) -> None:
         self._step_seed = seed
         self._micro_batch = 0
@@ -69,6 +72,7 @@ class Decoder(nn.Module, ABC):
         self._micro_batch += 1
         if self.is_first:
             x = self.factory.own_tokens(dropout(self.embed(x)).flatten(0, 1))
+        self.before_blocks(x)
         if self.job.recompute == "full" and torch.is_grad_enabled():
             x = self._run_recomputing(x, dropout)
         else:

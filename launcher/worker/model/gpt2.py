@@ -17,7 +17,7 @@ class Attention(nn.Module):
     def __init__(self, job: Job, factory: LayerFactory) -> None:
         super().__init__()
         self.job = job
-        self.head_width = job.model.head_width
+        self.head_width = job.model_spec.head_width
         self.head_share = factory.head_share
         self.qkv = factory.column_linear(job.hidden, 3 * job.hidden)
         self.out = factory.row_linear(job.hidden, job.hidden)
@@ -48,8 +48,8 @@ class Block(nn.Module):
         self.norm1 = factory.norm(job.hidden)
         self.attention = Attention(job, factory)
         self.norm2 = factory.norm(job.hidden)
-        assert isinstance(job.model, gpt2.Gpt2)
-        inner = job.model.inner
+        assert isinstance(job.model_spec, gpt2.Gpt2)
+        inner = job.model_spec.inner
         self.up = factory.column_linear(job.hidden, inner)
         self.down = factory.row_linear(inner, job.hidden)
 

@@ -1,10 +1,13 @@
 """The layers that decoders are made of, and the factory through which tensor parallelism replaces them."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from launcher.worker.model.loss import cross_entropy
+from launcher.worker.model.rms_norm import rms_norm
 
 
 class Embedding(nn.Module):
@@ -34,16 +37,45 @@ class ColumnLinear(nn.Module):
         return functional.linear(x, self.weight, self.bias)
 
 
+class Projections(nn.Module):
+    """Column layers that have the same input, so that tensor parallelism sends it only once. Each has a name."""
+
+    def __init__(self, inputs: int, outputs: Mapping[str, int], has_bias: bool) -> None:
+        super().__init__()
+        self.names = list(outputs)
+        for name, width in outputs.items():
+            self.register_parameter(name, nn.Parameter(torch.empty(width, inputs)))
+            self.register_parameter(f"{name}_bias", nn.Parameter(torch.empty(width)) if has_bias else None)
+
+    def weights_and_biases(self) -> list[tuple[Tensor, Tensor | None]]:
+        return [(getattr(self, name), getattr(self, f"{name}_bias")) for name in self.names]
+
+    def forward(self, x: Tensor) -> tuple[Tensor, ...]:
+        return tuple(functional.linear(x, weight, bias) for weight, bias in self.weights_and_biases())
+
+
 class RowLinear(nn.Module):
     """A linear layer whose weight is [in, out]. Tensor parallelism splits its inputs, along the first axis."""
 
-    def __init__(self, inputs: int, outputs: int) -> None:
+    def __init__(self, inputs: int, outputs: int, has_bias: bool) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(inputs, outputs))
-        self.bias = nn.Parameter(torch.empty(outputs))
+        self.bias = nn.Parameter(torch.empty(outputs)) if has_bias else None
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.bias is None:
+            return x @ self.weight
         return torch.addmm(self.bias, x, self.weight)
+
+
+class RmsNorm(nn.Module):
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(width))
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.weight, self.eps)
 
 
 class LayerFactory:
@@ -63,11 +95,24 @@ class LayerFactory:
     def column_linear(self, inputs: int, outputs: int) -> nn.Module:
         return ColumnLinear(inputs, outputs)
 
-    def row_linear(self, inputs: int, outputs: int) -> nn.Module:
-        return RowLinear(inputs, outputs)
+    def projections(self, inputs: int, outputs: Mapping[str, int], *, has_bias: bool) -> nn.Module:
+        return Projections(inputs, outputs, has_bias)
+
+    def row_linear(self, inputs: int, outputs: int, *, has_bias: bool = True) -> nn.Module:
+        return RowLinear(inputs, outputs, has_bias)
 
     def norm(self, hidden: int) -> nn.Module:
         return nn.LayerNorm(hidden)
+
+    def rms_norm(self, hidden: int, eps: float) -> nn.Module:
+        return RmsNorm(hidden, eps)
+
+    def head_norm(self, head_width: int, eps: float) -> nn.Module:
+        return RmsNorm(head_width, eps)
+
+    def own_keys_and_values(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """From this rank's outputs of their projections, the heads that its queries attend with."""
+        return key, value
 
     def own_tokens(self, x: Tensor) -> Tensor:
         return x

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn import functional
 
 Collective = Callable[[Tensor, dist.ProcessGroup], Tensor]
 
@@ -53,17 +54,28 @@ def exchange(x: Tensor, group: dist.ProcessGroup, *, forward: Collective, backwa
 
 
 class GatherLinear(torch.autograd.Function):
-    """`linear(all_gather(x))` that saves only this rank's tokens, and gathers again for the weight's gradient."""
+    """`linear(all_gather(x))` for each of several layers, given as weight, bias, weight, bias and so on.
+
+    It saves only this rank's tokens, and gathers again for the weights' gradients.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, group: dist.ProcessGroup) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        ctx.group, ctx.has_bias = group, bias is not None
-        return torch.nn.functional.linear(all_gather(x, group), weight, bias)
+    def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup, *parameters: Any) -> tuple[Tensor, ...]:
+        weights, biases = parameters[::2], parameters[1::2]
+        ctx.save_for_backward(x, *weights)
+        ctx.group, ctx.has_bias = group, [bias is not None for bias in biases]
+        whole = all_gather(x, group)
+        return tuple(functional.linear(whole, weight, bias) for weight, bias in zip(weights, biases, strict=True))
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor | None, None]:
-        x, weight = ctx.saved_tensors
-        for_weight = gradient.T @ all_gather(x, ctx.group)
-        for_bias = gradient.sum(0) if ctx.has_bias else None
-        return reduce_scatter(gradient @ weight, ctx.group), for_weight, for_bias, None
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        x, *weights = ctx.saved_tensors
+        whole = all_gather(x, ctx.group)
+        for_parameters: list[Tensor | None] = []
+        for gradient, has_bias in zip(gradients, ctx.has_bias, strict=True):
+            for_parameters += [gradient.T @ whole, gradient.sum(0) if has_bias else None]
+        del whole
+        for_x = gradients[0] @ weights[0]
+        for gradient, weight in zip(gradients[1:], weights[1:], strict=True):
+            for_x += gradient @ weight
+        return reduce_scatter(for_x, ctx.group), None, *for_parameters

@@ -4,14 +4,18 @@ The shards are plain tensors and the communication is part of autograd, so each 
 smaller model, and all three do the same arithmetic.
 """
 
+from collections.abc import Mapping, Sequence
+
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional
 
+from launcher.divisibility import divide_rounding_up
 from launcher.job.spec import Job
-from launcher.worker.model.layers import ColumnLinear, Embedding, LayerFactory, RowLinear
+from launcher.worker.model.layers import ColumnLinear, Embedding, LayerFactory, Projections, RmsNorm, RowLinear
 from launcher.worker.model.loss import cross_entropy
+from launcher.worker.model.rms_norm import rms_norm
 from launcher.worker.parallel.collectives import (
     GatherLinear,
     all_gather,
@@ -27,11 +31,12 @@ class TensorParallel(LayerFactory):
     def __init__(self, job: Job, group: dist.ProcessGroup) -> None:
         super().__init__()
         self.group, self.by_token = group, job.sequence_parallel
+        self.spec = job.model_spec
         self.head_share = group.rank()
         self.token_share = group.rank() if self.by_token else 0
-        self.rows = job.model.vocab_rows(job.mp)
+        self.rows = job.model_spec.vocab_rows(job.mp)
         self.first_row = group.rank() * self.rows
-        self.real_rows = min(self.rows, max(0, job.model.vocab - self.first_row))
+        self.real_rows = min(self.rows, max(0, job.model_spec.vocab - self.first_row))
 
     def embedding(self, vocab: int, hidden: int) -> Embedding:
         return _VocabEmbedding(self, hidden)
@@ -39,11 +44,35 @@ class TensorParallel(LayerFactory):
     def column_linear(self, inputs: int, outputs: int) -> nn.Module:
         return _SplitColumnLinear(self, inputs, outputs)
 
-    def row_linear(self, inputs: int, outputs: int) -> nn.Module:
-        return _SplitRowLinear(self, inputs, outputs)
+    def projections(self, inputs: int, outputs: Mapping[str, int], *, has_bias: bool) -> nn.Module:
+        return _SplitProjections(self, inputs, outputs, has_bias)
+
+    def row_linear(self, inputs: int, outputs: int, *, has_bias: bool = True) -> nn.Module:
+        return _SplitRowLinear(self, inputs, outputs, has_bias)
 
     def norm(self, hidden: int) -> nn.Module:
         return _TokenShareNorm(self, hidden) if self.by_token else nn.LayerNorm(hidden)
+
+    def rms_norm(self, hidden: int, eps: float) -> nn.Module:
+        return _ShareRmsNorm(self, hidden, eps) if self.by_token else RmsNorm(hidden, eps)
+
+    def head_norm(self, head_width: int, eps: float) -> nn.Module:
+        return _ShareRmsNorm(self, head_width, eps)
+
+    def own_keys_and_values(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Where ranks need the same head, they gather it. No weight is then held twice, or has copies to keep equal."""
+        needed = self.spec.key_heads_to_gather(self.group.size(), self.group.rank())
+        if not needed:
+            return key, value
+        # The collectives work along the first axis: [this rank's outputs, 2, tokens].
+        own = torch.stack([key.T, value.T], 1)
+        whole = exchange(own, self.group, forward=all_gather, backward=reduce_scatter)
+        width = self.spec.head_width
+        key, value = torch.cat([whole[head * width : (head + 1) * width] for head in needed]).unbind(1)
+        return key.T.contiguous(), value.T.contiguous()
+
+    def share_of(self, width: int) -> int:
+        return divide_rounding_up(width, self.group.size())
 
     def own_tokens(self, x: Tensor) -> Tensor:
         return exchange(x, self.group, forward=own_share, backward=all_gather) if self.by_token else x
@@ -51,11 +80,13 @@ class TensorParallel(LayerFactory):
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         return cross_entropy(logits, targets, range(self.first_row, self.first_row + self.real_rows), self.group)
 
-    def column_product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def column_products(self, x: Tensor, layers: Sequence[tuple[Tensor, Tensor | None]]) -> tuple[Tensor, ...]:
         if self.by_token:
-            product: Tensor = GatherLinear.apply(x, weight, bias, self.group)
-            return product
-        return functional.linear(self.summing_gradients(x), weight, bias)
+            parameters = [parameter for layer in layers for parameter in layer]
+            products: tuple[Tensor, ...] = GatherLinear.apply(x, self.group, *parameters)
+            return products
+        x = self.summing_gradients(x)
+        return tuple(functional.linear(x, weight, bias) for weight, bias in layers)
 
     def summing_gradients(self, x: Tensor) -> Tensor:
         """For a tensor that every rank holds whole but uses on its own share of the work."""
@@ -69,7 +100,7 @@ class _VocabEmbedding(Embedding):
 
     def forward(self, x: Tensor, to_logits: bool = False) -> Tensor:
         if to_logits:
-            return self.factory.column_product(x, self.weight, None)
+            return self.factory.column_products(x, [(self.weight, None)])[0]
         rows = x - self.factory.first_row
         is_held = (rows >= 0) & (rows < self.factory.rows)
         found = functional.embedding(rows * is_held, self.weight) * is_held.unsqueeze(-1)
@@ -78,24 +109,49 @@ class _VocabEmbedding(Embedding):
 
 class _SplitColumnLinear(ColumnLinear):
     def __init__(self, factory: TensorParallel, inputs: int, outputs: int) -> None:
-        super().__init__(inputs, outputs // factory.group.size())
+        super().__init__(inputs, factory.share_of(outputs))
         self.factory = factory
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.factory.column_product(x, self.weight, self.bias)
+        return self.factory.column_products(x, [(self.weight, self.bias)])[0]
+
+
+class _SplitProjections(Projections):
+    def __init__(self, factory: TensorParallel, inputs: int, outputs: Mapping[str, int], has_bias: bool) -> None:
+        super().__init__(inputs, {name: factory.share_of(width) for name, width in outputs.items()}, has_bias)
+        self.factory = factory
+
+    def forward(self, x: Tensor) -> tuple[Tensor, ...]:
+        return self.factory.column_products(x, self.weights_and_biases())
 
 
 class _SplitRowLinear(RowLinear):
-    def __init__(self, factory: TensorParallel, inputs: int, outputs: int) -> None:
-        super().__init__(inputs // factory.group.size(), outputs)
+    def __init__(self, factory: TensorParallel, inputs: int, outputs: int, has_bias: bool) -> None:
+        super().__init__(factory.share_of(inputs), outputs, has_bias)
         self.factory = factory
 
     def forward(self, x: Tensor) -> Tensor:
         factory, partial = self.factory, x @ self.weight
         if factory.by_token:
             total = exchange(partial, factory.group, forward=reduce_scatter, backward=all_gather)
+        else:
+            total = exchange(partial, factory.group, forward=all_reduce, backward=keep)
+        if self.bias is None:
+            return total
+        if factory.by_token:
             return total + factory.summing_gradients(self.bias)
-        return exchange(partial, factory.group, forward=all_reduce, backward=keep) + self.bias
+        return total + self.bias
+
+
+class _ShareRmsNorm(RmsNorm):
+    """Applied to this rank's share of the tokens or of the heads."""
+
+    def __init__(self, factory: TensorParallel, width: int, eps: float) -> None:
+        super().__init__(width, eps)
+        self.factory = factory
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.factory.summing_gradients(self.weight), self.eps)
 
 
 class _TokenShareNorm(nn.LayerNorm):

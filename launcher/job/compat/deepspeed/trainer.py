@@ -34,8 +34,8 @@ def _on_in_a_split_pipeline(job: Job, value: Any) -> bool:
 
 def _gathers_whole_model(job: Job, threshold: Any) -> bool:
     """DeepSpeed gathers a module at once if its parameters for each layer inside it are this few."""
-    parameters = job.model.parameters // job.mp
-    return job.zero == 3 and parameters <= 10**9 and parameters // job.model.module_count <= threshold
+    parameters = job.model_spec.parameters // job.mp
+    return job.zero == 3 and parameters <= 10**9 and parameters // job.model_spec.module_count <= threshold
 
 
 def _autocasts_to_fp16(job: Job, value: Any) -> bool:

@@ -1,0 +1,183 @@
+"""Hugging Face's configs of the model types that `llama` covers, as transformers 4 and 5 write them."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from launcher.models.base import whole_number_in
+from launcher.models.rope import RopeScaling
+
+if TYPE_CHECKING:
+    from launcher.models.llama import Llama
+
+CLASSES = {
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+}
+_SIZES = {
+    "layers": "num_hidden_layers",
+    "hidden": "hidden_size",
+    "heads": "num_attention_heads",
+    "vocab": "vocab_size",
+    "max_positions": "max_position_embeddings",
+    "ffn": "intermediate_size",
+    "kv_heads": "num_key_value_heads",
+    "head_dim": "head_dim",
+}
+# What transformers takes for a key that a config leaves out.
+_COMMON_DEFAULTS = {
+    "num_hidden_layers": 32,
+    "hidden_size": 4096,
+    "num_attention_heads": 32,
+    "vocab_size": 32000,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10000.0,
+    "tie_word_embeddings": False,
+}
+_QWEN_DEFAULTS = {
+    "vocab_size": 151936,
+    "intermediate_size": 22016,
+    "max_position_embeddings": 32768,
+    "num_key_value_heads": 32,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+}
+_DEFAULTS: dict[str, dict[str, int]] = {
+    "llama": {"intermediate_size": 11008, "max_position_embeddings": 2048},
+    "mistral": {
+        "intermediate_size": 14336,
+        "max_position_embeddings": 131072,
+        "num_key_value_heads": 8,
+        "sliding_window": 4096,
+    },
+    "qwen2": _QWEN_DEFAULTS,
+    "qwen3": _QWEN_DEFAULTS | {"head_dim": 128},
+}
+# Keys that change what the model computes, with the values at which it is our architecture.
+_VARIATIONS: dict[str, tuple[Any, ...]] = {
+    "hidden_act": ("silu", "swish"),
+    "attention_bias": (False,),
+    "mlp_bias": (False,),
+    "partial_rotary_factor": (1,),
+    "rope_interleaved": (False,),
+    "is_causal": (True,),
+    "quantization_config": (),
+    "per_layer_config": (),
+    "auto_map": (),
+}
+
+
+def read_config(stated: Mapping[str, Any]) -> dict[str, Any]:
+    """The job's options. Raises ValueError with the words that follow the model's name."""
+    model_type = stated["model_type"]
+    config: dict[str, Any] = {**_COMMON_DEFAULTS, **_DEFAULTS[model_type], **stated}
+    rope = _rope_parameters(config)
+    config["rope_theta"] = rope.pop("rope_theta", config["rope_theta"])
+    config["partial_rotary_factor"] = rope.pop("partial_rotary_factor", config.get("partial_rotary_factor"))
+    _refuse_variations(config)
+    options: dict[str, Any] = {}
+    for option, key in _SIZES.items():
+        is_derived = option in ("kv_heads", "head_dim") and config.get(key) is None
+        options[option] = None if is_derived else whole_number_in(config, key)
+    if type(config["tie_word_embeddings"]) is not bool:
+        raise ValueError(f"has tie_word_embeddings = {config['tie_word_embeddings']!r}, which is not true or false")
+    return options | {
+        "rope_theta": _number_above(1, config, "rope_theta"),
+        "rope_scaling": str(_scaling(rope, config)),
+        "norm_eps": _number_above(0, config, "rms_norm_eps"),
+        "window": _window(config),
+        "tie_embeddings": config["tie_word_embeddings"],
+        "qkv_bias": model_type == "qwen2",
+        "qk_norm": model_type == "qwen3",
+    }
+
+
+def _refuse_variations(config: Mapping[str, Any]) -> None:
+    for key, allowed in _VARIATIONS.items():
+        value = config.get(key)
+        # Qwen2 has its biases whatever this key says.
+        if key == "attention_bias" and config["model_type"] == "qwen2":
+            continue
+        if value not in (None, {}, *allowed):
+            raise ValueError(f"has {key} = {str(value)[:60]}, which the built-in trainer cannot honour")
+
+
+def _number_above(least: int, config: Mapping[str, Any], key: str) -> float:
+    value = config[key]
+    if type(value) not in (int, float) or not least < value < 1e30:
+        raise ValueError(f"has {key} = {value!r}, which is not a number above {least}")
+    return float(value)
+
+
+def _rope_parameters(config: Mapping[str, Any]) -> dict[str, Any]:
+    """transformers 4 writes the first of these keys, and 5 the second."""
+    for key in ("rope_scaling", "rope_parameters"):
+        if not config.get(key):
+            continue
+        if not isinstance(config[key], dict):
+            raise ValueError(f"has {key} = {config[key]!r}, which is not an object")
+        return dict(config[key])
+    return {}
+
+
+def _scaling(rope: Mapping[str, Any], config: Mapping[str, Any]) -> RopeScaling:
+    original = "original_max_position_embeddings"
+    if rope.get("rope_type", rope.get("type")) in ("llama3", "yarn"):
+        rope = {**rope, original: config.get(original) or rope.get(original) or config["max_position_embeddings"]}
+    try:
+        return RopeScaling.from_config(rope)
+    except ValueError as fault:
+        raise ValueError(f"has {fault}") from None
+
+
+def _window(config: Mapping[str, Any]) -> int:
+    model_type, layers = config["model_type"], config["num_hidden_layers"]
+    is_enabled = model_type == "mistral" or (model_type != "llama" and config.get("use_sliding_window"))
+    if not is_enabled or config["sliding_window"] is None:
+        return 0
+    if isinstance(config.get("layer_types"), list):
+        key, full_layers = "layer_types", config["layer_types"].count("full_attention")
+    elif model_type == "mistral" or config["max_window_layers"] == 0:
+        key, full_layers = "", 0
+    else:
+        key, full_layers = "max_window_layers", whole_number_in(config, "max_window_layers")
+    if full_layers >= layers:
+        return 0
+    if full_layers:
+        raise ValueError(f"has a sliding window in only some layers ({key}), which the built-in trainer cannot honour")
+    return whole_number_in(config, "sliding_window")
+
+
+def types_that_hold(model: "Llama") -> list[str]:
+    """The plainest first."""
+    if model.qk_norm and model.qkv_bias:
+        return []
+    if model.qk_norm:
+        return ["qwen3"]
+    if model.qkv_bias:
+        return ["qwen2"]
+    # transformers refuses a Llama whose heads do not divide its hidden size, whatever their width.
+    if model.window or model.hidden % model.heads:
+        return ["mistral"]
+    return ["llama", "mistral"]
+
+
+def write_config(model: "Llama", model_type: str, dropout: float) -> dict[str, Any]:
+    """With the keys of transformers 4, which 5 reads too."""
+    config: dict[str, Any] = {"model_type": model_type, "architectures": [CLASSES[model_type]]}
+    config |= {key: model.shape[option] for option, key in _SIZES.items()}
+    config |= {
+        "hidden_act": "silu",
+        "rms_norm_eps": model.norm_eps,
+        "rope_theta": model.rope_theta,
+        "rope_scaling": model.scaling.to_config(),
+        "tie_word_embeddings": model.tie_embeddings,
+        "attention_dropout": dropout,
+    }
+    if model_type != "llama":
+        config["sliding_window"] = model.window or None
+    if model_type in ("qwen2", "qwen3"):
+        config["use_sliding_window"] = bool(model.window)
+        config["max_window_layers"] = 0 if model.window else model.layers
+    return config

@@ -1,0 +1,55 @@
+"""`base_model.json`: what came with a Hugging Face model besides its weights, so that an export can give it back.
+
+It lies in the run folder and in each checkpoint, since the model's own folder may be gone by then.
+"""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from launcher.job.sources import parse_json
+from launcher.job.textfile import read_text_file
+from launcher.problems import Refusal
+
+BASE_MODEL = "base_model.json"
+BASE_MODEL_FORMAT = 1
+# They mean something only beside the model's own tokenizer.
+COMPANIONS = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+_LARGEST_BYTES = 16 * 2**20
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+class BaseModel(NamedTuple):
+    name: str
+    model_type: str
+    token_ids: dict[str, Any]
+    # Its tokenizer's identity, if it has one.
+    tokenizer: str | None
+    # The text of each companion that it has.
+    files: dict[str, str]
+
+    @classmethod
+    def of(cls, name: str, config: Mapping[str, Any], tokenizer: str | None, files: Mapping[str, Path]) -> Self:
+        token_ids = {key: config[key] for key in _TOKEN_IDS if key in config}
+        texts = {file: read_text_file(path, "model's file", _LARGEST_BYTES) for file, path in files.items()}
+        for file, path in files.items():
+            if path.suffix == ".json":
+                parse_json(texts[file], path)
+        return cls(name, config["model_type"], token_ids, tokenizer, texts)
+
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        path = folder / BASE_MODEL
+        if not path.exists():
+            return None
+        try:
+            document = json.loads(path.read_bytes())
+            if document["format"] != BASE_MODEL_FORMAT:
+                raise Refusal(f"{path} is not in format {BASE_MODEL_FORMAT}. Upgrade gptlaunch.")
+            return cls(*(document[field] for field in cls._fields))
+        except (ValueError, KeyError, TypeError):
+            raise Refusal(f"{path} is not as gptlaunch wrote it. Restore it, or use an earlier checkpoint.") from None
+
+    def to_bytes(self) -> bytes:
+        return json.dumps({"format": BASE_MODEL_FORMAT, **self._asdict()}, indent=2).encode()

@@ -1,0 +1,145 @@
+"""Llama. Its parameters have the names and shapes that `models/llama.py` lists."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from launcher.job.spec import Job
+from launcher.models import llama
+from launcher.worker.model.attention import causal_attention, window_mask
+from launcher.worker.model.decoder import Decoder
+from launcher.worker.model.dropout import Dropout
+from launcher.worker.model.layers import LayerFactory
+
+
+def _spec_of(job: Job) -> llama.Llama:
+    assert isinstance(job.model_spec, llama.Llama)
+    return job.model_spec
+
+
+class Positions:
+    """What the blocks know of each token's place. These are not buffers, which the frameworks would cast or clear."""
+
+    def __init__(self, job: Job) -> None:
+        self._spec, self._seq = _spec_of(job), job.seq
+        self._is_made = False
+        self.mask: Tensor | None = None
+
+    def make_once(self, like: Tensor) -> None:
+        if self._is_made:
+            return
+        spec = self._spec
+        frequencies = torch.tensor(spec.scaling.frequencies(spec.rope_theta, spec.head_width))
+        # In fp32 whatever the job's precision, which could not even count the positions.
+        angles = torch.outer(torch.arange(self._seq, dtype=torch.float32), frequencies).unsqueeze(1)
+        cos, sin = angles.cos() * spec.scaling.amplitude, angles.sin() * spec.scaling.amplitude
+        self._cos = torch.cat([cos, cos], -1).to(like.device, like.dtype)
+        self._sin = torch.cat([-sin, sin], -1).to(like.device, like.dtype)
+        if spec.masked_pairs(self._seq):
+            self.mask = window_mask(self._seq, spec.window, like)
+        self._is_made = True
+
+    def rotate(self, heads: Tensor) -> Tensor:
+        """[batch, seq, heads, head width]. A value of a head's first half turns with the same one of its second."""
+        first, second = heads.chunk(2, -1)
+        return heads * self._cos + torch.cat([second, first], -1) * self._sin
+
+
+class Attention(nn.Module):
+    def __init__(self, job: Job, factory: LayerFactory, positions: Positions) -> None:
+        super().__init__()
+        spec = _spec_of(job)
+        self.job, self.factory, self.positions = job, factory, positions
+        self.head_width = spec.head_width
+        self.has_norms = spec.qk_norm
+        widths = {"query": spec.attention_width, "key": spec.kv_width, "value": spec.kv_width}
+        self.qkv = factory.projections(spec.hidden, widths, has_bias=spec.qkv_bias)
+        if self.has_norms:
+            self.query_norm = factory.head_norm(spec.head_width, spec.norm_eps)
+            self.key_norm = factory.head_norm(spec.head_width, spec.norm_eps)
+        self.out = factory.row_linear(spec.attention_width, spec.hidden, has_bias=False)
+
+    def forward(self, x: Tensor, dropout: Dropout) -> Tensor:
+        query, key, value = self.qkv(x)
+        key, value = self.factory.own_keys_and_values(key, value)
+        by_head = (len(query) // self.job.seq, self.job.seq, -1, self.head_width)
+        query, key, value = query.view(by_head), key.view(by_head), value.view(by_head)
+        if self.has_norms:
+            query, key = self.query_norm(query), self.key_norm(key)
+        if self.job.recompute == "selective" and torch.is_grad_enabled():
+            mixed = checkpoint(self._attend, query, key, value, dropout, use_reentrant=False, preserve_rng_state=False)
+        else:
+            mixed = self._attend(query, key, value, dropout)
+        output: Tensor = self.out(mixed)
+        return output
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: Dropout) -> Tensor:
+        query, key = self.positions.rotate(query), self.positions.rotate(key)
+        # Not every fused kernel takes grouped heads, and torch would then store the scores without a word.
+        key, value = (_repeated(heads, query.shape[2]) for heads in (key, value))
+        if dropout.rate:
+            dropout.seed_mask(query.device, 0, self.factory.head_share)
+        query, key, value = (heads.transpose(1, 2) for heads in (query, key, value))
+        is_fused = self.job.attention == "flash"
+        mixed = causal_attention(query, key, value, dropout.rate, is_fused=is_fused, mask=self.positions.mask)
+        return mixed.transpose(1, 2).flatten(2).flatten(0, 1)
+
+
+def _repeated(heads: Tensor, count: int) -> Tensor:
+    """[batch, seq, heads, head width], with each head as often in a row as makes `count`."""
+    return heads.unsqueeze(3).expand(-1, -1, -1, count // heads.shape[2], -1).flatten(2, 3).contiguous()
+
+
+class Block(nn.Module):
+    def __init__(self, job: Job, factory: LayerFactory, positions: Positions) -> None:
+        super().__init__()
+        spec = _spec_of(job)
+        self.token_share = factory.token_share
+        self.norm1 = factory.rms_norm(spec.hidden, spec.norm_eps)
+        self.attention = Attention(job, factory, positions)
+        self.norm2 = factory.rms_norm(spec.hidden, spec.norm_eps)
+        self.gate_and_up = factory.projections(spec.hidden, {"gate": spec.ffn, "up": spec.ffn}, has_bias=False)
+        self.down = factory.row_linear(spec.ffn, spec.hidden, has_bias=False)
+
+    def forward(self, x: Tensor, dropout: Dropout) -> Tensor:
+        x = x + dropout(self.attention(self.norm1(x), dropout), 1, self.token_share)
+        gate, up = self.gate_and_up(self.norm2(x))
+        return x + dropout(self.down(functional.silu(gate) * up), 2, self.token_share)
+
+
+class Llama(Decoder):
+    @cached_property
+    def positions(self) -> Positions:
+        return Positions(self.job)
+
+    def add_input_layers(self) -> None:
+        self.embedding = self.factory.embedding(self.job.vocab, self.job.hidden)
+
+    def add_tied_copy(self) -> None:
+        self.add_input_layers()
+
+    def make_block(self) -> nn.Module:
+        return Block(self.job, self.factory, self.positions)
+
+    def add_output_layers(self) -> None:
+        self.norm = self.factory.rms_norm(self.job.hidden, self.job.norm_eps)
+        if not self.job.tie_embeddings:
+            self.head = self.factory.embedding(self.job.vocab, self.job.hidden)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        embedded: Tensor = self.embedding(tokens)
+        return embedded
+
+    def before_blocks(self, x: Tensor) -> None:
+        self.positions.make_once(x)
+
+    def logits(self, x: Tensor) -> Tensor:
+        table = self.embedding if self.job.tie_embeddings else self.head
+        logits: Tensor = table(self.norm(x), to_logits=True)
+        return logits
+
+
+DECODER = Llama
