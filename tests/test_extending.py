@@ -12,7 +12,7 @@ from launcher.job.values import choice
 from launcher.launch.miniature import miniature_settings
 from launcher.models import FAMILIES
 from launcher.models.gpt2 import Gpt2
-from tests.support.commands import ROOT, call, dry_run, refusal
+from tests.support.commands import ROOT, call, refusal
 
 
 def test_the_pages_launcher_runs_a_job_with_only_the_two_steps_that_it_names(monkeypatch):
@@ -55,6 +55,6 @@ def test_a_second_family_stays_itself_in_a_miniature_and_is_told_from_the_first(
     monkeypatch.setitem(OPTIONS, "arch", OPTIONS["arch"]._replace(kind=choice(*FAMILIES)))
     assert miniature_settings(Job(arch="other"), 0)["arch"] == "other"
     Path("job.toml").write_text('arch = "other"')
-    assert "--max-positions has no effect" in " ".join(dry_run("--job job.toml --max-positions 2048")["warnings"])
+    assert "--max-positions 2048 can be set only with" in refusal("--job job.toml --max-positions 2048")
     trained = ROOT / "tests/released/0.1.0/run/checkpoints/step-2"
     assert "--arch is other, but the weights" in refusal("--job job.toml --init-from", trained)

@@ -12,8 +12,8 @@ from launcher.problems import Refusal
 @click.option("--prompt", required=True, metavar="TEXT", help="The text to go on from.")
 @click.option("--chat", is_flag=True, help="Send the prompt as a user's message, in the model's chat template.")
 @click.option("--max-tokens", type=click.IntRange(1), metavar="N", help="The most tokens to add. [64, if they fit]")
-@click.option("--temperature", type=float, default=0.0, metavar="X", help="0 always takes the likeliest token. [0]")
-@click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=1234, metavar="N", help="For sampling. [1234]")
+@click.option("--temperature", type=float, default=0.0, metavar="X", help="0 is greedy. [0]")
+@click.option("--seed", type=click.IntRange(0, 2**32 - 1), metavar="N", help="For sampling. [1234]")
 @device_option
 @output.json_option
 def generate(
@@ -22,7 +22,7 @@ def generate(
     chat: bool,
     max_tokens: int | None,
     temperature: float,
-    seed: int,
+    seed: int | None,
     device: str,
     as_json: bool,
 ) -> None:
@@ -31,6 +31,10 @@ def generate(
         raise Refusal(f"--temperature must be 0, or a number from 0.0001 to 10,000, not {temperature:g}.")
     if any("\ud800" <= character <= "\udfff" for character in prompt):
         raise Refusal("--prompt is not UTF-8 text. Check the terminal's encoding.")
+    if seed is not None and not temperature:
+        output.warn("--seed has no effect at --temperature 0.")
+    if seed is None:
+        seed = 1234
     with opened(source) as trained:
         output.warn(*trained.warnings)
         if trained.tokenizer is None:

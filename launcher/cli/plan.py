@@ -158,6 +158,7 @@ def _verdict(estimate: "Estimate") -> str:
 
 
 def _show_layouts(found: dict[str, Any]) -> None:
+    from launcher.plan.estimate import ROOMY
     from launcher.plan.search import TIE
 
     names = ("backend", "mp", "pp", "interleave", "dp", "zero", "batch", "recompute")
@@ -172,7 +173,8 @@ def _show_layouts(found: dict[str, Any]) -> None:
         for row in found["layouts"]
     ]
     output.table((*names, "seq. parallel", "step s", "MFU", "GiB"), rows)
-    output.say(f"The best {len(rows):,} of {found['layouts_that_fit']:,} layouts that fit.")
+    margin = "with room to spare" if found["layouts"][0]["headroom"] >= 1 - ROOMY else "narrowly"
+    output.say(f"The best {len(rows):,} of {found['layouts_that_fit']:,} layouts that fit {margin}.")
     output.say(f"Times within {TIE:.0%} of the fastest are a tie, and the simplest of those to run comes first.\n")
 
 

@@ -42,6 +42,7 @@ class Dataset:
                     f"{claims[0][1].name}. Prepare all the data with one tokenizer, and leave --tokenizer out."
                 )
         self.tokenizer = claims[0][1] if claims else inherited or fallback()
+        self._takes_tokenizer_on_trust = self._has_foreign_files and not claims and inherited is not None
         self._other_tokenizer = None
         if self.tokenizer and inherited and self.tokenizer.identity != inherited.identity:
             difference = (
@@ -84,6 +85,15 @@ class Dataset:
                 ({"vocab": self.tokenizer.vocab},),
                 "token id",
                 ("vocab",),
+            )
+
+    def advise(self, job: Job) -> Iterator[str]:
+        yield from self.warnings
+        # Such files nearly always hold GPT-2's tokens.
+        if self._takes_tokenizer_on_trust and job.init_from and not job.model_spec.may_change_tokenizer:
+            yield (
+                f"The token files do not name their tokenizer, and are taken to be from that of {job.init_from}. "
+                "If they are not, prepare them again. --tokenizer confirms that they are."
             )
 
     def _must_hold_tokenizer(self) -> bool:

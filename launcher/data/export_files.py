@@ -15,10 +15,7 @@ _TOKENIZER_CONFIG = "tokenizer_config.json"
 
 def describing_files(checkpoint: Checkpoint, tokenizer: Tokenizer | None, dtype: str) -> dict[str, bytes]:
     job, base = checkpoint.job, BaseModel.read(checkpoint.path)
-    try:
-        config = job.model_spec.huggingface_config(job.dropout, base.model_type if base else None)
-    except ValueError as reason:
-        raise Refusal(f"{checkpoint.path} cannot be written in Hugging Face's format: {reason}.") from None
+    config = _model_config(checkpoint, base)
     end_of_text = tokenizer.end_id if tokenizer else None
     # transformers 5 reads the first of the two names for the type, and 4 the second.
     config |= {"bos_token_id": end_of_text, "eos_token_id": end_of_text, "dtype": dtype, "torch_dtype": dtype}
@@ -30,6 +27,9 @@ def describing_files(checkpoint: Checkpoint, tokenizer: Tokenizer | None, dtype:
     if tokenizer:
         files["tokenizer.json"] = tokenizer.to_bytes()
         stated = json.loads(files.get(_TOKENIZER_CONFIG, b"{}"))
+        if base and base.tokenizer is None:
+            # That class was for other files than a tokenizer.json.
+            stated.pop("tokenizer_class", None)
         files[_TOKENIZER_CONFIG] = _as_json(_tokenizer_config(tokenizer, stated, job.max_positions))
     return files
 
@@ -38,11 +38,27 @@ def advise_on_export(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> Ite
     base = BaseModel.read(checkpoint.path)
     if base and base.files and not _has_same_tokens(base, tokenizer):
         yield f"The run has another tokenizer than {base.name}, so its {', '.join(base.files)} are left out."
+    has_own_tokenizer = base is not None and tokenizer is not None and base.tokenizer == tokenizer.identity
+    if tokenizer and not has_own_tokenizer and _model_config(checkpoint, base)["model_type"] == "qwen2":
+        yield (
+            "transformers 5's AutoTokenizer treats the tokenizer of any qwen2 model as Qwen's. "
+            f"If {tokenizer.name} is another, load it with PreTrainedTokenizerFast."
+        )
+
+
+def _model_config(checkpoint: Checkpoint, base: BaseModel | None) -> dict[str, Any]:
+    job = checkpoint.job
+    try:
+        return job.model_spec.huggingface_config(job.dropout, base.model_type if base else None)
+    except ValueError as reason:
+        raise Refusal(f"{checkpoint.path} cannot be written in Hugging Face's format: {reason}.") from None
 
 
 def _has_same_tokens(base: BaseModel, tokenizer: Tokenizer | None) -> bool:
-    """A model that came without a tokenizer is taken to have been given its own."""
-    return base.tokenizer is None or (tokenizer is not None and base.tokenizer == tokenizer.identity)
+    if base.tokenizer is None:
+        # It came without a tokenizer.json. It is taken to have been given its own, unless the run fell back on bytes.
+        return tokenizer is None or not tokenizer.is_bytes
+    return tokenizer is not None and base.tokenizer == tokenizer.identity
 
 
 def _tokenizer_config(tokenizer: Tokenizer, stated: Mapping[str, Any], positions: int) -> Mapping[str, Any]:

@@ -16,6 +16,7 @@ _RIVALS = {"warmup_steps": "warmup_fraction", "warmup_fraction": "warmup_steps"}
 
 # A site preset's lines stay when the user adds one.
 ADD_UP = ("env", "setup", "sbatch")
+_TAKE_TABLES = (*NOT_FROM_USERS, "rope_scaling")
 _DEFAULT_JOB = Job()
 
 
@@ -135,7 +136,8 @@ class Settings:
         parsed: dict[str, Any] = {}
         for key, raw in source.values.items():
             name = option_name(key)
-            if name not in OPTIONS or (name in NOT_FROM_USERS and source.origin in ("file", "preset")):
+            is_section = isinstance(raw, dict) and name not in _TAKE_TABLES
+            if name not in OPTIONS or is_section or (name in NOT_FROM_USERS and source.origin in ("file", "preset")):
                 self._refuse(_describe_unknown(key, raw, source))
             elif name in parsed:
                 self._refuse(f"{source.label} sets {name} twice. Remove one of them.")
@@ -158,5 +160,5 @@ def _describe_unknown(key: str, raw: Any, source: Source) -> str:
     if option_name(key) == "preset":
         return f"{unknown}. Name it with --preset."
     if isinstance(raw, dict):
-        return f"{unknown}. Job files are flat, with no [tables]."
+        return f"{source.label} has the table {brief(key)}. Job files are flat, with no [tables]."
     return f"{unknown}{nearest(option_name(key), OPTIONS.keys() - NOT_FROM_USERS)}."

@@ -7,7 +7,7 @@ from launcher.job.hosts import name_some
 from launcher.job.settings import Settings, Source
 from launcher.launch.start import Start
 from launcher.problems import Refusal, flag
-from launcher.store.base_model import COMPANIONS, BaseModel
+from launcher.store.base_model import COMPANIONS, BaseModel, read_companion
 from launcher.store.checkpoint_search import checkpoints_under
 from launcher.store.hub import HubAccess, NotDownloaded, find_files
 from launcher.store.run_folder import RunFolder
@@ -74,12 +74,20 @@ def _from_huggingface(start: Start, name: str, asked: Settings, hub: HubAccess, 
             raise Refusal(
                 f"The shape of --init-from {name} is not known: its config.json is not downloaded, and a dry run "
                 f"contacts no host. Fetch it with `gptlaunch plan --init-from {name}`, or give the shape by a "
-                f"--preset or by {', '.join(map(flag, _SIZES))}."
+                f"--preset, or by {', '.join(map(flag, _SIZES))}, and any options of its --arch."
             ) from None
         start = start._replace(awaits_tokenizer=start.tokenizer is None)
+        if not start.shape:
+            start = start.with_warning(f"{name} is taken to be a {asked['arch']} model of the shape that you gave.")
         return start.with_warning(f"{name} is not fully downloaded, so its weights are not checked.")
     if unused := huggingface.check_weights(files, model):
         start = start.with_warning(f"{name} holds weights that its config has no place for: {name_some(unused)}.")
     identity = start.tokenizer.identity if start.tokenizer else None
-    start = start._replace(base_model=BaseModel.of(name, config, identity, companions))
+    texts = {}
+    for file, path in companions.items():
+        try:
+            texts[file] = read_companion(path)
+        except Refusal as refusal:
+            start = start.with_warning(f"{refusal} Training does not need it, and an export will lack it.")
+    start = start._replace(base_model=BaseModel.of(name, config, identity, texts))
     return start.with_inputs(init_files=tuple(map(str, files)))

@@ -1,7 +1,7 @@
 """Collects a job's sources of settings, in the order in which they override one another."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from launcher.launch.init_from import shape_of_model, with_first_weights
 from launcher.launch.request import Purpose, Request
 from launcher.launch.resume import find_start
 from launcher.launch.start import Start
+from launcher.models import options_of_other_families
 from launcher.problems import Diagnostics, Refusal
 from launcher.store.hub import HubAccess
 
@@ -77,8 +78,17 @@ def _with_shape_of_model(sources: list[Source], asked: Settings, hub: HubAccess)
     """It goes just beneath the source that names it. A saved job already holds the shape, and outlives the model."""
     if not asked.is_newly_set("model"):
         return sources
-    place = sources.index(asked.setters["model"])
-    return [*sources[:place], shape_of_model(asked["model"], hub), *sources[place:]]
+    shape = shape_of_model(asked["model"], hub)
+    naming = asked.setters["model"]
+    # -o counts as part of the command line.
+    place = next(index for index, source in enumerate(sources) if source is naming or source.origin == "flags")
+    foreign = options_of_other_families(shape.values["arch"])
+    earlier = [_without_keys(source, foreign) if source.origin == "preset" else source for source in sources[:place]]
+    return [*earlier, shape, *sources[place:]]
+
+
+def _without_keys(source: Source, names: Container[str]) -> Source:
+    return source._replace(values={key: value for key, value in source.values.items() if option_name(key) not in names})
 
 
 def _offloads(other_args: _Read) -> bool:
@@ -125,7 +135,7 @@ def _without(names: Sequence[str], sources: Sequence[Source]) -> _Read:
         keys = [key for key in source.values if option_name(key) in names]
         if lost := [key for key in keys if source.values[key] and option_name(key) != "save"]:
             warnings.append(f"This command does not use {', '.join(lost)} from {source.label}.")
-        kept.append(source._replace(values={key: value for key, value in source.values.items() if key not in keys}))
+        kept.append(_without_keys(source, names))
     return _Read(kept, Diagnostics(warnings=warnings))
 
 

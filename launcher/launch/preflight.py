@@ -133,7 +133,7 @@ def check_job(request: Request, purpose: Purpose) -> Checked:
 
     warnings += [*start.warnings, *found.warnings, *searched.warnings, *advise_on_placement(job, launcher, settings)]
     if data.dataset:
-        warnings += [*data.dataset.warnings, *advise_on_start(job, start, streams), *advise_on_lengths(job, streams)]
+        warnings += [*data.dataset.advise(job), *advise_on_start(job, start, streams), *advise_on_lengths(job, streams)]
     return Checked(
         job=job.changed(port=_port_number(job, port)),
         derived=_derived_when_saved(resolution.derived, settings, launcher),

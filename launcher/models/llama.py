@@ -247,9 +247,9 @@ class Llama(ModelSpec):
             yield {"rope_scaling": UNSCALED}
         if self.rope_theta % 1:
             yield {"rope_theta": math.ceil(self.rope_theta)}
-        sizes = [size for size in self.mp_sizes() if self._suits_megatron(size)]
-        if mp in self.mp_sizes() and mp not in sizes:
-            yield {"mp": neighbours(mp, sizes)[0]}
+        if mp in self.mp_sizes() and not self._suits_megatron(mp):
+            # A divisor still divides the ranks.
+            yield {"mp": max(filter(self._suits_megatron, divisors(mp)))}
 
     def _suits_megatron(self, mp: int) -> bool:
         """It pads no matrix, and no rank may have a part of one group of heads and a part of the next."""

@@ -56,6 +56,8 @@ class RopeScaling(NamedTuple):
         details: dict[str, Any] = known | values
         if missing := [key for key, value in details.items() if value is None]:
             raise ValueError(f"no {missing[0]} in its {kind} scaling")
+        if details.get(_ORIGINAL, 1) % 1:
+            raise ValueError(f"{_ORIGINAL} = {details[_ORIGINAL]}, which is not a whole number")
         if details["factor"] < 1:
             raise ValueError(f"a factor below 1 in its {kind} scaling")
         if kind == "llama3" and details["low_freq_factor"] >= details["high_freq_factor"]:

@@ -80,7 +80,7 @@ class Search:
             if replacement := backend_of(job).replacement(job):
                 job = job.changed(**replacement.changes)
             job = with_usable_grad_dtype(job, self.settings)
-            if zero >= self.settings.least_zero and is_supported(job):
+            if zero >= self.settings.least_zero and is_supported(job) and not any(job.program.check(job)):
                 yield job
 
     def _batches(self, job: Job) -> list[int]:

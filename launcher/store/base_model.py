@@ -20,6 +20,13 @@ _LARGEST_BYTES = 16 * 2**20
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
+def read_companion(path: Path) -> str:
+    text = read_text_file(path, "model's file", _LARGEST_BYTES)
+    if path.suffix == ".json":
+        parse_json(text, path)
+    return text
+
+
 class BaseModel(NamedTuple):
     name: str
     model_type: str
@@ -30,12 +37,8 @@ class BaseModel(NamedTuple):
     files: dict[str, str]
 
     @classmethod
-    def of(cls, name: str, config: Mapping[str, Any], tokenizer: str | None, files: Mapping[str, Path]) -> Self:
+    def of(cls, name: str, config: Mapping[str, Any], tokenizer: str | None, texts: dict[str, str]) -> Self:
         token_ids = {key: config[key] for key in _TOKEN_IDS if key in config}
-        texts = {file: read_text_file(path, "model's file", _LARGEST_BYTES) for file, path in files.items()}
-        for file, path in files.items():
-            if path.suffix == ".json":
-                parse_json(texts[file], path)
         return cls(name, config["model_type"], token_ids, tokenizer, texts)
 
     @classmethod

@@ -17,6 +17,10 @@ WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 CONFIG = "config.json"
 OUTPUT_LAYER = "lm_head.weight"
+_INSTEAD = {
+    "--init-from": "Name a model's folder, or a run that has saved a checkpoint.",
+    "--model": "Name a model's folder. For a run's shape, use --job.",
+}
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 # Older releases of transformers saved these constants among the weights.
 _BUFFERS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
@@ -49,7 +53,7 @@ def read_model(source: str, hub: HubAccess, option: str = "--init-from") -> Desc
     is_file = source.startswith("/") and Path(source).is_file()
     path = Path(source) if is_file else find_file(source, CONFIG, hub)
     if path is None:
-        raise Refusal(f"{option} {source} holds no Hugging Face {CONFIG}, and no run or checkpoint of ours.")
+        raise Refusal(f"{option} {source} holds no Hugging Face {CONFIG}. {_INSTEAD[option]}")
     config = parse_json(read_small_file(path, "model's config"), path)
     families = {name: family for family in FAMILIES.values() for name in family.huggingface_types}
     model_type = config.get("model_type")

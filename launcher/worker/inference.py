@@ -57,14 +57,12 @@ class LoadedModel:
     def generate(
         self, prompt: str, max_tokens: int | None, temperature: float, seed: int, *, as_chat: bool
     ) -> Generated:
-        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(self._source, trust_remote_code=False)
-        if as_chat and not tokenizer.chat_template:
-            raise Refusal(f"{self._label} has no chat template. Leave --chat out.")
-        if as_chat:
-            messages = [{"role": "user", "content": prompt}]
-            given = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]
-        else:
-            given = tokenizer(prompt)["input_ids"]
+        try:
+            # AutoTokenizer gives some model types their own tokenizer, whatever tokenizer.json says.
+            tokenizer: Any = transformers.PreTrainedTokenizerFast.from_pretrained(self._source)
+        except Exception as error:
+            raise Refusal(f"transformers cannot load the tokenizer of {self._label}: {_first_line(error)}") from None
+        given = self._as_chat(tokenizer, prompt) if as_chat else tokenizer(prompt)["input_ids"]
         if max_tokens is None:
             max_tokens = _USUAL_TOKENS
             if self.positions:
@@ -83,6 +81,18 @@ class LoadedModel:
         if as_chat or not after.startswith(before):
             return Generated(tokenizer.decode(added, skip_special_tokens=True), len(added))
         return Generated(after.removeprefix(before), len(added))
+
+    def _as_chat(self, tokenizer: Any, prompt: str) -> list[int]:
+        if not tokenizer.chat_template:
+            raise Refusal(f"{self._label} has no chat template. Leave --chat out.")
+        messages = [{"role": "user", "content": prompt}]
+        try:
+            encoded = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise Refusal(
+                f"The chat template of {self._label} fails ({_first_line(error)}). Leave --chat out."
+            ) from None
+        return list(encoded["input_ids"])
 
     def _check_prompt(self, given: list[int], max_tokens: int) -> None:
         if not given:

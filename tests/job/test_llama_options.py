@@ -89,7 +89,7 @@ def test_a_scaling_has_one_spelling(spelling, shortest):
 
 
 @pytest.mark.parametrize(
-    "spelling", ["yarn:4", "linear", "linear:0.5", "linear:2:8", "dynamic:2", "linear:nan", "{", "4"]
+    "spelling", ["yarn:4", "linear", "linear:0.5", "linear:2:8", "dynamic:2", "linear:nan", "yarn:4:0.5", "{", "4"]
 )
 def test_a_bad_scaling_is_refused(spelling):
     assert "yarn:FACTOR:ORIGINAL_POSITIONS" in refusal("--arch llama --rope-scaling", [spelling])
@@ -162,8 +162,23 @@ def test_megatrons_flags_say_the_same_model_that_o_reads_back(options):
     assert {name: again[name] for name in names} == {name: job[name] for name in names}
 
 
+def test_o_counts_as_the_command_line_beside_model_which_replaces_a_presets_family():
+    job = dry_run(with_config(), ["-o", f"{MEGATRONS_LLAMA} --num-layers 2"])["job"]
+    assert (job["layers"], job["ffn"], job["tie_embeddings"]) == (2, 70, False)
+    Path("config.json").write_text('{"model_type": "gpt2"}')
+    assert dry_run("--preset llama3.2-1b --model config.json -q 64")["job"]["parameters"] == 124_439_808
+
+
+def test_the_search_picks_only_what_megatron_can_run():
+    Path("pretrain_gpt.py").touch()
+    options = "--preset qwen2.5-7b --script pretrain_gpt.py --script-args megatron-lm -g 7 -n 4 --global-batch 28"
+    layouts = call("plan --search --top 0 --json --hardware h100-80gb", options).json["layouts"]
+    assert {row["mp"] for row in layouts} == {1, 2, 4}
+    assert all(row["zero"] < 2 and 28 % row["pp"] == 0 for row in layouts)
+
+
 def test_megatrons_own_defaults_hold_for_its_flags():
-    job = dry_run("-h 4096 -e 32", ["-o", f"{MEGATRONS_LLAMA} --group-query-attention"])["job"]
+    job = dry_run("--arch llama -h 4096 -e 32", ["-o", f"{MEGATRONS_LLAMA} --group-query-attention"])["job"]
     assert (job["ffn"], job["tie_embeddings"], job["kv_heads"]) == (10880, True, 1)
 
 

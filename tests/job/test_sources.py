@@ -88,8 +88,9 @@ def test_an_edit_to_a_derived_value_in_a_saved_job_counts():
     assert (job["zero"], job["accum"], job["global_batch"]) == (3, 5, 20)
 
 
-def test_presets_have_the_published_parameter_counts():
+def test_the_gpt_presets_have_the_published_parameter_counts():
     counts = {preset["name"]: preset["parameters"] for preset in call("presets --json").json["presets"]}
+    counts = {name: count for name, count in counts.items() if "gpt" in name}
     del counts["ds-gpt2-test"]
     assert counts == {
         "gpt2": 124_439_808,

@@ -39,7 +39,7 @@ def test_predicted_states_are_what_the_ranks_hold(train, backend, zero, model, r
     "model",
     [
         "--preset gpt3-175b -l 8 -m 8 -c 1",
-        "--preset llama3.1-405b -l 4 -m 16 --sequence-parallel",
+        pytest.param("--preset llama3.1-405b -l 4 -m 16 --sequence-parallel", marks=pytest.mark.full),
         pytest.param("--preset gpt3-175b -m 8 -c 1", marks=pytest.mark.full),
         pytest.param("--preset llama3.1-405b -m 8 -c 1", marks=pytest.mark.full),
         pytest.param("--preset qwen3-8b", marks=pytest.mark.full),

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from launcher.store.run_folder import RunFolder
-from tests.support.commands import TINY, call, real, refusal, slowed, started, wait_until
+from tests.support.commands import TINY, call, refusal, slowed, started, wait_until
 from tests.support.training import job_of, losses
 
 QUICK = f"{TINY} -s 4 --eval-steps 0 --backend fsdp"
@@ -22,11 +22,11 @@ def names(*options):
     return [row["name"] for row in listed(*options)["variants"]]
 
 
-def test_the_table_has_each_variants_own_figures_and_a_reason_for_those_without():
+def test_the_table_has_each_variants_own_figures_and_a_reason_for_those_without(train):
     variants = ["--pp 2 --zero 2", "--backend fsdp", "--backend colossalai --zero 3", "--mp 2 --optimizer adamw8bit"]
     variants.append("--backend fsdp --precision fp32 --lr 1e30")
     options = [TINY, "-s 5 -g 2 --out trial", [word for variant in variants for word in ("--variant", variant)]]
-    result = real("compare", *options)
+    result = train.call("compare", *options)
     assert result.code == 0, result.err
     rows = json.loads(Path("trial/comparison.json").read_text())["variants"]
     assert [row["state"] for row in rows] == ["refused", "completed", "completed", "completed", "failed"]

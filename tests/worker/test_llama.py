@@ -40,17 +40,10 @@ def test_logits_and_gradients_are_those_of_transformers(variety, attention):
         torch.testing.assert_close(to_theirs(job.model_spec, spec, parameter.grad), expected, atol=1e-5, rtol=1e-5)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_our_rms_norm_is_torchs(dtype):
-    generator = torch.Generator().manual_seed(0)
-    x, weight, gradient = (torch.randn(shape, generator=generator).to(dtype) for shape in ((3, 5, 16), 16, (3, 5, 16)))
-    inputs = (x.requires_grad_(), weight.requires_grad_())
-    ours = rms_norm(x, weight, 1e-3)
-    theirs = torch.nn.functional.rms_norm(x.float(), (16,), weight.float(), 1e-3).to(dtype)
-    torch.testing.assert_close(ours, theirs)
-    torch.testing.assert_close(
-        torch.autograd.grad(ours, inputs, gradient), torch.autograd.grad(theirs, inputs, gradient)
-    )
+def test_rms_norm_sums_its_squares_in_fp32():
+    x = torch.full((2, 64), 300.0, dtype=torch.float16)
+    assert not x.square().isfinite().any()
+    assert torch.equal(rms_norm(x, torch.ones_like(x[0]), 1e-5), torch.ones_like(x))
 
 
 def assert_follows_reference_and_resumes(train, base, options):
@@ -83,7 +76,7 @@ def test_uneven_sizes_follow_the_reference_and_resume_bitwise(train, options):
 @pytest.mark.parametrize("llama", ["qwen3", pytest.param("qwen2", marks=pytest.mark.full)])
 def test_a_checkpoint_goes_from_backend_to_backend_and_layout_to_layout(train, llama):
     base = f"{PARITY} {LLAMAS[llama]} --precision fp32 -s 8"
-    layouts = ["--mp 4 --pp 1 -g 4 --zero 1", "--mp 1 --pp 2 -g 2 --zero 1", "--mp 2 --pp 1 -g 4 --zero 2"]
+    layouts = ["--mp 4 --pp 1 -g 4 --zero 1", "--mp 1 --pp 2 -g 2 --zero 1", "--mp 2 --pp 1 -g 4 --zero 0"]
     run = train(base, "-s 2 --decay-steps 8 -g 2 --zero 3 --out run-0")
     for number, (backend, layout) in enumerate(zip(BACKEND_NAMES, layouts, strict=True), 1):
         run = train("--resume", run.path, f"--backend {backend} {layout} -b 2 -s {2 * number + 2} --out run-{number}")

@@ -114,6 +114,28 @@ def test_token_files_of_another_tokenizer_are_refused(chat_model):
     assert "Prepare it again with --tokenizer" in refusal("base --data other", command="eval")
 
 
+def test_token_files_without_a_tokenizer_and_a_broken_companion_get_warnings(chat_model):
+    torch.arange(5000).remainder(250).numpy().astype("uint16").tofile("foreign.bin")
+    Path("base/generation_config.json").write_text("")
+    warnings = " ".join(dry_run("--init-from base --data foreign.bin -q 16")["warnings"])
+    assert "do not name their tokenizer" in warnings
+    assert "an export will lack it" in warnings
+    Path("base/generation_config.json").unlink()
+    Path("base/chat_template.jinja").write_text("{% for")
+    assert "chat template of" in refusal("base --prompt Hi --chat", command="generate")
+
+
+def test_a_run_on_bytes_keeps_its_own_tokenizer_whatever_the_model_came_with(train):
+    tiny_model("qwen2").save_pretrained("base")
+    Path("base/tokenizer_config.json").write_text('{"tokenizer_class": "Qwen2Tokenizer"}')
+    train("--init-from base", ONE_STEP, "--out run")
+    warnings = " ".join(call("export run --out model --json").json["warnings"])
+    assert "left out" in warnings
+    assert "PreTrainedTokenizerFast" in warnings
+    assert json.loads(Path("model/config.json").read_text())["eos_token_id"] == 255
+    assert "prompt's 5 tokens" in refusal("run --prompt 'a b c' --max-tokens 300", command="generate")
+
+
 def test_trained_weights_at_the_from_scratch_rate_or_with_other_positions_get_a_warning():
     tiny_model("llama").save_pretrained("base")
 

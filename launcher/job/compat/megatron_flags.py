@@ -141,10 +141,10 @@ def read_other_args(text: str, others: Settings) -> OtherArgs:
 
 
 def _shape_settings(shape: dict[str, str], values: dict[str, Any], others: Settings) -> dict[str, Any]:
-    def final(name: str) -> Any:
-        return others[name] if others.origin(name) == "flags" else values.get(name, others[name])
-
-    return read_shape_flags(shape, final("arch"), final("hidden"), {*values, *others.values})
+    typed = {name: value for name, value in others.values.items() if others.origin(name) == "flags"}
+    stated = {**others.values, **values, **typed}
+    has_model = "model" in stated or "init_from" in stated or others.origin("arch") == "preset"
+    return read_shape_flags(shape, stated, has_model=has_model)
 
 
 def _flags_in(text: str) -> Iterator[tuple[str, list[str]]]:

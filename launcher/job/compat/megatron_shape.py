@@ -27,8 +27,8 @@ _GPT2 = {"swiglu": None, "normalization": "LayerNorm", "position-embedding-type"
 _LLAMA = {"swiglu": "", "normalization": "RMSNorm", "position-embedding-type": "rope", "disable-bias-linear": ""}
 
 
-def read_shape_flags(given: Mapping[str, str], arch: str, hidden: Any, known: set[str]) -> dict[str, Any]:
-    """`given` has "" for a switch. `arch` and `hidden` are the job's otherwise, and `known` the options it has set."""
+def read_shape_flags(given: Mapping[str, str], stated: Mapping[str, Any], *, has_model: bool) -> dict[str, Any]:
+    """`given` has "" for a switch. `stated` is what the job sets otherwise; `has_model`, if it names a shape."""
     flags = dict(given)
     if "use-rotary-position-embeddings" in flags:
         flags["position-embedding-type"] = "rope"
@@ -40,17 +40,18 @@ def read_shape_flags(given: Mapping[str, str], arch: str, hidden: Any, known: se
         return settings
     if traits.items() <= _GPT2.items() and "no-position-embedding" not in flags:
         return settings | {"arch": "gpt2"}
-    if traits.items() <= _LLAMA.items() and arch == "llama":
-        return settings
-    if traits != _LLAMA:
+    is_llama_anyway = has_model or stated.get("arch") == "llama"
+    if traits != _LLAMA and not (is_llama_anyway and traits.items() <= _LLAMA.items()):
         whole = " ".join(f"--{name} {value}".strip() for name, value in _LLAMA.items())
         raise Refusal(f"-o describes neither GPT-2 nor a Llama. A Llama has all of {whole}, and GPT-2 has none.")
-    # Where Megatron's defaults differ from ours, its own hold.
     settings["arch"] = "llama"
-    if "tie_embeddings" not in known:
+    if has_model or traits != _LLAMA:
+        return settings
+    # Where Megatron's defaults differ from ours, its own hold.
+    if "tie_embeddings" not in stated:
         settings["tie_embeddings"] = True
-    if "ffn" not in known and str(hidden).isdecimal():
-        settings["ffn"] = 8 * int(hidden) // 3 // 64 * 64
+    if "ffn" not in stated and str(stated.get("hidden")).isdecimal():
+        settings["ffn"] = 8 * int(stated["hidden"]) // 3 // 64 * 64
     return settings
 
 
