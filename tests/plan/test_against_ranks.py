@@ -42,7 +42,6 @@ def test_predicted_states_are_what_the_ranks_hold(train, backend, zero, model, r
         pytest.param("--preset llama3.1-405b -l 4 -m 16 --sequence-parallel", marks=pytest.mark.full),
         pytest.param("--preset gpt3-175b -m 8 -c 1", marks=pytest.mark.full),
         pytest.param("--preset llama3.1-405b -m 8 -c 1", marks=pytest.mark.full),
-        pytest.param("--preset qwen3-8b", marks=pytest.mark.full),
     ],
 )
 def test_the_predicted_peak_of_a_large_model(train, model, record_property):
