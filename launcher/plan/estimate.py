@@ -10,7 +10,7 @@ from launcher.units import GIB
 
 # A job that needs no more than this share of the memory has room for the error of its estimate.
 ROOMY = 0.9
-# Trainers differ more than layouts do. Published runs have taken from this share of the predicted time to this.
+# Trainers differ more than layouts do. These shares of the predicted time span most published runs.
 _TIME_RANGE = (0.7, 1.3)
 
 
