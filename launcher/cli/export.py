@@ -38,11 +38,11 @@ def export(source: Path, out: Path, tokenizer: str | None, dtype: str, as_json: 
 def _export(checkpoint: "Checkpoint", out: Path, tokenizer: str | None, dtype: str, warnings: list[str]) -> None:
     from launcher.data.export import export as write_model
     from launcher.data.export_files import advise_on_export
-    from launcher.data.tokenizer import load_tokenizer
+    from launcher.data.tokenizer import load_tokenizer, saved_tokenizer
 
     if checkpoint.has_mislabelled_weights:
         raise Refusal(checkpoint.describe_mislabelling())
-    own = load_tokenizer(str(checkpoint.tokenizer)) if checkpoint.tokenizer.exists() else None
+    own = saved_tokenizer(checkpoint.tokenizer)
     chosen = load_tokenizer(PATH_OR_NAME.parse(tokenizer)) if tokenizer else own
     if chosen is None:
         warnings.append("The run's token files did not name their tokenizer, so none is exported. Give --tokenizer.")

@@ -42,8 +42,7 @@ class TrainedModel(NamedTuple):
 def opened(source: str) -> Iterator[TrainedModel]:
     """A run's newest checkpoint is exported to a temporary folder, so that what is tried is what `export` gives."""
     from launcher.data.tokenizer import find_tokenizer
-    from launcher.store.checkpoint_search import checkpoints_under
-    from launcher.store.run_folder import RunFolder
+    from launcher.store.checkpoint_search import is_run_or_checkpoint
 
     if find_spec("transformers") is None:
         raise Refusal("This command needs transformers. Install it with `pip install 'gptlaunch[eval]'`.")
@@ -53,7 +52,7 @@ def opened(source: str) -> Iterator[TrainedModel]:
         raise Refusal(f"RUN_OR_MODEL must be {wanted}.") from None
     if Path(name).is_file():
         raise Refusal(f"{name} is a file. Name a run, a checkpoint or a Hugging Face model's folder.")
-    if name.startswith("/") and (RunFolder(name).holds_run() or checkpoints_under(Path(name))):
+    if is_run_or_checkpoint(name):
         with tempfile.TemporaryDirectory(prefix="gptlaunch-") as scratch:
             yield _exported(Path(name), Path(scratch, "model"))
     else:
@@ -62,14 +61,14 @@ def opened(source: str) -> Iterator[TrainedModel]:
 
 def _exported(run: Path, out: Path) -> TrainedModel:
     from launcher.data.export import export
-    from launcher.data.tokenizer import load_tokenizer
+    from launcher.data.tokenizer import saved_tokenizer
     from launcher.store.checkpoint_search import best_checkpoint
     from launcher.store.files import reason
 
     with best_checkpoint(run, thorough=True) as (checkpoint, warnings):
         if checkpoint.has_mislabelled_weights:
             raise Refusal(checkpoint.describe_mislabelling())
-        tokenizer = load_tokenizer(str(checkpoint.tokenizer)) if checkpoint.tokenizer.exists() else None
+        tokenizer = saved_tokenizer(checkpoint.tokenizer)
         try:
             export(checkpoint, tokenizer, out, on_tensor=lambda: None)
         except OSError as error:

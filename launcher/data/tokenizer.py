@@ -88,6 +88,11 @@ def load_tokenizer(source: str, hub: HubAccess = ONLINE, *, end_token: str | Non
     return tokenizer
 
 
+def saved_tokenizer(path: Path) -> Tokenizer | None:
+    """A run on token files that did not name their tokenizer has saved none."""
+    return load_tokenizer(str(path)) if path.exists() else None
+
+
 def find_tokenizer(source: str, hub: HubAccess = ONLINE, *, end_token: str | None = None) -> Tokenizer | None:
     is_file = source.startswith("/") and Path(source).is_file()
     path = Path(source) if is_file else find_file(source, "tokenizer.json", hub)

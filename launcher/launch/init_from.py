@@ -8,9 +8,8 @@ from launcher.job.settings import Settings, Source
 from launcher.launch.start import Start
 from launcher.problems import Refusal, flag
 from launcher.store.base_model import COMPANIONS, BaseModel, read_companion
-from launcher.store.checkpoint_search import checkpoints_under
+from launcher.store.checkpoint_search import is_run_or_checkpoint
 from launcher.store.hub import HubAccess, NotDownloaded, find_files
-from launcher.store.run_folder import RunFolder
 
 _SIZES = ("layers", "hidden", "heads", "vocab", "max_positions")
 
@@ -36,7 +35,7 @@ def with_first_weights(start: Start, asked: Settings, hub: HubAccess, *, may_fet
     if start.resumes or not (name and takes_weights):
         return start
     start = start.with_inputs(init_checkpoint=None, init_files=())
-    if name.startswith("/") and (RunFolder(name).holds_run() or checkpoints_under(Path(name))):
+    if is_run_or_checkpoint(name):
         return _from_checkpoint(start, Path(name))
     return _from_huggingface(start, name, asked, hub, may_fetch_shape)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from launcher.data.tokenizer import Tokenizer, load_tokenizer
+from launcher.data.tokenizer import Tokenizer, saved_tokenizer
 from launcher.job.compat.deepspeed.optimizer import other_optimizer
 from launcher.job.settings import Source
 from launcher.job.spec import Job
@@ -57,9 +57,7 @@ class Start(NamedTuple):
     def resuming(self, path: Path, candidates: Callable[[], list[Path]] | None = None) -> "Start":
         """From the best checkpoint under `path`."""
         with best_checkpoint(path, candidates) as (checkpoint, warnings):
-            tokenizer = self.tokenizer
-            if checkpoint.tokenizer.exists():
-                tokenizer = load_tokenizer(str(checkpoint.tokenizer))
+            tokenizer = saved_tokenizer(checkpoint.tokenizer) or self.tokenizer
             base_model = BaseModel.read(checkpoint.path)
         return self._replace(
             resumes=checkpoint,

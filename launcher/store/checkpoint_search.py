@@ -18,6 +18,11 @@ _VERIFY_BEFORE_LAUNCH_BYTES = 2**31
 _LISTINGS = 20
 
 
+def is_run_or_checkpoint(name: str) -> bool:
+    """`name` is an absolute path, or a name on the hub."""
+    return name.startswith("/") and (RunFolder(name).holds_run() or bool(checkpoints_under(Path(name))))
+
+
 def checkpoints_under(path: Path) -> list[Path]:
     """The checkpoints that a user means by `path`: itself, a run's own, or a folder's. Newest first."""
     run = RunFolder(path)

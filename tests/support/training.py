@@ -176,3 +176,11 @@ def job_of(folder: RunFolder):
 
 def losses(folder):
     return [record["loss"] for record in folder.read_metrics()]
+
+
+def assert_follows_reference_and_resumes(train, base, options):
+    whole = train(base, options, "--save-every 2")
+    found, limit = largest_differences(whole.read_metrics(), train.reference(base)), allowed(job_of(whole))
+    assert found.loss <= limit.loss
+    assert found.grad_norm <= limit.grad_norm
+    assert losses(train("--resume", whole.path / "checkpoints/step-2", "--out resumed")) == losses(whole)

@@ -13,7 +13,7 @@ from launcher.worker.model.rms_norm import rms_norm
 from launcher.worker.start_weights import huggingface_weights
 from tests.support.matrix import odd_cases, short
 from tests.support.tiny_models import VARIETIES, job_for, tiny_model
-from tests.support.training import LLAMAS, PARITY, job_of, losses
+from tests.support.training import LLAMAS, PARITY, assert_follows_reference_and_resumes, job_of, losses
 
 TOKENS = torch.randint(259, (2, 25), generator=torch.Generator().manual_seed(0))
 
@@ -44,14 +44,6 @@ def test_rms_norm_sums_its_squares_in_fp32():
     x = torch.full((2, 64), 300.0, dtype=torch.float16)
     assert not x.square().isfinite().any()
     assert torch.equal(rms_norm(x, torch.ones_like(x[0]), 1e-5), torch.ones_like(x))
-
-
-def assert_follows_reference_and_resumes(train, base, options):
-    whole = train(base, options, "--save-every 2")
-    found, limit = largest_differences(whole.read_metrics(), train.reference(base)), allowed(job_of(whole))
-    assert found.loss <= limit.loss
-    assert found.grad_norm <= limit.grad_norm
-    assert losses(train("--resume", whole.path / "checkpoints/step-2", "--out resumed")) == losses(whole)
 
 
 # Three tensor ranks divide neither the keys' width nor the MLP's, and the middle one has heads of both groups.

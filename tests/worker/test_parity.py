@@ -6,7 +6,7 @@ import pytest
 
 from launcher.job.parity import allowed, largest_differences
 from tests.support.matrix import every_case, odd_cases, pair_cases, short
-from tests.support.training import LLAMAS, PARITY, job_of, losses
+from tests.support.training import LLAMAS, PARITY, assert_follows_reference_and_resumes, job_of, losses
 
 
 def assert_follows_reference(train, options, more, spare_layers, record_property, steps=10, model=""):
@@ -62,8 +62,4 @@ QUICK_ODD_CASES = [
     "options", [*QUICK_ODD_CASES, *(pytest.param(case, marks=pytest.mark.full) for case in odd_cases())], ids=short
 )
 def test_uneven_sizes_follow_the_reference_and_resume_bitwise(train, options):
-    whole = train(ODD, options, "--save-every 2")
-    found, limit = largest_differences(whole.read_metrics(), train.reference(ODD)), allowed(job_of(whole))
-    assert found.loss <= limit.loss
-    assert found.grad_norm <= limit.grad_norm
-    assert losses(train("--resume", whole.path / "checkpoints/step-2", "--out resumed")) == losses(whole)
+    assert_follows_reference_and_resumes(train, ODD, options)
