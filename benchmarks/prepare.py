@@ -19,7 +19,7 @@ from launcher.store.hub import GPT2
 
 GPTLAUNCH = str(Path(sys.executable).with_name("gptlaunch"))
 SMALL_MB = 10
-ROUNDS = 3
+ROUNDS = 7
 FORMS = (".jsonl", ".parquet")
 # Only the batch calls are timed: the documents are already in memory, and no token is kept or written.
 BARE = f"""
@@ -69,9 +69,11 @@ def main() -> None:
             small_memory = run_prepare(small.with_suffix(form))[1]
             # Taking turns spreads any drift of the machine over both.
             rounds = [(*run_prepare(large.with_suffix(form)), run_bare(large)) for _ in range(ROUNDS)]
-            seconds, large_memory, bare_seconds = map(median, zip(*rounds, strict=True))
+            seconds, large_memory, _ = map(median, zip(*rounds, strict=True))
+            shares = sorted(bare / ours for ours, _, bare in rounds)
             print(f"prepare from {form}: {10 * SMALL_MB / seconds:.1f} MB/s, start-up included")
-            print(f"  {bare_seconds / seconds:.0%} of the speed of encode_batch_fast alone (target: 85% or more)")
+            print(f"  {median(shares):.0%} of the speed of encode_batch_fast alone (target: 85% or more)")
+            print(f"  single rounds: {shares[0]:.0%} to {shares[-1]:.0%}")
             print(f"  peak memory: {small_memory:.0f} MB for {SMALL_MB} MB, {large_memory:.0f} MB for ten times that")
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from launcher.data.names import TOKEN_SUFFIXES
 from launcher.job.spec import OPTIONS, WITHOUT_FLAG, Option
 from launcher.job.values import SWITCH
 from launcher.problems import flag
@@ -89,7 +90,7 @@ class JobCommand(click.Command):
             if str(ctx.params.get("hidden")).startswith("-"):
                 raise click.BadOptionUsage("-h", "", ctx)
             hint = "an option"
-            if words[0].endswith((".bin", ".idx", ".npy", ".ds")):
+            if words[0].endswith(TOKEN_SUFFIXES):
                 hint = "--data with a pattern in quotes"
             elif words[0].endswith(".py"):
                 hint = f"--script {words[0]}"

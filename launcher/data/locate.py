@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from launcher.data.finding import Found, find_token_files
 from launcher.data.foreign import TOKENS_WITH_HEADER, head_of
-from launcher.data.names import parts_named
+from launcher.data.names import TOKEN_SUFFIXES, parts_named
 from launcher.job.values import split_weight
 from launcher.problems import Problem, Refusal
 
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 BUILTIN = "the built-in text"
 SYNTHETIC = "synthetic"
 MOST_SHARDS = 200_000
-_TOKEN_SUFFIXES = (".bin", ".idx", ".npy", ".ds")
 
 
 class DataSource(NamedTuple):
@@ -61,7 +60,7 @@ def locate(value: str, reading: Reading) -> DataSource:
         return DataSource(name, weight)
     path = Path(name)
     try:
-        if path.is_file() and not name.endswith(_TOKEN_SUFFIXES):
+        if path.is_file() and not name.endswith(TOKEN_SUFFIXES):
             if _is_text(path, reading.token_dtype):
                 return DataSource(name, weight, text=path)
             found = Found([path])

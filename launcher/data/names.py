@@ -5,6 +5,7 @@ import os
 import re
 from pathlib import Path
 
+TOKEN_SUFFIXES = (".bin", ".idx", ".npy", ".ds")
 _WORDS = {
     "training": {"train", "training"},
     "validation": {"val", "valid", "validation", "dev", "eval"},

@@ -68,15 +68,19 @@ def prepare(
 def _write_tokens(
     documents: Iterable[Iterator[str]], tokenizer: Tokenizer, draft: Path, on_batch: Callable[[int], None] | None
 ) -> Prepared:
+    assert tokenizer.end_id is not None
     writer = TokenWriter(draft, tokenizer.vocab)
-    end = np.array([tokenizer.end_id], writer.dtype)
+    end = writer.packed([tokenizer.end_id])
     pieces = _Pieces(documents, tokenizer)
     with writer.writing():
         for batch, encoded in _encode_ahead(_batches(pieces), tokenizer):
             for piece, tokens in zip(batch, encoded, strict=True):
-                writer.append(tokens if tokenizer.is_bytes else np.array(tokens.ids, writer.dtype))
+                if tokenizer.is_bytes:
+                    writer.append(tokens)
+                else:
+                    writer.append_packed(writer.packed(tokens.ids))
                 if piece.ends_document:
-                    writer.append(end)
+                    writer.append_packed(end)
                     writer.end_document()
             if on_batch:
                 on_batch(writer.tokens)

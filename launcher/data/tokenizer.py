@@ -37,8 +37,13 @@ class Tokenizer:
             raise Refusal(f"The tokenizer {self.name} cannot be loaded ({error}). Download or copy it again.") from None
 
     @cached_property
+    def _ids(self) -> dict[str, int]:
+        ids: dict[str, int] = self.library.get_vocab()
+        return ids
+
+    @cached_property
     def vocab(self) -> int:
-        return 256 if self.is_bytes else int(max(self.library.get_vocab().values())) + 1
+        return 256 if self.is_bytes else max(self._ids.values()) + 1
 
     @cached_property
     def end_token(self) -> str | None:
@@ -59,7 +64,7 @@ class Tokenizer:
     @cached_property
     def identity(self) -> str:
         """Equal for two tokenizers that give their tokens the same ids."""
-        vocabulary = "bytes" if self.is_bytes else sorted(self.library.get_vocab().items())
+        vocabulary = "bytes" if self.is_bytes else [(token, self._ids[token]) for token in sorted(self._ids)]
         return hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()[:16]
 
     def to_bytes(self) -> bytes:

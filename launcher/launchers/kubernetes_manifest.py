@@ -41,7 +41,7 @@ def manifest(job: Job, asked: Asked, passed_on: Mapping[str, str]) -> str:
         mounts=[volume._asdict() for volume in volumes_of(job.volume)],
         ending_s=round(job.grace) + ENDING_S,
         most_failures=_MOST_LOST_NODES * job.nodes,
-        final_codes=[1, 2, state.STOPPED],
+        final_codes=list(state.FINAL_CODES),
         evicted_code=state.EVICTED,
     )
 

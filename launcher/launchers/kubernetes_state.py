@@ -12,6 +12,8 @@ Object = Mapping[str, Any]
 
 # The exit codes of a Pod that the Job's failure policy goes by, beside 1 for a failure and 2 for a refusal.
 STOPPED = 3
+# After these a Pod is not replaced: a failure, a refusal and a stop.
+FINAL_CODES = (1, 2, STOPPED)
 LOST_NODE = 75
 EVICTED = 143
 
@@ -69,7 +71,7 @@ def standing(job: Object, pods: Sequence[Object]) -> QueueState | None:
 def _fails_the_job(pod: Object) -> bool:
     """By the manifest's failure policy, which the Job's controller takes a moment to apply."""
     code = container_state(pod, "terminated").get("exitCode")
-    return code in (1, 2, STOPPED) and not condition(pod, "DisruptionTarget")
+    return code in FINAL_CODES and not condition(pod, "DisruptionTarget")
 
 
 def _cannot_be_ended(pod: Object) -> bool:

@@ -5,7 +5,7 @@ import json
 import os
 import struct
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -103,6 +103,7 @@ class TokenWriter:
 
     def __init__(self, prefix: Path, vocab: int) -> None:
         self.dtype = "uint16" if vocab < 65500 else "int32"
+        self._type = np.dtype(self.dtype)
         self.documents = self.tokens = 0
         self._prefix = prefix
         self._sequences = self._open_length = 0
@@ -120,12 +121,19 @@ class TokenWriter:
             os.fsync(self._bin.fileno())
             self._write_index()
 
+    def packed(self, ids: Sequence[int]) -> bytes:
+        """Twice as fast as an array, and this is the most work that `prepare` does for each token."""
+        return struct.pack(f"<{len(ids)}{self._type.char}", *ids)
+
     def append(self, tokens: NDArray[Any]) -> None:
+        self.append_packed(tokens.astype(self._type, copy=False).tobytes())
+
+    def append_packed(self, packed: bytes) -> None:
         if self._open_length >= _LONGEST_SEQUENCE:
             self._end_sequence()
-        self._bin.write(tokens.astype(self.dtype, copy=False).tobytes())
-        self._open_length += len(tokens)
-        self.tokens += len(tokens)
+        count = self._bin.write(packed) // self._type.itemsize
+        self._open_length += count
+        self.tokens += count
 
     def end_document(self) -> None:
         self._end_sequence()
@@ -144,7 +152,7 @@ class TokenWriter:
             index.writelines(_blocks(self._lengths))
             offset = 0
             for block in _blocks(self._lengths):
-                sizes = np.frombuffer(block, "<i4").astype("<i8") * np.dtype(self.dtype).itemsize
+                sizes = np.frombuffer(block, "<i4").astype("<i8") * self._type.itemsize
                 index.write((offset + sizes.cumsum() - sizes).tobytes())
                 offset += int(sizes.sum())
             index.writelines(_blocks(self._boundaries))

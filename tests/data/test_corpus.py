@@ -16,7 +16,7 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from launcher.data.corpus import Corpus, delimited, json_records
+from launcher.data.corpus import Corpus, delimited, json_records, records
 from launcher.data.tokenizer import load_tokenizer
 from launcher.store.token_files import open_token_file
 from tests.support.commands import call, real, refusal
@@ -316,9 +316,16 @@ def test_an_array_reads_the_same_wherever_its_window_ends(window, monkeypatch):
     assert documents() == ["A\\", "two"]
 
 
+@pytest.mark.parametrize("wrapping", ["%s", "[%s]"])
+def test_a_record_may_be_nested_as_deeply_as_the_manual_says(wrapping):
+    Path("a.json").write_text(wrapping % ('{"text": "deep", "x": ' + "[" * 499 + "]" * 499 + "}"))
+    token_files("a.json")
+    assert documents() == ["deep"]
+
+
 @pytest.mark.parametrize("name", ["array.json", "a.csv", "a.jsonl.gz"])
 def test_a_record_has_a_limit(name, monkeypatch):
-    for module in (delimited, json_records):
+    for module in (delimited, json_records, records):
         monkeypatch.setattr(module, "MAX_RECORD_CHARS", 100_000)
     FORMS[name](name)
     assert "longer than the limit" in refusal(name, "--out tokens --tokenizer bytes", command="prepare")

@@ -5,6 +5,7 @@ import io
 import itertools
 import re
 from collections.abc import Iterator
+from typing import Literal
 
 from launcher.data.corpus.records import MAX_RECORD_CHARS, Records
 from launcher.problems import Refusal
@@ -81,16 +82,9 @@ def _has_swallowed_rows(row: list[str]) -> bool:
 
 
 def _rows(text: io.TextIOWrapper, delimiter: str, records: Records, unquoted: bool) -> Iterator[list[str]]:
-    def lines() -> Iterator[str]:
-        while line := text.readline(MAX_RECORD_CHARS):
-            if len(line) == MAX_RECORD_CHARS:
-                records.refuse_as_too_long()
-            yield line
-
     text.reconfigure(newline="")
-    reader = csv.reader(
-        lines(), delimiter=delimiter, quoting=csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL, strict=True
-    )
+    quoting: Literal[0, 3] = csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL
+    reader = csv.reader(records.lines(text), delimiter=delimiter, quoting=quoting, strict=True)
     records.number = 1
     try:
         for row in reader:

@@ -26,20 +26,22 @@ def json_documents(text: IO[str], head: str, records: Records) -> Iterator[str |
 
 
 def _from_lines(text: IO[str], records: Records) -> Iterator[str | None]:
-    for records.number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_CHARS), ""), 1):
-        if len(line) == MAX_RECORD_CHARS:
-            records.refuse_as_too_long()
+    records.number = 1
+    for line in records.lines(text):
         # Files that were joined with cat have a byte-order mark in mid-stream.
-        line = line.strip().lstrip("\ufeff")
-        if not line:
-            continue
-        try:
-            record = json.loads(line, strict=False)
-        except (ValueError, RecursionError) as error:
-            cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-            records.reject("of broken JSON", f"not JSON ({cause}). Write one whole object per line, or one array.")
-            continue
-        yield _text_of(record, records)
+        if line := line.strip().lstrip("\ufeff"):
+            yield _text_of_line(line, records)
+        records.number += 1
+
+
+def _text_of_line(line: str, records: Records) -> str | None:
+    try:
+        record = _DECODER.decode(line)
+    except (ValueError, RecursionError) as error:
+        cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+        records.reject("of broken JSON", f"not JSON ({cause}). Write one whole object per line, or one array.")
+        return None
+    return _text_of(record, records)
 
 
 def _text_of(record: object, records: Records) -> str | None:

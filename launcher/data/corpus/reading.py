@@ -152,6 +152,8 @@ def _reading(records: Records) -> Iterator[None]:
 
 
 def _blocks(document: str) -> Document:
+    if len(document) <= BLOCK_CHARS:
+        return iter([document])
     return (document[start : start + BLOCK_CHARS] for start in range(0, len(document), BLOCK_CHARS))
 
 

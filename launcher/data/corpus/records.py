@@ -4,6 +4,7 @@ import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import IO
 
 from launcher.problems import Refusal, brief
 from launcher.units import counted
@@ -53,6 +54,12 @@ class Records:
     def reject(self, kind: str, cause: str) -> None:
         self._bad.add(kind, f"{self.place}: {cause}")
 
+    def lines(self, text: IO[str]) -> Iterator[str]:
+        while line := text.readline(MAX_RECORD_CHARS):
+            if len(line) == MAX_RECORD_CHARS:
+                self.refuse_as_too_long()
+            yield line
+
     def refuse_as_too_long(self) -> None:
         raise Refusal(f"{self.place}: longer than the limit of {MAX_RECORD_CHARS:,} characters. Divide it.")
 
@@ -87,7 +94,8 @@ class Records:
         except UnicodeEncodeError:
             self.reject("in a wrong encoding", NOT_UNICODE)
             return None
-        return value.replace("\r\n", "\n")
+        # Looking for one character is many times faster than for two.
+        return value.replace("\r\n", "\n") if "\r" in value else value
 
     def explain_missing(self, sample: Mapping[str, object], noun: str) -> str:
         self.refuse_if_chat(sample)
