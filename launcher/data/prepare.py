@@ -1,6 +1,7 @@
 """Tokenizes documents into token files."""
 
 import json
+import os
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -18,7 +19,9 @@ from launcher.store.token_files import NOTES_FORMAT, TokenWriter, beside
 
 # The .bin comes last, so that it is never found without the files that say how to read it.
 SUFFIXES = (".gptlaunch.json", ".tokenizer.json", ".idx", ".bin")
-_BATCH_CHARS = 2**21
+_LONGEST_PIECE_CHARS = 2**21
+# The tokenizer is faster while each core's share of a batch stays in its cache.
+_BATCH_CHARS = min(_LONGEST_PIECE_CHARS, 2**16 * (os.cpu_count() or 1))
 _BATCH_PIECES = 8192
 _SEAM_CHARS = 128
 _WORD_START = re.compile(r"(?<=\S)\s")
@@ -129,7 +132,7 @@ def _cut(held: str, block: str, tokenizer: Tokenizer) -> tuple[str, str]:
         for skip in (0, 1):
             if ids(left) + ids(right[skip:]) == ids(left + right):
                 return text[:place], text[place + skip :]
-    return ("", text) if len(text) < _BATCH_CHARS else (held, block)
+    return ("", text) if len(text) < _LONGEST_PIECE_CHARS else (held, block)
 
 
 def _batches(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
