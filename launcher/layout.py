@@ -1,5 +1,6 @@
 """The rank grid: its axes, each rank's place on them, the groups along them, and the pipeline's share of the layers."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -36,7 +37,10 @@ class Stage(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """Ranks are numbered stage by stage, then replica by replica, so that a tensor group stays within a node."""
+    """Ranks are numbered stage by stage, then replica by replica, so that a tensor group stays within a node.
+
+    The replicas of a context group, and those of an expert group, are neighbours, for the same reason.
+    """
 
     nodes: int = 1
     gpus: int = 1
@@ -45,6 +49,8 @@ class Layout:
     interleave: int = 1
     shard_size: int = 1
     sequence_parallel: bool = False
+    cp: int = 1
+    ep: int = 1
 
     @property
     def world_size(self) -> int:
@@ -56,13 +62,23 @@ class Layout:
         return self.mp * self.pp
 
     @property
+    def ranks_per_batch(self) -> int:
+        """So many ranks work on the same sequences."""
+        return self.ranks_per_replica * self.cp
+
+    @property
     def adds_up(self) -> bool:
         """A layout that does not is refused. Until then, its dp is rounded down."""
-        return self.world_size % self.ranks_per_replica == 0
+        return self.world_size % self.ranks_per_batch == 0
 
     @cached_property
     def dp(self) -> int:
-        return max(1, self.world_size // self.ranks_per_replica)
+        return max(1, self.world_size // self.ranks_per_batch)
+
+    @cached_property
+    def data_ranks(self) -> int:
+        """Those that a backend takes for data-parallel: each has its own tokens, and their gradients are averaged."""
+        return self.dp * self.cp
 
     def mp_sizes_that_add_up(self) -> list[int]:
         return [size for size in divisors(self.world_size) if replace(self, mp=size).adds_up]
@@ -70,13 +86,41 @@ class Layout:
     def pp_sizes_that_add_up(self) -> list[int]:
         return [size for size in divisors(self.world_size) if replace(self, pp=size).adds_up]
 
+    def cp_sizes_that_add_up(self) -> list[int]:
+        return [size for size in divisors(self.world_size) if replace(self, cp=size).adds_up]
+
     @cached_property
     def tensor(self) -> Axis:
         return Axis(self.mp, stride=1)
 
     @cached_property
     def data(self) -> Axis:
-        return Axis(self.dp, stride=self.mp)
+        return Axis(self.data_ranks, stride=self.mp)
+
+    @cached_property
+    def context(self) -> Axis:
+        """The ranks of the data axis that each hold one part of the same sequences."""
+        return Axis(self.cp, self.data.stride)
+
+    @cached_property
+    def expert(self) -> Axis:
+        """The ranks of the data axis that divide the experts among them."""
+        return Axis(self.ep, self.data.stride)
+
+    @cached_property
+    def expert_data(self) -> Axis:
+        """The ranks of the data axis that hold the same experts."""
+        return Axis(max(1, self.data_ranks // self.ep), self.data.stride * self.ep)
+
+    @cached_property
+    def expert_shard(self) -> Axis:
+        """What `shard` is to the other weights."""
+        return Axis(self.shard_size // math.gcd(self.shard_size, self.ep), self.expert_data.stride)
+
+    @cached_property
+    def expert_replica(self) -> Axis:
+        shards = self.expert_shard.size
+        return Axis(self.expert_data.size // shards, self.expert_data.stride * shards)
 
     @cached_property
     def shard(self) -> Axis:
@@ -86,7 +130,13 @@ class Layout:
     @cached_property
     def replica(self) -> Axis:
         """The outer part of the data axis: the ranks that hold the same shard."""
-        return Axis(self.dp // self.shard_size, self.data.stride * self.shard_size)
+        return Axis(self.data_ranks // self.shard_size, self.data.stride * self.shard_size)
+
+    def shard_axis(self, *, of_experts: bool) -> Axis:
+        return self.expert_shard if of_experts else self.shard
+
+    def replica_axis(self, *, of_experts: bool) -> Axis:
+        return self.expert_replica if of_experts else self.replica
 
     @cached_property
     def pipeline(self) -> Axis:
@@ -94,7 +144,7 @@ class Layout:
 
     @property
     def ranks_per_stage(self) -> int:
-        return self.dp * self.mp
+        return self.data_ranks * self.mp
 
     @property
     def within_node(self) -> Axis:
@@ -131,7 +181,9 @@ class Layout:
     def sharded_over(self, ranks: int) -> "Layout":
         if ranks == self.shard_size:
             return self
-        return shared_layout(self.nodes, self.gpus, self.mp, self.pp, self.interleave, ranks, self.sequence_parallel)
+        return shared_layout(
+            self.nodes, self.gpus, self.mp, self.pp, self.interleave, ranks, self.sequence_parallel, self.cp, self.ep
+        )
 
     @property
     def chunks(self) -> int:

@@ -10,6 +10,7 @@ from launcher.backends.limits import (
     BELOW_ZERO_3,
     COMPILING,
     EIGHT_BIT,
+    EXPERT_PARALLEL,
     FP32,
     HSDP,
     OFFLOAD,
@@ -47,6 +48,9 @@ class ColossalAI(Backend):
         Limit((EIGHT_BIT, ZERO_3), "Gemini places fp32 optimizer state itself"),
         Limit((ZERO_1_2, FP32, TENSOR), "the hybrid plugin's ZeRO needs 16-bit weights"),
         Limit((ZERO_1_2, FP32, PIPELINE), "the hybrid plugin's ZeRO needs 16-bit weights"),
+        Limit((EXPERT_PARALLEL, ZERO_0), "without ZeRO, its MoE plugin averages the gradients of different experts"),
+        Limit((EXPERT_PARALLEL, ZERO_2_3), "its MoE plugin has only ZeRO 1"),
+        Limit((EXPERT_PARALLEL, FP32), "its MoE plugin's ZeRO needs 16-bit weights"),
         Limit((HSDP,), "its ZeRO shards over all data-parallel ranks"),
         Limit((OFFLOAD, ZERO_0), "offload is part of ZeRO"),
         Limit((OFFLOAD_ALL, BELOW_ZERO_3), "only Gemini offloads parameters"),
@@ -69,7 +73,7 @@ class ColossalAI(Backend):
             "offloaded_parameters": {"none": 0.0, "optimizer": 1e-9, "all": 1.0}[job.offload],
             # Pinning, which reducing in the background implies, keeps a host copy of every shard.
             "uses_host": job.device == "cuda" and (job.offload != "none" or job.placement == "auto"),
-            "overlap": job.device == "cuda" and job.pp == 1,
+            "overlap": job.device == "cuda" and job.pp == 1 and job.ep == 1,
         }
 
     def settings_in_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
@@ -96,6 +100,8 @@ class ColossalAI(Backend):
 
 
 def _plugin(job: Job) -> str:
+    if job.ep > 1:
+        return "moe_hybrid"
     if job.zero == 3:
         return "gemini"
     if job.zero > 0 and job.layout.ranks_per_replica == 1:

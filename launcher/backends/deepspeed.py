@@ -9,6 +9,7 @@ from launcher.backends.footprint import Footprint, Held, states_with_masters, wi
 from launcher.backends.limits import (
     BELOW_ZERO_3,
     COMPILING,
+    EXPERT_PARALLEL,
     HSDP,
     INTERLEAVING,
     LACKS_GEMINI,
@@ -43,6 +44,7 @@ class DeepSpeed(Backend):
     limits = (
         Limit((ZERO_2_3, PIPELINE), "its pipeline engine keeps whole gradients"),
         Limit((INTERLEAVING,), "its pipeline engine has one chunk per stage"),
+        Limit((EXPERT_PARALLEL, ZERO_3), "its ZeRO 3 spreads only the experts of layers that it has built itself"),
         Limit((HSDP,), "its ZeRO shards over all data-parallel ranks"),
         Limit((OFFLOAD, ZERO_0), "offload is part of ZeRO"),
         Limit((OFFLOAD_ALL, BELOW_ZERO_3), "only sharded parameters can be offloaded"),
@@ -76,7 +78,7 @@ class DeepSpeed(Backend):
             yield from check_deepspeed_keys(job)
 
     def advise(self, job: Job) -> Iterator[str]:
-        if job.zero == 0 and is_sharded_anyway(job) and job.dp > 1:
+        if job.zero == 0 and is_sharded_anyway(job) and job.layout.data_ranks > 1:
             yield "DeepSpeed's bf16 pipeline shards optimizer state even at --zero 0, as stage 1 does."
 
     def advise_on_deepspeed_config(self, job: Job, settings: Settings) -> Iterator[str]:
@@ -162,7 +164,7 @@ def _bucket_size(job: Job) -> int:
 
     Buckets are allocated whole, so a tiny model gets one of its own size.
     """
-    held = job.model_spec.parameters // job.layout.ranks_per_replica
+    held = job.model_spec.parameters // (job.layout.ranks_per_replica * job.ep)
     return max(1024, min(held, _LARGEST_BUCKET, max(_SMALLEST_BUCKET, held // 8)))
 
 

@@ -14,8 +14,8 @@ class Held(NamedTuple):
     # All that is not in a block.
     ends: int
     layers: int
-    # Over how many ranks the optimizer's state is divided.
-    shards: int
+    # Over how many ranks the optimizer's state is divided. Experts that are spread have fewer, which lowers it.
+    shards: float
 
     @property
     def live(self) -> int:
@@ -47,7 +47,7 @@ def moment_bytes(job: Job) -> float:
     return 2 + 8 / 256 if job.optimizer == "adamw8bit" else 8
 
 
-def zero_states(count: float, stage: int, shards: int, widths: States) -> States:
+def zero_states(count: float, stage: int, shards: float, widths: States) -> States:
     """The ZeRO paper's arithmetic, for `widths` bytes per parameter."""
     return States(
         parameters=count * widths.parameters / (shards if stage >= 3 else 1),

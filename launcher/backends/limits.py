@@ -31,6 +31,7 @@ ZERO_3 = _zero("ZeRO 3", 3)
 BELOW_ZERO_3 = _zero("ZeRO below 3", 0, 1, 2)
 TENSOR = _setting("tensor parallelism", "mp", lambda job: job.mp > 1, 1)
 PIPELINE = _setting("a pipeline", "pp", lambda job: job.pp > 1, 1)
+EXPERT_PARALLEL = _setting("expert parallelism", "ep", lambda job: job.ep > 1, 1)
 INTERLEAVING = _setting("interleaving", "interleave", lambda job: job.interleave > 1, 1)
 FP32 = _setting("fp32", "precision", lambda job: job.precision == "fp32", "bf16")
 FP16 = _setting("fp16", "precision", lambda job: job.precision == "fp16", "bf16")
@@ -39,7 +40,12 @@ OFFLOAD_ALL = _setting("parameter offload", "offload", lambda job: job.offload =
 AUTO_PLACEMENT = _setting("automatic placement", "placement", lambda job: job.placement == "auto", "static")
 EIGHT_BIT = _setting("8-bit AdamW", "optimizer", lambda job: job.optimizer == "adamw8bit", "adamw")
 COMPILING = _setting("compiling", "compile", lambda job: job.compile and job.program.uses_our_engine, False)
-HSDP = Feature("HSDP", ("shard_size",), lambda job: job.shard_size < job.dp, lambda job: [{"shard_size": job.dp}])
+HSDP = Feature(
+    "HSDP",
+    ("shard_size",),
+    lambda job: job.shard_size < job.layout.data_ranks,
+    lambda job: [{"shard_size": job.layout.data_ranks}],
+)
 WIDE_GRADIENTS = Feature(
     "fp32 gradients for 16-bit weights",
     ("grad_dtype", "precision"),

@@ -36,7 +36,10 @@ def describe_job(job: Job, in_effect: Mapping[str, Any] | None = None) -> list[s
         sizes += model.describe_details()
         if job.program.takes_whole_job:
             sizes.append(f"seq {job.seq}")
-        lines.append(f"model   {model.parameters:,} parameters: {', '.join(sizes)}, vocab {model.vocab}; {model.title}")
+        count = f"{model.parameters:,} parameters"
+        if model.mixture:
+            count += f", {model.active_parameters:,} active"
+        lines.append(f"model   {count}: {', '.join(sizes)}, vocab {model.vocab}; {model.title}")
     if not job.program.takes_whole_job:
         return [*lines, *_describe_script(job, in_effect or job.program.settings_in_effect(job))]
     engine = [backend_of(job).title, f"ZeRO {job.zero}", job.precision]
@@ -47,9 +50,15 @@ def describe_job(job: Job, in_effect: Mapping[str, Any] | None = None) -> list[s
     if job.optimizer != "adamw":
         engine.append(job.optimizer)
     batch = f"{job.global_batch} sequences = batch {job.batch} x accum {job.accum} x dp {job.dp}"
+    axes = f"mp {job.mp} x pp {job.pp}"
+    if job.cp > 1:
+        axes += f" x cp {job.cp}"
+    axes += f" x dp {job.dp}"
+    if job.ep > 1:
+        axes += f", with ep {job.ep}"
     return [
         *lines,
-        f"layout  {_describe_ranks(job)} = mp {job.mp} x pp {job.pp} x dp {job.dp}; {', '.join(engine)}",
+        f"layout  {_describe_ranks(job)} = {axes}; {', '.join(engine)}",
         f"batch   {batch}, for {counted(job.steps, 'step')}",
     ]
 

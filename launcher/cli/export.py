@@ -50,7 +50,7 @@ def _export(checkpoint: "Checkpoint", out: Path, tokenizer: str | None, dtype: s
     warnings += advise_on_export(checkpoint, chosen)
     output.warn(*warnings)
     try:
-        with _showing_progress(len(checkpoint.manifest["tensors"])) as on_tensor:
+        with _showing_progress(len(checkpoint.job.model_spec.huggingface_tensors)) as on_tensor:
             write_model(checkpoint, chosen, out.resolve(), on_tensor, dtype)
     except OSError as error:
         raise Failure(f"Cannot export {checkpoint.path} to {out}: {reason(error)}.") from None

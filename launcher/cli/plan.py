@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 _BAR_WIDTH = 40
 _LABELS = {
     "tensor": "tensor messages",
+    "context": "context messages",
+    "expert": "expert messages",
     "data": "data messages",
     "pipeline": "pipeline messages",
     "gathered": "gathered layers",
@@ -85,7 +87,9 @@ def _chosen(estimate: "Estimate") -> dict[str, Any]:
             "backend",
             "mp",
             "pp",
+            "cp",
             "dp",
+            "ep",
             "zero",
             "batch",
             "accum",
@@ -168,7 +172,10 @@ def _show_layouts(found: dict[str, Any]) -> None:
     from launcher.plan.estimate import ROOMY
     from launcher.plan.search import TIE
 
-    names = ("backend", "mp", "pp", "interleave", "dp", "zero", "batch", "recompute")
+    names = ["backend", "mp", "pp", "interleave", "cp", "dp", "ep", "zero", "batch", "recompute"]
+    for axis in ("cp", "ep"):
+        if all(row[axis] == 1 for row in found["layouts"]):
+            names.remove(axis)
     rows = [
         [
             *(str(row[name]) for name in names),

@@ -15,6 +15,7 @@ from launcher.units import counted
 
 _FIGURES = {
     "loss": ("loss {}", ".4f"),
+    "router_loss": ("router loss {}", ".3f"),
     "lr": ("lr {}", ".2e"),
     "grad_norm": ("grad norm {}", ".3f"),
     "tokens_per_s": ("{} tokens/s", ",.0f"),

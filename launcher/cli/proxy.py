@@ -26,7 +26,6 @@ _COUNT = click.IntRange(1, 10**6)
 @click.option(
     "--warmup", type=click.IntRange(0, 10**6), metavar="N", help="Untimed iterations first. [the proxy's own]"
 )
-@click.option("--experts", type=_COUNT, metavar="N", help="Experts, for the moe proxies.")
 @click.option("--micro-batches", type=_COUNT, metavar="N", help="Another name for --accum.")
 @click.option("--check", is_flag=True, help="First verify the values that every message delivers.")
 @click.option("--dry-run", is_flag=True, help="Give counts and bytes without starting a rank.")
@@ -37,8 +36,8 @@ def proxy(
     """Rehearse a job's communication without its model: send its messages, and sleep where it would compute.
 
     NAME is `job`, for the job that the options describe, or one of resnet50, resnet152, resnet152-scal, bert-large,
-    gpt2-large, cosmoflow, dlrm, gpt3, gpt3-moe, gpt3-one-step and gpt3-moe-one-step. Those take --pp, --mp, --layers
-    and --accum where they have them, and the options that say where to launch.
+    gpt2-large, cosmoflow, dlrm, gpt3, gpt3-moe, gpt3-one-step and gpt3-moe-one-step. Those take --pp, --mp, --layers,
+    --experts and --accum where they have them, and the options that say where to launch.
     """
     from launcher.cli.launching import launch
     from launcher.launch.preflight import check_job

@@ -81,18 +81,19 @@ def _plan_shards(model: ModelSpec, dtype: np.dtype[Any]) -> _Shards:
     from huggingface_hub import split_state_dict_into_shards_factory
 
     split = split_state_dict_into_shards_factory(
-        model.tensors,
+        model.huggingface_tensors,
         get_storage_size=lambda spec: dtype.itemsize * spec.size,
         filename_pattern="model{suffix}.safetensors",
         max_shard_size=SHARD_BYTES,
     )
-    return {file: [model.tensors[name] for name in names] for file, names in split.filename_to_tensors.items()}
+    specs = model.huggingface_tensors
+    return {file: [specs[name] for name in names] for file, names in split.filename_to_tensors.items()}
 
 
 def _read(checkpoint: Checkpoint, spec: TensorSpec, dtype: np.dtype[Any]) -> NDArray[Any]:
     # What is too large for the type becomes infinite, and is then reported.
     with np.errstate(over="ignore"):
-        return checkpoint.read(spec.name, 0, spec.size).reshape(spec.shape).astype(dtype, copy=False)
+        return checkpoint.read(spec.name, spec.offset, spec.size).reshape(spec.shape).astype(dtype, copy=False)
 
 
 def _write_shard(

@@ -27,13 +27,14 @@ class Samples:
         return bool(self._streams)
 
     def share(self, first: int, data_rank: int) -> NDArray[np.int64]:
-        """A data-parallel rank's part of the global batch that starts at sample `first`: [accum, batch, seq + 1]."""
+        """A data rank's part of the global batch that starts at sample `first`: [accum, batch, seq / cp + 1]."""
         job = self._job
-        count = job.accum * job.batch
-        start = first + data_rank * count
-        return np.stack([self.window(sample) for sample in range(start, start + count)]).reshape(
-            job.accum, job.batch, -1
-        )
+        count, length = job.accum * job.batch, job.seq // job.cp
+        batch_rank, context_rank = divmod(data_rank, job.cp)
+        start = first + batch_rank * count
+        own = slice(context_rank * length, (context_rank + 1) * length + 1)
+        windows = [self.window(sample)[own] for sample in range(start, start + count)]
+        return np.stack(windows).reshape(job.accum, job.batch, -1)
 
     def read_ahead(self, first: int, data_rank: int) -> Iterator[NDArray[np.int64]]:
         """One share after another. Each is read while the one before it trains, which hides a slow file server."""

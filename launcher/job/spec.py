@@ -42,6 +42,7 @@ _layout = _section("Layout")
 _batch = _section("Batch and length")
 _model = _section("Model")
 _llama = _section("Model, with --arch llama")
+_experts = _section("Model, with --experts")
 _backend = _section("Backend and memory")
 _speed = _section("Speed")
 _optimizer = _section("Optimizer")
@@ -61,14 +62,16 @@ _kubernetes = _section("Kubernetes")
 class Job:
     # fmt: off
     gpus: int = _layout(whole(1, 1024), 1, "Ranks per node.", "-g", derived="1, or the hostfile's slots")
-    nodes: int = _layout(whole(1, 16384), 1, "Nodes. dp = nodes x gpus / (mp x pp).", "-n",
+    nodes: int = _layout(whole(1, 16384), 1, "Nodes. dp = nodes x gpus / (mp x pp x cp).", "-n",
                          derived="1, or all the hosts")
     mp: int = _layout(whole(1, 1024), 1, "Tensor-parallel size.", "-m", "--tp")
     pp: int = _layout(whole(1, 4096), 1, "Pipeline stages.")
     interleave: int = _layout(whole(1, 256), 1, "Model chunks per pipeline stage.")
     sequence_parallel: bool = _layout(kinds.SWITCH, False, "Shard activations by token in the tensor group.")
     shard_size: int = _layout(whole(1), 1, "HSDP: shard over this many data-parallel ranks and replicate across "
-                              "such groups.", derived="dp")
+                              "such groups.", derived="dp x cp")
+    cp: int = _layout(whole(1, 1024), 1, "Context-parallel size: split each sequence over this many ranks.")
+    ep: int = _layout(whole(1, 1024), 1, "Expert-parallel size: spread the experts over this many of the dp ranks.")
 
     batch: int = _batch(whole(1), 4, "Sequences per micro-batch on each data-parallel rank.", "-b",
                         derived="4, or less to divide the global batch")
@@ -81,7 +84,7 @@ class Job:
                                   "place of --steps.")
 
     arch: str = _model(choice("gpt2", "llama"), "gpt2", "The model's family. llama also covers Mistral, Qwen 2 and 3, "
-                       "and SmolLM.")
+                       "SmolLM, Mixtral and Qwen3-MoE.")
     model: str | None = _model(kinds.PATH_OR_NAME, None, "Take the shape from a Hugging Face model or config.json, "
                                "without its weights.")
     layers: int = _model(whole(1, 16384), 2, "Transformer blocks.", "-l")
@@ -106,6 +109,12 @@ class Job:
     tie_embeddings: bool = _llama(kinds.SWITCH, False, "Use the token table as the output layer too.")
     qkv_bias: bool = _llama(kinds.SWITCH, False, "Add biases to queries, keys and values, as Qwen 2 does.")
     qk_norm: bool = _llama(kinds.SWITCH, False, "Normalise each head's queries and keys, as Qwen 3 does.")
+
+    experts: int = _experts(whole(0, 10**6), 0, "Replace each block's MLP by this many experts; 0 keeps it.")
+    top_k: int | None = _experts(whole(1, 10**6), None, "The experts that each token goes to.", derived="2")
+    expert_ffn: int | None = _experts(whole(1, 2**22), None, "An expert's inner width.", derived="the MLP's")
+    norm_top_k: bool = _experts(kinds.SWITCH, True, "Scale the weights of a token's experts to add up to 1.")
+    router_loss: float = _experts(kinds.NOT_NEGATIVE, 0.01, "The weight of each layer's load-balancing loss.")
 
     backend: str = _backend(choice("deepspeed", "fsdp", "colossalai"), "deepspeed", "The training framework.")
     precision: str = _backend(choice("bf16", "fp16", "fp32"), "bf16", "16-bit modes keep fp32 master weights.",
@@ -263,9 +272,8 @@ class Job:
     def layout(self) -> "Layout":
         from launcher.layout import shared_layout
 
-        return shared_layout(
-            self.nodes, self.gpus, self.mp, self.pp, self.interleave, self.shard_size, self.sequence_parallel
-        )
+        sizes = self.nodes, self.gpus, self.mp, self.pp, self.interleave, self.shard_size
+        return shared_layout(*sizes, self.sequence_parallel, self.cp, self.ep)
 
     @cached_property
     def program(self) -> "Program":
@@ -280,6 +288,11 @@ class Job:
     @property
     def dp(self) -> int:
         return self.layout.dp
+
+    @property
+    def micro_batch_tokens(self) -> int:
+        """Those of one context rank."""
+        return self.batch * self.seq // self.cp
 
     @property
     def saves_checkpoints(self) -> bool:
@@ -330,6 +343,8 @@ class Job:
         for name in _STORED_ONLY_IF_SET:
             if options[name] == OPTIONS[name].default:
                 del options[name]
+        if self.experts:
+            options["active_parameters"] = self.model_spec.active_parameters
         return options | {"dp": self.dp, "world_size": self.world_size, "parameters": self.model_spec.parameters}
 
     @classmethod
@@ -363,10 +378,11 @@ _STORED_ONLY_IF_SET = (
     *(*_OPTIONAL_TABLES, "accelerate_config", "integrations", "templates", "min_nodes", "image", "container", "mount"),
     *("cpus", "memory", "srun", "namespace", "volume", "queue", "resource", "secret"),
     *("tokens", "epochs", "cooldown_steps", "val_data", "token_dtype"),
+    *("cp", "ep", "experts", "top_k", "expert_ffn", "norm_top_k", "router_loss"),
 )
 # The ways to say how long a job is.
 LENGTHS = ("steps", "tokens", "epochs")
 # `args` follows `--` on the command line.
 WITHOUT_FLAG = ("args", *NOT_FROM_USERS)
 # What `to_json` adds to the options.
-COMPUTED = ("dp", "world_size", "parameters")
+COMPUTED = ("dp", "world_size", "parameters", "active_parameters")

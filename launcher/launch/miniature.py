@@ -15,8 +15,12 @@ STEPS = 10
 
 
 def miniature_settings(job: Job, gpus_here: int) -> dict[str, Any]:
-    mp, pp, interleave, shard_size = (min(2, size) for size in (job.mp, job.pp, job.interleave, job.shard_size))
-    dp = shard_size * (2 if job.shard_size < job.dp else 1)
+    mp, pp, cp, ep, interleave = (min(2, size) for size in (job.mp, job.pp, job.cp, job.ep, job.interleave))
+    data_ranks = shard_size = cp * min(2, job.dp)
+    if job.shard_size < job.layout.data_ranks:
+        shard_size = min(2, job.shard_size)
+        data_ranks = max(data_ranks, 2 * shard_size)
+    ranks = mp * pp * data_ranks
     accum = min(2, job.accum)
     layers = max(2, pp * interleave)
     if job.model_spec.layers % job.layout.chunks:
@@ -27,22 +31,26 @@ def miniature_settings(job: Job, gpus_here: int) -> dict[str, Any]:
         # The limits for fp32 are tighter than TF32's rounding.
         "tf32": False,
         "env": [entry for entry in job.env if "=" in entry and "IFNAME" not in entry],
-        "gpus": mp * pp * dp,
+        "gpus": ranks,
         "mp": mp,
         "pp": pp,
+        "cp": cp,
+        "ep": ep,
         "interleave": interleave,
         "shard_size": shard_size,
         "batch": 2,
         "accum": accum if backend_of(job).accum_suits_pipeline(pp, interleave, accum) else pp,
-        **job.model_spec.miniature(layers, job.mp),
+        **job.model_spec.miniature(layers, job.layout),
         "seq": 32,
         "steps": STEPS,
         "warmup_steps": min(2, job.warmup_steps),
         "eval_steps": min(1, job.eval_steps),
-        "device": "cuda" if job.device == "cuda" and gpus_here >= mp * pp * dp else "cpu",
+        "device": "cuda" if job.device == "cuda" and gpus_here >= ranks else "cpu",
     }
     if tested := {name: text for name, text in job.template_texts.items() if name != "launch.sh.j2"}:
         settings["template_texts"] = tested
+    if job.experts:
+        settings["router_loss"] = job.router_loss
     if job.recompute == "full":
         settings["ckpt_layers"] = min(2, job.ckpt_layers)
     if job.deepspeed_keys:
@@ -55,9 +63,11 @@ def miniature_settings(job: Job, gpus_here: int) -> dict[str, Any]:
 
 
 def shrunk(job: Job, small: Job) -> list[str]:
-    names = ("parameters", "layers", "hidden", "heads", "seq", "vocab", "world_size", "mp", "pp", "dp", "interleave")
+    names = ("parameters", "layers", "hidden", "heads", "experts", "seq", "vocab", "world_size", "mp", "pp", "cp", "dp")
     before, after = job.to_json(), small.to_json()
-    changed = [name for name in (*names, "global_batch", "steps") if before[name] != after[name]]
+    changed = [
+        name for name in (*names, "ep", "interleave", "global_batch", "steps") if before.get(name) != after.get(name)
+    ]
     return [f"{name.replace('_', ' ')} {before[name]:,} -> {after[name]:,}" for name in changed]
 
 

@@ -24,7 +24,6 @@ class ProxyOptions(NamedTuple):
     scale: float
     iterations: int | None
     warmup: int | None
-    experts: int | None
     check: bool
 
 
@@ -32,12 +31,12 @@ def set_up_proxy(request: Request, name: str, own: ProxyOptions) -> tuple[Spec, 
     """What the ranks will play, and the job that launches them."""
     merged = merge_settings(request, Purpose.PLAN)
     if name == "job":
-        numbers = _numbers_of_job(request, own)
+        numbers = _numbers_of_job(request)
     else:
         refuse_unused(merged.settings, f"The proxy {name}", SHAPING)
         shaping = {option: merged.settings[option] for option in SHAPING if option in merged.settings}
-        if own.experts:
-            shaping["experts"] = own.experts
+        if shaping.get("experts") == 0:
+            raise Refusal(f"The proxy {name} has no use for --experts 0. Leave it out.")
         numbers = read_numbers(name, shaping)
     settings = place_or_refuse(merged.settings, merged.environment).settings
     spec = Spec(
@@ -54,10 +53,10 @@ def set_up_proxy(request: Request, name: str, own: ProxyOptions) -> tuple[Spec, 
     return spec, probe_request(settings, merged.secrets, PROXY, probe=spec._asdict())
 
 
-def _numbers_of_job(request: Request, own: ProxyOptions) -> dict[str, Any]:
+def _numbers_of_job(request: Request) -> dict[str, Any]:
     with check_job(request, Purpose.PLAN) as planned:
-        if planned.estimate is None or own.experts:
-            raise Refusal("`proxy job` rehearses the built-in GPT, so it has no use for --script or --experts.")
+        if planned.estimate is None:
+            raise Refusal("`proxy job` rehearses the built-in trainer, so it has no use for --script.")
         return {"job": planned.job.to_json(), "hardware": planned.estimate.hardware, **_JOB_RUNS}
 
 

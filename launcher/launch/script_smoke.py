@@ -38,7 +38,7 @@ def trial_source(full: Checked, scratch: Path) -> Source:
             values.pop(name, None)
     elif job.image:
         values["container"] = job.container
-    ranks = job.mp * job.pp * min(_MOST_REPLICAS, job.dp)
+    ranks = job.layout.ranks_per_batch * min(_MOST_REPLICAS, job.dp)
     has_gpus = job.device == "cuda" and len(full.machine.gpus.visible) >= ranks
     values |= {
         "launcher": "local",

@@ -1,5 +1,6 @@
 """`--min-nodes`: the layout with which a job keeps its global batch on fewer nodes."""
 
+import math
 from collections.abc import Iterator
 
 from launcher.job.settings import Settings
@@ -11,7 +12,10 @@ from launcher.problems import Fix, Problem
 from launcher.rules.resolve import resolve
 
 # What may change. The backend stays, since the hosts may have no other.
-_LAYOUT = ("mp", "pp", "interleave", "sequence_parallel", "shard_size", "zero", "batch", "recompute", "ckpt_layers")
+_LAYOUT = (
+    *("mp", "pp", "cp", "ep", "interleave", "sequence_parallel", "shard_size"),
+    *("zero", "batch", "recompute", "ckpt_layers"),
+)
 
 
 def check_min_nodes(job: Job, launcher: Launcher) -> Iterator[Problem]:
@@ -78,14 +82,15 @@ def _layout_on(nodes: int, job: Job, settings: Settings, target: Target) -> Fix 
 
 
 def _same_layout(job: Job, nodes: int) -> Fix | None:
-    """Only dp shrinks, and the micro-batch if it must."""
+    """Only dp shrinks, and the micro-batch and the expert group if they must."""
     smaller = job.changed(nodes=nodes)
     if not smaller.layout.adds_up or job.global_batch % smaller.dp:
         return None
     each = job.global_batch // smaller.dp
     batch = max(size for size in range(1, job.batch + 1) if each % size == 0)
-    shard_size = smaller.dp if job.shard_size == job.dp else job.shard_size
-    return {name: getattr(job, name) for name in _stated(job)} | {"batch": batch, "shard_size": shard_size}
+    shard_size = smaller.layout.data_ranks if job.shard_size == job.layout.data_ranks else job.shard_size
+    changed = smaller.changed(batch=batch, shard_size=shard_size, ep=math.gcd(job.ep, smaller.dp))
+    return {name: getattr(changed, name) for name in _stated(job)}
 
 
 def _stated(job: Job) -> list[str]:

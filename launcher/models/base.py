@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from launcher.divisibility import divisors, multiples_around, neighbours
 from launcher.layout import Layout, Stage
+from launcher.models.experts import EXPERT_OPTIONS, Mixture
 from launcher.models.tensors import TensorSpec, padded_rows
 from launcher.problems import Fix, Problem
 
@@ -28,10 +29,12 @@ class BlockActivations(NamedTuple):
     dropout_masks: int
     # The MLP's inner activation.
     widest: int
+    # Saved for each value of an expert's inner width, for each row that it gets.
+    expert_inner: int = 0
 
 
 class BlockMessages(NamedTuple):
-    """What makes a block's tensor ranks talk to each other."""
+    """What makes a block's tensor ranks talk to each other, apart from a mixture."""
 
     column_layers: int
     row_layers: int
@@ -50,7 +53,7 @@ class ModelSpec(ABC):
 
     family: ClassVar[str]
     title: ClassVar[str]
-    # The job's options that decide the weights, in the constructor's order. Each is also an attribute.
+    # The job's options that decide the weights, in the constructor's order. Each is an attribute, or the mixture's.
     options: ClassVar[tuple[str, ...]]
     # Those among them that a job may change for trained weights, since no tensor's shape depends on them.
     adjustable_options: ClassVar[tuple[str, ...]] = ()
@@ -72,6 +75,8 @@ class ModelSpec(ABC):
     max_positions: int
     # The token table's name, if that is the output layer too. A pipeline's last stage then holds a copy.
     tied_tensor: str | None
+    # In the place of each block's MLP.
+    mixture: Mixture | None = None
 
     @abstractmethod
     def __init__(self, *shape: Any) -> None: ...
@@ -89,7 +94,8 @@ class ModelSpec(ABC):
         """Those after the last block, without a tied table."""
 
     @abstractmethod
-    def block_products(self, mp: int) -> list[Product]: ...
+    def block_products(self, mp: int) -> list[Product]:
+        """Without those of a mixture."""
 
     @property
     @abstractmethod
@@ -114,9 +120,17 @@ class ModelSpec(ABC):
         """The sizes of a tensor group that can share the model."""
         return divisors(self.heads)
 
+    def cp_sizes(self, mp: int) -> list[int]:
+        return divisors(self.heads // mp)
+
     def key_heads_to_gather(self, mp: int, rank: int) -> list[int]:
         """Those that a tensor rank attends with, each for equally many of its heads. Empty if it makes them itself."""
         return []
+
+    def context_messages(self, layout: Layout) -> list[int]:
+        """For each all-to-all of a block's forward pass, the values that a rank sends for each of its tokens."""
+        own_width = self.attention_width // layout.mp
+        return [3 * own_width, own_width]
 
     def masked_pairs(self, seq: int) -> int:
         """The size of the attention mask that the blocks share. Plain causal attention needs none."""
@@ -125,19 +139,29 @@ class ModelSpec(ABC):
     def advise(self) -> Iterator[str]:
         if self.head_width % 8:
             yield f"The head width {self.head_width} is not a multiple of 8, so attention is slower on GPUs."
+        if self.mixture:
+            yield from self.mixture.advise()
+        try:
+            self.huggingface_config(dropout=0.0)
+        except ValueError as reason:
+            yield f"{str(reason)[0].upper()}{str(reason)[1:]}, so this one cannot be exported."
 
     def describe_details(self) -> list[str]:
         """What a job's summary shows beside the sizes that every family has."""
-        return []
+        return [self.mixture.describe()] if self.mixture else []
 
-    def miniature(self, layers: int, mp: int) -> dict[str, Any]:
-        """The options of a model that trains in seconds, and that two tensor ranks share as `mp` share this one."""
+    def miniature(self, layers: int, layout: Layout) -> dict[str, Any]:
+        """The options of a model that trains in seconds, and that two ranks on each axis share as all share this."""
         # The vocabulary is odd, so that tensor ranks need padding as they do for GPT-2's 50,257.
-        return {"layers": layers, "hidden": 64, "heads": 4, "vocab": 259}
+        options: dict[str, Any] = {"layers": layers, "hidden": 64, "heads": 4, "vocab": 259}
+        if self.mixture:
+            options |= self.mixture.miniature(layout)
+        return options
 
     def megatron_flags(self) -> dict[str, Any]:
         """The shape as Megatron's flags, without their dashes."""
-        return {"num-layers": self.layers, "hidden-size": self.hidden, "num-attention-heads": self.heads}
+        flags = {"num-layers": self.layers, "hidden-size": self.hidden, "num-attention-heads": self.heads}
+        return flags | self.mixture.megatron_flags() if self.mixture else flags
 
     def fixes_for_megatron(self, mp: int) -> Iterator[Fix]:
         """One for each thing that those flags cannot say, or that Megatron-LM would refuse."""
@@ -150,7 +174,9 @@ class ModelSpec(ABC):
         message = f"--hidden {self.hidden} cannot be split evenly into --heads {self.heads}."
         return Problem(message, tuple(fixes), "head width", ("hidden", "heads"))
 
-    def _check_mp_and_seq(self, layout: Layout, seq: int) -> Iterator[Problem]:
+    def _check_shared_rules(self, layout: Layout, seq: int) -> Iterator[Problem]:
+        if self.mixture:
+            yield from self.mixture.check(layout, self.hidden, self.heads)
         if layout.mp not in self.mp_sizes():
             adding_up = layout.mp_sizes_that_add_up()
             sizes = [size for size in self.mp_sizes() if size in adding_up] or [1]
@@ -161,6 +187,8 @@ class ModelSpec(ABC):
                 "heads per rank",
                 ("heads", "mp"),
             )
+        elif layout.cp not in self.cp_sizes(layout.mp):
+            yield self._heads_that_cp_does_not_divide(layout)
         if seq > self.max_positions:
             yield Problem(
                 f"--seq {seq} is longer than the model's {self.max_positions} positions.",
@@ -169,10 +197,29 @@ class ModelSpec(ABC):
                 ("seq", "max_positions"),
             )
 
+    def _heads_that_cp_does_not_divide(self, layout: Layout) -> Problem:
+        adding_up = layout.cp_sizes_that_add_up()
+        sizes = [size for size in self.cp_sizes(layout.mp) if size in adding_up] or [1]
+        heads = f"--heads {self.heads}"
+        if layout.mp > 1:
+            heads = f"the {self.heads // layout.mp} heads that each rank of --mp {layout.mp} has of {heads}"
+        return Problem(
+            f"--cp {layout.cp} does not divide {heads}, and each context rank attends with whole heads. "
+            f"Sizes that work: {', '.join(map(str, sizes))}.",
+            tuple({"cp": size} for size in neighbours(layout.cp, sizes)),
+            "heads per context rank",
+            ("heads", "mp", "cp"),
+        )
+
     @property
     def shape(self) -> dict[str, Any]:
         """The settings with which a job has this very model."""
-        return {"arch": self.family} | {name: getattr(self, name) for name in self.options}
+        shape = {name: getattr(self, name) for name in self.options if name not in EXPERT_OPTIONS}
+        if self.mixture:
+            shape |= self.mixture._asdict()
+        elif "experts" in self.options:
+            shape["experts"] = 0
+        return {"arch": self.family} | shape
 
     @cached_property
     def tensors(self) -> dict[str, TensorSpec]:
@@ -183,11 +230,36 @@ class ModelSpec(ABC):
         listed += self.output_tensors()
         return {tensor.name: tensor for tensor in listed}
 
+    def is_of_experts(self, name: str) -> bool:
+        return self.tensors[name].experts > 0
+
+    @cached_property
+    def huggingface_tensors(self) -> dict[str, TensorSpec]:
+        """By their names there."""
+        return {part.huggingface_name: part for spec in self.tensors.values() for part in spec.huggingface_parts()}
+
     @cached_property
     def parameters(self) -> int:
         """A tied table counts once, and padding not at all."""
         ends = sum(tensor.size for tensor in self.input_tensors() + self.output_tensors())
-        return ends + self.layers * self.block_parameters(mp=1)
+        return ends + self.layers * sum(tensor.size for tensor in self.block_tensors(0))
+
+    @cached_property
+    def active_parameters(self) -> int:
+        """Without the experts that a token does not go to."""
+        return self.parameters - self.layers * self._idle_block_parameters
+
+    @cached_property
+    def _idle_block_parameters(self) -> int:
+        if not self.mixture:
+            return 0
+        one_expert = sum(tensor.size // tensor.experts for tensor in self.block_tensors(0) if tensor.experts)
+        return (self.mixture.experts - self.mixture.top_k) * one_expert
+
+    @cached_property
+    def expert_matrices(self) -> int:
+        """Of each expert."""
+        return sum(1 for tensor in self.block_tensors(0) if tensor.experts)
 
     @cached_property
     def block_matrices(self) -> list[int]:
@@ -204,8 +276,16 @@ class ModelSpec(ABC):
         return len(paths)
 
     def block_parameters(self, mp: int) -> int:
-        """On one tensor rank."""
+        """On one tensor rank, without the experts."""
         return _block_parameters(self, mp)
+
+    def expert_parameters(self, layout: Layout) -> int:
+        """Those of one block on one rank."""
+        return _expert_parameters(self, layout.mp, layout.ep)
+
+    def largest_block_matrix(self, layout: Layout) -> int:
+        """On one rank."""
+        return _largest_block_matrix(self, layout.mp, layout.ep)
 
     def end_parameters(self, mp: int, stage: Stage) -> int:
         """What one tensor rank of a stage holds besides its blocks."""
@@ -221,7 +301,7 @@ class ModelSpec(ABC):
 
     def flops_per_token(self, seq: int) -> int:
         """Matrix operations of one forward and backward pass, without recomputation."""
-        block = 2 * sum(self.block_matrices) + 4 * seq * self.attention_width
+        block = 2 * (sum(self.block_matrices) - self._idle_block_parameters) + 4 * seq * self.attention_width
         logits = 2 * self.hidden * self.vocab
         return 3 * (self.layers * block + logits)
 
@@ -233,10 +313,20 @@ def whole_number_in(config: Mapping[str, Any], key: str) -> int:
     return value
 
 
-# The search asks for these two many thousand times.
+# The search asks for these many thousand times.
 @cache
 def _block_parameters(model: ModelSpec, mp: int) -> int:
-    return sum(tensor.size_on_rank(mp) for tensor in model.block_tensors(0))
+    return sum(tensor.size_on_rank(mp) for tensor in model.block_tensors(0) if not tensor.experts)
+
+
+@cache
+def _expert_parameters(model: ModelSpec, mp: int, ep: int) -> int:
+    return sum(tensor.size_on_rank(mp, ep) for tensor in model.block_tensors(0) if tensor.experts)
+
+
+@cache
+def _largest_block_matrix(model: ModelSpec, mp: int, ep: int) -> int:
+    return max(tensor.size_on_rank(mp, ep) for tensor in model.block_tensors(0))
 
 
 @cache

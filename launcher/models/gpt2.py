@@ -7,8 +7,9 @@ from typing import Any, Self
 
 from launcher.layout import Layout
 from launcher.models.base import BlockActivations, BlockMessages, ModelSpec, Product, whole_number_in
+from launcher.models.experts import EXPERT_OPTIONS, Mixture
 from launcher.models.tensors import Split, StartValues, TensorSpec
-from launcher.problems import Problem
+from launcher.problems import Fix, Problem
 
 _DEVIATION = 0.02
 _ZEROS = StartValues(constant=0.0)
@@ -35,14 +36,26 @@ _CONFIG_VARIATIONS: dict[str, tuple[Any, ...]] = {
 class Gpt2(ModelSpec):
     family = "gpt2"
     title = "GPT-2"
-    options = ("layers", "hidden", "heads", "vocab", "max_positions")
+    options = ("layers", "hidden", "heads", "vocab", "max_positions", *EXPERT_OPTIONS)
+    adjustable_options = ("top_k", "norm_top_k")
     huggingface_types = ("gpt2",)
     huggingface_prefix = "transformer."
     may_change_tokenizer = True
     megatron_styles = ("megatron", "megatron-lm", "megatron-2020")
     tied_tensor = "embedding.weight"
 
-    def __init__(self, layers: int, hidden: int, heads: int, vocab: int, max_positions: int) -> None:
+    def __init__(
+        self,
+        layers: int,
+        hidden: int,
+        heads: int,
+        vocab: int,
+        max_positions: int,
+        experts: int = 0,
+        top_k: int | None = None,
+        expert_ffn: int | None = None,
+        norm_top_k: bool = True,
+    ) -> None:
         self.layers = layers
         self.hidden = hidden
         self.heads = heads
@@ -50,6 +63,9 @@ class Gpt2(ModelSpec):
         self.max_positions = max_positions
         self.head_width = hidden // heads
         self.inner = 4 * hidden
+        self.mixture = Mixture.of(experts, top_k, expert_ffn or self.inner, norm_top_k)
+        # Each block adds two row layers' outputs to the residual stream, whose variance must not grow with the depth.
+        self._row_start = StartValues(deviation=_DEVIATION / math.sqrt(2 * layers))
 
     def input_tensors(self) -> list[TensorSpec]:
         return [
@@ -64,6 +80,18 @@ class Gpt2(ModelSpec):
             *self._column_linear(f"{ours}.attention.qkv", f"{theirs}.attn.c_attn", 3 * self.hidden, projections=3),
             *self._row_linear(f"{ours}.attention.out", f"{theirs}.attn.c_proj", self.hidden),
             *self._norm(f"{ours}.norm2", f"{theirs}.ln_2"),
+            *self._mlp(ours, theirs),
+        ]
+
+    def _mlp(self, ours: str, theirs: str) -> list[TensorSpec]:
+        if self.mixture:
+            start = StartValues(deviation=_DEVIATION)
+            return [
+                self.mixture.router(ours, self.hidden, start),
+                self.mixture.matrix(ours, "up", self.hidden, start),
+                self.mixture.matrix(ours, "down", self.hidden, self._row_start),
+            ]
+        return [
             *self._column_linear(f"{ours}.up", f"{theirs}.mlp.c_fc", self.inner),
             *self._row_linear(f"{ours}.down", f"{theirs}.mlp.c_proj", self.inner),
         ]
@@ -92,46 +120,56 @@ class Gpt2(ModelSpec):
         ]
 
     def _row_linear(self, ours: str, theirs: str, inputs: int) -> list[TensorSpec]:
-        # Each block adds two of these to the residual stream, whose variance must not grow with the depth.
-        start = StartValues(deviation=_DEVIATION / math.sqrt(2 * self.layers))
         return [
-            _tensor(ours, theirs, "weight", (inputs, self.hidden), Split.EVENLY, start),
+            _tensor(ours, theirs, "weight", (inputs, self.hidden), Split.EVENLY, self._row_start),
             _tensor(ours, theirs, "bias", (self.hidden,), Split.WHOLE, _ZEROS),
         ]
 
     def block_products(self, mp: int) -> list[Product]:
         share = self.hidden / mp
-        return [
-            Product(self.hidden, 3 * share),
-            Product(share, self.hidden),
-            Product(self.hidden, 4 * share),
-            Product(4 * share, self.hidden),
-        ]
+        products = [Product(self.hidden, 3 * share), Product(share, self.hidden)]
+        if not self.mixture:
+            products += [Product(self.hidden, 4 * share), Product(4 * share, self.hidden)]
+        return products
 
     @cached_property
     def block_activations(self) -> BlockActivations:
         """As counted by Korthikanti et al. (2022)."""
         norms_in_and_out = 4 * self.hidden
         attention_in_and_out = 4 * self.hidden
-        gelu_in_and_out = 2 * self.inner
+        inner = 0 if self.mixture else self.inner
+        gelu_in_and_out = 2 * inner
         return BlockActivations(
             saved_whole=norms_in_and_out,
             saved_split=attention_in_and_out + gelu_in_and_out,
             dropout_masks=2 * self.hidden,
-            widest=self.inner,
+            widest=inner,
+            expert_inner=2,
         )
 
     def block_messages(self, mp: int) -> BlockMessages:
+        mlps = 0 if self.mixture else 1
         return BlockMessages(
-            column_layers=2, row_layers=2, norms=2, norm_values=2 * self.hidden, row_bias_values=self.hidden
+            column_layers=1 + mlps,
+            row_layers=1 + mlps,
+            norms=2,
+            norm_values=2 * self.hidden,
+            row_bias_values=self.hidden,
         )
 
     def check(self, layout: Layout, seq: int) -> Iterator[Problem]:
         if self.hidden % self.heads:
             yield self._hidden_that_does_not_divide(layout)
-        yield from self._check_mp_and_seq(layout, seq)
+        yield from self._check_shared_rules(layout, seq)
+
+    def fixes_for_megatron(self, mp: int) -> Iterator[Fix]:
+        # Its experts have biases if the other layers do.
+        if self.mixture:
+            yield {"arch": "llama"}
 
     def huggingface_config(self, dropout: float, preferred_type: str | None = None) -> dict[str, Any]:
+        if self.mixture:
+            raise ValueError("no Hugging Face model is a GPT-2 with experts")
         config: dict[str, Any] = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}
         for option, (key, _) in _CONFIG_KEYS.items():
             config[key] = self.shape[option]
@@ -141,7 +179,7 @@ class Gpt2(ModelSpec):
 
     @classmethod
     def from_huggingface_config(cls, config: Mapping[str, Any]) -> Self:
-        shape = {}
+        shape: dict[str, Any] = {}
         for option, (key, default) in _CONFIG_KEYS.items():
             shape[option] = whole_number_in({key: default, **config}, key)
         model = cls(**shape)

@@ -9,6 +9,7 @@ from launcher.divisibility import divide_rounding_up, divisors, neighbours
 from launcher.layout import Layout
 from launcher.models import llama_config
 from launcher.models.base import BlockActivations, BlockMessages, ModelSpec, Product
+from launcher.models.experts import EXPERT_OPTIONS, Mixture
 from launcher.models.rope import UNSCALED, RopeScaling
 from launcher.models.tensors import Split, StartValues, TensorSpec
 from launcher.problems import Fix, Problem
@@ -22,9 +23,9 @@ class Llama(ModelSpec):
     title = "Llama"
     options = (
         *("layers", "hidden", "heads", "vocab", "max_positions", "kv_heads", "head_dim", "ffn", "rope_theta"),
-        *("rope_scaling", "norm_eps", "window", "tie_embeddings", "qkv_bias", "qk_norm"),
+        *("rope_scaling", "norm_eps", "window", "tie_embeddings", "qkv_bias", "qk_norm", *EXPERT_OPTIONS),
     )
-    adjustable_options = ("max_positions", "rope_theta", "rope_scaling", "window")
+    adjustable_options = ("max_positions", "rope_theta", "rope_scaling", "window", "top_k", "norm_top_k")
     huggingface_types = tuple(llama_config.CLASSES)
     huggingface_prefix = "model."
 
@@ -45,6 +46,10 @@ class Llama(ModelSpec):
         tie_embeddings: bool,
         qkv_bias: bool,
         qk_norm: bool,
+        experts: int = 0,
+        top_k: int | None = None,
+        expert_ffn: int | None = None,
+        norm_top_k: bool = True,
     ) -> None:
         self.layers = layers
         self.hidden = hidden
@@ -66,6 +71,22 @@ class Llama(ModelSpec):
         self.tied_tensor = "embedding.weight" if tie_embeddings else None
         self.qkv_bias = qkv_bias
         self.qk_norm = qk_norm
+        self.mixture = Mixture.of(experts, top_k, expert_ffn or self.ffn, norm_top_k)
+        # Each block adds two row layers' outputs to the residual stream, whose variance must not grow with the depth.
+        self._row_start = StartValues(deviation=_DEVIATION / math.sqrt(2 * layers))
+
+    @property
+    def shape(self) -> dict[str, Any]:
+        shape = super().shape
+        if self.mixture:
+            # It is then only the default of the experts' width.
+            del shape["ffn"]
+        return shape
+
+    @property
+    def inner(self) -> int:
+        """The width of the MLP, or of each expert."""
+        return self.mixture.expert_ffn if self.mixture else self.ffn
 
     @property
     def kv_width(self) -> int:
@@ -92,10 +113,26 @@ class Llama(ModelSpec):
             _norm(f"{ours}.norm1", f"{theirs}.input_layernorm", self.hidden),
             *self._attention_tensors(f"{ours}.attention", f"{theirs}.self_attn"),
             _norm(f"{ours}.norm2", f"{theirs}.post_attention_layernorm", self.hidden),
+            *self._mlp_tensors(ours, theirs),
+        ]
+
+    def _mlp_tensors(self, ours: str, theirs: str) -> list[TensorSpec]:
+        if self.mixture:
+            return self._mixture_tensors(self.mixture, ours, theirs)
+        return [
             self._column_matrix(f"{ours}.gate_and_up.gate", f"{theirs}.mlp.gate_proj", self.ffn),
             self._column_matrix(f"{ours}.gate_and_up.up", f"{theirs}.mlp.up_proj", self.ffn),
             self._row_matrix(f"{ours}.down", f"{theirs}.mlp.down_proj", self.ffn),
         ]
+
+    def _mixture_tensors(self, mixture: Mixture, ours: str, theirs: str) -> list[TensorSpec]:
+        module, their_roles = llama_config.mixture_names(self)
+        start = StartValues(deviation=_DEVIATION)
+        tensors = [mixture.router(ours, self.hidden, start, f"{theirs}.{module}.gate.weight")]
+        for role, their_role in zip(("gate", "up", "down"), their_roles, strict=True):
+            name = f"{theirs}.{module}.experts.{{}}.{their_role}.weight"
+            tensors.append(mixture.matrix(ours, role, self.hidden, self._row_start if role == "down" else start, name))
+        return tensors
 
     def _attention_tensors(self, ours: str, theirs: str) -> list[TensorSpec]:
         tensors = []
@@ -128,20 +165,20 @@ class Llama(ModelSpec):
             f"{ours}.weight",
             (inputs, self.hidden),
             Split.EVENLY,
-            # Each block adds two of these to the residual stream, whose variance must not grow with the depth.
-            StartValues(deviation=_DEVIATION / math.sqrt(2 * self.layers)),
+            self._row_start,
             decays=True,
             huggingface_name=f"{theirs}.weight",
             is_transposed=True,
         )
 
     def block_products(self, mp: int) -> list[Product]:
-        return [
+        products = [
             Product(self.hidden, (self.attention_width + 2 * self.kv_width) / mp),
             Product(self.attention_width / mp, self.hidden),
-            Product(self.hidden, 2 * self.ffn / mp),
-            Product(self.ffn / mp, self.hidden),
         ]
+        if not self.mixture:
+            products += [Product(self.hidden, 2 * self.ffn / mp), Product(self.ffn / mp, self.hidden)]
+        return products
 
     @cached_property
     def block_activations(self) -> BlockActivations:
@@ -151,21 +188,33 @@ class Llama(ModelSpec):
         if self.qk_norm:
             attention += self.attention_width + self.kv_width
         # The gate before and after its activation, what it multiplies, and their product.
-        mlp = 4 * self.ffn
+        inner_copies, inner = 4, 0 if self.mixture else self.ffn
         return BlockActivations(
-            saved_whole=norms_in_and_out, saved_split=attention + mlp, dropout_masks=2 * self.hidden, widest=self.ffn
+            saved_whole=norms_in_and_out,
+            saved_split=attention + inner_copies * inner,
+            dropout_masks=2 * self.hidden,
+            widest=inner,
+            expert_inner=inner_copies,
         )
 
     def block_messages(self, mp: int) -> BlockMessages:
+        mlps = 0 if self.mixture else 1
         return BlockMessages(
-            column_layers=2,
-            row_layers=2,
+            column_layers=1 + mlps,
+            row_layers=1 + mlps,
             norms=2,
             norm_values=self.hidden,
             row_bias_values=0,
             head_norms=2 if self.qk_norm else 0,
             gathered_values=2 * mp * divide_rounding_up(self.kv_width, mp) if self.gathers_keys(mp) else 0,
         )
+
+    def context_messages(self, layout: Layout) -> list[int]:
+        key_heads = len(self.key_heads_to_gather(layout.mp, rank=0)) or self.kv_heads // layout.mp
+        # They are repeated until each context rank gets whole ones.
+        keys = math.lcm(key_heads, layout.cp) * self.head_width
+        queries = self.attention_width // layout.mp
+        return [queries, keys, keys, queries]
 
     def masked_pairs(self, seq: int) -> int:
         return seq**2 if 0 < self.window < seq else 0
@@ -190,15 +239,10 @@ class Llama(ModelSpec):
                 "key heads",
                 ("heads", "kv_heads"),
             )
-        yield from self._check_mp_and_seq(layout, seq)
-
-    def advise(self) -> Iterator[str]:
-        yield from super().advise()
-        if not llama_config.types_that_hold(self):
-            yield "No Hugging Face model has both --qkv-bias and --qk-norm, so this one cannot be exported."
+        yield from self._check_shared_rules(layout, seq)
 
     def describe_details(self) -> list[str]:
-        details = [f"ffn {self.ffn}"]
+        details = super().describe_details() or [f"ffn {self.ffn}"]
         if self.kv_heads != self.heads:
             details.append(f"kv heads {self.kv_heads}")
         if self.rope_scaling != UNSCALED:
@@ -207,21 +251,23 @@ class Llama(ModelSpec):
             details.append(f"window {self.window}")
         return details
 
-    def miniature(self, layers: int, mp: int) -> dict[str, Any]:
+    def miniature(self, layers: int, layout: Layout) -> dict[str, Any]:
         kv_heads = 2
-        if self.gathers_keys(mp):
+        if self.gathers_keys(layout.mp):
             kv_heads = 1
         elif self.kv_heads == self.heads:
             kv_heads = 4
         kept = {name: self.shape[name] for name in ("rope_theta", "rope_scaling", "norm_eps")}
         switches = {name: self.shape[name] for name in ("tie_embeddings", "qkv_bias", "qk_norm")}
-        sizes = {"kv_heads": kv_heads, "ffn": 176, "window": min(8, self.window)}
-        return super().miniature(layers, mp) | kept | switches | sizes
+        sizes = {"kv_heads": kv_heads, "window": min(8, self.window)}
+        if not self.mixture:
+            sizes["ffn"] = 176
+        return super().miniature(layers, layout) | kept | switches | sizes
 
     def megatron_flags(self) -> dict[str, Any]:
         is_grouped, kind = self.kv_heads != self.heads, self.scaling.kind
         return super().megatron_flags() | {
-            "ffn-hidden-size": self.ffn,
+            "ffn-hidden-size": self.inner,
             "kv-channels": self.head_width,
             "group-query-attention": is_grouped,
             "num-query-groups": self.kv_heads if is_grouped else None,
@@ -253,12 +299,10 @@ class Llama(ModelSpec):
 
     def _suits_megatron(self, mp: int) -> bool:
         """It pads no matrix, and no rank may have a part of one group of heads and a part of the next."""
-        return self.ffn % mp == 0 and (self.kv_heads % mp == 0 or mp % self.kv_heads == 0)
+        return self.inner % mp == 0 and (self.kv_heads % mp == 0 or mp % self.kv_heads == 0)
 
     def huggingface_config(self, dropout: float, preferred_type: str | None = None) -> dict[str, Any]:
         types = llama_config.types_that_hold(self)
-        if not types:
-            raise ValueError("no Hugging Face model has both --qkv-bias and --qk-norm")
         model_type = preferred_type if preferred_type and preferred_type in types else types[0]
         return llama_config.write_config(self, model_type, dropout)
 

@@ -14,6 +14,8 @@ CLASSES = {
     "mistral": "MistralForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
+    "mixtral": "MixtralForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
 }
 _SIZES = {
     "layers": "num_hidden_layers",
@@ -43,16 +45,31 @@ _QWEN_DEFAULTS = {
     "sliding_window": 4096,
     "max_window_layers": 28,
 }
-_DEFAULTS: dict[str, dict[str, int]] = {
+_MISTRAL_DEFAULTS = {"intermediate_size": 14336, "max_position_embeddings": 131072, "num_key_value_heads": 8}
+_DEFAULTS: dict[str, Mapping[str, Any]] = {
     "llama": {"intermediate_size": 11008, "max_position_embeddings": 2048},
-    "mistral": {
-        "intermediate_size": 14336,
-        "max_position_embeddings": 131072,
-        "num_key_value_heads": 8,
-        "sliding_window": 4096,
-    },
+    "mistral": _MISTRAL_DEFAULTS | {"sliding_window": 4096},
     "qwen2": _QWEN_DEFAULTS,
     "qwen3": _QWEN_DEFAULTS | {"head_dim": 128},
+    "mixtral": {
+        **_MISTRAL_DEFAULTS,
+        "sliding_window": None,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1e6,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+    },
+    "qwen3_moe": {
+        **_QWEN_DEFAULTS,
+        "num_hidden_layers": 24,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_key_value_heads": 4,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": False,
+    },
 }
 # Keys that change what the model computes, with the values at which it is our architecture.
 _VARIATIONS: dict[str, tuple[Any, ...]] = {
@@ -65,6 +82,9 @@ _VARIATIONS: dict[str, tuple[Any, ...]] = {
     "quantization_config": (),
     "per_layer_config": (),
     "auto_map": (),
+    "router_jitter_noise": (0,),
+    "decoder_sparse_step": (1,),
+    "mlp_only_layers": ([],),
 }
 
 
@@ -80,17 +100,37 @@ def read_config(stated: Mapping[str, Any]) -> dict[str, Any]:
     for option, key in _SIZES.items():
         is_derived = option in ("kv_heads", "head_dim") and config.get(key) is None
         options[option] = None if is_derived else whole_number_in(config, key)
-    if type(config["tie_word_embeddings"]) is not bool:
-        raise ValueError(f"has tie_word_embeddings = {config['tie_word_embeddings']!r}, which is not true or false")
+    if model_type in ("mixtral", "qwen3_moe"):
+        options |= _mixture(config, stated)
     return options | {
         "rope_theta": _number_above(1, config, "rope_theta"),
         "rope_scaling": str(_scaling(rope, config)),
         "norm_eps": _number_above(0, config, "rms_norm_eps"),
         "window": _window(config),
-        "tie_embeddings": config["tie_word_embeddings"],
+        "tie_embeddings": _switch(config, "tie_word_embeddings"),
         "qkv_bias": model_type == "qwen2",
-        "qk_norm": model_type == "qwen3",
+        "qk_norm": model_type in ("qwen3", "qwen3_moe"),
     }
+
+
+def _mixture(config: Mapping[str, Any], stated: Mapping[str, Any]) -> dict[str, Any]:
+    is_mixtral = config["model_type"] == "mixtral"
+    # transformers 5 takes either name for both types.
+    names = ("num_local_experts", "num_experts")
+    count_key = next((name for name in names if name in stated), names[0] if is_mixtral else names[1])
+    return {
+        "experts": whole_number_in(config, count_key),
+        "top_k": whole_number_in(config, "num_experts_per_tok"),
+        "expert_ffn": whole_number_in(config, "intermediate_size" if is_mixtral else "moe_intermediate_size"),
+        "norm_top_k": is_mixtral or _switch(config, "norm_topk_prob"),
+    }
+
+
+def _switch(config: Mapping[str, Any], key: str) -> bool:
+    value = config[key]
+    if type(value) is not bool:
+        raise ValueError(f"has {key} = {value!r}, which is not true or false")
+    return value
 
 
 def _refuse_variations(config: Mapping[str, Any]) -> None:
@@ -133,12 +173,12 @@ def _scaling(rope: Mapping[str, Any], config: Mapping[str, Any]) -> RopeScaling:
 
 def _window(config: Mapping[str, Any]) -> int:
     model_type, layers = config["model_type"], config["num_hidden_layers"]
-    is_enabled = model_type == "mistral" or (model_type != "llama" and config.get("use_sliding_window"))
+    is_enabled = model_type in ("mistral", "mixtral") or (model_type != "llama" and config.get("use_sliding_window"))
     if not is_enabled or config["sliding_window"] is None:
         return 0
     if isinstance(config.get("layer_types"), list):
         key, full_layers = "layer_types", config["layer_types"].count("full_attention")
-    elif model_type == "mistral" or config["max_window_layers"] == 0:
+    elif model_type not in ("qwen2", "qwen3") or config["max_window_layers"] == 0:
         key, full_layers = "", 0
     else:
         key, full_layers = "max_window_layers", whole_number_in(config, "max_window_layers")
@@ -150,9 +190,15 @@ def _window(config: Mapping[str, Any]) -> int:
 
 
 def types_that_hold(model: "Llama") -> list[str]:
-    """The plainest first."""
+    """The plainest first. Raises ValueError, with the reason, if none does."""
     if model.qk_norm and model.qkv_bias:
-        return []
+        raise ValueError("no Hugging Face model has both --qkv-bias and --qk-norm")
+    if model.mixture and model.qkv_bias:
+        raise ValueError("neither Mixtral nor Qwen3-MoE has --qkv-bias")
+    if model.mixture and not (model.qk_norm or model.mixture.norm_top_k):
+        raise ValueError("only Qwen3-MoE, which needs --qk-norm, has --no-norm-top-k")
+    if model.mixture:
+        return ["qwen3_moe" if model.qk_norm else "mixtral"]
     if model.qk_norm:
         return ["qwen3"]
     if model.qkv_bias:
@@ -163,10 +209,18 @@ def types_that_hold(model: "Llama") -> list[str]:
     return ["llama", "mistral"]
 
 
+def mixture_names(model: "Llama") -> tuple[str, tuple[str, str, str]]:
+    """Of its module in the files, and of an expert's gate, up and down matrices."""
+    if model.qk_norm:
+        return "mlp", ("gate_proj", "up_proj", "down_proj")
+    return "block_sparse_moe", ("w1", "w3", "w2")
+
+
 def write_config(model: "Llama", model_type: str, dropout: float) -> dict[str, Any]:
     """With the keys of transformers 4, which 5 reads too."""
     config: dict[str, Any] = {"model_type": model_type, "architectures": [CLASSES[model_type]]}
-    config |= {key: model.shape[option] for option, key in _SIZES.items()}
+    shape = model.shape | {"ffn": model.inner}
+    config |= {key: shape[option] for option, key in _SIZES.items()}
     config |= {
         "hidden_act": "silu",
         "rms_norm_eps": model.norm_eps,
@@ -177,7 +231,12 @@ def write_config(model: "Llama", model_type: str, dropout: float) -> dict[str, A
     }
     if model_type != "llama":
         config["sliding_window"] = model.window or None
-    if model_type in ("qwen2", "qwen3"):
+    if model_type in ("qwen2", "qwen3", "qwen3_moe"):
         config["use_sliding_window"] = bool(model.window)
         config["max_window_layers"] = 0 if model.window else model.layers
+    if model_type == "mixtral":
+        config |= {"num_local_experts": shape["experts"], "num_experts_per_tok": shape["top_k"]}
+    if model_type == "qwen3_moe":
+        config |= {"num_experts": shape["experts"], "num_experts_per_tok": shape["top_k"]}
+        config |= {"moe_intermediate_size": shape["expert_ffn"], "norm_topk_prob": shape["norm_top_k"]}
     return config

@@ -1,7 +1,7 @@
 """What is known of one weight tensor.
 
-Every tensor that tensor parallelism splits is laid out so that the split runs along its first axis. What any rank
-holds of any tensor is therefore one stretch of the flattened whole, and a checkpoint is a set of stretches.
+Every tensor that ranks split is laid out so that the split runs along its first axis. What any rank holds of any
+tensor is therefore a stretch of the flattened whole, or one for each expert, and a checkpoint is a set of stretches.
 """
 
 import math
@@ -9,9 +9,10 @@ from enum import Enum
 from typing import NamedTuple
 
 from launcher.divisibility import divide_rounding_up
+from launcher.layout import Layout
 
 # Matrix units like sides that are a multiple of this.
-_ROW_MULTIPLE = 8
+ROW_MULTIPLE = 8
 
 
 class Split(Enum):
@@ -21,6 +22,29 @@ class Split(Enum):
     # Rows of zeros make up the number. They reach no result, so they get no gradient and stay zeros.
     EVENLY = "each holds as many rows as the others"
     PADDED = "as EVENLY, and each share is also a multiple of 8 rows"
+    BY_EXPERT = "as an ExpertShare says"
+
+
+class ExpertShare(NamedTuple):
+    """What one rank holds of a block's experts."""
+
+    experts: int
+    # Of each one's inner width, with its padding.
+    width: int
+    # A tensor group divides the experts into so many parts, and each expert's width into so many.
+    tensor_parts: int
+    width_parts: int
+
+    def tensor_part_of(self, tensor_rank: int) -> int:
+        return tensor_rank // self.width_parts
+
+
+class Place(NamedTuple):
+    """`length` values that a rank holds from `on_rank` on are those of the whole tensor from `in_whole` on."""
+
+    on_rank: int
+    in_whole: int
+    length: int
 
 
 class StartValues(NamedTuple):
@@ -42,6 +66,10 @@ class TensorSpec(NamedTuple):
     is_transposed: bool = False
     # How many projections are fused in it. Ours lie head by head, and Hugging Face's one after another.
     fused_projections: int = 1
+    # How many experts' matrices lie in it, one below the other.
+    experts: int = 0
+    # For one of those by itself, where it begins in the tensor `name`.
+    offset: int = 0
 
     @property
     def size(self) -> int:
@@ -55,8 +83,44 @@ class TensorSpec(NamedTuple):
     def is_split(self) -> bool:
         return self.split is not Split.WHOLE
 
-    def size_on_rank(self, mp: int) -> int:
+    def huggingface_parts(self) -> list["TensorSpec"]:
+        """Hugging Face stores each expert's matrix by itself."""
+        if not self.experts:
+            return [self]
+        one = self._replace(shape=(self.shape[0] // self.experts, *self.shape[1:]), experts=0)
+        return [
+            one._replace(huggingface_name=self.huggingface_name.format(expert), offset=expert * one.size)
+            for expert in range(self.experts)
+        ]
+
+    def _expert_share(self, mp: int, ep: int) -> ExpertShare:
+        return expert_share(self.experts, self.shape[0] // self.experts, mp, ep)
+
+    def places(self, layout: Layout, rank: int) -> list[Place]:
+        """All that a rank holds of it before ZeRO divides that, without the padding."""
+        if self.experts:
+            return self._expert_places(layout, rank)
+        if not self.is_split:
+            return [Place(0, 0, self.size)]
+        held = self.size_on_rank(layout.mp)
+        start = layout.tensor.coordinate(rank) * held
+        return [Place(0, start, max(0, min(held, self.size - start)))]
+
+    def _expert_places(self, layout: Layout, rank: int) -> list[Place]:
+        share, tensor_rank = self._expert_share(layout.mp, layout.ep), layout.tensor.coordinate(rank)
+        first = (share.tensor_part_of(tensor_rank) * layout.ep + layout.expert.coordinate(rank)) * share.experts
+        whole, held = self.size // self.experts, share.width * self.shape[1]
+        if held == whole and share.width_parts == 1:
+            return [Place(0, first * whole, share.experts * whole)]
+        start = tensor_rank % share.width_parts * held
+        length = max(0, min(held, whole - start))
+        return [Place(own * held, (first + own) * whole + start, length) for own in range(share.experts)]
+
+    def size_on_rank(self, mp: int, ep: int = 1) -> int:
         """With its padding."""
+        if self.experts:
+            share = self._expert_share(mp, ep)
+            return share.experts * share.width * self.shape[1]
         if self.split is Split.PADDED:
             return padded_rows(self.shape[0], mp) * math.prod(self.shape[1:])
         if self.split is Split.EVENLY:
@@ -68,4 +132,13 @@ def padded_rows(rows: int, mp: int) -> int:
     """Of a token table, on each of `mp` ranks."""
     if mp == 1:
         return rows
-    return divide_rounding_up(rows, _ROW_MULTIPLE * mp) * _ROW_MULTIPLE
+    return divide_rounding_up(rows, ROW_MULTIPLE * mp) * ROW_MULTIPLE
+
+
+def expert_share(experts: int, width: int, mp: int, ep: int) -> ExpertShare:
+    """Tensor ranks take whole experts as far as they can, since a row then travels to only one of them."""
+    on_expert_rank = divide_rounding_up(experts, ep)
+    tensor_parts = math.gcd(on_expert_rank, mp)
+    width_parts = mp // tensor_parts
+    own_width = divide_rounding_up(width, ROW_MULTIPLE * width_parts) * ROW_MULTIPLE
+    return ExpertShare(on_expert_rank // tensor_parts, own_width, tensor_parts, width_parts)

@@ -50,6 +50,7 @@ class Estimate(NamedTuple):
         return {
             "hardware": self.hardware.name,
             "parameters": job.model_spec.parameters,
+            "active_parameters": job.model_spec.active_parameters,
             "flops_per_step": job.flops_per_step,
             "step_time_s": step_s,
             "step_time_range_s": list(self.step_time_range_s),

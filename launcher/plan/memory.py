@@ -7,7 +7,7 @@ from launcher.backends.footprint import Held, States
 from launcher.job.spec import Job
 from launcher.layout import Stage
 from launcher.plan.hardware import Hardware
-from launcher.plan.sizes import held_by, kinds_of_stage
+from launcher.plan.sizes import expert_rows, held_by, kinds_of_stage
 from launcher.units import BYTES, GIB
 
 # Even when memory is tight, the allocator's blocks are rounded up and split.
@@ -25,12 +25,17 @@ class Memory(NamedTuple):
 
 def layer_activations(job: Job, recompute: str) -> float:
     """Bytes that one block saves for one micro-batch."""
-    width, tokens = BYTES[job.precision], job.batch * job.seq
+    width, tokens = BYTES[job.precision], job.micro_batch_tokens
     own_tokens = tokens / job.layout.token_shares
     if recompute == "full":
         return width * own_tokens * job.model_spec.hidden / job.ckpt_layers
     block = job.model_spec.block_activations
     saved = width * (block.saved_whole * own_tokens + block.saved_split * tokens / job.mp)
+    if job.cp > 1:
+        # Attention's result, once by head and once by position.
+        saved += width * tokens * job.model_spec.attention_width / job.mp
+    if job.experts:
+        saved += _mixture_activations(job)
     if job.dropout:
         saved += block.dropout_masks * own_tokens
     if recompute == "none":
@@ -38,12 +43,22 @@ def layer_activations(job: Job, recompute: str) -> float:
     return saved
 
 
+def _mixture_activations(job: Job) -> float:
+    model, width, tokens = job.model_spec, BYTES[job.precision], job.micro_batch_tokens
+    assert model.mixture
+    # A row as it enters and as it leaves, and what lies between.
+    row = 2 * model.hidden + model.block_activations.expert_inner * model.mixture.share(job.layout).width
+    # It saves all of the tensor group's tokens in fp32, where an MLP saves its own in their type.
+    router = BYTES["fp32"] * tokens * (model.hidden + job.experts)
+    return width * expert_rows(job) * row + router - width * model.hidden * tokens / job.layout.token_shares
+
+
 def _scores(job: Job) -> float:
     """The softmax's output and, with dropout, its mask and its result."""
     if job.attention != "plain":
         return 0
     width = BYTES[job.precision]
-    count = job.batch * job.seq**2 * job.model_spec.heads / job.mp
+    count = job.batch * job.seq**2 * job.model_spec.heads / (job.mp * job.cp)
     if job.dropout:
         return count * (width + 1 + width)
     return count * width
@@ -59,8 +74,11 @@ def micro_batches_in_flight(job: Job, stage: Stage) -> float:
 
 def _backward_activations(job: Job, stage: Stage) -> float:
     """What is recomputed, and the gradients of the widest activation and of the scores on their way through."""
-    widest = BYTES[job.precision] * job.batch * job.seq * job.model_spec.block_activations.widest / job.mp
-    passing = 2 * (widest + _scores(job))
+    model = job.model_spec
+    widest = job.micro_batch_tokens * model.block_activations.widest / job.mp
+    if model.mixture:
+        widest = expert_rows(job) * max(model.hidden, model.mixture.share(job.layout).width)
+    passing = 2 * (BYTES[job.precision] * widest + _scores(job))
     if job.recompute == "selective":
         return passing + _scores(job)
     if job.recompute == "full":
@@ -71,7 +89,7 @@ def _backward_activations(job: Job, stage: Stage) -> float:
 def _logits(job: Job) -> float:
     """With their gradients, and the loss's fp32 slices."""
     model, width = job.model_spec, BYTES[job.precision]
-    values = job.batch * job.seq * model.vocab_rows(job.mp)
+    values = job.micro_batch_tokens * model.vocab_rows(job.mp)
     size = 2 * width * values + min(_LOSS_SLICE_BYTES, 8 * values)
     if job.logit_padding:
         # Padding them takes a copy of the table.
@@ -83,7 +101,7 @@ def _largest_fresh_gradient(job: Job, held: Held) -> float:
     """Each gradient is made whole before it is added to the sum."""
     values: float = held.ends
     if job.accum > 1:
-        values = max(values, max(job.model_spec.block_matrices) / job.mp)
+        values = max(values, job.model_spec.largest_block_matrix(job.layout))
     return BYTES[job.precision] * values
 
 

@@ -1,6 +1,7 @@
 """Ranks the layouts that the user left open, and finds the smallest change that makes a job fit."""
 
 import heapq
+import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import product
@@ -10,6 +11,7 @@ from launcher.backends import BACKEND_NAMES, backend_of
 from launcher.divisibility import divisors
 from launcher.job.settings import Settings
 from launcher.job.spec import Job
+from launcher.models.experts import MOST_ON_RANK
 from launcher.plan.estimate import ROOMY, Estimate, fullness
 from launcher.plan.hardware import Hardware
 from launcher.plan.memory import Memory, estimate_memory
@@ -22,6 +24,8 @@ from launcher.units import GIB
 _SEARCHED = ("backend", "mp", "pp", "zero", "batch", "recompute")
 # A script may not have these, so they are varied only for our own engines.
 _SEARCHED_FOR_OUR_ENGINES = ("sequence_parallel", "interleave")
+# With fewer of a sequence's tokens than this on each rank, another axis always does better than --cp.
+_SHORTEST_CONTEXT = 8192
 _INTERLEAVES = (2, 3, 4, 5, 6, 8)
 # The usual error of a predicted time on one cluster. Layouts that differ by less are a tie.
 TIE = 0.05
@@ -45,6 +49,8 @@ class Search:
             searched += _SEARCHED_FOR_OUR_ENGINES
         elif not settings.program.takes_whole_job:
             searched = _SEARCHED_FOR_ANY_SCRIPT
+        if settings.program.takes_whole_job:
+            searched += self._axes_of_this_model()
         self.open = [name for name in searched if frees_all or settings.origin(name) in (None, "saved")]
         if "ckpt_layers" in settings and "recompute" in self.open:
             self.open.remove("recompute")
@@ -57,6 +63,14 @@ class Search:
         ):
             self.global_batch = base.batch * base.accum * base.dp
 
+    def _axes_of_this_model(self) -> tuple[str, ...]:
+        axes: tuple[str, ...] = ()
+        if self.base.seq >= 2 * _SHORTEST_CONTEXT:
+            axes += ("cp",)
+        if self.base.experts:
+            axes += ("ep",)
+        return axes
+
     def _values(self, name: str, every: Any) -> list[Any]:
         return list(every) if name in self.open else [getattr(self.base, name)]
 
@@ -64,18 +78,21 @@ class Search:
         base = self.base.changed(nodes=nodes, global_batch=self.global_batch)
         if "interleave" in self.open:
             base = base.changed(interleave=1)
-        mp_sizes = [mp for mp in self._values("mp", base.model_spec.mp_sizes()) if mp in base.model_spec.mp_sizes()]
-        for mp, pp in product(mp_sizes, self._values("pp", divisors(base.world_size))):
-            grid = base.changed(mp=mp, pp=pp)
-            if not grid.layout.adds_up or self.global_batch % grid.dp:
+        model = base.model_spec
+        mp_sizes = [mp for mp in self._values("mp", model.mp_sizes()) if mp in model.mp_sizes()]
+        cp_sizes = self._values("cp", (cp for cp in divisors(base.seq) if base.seq // cp >= _SHORTEST_CONTEXT))
+        for mp, pp, cp in product(mp_sizes, self._values("pp", divisors(base.world_size)), cp_sizes):
+            grid = base.changed(mp=mp, pp=pp, cp=cp)
+            if not grid.layout.adds_up or self.global_batch % grid.dp or cp not in model.cp_sizes(mp):
                 continue
             if "shard_size" not in self.settings:
-                grid = grid.changed(shard_size=grid.dp)
+                grid = grid.changed(shard_size=grid.layout.data_ranks)
             if "sequence_parallel" in self.open:
                 # It only ever saves memory, so whatever fits at all fits with it.
-                grid = grid.changed(sequence_parallel=mp > 1 and grid.seq % mp == 0)
-            if _is_usable_grid(grid):
-                yield grid
+                grid = grid.changed(sequence_parallel=mp > 1 and grid.seq % (mp * cp) == 0)
+            for ep in self._values("ep", _expert_group_sizes(grid)):
+                if _is_usable_grid(spread := grid.changed(ep=ep)):
+                    yield spread
 
     def _engines(self, grid: Job) -> Iterator[Job]:
         for backend, zero in product(self._values("backend", BACKEND_NAMES), self._values("zero", (1, 0, 2, 3))):
@@ -186,6 +203,13 @@ class Search:
         return None
 
 
+def _expert_group_sizes(grid: Job) -> list[int]:
+    """None, the largest within a node, and those across nodes. A smaller one on a node saves hardly any messages."""
+    sizes = divisors(math.gcd(grid.dp, grid.experts))
+    within_node = max(size for size in sizes if size == 1 or size * grid.mp <= grid.gpus)
+    return [size for size in sizes if size == 1 or size >= within_node]
+
+
 def _rank(layout: Candidate) -> tuple[float, int]:
     return float(f"{layout.estimate.step_time_s:.6g}"), layout.estimate.memory.needed
 
@@ -203,16 +227,20 @@ def place_of_best(fastest_first: Sequence[Estimate]) -> int:
 
 def _complications(job: Job) -> tuple[bool, ...]:
     """What makes a layout more trouble to run, the worst first."""
-    return backend_of(job).uses_side_folder, job.pp > 1, job.mp > 1, job.interleave > 1
+    return backend_of(job).uses_side_folder, job.pp > 1, job.mp > 1, job.cp > 1, job.interleave > 1
 
 
 def _is_usable_grid(job: Job) -> bool:
     """What the layout's rules say, without the cost of working out their fixes."""
-    if job.dp % job.shard_size or job.layout.chunks > job.model_spec.layers:
+    if job.dp % job.ep or job.experts % job.ep or job.seq % job.cp:
+        return False
+    if job.model_spec.mixture and job.model_spec.mixture.share(job.layout).experts > MOST_ON_RANK:
+        return False
+    if job.layout.data_ranks % job.shard_size or job.layout.chunks > job.model_spec.layers:
         return False
     if job.interleave > 1 and job.pp == 1:
         return False
-    return not job.sequence_parallel or (job.mp > 1 and job.seq % job.mp == 0)
+    return not job.sequence_parallel or (job.mp > 1 and job.seq % (job.mp * job.cp) == 0)
 
 
 def nearest_that_fits(settings: Settings, job: Job, hardware: Hardware) -> Fix | None:

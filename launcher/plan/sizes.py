@@ -22,9 +22,21 @@ def _kinds_of_stage(layout: Layout, layers: int) -> dict[Stage, int]:
 
 
 def held_by(job: Job, stage: Stage) -> Held:
-    one_block, ends = job.model_spec.block_parameters(job.mp), job.model_spec.end_parameters(job.mp, stage)
+    model = job.model_spec
+    experts = model.expert_parameters(job.layout)
+    one_block, ends = model.block_parameters(job.mp) + experts, model.end_parameters(job.mp, stage)
     total = stage.layers * one_block + ends
-    return Held(total, one_block, ends, stage.layers, backend_of(job).state_shards(job))
+    shards: float = backend_of(job).state_shards(job)
+    if job.ep > 1:
+        all_experts = stage.layers * experts
+        shards = total / ((total - all_experts) / shards + all_experts / state_layout(job).expert_shard.size)
+    return Held(total, one_block, ends, stage.layers, shards)
+
+
+def expert_rows(job: Job) -> float:
+    """Those that a rank's experts get from one micro-batch in one block, if the load is even."""
+    mixture = job.model_spec.mixture
+    return job.micro_batch_tokens * mixture.rows_per_token(job.layout) if mixture else 0
 
 
 def state_layout(job: Job) -> Layout:

@@ -6,7 +6,7 @@ from typing import NamedTuple, get_args
 from launcher.job.spec import Job
 from launcher.layout import Layout, Stage
 from launcher.plan.hardware import Hardware
-from launcher.plan.sizes import held_by, kinds_of_stage, state_layout
+from launcher.plan.sizes import expert_rows, held_by, kinds_of_stage, state_layout
 from launcher.plan.traffic import Group, Transfer, axis_of, group_size, step_traffic
 from launcher.units import BYTES
 
@@ -20,8 +20,18 @@ _BACKWARD_TRAFFIC = 1.5
 ELEMENTWISE_VALUES = (_STREAM_PASSES + 4 * _MLP_PASSES) * (1 + _BACKWARD_TRAFFIC)
 # Weights and two moments read and written, the gradient read twice, and the 16-bit copy.
 _OPTIMIZER_BYTES = 34
-_PART_OF = {"tensor": "tensor", "shard": "data", "replica": "data", "pipeline": "pipeline", "tied": "pipeline"}
-PARTS = ("compute", "memory_traffic", "recompute", "tensor", "data", "pipeline", "bubble", "optimizer", "offload")
+# A row is gathered, weighted and summed. It is sorted once more on each side of a trip to another rank.
+_ROW_PASSES = 7
+_TRAVELLING_ROW_PASSES = 11
+_PART_OF = {
+    **{group: group for group in ("tensor", "context", "expert", "pipeline")},
+    **dict.fromkeys(("shard", "replica", "expert_shard", "expert_replica"), "data"),
+    "tied": "pipeline",
+}
+PARTS = (
+    *("compute", "memory_traffic", "recompute", "tensor", "context", "expert", "data", "pipeline", "bubble"),
+    *("optimizer", "offload"),
+)
 
 
 class _Route(NamedTuple):
@@ -32,10 +42,13 @@ class _Route(NamedTuple):
     # Of one round of a ring: an all-gather or a reduce-scatter.
     ring_latency_s: float
     ring_s_per_byte: float
+    all_to_all_s_per_byte: float
 
     def seconds(self, transfer: Transfer) -> float:
         if transfer.kind == "send":
             return self.latency_s + transfer.size * self.send_s_per_byte
+        if transfer.kind == "all_to_all":
+            return self.latency_s + transfer.size * self.all_to_all_s_per_byte
         one_round = self.ring_latency_s + transfer.size * self.ring_s_per_byte
         # An all-reduce is a reduce-scatter and an all-gather.
         return 2 * one_round if transfer.kind == "all_reduce" else one_round
@@ -57,7 +70,9 @@ def _route(layout: Layout, hardware: Hardware, group: Group) -> _Route:
     else:
         slowest = network
     send_rate = link if nodes == 1 else network
-    return _Route(latency, 1 / send_rate, latency * (nodes + local - 2), (size - 1) / size / slowest)
+    # Each peer's share goes straight to it, and the links and the network work at the same time.
+    all_to_all = max((local - 1) / size / link, (size - local) / size / network)
+    return _Route(latency, 1 / send_rate, latency * (nodes + local - 2), (size - 1) / size / slowest, all_to_all)
 
 
 # The search tries thousands of jobs on a few grids.
@@ -85,23 +100,39 @@ def _attention(job: Job, hardware: Hardware, peak: float, seconds_per_value: flo
     model = job.model_spec
     if job.attention == "flash":
         # It skips the masked half, and computes the scores again on the way back.
-        operations = 2 * job.batch * job.seq**2 * (model.attention_width / job.mp)
+        operations = 2 * job.batch * job.seq**2 * (model.attention_width / (job.mp * job.cp))
         slowdown = 1 + hardware.matmul_knee / job.seq
         return _Attention(operations * slowdown / (peak * hardware.attention_efficiency), 2.5, 0.0)
-    heads = job.batch * model.heads / job.mp
+    heads = job.batch * model.heads / (job.mp * job.cp)
     forward_s = 2 * heads * _matmul_seconds(hardware, peak, job.seq, model.head_width, job.seq)
     return _Attention(forward_s, 2, _SCORE_PASSES * heads * job.seq**2 * seconds_per_value)
 
 
+def _mixture_work(job: Job, hardware: Hardware, peak: float) -> tuple[float, float]:
+    """Of one block's forward pass: the seconds of its products, and the values that it reads and writes besides."""
+    model, rows = job.model_spec, expert_rows(job)
+    assert model.mixture
+    share = model.mixture.share(job.layout)
+    one_matrix_s = _matmul_seconds(hardware, peak, rows / share.experts, model.hidden, share.width)
+    router_s = _matmul_seconds(hardware, peak, job.micro_batch_tokens, model.hidden, job.experts)
+    passes = _TRAVELLING_ROW_PASSES if job.ep > 1 else _ROW_PASSES
+    values = rows * (passes * model.hidden + _MLP_PASSES * share.width)
+    return router_s + share.experts * model.expert_matrices * one_matrix_s, values
+
+
 def micro_batch_seconds(job: Job, hardware: Hardware, stage: Stage) -> dict[str, float]:
     """One micro-batch through a stage and back, without communication."""
-    model, peak, tokens = job.model_spec, hardware.peak_flops(job), job.batch * job.seq
+    model, peak, tokens = job.model_spec, hardware.peak_flops(job), job.micro_batch_tokens
     per_value = BYTES[job.precision] / (1e9 * hardware.memory_gb_s * hardware.memory_efficiency)
     linear = sum(_matmul_seconds(hardware, peak, tokens, *product) for product in model.block_products(job.mp))
     core, core_back, scores = _attention(job, hardware, peak, per_value)
     stream = tokens * (model.hidden / job.layout.token_shares)
     inner = tokens * (model.block_activations.widest / job.mp)
     traffic = scores + (_STREAM_PASSES * stream + _MLP_PASSES * inner) * per_value
+    if job.experts:
+        products_s, values = _mixture_work(job, hardware, peak)
+        linear += products_s
+        traffic += values * per_value
     head = logits = 0.0
     if stage.is_last:
         columns = model.vocab_rows(job.mp)

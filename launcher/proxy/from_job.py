@@ -1,13 +1,15 @@
 """A job's step as a proxy: the planner's schedule of messages, put in the order in which a rank would meet them."""
 
 from collections.abc import Sequence
+from typing import get_args
 
 from launcher.job.spec import Job
 from launcher.layout import Stage
+from launcher.plan import traffic
 from launcher.plan.hardware import Hardware
 from launcher.plan.sizes import state_layout
 from launcher.plan.timing import micro_batch_seconds, optimizer_seconds
-from launcher.plan.traffic import Transfer, step_traffic
+from launcher.plan.traffic import Transfer, axis_of, step_traffic
 from launcher.proxy.program import Group, Program, peer
 from launcher.units import BYTES
 
@@ -27,12 +29,8 @@ class _Writer:
     def __init__(self, job: Job, program: Program, rank: int) -> None:
         self.job, self.program, self.rank = job, program, rank
         layout = state_layout(job)
-        self.groups = {
-            "tensor": Group("tensor", layout.tensor.group_of(rank)),
-            "shard": Group("shard", layout.shard.group_of(rank)),
-            "replica": Group("replica", layout.replica.group_of(rank)),
-            "tied": Group("tied", layout.pipeline_ends(rank)),
-        }
+        self.groups = {name: Group(name, axis_of(layout, name).group_of(rank)) for name in get_args(traffic.Group)}
+        self.groups["tied"] = Group("tied", layout.pipeline_ends(rank))
 
     def neighbour(self, step: int) -> Group:
         return peer("pipeline", self.job.layout.pipeline.neighbour(self.rank, step))

@@ -10,7 +10,10 @@ from numpy.typing import NDArray
 from launcher.problems import Refusal
 
 Curve = NDArray[np.float64]
-KEYS = ("step", "loss", "val_loss", "lr", "grad_norm", "step_time_s", "tokens_per_s", "tflops", "peak_memory_bytes")
+KEYS = (
+    *("step", "loss", "val_loss", "lr", "grad_norm", "step_time_s", "tokens_per_s", "tflops", "peak_memory_bytes"),
+    *("router_loss", "expert_load_max", "expert_load_min"),
+)
 _COLUMNS = (*KEYS, "start_val_loss", "not_finite")
 _OF_THE_LAYOUT = ("step_time_s", "tokens_per_s", "tflops", "peak_memory_bytes")
 _CHUNK_BYTES = 2**20

@@ -32,6 +32,12 @@ _PANELS = (
     _Panel("Throughput, tokens/s", "tokens_per_s", {"row": 3, "col": 1}, ",.0f"),
     _Panel("Peak memory, GiB", "peak_memory_bytes", {"row": 3, "col": 2}, ".2f", GIB),
 )
+_EXPERT_PANELS = (
+    _Panel("Router loss; 1 is even", "router_loss", {"row": 4, "col": 1}, ".4f"),
+    _Panel("Load of the busiest and the idlest expert; 1 is even", "expert_load_max", {"row": 4, "col": 2}, ".2f"),
+    # It shares the panel before it.
+    _Panel("", "expert_load_min", {"row": 4, "col": 2}, ".2f"),
+)
 
 
 class Thinned(NamedTuple):
@@ -55,20 +61,25 @@ def thin(steps: Curve, values: Curve) -> Thinned:
 
 def plots_html(runs: Mapping[str, dict[str, Curve]]) -> str:
     """With the library's own script inside it."""
+    panels = list(_PANELS)
+    if any(np.isfinite(curves["router_loss"]).any() for curves in runs.values()):
+        panels += _EXPERT_PANELS
+    lower_rows = panels[-1].place["row"] - 1
+    heights = [420] + [270] * lower_rows
     figure = subplots.make_subplots(
-        rows=3,
+        rows=len(heights),
         cols=2,
-        specs=[[{"colspan": 2}, None], [{}, {}], [{}, {}]],
-        row_heights=[0.44, 0.28, 0.28],
-        subplot_titles=[panel.title for panel in _PANELS],
-        vertical_spacing=0.1,
+        specs=[[{"colspan": 2}, None]] + [[{}, {}] for _ in range(lower_rows)],
+        row_heights=heights,
+        subplot_titles=[panel.title for panel in panels if panel.title],
+        vertical_spacing=96 / sum(heights),
         horizontal_spacing=0.07,
     )
     for number, (name, curves) in enumerate(runs.items()):
         # Plotly reads some tags in a name as markup, and dollars as mathematics.
         label = html.escape(name, quote=False).replace("$", "&#36;")
         shared = {"name": label, "legendgroup": str(number), "showlegend": False}
-        for panel in _PANELS:
+        for panel in panels:
             for trace in _traces(panel, curves, number):
                 figure.add_trace(graph_objects.Scatter(shared | trace), **panel.place)
     figure.update_xaxes(matches="x", selector=lambda axis: axis.anchor != "y")
@@ -78,7 +89,7 @@ def plots_html(runs: Mapping[str, dict[str, Curve]]) -> str:
     figure.update_yaxes(tickformat="~e", **_PANELS[1].place)
     figure.update_layout(
         template="plotly_white",
-        height=960,
+        height=sum(heights),
         hovermode="x",
         hoverlabel={"namelength": 40},
         legend={"orientation": "h", "yanchor": "bottom", "y": 1.04, "tracegroupgap": 0},

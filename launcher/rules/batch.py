@@ -7,7 +7,7 @@ from launcher.divisibility import divisors, multiples_around
 from launcher.job.settings import Settings
 from launcher.problems import Fix, Problem
 
-_READS = ("batch", "accum", "global_batch", "gpus", "nodes", "mp", "pp")
+_READS = ("batch", "accum", "global_batch", "gpus", "nodes", "mp", "pp", "cp")
 
 
 class Batch(NamedTuple):

@@ -1,5 +1,6 @@
 """The rules for how the ranks share the model. Each offers candidate fixes, which `resolve` tries."""
 
+import math
 from collections.abc import Iterator
 
 from launcher.backends import all_backends, backend_of
@@ -7,32 +8,37 @@ from launcher.divisibility import divisors, multiples_around, neighbours
 from launcher.job.spec import Job
 from launcher.problems import Fix, Problem
 
-_LAYOUT = ("gpus", "nodes", "mp", "pp")
+_LAYOUT = ("gpus", "nodes", "mp", "pp", "cp")
 
 
 def check_layout(job: Job) -> Iterator[Problem]:
     layout = job.layout
     if not layout.adds_up:
-        replica = layout.ranks_per_replica
+        replica = layout.ranks_per_batch
         fixes: list[Fix] = [{"gpus": gpus} for gpus in multiples_around(job.gpus, replica)]
         if job.nodes > 1:
             fixes += [{"nodes": nodes} for nodes in multiples_around(job.nodes, replica)]
         fixes += [{"mp": mp} for mp in neighbours(job.mp, layout.mp_sizes_that_add_up())]
         fixes += [{"pp": pp} for pp in neighbours(job.pp, layout.pp_sizes_that_add_up())]
+        sharing = f"--mp {job.mp} x --pp {job.pp} = {replica} ranks hold one copy of the model"
+        if job.cp > 1:
+            fixes += [{"cp": cp} for cp in neighbours(job.cp, layout.cp_sizes_that_add_up())]
+            sharing = f"--mp {job.mp} x --pp {job.pp} x --cp {job.cp} = {replica} ranks share each sequence"
         yield Problem(
-            f"--mp {job.mp} x --pp {job.pp} = {replica} ranks hold one copy of the model, which does not divide "
-            f"--nodes {job.nodes} x --gpus {job.gpus} = {job.world_size} ranks.",
+            f"{sharing}, which does not divide --nodes {job.nodes} x --gpus {job.gpus} = {job.world_size} ranks.",
             tuple(fixes),
             "ranks",
             _LAYOUT,
         )
-    elif job.dp % job.shard_size:
+    elif layout.data_ranks % job.shard_size:
         yield Problem(
-            f"--shard-size {job.shard_size} does not divide the {job.dp} data-parallel ranks.",
-            tuple({"shard_size": size} for size in neighbours(job.shard_size, divisors(job.dp))),
+            f"--shard-size {job.shard_size} does not divide the {layout.data_ranks} data-parallel ranks.",
+            tuple({"shard_size": size} for size in neighbours(job.shard_size, divisors(layout.data_ranks))),
             "shard size",
             ("shard_size", *_LAYOUT),
         )
+    if layout.adds_up and job.dp % job.ep:
+        yield _expert_group_that_does_not_divide(job)
     if job.sequence_parallel and job.mp == 1:
         yield Problem(
             "--sequence-parallel shards activations in the tensor group, and --mp is 1.",
@@ -40,13 +46,36 @@ def check_layout(job: Job) -> Iterator[Problem]:
             "sequence group",
             ("sequence_parallel", "mp"),
         )
-    if job.sequence_parallel and job.seq % job.mp and job.program.knows_model:
-        yield Problem(
-            f"--sequence-parallel needs --mp {job.mp} to divide --seq {job.seq}.",
-            (*({"seq": seq} for seq in multiples_around(job.seq, job.mp)), {"sequence_parallel": False}),
-            "sequence shards",
-            ("sequence_parallel", "mp", "seq"),
-        )
+    if job.program.knows_model:
+        yield from _check_sequence_parts(job)
+
+
+def _expert_group_that_does_not_divide(job: Job) -> Problem:
+    sizes = [size for size in divisors(job.dp) if job.experts % size == 0]
+    fixes: list[Fix] = [{"ep": size} for size in neighbours(job.ep, sizes)]
+    fixes += [{"gpus": gpus} for gpus in multiples_around(job.gpus, job.layout.ranks_per_batch * job.ep)]
+    return Problem(
+        f"--ep {job.ep} does not divide dp, which is {job.dp}, and the experts are spread over data-parallel ranks. "
+        f"Sizes that work: {', '.join(map(str, sizes))}.",
+        tuple(fixes),
+        "expert group",
+        ("ep", *_LAYOUT),
+    )
+
+
+def _check_sequence_parts(job: Job) -> Iterator[Problem]:
+    parts = job.cp * job.layout.token_shares
+    if job.seq % parts == 0:
+        return
+    fixes: list[Fix] = [{"seq": seq} for seq in multiples_around(job.seq, parts)]
+    if job.seq % job.cp:
+        message = f"--cp {job.cp} does not divide --seq {job.seq}, and each rank takes an equal part of a sequence."
+        fixes += [{"cp": cp} for cp in neighbours(job.cp, divisors(math.gcd(job.seq, job.layout.data_ranks)))]
+    else:
+        sharing = f"--mp {job.mp}" + (f" x --cp {job.cp} = {parts}" if job.cp > 1 else "")
+        message = f"--sequence-parallel needs {sharing} to divide --seq {job.seq}."
+        fixes.append({"sequence_parallel": False})
+    yield Problem(message, tuple(fixes), "sequence shards", ("sequence_parallel", "mp", "cp", "seq"))
 
 
 def check_pipeline(job: Job) -> Iterator[Problem]:

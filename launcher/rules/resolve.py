@@ -10,7 +10,7 @@ from launcher.problems import Fix, Problem
 from launcher.rules.batch import settle_batch
 from launcher.rules.layout import advise_on_layout, check_layout, check_micro_batches, check_pipeline
 from launcher.rules.length import check_length, with_length
-from launcher.rules.model import check_model
+from launcher.rules.model import advise_on_model, check_model
 from launcher.rules.support import check_support, is_supported, with_usable_zero
 from launcher.rules.training import advise_on_training, check_training
 
@@ -89,6 +89,7 @@ def _advise(job: Job, settings: Settings) -> Iterator[str]:
     yield from job.program.advise(job, settings)
     if job.program.uses_our_engine:
         yield from advise_on_layout(job)
+        yield from advise_on_model(job, settings)
         yield from advise_on_training(job, settings)
         yield from backend.advise(job)
     if job.deepspeed_config:
@@ -104,7 +105,7 @@ def derive(settings: Settings) -> Job:
     derived: dict[str, Any] = {
         # A family may work some of its own options out from the others.
         **job.model_spec.shape,
-        "shard_size": job.dp,
+        "shard_size": job.layout.data_ranks,
         "max_positions": job.seq,
         "recompute": "full" if "ckpt_layers" in settings else "none",
         "min_lr": float(f"{job.lr * (0.1 if ratio == 'auto' else ratio):.12g}"),

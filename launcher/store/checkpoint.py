@@ -27,7 +27,7 @@ SAVED_BYTES_PER_PARAMETER = 4 * len(KINDS)
 # The options that decide how a backend packs the master weights.
 _PACKING = (
     *("backend", "gpus", "nodes", "mp", "pp", "interleave", "shard_size", "zero", "precision", "grad_dtype"),
-    "offload",
+    *("offload", "cp", "ep"),
 )
 _PACKING_KEYS = ("round_robin_gradients", "parameter_alignment")
 # Megatron's callers write this file beside the checkpoints, to choose a step.

@@ -114,7 +114,7 @@ def list_weights(files: Iterable[Path | str], model: ModelSpec) -> dict[str, Sto
 def check_weights(files: list[Path], model: ModelSpec) -> list[str]:
     """Returns the names of the weights that the model has no place for."""
     found = list_weights(files, model)
-    for spec in model.tensors.values():
+    for spec in model.huggingface_tensors.values():
         key = bare_name(model, spec.huggingface_name)
         stored = found.pop(key, None)
         if stored is None or stored.shape != spec.huggingface_shape:

@@ -15,22 +15,38 @@ _BLOCK_8BIT = 256
 _LARGEST_8BIT_SHARE = 2**27
 
 
-def decay_groups(job: Job, named: Mapping[str, Tensor]) -> list[dict[str, Any]]:
-    matrices: list[list[Tensor]] = [[]]
-    vectors, size = [], 0
+def decay_groups(job: Job, named: Mapping[str, Tensor], expert_keys: Mapping[str, Any] = {}) -> list[dict[str, Any]]:
+    """Experts that are spread over ranks get groups of their own, which also have `expert_keys`."""
+    matrices, vectors, experts = [], [], []
     for name, parameter in named.items():
-        if not job.model_spec.tensors[name].decays:
+        spec = job.model_spec.tensors[name]
+        if spec.experts and job.ep > 1:
+            experts.append(parameter)
+        elif spec.decays:
+            matrices.append(parameter)
+        else:
             vectors.append(parameter)
-            continue
-        if job.optimizer == "adamw8bit" and size >= _LARGEST_8BIT_SHARE * job.dp:
-            matrices, size = [*matrices, []], 0
-        matrices[-1].append(parameter)
-        size += getattr(parameter, "ds_numel", parameter.numel())
-    groups = [{"params": group, "weight_decay": job.weight_decay} for group in matrices]
-    return [*groups, {"params": vectors, "weight_decay": 0.0}]
+    decay = {"weight_decay": job.weight_decay}
+    groups: list[dict[str, Any]] = [{"params": run, **decay} for run in _runs(job, matrices, job.layout.data.size)]
+    groups.append({"params": vectors, "weight_decay": 0.0})
+    groups += [{"params": run, **decay, **expert_keys} for run in _runs(job, experts, job.layout.expert_data.size)]
+    return groups
 
 
-def make_adamw(job: Job, named: Mapping[str, Tensor], kind: Any = None) -> Optimizer:
+def _runs(job: Job, matrices: list[Tensor], shards: int) -> list[list[Tensor]]:
+    runs: list[list[Tensor]] = []
+    size = 0
+    for matrix in matrices:
+        if not runs or (job.optimizer == "adamw8bit" and size >= _LARGEST_8BIT_SHARE * shards):
+            runs, size = [*runs, []], 0
+        runs[-1].append(matrix)
+        size += getattr(matrix, "ds_numel", matrix.numel())
+    return runs
+
+
+def make_adamw(
+    job: Job, named: Mapping[str, Tensor], kind: Any = None, expert_keys: Mapping[str, Any] = {}
+) -> Optimizer:
     settings: dict[str, Any] = {"lr": job.lr, "betas": job.betas, "eps": job.eps}
     if job.optimizer == "adamw8bit":
         from bitsandbytes.optim import AdamW8bit
@@ -39,7 +55,7 @@ def make_adamw(job: Job, named: Mapping[str, Tensor], kind: Any = None) -> Optim
     elif kind is None:
         # torch's fused kernel serves GPU and host alike, so that offload compiles nothing either.
         kind, settings["fused"] = torch.optim.AdamW, True
-    optimizer: Optimizer = kind(decay_groups(job, named), **settings)
+    optimizer: Optimizer = kind(decay_groups(job, named, expert_keys), **settings)
     return optimizer
 
 

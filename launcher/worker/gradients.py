@@ -7,17 +7,24 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from launcher.layout import Layout
 from launcher.worker.ranks import Ranks
 
 
-def clip_gradients(gradients: Mapping[str, Tensor], ranks: Ranks, copies: int, scale: Tensor | float = 1.0) -> Tensor:
-    """Unscales and clips in place, and returns the whole model's norm. `copies` replicas hold the same values."""
-    counted = [gradient for name, gradient in gradients.items() if ranks.is_original(name) and gradient.numel()]
+def clip_gradients(
+    gradients: Mapping[str, Tensor], ranks: Ranks, layout: Layout, scale: Tensor | float = 1.0
+) -> Tensor:
+    """Unscales and clips in place, and returns the whole model's norm. `layout`'s replicas hold the same values."""
+    by_copies: dict[int, list[Tensor]] = {}
+    for name, gradient in gradients.items():
+        if ranks.is_original(name) and gradient.numel():
+            copies = layout.replica_axis(of_experts=ranks.job.model_spec.is_of_experts(name)).size
+            by_copies.setdefault(copies, []).append(gradient)
     squares = torch.zeros((), device=ranks.device)
-    if counted:
-        squares += torch.stack(torch._foreach_norm(counted)).square().sum().to(ranks.device)
+    for copies, counted in by_copies.items():
+        squares += torch.stack(torch._foreach_norm(counted)).square().sum().to(ranks.device) / copies
     dist.all_reduce(squares)
-    norm = (squares / copies).sqrt() / scale
+    norm = squares.sqrt() / scale
     factor = (ranks.job.clip / (norm + 1e-6)).clamp(max=1.0) if ranks.job.clip else torch.ones_like(norm)
     tensors = list(gradients.values())
     torch._foreach_mul_(tensors, (factor / scale).to(tensors[0].device))

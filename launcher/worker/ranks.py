@@ -39,6 +39,12 @@ class Ranks:
     def group_along(self, axis: Axis) -> dist.ProcessGroup:
         return self.own_group(self.job.layout.groups(axis))
 
+    def data_rank_for(self, name: str) -> int:
+        """Its place among the ranks over which a tensor's gradient is reduced."""
+        if self.job.model_spec.is_of_experts(name):
+            return self.job.layout.expert_data.coordinate(self.rank)
+        return self.data_rank
+
     def is_tied_copy(self, name: str) -> bool:
         return name == self.job.model_spec.tied_tensor and self.stage > 0
 

@@ -18,6 +18,7 @@ from launcher.store.files import reason
 from launcher.store.metrics import Record
 from launcher.store.run_folder import RunFolder
 from launcher.worker.ranks import Ranks
+from launcher.worker.routing import routing_metrics
 from launcher.worker.trackers import Trackers
 
 
@@ -40,6 +41,7 @@ class Recorder:
         """`unwritten` are steps up to `after_step` that the file still lacks."""
         self._job, self._ranks, self._folder = job, ranks, folder
         self._pending: list[tuple[int, float, Tensor, Tensor | float]] = []
+        self._tallies: list[Tensor] = []
         # A checkpoint takes these along, so that no step that it holds can be missing from the metrics.
         self.unwritten = unwritten
         # The last steps in a row whose loss, and whose gradient norm, was not finite.
@@ -59,12 +61,17 @@ class Recorder:
     def add(self, step: int, rate: float, loss: Tensor, norm: Tensor | float) -> None:
         self._pending.append((step, rate, loss, norm))
 
+    def add_routing(self, tally: Tensor) -> None:
+        self._tallies.append(tally)
+
     def collect(self, peak_bytes: int) -> None:
         """Reads the steps since the last call. They share their mean time, as no step alone was waited for."""
         job, pending, self._pending = self._job, self._pending, []
         losses = mean_over_replicas([loss for _, _, loss, _ in pending], self._ranks)
+        tallies, self._tallies = self._tallies, []
+        routings = routing_metrics(job, tallies) if tallies else [{}] * len(pending)
         seconds = (time.perf_counter() - self._since) / len(pending)
-        for (step, rate, _, norm), loss in zip(pending, losses, strict=True):
+        for (step, rate, _, norm), loss, routing in zip(pending, losses, routings, strict=True):
             record = {
                 "step": step,
                 "loss": loss,
@@ -75,6 +82,7 @@ class Recorder:
                 "tokens_per_s": job.global_batch * job.seq / seconds,
                 "tflops": job.flops_per_step / job.world_size / seconds / 1e12,
                 "peak_memory_bytes": peak_bytes,
+                **routing,
             }
             if step == 1 and self.start_val_loss is not None:
                 record["start_val_loss"] = self.start_val_loss

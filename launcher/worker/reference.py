@@ -10,18 +10,28 @@ import torch
 from launcher.data.order import seed_from
 from launcher.data.samples import Samples
 from launcher.job.learning_rate import learning_rate
+from launcher.job.spec import Job
+from launcher.layout import Layout
 from launcher.store.run_folder import RunFolder
 from launcher.worker.model import make_decoder
-from launcher.worker.start_weights import seeded_weights
+from launcher.worker.model.decoder import Decoder
+from launcher.worker.start_weights import Reader, seeded_weights
+
+
+def whole_model(job: Job, read: Reader) -> Decoder:
+    model = make_decoder(job)
+    for name, parameter in model.named_parameters():
+        values = parameter.data.zero_().view(-1)
+        for on_rank, in_whole, length in job.model_spec.tensors[name].places(Layout(), rank=0):
+            values[on_rank : on_rank + length] = read(name, in_whole, length)
+    return model
 
 
 def reference_curve(folder: RunFolder) -> list[dict[str, Any]]:
     saved = folder.read_job()
     job = saved.job
     samples = Samples(job, saved.inputs.data, "training", folder.path)
-    model, read = make_decoder(job), seeded_weights(job)
-    for name, parameter in model.named_parameters():
-        parameter.data = read(name, 0, parameter.numel()).view_as(parameter)
+    model = whole_model(job, seeded_weights(job))
     matrices = {"params": [p for p in model.parameters() if p.dim() > 1], "weight_decay": job.weight_decay}
     vectors = {"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": 0.0}
     optimizer = torch.optim.AdamW([matrices, vectors], betas=job.betas, eps=job.eps)

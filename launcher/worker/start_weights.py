@@ -45,11 +45,18 @@ def huggingface_weights(job: Job, files: Sequence[str]) -> Reader:
     places = list_weights(files, model)
 
     def read(name: str, start: int, length: int) -> Tensor:
-        spec = model.tensors[name]
+        pieces = []
+        for part in model.tensors[name].huggingface_parts():
+            first, stop = max(start, part.offset), min(start + length, part.offset + part.size)
+            if first < stop:
+                pieces.append(read_part(part, first - part.offset, stop - first))
+        return torch.cat(pieces)
+
+    def read_part(spec: TensorSpec, start: int, length: int) -> Tensor:
         row_size = spec.size // spec.shape[0]
         rows = slice(start // row_size, divide_rounding_up(start + length, row_size))
         values = _read_rows(model, spec, places[bare_name(model, spec.huggingface_name)], rows)
-        is_stored_twice = name == model.tied_tensor and OUTPUT_LAYER in places
+        is_stored_twice = spec.name == model.tied_tensor and OUTPUT_LAYER in places
         if is_stored_twice and not torch.equal(values, _read_rows(model, spec, places[OUTPUT_LAYER], rows)):
             raise Failure(
                 f"The config of --init-from {job.init_from} ties the output layer to the token table, and its files "

@@ -34,16 +34,26 @@ class State:
     def __init__(self, engine: Engine, heartbeat: Heartbeat) -> None:
         self.engine, self.job, self.ranks, self.heartbeat = engine, engine.job, engine.ranks, heartbeat
 
-    def _stretches(self, slab: Slab, share: int = 0, shares: int = 1) -> Iterator[Piece]:
-        """The slab's pieces as stretches of whole tensors, without padding, and none of them huge."""
-        for name, start, length, offset in slab.pieces:
-            spec = self.job.model_spec.tensors[name]
-            if spec.is_split:
-                start += self.ranks.tensor_rank * spec.size_on_rank(self.job.mp)
-            length = max(0, min(length, spec.size - start))
+    def _stretches(self, slab: Slab, *, only_own_share: bool = False) -> Iterator[Piece]:
+        """The slab's pieces as stretches of whole tensors, without padding, and none of them huge.
+
+        The ranks that hold the same values can each take a share.
+        """
+        for name, start, length, offset in self._in_whole_tensors(slab):
+            share, shares = 0, 1
+            if only_own_share:
+                copies = self.engine.layout.replica_axis(of_experts=self.job.model_spec.is_of_experts(name))
+                share, shares = copies.coordinate(self.ranks.rank), copies.size
             stop = length * (share + 1) // shares
             for first in range(length * share // shares, stop, _STRETCH_VALUES):
                 yield Piece(name, start + first, min(_STRETCH_VALUES, stop - first), offset + first)
+
+    def _in_whole_tensors(self, slab: Slab) -> Iterator[Piece]:
+        for name, start, length, offset in slab.pieces:
+            for place in self.job.model_spec.tensors[name].places(self.job.layout, self.ranks.rank):
+                first, stop = max(start, place.on_rank), min(start + length, place.on_rank + place.length)
+                if first < stop:
+                    yield Piece(name, place.in_whole + first - place.on_rank, stop - first, offset + first - start)
 
     def _fill(self, target: Tensor, slab: Slab, read: Reader) -> Tensor:
         flat = target.view(-1).zero_()
@@ -111,7 +121,7 @@ class State:
         for name, start, kinds in self._own_stretches():
             writer.add(name, start, {kind: values.cpu().numpy() for kind, values in kinds.items()})
         writer.flush()
-        if engine.copy_index == 0 and (quantized := self._quantized()):
+        if self._first_with_same_slabs == self.ranks.rank and (quantized := self._quantized()):
             writer.add_file(self._quantized_file, safetensors.torch.save(quantized))
         if self.ranks.rank == 0:
             for path in filter(Path.exists, copied):
@@ -153,16 +163,19 @@ class State:
             if engine.other_optimizer:
                 tensors = other_optimizers.read_state(engine.optimizer, slab)[0]
                 kinds |= {_kind_of(key): tensor for key, tensor in tensors.items()}
-            for name, start, length, offset in self._stretches(slab, engine.copy_index, engine.copies):
+            for name, start, length, offset in self._stretches(slab, only_own_share=True):
                 if self.ranks.is_original(name):
                     yield name, start, {kind: whole.view(-1)[offset : offset + length] for kind, whole in kinds.items()}
                     self.heartbeat.beat()
 
     @property
+    def _first_with_same_slabs(self) -> int:
+        # Each rank of an expert group has other experts. Without one, this axis is that of all the weights.
+        return self.engine.layout.expert_replica.group_of(self.ranks.rank)[0]
+
+    @property
     def _quantized_file(self) -> str:
-        """Named after the first of the ranks that hold the same slabs."""
-        layout = self.job.layout.sharded_over(self.job.dp // self.engine.copies)
-        return f"8bit-{layout.replica.group_of(self.ranks.rank)[0]}.safetensors"
+        return f"8bit-{self._first_with_same_slabs}.safetensors"
 
     def _quantized(self) -> dict[str, Tensor]:
         return {

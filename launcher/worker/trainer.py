@@ -35,6 +35,7 @@ from launcher.worker.ranks import Ranks
 from launcher.worker.recorder import Recorder, mean_over_replicas, peak_memory
 from launcher.worker.rendered import read_config
 from launcher.worker.restore import restore
+from launcher.worker.routing import step_tally
 from launcher.worker.saver import Saver
 from launcher.worker.state import Position, State
 
@@ -95,9 +96,10 @@ class Trainer:
                 rate = self.engine.set_learning_rate(step)
                 share = next(batches)
             self.engine.chunks[0].stopwatch = pace.running_block()
-            for chunk in self.engine.chunks:
-                chunk.begin_step(seed_from(job.seed, "dropout", step, self.ranks.data_rank))
+            self.engine.begin_step(seed_from(job.seed, "dropout", step, self.ranks.data_rank))
             self.recorder.add(step, rate, *self.engine.train(self._on_device(share)))
+            if job.experts:
+                self.recorder.add_routing(step_tally(job, self.engine.chunks, self.ranks.device))
             pace.end_step()
             _, samples, tokens = self.position
             self.position = Position(step, samples + job.global_batch, tokens + job.global_batch * job.seq)

@@ -5,7 +5,7 @@ import pytest
 from launcher.job.parity import allowed, largest_differences
 from tests.support import pretend_gpu
 from tests.support.matrix import pair_cases, short
-from tests.support.training import LLAMAS, PARITY, job_of, losses
+from tests.support.training import LLAMAS, MIXTURES, PARITY, job_of, losses
 
 OBSTACLE = pretend_gpu.obstacle()
 pytestmark = pytest.mark.skipif(bool(OBSTACLE), reason=str(OBSTACLE))
@@ -26,6 +26,12 @@ LAYOUTS = [
     "--backend colossalai -g 2 --zero 3 --offload all",
     "--backend colossalai -g 2 --zero 3 --placement auto -c 1",
 ]
+SPREAD_LAYOUTS = [
+    "--backend deepspeed -g 4 --zero 2 --ep 2 --cp 2 --precision fp16",
+    "--backend fsdp -g 4 --zero 3 --ep 2 -m 2 --sequence-parallel --offload all --precision fp16",
+    "--backend colossalai -g 2 --ep 2 --offload optimizer",
+    "--backend colossalai -g 2 --zero 3 --cp 2 --precision fp16",
+]
 # bitsandbytes would want its GPU library.
 EVERY_PAIR = [options for options in pair_cases() if "adamw8bit" not in options]
 
@@ -44,6 +50,10 @@ def cases():
             # One on each backend.
             marks = () if (place, turn) in ((3, 0), (6, 1), (10, 2)) else pytest.mark.full
             yield pytest.param(options, LLAMAS[llama], id=f"{llama}-{short(options)}", marks=marks)
+    for place, options in enumerate(SPREAD_LAYOUTS):
+        for turn, mixture in enumerate(MIXTURES):
+            marks = () if place % 2 == turn else pytest.mark.full
+            yield pytest.param(options, MIXTURES[mixture], id=f"{mixture}-{short(options)}", marks=marks)
 
 
 @pytest.mark.parametrize(("options", "model"), list(cases()))

@@ -7,18 +7,18 @@ from launcher.cluster.gpus import find_gpus
 from launcher.job.parity import allowed, largest_differences
 from launcher.store.run_folder import RunFolder
 from tests.support.commands import real
-from tests.support.training import PARITY, job_of, losses
+from tests.support.training import MIXTURES, PARITY, job_of, losses
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("backend", BACKEND_NAMES)]
 
 
-def assert_follows_reference_and_resumes(train, options):
-    result = real("run", PARITY, options, "--device cuda --save-every 7 --out run", timeout=900)
+def assert_follows_reference_and_resumes(train, options, model=""):
+    result = real("run", PARITY, model, options, "--device cuda --save-every 7 --out run", timeout=900)
     assert result.code == 0, result.err
     folder = RunFolder("run")
     job = job_of(folder)
     assert [rank["device"] for rank in folder.read_status()["ranks"]] == [f"cuda:{n}" for n in range(job.gpus)]
-    found = largest_differences(folder.read_metrics(), train.reference(PARITY))
+    found = largest_differences(folder.read_metrics(), train.reference(PARITY, model))
     assert found.loss <= allowed(job).loss
     assert found.grad_norm <= allowed(job).grad_norm
     result = real("run --resume run/checkpoints/step-7 --out resumed", timeout=900)
@@ -58,3 +58,11 @@ def test_two_gpus(train, backend, options):
     if len(find_gpus().visible) < 2:
         pytest.skip("needs two NVIDIA GPUs")
     assert_follows_reference_and_resumes(train, f"--backend {backend} -g 2 {options}")
+
+
+@pytest.mark.parametrize("options", ["-g 1", "-g 1 --precision fp16 --zero 3", "-g 2 --ep 2", "-g 2 --cp 2"])
+@pytest.mark.parametrize("mixture", MIXTURES)
+def test_experts_and_context(train, backend, mixture, options):
+    if "-g 2" in options and len(find_gpus().visible) < 2:
+        pytest.skip("needs two NVIDIA GPUs")
+    assert_follows_reference_and_resumes(train, f"--backend {backend} {options}", MIXTURES[mixture])

@@ -1,5 +1,6 @@
 import json
 import os
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -100,6 +101,31 @@ def test_a_jobs_proxy_passes_the_bytes_that_real_training_does(train, layout, re
         ours = {kind: op["bytes"] for kind, op in planned["ops"].items() if op["count"]}
         assert ours == pytest.approx(recorded, rel=0.05)
         record_property("error", max(abs(ours[kind] / size - 1) for kind, size in recorded.items()))
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "-g 2 --cp 2 --recompute selective",
+        "-g 4 --cp 2 -m 2 --sequence-parallel -c 1 --arch llama --kv-heads 2 --experts 4",
+        "-g 2 --ep 2 --experts 4",
+        "-g 4 --ep 2 --zero 3 -c 2 --arch llama --experts 4 --top-k 3",
+        "-g 4 --ep 2 -m 2 --zero 0 --arch llama --experts 6 --expert-ffn 90",
+        "-g 8 --ep 2 -m 2 --pp 2 --sequence-parallel --arch llama --experts 4",
+    ],
+)
+def test_a_proxy_of_experts_or_context_passes_the_mean_ranks_bytes(train, layout, record_property):
+    """How many rows a single rank gets depends on the router."""
+    options = f"-l 4 -h 64 -e 4 -q 32 --accum 2 --backend fsdp {layout}"
+    folder = train(options, module="tests.support.traffic_probe", before=f"import sys; sys.path.append({str(ROOT)!r})")
+    ours, recorded = Counter(), Counter()
+    for rank, planned in enumerate(call("proxy job --dry-run --json", options).json["ranks"]):
+        ours += {kind: op["bytes"] for kind, op in planned["ops"].items()}
+        sent = json.loads((folder.path / f"traffic-{rank}").read_text())
+        recorded += {kind: size for kind, size in sent.items() if size > 16}
+    assert "all_to_all" in recorded
+    assert dict(ours) == pytest.approx(dict(recorded), rel=0.05)
+    record_property("error", max(abs(ours[kind] / size - 1) for kind, size in recorded.items()))
 
 
 def test_calibrate_writes_hardware_that_plan_reads():

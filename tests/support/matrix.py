@@ -29,6 +29,7 @@ FREE_AXES = [
     [{}, {"attention": "plain"}],
     [{}, {"grad_dtype": "narrow"}],
 ]
+SPREADS = [{}, {"ep": 2}, {"cp": 2}, {"ep": 2, "cp": 2}]
 FREE_CHOICES = list(itertools.product(*FREE_AXES))
 # Eight of them that hold every pair of values of the free axes.
 _COVERING = [
@@ -40,7 +41,7 @@ _COVERING = [
 
 def settings_of(choices):
     values = {name: value for choice in choices for name, value in choice.items()}
-    values["gpus"] = values.pop("dp") * values.get("mp", 1) * values.get("pp", 1)
+    values["gpus"] = values.pop("dp") * values.get("mp", 1) * values.get("pp", 1) * values.get("cp", 1)
     if "mp" not in values:
         values.pop("sequence_parallel", None)
     if "grad_dtype" in values:
@@ -52,7 +53,7 @@ def _is_allowed(values):
     dp = values["gpus"] // (values.get("mp", 1) * values.get("pp", 1))
     job = Job(**{"shard_size": dp, "grad_dtype": values["precision"], **values})
     # What replaces a setting has its own cases.
-    return is_supported(job) and not backend_of(job).replacement(job)
+    return job.dp % job.ep == 0 and is_supported(job) and not backend_of(job).replacement(job)
 
 
 @cache
@@ -71,13 +72,11 @@ def _pairs(choices):
     return frozenset(itertools.combinations(labels, 2))
 
 
-@cache
-def pair_cases():
+def _covering(cases, pairs_of):
     """Greedy, backend by backend, so that each backend meets every pair that it allows. Fewer ranks are preferred."""
     chosen = []
     for backend in AXES[0]:
-        own = [choices for choices in _allowed() if choices[0] == backend]
-        candidates = [(c + free, _pairs(c + free)) for c in own for free in _COVERING]
+        candidates = [(choices, pairs_of(choices)) for choices in cases if choices[0] == backend]
         candidates.sort(key=lambda candidate: settings_of(candidate[0])["gpus"])
         missing = set().union(*(pairs for _, pairs in candidates))
         while missing:
@@ -85,6 +84,37 @@ def pair_cases():
             chosen.append(as_flags(settings_of(best)))
             missing -= pairs
     return chosen
+
+
+@cache
+def pair_cases():
+    return _covering([choices + free for choices in _allowed() for free in _COVERING], _pairs)
+
+
+@cache
+def _allowed_with_spreads():
+    """Each with free choices of its own. Eight ranks are enough for every pair."""
+    turns = random.Random(0)
+    cases = [(*choices, *turns.choice(FREE_CHOICES), spread) for choices in _allowed() for spread in SPREADS]
+    return [choices for choices in cases if settings_of(choices)["gpus"] <= 8 and _is_allowed(settings_of(choices))]
+
+
+def _pairs_with_spread(choices):
+    values = settings_of(choices)
+    labels = [(axis, str(choice)) for axis, choice in enumerate(choices[:-1]) if set(choice) - {"dp"} <= set(values)]
+    # Experts that every rank holds take other paths than those that are spread.
+    spreads = [("ep", values.get("ep", 1)), *([("cp", values["cp"])] if "cp" in values else [])]
+    return frozenset([*itertools.product(spreads, labels), tuple(spreads)])
+
+
+@cache
+def expert_and_context_pairs():
+    """For a mixture of experts: --cp, and experts with and without --ep, each with every value of every setting."""
+    return _covering(_allowed_with_spreads(), _pairs_with_spread)
+
+
+def expert_and_context_sample():
+    return [as_flags(settings_of(choices)) for choices in random.Random(0).sample(_allowed_with_spreads(), 120)]
 
 
 def odd_cases():

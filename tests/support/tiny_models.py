@@ -7,7 +7,8 @@ from launcher.data.samples import Samples
 from launcher.job.spec import Job
 from launcher.store.hub import OFFLINE
 from launcher.store.huggingface import read_model
-from launcher.worker.model import make_decoder
+from launcher.worker.reference import whole_model
+from launcher.worker.start_weights import checkpoint_values
 from tests.support.training import job_of
 
 SIZES = {
@@ -19,6 +20,8 @@ SIZES = {
     "vocab_size": 259,
     "max_position_embeddings": 256,
 }
+# Its plain loop over the experts shares nothing with our grouped products, and takes any width.
+EAGER = {"experts_implementation": "eager"}
 ORIGINAL = "original_max_position_embeddings"
 # With so few original positions, each scaling leaves some pairs alone, slows some wholly, and blends the rest.
 VARIETIES = {
@@ -52,11 +55,20 @@ VARIETIES = {
 }
 
 
+_QWEN3_MOE = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 24, "head_dim": 10}
+MIXTURE_VARIETIES = {
+    "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": 7}),
+    "mixtral-top-1": ("mixtral", {"num_local_experts": 3, "num_experts_per_tok": 1, "tie_word_embeddings": True}),
+    "qwen3-moe": ("qwen3_moe", _QWEN3_MOE | {"norm_topk_prob": True}),
+    "qwen3-moe-raw": ("qwen3_moe", _QWEN3_MOE | {"use_sliding_window": True, "sliding_window": 5}),
+}
+
+
 def tiny_model(variety):
-    model_type, settings = VARIETIES[variety]
+    model_type, settings = (VARIETIES | MIXTURE_VARIETIES)[variety]
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(model_type, **(SIZES | settings))
+        transformers.AutoConfig.for_model(model_type, **(SIZES | settings)), **EAGER
     )
     for parameter in model.parameters():
         # Biases and norms too, so that none can be misplaced unnoticed.
@@ -68,13 +80,10 @@ def job_for(folder, **settings):
     return Job(**read_model(str(folder.absolute()), OFFLINE).model.shape, **settings)
 
 
-def first_batch(folder):
+def first_batch(folder, first=0):
     streams = folder.read_job().inputs.data
-    return torch.from_numpy(Samples(job_of(folder), streams, "training", folder.path).share(0, 0)[0])
+    return torch.from_numpy(Samples(job_of(folder), streams, "training", folder.path).share(first, 0)[0])
 
 
 def our_logits(checkpoint, tokens):
-    model = make_decoder(checkpoint.job)
-    for name, parameter in model.named_parameters():
-        parameter.data = torch.from_numpy(checkpoint.read(name, 0, parameter.numel())).view_as(parameter)
-    return model(tokens).view(*tokens.shape, -1)
+    return whole_model(checkpoint.job, checkpoint_values(checkpoint))(tokens).view(*tokens.shape, -1)

@@ -17,6 +17,7 @@ OPERATORS = {
     "allreduce_": ("all_reduce", 0),
     "_allgather_base_": ("all_gather", 1),
     "_reduce_scatter_base_": ("reduce_scatter", 1),
+    "alltoall_base_": ("all_to_all", 1),
     "send": ("send", 0),
     "recv_": ("recv", 0),
 }
@@ -40,7 +41,7 @@ def main():
     folder = RunFolder(Path(os.environ["GPTLAUNCH_JOB"]).parent)
     trainer = Trainer(folder, Path(os.environ["GPTLAUNCH_CONFIG"]))
     job = trainer.job
-    batch = torch.ones(job.accum, job.batch, job.seq + 1, dtype=torch.int64)
+    batch = torch.ones(job.accum, job.batch, job.seq // job.cp + 1, dtype=torch.int64)
     trainer.engine.train(batch)
     with Recorder() as recorder:
         trainer.engine.train(batch)

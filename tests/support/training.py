@@ -35,6 +35,12 @@ LLAMAS = {
     "qwen2": "--arch llama --kv-heads 1 --ffn 91 --qkv-bias --tie-embeddings",
     "qwen3": "--arch llama --kv-heads 2 --ffn 96 --head-dim 24 --qk-norm --rope-scaling yarn:4:8",
 }
+# The router loss is large, so that a wrong share of it shows. Two tensor ranks each take half of every expert of the
+# second, unless --ep is 1, and its width needs padding.
+MIXTURES = {
+    "gpt2-moe": "--experts 4 --expert-ffn 48 --top-k 3 --no-norm-top-k --router-loss 0.3",
+    "mixtral": "--arch llama --kv-heads 1 --experts 6 --expert-ffn 42 --router-loss 0.3",
+}
 TRAINER = "launcher.worker.trainer"
 
 

@@ -13,7 +13,7 @@ from launcher.data.builtin import builtin_text
 from launcher.store.checkpoint import Checkpoint
 from launcher.worker import start_weights
 from tests.support.commands import TINY, call, dry_run, real, refusal
-from tests.support.tiny_models import VARIETIES, first_batch, job_for, our_logits, tiny_model
+from tests.support.tiny_models import EAGER, MIXTURE_VARIETIES, VARIETIES, first_batch, job_for, our_logits, tiny_model
 from tests.support.training import losses
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -41,7 +41,7 @@ def test_smollm_starts_at_hugging_faces_loss_learns_and_comes_back_out(train):
     assert "The sea is" + call("generate run --prompt 'The sea is' --max-tokens 8 --json").json["text"] == theirs
 
 
-@pytest.mark.parametrize("variety", VARIETIES)
+@pytest.mark.parametrize("variety", VARIETIES | MIXTURE_VARIETIES)
 @torch.no_grad()
 def test_a_model_comes_out_as_the_family_that_went_in(train, variety):
     original = tiny_model(variety)
@@ -52,7 +52,7 @@ def test_a_model_comes_out_as_the_family_that_went_in(train, variety):
     expected = torch.nn.functional.cross_entropy(logits, tokens[:, 1:].flatten()).item()
     assert losses(run) == pytest.approx([expected], abs=1e-5)
     assert call("export run --out model").code == 0
-    exported = AutoModelForCausalLM.from_pretrained("model")
+    exported = AutoModelForCausalLM.from_pretrained("model", **EAGER)
     assert type(exported) is type(original)
     ours = our_logits(Checkpoint(run.path / "checkpoints/step-1"), tokens[:, :-1])
     torch.testing.assert_close(exported(tokens[:, :-1]).logits, ours, atol=2e-5, rtol=1e-5)

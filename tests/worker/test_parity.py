@@ -5,8 +5,15 @@ import itertools
 import pytest
 
 from launcher.job.parity import allowed, largest_differences
-from tests.support.matrix import every_case, odd_cases, pair_cases, short
-from tests.support.training import LLAMAS, PARITY, assert_follows_reference_and_resumes, job_of, losses
+from tests.support.matrix import (
+    every_case,
+    expert_and_context_pairs,
+    expert_and_context_sample,
+    odd_cases,
+    pair_cases,
+    short,
+)
+from tests.support.training import LLAMAS, MIXTURES, PARITY, assert_follows_reference_and_resumes, job_of, losses
 
 
 def assert_follows_reference(train, options, more, spare_layers, record_property, steps=10, model=""):
@@ -17,22 +24,29 @@ def assert_follows_reference(train, options, more, spare_layers, record_property
     record_property("differences", list(found))
     assert found.loss <= limit.loss
     assert found.grad_norm <= limit.grad_norm
+    if limit.loss == 1e-4:
+        assert found.grad_norm <= 1e-4
     return folder
 
 
 MODELS = {"gpt2": "", **LLAMAS}
 
 
-def pairs_with_models():
-    """In `make test` the models take turns, every second one GPT-2's. `make test-full` gives each all the pairs."""
-    turns = itertools.cycle([model for llama in LLAMAS for model in ("gpt2", llama)])
-    for options, its_turn in zip(pair_cases(), turns, strict=False):
-        for model in MODELS:
+def with_models(cases, models, turns):
+    """In `make test` the models take turns. `make test-full` gives each all the cases."""
+    for options, its_turn in zip(cases, itertools.cycle(turns), strict=False):
+        for model in models:
             marks = () if model == its_turn else pytest.mark.full
-            yield pytest.param(options, MODELS[model], id=f"{model}-{short(options)}", marks=marks)
+            yield pytest.param(options, models[model], id=f"{model}-{short(options)}", marks=marks)
 
 
-@pytest.mark.parametrize(("options", "model"), list(pairs_with_models()))
+PAIRS = [
+    *with_models(pair_cases(), MODELS, [model for llama in LLAMAS for model in ("gpt2", llama)]),
+    *with_models(expert_and_context_pairs(), MIXTURES, MIXTURES),
+]
+
+
+@pytest.mark.parametrize(("options", "model"), PAIRS)
 def test_every_pair_of_settings_follows_the_reference_and_resumes_bitwise(train, options, model, record_property):
     whole = assert_follows_reference(train, options, "--save-every 4", 1, record_property, steps=6, model=model)
     resumed = train("--resume", whole.path / "checkpoints/step-4", "--out resumed")
@@ -44,6 +58,15 @@ def test_every_pair_of_settings_follows_the_reference_and_resumes_bitwise(train,
 @pytest.mark.parametrize("options", every_case(), ids=short)
 def test_every_combination_follows_the_reference(train, options, record_property):
     assert_follows_reference(train, options, "--no-save --eval-steps 0 --log-every 10", 0, record_property)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("options", "model"), list(zip(expert_and_context_sample(), itertools.cycle(MIXTURES))), ids=short
+)
+def test_drawn_combinations_with_experts_follow_the_reference(train, options, model, record_property):
+    more = "--no-save --eval-steps 0 --log-every 10"
+    assert_follows_reference(train, options, more, 0, record_property, steps=6, model=MIXTURES[model])
 
 
 # Three divides neither the vocabulary nor the layers, and a position table of 9 rows leaves ranks of 6 without one.

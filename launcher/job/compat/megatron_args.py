@@ -124,8 +124,18 @@ def _deepspeed_style(job: Job) -> dict[str, Any]:
 def _lm_style(job: Job) -> dict[str, Any]:
     full = {"recompute-granularity": "full", "recompute-method": "uniform", "recompute-num-layers": job.ckpt_layers}
     wsd = {"lr-decay-style": "WSD", "lr-wsd-decay-style": "linear", "lr-wsd-decay-iters": job.cooldown_steps}
+    experts = {
+        "expert-model-parallel-size": job.ep,
+        # The one that is taken for each sequence, as ours is.
+        "moe-router-load-balancing-type": "seq_aux_loss",
+        "moe-aux-loss-coeff": job.router_loss,
+        "moe-token-dispatcher-type": "alltoall",
+        "moe-grouped-gemm": job.precision == "bf16",
+    }
     return {
         **_current(job, "HuggingFaceTokenizer"),
+        "context-parallel-size": job.cp if job.cp > 1 else None,
+        **(experts if job.experts else {}),
         **(full if job.recompute == "full" else {}),
         **(wsd if job.schedule == "wsd" else {}),
         "mock-data": _data(job) is None and not has_flag(job, *_DATA_FLAGS),

@@ -16,6 +16,12 @@ _ASKS_FOR_ZERO = "at least zero 1"
 _RENAMED = {
     "mp": "model-parallel-size tensor-model-parallel-size",
     "pp": "pipeline-model-parallel-size",
+    "cp": "context-parallel-size",
+    "ep": "expert-model-parallel-size",
+    "experts": "num-experts",
+    "top_k": "moe-router-topk",
+    "expert_ffn": "moe-ffn-hidden-size",
+    "router_loss": "moe-aux-loss-coeff",
     "interleave": "num-virtual-stages-per-pipeline-rank",
     "batch": "batch-size micro-batch-size",
     "global_batch": "global-batch-size",
@@ -67,6 +73,8 @@ _SWITCHES: dict[str, dict[str, Any]] = {
     "qkv-bias": {"qkv_bias": True},
     "qk-layernorm": {"qk_norm": True},
     "qk-norm": {"qk_norm": True},
+    "moe-router-pre-softmax": {"norm_top_k": False},
+    "no-norm-top-k": {"norm_top_k": False},
     "use-flash-attn": {"attention": "flash"},
     "use-flash-attn-v2": {"attention": "flash"},
     "use-distributed-optimizer": {_ASKS_FOR_ZERO: True},
@@ -89,6 +97,7 @@ _CHOICES: dict[str, dict[str, dict[str, Any]]] = {
     "tokenizer-type": {"GPT2BPETokenizer": {"tokenizer": "gpt2"}, "HuggingFaceTokenizer": {}, "HFTokenizer": {}},
     "distributed-backend": {"nccl": {"device": "cuda"}, "gloo": {"device": "cpu"}},
     "lr-wsd-decay-style": {"linear": {}},
+    "moe-router-load-balancing-type": {"seq_aux_loss": {}, "none": {"router_loss": 0}},
     "recompute-method": {"uniform": {}},
     "optimizer": {"adam": {}, "adamw": {"optimizer": "adamw"}, "adamw8bit": {"optimizer": "adamw8bit"}},
 }
@@ -111,6 +120,9 @@ _ONLY_MEGATRONS = {
     **dict.fromkeys(("transformer-impl", "attention-backend", "DDP-impl"), (1, _NO_KERNEL)),
     **dict.fromkeys(("no-masked-softmax-fusion", "no-bias-gelu-fusion", "no-bias-dropout-fusion"), (0, _NO_KERNEL)),
     **dict.fromkeys(("no-gradient-accumulation-fusion", "use-mcore-models"), (0, _NO_KERNEL)),
+    **dict.fromkeys(("moe-grouped-gemm", "moe-permute-fusion"), (0, _NO_KERNEL)),
+    **dict.fromkeys(("moe-token-dispatcher-type", "cp-comm-type"), (1, "the built-in trainer always uses all-to-all")),
+    "moe-router-dtype": (1, "the router always computes in fp32"),
     **dict.fromkeys(("overlap-grad-reduce", "overlap-param-gather"), (0, "the backend overlaps what it can")),
     **dict.fromkeys(
         ("log-throughput", "log-timers-to-tensorboard", "log-batch-size-to-tensorboard"), (0, _ALL_METRICS)

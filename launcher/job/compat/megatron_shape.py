@@ -58,7 +58,7 @@ def read_shape_flags(given: Mapping[str, str], stated: Mapping[str, Any], *, has
         settings["tie_embeddings"] = True
     has_saved_shape = "load" in stated or stated.get("resume", "auto") != "auto"
     hidden = stated.get("hidden", None if has_saved_shape else OPTIONS["hidden"].default)
-    if "ffn" not in stated and str(hidden).isdecimal():
+    if not stated.keys() & {"ffn", "expert_ffn"} and str(hidden).isdecimal():
         settings["ffn"] = 8 * int(hidden) // 3 // 64 * 64
     return settings
 

@@ -88,8 +88,12 @@ class HuggingFaceScript(Script):
             yield {"mp": 1}
         if job.pp > 1:
             yield {"pp": 1}
-        if job.shard_size != job.dp and job.backend == "fsdp":
-            yield {"shard_size": job.dp}
+        if job.cp > 1:
+            yield {"cp": 1}
+        if job.ep > 1:
+            yield {"ep": 1}
+        if job.shard_size != job.layout.data_ranks and job.backend == "fsdp":
+            yield {"shard_size": job.layout.data_ranks}
         if job.recompute == "selective":
             yield {"recompute": "full"}
         if (

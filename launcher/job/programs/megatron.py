@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from launcher.divisibility import divide_rounding_up
+from launcher.divisibility import divide_rounding_up, multiples_around
 from launcher.job.programs.script import NEVER_PASSED, Script
 from launcher.job.values import split_weight
 from launcher.problems import Fix, Problem, as_flags
@@ -12,6 +12,16 @@ from launcher.problems import Fix, Problem, as_flags
 if TYPE_CHECKING:
     from launcher.job.settings import Settings
     from launcher.job.spec import Job
+
+
+def _check_experts_and_context(job: "Job") -> Iterator[Problem]:
+    if job.cp > 1 and job.seq % (2 * job.cp):
+        message = f"Megatron gives each rank of --cp {job.cp} two parts of a sequence, and --seq is {job.seq}."
+        fixes = tuple({"seq": seq} for seq in multiples_around(job.seq, 2 * job.cp))
+        yield Problem(message, fixes, "script context", ("cp", "seq"))
+    if job.experts and job.mp > 1 and not job.sequence_parallel:
+        message = f"Megatron trains experts with --mp {job.mp} only with --sequence-parallel."
+        yield Problem(message, ({"sequence_parallel": True},), "script experts", ("mp", "sequence_parallel"))
 
 
 class MegatronScript(Script):
@@ -56,6 +66,8 @@ class MegatronScript(Script):
             message = f"Megatron needs --layers {job.layers} to split evenly into the pipeline's {chunks} chunks."
             fix = {"layers": divide_rounding_up(job.layers, chunks) * chunks}
             yield Problem(message, (fix,), "even stages", ("layers", "pp"))
+        if not self.runs_on_backend:
+            yield from _check_experts_and_context(job)
         if job.warmup_fraction >= 1 and not self.is_of_2020:
             message = f"Megatron needs the warm-up of {job.warmup_steps} steps to end before step {job.decay_steps}."
             fixes = ({"warmup_steps": job.decay_steps // 10}, {"decay_steps": job.warmup_steps + 1})
@@ -68,14 +80,21 @@ class MegatronScript(Script):
     def _fixes_for_what_it_lacks(self, job: "Job") -> Iterator[Fix]:
         if not self.runs_on_backend:
             yield from job.model_spec.fixes_for_megatron(job.mp)
+            if job.experts and job.top_k == 1 and job.norm_top_k:
+                yield {"norm_top_k": False}
             if job.zero > 1:
                 yield {"zero": 1}
             if job.offload == "all":
                 yield {"offload": "optimizer"}
             if job.offload != "none" and job.zero == 0:
                 yield {"zero": 1}
-        elif job.backend != "deepspeed":
-            yield {"backend": "deepspeed"}
+        else:
+            if job.backend != "deepspeed":
+                yield {"backend": "deepspeed"}
+            if job.cp > 1:
+                yield {"cp": 1}
+            if job.experts:
+                yield {"experts": 0}
         if job.schedule == "wsd" and self.runs_on_backend:
             yield {"schedule": "linear"}
         if self.is_of_2020:

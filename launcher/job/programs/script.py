@@ -23,7 +23,7 @@ _PASSED_AS_FLAGS = (
     *("layers", "hidden", "heads", "seq", "max_positions", "dropout", "recompute", "ckpt_layers", "steps", "schedule"),
     *("warmup_steps", "warmup_fraction", "decay_steps", "min_lr", "seed", "data", "tokenizer", "split", "log_every"),
     *("eval_every", "eval_steps", "save", "save_every", "checkpoint_dir", "load", "mp"),
-    *("pp", "interleave", "sequence_parallel", "vocab", "tokens", "epochs", "cooldown_steps"),
+    *("pp", "cp", "ep", "interleave", "sequence_parallel", "vocab", "tokens", "epochs", "cooldown_steps"),
 )
 NEVER_PASSED = (
     *("attention", "keep", "keep_every", "init_from", "log_format", "compile", "tf32"),
@@ -79,7 +79,7 @@ class Script(Program):
             return options
         hidden = {*SCRIPT_OPTIONS, *self.options_not_passed(job), *_BOOKKEEPING} - set(_FOR_TRAINERS)
         if not self.knows_model:
-            hidden.add("parameters")
+            hidden |= {"parameters", "active_parameters"}
         shown = {name: value for name, value in options.items() if name not in hidden}
         prefix = "" if self.resolves_autos else "offered "
         return shown | {prefix + name: value for name, value in self.options_given(job).items()}

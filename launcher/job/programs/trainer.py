@@ -42,6 +42,8 @@ class Trainer(Program):
             yield Requirement("tensorboard", "2.18", "--tensorboard")
         if job.wandb:
             yield Requirement("wandb", "0.19", "--wandb")
+        if job.experts:
+            yield Requirement("torch", "2.10", "--experts")
         if job.compile:
             yield Requirement("torch", "2.11", "--compile")
 

@@ -13,6 +13,8 @@ from launcher.worker.adam import updates_made
 from launcher.worker.model import make_decoder
 from launcher.worker.model.decoder import Decoder
 from launcher.worker.model.layers import LayerFactory
+from launcher.worker.parallel.context import ContextParallel
+from launcher.worker.parallel.expert import ExpertParallel
 from launcher.worker.parallel.tensor import TensorParallel
 from launcher.worker.ranks import Ranks
 
@@ -50,15 +52,23 @@ class Engine(ABC):
     is_adam = True
     # The type of any other optimizer, if checkpoints can hold its state.
     other_optimizer: str | None = None
-    # How many data-parallel ranks hold the same slabs, and which of them this is.
-    copies = 1
-    copy_index = 0
+    # True if the backend divides the experts' gradients only by the number of ranks that hold the same experts.
+    averages_experts_apart = True
 
     def __init__(self, job: Job, config: dict[str, Any], ranks: Ranks) -> None:
         self.job, self.config, self.ranks = job, config, ranks
         self.factory = LayerFactory(job.logit_padding)
         if job.mp > 1:
             self.factory = TensorParallel(job, ranks.group_along(job.layout.tensor))
+        self.factory.layout = job.layout
+        if job.cp > 1:
+            self.factory.context = ContextParallel(ranks.group_along(job.layout.context))
+        if job.ep > 1:
+            # An expert's gradient is already the sum over the tokens of its whole group.
+            scale = 1 / job.ep if self.averages_experts_apart else 1.0
+            self.factory.experts = ExpertParallel(ranks.group_along(job.layout.expert), scale)
+        # Its replicas hold the same slabs.
+        self.layout = job.layout.sharded_over(job.layout.data_ranks)
         self.chunks: list[Decoder] = []
 
     def build_chunks(self) -> None:
@@ -75,6 +85,17 @@ class Engine(ABC):
     def named_parameters(self) -> dict[str, nn.Parameter]:
         return {name: parameter for chunk in self.chunks for name, parameter in chunk.named_parameters()}
 
+    def expert_parameters(self) -> list[nn.Parameter]:
+        return [value for name, value in self.named_parameters().items() if self.job.model_spec.is_of_experts(name)]
+
+    def begin_step(self, seed: int) -> None:
+        loss_gradient = self.current_loss_scale() / self.job.accum if self.job.experts else 1.0
+        for chunk in self.chunks:
+            chunk.begin_step(seed, loss_gradient)
+
+    def current_loss_scale(self) -> Tensor | float:
+        return self.loss_scale().scale if self.job.precision == "fp16" else 1.0
+
     def set_learning_rate(self, step: int) -> float:
         rate = learning_rate(self.job, step)
         for group in self.optimizer.param_groups:
@@ -90,7 +111,7 @@ class Engine(ABC):
 
     @abstractmethod
     def train(self, batch: Tensor) -> tuple[Tensor, Tensor | float]:
-        """One optimizer step on [accum, batch, seq + 1] tokens.
+        """One optimizer step on [accum, batch, seq / cp + 1] tokens.
 
         Returns the replica's mean loss, which only the last stage must know, and the gradient norm before clipping.
         """

@@ -1,4 +1,4 @@
-"""ColossalAI through its Booster: the hybrid plugin, low-level ZeRO and Gemini."""
+"""ColossalAI through its Booster: the hybrid plugins, low-level ZeRO and Gemini."""
 
 import contextlib
 import math
@@ -7,8 +7,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from colossalai.booster import Booster
-from colossalai.booster.plugin import GeminiPlugin, HybridParallelPlugin, LowLevelZeroPlugin
+from colossalai.booster.plugin import GeminiPlugin, HybridParallelPlugin, LowLevelZeroPlugin, MoeHybridParallelPlugin
 from colossalai.shardformer.policies.base_policy import Policy
+from colossalai.tensor.moe_tensor.api import set_moe_tensor_ep_group
 from torch import Tensor, nn
 
 from launcher.job.spec import Job
@@ -65,15 +66,20 @@ class Colossal(Engine):
             if job.mp > 1 and job.model_spec.tensors[name].is_split:
                 # ColossalAI tells a tensor shard from a copy by this attribute, to count each once in the norm.
                 vars(parameter)["dist_layout"] = None
+        if job.ep > 1:
+            for parameter in self.expert_parameters():
+                set_moe_tensor_ep_group(parameter, self.factory.experts.group)
         self.optimizer = self._make_optimizer()
         # It reports the gradient norm only while it clips.
         arguments = {**config["plugin_args"], "max_norm": job.clip or math.inf}
         self.booster = Booster(plugin=self._plugin(arguments))
         self.model, self.wrapper, *_ = self.booster.boost(model, self.optimizer)
-        if job.zero and job.dp == 1:
+        if job.zero and job.layout.data_ranks == 1:
             fixes.silence_needless_ddp(self.model)
         if job.zero == 0:
-            self.copies, self.copy_index = job.dp, ranks.data_rank
+            self.layout = job.layout.sharded_over(1)
+        if job.ep > 1:
+            fixes.count_all_experts_in_norm(self.wrapper, self.booster.plugin)
 
     def _build(self) -> nn.Module:
         self.build_chunks_on_device()
@@ -88,11 +94,12 @@ class Colossal(Engine):
         tied = []
         if self.job.pp > 1 and (name := self.job.model_spec.tied_tensor):
             tied.append(dict.fromkeys((0, self.job.pp - 1), self.named.get(name)))
-        return HybridParallelPlugin(custom_policy=_AlreadySplit(tied), **arguments)
+        plugin = MoeHybridParallelPlugin if self.config["plugin"] == "moe_hybrid" else HybridParallelPlugin
+        return plugin(custom_policy=_AlreadySplit(tied), **arguments)
 
     def train(self, batch: Tensor) -> tuple[Tensor, Tensor | float]:
         loss = self._forward_backward(batch)
-        scale = self.loss_scale().scale if self.job.precision == "fp16" else 1.0
+        scale = self.current_loss_scale()
         # A step that overflows leaves this as it is. Otherwise it becomes the norm of the scaled gradients.
         self.wrapper._current_grad_norm = math.inf
         self.wrapper.step()
@@ -120,7 +127,7 @@ class Colossal(Engine):
         slabs = []
         for name, parameter in self.named.items():
             master = self._master(parameter)
-            start = self.ranks.data_rank * master.numel() if self.job.zero else 0
+            start = self.ranks.data_rank_for(name) * master.numel() if self.job.zero else 0
             length = min(master.numel(), parameter.numel() - start)
             slabs.append(Slab(master, master.data, [Piece(name, start, length)] if length > 0 else []))
         return slabs

@@ -69,6 +69,12 @@ def silence_needless_ddp(model: Any) -> None:
         model.module.require_backward_grad_sync = False
 
 
+def count_all_experts_in_norm(wrapper: Any, plugin: Any) -> None:
+    """The MoE plugin takes the gradient norm of only each rank's own experts, so every rank clips differently."""
+    norm_over = wrapper._compute_grad_norm
+    wrapper._compute_grad_norm = lambda dp_pg, gradients: norm_over(plugin.mixed_dp_group, gradients)
+
+
 def gemini_adamw() -> Any:
     gemini_optimizer._AVAIL_OPTIM_LIST.add(_GeminiAdamW)
     return _GeminiAdamW

@@ -14,6 +14,7 @@ from launcher.job.spec import Job
 from launcher.worker.adam import decay_groups, make_adamw
 from launcher.worker.engines import deepspeed_fixes as fixes
 from launcher.worker.engines.base import DTYPES, Engine, LossScale, Slab
+from launcher.worker.engines.deepspeed_experts import declare_experts
 from launcher.worker.engines.deepspeed_masters import by_deepspeeds_own_map, masters_of
 from launcher.worker.ranks import Ranks
 
@@ -30,9 +31,12 @@ def make_engine(job: Job, config: dict[str, Any], ranks: Ranks) -> Engine:
 
 
 class DeepSpeed(Engine):
+    averages_experts_apart = False
+
     def __init__(self, job: Job, config: dict[str, Any], ranks: Ranks) -> None:
         super().__init__(job, config, ranks)
-        model, grid = self._build(PipeModelDataParallelTopology(num_pp=job.pp, num_mp=job.mp, num_dp=job.dp))
+        topology = PipeModelDataParallelTopology(num_pp=job.pp, num_mp=job.mp, num_dp=job.layout.data_ranks)
+        model, grid = self._build(topology)
         named = self.named_parameters()
         for name, parameter in named.items():
             # DeepSpeed reads these marks to count each value once in the gradient norm.
@@ -45,14 +49,19 @@ class DeepSpeed(Engine):
         if not self.is_adam and can_save_state(config["optimizer"]):
             self.other_optimizer = config["optimizer"]["type"]
         self._earlier_updates = 0
+        expert_keys = {}
+        if expert_group := self.factory.experts.group:
+            expert_keys = declare_experts(model, self.expert_parameters(), ranks, expert_group)
         # Any other optimizer in a user's config is DeepSpeed's to build.
-        ours = {"optimizer": make_adamw(job, named)} if self.is_adam else {"model_parameters": decay_groups(job, named)}
+        ours: dict[str, Any] = {"model_parameters": decay_groups(job, named, expert_keys)}
+        if self.is_adam:
+            ours = {"optimizer": make_adamw(job, named, expert_keys=expert_keys)}
         self.engine = deepspeed.initialize(model=model, config=config, mpu=grid, **ours)[0]
         # ZeRO makes itself a new Adagrad, so the engine's `basic_optimizer` is not always the one that steps.
         self.optimizer = getattr(self.engine.optimizer, "optimizer", self.engine.optimizer)
         self.masters = masters_of(self.engine.optimizer, named, ranks.data_rank)
         if self.without_zero:
-            self.copies, self.copy_index = job.dp, ranks.data_rank
+            self.layout = job.layout.sharded_over(1)
             if job.precision != "fp32":
                 fixes.forget_hidden_step(self.optimizer)
             self.without_zero.attach(self.optimizer, self.slabs())

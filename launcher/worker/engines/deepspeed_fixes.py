@@ -48,7 +48,7 @@ class WithoutZero:
     def attach(self, optimizer: Optimizer, slabs: "list[Slab]") -> None:
         def clip(*_: Any) -> None:
             gradients = {slab.pieces[0].name: slab.owner.grad for slab in slabs if slab.owner.grad is not None}
-            self.norm = clip_gradients(gradients, self.ranks, self.ranks.job.dp)
+            self.norm = clip_gradients(gradients, self.ranks, self.ranks.job.layout.sharded_over(1))
 
         optimizer.register_step_pre_hook(clip)
 

@@ -17,7 +17,7 @@ def masters_of(wrapper: Any, named: Mapping[str, Any], data_rank: int) -> Master
     if hasattr(wrapper, "fp32_partitioned_groups_flat"):
         return _zero_3(wrapper, named, data_rank)
     if hasattr(wrapper, "single_partition_of_fp32_groups"):
-        return _zero_1_2(wrapper, named, data_rank)
+        return _zero_1_2(wrapper, named)
     if hasattr(wrapper, "fp32_groups_flat_partition"):
         return Masters(by_deepspeeds_own_map(wrapper.fp32_groups_flat_partition, named), wrapper.update_lp_params)
     return _unsharded(wrapper, named)
@@ -35,13 +35,15 @@ def _unsharded(wrapper: Any, named: Mapping[str, Tensor]) -> Masters:
     return Masters([Slab(m, m.data, [Piece(name, 0, m.numel())]) for name, m in masters.items()], publish)
 
 
-def _zero_1_2(wrapper: Any, named: Mapping[str, Any], data_rank: int) -> Masters:
+def _zero_1_2(wrapper: Any, named: Mapping[str, Any]) -> Masters:
     """DeepSpeed's own map of these partitions overlooks the order that round_robin_gradients gives them."""
     names = {id(parameter): name for name, parameter in named.items()}
     slabs = []
     for group, partition in enumerate(wrapper.single_partition_of_fp32_groups):
         size = int(wrapper.partition_size[group])
-        begin, end = data_rank * size, (data_rank + 1) * size
+        # Experts have a group of ranks of their own.
+        own = wrapper.real_dp_process_group[group].rank()
+        begin, end = own * size, (own + 1) * size
         pieces = []
         places = zip(wrapper.round_robin_bit16_groups[group], wrapper.round_robin_bit16_offsets[group], strict=True)
         for parameter, offset in places:

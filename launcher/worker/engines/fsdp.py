@@ -10,6 +10,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 
 from launcher.divisibility import divide_rounding_up
 from launcher.job.spec import Job
+from launcher.layout import Axis
 from launcher.worker.adam import make_adamw
 from launcher.worker.engines.base import DTYPES, Engine, LossScale, Piece, Slab
 from launcher.worker.gradients import LossScaler, clip_gradients, scaling_backward
@@ -20,22 +21,20 @@ def make_engine(job: Job, config: dict[str, Any], ranks: Ranks) -> Engine:
     return FsdpPipeline(job, config, ranks) if job.pp > 1 else Fsdp(job, config, ranks)
 
 
+def _data_mesh(mesh: DeviceMesh) -> DeviceMesh:
+    return mesh["replicate", "shard"] if mesh["replicate"].size() > 1 else mesh["shard"]
+
+
 class Fsdp(Engine):
     def __init__(self, job: Job, config: dict[str, Any], ranks: Ranks) -> None:
         super().__init__(job, config, ranks)
-        layout = job.layout.sharded_over(config["mesh"]["shard"])
-        self.copies = config["mesh"]["replicate"]
-        self.copy_index = layout.replica.coordinate(ranks.rank)
-        self.shard_index = layout.shard.coordinate(ranks.rank)
-        self.mesh = init_device_mesh(
-            ranks.device.type,
-            (layout.pipeline.size, self.copies, layout.shard.size, layout.tensor.size),
-            mesh_dim_names=("pipeline", "replicate", "shard", "tensor"),
-        )
+        self.layout = layout = job.layout.sharded_over(config["mesh"]["shard"])
+        self.mesh = self._mesh(config["mesh"]["replicate"], layout.shard)
+        self.expert_mesh = self._mesh(layout.expert_replica.size, layout.expert_shard) if job.ep > 1 else None
         with torch.device("meta"):
             self.build_chunks()
         for chunk in self.chunks:
-            self._shard(chunk, self.mesh["replicate", "shard"] if self.copies > 1 else self.mesh["shard"])
+            self._shard(chunk)
         self.sharded: dict[str, Any] = self.named_parameters()
         # The optimizer sees plain views of the local shards, so fused and 8-bit kernels work on them.
         self.masters = {name: nn.Parameter(self._local(name)) for name in self.sharded}
@@ -43,14 +42,24 @@ class Fsdp(Engine):
         self.optimizer = make_adamw(job, self.masters)
         self.scaler = LossScaler(config["loss_scale"], ranks.device) if job.precision == "fp16" else None
 
-    def _shard(self, chunk: Any, mesh: DeviceMesh) -> None:
+    def _mesh(self, replicas: int, shard: Axis) -> DeviceMesh:
+        sizes = (self.layout.pipeline.size, replicas, shard.size, shard.stride)
+        return init_device_mesh(
+            self.ranks.device.type, sizes, mesh_dim_names=("pipeline", "replicate", "shard", "inner")
+        )
+
+    def _shard(self, chunk: Any) -> None:
         config, types = self.config, self.config["mixed_precision"]
         offload = config["cpu_offload"]
         settings: dict[str, Any] = {
-            "mesh": mesh,
+            "mesh": _data_mesh(self.mesh),
             "mp_policy": MixedPrecisionPolicy(DTYPES[types["param_dtype"]], DTYPES[types["reduce_dtype"]]),
             "offload_policy": CPUOffloadPolicy(pin_memory=self.job.device == "cuda") if offload else OffloadPolicy(),
         }
+        if self.expert_mesh is not None:
+            for_experts: dict[str, Any] = settings | {"mesh": _data_mesh(self.expert_mesh)}
+            for mixture in chunk.mixtures:
+                fully_shard(mixture.experts, reshard_after_forward=config["reshard_after_forward"], **for_experts)
         for block in chunk.blocks.values():
             fully_shard(block, reshard_after_forward=config["reshard_after_forward"], **settings)
         # The embedding and the final norm are needed again as soon as the backward pass starts.
@@ -65,8 +74,11 @@ class Fsdp(Engine):
         loss = self._forward_backward(batch)
         return loss, self._update()
 
+    def current_loss_scale(self) -> Tensor | float:
+        return self.scaler.scale if self.scaler else 1.0
+
     def _scaled(self, loss: Tensor) -> Tensor:
-        return scaling_backward(loss, (self.scaler.scale if self.scaler else 1.0) / self.job.accum)
+        return scaling_backward(loss, self.current_loss_scale() / self.job.accum)
 
     def _forward_backward(self, batch: Tensor) -> Tensor:
         model: Any = self.chunks[0]
@@ -87,7 +99,7 @@ class Fsdp(Engine):
     @torch.no_grad()
     def _update(self) -> Tensor:
         gradients = self._gradients()
-        norm = clip_gradients(gradients, self.ranks, self.copies, self.scaler.scale if self.scaler else 1.0)
+        norm = clip_gradients(gradients, self.ranks, self.layout, self.current_loss_scale())
         for name, master in self.masters.items():
             # FSDP moves a shard when it pads or pins it, at the first forward pass.
             master.data = self._local(name)
@@ -116,8 +128,9 @@ class Fsdp(Engine):
         slabs = []
         for name, master in self.masters.items():
             whole = self.sharded[name]
-            rows_per_shard = divide_rounding_up(len(whole), self.config["mesh"]["shard"])
-            start = self.shard_index * rows_per_shard * (whole.numel() // len(whole))
+            shard = self.layout.shard_axis(of_experts=self.job.model_spec.is_of_experts(name))
+            rows_per_shard = divide_rounding_up(len(whole), shard.size)
+            start = shard.coordinate(self.ranks.rank) * rows_per_shard * (whole.numel() // len(whole))
             if master.numel():
                 slabs.append(Slab(master, master.data, [Piece(name, start, master.numel())]))
         return slabs
@@ -155,16 +168,17 @@ class FsdpPipeline(Fsdp):
         """Stating the shapes spares torch a trial pass, which would use up a micro-batch's dropout masks."""
         from torch.distributed.pipelining import PipelineStage
 
-        job, tokens = self.job, self.job.batch * self.job.seq
+        job, tokens = self.job, self.job.micro_batch_tokens
         meta: dict[str, Any] = {"device": "meta", "dtype": DTYPES[job.precision], "requires_grad": True}
         hidden = torch.empty(tokens // job.layout.token_shares, job.model_spec.hidden, **meta)
         logits = torch.empty(tokens, job.model_spec.vocab_rows(job.mp) + self.factory.padding, **meta)
+        ids = torch.empty(job.batch, job.seq // job.cp, dtype=torch.int64, device="meta")
         return PipelineStage(
             chunk,
             index,
             job.layout.chunks,
             self.ranks.device,
-            input_args=torch.empty(job.batch, job.seq, dtype=torch.int64, device="meta") if chunk.is_first else hidden,
+            input_args=ids if chunk.is_first else hidden,
             output_args=logits if chunk.is_last else hidden,
             group=self.mesh["pipeline"].get_group(),
         )

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from launcher.job.spec import Job
 from launcher.worker.model.dropout import Dropout
 from launcher.worker.model.layers import LayerFactory
+from launcher.worker.model.mixture import Mixture
 
 
 class Decoder(nn.Module, ABC):
@@ -38,6 +39,9 @@ class Decoder(nn.Module, ABC):
         self.blocks = nn.ModuleDict({str(layer): self.make_block() for layer in layers})
         if self.is_last:
             self.add_output_layers()
+        self.mixtures = [module for module in self.modules() if isinstance(module, Mixture)]
+        # Their tallies, summed over the step's micro-batches.
+        self.tally: Tensor | float = 0.0
 
     @abstractmethod
     def add_input_layers(self) -> None:
@@ -65,9 +69,13 @@ class Decoder(nn.Module, ABC):
     def before_blocks(self, x: Tensor) -> None:
         """A place to make what the blocks share, of the type and on the device of their input."""
 
-    def begin_step(self, seed: int) -> None:
+    def begin_step(self, seed: int, loss_gradient: Tensor | float = 1.0) -> None:
+        """`loss_gradient` is what each micro-batch's backward pass will begin with."""
         self._step_seed = seed
         self._micro_batch = 0
+        self.tally = 0.0
+        for mixture in self.mixtures:
+            mixture.loss_gradient = loss_gradient
 
     def forward(self, x: Tensor) -> Tensor:
         rate = self.job.dropout if self.training else 0.0
@@ -80,6 +88,9 @@ class Decoder(nn.Module, ABC):
             x = self._run_recomputing(x, dropout)
         else:
             x = self._run(self.layers, x, dropout)
+        if self.mixtures and self.training:
+            # Here, and not in the blocks, which run again when they are recomputed.
+            self.tally = self.tally + torch.stack([mixture.tally for mixture in self.mixtures])
         if self.is_last:
             x = self.logits(x)
         return x

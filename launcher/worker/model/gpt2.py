@@ -11,34 +11,34 @@ from launcher.worker.model.attention import causal_attention
 from launcher.worker.model.decoder import Decoder
 from launcher.worker.model.dropout import Dropout
 from launcher.worker.model.layers import Embedding, LayerFactory
+from launcher.worker.model.mixture import Mixture
 
 
 class Attention(nn.Module):
     def __init__(self, job: Job, factory: LayerFactory) -> None:
         super().__init__()
-        self.job = job
+        self.job, self.factory = job, factory
         self.head_width = job.model_spec.head_width
-        self.head_share = factory.head_share
         self.qkv = factory.column_linear(job.hidden, 3 * job.hidden)
         self.out = factory.row_linear(job.hidden, job.hidden)
 
     def forward(self, x: Tensor, dropout: Dropout) -> Tensor:
-        qkv = self.qkv(x)
+        qkv, context = self.qkv(x), self.factory.context
+        positions = self.factory.own_positions(self.job.seq)
+        qkv = context.to_own_heads(qkv.view(len(qkv) // positions, positions, -1, 3, self.head_width))
         if self.job.recompute == "selective" and torch.is_grad_enabled():
             mixed = checkpoint(self._attend, qkv, dropout, use_reentrant=False, preserve_rng_state=False)
         else:
             mixed = self._attend(qkv, dropout)
-        output: Tensor = self.out(mixed)
+        output: Tensor = self.out(context.to_own_positions(mixed).flatten(2).flatten(0, 1))
         return output
 
     def _attend(self, qkv: Tensor, dropout: Dropout) -> Tensor:
-        seq, tokens = self.job.seq, len(qkv)
-        by_head = qkv.view(tokens // seq, seq, -1, 3, self.head_width)
-        query, key, value = (part.transpose(1, 2) for part in by_head.unbind(3))
+        query, key, value = (part.transpose(1, 2) for part in qkv.unbind(3))
         if dropout.rate:
-            dropout.seed_mask(qkv.device, 0, self.head_share)
+            dropout.seed_mask(qkv.device, 0, self.factory.head_share)
         mixed = causal_attention(query, key, value, dropout.rate, is_fused=self.job.attention == "flash")
-        return mixed.transpose(1, 2).reshape(tokens, -1)
+        return mixed.transpose(1, 2)
 
 
 class Block(nn.Module):
@@ -49,14 +49,18 @@ class Block(nn.Module):
         self.attention = Attention(job, factory)
         self.norm2 = factory.norm(job.hidden)
         assert isinstance(job.model_spec, gpt2.Gpt2)
-        inner = job.model_spec.inner
-        self.up = factory.column_linear(job.hidden, inner)
-        self.down = factory.row_linear(inner, job.hidden)
+        self.mixture = Mixture(job, factory, is_gated=False) if job.experts else None
+        if self.mixture is None:
+            self.up = factory.column_linear(job.hidden, job.model_spec.inner)
+            self.down = factory.row_linear(job.model_spec.inner, job.hidden)
 
     def forward(self, x: Tensor, dropout: Dropout) -> Tensor:
         x = x + dropout(self.attention(self.norm1(x), dropout), 1, self.token_share)
-        inner = functional.gelu(self.up(self.norm2(x)), approximate="tanh")
-        return x + dropout(self.down(inner), 2, self.token_share)
+        if self.mixture is None:
+            update = self.down(functional.gelu(self.up(self.norm2(x)), approximate="tanh"))
+        else:
+            update = self.mixture(self.norm2(x))
+        return x + dropout(update, 2, self.token_share)
 
 
 class Gpt2(Decoder):
@@ -77,7 +81,9 @@ class Gpt2(Decoder):
         self.norm = self.factory.norm(self.job.hidden)
 
     def embed(self, tokens: Tensor) -> Tensor:
-        embedded: Tensor = self.embedding(tokens) + self.positions(torch.arange(self.job.seq, device=tokens.device))
+        first = self.factory.context.rank * tokens.shape[1]
+        positions = torch.arange(first, first + tokens.shape[1], device=tokens.device)
+        embedded: Tensor = self.embedding(tokens) + self.positions(positions)
         return embedded
 
     def logits(self, x: Tensor) -> Tensor:

@@ -6,8 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from launcher.layout import Layout
 from launcher.worker.model.loss import cross_entropy
 from launcher.worker.model.rms_norm import rms_norm
+from launcher.worker.parallel.context import ContextParallel
+from launcher.worker.parallel.expert import ExpertParallel
 
 
 class Embedding(nn.Module):
@@ -84,6 +87,10 @@ class LayerFactory:
     # Which share of the heads, and of the tokens, this rank holds. Different shares get different dropout masks.
     head_share = 0
     token_share = 0
+    # An engine replaces these with its own.
+    layout = Layout()
+    context = ContextParallel()
+    experts = ExpertParallel()
 
     def __init__(self, padding: int = 0) -> None:
         """The logits get `padding` more columns, which the loss leaves out."""
@@ -115,6 +122,22 @@ class LayerFactory:
         return key, value
 
     def own_tokens(self, x: Tensor) -> Tensor:
+        return x
+
+    def own_positions(self, seq: int) -> int:
+        """How many of a sequence's tokens this rank's tensor group holds."""
+        return seq // self.context.size
+
+    def enter_split(self, x: Tensor) -> Tensor:
+        """All of the tensor group's tokens, for work of which each of its ranks does a share."""
+        return x
+
+    def leave_split(self, partial: Tensor) -> Tensor:
+        """The sum of the shares."""
+        return partial
+
+    def summing_gradients(self, x: Tensor) -> Tensor:
+        """For a tensor that every tensor rank holds whole but uses on its own share of the work."""
         return x
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:

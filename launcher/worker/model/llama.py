@@ -1,5 +1,6 @@
 """Llama. Its parameters have the names and shapes that `models/llama.py` lists."""
 
+import math
 from functools import cached_property
 
 import torch
@@ -13,6 +14,7 @@ from launcher.worker.model.attention import causal_attention, window_mask
 from launcher.worker.model.decoder import Decoder
 from launcher.worker.model.dropout import Dropout
 from launcher.worker.model.layers import LayerFactory
+from launcher.worker.model.mixture import Mixture
 
 
 def _spec_of(job: Job) -> llama.Llama:
@@ -65,15 +67,20 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, dropout: Dropout) -> Tensor:
         query, key, value = self.qkv(x)
         key, value = self.factory.own_keys_and_values(key, value)
-        by_head = (len(query) // self.job.seq, self.job.seq, -1, self.head_width)
+        context, positions = self.factory.context, self.factory.own_positions(self.job.seq)
+        by_head = (len(query) // positions, positions, -1, self.head_width)
         query, key, value = query.view(by_head), key.view(by_head), value.view(by_head)
         if self.has_norms:
             query, key = self.query_norm(query), self.key_norm(key)
+        if context.size > 1:
+            # No more often than gives each context rank whole ones.
+            key, value = (_repeated(heads, math.lcm(heads.shape[2], context.size)) for heads in (key, value))
+            query, key, value = (context.to_own_heads(heads) for heads in (query, key, value))
         if self.job.recompute == "selective" and torch.is_grad_enabled():
             mixed = checkpoint(self._attend, query, key, value, dropout, use_reentrant=False, preserve_rng_state=False)
         else:
             mixed = self._attend(query, key, value, dropout)
-        output: Tensor = self.out(mixed)
+        output: Tensor = self.out(context.to_own_positions(mixed).flatten(2).flatten(0, 1))
         return output
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: Dropout) -> Tensor:
@@ -85,7 +92,7 @@ class Attention(nn.Module):
         query, key, value = (heads.transpose(1, 2) for heads in (query, key, value))
         is_fused = self.job.attention == "flash"
         mixed = causal_attention(query, key, value, dropout.rate, is_fused=is_fused, mask=self.positions.mask)
-        return mixed.transpose(1, 2).flatten(2).flatten(0, 1)
+        return mixed.transpose(1, 2)
 
 
 def _repeated(heads: Tensor, count: int) -> Tensor:
@@ -101,13 +108,19 @@ class Block(nn.Module):
         self.norm1 = factory.rms_norm(spec.hidden, spec.norm_eps)
         self.attention = Attention(job, factory, positions)
         self.norm2 = factory.rms_norm(spec.hidden, spec.norm_eps)
-        self.gate_and_up = factory.projections(spec.hidden, {"gate": spec.ffn, "up": spec.ffn}, has_bias=False)
-        self.down = factory.row_linear(spec.ffn, spec.hidden, has_bias=False)
+        self.mixture = Mixture(job, factory, is_gated=True) if job.experts else None
+        if self.mixture is None:
+            self.gate_and_up = factory.projections(spec.hidden, {"gate": spec.ffn, "up": spec.ffn}, has_bias=False)
+            self.down = factory.row_linear(spec.ffn, spec.hidden, has_bias=False)
 
     def forward(self, x: Tensor, dropout: Dropout) -> Tensor:
         x = x + dropout(self.attention(self.norm1(x), dropout), 1, self.token_share)
-        gate, up = self.gate_and_up(self.norm2(x))
-        return x + dropout(self.down(functional.silu(gate) * up), 2, self.token_share)
+        if self.mixture is None:
+            gate, up = self.gate_and_up(self.norm2(x))
+            update = self.down(functional.silu(gate) * up)
+        else:
+            update = self.mixture(self.norm2(x))
+        return x + dropout(update, 2, self.token_share)
 
 
 class Llama(Decoder):

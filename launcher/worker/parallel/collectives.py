@@ -1,4 +1,4 @@
-"""Differentiable collectives for tensor and sequence parallelism. All work on the first axis."""
+"""Differentiable collectives for the parallelism inside the model. All work on the first axis."""
 
 from collections.abc import Callable
 from typing import Any
@@ -31,6 +31,12 @@ def reduce_scatter(x: Tensor, group: dist.ProcessGroup) -> Tensor:
     share = x.new_empty(len(x) // group.size(), *x.shape[1:])
     dist.reduce_scatter_tensor(share, x.contiguous(), group=group)
     return share
+
+
+def all_to_all(x: Tensor, group: dist.ProcessGroup) -> Tensor:
+    arrived = x.new_empty(x.shape)
+    dist.all_to_all_single(arrived, x.contiguous(), group=group)
+    return arrived
 
 
 def own_share(x: Tensor, group: dist.ProcessGroup) -> Tensor:

@@ -89,8 +89,17 @@ class TensorParallel(LayerFactory):
         return tuple(functional.linear(x, weight, bias) for weight, bias in layers)
 
     def summing_gradients(self, x: Tensor) -> Tensor:
-        """For a tensor that every rank holds whole but uses on its own share of the work."""
         return exchange(x, self.group, forward=keep, backward=all_reduce)
+
+    def enter_split(self, x: Tensor) -> Tensor:
+        if self.by_token:
+            return exchange(x, self.group, forward=all_gather, backward=reduce_scatter)
+        return self.summing_gradients(x)
+
+    def leave_split(self, partial: Tensor) -> Tensor:
+        if self.by_token:
+            return exchange(partial, self.group, forward=reduce_scatter, backward=all_gather)
+        return exchange(partial, self.group, forward=all_reduce, backward=keep)
 
 
 class _VocabEmbedding(Embedding):
@@ -131,11 +140,8 @@ class _SplitRowLinear(RowLinear):
         self.factory = factory
 
     def forward(self, x: Tensor) -> Tensor:
-        factory, partial = self.factory, x @ self.weight
-        if factory.by_token:
-            total = exchange(partial, factory.group, forward=reduce_scatter, backward=all_gather)
-        else:
-            total = exchange(partial, factory.group, forward=all_reduce, backward=keep)
+        factory = self.factory
+        total = factory.leave_split(x @ self.weight)
         if self.bias is None:
             return total
         if factory.by_token:

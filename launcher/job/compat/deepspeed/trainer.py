@@ -32,6 +32,10 @@ def _on_in_a_split_pipeline(job: Job, value: Any) -> bool:
     return job.pp > 1 and job.mp > 1 and is_on(value)
 
 
+def _off_with_spread_experts(job: Job, value: Any) -> bool:
+    return job.ep > 1 and job.zero > 0 and value != "auto" and not is_on(value)
+
+
 def _gathers_whole_model(job: Job, threshold: Any) -> bool:
     """DeepSpeed gathers a module at once if its parameters for each layer inside it are this few."""
     parameters = job.model_spec.parameters // job.mp
@@ -52,7 +56,10 @@ _MASTERS = "it takes the fp32 master weights out of the trainer's reach"
 _STEP = "it takes the optimizer's step out of the trainer's hands"
 _LAYERS = "it works on layers that the trainer's model does not have"
 _QUANTIZED = "quantized messages change the loss"
+_EXPERTS = "DeepSpeed then cannot reduce the gradients of experts that --ep spreads"
 _LIMITS = (
+    _Limit(f"{_ZERO}.contiguous_gradients", _off_with_spread_experts, _EXPERTS),
+    _Limit(f"{_ZERO}.reduce_scatter", _off_with_spread_experts, _EXPERTS),
     _Limit(f"{_ZERO}.offload_optimizer.device", _other_than("cpu"), _MASTERS),
     _Limit(f"{_ZERO}.offload_param.device", _other_than("cpu"), _MASTERS),
     _Limit(f"{_ZERO}.offload_optimizer.ratio", _other_than(1), _MASTERS),
@@ -78,7 +85,7 @@ _LIMITS = (
     _Limit("managed_gradient_accumulation", _other_than(True), _STEP),
     _Limit(
         "gradient_allreduce_op",
-        lambda job, operation: job.dp > 1 and operation.lower() == "sum",
+        lambda job, operation: job.layout.data_ranks > 1 and operation.lower() == "sum",
         "the gradients would be dp times too large",
     ),
     _Limit(

@@ -1,0 +1,37 @@
+"""Tells DeepSpeed which parameters are experts, so that it reduces and shards them over their own ranks."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch.distributed as dist
+from deepspeed.moe.layer import MoE
+from deepspeed.utils import groups
+from torch import nn
+
+from launcher.worker.ranks import Ranks
+
+
+class _Mark(MoE):  # type: ignore[misc]
+    """DeepSpeed heeds expert parameters only in a model that has a layer of this class."""
+
+    def __init__(self, experts: int) -> None:
+        nn.Module.__init__(self)
+        self.num_experts = experts
+
+    def set_deepspeed_parallelism(self, *_: Any) -> None:
+        """The groups are made already."""
+
+
+def declare_experts(
+    model: nn.Module, experts: Iterable[nn.Parameter], ranks: Ranks, expert_group: dist.ProcessGroup
+) -> dict[str, Any]:
+    """Returns the keys by which DeepSpeed knows the optimizer's groups of experts."""
+    job = ranks.job
+    # It reads the size from this name.
+    name = f"ep_size_{job.ep}"
+    groups._EXPERT_PARALLEL_GROUP[name] = expert_group
+    groups._EXPERT_DATA_PARALLEL_GROUP[name] = ranks.group_along(job.layout.expert_data)
+    model.add_module("expert_mark", _Mark(job.experts))
+    for parameter in experts:
+        vars(parameter).update(allreduce=False, group_name=name)
+    return {"moe": True, "name": name}
