@@ -29,6 +29,7 @@ bench: install colossalai
 	$(BIN)/python benchmarks/prepare.py
 	$(BIN)/python benchmarks/shards.py
 	$(BIN)/python benchmarks/planner.py
+	$(BIN)/python benchmarks/spreading.py
 	$(BIN)/python benchmarks/proxy.py
 	$(BIN)/python benchmarks/stacks.py
 

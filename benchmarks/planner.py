@@ -10,6 +10,7 @@ from statistics import mean, median
 from typing import NamedTuple
 
 from launcher.job.settings import Settings, Source
+from launcher.job.sources import read_preset
 from launcher.job.spec import OPTIONS, Job
 from launcher.plan.estimate import ROOMY, Estimate, estimate
 from launcher.plan.hardware import Hardware, load_hardware
@@ -26,6 +27,9 @@ BACKEND_NAMES = {
     "mosaicml": "fsdp",
     "nanotron": "colossalai",
     "fms-fsdp": "fsdp",
+    "nemo": "fsdp",
+    "automodel": "fsdp",
+    "megatron-moe": "fsdp",
 }
 BLOOM_NETWORK_GBPS = 400
 # Each constant with its bounds. The H100 has two of its own, and shares the others.
@@ -74,14 +78,15 @@ def read_runs() -> list[Run]:
     return runs
 
 
-def read_llama_runs() -> list[Run]:
+def read_llama_runs(name: str) -> list[Run]:
     """They are scored, and not fitted. nanotron's table omits two settings, for which its defaults are taken."""
     runs = []
-    with (HERE / "llama_runs.csv").open() as file:
+    with (HERE / name).open() as file:
         for row in csv.DictReader(file):
             flags = {name: value for name, value in row.items() if name in OPTIONS and name != "model" and value}
             flags |= {"arch": "llama", "gpus": 8, "nodes": int(row["gpus"]) // 8, "backend": BACKEND_NAMES[row["set"]]}
-            job, problems, *_ = resolve(Settings([Source(row["set"], "flags", flags)]))
+            presets = [read_preset(row["preset"])] if "preset" in row else []
+            job, problems, *_ = resolve(Settings([*presets, Source(row["set"], "flags", flags)]))
             assert not problems, problems
             hardware = load_hardware(row["hardware"])
             hardware = hardware._replace(network_gbps=job.network_gbps or hardware.network_gbps)
@@ -117,14 +122,17 @@ def for_each_sequence(whole: Estimate) -> Estimate:
     return whole._replace(seconds={"all": whole.step_time_s / whole.job.global_batch})
 
 
-def print_llama_runs_and_picks(runs: list[Run], llama_runs: list[Run]) -> None:
+def print_unfitted_runs(llama_runs: list[Run]) -> None:
     print("\n| set | rows | median error | within the range |\n|---|---|---|---|")
     for name in dict.fromkeys(run.set for run in llama_runs):
         own = [run for run in llama_runs if run.set == name]
         ranges = [run.estimate.step_time_range_s for run in own]
         within = sum(low <= run.step_time_s <= high for run, (low, high) in zip(own, ranges, strict=True))
         print(f"| {name} | {len(own)} | {median(map(time_error, own)):+.0%} | {within} |")
-    slowdowns = slowdowns_of_picks(runs + llama_runs)
+
+
+def print_picks(runs: list[Run]) -> None:
+    slowdowns = slowdowns_of_picks(runs)
     print(f"\nThe pick is slower than the best measured layout by {mean(slowdowns.values()):.1%} on average:")
     for name, slowdown in slowdowns.items():
         print(f"  {slowdown:5.1%}  {name}")
@@ -216,5 +224,7 @@ if __name__ == "__main__":
         for label, value in zip([*A100, *(f"h100: {name}" for name in H100)], best, strict=True):
             print(f"{label} = {value:.3g}")
     print_table(published)
-    print_llama_runs_and_picks(published, read_llama_runs())
+    llama_runs = read_llama_runs("llama_runs.csv")
+    print_unfitted_runs(llama_runs + read_llama_runs("expert_and_context_runs.csv"))
+    print_picks(published + llama_runs)
     plot(published, HERE.parent / "docs" / "planner.png")

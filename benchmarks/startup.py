@@ -28,6 +28,8 @@ def ours(folder: str) -> dict[str, str]:
     for preset, hardware in (("gpt3-175b", "a100-80gb"), ("llama3.1-405b", "h100-80gb")):
         search = f"plan --search --preset {preset} --gpus 8 --nodes 128 --hardware {hardware}"
         commands[f"plan --search for {preset} on 1,024 GPUs (target: under 2 s)"] = search
+    search = "plan --search --preset qwen3-235b-a22b --gpus 8 --nodes 32 --hardware h100-80gb"
+    commands["plan --search for qwen3-235b-a22b on 256 GPUs (target: under 3 s)"] = search
     return commands
 
 

@@ -145,6 +145,8 @@ def _show_estimate(estimate: "Estimate") -> None:
     output.say(f"\n{_verdict(estimate)}: it needs {describe_need(estimate)}.", bold=True)
     if assumed := describe_assumptions(job):
         output.say(f"That assumes {assumed}. LoRA and quantized weights need less.")
+    if job.experts and job.ep * job.mp > 1:
+        output.say("That assumes an even load on the experts. A rank with busy ones needs more memory and time.")
     output.say(
         f"{figures['tokens_per_s']:,.0f} tokens/s at {figures['mfu']:.0%} MFU. {counted(job.steps, 'step')}: "
         f"{duration(job.steps * estimate.step_time_s)}, {figures['gpu_hours']:,.1f} {unit}-hours."

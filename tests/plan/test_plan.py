@@ -15,7 +15,7 @@ from tests.support.commands import ROOT, call, dry_run, refusal
 
 BENCHMARK = runpy.run_path(str(ROOT / "benchmarks/planner.py"))
 RUNS = BENCHMARK["read_runs"]()
-LLAMA_RUNS = BENCHMARK["read_llama_runs"]()
+LLAMA_RUNS = BENCHMARK["read_llama_runs"]("llama_runs.csv")
 LARGE = "--preset gpt3-175b --gpus 8 --nodes 128 --hardware a100-80gb"
 
 

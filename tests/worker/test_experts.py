@@ -73,7 +73,7 @@ BREAKAGES = {
         "--backend deepspeed -g 2 --ep 2 --precision fp32",
         "from launcher.worker.engines.deepspeed import DeepSpeed\nDeepSpeed.averages_experts_apart = True",
     ),
-    "the router loss is taken for each part of a sequence": (
+    "the router loss counts the choices of only a part of each sequence": (
         "--backend fsdp -g 2 --cp 2 --precision fp32",
         "from launcher.worker.parallel.context import ContextParallel as C\nC.summed = lambda self, counts: 2 * counts",
     ),
@@ -82,24 +82,38 @@ BREAKAGES = {
         "from launcher.worker.model.decoder import Decoder as D\n"
         "begin = D.begin_step\nD.begin_step = lambda self, seed, gradient: begin(self, seed, 0.5)",
     ),
-    "ColossalAI takes the norm of only a rank's own experts": (
-        "--backend colossalai -g 6 --ep 6 --global-batch 24 --precision fp16",
-        fault(
-            "from launcher.worker.engines import colossalai_fixes as f\nreplace(f, 'count_all_experts_in_norm', slice)"
-        ),
-    ),
 }
 
 
 @pytest.mark.parametrize("name", BREAKAGES)
 def test_the_comparison_notices_when(train, name):
     options, breakage = BREAKAGES[name]
-    base = f"{MIXTRAL} --global-batch 24"
-    whole, limit = train.differences(options, base)
+    whole, limit = train.differences(options, MIXTRAL)
     assert whole.loss <= limit.loss
     assert whole.grad_norm <= limit.grad_norm
-    broken = train.differences(options, base, before=breakage)[0]
+    broken = train.differences(options, MIXTRAL, before=breakage)[0]
     assert broken.loss > limit.loss or broken.grad_norm > limit.grad_norm
+
+
+# Such wide experts make up most of the gradient's norm, so that even the limits for 16 bits show a wrong share.
+WIDE = f"{PARITY} -l 2 -s 2 --experts 4 --expert-ffn 4096 --router-loss 0"
+SCALED_WRONGLY = "from launcher.worker.model.mixture import Experts as E\nsetattr(E, 'gradient_scale', property(lambda s: 0.25, slice))"
+ONLY_IN_16_BITS = {
+    "--backend deepspeed -g 8 --ep 2 --pp 2 -m 2": SCALED_WRONGLY,
+    "--backend deepspeed -g 4 --ep 2 --zero 2 --offload optimizer": SCALED_WRONGLY,
+    "--backend colossalai -g 4 --ep 2 --pp 2": SCALED_WRONGLY,
+    "--backend colossalai -g 4 --ep 4": fault(
+        "from launcher.worker.engines import colossalai_fixes as f\nreplace(f, 'count_all_experts_in_norm', slice)"
+    ),
+}
+
+
+@pytest.mark.parametrize("options", ONLY_IN_16_BITS, ids=short)
+def test_the_norm_counts_every_expert_once_where_fp32_cannot_show_it(train, options):
+    whole, limit = train.differences(f"{options} --no-save", WIDE)
+    assert whole.grad_norm <= limit.grad_norm / 5
+    broken = train.differences(f"{options} --no-save", WIDE, before=ONLY_IN_16_BITS[options])[0]
+    assert broken.grad_norm > limit.grad_norm
 
 
 @pytest.mark.parametrize("backend", BACKEND_NAMES)
@@ -167,10 +181,10 @@ def test_the_metrics_of_the_routing_are_the_same_on_any_layout_and_reach_the_rep
 
 
 def test_the_router_loss_evens_the_load(train):
-    base = f"{MIXTRAL} --precision fp32 --backend fsdp -s 30 --eps 1e-8 --no-save"
-    with_it, without = (train(base, "--router-loss", weight).last_metrics() for weight in ("0.1", "0"))
-    assert with_it["router_loss"] < 1.2 < without["router_loss"]
-    assert with_it["expert_load_max"] < without["expert_load_max"]
+    base = "--arch llama --experts 8 --expert-ffn 64 -q 32 -b 8 -s 150 --precision fp32 --backend fsdp --no-save"
+    with_it, without = train(base).last_metrics(), train(base, "--router-loss 0").last_metrics()
+    assert with_it["router_loss"] < 1.1 < without["router_loss"]
+    assert with_it["expert_load_max"] < 2 < without["expert_load_max"]
 
 
 @pytest.mark.parametrize("variety", ["mixtral", "qwen3-moe"])
