@@ -6,6 +6,7 @@ tensor is therefore a stretch of the flattened whole, or one for each expert, an
 
 import math
 from enum import Enum
+from functools import lru_cache
 from typing import NamedTuple
 
 from launcher.divisibility import divide_rounding_up
@@ -135,6 +136,8 @@ def padded_rows(rows: int, mp: int) -> int:
     return divide_rounding_up(rows, ROW_MULTIPLE * mp) * ROW_MULTIPLE
 
 
+# The search asks thousands of times.
+@lru_cache(maxsize=1024)
 def expert_share(experts: int, width: int, mp: int, ep: int) -> ExpertShare:
     """Tensor ranks take whole experts as far as they can, since a row then travels to only one of them."""
     on_expert_rank = divide_rounding_up(experts, ep)

@@ -31,6 +31,8 @@ def declare_experts(
     name = f"ep_size_{job.ep}"
     groups._EXPERT_PARALLEL_GROUP[name] = expert_group
     groups._EXPERT_DATA_PARALLEL_GROUP[name] = ranks.group_along(job.layout.expert_data)
+    # Without this, a bf16 pipeline's gradient norm leaves out the experts of the other tensor ranks.
+    groups.expert_tensor_parallel_world_size = job.mp
     model.add_module("expert_mark", _Mark(job.experts))
     for parameter in experts:
         vars(parameter).update(allreduce=False, group_name=name)
