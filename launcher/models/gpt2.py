@@ -9,7 +9,7 @@ from launcher.layout import Layout
 from launcher.models.base import BlockActivations, BlockMessages, ModelSpec, Product, whole_number_in
 from launcher.models.experts import EXPERT_OPTIONS, Mixture
 from launcher.models.tensors import Split, StartValues, TensorSpec
-from launcher.problems import Fix, Problem
+from launcher.problems import Problem
 
 _DEVIATION = 0.02
 _ZEROS = StartValues(constant=0.0)
@@ -161,11 +161,6 @@ class Gpt2(ModelSpec):
         if self.hidden % self.heads:
             yield self._hidden_that_does_not_divide(layout)
         yield from self._check_shared_rules(layout, seq)
-
-    def fixes_for_megatron(self, mp: int) -> Iterator[Fix]:
-        # Its experts have biases if the other layers do.
-        if self.mixture:
-            yield {"arch": "llama"}
 
     def huggingface_config(self, dropout: float, preferred_type: str | None = None) -> dict[str, Any]:
         if self.mixture:

@@ -137,7 +137,7 @@ def test_megatron_lm_gets_both_and_its_flags_are_read_back():
     [
         ("--script-args megatron-lm --arch llama --experts 4 -m 2 -g 2", "only with --sequence-parallel"),
         ("--script-args megatron-lm --arch llama --experts 4 --top-k 1", "Use --no-norm-top-k"),
-        ("--script-args megatron-lm --experts 4", "Use --arch llama"),
+        ("--script-args megatron-lm --experts 4", "Ours have none. Use --arch llama"),
         ("--script-args megatron-lm --cp 2 -g 2 -q 30", "two parts of a sequence"),
         ("--script-args megatron --experts 4", "cannot express --experts 4"),
         ("--script-args megatron-2020 --cp 2 -g 2", "cannot express --cp 2"),

@@ -19,6 +19,9 @@ def _check_experts_and_context(job: "Job") -> Iterator[Problem]:
         message = f"Megatron gives each rank of --cp {job.cp} two parts of a sequence, and --seq is {job.seq}."
         fixes = tuple({"seq": seq} for seq in multiples_around(job.seq, 2 * job.cp))
         yield Problem(message, fixes, "script context", ("cp", "seq"))
+    if job.experts and not job.model_spec.megatron_flags().get("disable-bias-linear"):
+        message = f"Megatron would give the experts of --arch {job.arch} biases, like its other layers. Ours have none."
+        yield Problem(message, ({"arch": "llama"},), "script expert biases", ("arch", "experts"))
     if job.experts and job.mp > 1 and not job.sequence_parallel:
         message = f"Megatron trains experts with --mp {job.mp} only with --sequence-parallel."
         yield Problem(message, ({"sequence_parallel": True},), "script experts", ("mp", "sequence_parallel"))
