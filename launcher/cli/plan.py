@@ -54,7 +54,7 @@ def plan(request: "Request", search: bool, top: int, as_json: bool) -> None:
     if as_json:
         return
     if found.get("layouts"):
-        _show_layouts(found)
+        _show_layouts(found, has_experts=bool(checked.job.experts))
     _show_estimate(estimate)
     if search:
         _show_advice(found)
@@ -156,6 +156,8 @@ def _show_estimate(estimate: "Estimate") -> None:
         f"Trainers differ: expect {duration(low_s)} to {duration(high_s)} a step, "
         f"and {duration(job.steps * low_s)} to {duration(job.steps * high_s)} in all."
     )
+    if job.layout.nodes_crossed(job.layout.expert) > 1:
+        output.say("The experts' tokens cross nodes. Published runs that do so with DeepEP were about 4 times faster.")
     caveat = "describe a well-tuned trainer, and are not measurements of gptlaunch's"
     if job.device == "cpu":
         caveat = "are rough"
@@ -170,14 +172,15 @@ def _verdict(estimate: "Estimate") -> str:
     return "Fits" if estimate.fullness <= ROOMY else "Fits narrowly, and may run out of memory"
 
 
-def _show_layouts(found: dict[str, Any]) -> None:
+def _show_layouts(found: dict[str, Any], *, has_experts: bool) -> None:
     from launcher.plan.estimate import ROOMY
     from launcher.plan.search import TIE
 
     names = ["backend", "mp", "pp", "interleave", "cp", "dp", "ep", "zero", "batch", "recompute"]
-    for axis in ("cp", "ep"):
-        if all(row[axis] == 1 for row in found["layouts"]):
-            names.remove(axis)
+    if all(row["cp"] == 1 for row in found["layouts"]):
+        names.remove("cp")
+    if not has_experts:
+        names.remove("ep")
     rows = [
         [
             *(str(row[name]) for name in names),

@@ -19,6 +19,8 @@ def describing_files(checkpoint: Checkpoint, tokenizer: Tokenizer | None, dtype:
     end_of_text = tokenizer.end_id if tokenizer else None
     # transformers 5 reads the first of the two names for the type, and 4 the second.
     config |= {"bos_token_id": end_of_text, "eos_token_id": end_of_text, "dtype": dtype, "torch_dtype": dtype}
+    if base:
+        config |= base.for_training
     files = {}
     if base and _has_same_tokens(base, tokenizer):
         config |= base.token_ids
@@ -51,7 +53,10 @@ def _model_config(checkpoint: Checkpoint, base: BaseModel | None) -> dict[str, A
     try:
         return job.model_spec.huggingface_config(job.dropout, base.model_type if base else None)
     except ValueError as reason:
-        raise Refusal(f"{checkpoint.path} cannot be written in Hugging Face's format: {reason}.") from None
+        raise Refusal(
+            f"{checkpoint.path} cannot be written in Hugging Face's format, which export, eval and generate need: "
+            f"{reason}. Its validation loss is in `gptlaunch report`."
+        ) from None
 
 
 def _has_same_tokens(base: BaseModel, tokenizer: Tokenizer | None) -> bool:

@@ -344,6 +344,7 @@ class Job:
             if options[name] == OPTIONS[name].default:
                 del options[name]
         if self.experts:
+            options |= {"router_loss": self.router_loss, "norm_top_k": self.norm_top_k}
             options["active_parameters"] = self.model_spec.active_parameters
         return options | {"dp": self.dp, "world_size": self.world_size, "parameters": self.model_spec.parameters}
 

@@ -89,16 +89,25 @@ class Start(NamedTuple):
         )
 
 
+def _changes_kind_of_mlp(job: Job, start: Start) -> bool:
+    return "experts" in start.shape and bool(job.experts) != bool(start.shape["experts"])
+
+
 def _differences(job: Job, start: Start) -> dict[str, Any]:
     """The options in which the weights' model differs from the job's, with the weights' values."""
     differing = {name: value for name, value in start.shape.items() if getattr(job, name) != value}
     if "arch" in differing:
         return {"arch": differing["arch"]}
+    if _changes_kind_of_mlp(job, start):
+        return {"experts": differing["experts"]}
     return differing
 
 
 def _describe_difference(job: Job, start: Start, name: str) -> str:
-    return f"{flag(name)} is {getattr(job, name)}, but the weights of {start.label} have {start.shape[name]}."
+    text = f"{flag(name)} is {getattr(job, name)}, but the weights of {start.label} have {start.shape[name]}."
+    if name == "experts" and _changes_kind_of_mlp(job, start):
+        text += " gptlaunch cannot turn a dense model into a mixture of experts, or back."
+    return text
 
 
 def check_start(job: Job, start: Start) -> Iterator[Problem]:

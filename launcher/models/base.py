@@ -144,7 +144,8 @@ class ModelSpec(ABC):
         try:
             self.huggingface_config(dropout=0.0)
         except ValueError as reason:
-            yield f"{str(reason)[0].upper()}{str(reason)[1:]}, so this one cannot be exported."
+            cause = str(reason)
+            yield f"{cause[0].upper()}{cause[1:]}, so this one cannot be exported, evaluated or sampled."
 
     def describe_details(self) -> list[str]:
         """What a job's summary shows beside the sizes that every family has."""

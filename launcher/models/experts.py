@@ -54,7 +54,7 @@ class Mixture(NamedTuple):
         if self.top_k > self.experts:
             yield Problem(
                 f"--top-k {self.top_k} is more than the {self.experts} --experts that a token can choose from.",
-                ({"top_k": min(_USUAL_TOP_K, self.experts)}, {"experts": self.top_k}),
+                ({"top_k": self.experts}, {"experts": self.top_k}),
                 "top k",
                 ("top_k", "experts"),
             )
@@ -70,7 +70,7 @@ class Mixture(NamedTuple):
                 ("ep", "experts"),
             )
         elif self.share(layout).experts > MOST_ON_RANK:
-            larger = [size for size in divisors(layout.dp) if size > layout.ep]
+            larger = [size for size in divisors(layout.dp) if self._suits_ranks(layout.mp, size)]
             yield Problem(
                 f"Each rank would hold {self.share(layout).experts:,} experts, and the limit is {MOST_ON_RANK:,}.",
                 (*({"ep": size} for size in larger[:1]), {"experts": 512 * layout.ep}),
@@ -84,6 +84,9 @@ class Mixture(NamedTuple):
                 "expert alignment",
                 ("hidden", "experts"),
             )
+
+    def _suits_ranks(self, mp: int, ep: int) -> bool:
+        return self.experts % ep == 0 and expert_share(self.experts, self.expert_ffn, mp, ep).experts <= MOST_ON_RANK
 
     def advise(self) -> Iterator[str]:
         if self.top_k == 1 and self.norm_top_k and self.experts > 1:

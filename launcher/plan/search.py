@@ -69,6 +69,9 @@ class Search:
             axes += ("cp",)
         if self.base.experts:
             axes += ("ep",)
+        if self.base.experts and not self.settings.program.uses_our_engine:
+            # Megatron has no tensor parallelism for experts without it.
+            axes += ("sequence_parallel",)
         return axes
 
     def _values(self, name: str, every: Any) -> list[Any]:
@@ -100,7 +103,7 @@ class Search:
             if replacement := backend_of(job).replacement(job):
                 job = job.changed(**replacement.changes)
             job = with_usable_grad_dtype(job, self.settings)
-            if zero >= self.settings.least_zero and is_supported(job) and not any(job.program.check(job)):
+            if zero >= self.settings.least_zero and _can_run(job):
                 yield job
 
     def _batches(self, job: Job) -> list[int]:
@@ -155,7 +158,7 @@ class Search:
                 job.changed(sequence_parallel=by_token, interleave=interleave), self.settings
             )
             fills_pipeline = backend_of(job).accum_suits_pipeline(job.pp, interleave, job.accum)
-            if fills_pipeline and _is_usable_grid(varied) and is_supported(varied):
+            if fills_pipeline and _is_usable_grid(varied) and _can_run(varied):
                 yield varied
 
     def _with_variations(self, layouts: list[Candidate], limit: float) -> list[Candidate]:
@@ -203,6 +206,10 @@ class Search:
         return None
 
 
+def _can_run(job: Job) -> bool:
+    return is_supported(job) and not any(job.program.check(job))
+
+
 def _expert_group_sizes(grid: Job) -> list[int]:
     """None, the largest within a node, and those across nodes. A smaller one on a node saves hardly any messages."""
     sizes = divisors(math.gcd(grid.dp, grid.experts))
@@ -227,7 +234,13 @@ def place_of_best(fastest_first: Sequence[Estimate]) -> int:
 
 def _complications(job: Job) -> tuple[bool, ...]:
     """What makes a layout more trouble to run, the worst first."""
-    return backend_of(job).uses_side_folder, job.pp > 1, job.mp > 1, job.cp > 1, job.interleave > 1
+    needs_setup = backend_of(job).uses_side_folder
+    return needs_setup, sums_in_bf16(job), job.pp > 1, job.mp > 1, job.cp > 1, job.interleave > 1
+
+
+def sums_in_bf16(job: Job) -> bool:
+    """Over many micro-batches, that loses the small gradients."""
+    return job.grad_dtype == "bf16" and job.accum > 1
 
 
 def _is_usable_grid(job: Job) -> bool:

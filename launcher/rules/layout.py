@@ -120,5 +120,8 @@ def advise_on_layout(job: Job) -> Iterator[str]:
         shown = ", ".join(map(str, sizes)) if len(sizes) <= 32 else f"{min(sizes)} or {max(sizes)} each"
         yield f"{job.layers} layers are split unevenly over the pipeline: {shown}."
     yield from job.model_spec.advise()
+
+
+def advise_on_tensor_groups(job: Job) -> Iterator[str]:
     if job.nodes > 1 and job.gpus % job.mp:
         yield f"--mp {job.mp} does not divide --gpus {job.gpus}, so tensor groups cross nodes, which is slow."

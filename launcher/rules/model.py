@@ -31,8 +31,10 @@ def _was_typed(name: str, settings: Settings) -> bool:
 
 
 def _check_dense(job: Job, settings: Settings) -> Iterator[Problem]:
-    """A preset's or a saved job's options for experts give way to --experts 0."""
+    """The options for experts that a preset, a saved job or a job file has give way to --experts 0."""
     needless = {name: settings[name] for name in (*EXPERT_OPTIONS, "router_loss") if _was_typed(name, settings)}
+    if settings.origin("experts") == "flags":
+        needless = {name: value for name, value in needless.items() if settings.origin(name) == "flags"}
     if job.ep > 1:
         needless["ep"] = job.ep
     if needless:

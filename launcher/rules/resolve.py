@@ -8,7 +8,13 @@ from launcher.job.settings import Settings
 from launcher.job.spec import OPTIONS, Job
 from launcher.problems import Fix, Problem
 from launcher.rules.batch import settle_batch
-from launcher.rules.layout import advise_on_layout, check_layout, check_micro_batches, check_pipeline
+from launcher.rules.layout import (
+    advise_on_layout,
+    advise_on_tensor_groups,
+    check_layout,
+    check_micro_batches,
+    check_pipeline,
+)
 from launcher.rules.length import check_length, with_length
 from launcher.rules.model import advise_on_model, check_model
 from launcher.rules.support import check_support, is_supported, with_usable_zero
@@ -87,6 +93,8 @@ def _advise(job: Job, settings: Settings) -> Iterator[str]:
     """Warnings about a job that is legal."""
     backend = backend_of(job)
     yield from job.program.advise(job, settings)
+    if job.program.takes_whole_job:
+        yield from advise_on_tensor_groups(job)
     if job.program.uses_our_engine:
         yield from advise_on_layout(job)
         yield from advise_on_model(job, settings)

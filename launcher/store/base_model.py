@@ -18,6 +18,7 @@ BASE_MODEL_FORMAT = 1
 COMPANIONS = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 _LARGEST_BYTES = 16 * 2**20
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+_FOR_TRAINING = ("router_aux_loss_coef",)
 
 
 def read_companion(path: Path) -> str:
@@ -35,11 +36,14 @@ class BaseModel(NamedTuple):
     tokenizer: str | None
     # The text of each companion that it has.
     files: dict[str, str]
+    # Keys of its config that matter only when transformers trains it.
+    for_training: Mapping[str, Any] = {}
 
     @classmethod
     def of(cls, name: str, config: Mapping[str, Any], tokenizer: str | None, texts: dict[str, str]) -> Self:
         token_ids = {key: config[key] for key in _TOKEN_IDS if key in config}
-        return cls(name, config["model_type"], token_ids, tokenizer, texts)
+        for_training = {key: config[key] for key in _FOR_TRAINING if key in config}
+        return cls(name, config["model_type"], token_ids, tokenizer, texts, for_training)
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
@@ -50,7 +54,7 @@ class BaseModel(NamedTuple):
             document = json.loads(path.read_bytes())
             if document["format"] != BASE_MODEL_FORMAT:
                 raise Refusal(f"{path} is not in format {BASE_MODEL_FORMAT}. Upgrade gptlaunch.")
-            return cls(*(document[field] for field in cls._fields))
+            return cls(**{field: document[field] for field in cls._fields if field in document})
         except (ValueError, KeyError, TypeError):
             raise Refusal(f"{path} is not as gptlaunch wrote it. Restore it, or use an earlier checkpoint.") from None
 

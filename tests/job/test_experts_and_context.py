@@ -37,6 +37,7 @@ def test_presets_have_the_published_counts_and_flops_follow_the_active_ones(pres
         ("--experts 8 --ep 2 -g 2 --cp 2", "--ep 2 does not divide dp, which is 1"),
         ("--experts 4 --top-k 5", "--top-k 5 is more than the 4 --experts"),
         ("--experts 1024 -g 2", "Each rank would hold 1,024 experts, and the limit is 1,023"),
+        ("--experts 2048 -g 4", "Use --ep 4, or"),
         ("--experts 4 -h 36 -e 6", "--hidden 36 is not a multiple of 8"),
         ("--ep 2 -g 2", "--ep 2 can be set only for a mixture of experts"),
         ("--top-k 9", "--top-k 9 can be set only for a mixture of experts"),
@@ -76,6 +77,13 @@ def test_a_warning(options, words):
 def test_a_dense_job_is_stored_without_the_options_for_experts():
     assert not {"experts", "top_k", "expert_ffn", "router_loss", "ep", "cp"} & dry_run("--arch llama")["job"].keys()
     assert "experts" not in dry_run("--preset mixtral-8x7b --experts 0")["job"]
+
+
+def test_no_experts_on_the_command_line_make_a_job_files_mixture_dense():
+    Path("job.toml").write_text("experts = 8\ntop_k = 3\nrouter_loss = 0.1\n")
+    assert "experts" not in dry_run("--job job.toml --experts 0")["job"]
+    assert "--top-k 4 can be set only" in refusal("--job job.toml --experts 0 --top-k 4")
+    assert dry_run("--preset mixtral-8x7b --experts 0")["job"]["ffn"] == 14336
 
 
 def test_context_ranks_share_a_batch_and_are_data_parallel_to_the_backend():
@@ -140,6 +148,7 @@ def test_megatron_lm_gets_both_and_its_flags_are_read_back():
         ("--script-args megatron-lm --experts 4", "Ours have none. Use --arch llama"),
         ("--script-args megatron-lm --cp 2 -g 2 -q 30", "two parts of a sequence"),
         ("--script-args megatron --experts 4", "cannot express --experts 4"),
+        ("--script-args megatron --arch llama --experts 4 --ep 2 -g 2", "Use --script-args megatron-lm"),
         ("--script-args megatron-2020 --cp 2 -g 2", "cannot express --cp 2"),
         ("--script-args hf --cp 2 -g 2", "cannot express --cp 2"),
         ("--script-args hf --ep 2 -g 2", "cannot express --ep 2"),
@@ -148,6 +157,33 @@ def test_megatron_lm_gets_both_and_its_flags_are_read_back():
 def test_what_a_script_cannot_be_told_is_refused(options, words):
     Path("train.py").write_text("")
     assert words in refusal("--script train.py", options)
+
+
+def test_megatron_lms_own_flags_can_even_out_a_pipeline():
+    Path("train.py").write_text("")
+    job = f"--preset qwen3-235b-a22b {ON_H100S} -n 32 --pp 8 --ep 32 --script train.py --script-args megatron-lm"
+    counting = "--account-for-embedding-in-pipeline-split --account-for-loss-in-pipeline-split"
+    assert f"with only {counting} after `--`" in refusal(job)
+    assert "which its flags make 95" in refusal(job, "-- --account-for-loss-in-pipeline-split")
+    interleaved = f"{job} --interleave 4 --force --"
+    assert "--num-layers-per-virtual-pipeline-stage 3" in " ".join(dry_run(interleaved, counting)["command"])
+    placed = " ".join(dry_run(interleaved, "--decoder-last-pipeline-num-layers 10")["command"])
+    assert "--num-virtual-stages-per-pipeline-rank 4" in placed
+    assert "--num-layers-per-virtual" not in placed
+
+
+def test_the_search_gives_megatrons_experts_tensor_ranks_too():
+    Path("train.py").write_text("")
+    job = f"--preset mixtral-8x7b {ON_H100S} -n 4 --script train.py --script-args megatron-lm"
+    layouts = call("plan --json --search --top 0", job).json["layouts"]
+    assert {row["sequence_parallel"] for row in layouts if row["mp"] > 1} == {True}
+    assert any("cross nodes" in warning for warning in dry_run(job, "-m 16 --sequence-parallel --force")["warnings"])
+
+
+def test_the_search_sums_gradients_in_fp32_on_a_tie_and_otherwise_says_that_it_does_not():
+    job = f"plan --json --search --preset qwen3-30b-a3b {ON_H100S} -n 4"
+    assert call(job).json["job"]["grad_dtype"] == "fp32"
+    assert any("micro-batches in bf16" in warning for warning in call(job, "--backend colossalai").json["warnings"])
 
 
 def test_a_deepspeed_config_that_cannot_reduce_experts_is_refused():

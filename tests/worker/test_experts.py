@@ -1,5 +1,6 @@
 """Mixtures of experts and context parallelism, beyond the parity matrix."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from launcher.job.parity import allowed, largest_differences
 from launcher.store.checkpoint import Checkpoint
 from launcher.worker.reference import whole_model
 from launcher.worker.start_weights import checkpoint_values, huggingface_weights
-from tests.support.commands import call
+from tests.support.commands import call, dry_run, refusal
 from tests.support.faults import fault
 from tests.support.matrix import short
 from tests.support.tiny_models import MIXTURE_VARIETIES, first_batch, job_for, tiny_model
@@ -201,6 +202,20 @@ def test_each_rank_loads_its_own_experts_from_hugging_faces_files(train, variety
     assert losses(train("--init-from base", options, "-g 8 -m 2 --ep 2 --zero 3")) == pytest.approx(
         [expected], abs=1e-5
     )
+
+
+def test_a_mixture_keeps_its_configs_router_loss_and_says_what_a_resume_cannot_or_does_change(train):
+    original = tiny_model("mixtral")
+    original.config.router_aux_loss_coef = 0.02
+    original.save_pretrained("base")
+    train("--init-from base -q 24 -s 1 --eval-steps 0 --backend fsdp --out run")
+    assert call("export run --out model").code == 0
+    assert json.loads(Path("model/config.json").read_text())["router_aux_loss_coef"] == 0.02
+    warnings = dry_run("--resume run -s 2 --router-loss 0.5")["warnings"]
+    assert any("router_loss = 0.5" in warning for warning in warnings)
+    message = refusal("--resume run -s 2 --experts 0")
+    assert "cannot turn a dense model into a mixture of experts, or back" in message
+    assert "None" not in message
 
 
 def test_dropout_draws_the_same_masks_when_recomputed(train):

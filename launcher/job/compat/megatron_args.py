@@ -7,11 +7,32 @@ from launcher.job.spec import Job
 from launcher.job.values import split_weight
 
 _DATA_FLAGS = ("--data-path", "--train-data-path", "--data-args-path", "--per-split-data-args-path")
+COUNTED_AS_LAYERS = ("--account-for-embedding-in-pipeline-split", "--account-for-loss-in-pipeline-split")
+_PLACING_FLAGS = (
+    "--decoder-first-pipeline-num-layers",
+    "--decoder-last-pipeline-num-layers",
+    "--pipeline-model-parallel-layout",
+)
 
 
 def has_flag(job: Job, *flags: str) -> bool:
     """Among the user's own arguments."""
     return any(word.partition("=")[0] in flags for word in job.args)
+
+
+def layers_to_split(job: Job) -> int | None:
+    """What Megatron divides evenly over a pipeline. None if the user's own arguments place the layers."""
+    if has_flag(job, *_PLACING_FLAGS):
+        return None
+    return job.layers + sum(has_flag(job, flag) for flag in COUNTED_AS_LAYERS)
+
+
+def _layers_per_virtual_stage(job: Job) -> dict[str, Any]:
+    if job.interleave == 1 or has_flag(job, "--pipeline-model-parallel-layout"):
+        return {}
+    if layers := layers_to_split(job):
+        return {"num-layers-per-virtual-pipeline-stage": layers // job.layout.chunks}
+    return {"num-virtual-stages-per-pipeline-rank": job.interleave}
 
 
 def megatron_arguments(job: Job, style: str) -> list[str]:
@@ -99,7 +120,7 @@ def _current(job: Job, hub_tokenizer: str) -> dict[str, Any]:
     return {
         "tensor-model-parallel-size": job.mp,
         "pipeline-model-parallel-size": job.pp,
-        "num-layers-per-virtual-pipeline-stage": job.layers // job.layout.chunks if job.interleave > 1 else None,
+        **_layers_per_virtual_stage(job),
         "sequence-parallel": job.sequence_parallel,
         "micro-batch-size": job.batch,
         "global-batch-size": job.global_batch,

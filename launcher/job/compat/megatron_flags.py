@@ -122,6 +122,11 @@ _ONLY_MEGATRONS = {
     **dict.fromkeys(("no-gradient-accumulation-fusion", "use-mcore-models"), (0, _NO_KERNEL)),
     **dict.fromkeys(("moe-grouped-gemm", "moe-permute-fusion"), (0, _NO_KERNEL)),
     **dict.fromkeys(("moe-token-dispatcher-type", "cp-comm-type"), (1, "the built-in trainer always uses all-to-all")),
+    "expert-tensor-parallel-size": (1, "tensor ranks take whole experts where they can"),
+    **dict.fromkeys(
+        ("account-for-embedding-in-pipeline-split", "account-for-loss-in-pipeline-split"),
+        (0, "the built-in trainer splits any number of layers"),
+    ),
     "moe-router-dtype": (1, "the router always computes in fp32"),
     **dict.fromkeys(("overlap-grad-reduce", "overlap-param-gather"), (0, "the backend overlaps what it can")),
     **dict.fromkeys(

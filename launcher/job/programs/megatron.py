@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from launcher.divisibility import divide_rounding_up, multiples_around
+from launcher.divisibility import divisors, multiples_around
 from launcher.job.programs.script import NEVER_PASSED, Script
 from launcher.job.values import split_weight
 from launcher.problems import Fix, Problem, as_flags
@@ -60,15 +60,12 @@ class MegatronScript(Script):
         yield from super().check(job)
         for fix in self._fixes_for_what_it_lacks(job):
             asked = as_flags({name: getattr(job, name) for name in fix})
-            yield Problem(f"--script-args {self.style} cannot express {asked}.", (fix,), f"script {asked}", tuple(fix))
+            fixes = (fix, {"script_args": "megatron-lm"}) if fix.keys() & {"cp", "experts"} else (fix,)
+            yield Problem(f"--script-args {self.style} cannot express {asked}.", fixes, f"script {asked}", tuple(fix))
         if self.style not in job.model_spec.megatron_styles:
             message = f"--script-args {self.style} has no flags for --arch {job.arch}."
             yield Problem(message, ({"script_args": "megatron-lm"},), "script family", ("arch", "script_args"))
-        chunks = job.layout.chunks
-        if job.layers % chunks:
-            message = f"Megatron needs --layers {job.layers} to split evenly into the pipeline's {chunks} chunks."
-            fix = {"layers": divide_rounding_up(job.layers, chunks) * chunks}
-            yield Problem(message, (fix,), "even stages", ("layers", "pp"))
+        yield from self._check_stages(job)
         if not self.runs_on_backend:
             yield from _check_experts_and_context(job)
         if job.warmup_fraction >= 1 and not self.is_of_2020:
@@ -79,6 +76,22 @@ class MegatronScript(Script):
             yield Problem("Megatron counts steps, and not --epochs. Give --tokens or --steps.", rule="script length")
         if isinstance(job.save_every, str):
             yield Problem("Megatron saves by steps, not by time.", ({"save_every": 1000},), "script saving")
+
+    def _check_stages(self, job: "Job") -> Iterator[Problem]:
+        from launcher.job.compat.megatron_args import COUNTED_AS_LAYERS, layers_to_split
+
+        chunks = job.layout.chunks
+        layers = job.layers if self.runs_on_backend else layers_to_split(job)
+        if layers is None or layers % chunks == 0:
+            return
+        counted = f", which its flags make {layers}," if layers != job.layers else ""
+        message = f"Megatron needs --layers {job.layers}{counted} to split evenly into the pipeline's {chunks} chunks."
+        lacking = -job.layers % chunks
+        if not self.runs_on_backend and 0 < lacking <= len(COUNTED_AS_LAYERS):
+            message += f" They do with only {' '.join(COUNTED_AS_LAYERS[-lacking:])} after `--`."
+        fixes: list[Fix] = [{"layers": job.layers + -layers % chunks}]
+        fixes += [{"pp": pp} for pp in divisors(job.pp) if layers % (pp * job.interleave) == 0][-1:]
+        yield Problem(message, tuple(fixes), "even stages", ("layers", "pp"))
 
     def _fixes_for_what_it_lacks(self, job: "Job") -> Iterator[Fix]:
         if not self.runs_on_backend:
