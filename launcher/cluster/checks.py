@@ -1,5 +1,6 @@
 """The rules that depend on the machine: devices, precision, memory and installed frameworks."""
 
+import math
 import os
 from collections.abc import Iterator, Mapping
 
@@ -28,6 +29,18 @@ def card_without_bf16(machine: Machine, gpus: int) -> str | None:
     return None
 
 
+def _on_fewer_gpus(job: Job, count: int) -> Fix:
+    fix = {"gpus": count}
+    if not job.changed(gpus=count).layout.adds_up:
+        fix |= {"mp": 1, "pp": 1}
+        if job.cp > 1:
+            fix["cp"] = 1
+    dp = job.changed(**fix).dp
+    if dp % job.ep:
+        fix["ep"] = math.gcd(dp, job.ep)
+    return fix
+
+
 def check_devices(job: Job, machine: Machine) -> Iterator[Problem]:
     if job.device != "cuda":
         return
@@ -38,10 +51,8 @@ def check_devices(job: Job, machine: Machine) -> Iterator[Problem]:
         count = len(gpus.visible)
         chosen = "" if gpus.selection is None else f" with CUDA_VISIBLE_DEVICES={gpus.selection}"
         fewer: list[Fix] = []
-        if count and job.changed(gpus=count).layout.adds_up:
-            fewer.append({"gpus": count})
-        elif count:
-            fewer.append({"gpus": count, "mp": 1, "pp": 1})
+        if count:
+            fewer.append(_on_fewer_gpus(job, count))
         yield Problem(
             f"--gpus is {job.gpus}, and {count} GPU{' is' if count == 1 else 's are'} visible{chosen}.",
             (*fewer, on_cpu),

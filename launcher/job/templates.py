@@ -23,4 +23,5 @@ def fill_for(job: Job, name: str, /, **own_values: Any) -> str:
 
 def job_values(job: Job) -> dict[str, Any]:
     options = {name: getattr(job, name) for name in OPTIONS if name not in NOT_FROM_USERS}
+    options["active_parameters"] = job.model_spec.active_parameters
     return options | {"dp": job.dp, "world_size": job.world_size, "parameters": job.model_spec.parameters}

@@ -1,6 +1,7 @@
 """Smoke tests of a user's script: the job cut down to a few ranks here, and the verdicts on what it then does."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,10 @@ def trial_source(full: Checked, scratch: Path) -> Source:
             values.pop(name, None)
     elif job.image:
         values["container"] = job.container
-    ranks = job.layout.ranks_per_batch * min(_MOST_REPLICAS, job.dp)
+    replicas = min(_MOST_REPLICAS, job.dp)
+    ranks = job.layout.ranks_per_batch * replicas
+    if job.ep > 1:
+        values["ep"] = math.gcd(job.ep, replicas)
     has_gpus = job.device == "cuda" and len(full.machine.gpus.visible) >= ranks
     values |= {
         "launcher": "local",

@@ -94,6 +94,11 @@ class Mixture(NamedTuple):
                 "With --top-k 1 the one expert's weight is scaled to 1, so the router learns nothing from the text. "
                 "Add --no-norm-top-k."
             )
+        if self.expert_ffn % ROW_MULTIPLE:
+            yield (
+                f"--expert-ffn {self.expert_ffn} is not a multiple of {ROW_MULTIPLE}, so transformers may run an "
+                "export only with experts_implementation='eager'."
+            )
 
     def describe(self) -> str:
         return f"top {self.top_k} of {self.experts} experts, expert ffn {self.expert_ffn}"

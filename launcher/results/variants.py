@@ -48,7 +48,8 @@ class Variant(NamedTuple):
             return None
         # As JSON, the default job lacks the options of other families.
         defaults = asdict(Job()) | Job().to_json() | {"out": self.job.out, "port": self.job.port}
-        return _digest(repr(sorted(item for item in self.job.to_json().items() if item[1] != defaults[item[0]])))
+        changed = [(name, value) for name, value in self.job.to_json().items() if value != defaults.get(name)]
+        return _digest(repr(sorted(changed)))
 
 
 def _digest(text: str) -> str:

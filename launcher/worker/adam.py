@@ -1,6 +1,6 @@
 """AdamW in 32 and 8 bits, and its moments as plain fp32 tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -15,8 +15,13 @@ _BLOCK_8BIT = 256
 _LARGEST_8BIT_SHARE = 2**27
 
 
-def decay_groups(job: Job, named: Mapping[str, Tensor], expert_keys: Mapping[str, Any] = {}) -> list[dict[str, Any]]:
-    """Experts that are spread over ranks get groups of their own, which also have `expert_keys`."""
+def decay_groups(
+    job: Job, named: Mapping[str, Tensor], expert_keys: Mapping[str, Any] = {}, most_runs: Callable[[int], int] = int
+) -> list[dict[str, Any]]:
+    """Experts that are spread over ranks get groups of their own, which also have `expert_keys`.
+
+    In 8 bits, large groups are cut into runs. `most_runs` gets their number, and may answer with a smaller one.
+    """
     matrices, vectors, experts = [], [], []
     for name, parameter in named.items():
         spec = job.model_spec.tensors[name]
@@ -27,9 +32,11 @@ def decay_groups(job: Job, named: Mapping[str, Tensor], expert_keys: Mapping[str
         else:
             vectors.append(parameter)
     decay = {"weight_decay": job.weight_decay}
-    groups: list[dict[str, Any]] = [{"params": run, **decay} for run in _runs(job, matrices, job.layout.data.size)]
+    matrix_runs = _joined(_runs(job, matrices, job.layout.data.size), most_runs)
+    expert_runs = _joined(_runs(job, experts, job.layout.expert_data.size), most_runs)
+    groups: list[dict[str, Any]] = [{"params": run, **decay} for run in matrix_runs]
     groups.append({"params": vectors, "weight_decay": 0.0})
-    groups += [{"params": run, **decay, **expert_keys} for run in _runs(job, experts, job.layout.expert_data.size)]
+    groups += [{"params": run, **decay, **expert_keys} for run in expert_runs]
     return groups
 
 
@@ -44,9 +51,18 @@ def _runs(job: Job, matrices: list[Tensor], shards: int) -> list[list[Tensor]]:
     return runs
 
 
-def make_adamw(
-    job: Job, named: Mapping[str, Tensor], kind: Any = None, expert_keys: Mapping[str, Any] = {}
-) -> Optimizer:
+def _joined(runs: list[list[Tensor]], most_runs: Callable[[int], int]) -> list[list[Tensor]]:
+    joined: list[list[Tensor]] = [[] for _ in range(most_runs(len(runs)))]
+    for place, run in enumerate(runs):
+        joined[place * len(joined) // len(runs)] += run
+    return joined
+
+
+def make_adamw(job: Job, named: Mapping[str, Tensor], kind: Any = None) -> Optimizer:
+    return adamw_over(job, decay_groups(job, named), kind)
+
+
+def adamw_over(job: Job, groups: list[dict[str, Any]], kind: Any = None) -> Optimizer:
     settings: dict[str, Any] = {"lr": job.lr, "betas": job.betas, "eps": job.eps}
     if job.optimizer == "adamw8bit":
         from bitsandbytes.optim import AdamW8bit
@@ -55,7 +71,7 @@ def make_adamw(
     elif kind is None:
         # torch's fused kernel serves GPU and host alike, so that offload compiles nothing either.
         kind, settings["fused"] = torch.optim.AdamW, True
-    optimizer: Optimizer = kind(decay_groups(job, named, expert_keys), **settings)
+    optimizer: Optimizer = kind(groups, **settings)
     return optimizer
 
 

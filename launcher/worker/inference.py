@@ -36,6 +36,9 @@ class LoadedModel:
             raise Refusal(f"transformers cannot load {label}: {_first_line(error)}") from None
         if missing := sorted(report["missing_keys"]):
             raise Refusal(f"{label} lacks the weights {missing[0]}. Download or save it again.")
+        if hasattr(model, "set_experts_implementation"):
+            # The grouped product takes only some widths, and in fp32 is no faster.
+            model.set_experts_implementation("eager")
         try:
             self._model: Any = model.to(device)
         except torch.OutOfMemoryError:

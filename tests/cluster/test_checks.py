@@ -273,3 +273,13 @@ def test_a_hosts_facts_arrive_as_they_were_gathered(machine):
     machine(A100._replace(is_slice=True), driver=NEW_DRIVER)
     gathered = facts.gather_facts(facts.Questions(None, None, [], [], []), {})
     assert facts.Facts.from_json(json.loads(json.dumps(gathered))).machine == gathered.machine
+
+
+@pytest.mark.parametrize(
+    ("options", "fix"),
+    [("--cp 4", "--gpus 2 --mp 1 --pp 1 --cp 1"), ("--experts 8 --ep 8", "--gpus 2 --ep 2")],
+)
+def test_the_fix_for_too_few_gpus_is_a_layout_that_adds_up(machine, options, fix):
+    machine(A100, A100)
+    assert f"Use {fix}," in refusal("-g 8", options, command="run")
+    assert dry_run(options, fix)["job"]["gpus"] == 2

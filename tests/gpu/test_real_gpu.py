@@ -66,3 +66,9 @@ def test_experts_and_context(train, backend, mixture, options):
     if "-g 2" in options and len(find_gpus().visible) < 2:
         pytest.skip("needs two NVIDIA GPUs")
     assert_follows_reference_and_resumes(train, f"--backend {backend} {options}", MIXTURES[mixture])
+
+
+def test_an_expert_that_gets_no_token_has_a_gradient_of_zero(train, backend):
+    """In bf16 one kernel serves all the experts, and it has to write the idle ones' zeros too."""
+    two_tokens = "--arch llama -l 2 -q 1 --global-batch 2 --accum 1 --experts 8 --top-k 1 --no-norm-top-k"
+    assert_follows_reference_and_resumes(train, f"--backend {backend} --precision bf16", two_tokens)

@@ -67,6 +67,7 @@ def test_what_does_not_divide_is_refused_with_values_that_work(options, words):
         ("--experts 4", "No Hugging Face model is a GPT-2 with experts, so this one cannot be exported"),
         ("--experts 4 --arch llama --qkv-bias", "cannot be exported"),
         ("--experts 4 --arch llama --no-norm-top-k", "cannot be exported"),
+        ("--experts 4 --arch llama --expert-ffn 42", "only with experts_implementation='eager'"),
         ("--experts 4 --arch llama --ffn 64 --expert-ffn 32", "--ffn has no effect"),
     ],
 )
@@ -190,6 +191,38 @@ def test_a_deepspeed_config_that_cannot_reduce_experts_is_refused():
     Path("ds.json").write_text('{"zero_optimization": {"stage": 2, "contiguous_gradients": false}}')
     assert "contiguous_gradients" in refusal("-d ds.json --experts 4 --ep 2 -g 2")
     assert dry_run("-d ds.json --experts 4 -g 2")["job"]["zero"] == 2
+
+
+def test_a_scripts_own_sequence_parallelism_is_not_counted_twice():
+    Path("train.py").write_text("")
+    Path("ds.json").write_text('{"sequence_parallel_size": 2, "data_parallel_size": 2}')
+    assert "would count them again. Use --cp 1" in refusal("--script train.py -d ds.json -g 4 --cp 2")
+    assert "the trainer has its own, --cp" in refusal("-d ds.json -g 4")
+
+
+def test_megatrons_defaults_for_experts_are_not_passed_off_as_ours():
+    dense = dry_run("-o", ["--num-experts 1"])
+    assert "experts" not in dense["job"]
+    assert any("dense model" in warning for warning in dense["warnings"])
+    stated = "--moe-aux-loss-coeff 0.1 --moe-router-load-balancing-type seq_aux_loss"
+    for flags, is_warned in (("", True), ("--moe-aux-loss-coeff 0.1", True), (stated, False)):
+        warnings = dry_run("-o", [f"--num-experts 4 {flags}"])["warnings"]
+        assert any("Megatron's defaults" in warning for warning in warnings) == is_warned
+
+
+def test_templates_and_the_list_of_presets_have_the_active_parameters():
+    total, active = PUBLISHED["mixtral-8x7b"]
+    Path("own").mkdir()
+    Path("own/count.j2").write_text("{{ job.active_parameters }}")
+    assert dry_run("--preset mixtral-8x7b --templates own")["files"]["count"].strip() == str(active)
+    assert f"{total:,} parameters, {active:,} active" in call("presets mixtral-8x7b").out
+    assert f"{active:,}" in call("presets").out
+
+
+def test_a_scripts_smoke_test_has_no_more_expert_ranks_than_replicas():
+    Path("train.py").write_text("print('trained')")
+    job = "--script train.py --script-args megatron-lm --arch llama --experts 8 --ep 4 -g 4"
+    assert call("smoke --json", job).json["miniature"]["ep"] == 2
 
 
 def test_the_search_spreads_a_large_mixture():

@@ -130,6 +130,16 @@ deepspeed.initialize = spy
     assert f"BUILT {{'{dtype}'}} {job_of(folder).model_spec.parameters // 2} 0" in folder.rank_log(1).read_text()
 
 
+@pytest.mark.parametrize(
+    "options", ["--precision fp16", "--precision fp16 --zero 0", "--grad-dtype bf16", "--precision bf16"]
+)
+def test_stages_of_different_sizes_in_8_bits_do_not_hang(train, options):
+    small_groups = "import launcher.worker.adam as adam\nadam._LARGEST_8BIT_SHARE = 20_000"
+    found, limit = train.differences(f"-g 2 --pp 2 --optimizer adamw8bit {options}", before=small_groups)
+    assert found.loss <= limit.loss
+    assert found.grad_norm <= limit.grad_norm
+
+
 def test_a_large_model_gets_several_8_bit_groups(train):
     small_groups = "import launcher.worker.adam as adam\nadam._LARGEST_8BIT_SHARE = 20_000"
     found, limit = train.differences("-g 2 --zero 2 --optimizer adamw8bit", before=small_groups)

@@ -12,7 +12,7 @@ from launcher.job.parity import allowed, largest_differences
 from launcher.store.checkpoint import Checkpoint
 from launcher.worker.reference import whole_model
 from launcher.worker.start_weights import checkpoint_values, huggingface_weights
-from tests.support.commands import call, dry_run, refusal
+from tests.support.commands import TINY, call, dry_run, refusal
 from tests.support.faults import fault
 from tests.support.matrix import short
 from tests.support.tiny_models import MIXTURE_VARIETIES, first_batch, job_for, tiny_model
@@ -216,6 +216,27 @@ def test_a_mixture_keeps_its_configs_router_loss_and_says_what_a_resume_cannot_o
     message = refusal("--resume run -s 2 --experts 0")
     assert "cannot turn a dense model into a mixture of experts, or back" in message
     assert "None" not in message
+
+
+def test_mixtures_are_compared_and_one_of_any_width_is_evaluated(train):
+    job = f"{TINY} -s 2 --arch llama --experts 4 --expert-ffn 42 --backend fsdp --device cpu"
+    compared = train.call("compare --json --out sweep --vary top_k=2,3", job)
+    assert compared.code == 0, compared.err
+    run = train(job, "--out run")
+    Path("text.txt").write_text("Some words to be scored. " * 20)
+    assert 0 < call("eval --json", run.path, "--data text.txt").json["loss"] < 10
+
+
+@pytest.mark.parametrize("zero", [1, 3])
+def test_in_8_bits_the_tensor_ranks_of_deepspeed_keep_the_same_router(train, zero):
+    """A checkpoint holds only the first rank's, so the others show in a resumed run."""
+    job = f"{TINY} -s 12 --save-every 10 --lr 1e-2 --arch llama --experts 6 --expert-ffn 48 -g 2 -m 2 --zero {zero}"
+    options = f"{job} --optimizer adamw8bit --precision fp32 --eval-steps 0"
+    unmended = "from launcher.worker.engines import deepspeed_fixes as f\nf.keep_tensor_ranks_copies_equal = print"
+    for before, is_bitwise in (("", True), (unmended, False)):
+        whole = train(options, before=before)
+        resumed = train("--resume", whole.path / "checkpoints/step-10", f"--out resumed-{is_bitwise}", before=before)
+        assert (losses(resumed) == losses(whole)) == is_bitwise
 
 
 def test_dropout_draws_the_same_masks_when_recomputed(train):

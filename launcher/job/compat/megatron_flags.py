@@ -183,6 +183,14 @@ def read_other_args(text: str, others: Settings) -> OtherArgs:
         faults[-1] += " Flags for the script itself go after --."
     if faults:
         raise Refusal(*faults)
+    if _agree(values.get("experts"), 1):
+        values["experts"] = 0
+        warnings.append("--num-experts 1 in -o is taken for a dense model, as in Megatron-DeepSpeed.")
+    elif "experts" in values and not _states_router_loss(text, values):
+        warnings.append(
+            "The flags in -o leave the router loss to Megatron's defaults, which are not ours. It is taken for each "
+            f"sequence, as seq_aux_loss, and weighs {OPTIONS['router_loss'].default} unless you give a weight."
+        )
     asks_for_zero = values.pop(_ASKS_FOR_ZERO, False)
     for option, value in _shape_settings(shape, values, others).items():
         if str(values.setdefault(option, value)) != str(value):
@@ -192,6 +200,11 @@ def read_other_args(text: str, others: Settings) -> OtherArgs:
     presumes_llama = values.pop(PRESUMES_LLAMA, False)
     source = Source(LABEL, "flags", values | _worked_out(computed, values, others))
     return OtherArgs(source, asks_for_zero, presumes_llama, warnings)
+
+
+def _states_router_loss(text: str, values: dict[str, Any]) -> bool:
+    has_kind = "moe-router-load-balancing-type" in text.replace("_", "-")
+    return "router_loss" in values and (has_kind or _agree(values["router_loss"], 0))
 
 
 def _agree(first: Any, second: Any) -> bool:

@@ -60,8 +60,11 @@ class MegatronScript(Script):
         yield from super().check(job)
         for fix in self._fixes_for_what_it_lacks(job):
             asked = as_flags({name: getattr(job, name) for name in fix})
-            fixes = (fix, {"script_args": "megatron-lm"}) if fix.keys() & {"cp", "experts"} else (fix,)
-            yield Problem(f"--script-args {self.style} cannot express {asked}.", fixes, f"script {asked}", tuple(fix))
+            ways = [fix]
+            if fix.keys() & {"cp", "experts"}:
+                ways.append({"script_args": "megatron-lm"})
+            message = f"--script-args {self.style} cannot express {asked}."
+            yield Problem(message, tuple(ways), f"script {asked}", tuple(fix))
         if self.style not in job.model_spec.megatron_styles:
             message = f"--script-args {self.style} has no flags for --arch {job.arch}."
             yield Problem(message, ({"script_args": "megatron-lm"},), "script family", ("arch", "script_args"))

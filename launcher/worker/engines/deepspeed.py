@@ -1,6 +1,7 @@
 """DeepSpeed: its ZeRO engine, and its pipeline engine."""
 
 import math
+from functools import partial
 from typing import Any
 
 import deepspeed
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from launcher.job.compat.deepspeed.optimizer import can_save_state, is_plain_adam
 from launcher.job.spec import Job
-from launcher.worker.adam import decay_groups, make_adamw
+from launcher.worker.adam import adamw_over, decay_groups
 from launcher.worker.engines import deepspeed_fixes as fixes
 from launcher.worker.engines.base import DTYPES, Engine, LossScale, Slab
 from launcher.worker.engines.deepspeed_experts import declare_experts
@@ -53,9 +54,10 @@ class DeepSpeed(Engine):
         if expert_group := self.factory.experts.group:
             expert_keys = declare_experts(model, self.expert_parameters(), ranks, expert_group)
         # Any other optimizer in a user's config is DeepSpeed's to build.
-        ours: dict[str, Any] = {"model_parameters": decay_groups(job, named, expert_keys)}
+        groups = decay_groups(job, named, expert_keys, partial(fixes.groups_on_every_stage, ranks))
+        ours: dict[str, Any] = {"model_parameters": groups}
         if self.is_adam:
-            ours = {"optimizer": make_adamw(job, named, expert_keys=expert_keys)}
+            ours = {"optimizer": adamw_over(job, groups)}
         self.engine = deepspeed.initialize(model=model, config=config, mpu=grid, **ours)[0]
         # ZeRO makes itself a new Adagrad, so the engine's `basic_optimizer` is not always the one that steps.
         self.optimizer = getattr(self.engine.optimizer, "optimizer", self.engine.optimizer)
@@ -65,6 +67,8 @@ class DeepSpeed(Engine):
             if job.precision != "fp32":
                 fixes.forget_hidden_step(self.optimizer)
             self.without_zero.attach(self.optimizer, self.slabs())
+        elif job.optimizer == "adamw8bit" and job.mp > 1:
+            fixes.keep_tensor_ranks_copies_equal(self.optimizer, self.slabs(), ranks)
 
     def _build(self, topology: Any) -> tuple[nn.Module, Any]:
         grid = PipelineParallelGrid(topology)

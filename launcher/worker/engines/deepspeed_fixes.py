@@ -5,10 +5,12 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
 from launcher.backends.deepspeed import is_sharded_anyway
+from launcher.job.compat.deepspeed.optimizer import has_bf16_optimizer
 from launcher.job.spec import Job
 from launcher.worker.gradients import clip_gradients, scaling_backward
 from launcher.worker.ranks import Ranks
@@ -51,6 +53,40 @@ class WithoutZero:
             self.norm = clip_gradients(gradients, self.ranks, self.ranks.job.layout.sharded_over(1))
 
         optimizer.register_step_pre_hook(clip)
+
+
+def groups_on_every_stage(ranks: Ranks, own_groups: int) -> int:
+    """The stages reduce the norm of each of the optimizer's groups together, and hang unless they have as many."""
+    job = ranks.job
+    reduces_once = has_bf16_optimizer(job) or (job.zero == 0 and is_sharded_anyway(job))
+    if job.pp == 1 or reduces_once:
+        return own_groups
+    return -ranks.largest(-own_groups)[0]
+
+
+def keep_tensor_ranks_copies_equal(optimizer: Optimizer, slabs: "list[Slab]", ranks: Ranks) -> None:
+    """ZeRO packs them beside each rank's own shards, with which their 8-bit moments then share scales.
+
+    Copies of a router that drift apart would send one token to different experts.
+    """
+    job = ranks.job
+    group = ranks.group_along(job.layout.tensor)
+    places = [
+        (slab.values.view(-1), piece)
+        for slab in slabs
+        for piece in slab.pieces
+        if not job.model_spec.tensors[piece.name].is_split
+    ]
+    copies = [values[piece.offset : piece.offset + piece.length] for values, piece in places]
+
+    def follow_first_rank(*_: Any) -> None:
+        packed = torch.cat(copies).to(ranks.device)
+        dist.broadcast(packed, src=dist.get_global_rank(group, 0), group=group)
+        for copy, values in zip(copies, packed.split([len(copy) for copy in copies]), strict=True):
+            copy.copy_(values)
+
+    if copies:
+        optimizer.register_step_post_hook(follow_first_rank)
 
 
 def forget_hidden_step(optimizer: Optimizer) -> None:

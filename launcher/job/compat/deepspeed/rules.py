@@ -63,7 +63,10 @@ def _may_have_older_deepspeed(job: Job) -> bool:
 def _check_data_parallel_size(job: Job) -> Iterator[Problem]:
     keys, source = job.deepspeed_keys, job.deepspeed_config
     sharing = ranks_sharing_a_batch(keys)
-    if sharing > 1 and job.mp != sharing and not job.program.takes_whole_job:
+    if sharing > 1 and job.cp > 1 and not job.program.takes_whole_job:
+        message = f"The ranks that share a batch by {source} are counted as --mp, and --cp would count them again."
+        yield Problem(message, ({"cp": 1},), "DeepSpeed's own parallelism twice", ("cp",))
+    elif sharing > 1 and job.mp != sharing and not job.program.takes_whole_job:
         yield Problem(
             f"With the autotp_size and sequence_parallel_size of {source}, {sharing} ranks share each batch, "
             f"and --mp is {job.mp}.",

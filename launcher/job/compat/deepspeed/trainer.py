@@ -81,7 +81,7 @@ _LIMITS = (
     _Limit("bf16.bf16_master_weights_and_grads", _switched_on, _MASTERS),
     _Limit("bf16.bf16_optimizer_states", _switched_on, _MASTERS),
     _Limit("tensor_parallel.autotp_size", _other_than(0, 1), "the trainer has its own tensor parallelism, --mp"),
-    _Limit("sequence_parallel_size", _other_than(1), "the trainer has its own, --sequence-parallel"),
+    _Limit("sequence_parallel_size", _other_than(1), "the trainer has its own, --cp"),
     _Limit("managed_gradient_accumulation", _other_than(True), _STEP),
     _Limit(
         "gradient_allreduce_op",
@@ -114,7 +114,7 @@ _WITHOUT_EFFECT = {
     "data_efficiency": "reads its own data",
     "autotuning": "is tuned by --auto",
     "hybrid_engine": "does not generate",
-    "expert_parallel": "has no experts",
+    "expert_parallel": "follows --experts and --ep",
     "weight_quantization": "does not quantize",
 }
 
