@@ -98,8 +98,9 @@ def test_the_comparison_notices_when(train, name):
 
 # Such wide experts make up most of the gradient's norm, so that even the limits for 16 bits show a wrong share.
 WIDE = f"{PARITY} -l 2 -s 2 --experts 4 --expert-ffn 4096 --router-loss 0"
-SCALED_WRONGLY = (
-    "from launcher.worker.model.mixture import Experts\nExperts.gradient_scale = property(lambda _: 0.25, slice)"
+SCALED_WRONGLY = fault(
+    "from launcher.worker.parallel.expert import ExpertParallel\n"
+    "make = replace(ExpertParallel, '__init__', lambda self, group=None, scale=1: make(self, group, 0.25))"
 )
 ONLY_IN_16_BITS = {
     "--backend deepspeed -g 8 --ep 2 --pp 2 -m 2": SCALED_WRONGLY,
