@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from launcher.backends import backend_of
 from launcher.backends.footprint import Held, States
+from launcher.divisibility import divide_rounding_up
+from launcher.job.loss_chunks import chunk_count, slice_rows
 from launcher.job.spec import Job
 from launcher.layout import Stage
 from launcher.plan.hardware import Hardware
@@ -12,7 +14,6 @@ from launcher.units import BYTES, GIB
 
 # Even when memory is tight, the allocator's blocks are rounded up and split.
 _FRAGMENTATION = 0.05
-_LOSS_SLICE_BYTES = 2 * 4 * 2**24
 _HOST_PROCESS_BYTES = 4 * GIB
 
 
@@ -87,10 +88,11 @@ def _backward_activations(job: Job, stage: Stage) -> float:
 
 
 def _logits(job: Job) -> float:
-    """With their gradients, and the loss's fp32 slices."""
+    """One chunk's, with a slice of them and of their softmax in fp32, and the gradient of the output layer's input."""
     model, width = job.model_spec, BYTES[job.precision]
-    values = job.micro_batch_tokens * model.vocab_rows(job.mp)
-    size = 2 * width * values + min(_LOSS_SLICE_BYTES, 8 * values)
+    rows = divide_rounding_up(job.micro_batch_tokens, chunk_count(job))
+    size = model.vocab_rows(job.mp) * (width * rows + 2 * BYTES["fp32"] * min(rows, slice_rows(job)))
+    size += width * job.micro_batch_tokens * model.hidden
     if job.logit_padding:
         # Padding them takes a copy of the table.
         size += width * model.vocab * model.hidden

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from launcher.backends import backend_of
 from launcher.divisibility import divide_rounding_up
+from launcher.job.loss_chunks import chunk_count
 from launcher.job.spec import Job
 from launcher.layout import Axis, Layout, Stage
 from launcher.plan.sizes import expert_rows, state_layout
@@ -115,8 +116,11 @@ def _tensor_transfers(job: Job, stage: Stage) -> list[Transfer]:
     # A mixture begins as a column layer does and ends as a row layer, but saves the tokens that it has gathered.
     mixtures = stage.layers if job.experts else 0
     rows = block.row_layers * stage.layers + mixtures
-    # The output layer is one more column layer.
-    columns = block.column_layers * stage.layers + mixtures + outputs
+    columns = block.column_layers * stage.layers
+    # The output layer begins as a mixture does. Neither has work that could hide its input's gradient.
+    entries = mixtures + outputs
+    loss_chunks = chunk_count(job)
+    chunk_tokens = job.micro_batch_tokens / loss_chunks
     redone = sums_redone = 0
     if job.recompute == "full":
         redone = sums_redone = rows
@@ -125,7 +129,7 @@ def _tensor_transfers(job: Job, stage: Stage) -> list[Transfer]:
             sums_redone -= divide_rounding_up(stage.layers, job.ckpt_layers)
     transfers = [
         Transfer("forward", "all_reduce", "tensor", size, dtype, embeddings),
-        Transfer("forward", "all_gather", "tensor", 8 * job.micro_batch_tokens * job.mp, "fp32", outputs),
+        Transfer("forward", "all_gather", "tensor", 8 * chunk_tokens * job.mp, "fp32", outputs * loss_chunks),
         Transfer("backward", "all_reduce", "tensor", job.experts * job.hidden * BYTES[dtype], dtype, mixtures),
     ]
     if block.gathered_values:
@@ -141,15 +145,15 @@ def _tensor_transfers(job: Job, stage: Stage) -> list[Transfer]:
         return [
             *transfers,
             Transfer("forward", "all_reduce", "tensor", size, dtype, rows),
-            Transfer("backward", "all_reduce", "tensor", size, dtype, sums_redone),
+            Transfer("backward", "all_reduce", "tensor", size, dtype, sums_redone + entries),
             Transfer("backward", "all_reduce", "tensor", size, dtype, columns, can_overlap=True),
         ]
     transfers += [
-        Transfer("forward", "all_gather", "tensor", size, dtype, columns),
+        Transfer("forward", "all_gather", "tensor", size, dtype, columns + entries),
         Transfer("forward", "reduce_scatter", "tensor", size, dtype, rows),
         Transfer("backward", "all_gather", "tensor", size, dtype, redone + rows + embeddings),
-        Transfer("backward", "reduce_scatter", "tensor", size, dtype, sums_redone),
-        Transfer("backward", "all_gather", "tensor", size, dtype, columns - mixtures, can_overlap=True),
+        Transfer("backward", "reduce_scatter", "tensor", size, dtype, sums_redone + entries),
+        Transfer("backward", "all_gather", "tensor", size, dtype, columns, can_overlap=True),
         Transfer("backward", "reduce_scatter", "tensor", size, dtype, columns, can_overlap=True),
     ]
     # Each rank has seen only its own tokens' share of the gradients of the norms, and of the row layers' biases.

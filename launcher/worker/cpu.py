@@ -43,6 +43,7 @@ def speed_up_16_bit_math(precision: str) -> None:
             library.impl(name, _widened(name), "CPU", with_keyset=True)
         for name in _PRODUCTS:
             library.impl(f"{name}.out", _widened_into(name), "CPU", with_keyset=True)
+        library.impl("addmm_", _widened_in_place(), "CPU", with_keyset=True)
     _libraries.append(library)
 
 
@@ -79,6 +80,20 @@ def _widened_into(name: str) -> Any:
             return original.call_boxed(keys, *args, out=out, **kwargs)
         product = getattr(torch, name)(*args, **kwargs)
         return (out if out.shape == product.shape else out.resize_(product.shape)).copy_(product)
+
+    return kernel
+
+
+def _widened_in_place() -> Any:
+    original = torch.library.get_kernel("aten::addmm_", "CPU")
+
+    def kernel(keys: Any, total: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Any:
+        if total.dtype not in _NARROW:
+            return original.call_boxed(keys, total, left, right, **factors)
+        rows, whole = max(_NARROWEST_TILE, _TILE_VALUES // max(right.shape)), right.float()
+        for tile, left_tile in zip(total.split(rows), left.split(rows), strict=True):
+            tile.copy_(tile.float().addmm_(left_tile.float(), whole, **factors))
+        return total
 
     return kernel
 

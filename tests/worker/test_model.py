@@ -9,7 +9,7 @@ from launcher.job.spec import Job
 from launcher.models import FAMILIES
 from launcher.store.huggingface import from_theirs, to_theirs
 from launcher.store.run_folder import RunFolder
-from launcher.worker.model import loss, make_decoder
+from launcher.worker.model import make_decoder
 from launcher.worker.start_weights import seeded_weights
 from tests.support.commands import dry_run
 from tests.support.training import PARITY, job_of
@@ -83,16 +83,6 @@ def test_the_reference_loop_is_what_hugging_faces_model_does_in_a_textbook_loop(
         optimizer.step()
         optimizer.zero_grad()
         assert value.item() == pytest.approx(expected["loss"], abs=1e-5)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_sliced_loss_is_torchs_and_ignores_padding(monkeypatch, dtype):
-    monkeypatch.setitem(loss._SLICE_VALUES, "cpu", 500)
-    logits = torch.randn(24, 104, generator=torch.Generator().manual_seed(0)).to(dtype).requires_grad_()
-    ours = loss.cross_entropy(logits, TOKENS, range(97))
-    theirs = torch.nn.functional.cross_entropy(logits[:, :97].float(), TOKENS.flatten())
-    torch.testing.assert_close(ours, theirs)
-    torch.testing.assert_close(torch.autograd.grad(3 * ours, logits), torch.autograd.grad(3 * theirs, logits))
 
 
 def test_any_stretch_of_a_seeded_tensor_is_the_same_as_in_the_whole():

@@ -22,5 +22,5 @@ def make_engine(job: Job, config: dict[str, Any], ranks: Ranks) -> Engine:
     if job.uses_tf32:
         torch.set_float32_matmul_precision("high")
     if job.compile:
-        compile_model(engine.chunks, engine.factory)
+        compile_model(engine.chunks)
     return engine

@@ -89,7 +89,7 @@ class Engine(ABC):
         return [value for name, value in self.named_parameters().items() if self.job.model_spec.is_of_experts(name)]
 
     def begin_step(self, seed: int) -> None:
-        loss_gradient = self.current_loss_scale() / self.job.accum if self.job.experts else 1.0
+        loss_gradient = self.current_loss_scale() / self.job.accum
         for chunk in self.chunks:
             chunk.begin_step(seed, loss_gradient)
 
@@ -124,7 +124,13 @@ class Engine(ABC):
         return torch.stack([self.micro_loss(model, tokens) for tokens in batch]).mean()
 
     def micro_loss(self, model: Any, tokens: Tensor) -> Tensor:
-        return self.factory.loss(model(tokens[:, :-1]), tokens[:, 1:])
+        self.queue_targets(tokens.unsqueeze(0))
+        loss: Tensor = model(tokens[:, :-1])
+        return loss
+
+    def queue_targets(self, batch: Tensor) -> None:
+        """The last chunk then gives the loss of each of these micro-batches in turn."""
+        self.chunks[-1].targets = iter(batch[:, :, 1:])
 
     @abstractmethod
     def slabs(self) -> list[Slab]: ...

@@ -145,6 +145,10 @@ class Colossal(Engine):
         names = ("mixed_precision", "mixed_precision_mixin", "mix_precision_mixin")
         return next(getattr(self.wrapper, name) for name in names if hasattr(self.wrapper, name)).grad_scaler
 
+    def current_loss_scale(self) -> Tensor | float:
+        # A copy, which the next update leaves alone. Reading the number would wait for the GPU.
+        return self._scaler().scale.squeeze().clone() if self.job.precision == "fp16" else 1.0
+
     def loss_scale(self) -> LossScale:
         return LossScale(float(self._scaler().scale), self._scaler()._growth_step)
 
@@ -177,13 +181,15 @@ class ColossalPipeline(Colossal):
         return plugin
 
     def _loss(self, output: dict[str, Tensor], micro_batch: dict[str, Tensor]) -> Tensor:
-        return self.factory.loss(output["hidden"], micro_batch["tokens"][:, 1:])
+        return output["hidden"]
 
     def _forward_backward(self, batch: Tensor) -> Tensor:
+        self.queue_targets(batch)
         batches = iter([{"tokens": batch.flatten(0, 1)}])
         return self._loss_of(self.booster.execute_pipeline(batches, self.model, self._loss, self.wrapper))
 
     def evaluate(self, batch: Tensor) -> Tensor:
+        self.queue_targets(batch)
         # `execute_pipeline` would go on to reduce gradients that do not exist.
         batches, schedule = iter([{"tokens": batch.flatten(0, 1)}]), self.booster.plugin.scheduler
         return self._loss_of(schedule.forward_backward_step(self.model, batches, self._loss, return_loss=True))

@@ -165,13 +165,15 @@ class DeepSpeedPipeline(DeepSpeed):
         super().__init__(job, config, ranks)
         fixes.reduce_tied_wide_gradients(self.engine)
 
-    def _loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        return self._scaled(self.factory.loss(logits, targets))
+    def _loss(self, loss: Tensor, targets: Tensor) -> Tensor:
+        return self._scaled(loss)
 
     def _train(self, batch: Tensor) -> Tensor:
+        self.queue_targets(batch)
         loss: Tensor = self.engine.train_batch((tokens[:, :-1], tokens[:, 1:]) for tokens in batch)
         return loss
 
     def evaluate(self, batch: Tensor) -> Tensor:
+        self.queue_targets(batch)
         loss: Tensor = self.engine.eval_batch((tokens[:, :-1], tokens[:, 1:]) for tokens in batch)
         return loss

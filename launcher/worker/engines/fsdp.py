@@ -171,7 +171,7 @@ class FsdpPipeline(Fsdp):
         job, tokens = self.job, self.job.micro_batch_tokens
         meta: dict[str, Any] = {"device": "meta", "dtype": DTYPES[job.precision], "requires_grad": True}
         hidden = torch.empty(tokens // job.layout.token_shares, job.model_spec.hidden, **meta)
-        logits = torch.empty(tokens, job.model_spec.vocab_rows(job.mp) + self.factory.padding, **meta)
+        loss = torch.empty((), device="meta", requires_grad=True)
         ids = torch.empty(job.batch, job.seq // job.cp, dtype=torch.int64, device="meta")
         return PipelineStage(
             chunk,
@@ -179,14 +179,15 @@ class FsdpPipeline(Fsdp):
             job.layout.chunks,
             self.ranks.device,
             input_args=ids if chunk.is_first else hidden,
-            output_args=logits if chunk.is_last else hidden,
+            output_args=loss if chunk.is_last else hidden,
             group=self.mesh["pipeline"].get_group(),
         )
 
-    def _loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        return self._scaled(self.factory.loss(logits, targets))
+    def _loss(self, loss: Tensor, targets: Tensor) -> Tensor:
+        return self._scaled(loss)
 
     def _run(self, method: Any, batch: Tensor) -> Tensor:
+        self.queue_targets(batch)
         tokens = batch.flatten(0, 1)
         inputs = [tokens[:, :-1].contiguous()] if self.ranks.stage == 0 else []
         losses: list[Tensor] = []

@@ -3,24 +3,17 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
-from torch.nn import functional
 
 from launcher.worker.model.decoder import Decoder
-from launcher.worker.model.layers import LayerFactory
+from launcher.worker.model.loss import to_probabilities
 
 
-def compile_model(chunks: Sequence[Decoder], factory: LayerFactory) -> None:
+def compile_model(chunks: Sequence[Decoder]) -> None:
     # torch's own random numbers keep the dropout masks what they are without compiling.
     compiled = torch.compile(dynamic=False, options={"fallback_random": True})
     for chunk in chunks:
         for block in chunk.blocks.values():
             # Only the forward method, so that the framework's hooks around the block stay as they are.
             block.forward = compiled(block.forward)
-
-    def whole_loss(logits: Tensor, targets: Tensor) -> Tensor:
-        """Compiled, it holds no fp32 logits, and so needs no slices."""
-        return functional.cross_entropy(logits[:, : logits.shape[1] - factory.padding].float(), targets.flatten())
-
-    if chunks[0].job.mp == 1:
-        vars(factory)["loss"] = compiled(whole_loss)
+        if chunk.is_last:
+            chunk.loss.to_probabilities = compiled(to_probabilities)

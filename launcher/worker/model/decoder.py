@@ -1,15 +1,18 @@
 """What every family's model does alike: being cut into a pipeline's chunks, seeding dropout, and recomputing."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from launcher.job.spec import Job
 from launcher.worker.model.dropout import Dropout
-from launcher.worker.model.layers import LayerFactory
+from launcher.worker.model.layers import Head, LayerFactory
 from launcher.worker.model.mixture import Mixture
 
 
@@ -17,6 +20,7 @@ class Decoder(nn.Module, ABC):
     """Maps [batch, seq] tokens to [batch * seq, vocab] logits. Between blocks, activations are [tokens, hidden].
 
     With only some of the layers, it is one chunk of a pipeline: only the first embeds, and only the last gives logits.
+    Once it has `targets`, the last gives the loss instead.
     """
 
     def __init__(self, job: Job, factory: LayerFactory, layers: range) -> None:
@@ -27,6 +31,9 @@ class Decoder(nn.Module, ABC):
         self.is_first = layers.start == 0
         self.is_last = layers.stop == job.model_spec.layers
         self.reentrant_recompute = False
+        # Those of the micro-batches to come. The pipeline engines cannot hand them to the model.
+        self.targets: Iterator[Tensor] | None = None
+        self.loss = factory.output_loss(job)
         self._step_seed = 0
         self._micro_batch = 0
         # If set, the next block runs inside it.
@@ -64,7 +71,8 @@ class Decoder(nn.Module, ABC):
         """From [batch, seq] to [batch, seq, hidden]."""
 
     @abstractmethod
-    def logits(self, x: Tensor) -> Tensor: ...
+    def output(self, x: Tensor, head: Head) -> Tensor:
+        """Runs the output layers. The last of them is an `Embedding`, which takes `head`."""
 
     def before_blocks(self, x: Tensor) -> None:
         """A place to make what the blocks share, of the type and on the device of their input."""
@@ -74,6 +82,7 @@ class Decoder(nn.Module, ABC):
         self._step_seed = seed
         self._micro_batch = 0
         self.tally = 0.0
+        self.loss.gradient = loss_gradient
         for mixture in self.mixtures:
             mixture.loss_gradient = loss_gradient
 
@@ -91,9 +100,11 @@ class Decoder(nn.Module, ABC):
         if self.mixtures and self.training:
             # Here, and not in the blocks, which run again when they are recomputed.
             self.tally = self.tally + torch.stack([mixture.tally for mixture in self.mixtures])
-        if self.is_last:
-            x = self.logits(x)
-        return x
+        if not self.is_last:
+            return x
+        if self.targets is None:
+            return self.output(x, functional.linear)
+        return self.output(x, partial(self.loss, targets=next(self.targets)))
 
     def _run_recomputing(self, x: Tensor, dropout: Dropout) -> Tensor:
         for start in range(0, len(self.layers), self.job.ckpt_layers):
@@ -105,7 +116,9 @@ class Decoder(nn.Module, ABC):
 
     def _run(self, layers: range, x: Tensor, dropout: Dropout) -> Tensor:
         for layer in layers:
+            own_dropout = dropout.within(layer)
+            own_dropout.seed_attention(x.device, self.factory.head_share)
             with self.stopwatch or nullcontext():
-                x = self.blocks[str(layer)](x, dropout.within(layer))
+                x = self.blocks[str(layer)](x, own_dropout)
             self.stopwatch = None
         return x

@@ -10,7 +10,7 @@ from launcher.models import gpt2
 from launcher.worker.model.attention import causal_attention
 from launcher.worker.model.decoder import Decoder
 from launcher.worker.model.dropout import Dropout
-from launcher.worker.model.layers import Embedding, LayerFactory
+from launcher.worker.model.layers import Embedding, Head, LayerFactory
 from launcher.worker.model.mixture import Mixture
 
 
@@ -35,8 +35,7 @@ class Attention(nn.Module):
 
     def _attend(self, qkv: Tensor, dropout: Dropout) -> Tensor:
         query, key, value = (part.transpose(1, 2) for part in qkv.unbind(3))
-        if dropout.rate:
-            dropout.seed_mask(qkv.device, 0, self.factory.head_share)
+        dropout.seed_attention(qkv.device, self.factory.head_share)
         mixed = causal_attention(query, key, value, dropout.rate, is_fused=self.job.attention == "flash")
         return mixed.transpose(1, 2)
 
@@ -86,9 +85,9 @@ class Gpt2(Decoder):
         embedded: Tensor = self.embedding(tokens) + self.positions(positions)
         return embedded
 
-    def logits(self, x: Tensor) -> Tensor:
-        logits: Tensor = self.embedding(self.norm(x), to_logits=True)
-        return logits
+    def output(self, x: Tensor, head: Head) -> Tensor:
+        result: Tensor = self.embedding(self.norm(x), head)
+        return result
 
 
 DECODER = Gpt2

@@ -1,16 +1,20 @@
 """The layers that decoders are made of, and the factory through which tensor parallelism replaces them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from launcher.job.spec import Job
 from launcher.layout import Layout
-from launcher.worker.model.loss import cross_entropy
+from launcher.worker.model.loss import OutputLoss
 from launcher.worker.model.rms_norm import rms_norm
 from launcher.worker.parallel.context import ContextParallel
 from launcher.worker.parallel.expert import ExpertParallel
+
+# Makes the logits, or the loss, from the last activations and the output layer's weight.
+Head = Callable[[Tensor, Tensor], Tensor]
 
 
 class Embedding(nn.Module):
@@ -21,11 +25,11 @@ class Embedding(nn.Module):
         self.weight = nn.Parameter(torch.empty(rows, hidden))
         self.padding = padding
 
-    def forward(self, x: Tensor, to_logits: bool = False) -> Tensor:
-        if not to_logits:
+    def forward(self, x: Tensor, head: Head | None = None) -> Tensor:
+        if head is None:
             return functional.embedding(x, self.weight)
         weight = functional.pad(self.weight, (0, 0, 0, self.padding)) if self.padding else self.weight
-        return functional.linear(x, weight)
+        return head(x, weight)
 
 
 class ColumnLinear(nn.Module):
@@ -133,12 +137,12 @@ class LayerFactory:
         return x
 
     def leave_split(self, partial: Tensor) -> Tensor:
-        """The sum of the shares."""
+        """The sum of the shares. It may be written over `partial`."""
         return partial
 
     def summing_gradients(self, x: Tensor) -> Tensor:
         """For a tensor that every tensor rank holds whole but uses on its own share of the work."""
         return x
 
-    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        return cross_entropy(logits, targets, range(logits.shape[1] - self.padding))
+    def output_loss(self, job: Job) -> OutputLoss:
+        return OutputLoss(job, range(job.model_spec.vocab))

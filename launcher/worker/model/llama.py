@@ -13,7 +13,7 @@ from launcher.models import llama
 from launcher.worker.model.attention import causal_attention, window_mask
 from launcher.worker.model.decoder import Decoder
 from launcher.worker.model.dropout import Dropout
-from launcher.worker.model.layers import LayerFactory
+from launcher.worker.model.layers import Head, LayerFactory
 from launcher.worker.model.mixture import Mixture
 
 
@@ -87,8 +87,7 @@ class Attention(nn.Module):
         query, key = self.positions.rotate(query), self.positions.rotate(key)
         # Not every fused kernel takes grouped heads, and torch would then store the scores without a word.
         key, value = (_repeated(heads, query.shape[2]) for heads in (key, value))
-        if dropout.rate:
-            dropout.seed_mask(query.device, 0, self.factory.head_share)
+        dropout.seed_attention(query.device, self.factory.head_share)
         query, key, value = (heads.transpose(1, 2) for heads in (query, key, value))
         is_fused = self.job.attention == "flash"
         mixed = causal_attention(query, key, value, dropout.rate, is_fused=is_fused, mask=self.positions.mask)
@@ -149,10 +148,10 @@ class Llama(Decoder):
     def before_blocks(self, x: Tensor) -> None:
         self.positions.make_once(x)
 
-    def logits(self, x: Tensor) -> Tensor:
+    def output(self, x: Tensor, head: Head) -> Tensor:
         table = self.embedding if self.job.tie_embeddings else self.head
-        logits: Tensor = table(self.norm(x), to_logits=True)
-        return logits
+        result: Tensor = table(self.norm(x), head)
+        return result
 
 
 DECODER = Llama

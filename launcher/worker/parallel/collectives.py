@@ -6,7 +6,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn import functional
 
 Collective = Callable[[Tensor, dist.ProcessGroup], Tensor]
 
@@ -19,6 +18,15 @@ def all_reduce(x: Tensor, group: dist.ProcessGroup) -> Tensor:
     total = x.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(total, group=group)
     return total
+
+
+def all_reduce_in_place(x: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """For a contiguous tensor that nothing else will read."""
+    if torch.compiler.is_compiling():
+        # The compiler refuses a change to an input here, and leaves the copy out by itself.
+        return all_reduce(x, group)
+    dist.all_reduce(x, group=group)
+    return x.view_as(x)
 
 
 def all_gather(x: Tensor, group: dist.ProcessGroup) -> Tensor:
@@ -57,31 +65,3 @@ class _Exchange(torch.autograd.Function):
 def exchange(x: Tensor, group: dist.ProcessGroup, *, forward: Collective, backward: Collective) -> Tensor:
     result: Tensor = _Exchange.apply(x, group, forward, backward)
     return result
-
-
-class GatherLinear(torch.autograd.Function):
-    """`linear(all_gather(x))` for each of several layers, given as weight, bias, weight, bias and so on.
-
-    It saves only this rank's tokens, and gathers again for the weights' gradients.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup, *parameters: Any) -> tuple[Tensor, ...]:
-        weights, biases = parameters[::2], parameters[1::2]
-        ctx.save_for_backward(x, *weights)
-        ctx.group, ctx.has_bias = group, [bias is not None for bias in biases]
-        whole = all_gather(x, group)
-        return tuple(functional.linear(whole, weight, bias) for weight, bias in zip(weights, biases, strict=True))
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        x, *weights = ctx.saved_tensors
-        whole = all_gather(x, ctx.group)
-        for_parameters: list[Tensor | None] = []
-        for gradient, has_bias in zip(gradients, ctx.has_bias, strict=True):
-            for_parameters += [gradient.T @ whole, gradient.sum(0) if has_bias else None]
-        del whole
-        for_x = gradients[0] @ weights[0]
-        for gradient, weight in zip(gradients[1:], weights[1:], strict=True):
-            for_x += gradient @ weight
-        return reduce_scatter(for_x, ctx.group), None, *for_parameters

@@ -13,18 +13,19 @@ from torch.nn import functional
 
 from launcher.divisibility import divide_rounding_up
 from launcher.job.spec import Job
-from launcher.worker.model.layers import ColumnLinear, Embedding, LayerFactory, Projections, RmsNorm, RowLinear
-from launcher.worker.model.loss import cross_entropy
+from launcher.worker.model.layers import ColumnLinear, Embedding, Head, LayerFactory, Projections, RmsNorm, RowLinear
+from launcher.worker.model.loss import OutputLoss
 from launcher.worker.model.rms_norm import rms_norm
 from launcher.worker.parallel.collectives import (
-    GatherLinear,
     all_gather,
     all_reduce,
+    all_reduce_in_place,
     exchange,
     keep,
     own_share,
     reduce_scatter,
 )
+from launcher.worker.parallel.columns import column_products
 
 
 class TensorParallel(LayerFactory):
@@ -77,16 +78,11 @@ class TensorParallel(LayerFactory):
     def own_tokens(self, x: Tensor) -> Tensor:
         return exchange(x, self.group, forward=own_share, backward=all_gather) if self.by_token else x
 
-    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        return cross_entropy(logits, targets, range(self.first_row, self.first_row + self.real_rows), self.group)
+    def output_loss(self, job: Job) -> OutputLoss:
+        return OutputLoss(job, range(self.first_row, self.first_row + self.real_rows), self.group)
 
     def column_products(self, x: Tensor, layers: Sequence[tuple[Tensor, Tensor | None]]) -> tuple[Tensor, ...]:
-        if self.by_token:
-            parameters = [parameter for layer in layers for parameter in layer]
-            products: tuple[Tensor, ...] = GatherLinear.apply(x, self.group, *parameters)
-            return products
-        x = self.summing_gradients(x)
-        return tuple(functional.linear(x, weight, bias) for weight, bias in layers)
+        return column_products(x, layers, self.group, by_token=self.by_token)
 
     def summing_gradients(self, x: Tensor) -> Tensor:
         return exchange(x, self.group, forward=keep, backward=all_reduce)
@@ -99,7 +95,7 @@ class TensorParallel(LayerFactory):
     def leave_split(self, partial: Tensor) -> Tensor:
         if self.by_token:
             return exchange(partial, self.group, forward=reduce_scatter, backward=all_gather)
-        return exchange(partial, self.group, forward=all_reduce, backward=keep)
+        return exchange(partial, self.group, forward=all_reduce_in_place, backward=keep)
 
 
 class _VocabEmbedding(Embedding):
@@ -107,13 +103,13 @@ class _VocabEmbedding(Embedding):
         super().__init__(factory.rows, hidden)
         self.factory = factory
 
-    def forward(self, x: Tensor, to_logits: bool = False) -> Tensor:
-        if to_logits:
-            return self.factory.column_products(x, [(self.weight, None)])[0]
+    def forward(self, x: Tensor, head: Head | None = None) -> Tensor:
+        if head is not None:
+            return head(self.factory.enter_split(x), self.weight)
         rows = x - self.factory.first_row
         is_held = (rows >= 0) & (rows < self.factory.rows)
         found = functional.embedding(rows * is_held, self.weight) * is_held.unsqueeze(-1)
-        return exchange(found, self.factory.group, forward=all_reduce, backward=keep)
+        return exchange(found, self.factory.group, forward=all_reduce_in_place, backward=keep)
 
 
 class _SplitColumnLinear(ColumnLinear):

@@ -1,0 +1,19 @@
+"""How the output layer and the loss divide a micro-batch. The trainer follows it, and the plan counts by it."""
+
+from launcher.job.spec import Job
+
+# Each chunk rounds the sum of the table's gradient once more.
+_MOST_CHUNKS = 8
+
+
+def chunk_count(job: Job) -> int:
+    # Each chunk reads the whole table and adds to its gradient, so one with fewer tokens would wait for memory.
+    least_tokens = 1024 if job.device == "cuda" else 256
+    return max(1, min(_MOST_CHUNKS, job.micro_batch_tokens // least_tokens))
+
+
+def slice_rows(job: Job) -> int:
+    """How many tokens' logits are widened to fp32 at a time."""
+    # On a GPU a slice has to outlast the launch of its kernels. On a CPU it has to fit the cache.
+    values = 2**24 if job.device == "cuda" else 2**18
+    return max(1, values // job.model_spec.vocab_rows(job.mp))
