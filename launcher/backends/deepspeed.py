@@ -101,6 +101,8 @@ class DeepSpeed(Backend):
         would_compile_on_cpu = job.device == "cpu" and not job.program.uses_our_engine
         return {
             "torch_adam": would_compile_on_cpu or not can_build_optimizer,
+            # Its timer waits for the GPU twice in each micro-batch. A script may want what it prints.
+            "times_throughput": not job.program.uses_our_engine,
             "bucket_size": _bucket_size(job),
             "prefetch_size": min(_LARGEST_BUCKET, sum(job.model_spec.block_matrices) // job.mp),
             "persistence_threshold": 10 * job.model_spec.hidden,
@@ -142,6 +144,9 @@ class DeepSpeed(Backend):
                 lasting_buffers=bucket + held.one_block * width,
                 step_buffers=min(widened_gradients(job, held), BYTES["fp32"] * _ZERO_3_GROUP),
             )
+        if has_bf16_optimizer(job) and job.pp == 1 and job.program.uses_our_engine:
+            # Each gradient goes straight into its fp32 sum, and is reduced there.
+            return Footprint(states._replace(gradients=held.total * BYTES["fp32"]))
         if has_bf16_optimizer(job):
             # It keeps the 16-bit gradients beside their fp32 sums.
             gradients = held.total * (BYTES["fp32"] + width)

@@ -78,6 +78,9 @@ class Colossal(Engine):
             fixes.silence_needless_ddp(self.model)
         if job.zero == 0:
             self.layout = job.layout.sharded_over(1)
+        # Only then does it reduce during the backward pass.
+        if getattr(self.wrapper, "grad_handles", None) and job.pp == 1:
+            fixes.reduce_vectors_last(self.wrapper)
         if job.ep > 1:
             fixes.count_all_experts_in_norm(self.wrapper, self.booster.plugin)
 

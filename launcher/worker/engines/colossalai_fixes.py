@@ -75,6 +75,26 @@ def count_all_experts_in_norm(wrapper: Any, plugin: Any) -> None:
     wrapper._compute_grad_norm = lambda dp_pg, gradients: norm_over(plugin.mixed_dp_group, gradients)
 
 
+def reduce_vectors_last(wrapper: Any) -> None:
+    """ZeRO sends its bucket whenever the optimizer's group changes, and matrices and vectors come in turn."""
+    add_to_bucket, finish = wrapper._add_to_bucket, wrapper._reduce_grad
+    vectors: list[tuple[torch.Tensor, int]] = []
+
+    def add_or_hold(parameter: torch.Tensor, group: int) -> None:
+        if parameter.dim() == 1:
+            vectors.append((parameter, group))
+        else:
+            add_to_bucket(parameter, group)
+
+    def finish_with_vectors(partitions: bool) -> None:
+        for parameter, group in vectors:
+            add_to_bucket(parameter, group)
+        vectors.clear()
+        finish(partitions)
+
+    wrapper._add_to_bucket, wrapper._reduce_grad = add_or_hold, finish_with_vectors
+
+
 def gemini_adamw() -> Any:
     gemini_optimizer._AVAIL_OPTIM_LIST.add(_GeminiAdamW)
     return _GeminiAdamW

@@ -10,13 +10,14 @@ from deepspeed.runtime.pipe.module import LayerSpec, PipelineModule, TiedLayerSp
 from deepspeed.runtime.pipe.topology import PipelineParallelGrid, PipeModelDataParallelTopology
 from torch import Tensor, nn
 
-from launcher.job.compat.deepspeed.optimizer import can_save_state, is_plain_adam
+from launcher.job.compat.deepspeed.optimizer import can_save_state, has_bf16_optimizer, is_plain_adam
 from launcher.job.spec import Job
 from launcher.worker.adam import adamw_over, decay_groups
 from launcher.worker.engines import deepspeed_fixes as fixes
 from launcher.worker.engines.base import DTYPES, Engine, LossScale, Slab
 from launcher.worker.engines.deepspeed_experts import declare_experts
 from launcher.worker.engines.deepspeed_masters import by_deepspeeds_own_map, masters_of
+from launcher.worker.engines.deepspeed_reduction import EarlyReduction
 from launcher.worker.ranks import Ranks
 
 
@@ -62,6 +63,7 @@ class DeepSpeed(Engine):
         # ZeRO makes itself a new Adagrad, so the engine's `basic_optimizer` is not always the one that steps.
         self.optimizer = getattr(self.engine.optimizer, "optimizer", self.engine.optimizer)
         self.masters = masters_of(self.engine.optimizer, named, ranks.data_rank)
+        self.reduction = EarlyReduction(self.engine) if has_bf16_optimizer(job) and job.pp == 1 else None
         if self.without_zero:
             self.layout = job.layout.sharded_over(1)
             if job.precision != "fp32":
@@ -116,6 +118,8 @@ class DeepSpeed(Engine):
         for tokens in batch:
             loss = self._scaled(self.micro_loss(self.engine, tokens))
             self.engine.backward(loss)
+            if self.reduction:
+                self.reduction.after_backward()
             self.engine.step()
             losses.append(loss.detach())
         return torch.stack(losses).mean()

@@ -1,7 +1,7 @@
 """Runs a job's CUDA branches on torch's CPU build. Its tensors hold real values in host memory, labelled as a GPU's.
 
 `device.cpp` and `labels.py` make the labels, `rules.py` computes under CUDA's rules, and `runtime.py` stands in for
-`torch.cuda` and NCCL. docs/measurements.md says what this shows, and what it cannot.
+`torch.cuda` and NCCL. `waits.py` notes where the host would wait. docs/measurements.md says what all this can show.
 """
 
 import importlib.util

@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
 
-from tests.support.pretend_gpu import labels
+from tests.support.pretend_gpu import labels, waits
 
 # These take tensors from both sides.
 _MAY_MIX = ("copy_", "_foreach_copy_", "index", "index_put_", "_has_compatible_shallow_copy_type")
@@ -48,6 +48,8 @@ class CudaRules(TorchDispatchMode):
         with torch._C.DisableTorchFunction():
             if special := getattr(self, f"_do_{_name_of(operator).lstrip('_')}", None):
                 return special(*args)
+            if waits.would_wait(_name_of(operator), args, kwargs):
+                waits.note()
             if operator.namespace == "c10d":
                 self._check_message(operator, args, tensors)
             else:

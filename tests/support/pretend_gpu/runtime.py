@@ -6,7 +6,7 @@ import os
 import sys
 from types import SimpleNamespace
 
-from tests.support.pretend_gpu import labels
+from tests.support.pretend_gpu import labels, waits
 
 # isort: split
 import torch
@@ -17,7 +17,7 @@ from tests.support.pretend_gpu.rules import CudaRules
 
 _CARDS = 16
 _MEMORY_BYTES = 80 * 2**30
-_gloo_groups = set()
+gloo_groups = set()
 
 
 def _always(answer):
@@ -28,7 +28,8 @@ class Event:
     def __init__(self, *args, **kwargs):
         pass
 
-    record = wait = synchronize = _always(None)
+    record = wait = _always(None)
+    synchronize = waits.note
     query = _always(True)
     elapsed_time = _always(1.0)
 
@@ -40,7 +41,8 @@ class Stream(torch.Stream):
     def __init__(self, *args, **kwargs):
         pass
 
-    wait_stream = wait_event = synchronize = _always(None)
+    wait_stream = wait_event = _always(None)
+    synchronize = waits.note
 
     def record_event(self, event=None):
         return event or Event()
@@ -54,7 +56,7 @@ def _replace_torch_cuda():
     card = SimpleNamespace(name="Pretend GPU", major=9, minor=0, total_memory=_MEMORY_BYTES, multi_processor_count=128)
     answers = {
         **dict.fromkeys(("is_available", "is_initialized", "is_bf16_supported"), True),
-        **dict.fromkeys(("init", "_lazy_init", "synchronize", "empty_cache", "reset_peak_memory_stats")),
+        **dict.fromkeys(("init", "_lazy_init", "empty_cache", "reset_peak_memory_stats")),
         **dict.fromkeys(("memory_allocated", "memory_reserved", "max_memory_allocated", "max_memory_reserved"), 1),
         "is_current_stream_capturing": False,
         "device_count": _CARDS,
@@ -66,7 +68,7 @@ def _replace_torch_cuda():
     }
     for name, answer in answers.items():
         setattr(torch.cuda, name, _always(answer))
-    torch.cuda.set_device = _set_device
+    torch.cuda.set_device, torch.cuda.synchronize = _set_device, waits.note
     for name in ("current_device", "_exchange_device", "_maybe_exchange_device"):
         setattr(torch.cuda, name, lambda *args: labels.current_card())
     torch.cuda.Event, torch.cuda.Stream = Event, Stream
@@ -103,7 +105,7 @@ def _replace_nccl():
     def new_group_over_gloo(*args, backend=None, **settings):
         group = new_group(*args, **settings)
         if backend == "gloo":
-            _gloo_groups.add(group.group_name)
+            gloo_groups.add(group.group_name)
         return group
 
     dist.init_process_group, dist.new_group = init_over_gloo, new_group_over_gloo
@@ -148,4 +150,4 @@ def enforce_rules():
     _have_frameworks_take_gloo_for_nccl()
     # The rules hold for one thread, so the backward pass has to stay on it.
     torch.autograd.set_multithreading_enabled(False)
-    CudaRules(int(os.environ["LOCAL_RANK"]), _gloo_groups).__enter__()
+    CudaRules(int(os.environ["LOCAL_RANK"]), gloo_groups).__enter__()

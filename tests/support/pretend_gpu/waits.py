@@ -1,0 +1,28 @@
+"""Notes each place where the host would have to wait for a real GPU."""
+
+import inspect
+
+# The host needs a value, or a size that depends on values.
+_READS_VALUES = ("_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount", "_unique2")
+_OWNERS = ("launcher", "deepspeed", "colossalai")
+
+# For each wait, the package that asked for it, and the function there.
+noted = []
+
+
+def note(*args, **kwargs):
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] not in _OWNERS:
+        frame = frame.f_back
+    if frame:
+        noted.append(f"{frame.f_globals['__name__']}:{frame.f_code.co_name}")
+
+
+def would_wait(name, args, kwargs):
+    if name == "_to_copy":
+        crosses = "device" in kwargs and kwargs["device"].type != args[0].device.type
+        return crosses and not kwargs.get("non_blocking")
+    if name == "copy_":
+        is_non_blocking = kwargs.get("non_blocking") or args[2:] == (True,)
+        return args[0].device.type != getattr(args[1], "device", args[0].device).type and not is_non_blocking
+    return name in _READS_VALUES and args[0].is_cuda
