@@ -26,6 +26,7 @@ _LABELS = {
     "pipeline": "pipeline messages",
     "gathered": "gathered layers",
     "allocator": "allocator cache",
+    "saving": "checkpoint copy",
 }
 
 

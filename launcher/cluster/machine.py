@@ -10,11 +10,10 @@ from typing import NamedTuple
 
 from launcher.backends import framework_packages
 from launcher.cluster.gpus import Gpus, find_gpus
+from launcher.control_groups import usable_cores, usable_memory
 from launcher.problems import Refusal
 
 PACKAGES = (*framework_packages(), "numpy", "safetensors", "tensorboard", "wandb", "mup")
-CONTROL_GROUPS = Path("/sys/fs/cgroup")
-OWN_GROUPS = Path("/proc/self/cgroup")
 
 
 class Machine(NamedTuple):
@@ -26,30 +25,8 @@ class Machine(NamedTuple):
 
 
 def look_at_machine() -> Machine:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    # The limits of a container or a Slurm job, which the host's totals hide.
-    for group in _control_groups():
-        for limit in ("memory.max", "memory.limit_in_bytes"):
-            with contextlib.suppress(OSError, ValueError):
-                memory = min(memory, int((group / limit).read_text()))
-        with contextlib.suppress(OSError, ValueError):
-            quota, period = map(int, (group / "cpu.max").read_text().split())
-            cores = min(cores, max(1, quota // period))
     shared = os.statvfs("/dev/shm") if os.path.isdir("/dev/shm") else None
-    return Machine(find_gpus(), cores, memory, shared.f_frsize * shared.f_blocks if shared else None)
-
-
-def _control_groups() -> list[Path]:
-    """This process's own and all above them, in both versions of the kernel's layout."""
-    groups = [CONTROL_GROUPS, CONTROL_GROUPS / "memory"]
-    with contextlib.suppress(OSError, ValueError):
-        for line in OWN_GROUPS.read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            own = Path(path.lstrip("/"))
-            if controllers in ("", "memory"):
-                groups += [CONTROL_GROUPS / controllers / group for group in (own, *own.parents)]
-    return groups
+    return Machine(find_gpus(), usable_cores(), usable_memory(), shared.f_frsize * shared.f_blocks if shared else None)
 
 
 def package_versions(search_path: list[str]) -> dict[str, str]:

@@ -1,8 +1,6 @@
 """Writes a checkpoint as a Hugging Face model folder, one tensor at a time."""
 
-import json
 import os
-import struct
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -22,6 +20,7 @@ from launcher.store import huggingface
 from launcher.store.checkpoint import Checkpoint
 from launcher.store.files import write_json, write_whole
 from launcher.store.hub import OFFLINE
+from launcher.store.safetensors_layout import header
 
 SHARD_BYTES = 5 * 10**9
 _DRAFT = ".gptlaunch-export-"
@@ -30,7 +29,6 @@ _DTYPES: dict[str, np.dtype[Any]] = {
     "fp16": np.dtype("<f2"),
     "bf16": np.dtype(ml_dtypes.bfloat16),
 }
-_STORED_AS = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 # The tensors of each file.
 _Shards = dict[str, list[TensorSpec]]
 
@@ -99,21 +97,9 @@ def _read(checkpoint: Checkpoint, spec: TensorSpec, dtype: np.dtype[Any]) -> NDA
 def _write_shard(
     path: Path, checkpoint: Checkpoint, specs: list[TensorSpec], dtype: np.dtype[Any], on_tensor: Callable[[], None]
 ) -> None:
-    """The safetensors library wants a whole file's tensors at once, so this writes its simple layout directly."""
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    offset = 0
-    for spec in specs:
-        end = offset + dtype.itemsize * spec.size
-        header[spec.huggingface_name] = {
-            "dtype": _STORED_AS[dtype.name],
-            "shape": spec.huggingface_shape,
-            "data_offsets": [offset, end],
-        }
-        offset = end
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
+    layout = {spec.huggingface_name: (dtype, spec.huggingface_shape) for spec in specs}
     with path.open("wb") as file:
-        file.write(struct.pack("<Q", len(text)) + text)
+        file.write(header(layout, {"format": "pt"}))
         for spec in specs:
             converted = huggingface.to_theirs(checkpoint.job.model_spec, spec, _read(checkpoint, spec, dtype))
             file.write(np.ascontiguousarray(converted).view(np.uint8).data)

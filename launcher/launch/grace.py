@@ -10,7 +10,7 @@ from launcher.launchers.base import Launcher
 from launcher.plan.estimate import Estimate
 from launcher.store.checkpoint import SAVED_BYTES_PER_PARAMETER
 
-# A rank copies, hashes and writes in turn. The other two are assumed of shared storage.
+# A slow core's hashing and writing. The other two are assumed of shared storage.
 _RANK_BYTES_PER_S = 2e8
 _NODE_BYTES_PER_S = 1e9
 _STORAGE_BYTES_PER_S = 1e10

@@ -30,11 +30,12 @@ class NodeRequest(NamedTuple):
             cpus *= _CPUS_PER_GPU if job.offload == "none" else _CPUS_PER_OFFLOADING_GPU
         if estimate is None:
             return cls(cpus, None, None)
-        needed = sum(estimate.memory.host_parts.values())
+        needed = estimate.memory.needed_on_host
         if job.device == "cpu":
             needed += job.gpus * estimate.memory.needed
         needed_mib = math.ceil(needed / 2**20)
         with_margin = _MEMORY_MARGIN * needed_mib + _SPARE_MIB_PER_RANK[job.device] * job.gpus
+        with_margin += estimate.memory.host_parts["saving"] / 2**20
         return cls(cpus, needed_mib, 2**10 * math.ceil(with_margin / 2**10))
 
     def within(self, cpus: int, memory_mib: int) -> "NodeRequest":

@@ -16,7 +16,7 @@ _TIME_RANGE = (0.7, 1.3)
 
 def fullness(job: Job, hardware: Hardware, memory: Memory) -> float:
     """What the job needs of the scarcer of GPU and host memory, as a share of what there is."""
-    on_host = sum(memory.host_parts.values())
+    on_host = memory.needed_on_host
     if job.device == "cpu":
         return (job.gpus * memory.needed + on_host) / (hardware.host_memory_gib * GIB)
     return max(memory.needed / (hardware.memory_gib * GIB), on_host / (hardware.host_memory_gib * GIB))

@@ -9,6 +9,7 @@ from launcher.job.loss_chunks import chunk_count, slice_rows
 from launcher.job.spec import Job
 from launcher.layout import Stage
 from launcher.plan.hardware import Hardware
+from launcher.plan.saving import saving_bytes
 from launcher.plan.sizes import expert_rows, held_by, kinds_of_stage
 from launcher.units import BYTES, GIB
 
@@ -22,6 +23,11 @@ class Memory(NamedTuple):
     host_parts: dict[str, int]
     # Without the cache that the allocator gives back when it must.
     needed: int
+
+    @property
+    def needed_on_host(self) -> int:
+        """Without the copy for a checkpoint, which shrinks where there is no room for it."""
+        return sum(size for name, size in self.host_parts.items() if name != "saving")
 
 
 def layer_activations(job: Job, recompute: str) -> float:
@@ -147,6 +153,8 @@ def estimate_memory(job: Job, hardware: Hardware) -> Memory:
     total = max(needed, min(hardware.memory_gib * GIB, runtime + tensors * (1 + hardware.allocator_cache)))
     parts |= {"allocator": total - runtime - tensors, "runtime": runtime}
     host["runtime"] = 0 if job.device == "cpu" else _HOST_PROCESS_BYTES
+    on_node = job.gpus * (sum(host.values()) + (needed if job.device == "cpu" else 0))
+    host["saving"] = saving_bytes(job, hardware.host_memory_gib * GIB - on_node)
     return Memory(
         {name: round(size) for name, size in parts.items()},
         {name: round(size * job.gpus) for name, size in host.items()},

@@ -30,7 +30,11 @@ class Ranks:
         self.tensor_rank = job.layout.tensor.coordinate(self.rank)
         self.is_last_stage = self.stage == job.pp - 1
         # Decisions travel between hosts, so that taking one never waits for a GPU.
-        self._control = dist.new_group(backend="gloo", timeout=self.timeout) if job.device == "cuda" else None
+        self._control = self.new_host_group() if job.device == "cuda" else None
+
+    def new_host_group(self) -> dist.ProcessGroup:
+        group: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=self.timeout)
+        return group
 
     def own_group(self, groups: list[list[int]]) -> dist.ProcessGroup:
         group: dist.ProcessGroup = dist.new_subgroups_by_enumeration(groups, timeout=self.timeout)[0]
@@ -66,10 +70,10 @@ class Ranks:
         """On every rank, the item of the first rank that has one."""
         return self.from_first(next(filter(None, self.gather(item)), None))
 
-    def gather(self, item: Any) -> list[Any]:
+    def gather(self, item: Any, group: dist.ProcessGroup | None = None) -> list[Any]:
         """Every rank's item on rank 0, and nothing on the others."""
         items: list[Any] = [None] * self.size if self.rank == 0 else []
-        dist.gather_object(item, items or None, dst=0, group=self._control)
+        dist.gather_object(item, items or None, dst=0, group=group or self._control)
         return items
 
     def from_first(self, item: Any) -> Any:

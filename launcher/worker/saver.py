@@ -1,18 +1,36 @@
-"""Saves a step: has the ranks write it, publishes it, and prunes the older ones."""
+"""Saves a step. Training stops for a copy, and threads then write it, publish it and prune the older ones."""
 
 import contextlib
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
 
+import torch
+import torch.distributed as dist
+
+from launcher.control_groups import usable_memory
+from launcher.plan.saving import buffer_bytes
 from launcher.problems import Failure, PassingFailure
 from launcher.store.checkpoint_folder import CheckpointFolder, draft_path
-from launcher.store.checkpoint_writer import publish
+from launcher.store.checkpoint_writer import RankWriter, publish
 from launcher.store.events import Saved, Warned
 from launcher.store.files import NO_SPACE, reason
-from launcher.store.manifest import Manifest
+from launcher.store.manifest import FileEntry, Manifest, SavedState
 from launcher.store.metrics import Record, as_json
 from launcher.store.run_folder import RunFolder
 from launcher.store.saved_job import SavedJob
+from launcher.worker.recorder import peak_memory
 from launcher.worker.state import Position, State
+
+
+class _Draft(NamedTuple):
+    step: int
+    path: Path
+    writer: RankWriter
+    # Only rank 0 has it, and it still lacks the files.
+    manifest: Manifest | None
 
 
 class Saver:
@@ -20,40 +38,95 @@ class Saver:
         """`step` is the one that the launch began at, which needs no saving."""
         self._state, self._checkpoints, self._saved_job = state, checkpoints, saved_job
         self.saved_step, self._saved_at = step, time.monotonic()
+        self._thread = ThreadPoolExecutor(1, "publisher")
+        self._saving: Future[None] | None = None
+
+    # The thread's messages would mix with the loop's in any other group.
+    @cached_property
+    def _group(self) -> dist.ProcessGroup:
+        return self._state.ranks.new_host_group()
+
+    @cached_property
+    def _buffer_bytes(self) -> int:
+        job = self._state.job
+        return buffer_bytes(job, usable_memory() - job.gpus * peak_memory(torch.device("cpu")))
 
     def is_due(self, step: int) -> bool:
         every = self._state.job.save_every
-        if isinstance(every, str):
-            return 0 < float(every.removesuffix("s")) <= time.monotonic() - self._saved_at
-        return every > 0 and step % every == 0
+        if not isinstance(every, str):
+            return every > 0 and step % every == 0
+        # Rank 0 is the last to end a save, and the time counts from then.
+        if self._state.ranks.rank > 0 or (self._saving and not self._saving.done()):
+            return False
+        return 0 < float(every.removesuffix("s")) <= time.monotonic() - self._saved_at
 
-    def save(self, position: Position, unwritten_metrics: list[Record]) -> None:
-        """Every rank calls it, once `State.is_finite` has said yes."""
-        checkpoints, run = self._checkpoints, self._checkpoints.run
-        draft = draft_path(checkpoints.path, position.step)
+    def begin(self, position: Position, unwritten_metrics: list[Record]) -> None:
+        """Every rank calls it, after `wait` and once `State.is_finite` has said yes."""
+        state, run = self._state, self._checkpoints.run
+        path = draft_path(self._checkpoints.path, position.step)
+        writer = RankWriter(path, state.ranks.rank, self._buffer_bytes, state.heartbeat.beat)
+        manifest = None
+        if described := state.copy_to(writer, position):
+            manifest = self._manifest(described, unwritten_metrics)
+            for file in filter(Path.exists, (run.tokenizer, run.base_model)):
+                writer.add_copy(file)
+        self.saved_step = position.step
+        self._saving = self._thread.submit(self._finish, _Draft(position.step, path, writer, manifest), self._group)
+
+    def raise_if_failed(self) -> None:
+        if self._saving and self._saving.done():
+            self.wait()
+
+    def wait(self) -> None:
+        """For the save that is under way, whose failure it raises."""
+        saving, self._saving = self._saving, None
+        if saving:
+            saving.result()
+
+    def _manifest(self, described: SavedState, unwritten_metrics: list[Record]) -> Manifest:
+        return {
+            **described,
+            "job": self._saved_job.document,
+            "unwritten_metrics": [as_json(record) for record in unwritten_metrics],
+            "last_written_metrics": _last_written_metrics(self._checkpoints.run),
+        }
+
+    def _finish(self, draft: _Draft, group: dist.ProcessGroup) -> None:
         try:
-            written = self._state.write(draft, position, (run.tokenizer, run.base_model))
-            if written:
-                if not checkpoints.is_ours():
-                    raise Failure(f"Another run has taken {checkpoints.path} over, so this one cannot save there.")
-                manifest: Manifest = {
-                    **written,
-                    "job": self._saved_job.document,
-                    "unwritten_metrics": [as_json(record) for record in unwritten_metrics],
-                    "last_written_metrics": _last_written_metrics(run),
-                }
-                path = publish(draft, manifest)
-                with contextlib.suppress(OSError):
-                    run.update_status(saved_step=position.step)
-                self._tidy_up(position.step)
-                run.announce(Saved(step=position.step, path=str(path)))
+            files = self._files_of_all_ranks(draft.writer, group)
+            if draft.manifest:
+                self._publish(draft.path, {**draft.manifest, "files": files})
         except OSError as error:
-            problem = f"Cannot save step {position.step} in {checkpoints.path}: {reason(error)}."
+            problem = f"Cannot save step {draft.step} in {self._checkpoints.path}: {reason(error)}."
             problem += " Earlier checkpoints are intact."
             if error.errno in NO_SPACE:
                 raise Failure(f"{problem} Make room, or lower --keep, and resume.") from error
             raise PassingFailure(f"{problem} Check the storage, and resume.") from error
-        self.saved_step, self._saved_at = position.step, time.monotonic()
+        self._saved_at = time.monotonic()
+
+    def _files_of_all_ranks(self, writer: RankWriter, group: dist.ProcessGroup) -> dict[str, FileEntry]:
+        """On rank 0, which also raises any rank's error."""
+        own: dict[str, FileEntry] | OSError
+        try:
+            own = writer.finish()
+        except OSError as error:
+            own = error
+        files = {}
+        for part in self._state.ranks.gather(own, group) or [own]:
+            if isinstance(part, OSError):
+                raise part
+            files.update(part)
+        return files
+
+    def _publish(self, draft: Path, manifest: Manifest) -> None:
+        checkpoints, step = self._checkpoints, manifest["step"]
+        if not checkpoints.is_ours():
+            raise Failure(f"Another run has taken {checkpoints.path} over, so this one cannot save there.")
+        path = publish(draft, manifest)
+        with contextlib.suppress(OSError):
+            checkpoints.run.update_status(saved_step=step)
+        self._tidy_up(step)
+        checkpoints.run.announce(Saved(step=step, path=str(path)))
 
     def _tidy_up(self, step: int) -> None:
         job, checkpoints = self._state.job, self._checkpoints

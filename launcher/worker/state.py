@@ -1,11 +1,11 @@
 """Moves training state between an engine's slabs and the layout-free form that checkpoints have."""
 
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from launcher.store.checkpoint import KINDS, Checkpoint
@@ -28,6 +28,10 @@ class Position(NamedTuple):
 def _kind_of(key: str) -> str:
     """Keeps another optimizer's `exp_avg` apart from AdamW's."""
     return f"other.{key}"
+
+
+def _on_host(tensors: Mapping[str, Tensor]) -> dict[str, NDArray[Any]]:
+    return {key: tensor.to("cpu", copy=True).numpy() for key, tensor in tensors.items()}
 
 
 class State:
@@ -114,34 +118,30 @@ class State:
         return not self.ranks.largest(has_flaw)[0]
 
     @torch.no_grad()
-    def write(self, draft: Path, position: Position, copied: Sequence[Path]) -> SavedState | None:
-        """Every rank writes its files. Rank 0 adds those of `copied` that exist, and gets the description of all."""
+    def copy_to(self, writer: RankWriter, position: Position) -> SavedState | None:
+        """Every rank copies its share to host memory. Rank 0 gets the description of the whole, without the files."""
         engine = self.engine
-        writer = RankWriter(draft, self.ranks.rank)
         for name, start, kinds in self._own_stretches():
-            writer.add(name, start, {kind: values.cpu().numpy() for kind, values in kinds.items()})
+            writer.add(name, start, _on_host(kinds))
         writer.flush()
         if self._first_with_same_slabs == self.ranks.rank and (quantized := self._quantized()):
-            writer.add_file(self._quantized_file, safetensors.torch.save(quantized))
-        if self.ranks.rank == 0:
-            for path in filter(Path.exists, copied):
-                writer.add_file(path.name, path.read_bytes())
+            writer.add_tensors(self._quantized_file, _on_host(quantized))
         adam_steps = adam.updates_made(engine.optimizer) if engine.is_adam else 0
-        parts = self.ranks.gather((writer.files, adam_steps, self._describe_other_optimizer()))
+        parts = self.ranks.gather((adam_steps, self._describe_other_optimizer()))
         if not parts:
             return None
         entries: SavedState = {
             "step": position.step,
             "samples": position.samples,
             "tokens": position.tokens,
-            "optimizer_steps": max(steps for _, steps, _ in parts),
+            "optimizer_steps": max(steps for steps, _ in parts),
             "loss_scale": engine.loss_scale()._asdict() if self.job.precision == "fp16" else None,
             "tensors": {name: spec.shape for name, spec in self.job.model_spec.tensors.items()},
-            "files": {name: entry for files, _, _ in parts for name, entry in files.items()},
+            "files": {},
         }
         if not engine.is_adam:
             entries["updates"] = engine.updates_made()
-            entries["other_optimizer"] = next(filter(None, (other for _, _, other in parts)), None)
+            entries["other_optimizer"] = next(filter(None, (other for _, other in parts)), None)
         return entries
 
     def _describe_other_optimizer(self) -> OtherOptimizer | None:

@@ -80,6 +80,15 @@ class Trainer:
             )
 
     def run(self) -> None:
+        try:
+            self._train()
+        except Exception:
+            # An earlier step's checkpoint is worth finishing. The first error is the one to report.
+            with contextlib.suppress(Exception):
+                self.saver.wait()
+            raise
+
+    def _train(self) -> None:
         job, first_step = self.job, self.position.step + 1
         for number in (signal.SIGTERM, signal.SIGUSR1):
             signal.signal(number, lambda received, _: setattr(self, "signal_received", received))
@@ -104,6 +113,7 @@ class Trainer:
             _, samples, tokens = self.position
             self.position = Position(step, samples + job.global_batch, tokens + job.global_batch * job.seq)
             is_step_done = self._after_step(is_first=step == first_step)
+        self.saver.wait()
         is_done = self.position.step >= job.steps and is_step_done and self._test()
         if self.ranks.rank == 0 and is_done:
             self._update_status(step=self.position.step, state="completed")
@@ -119,6 +129,7 @@ class Trainer:
     def _after_step(self, is_first: bool) -> bool:
         """Reports, saves and validates as due. False if a stop cut that short."""
         job, step, recorder = self.job, self.position.step, self.recorder
+        self.saver.raise_if_failed()
         self.stop_signal, save_is_due, peak = self.ranks.largest(
             self._own_stop_signal(), self.saver.is_due(step), peak_memory(self.ranks.device)
         )
@@ -133,6 +144,8 @@ class Trainer:
         # Before validating, which can take longer than a signal leaves us.
         if must_keep:
             self._save()
+        if is_last or self.stop_signal:
+            self.saver.wait()
         return self._finish_step()
 
     def _finish_step(self) -> bool:
@@ -169,11 +182,13 @@ class Trainer:
             if self.job.save and self.ranks.rank == 0:
                 self.folder.announce(Warned(f"Step {step} is not saved, as its loss is not finite."))
             return
+        # Only one copy is held at a time.
+        self.saver.wait()
         if not self.state.is_finite():
             self._diverged(f"After step {step}, the weights or the optimizer's state are no longer finite.")
         if self.job.save:
             self.recorder.write(holds_last=self._validates(), durably=True)
-            self.saver.save(self.position, self.recorder.unwritten)
+            self.saver.begin(self.position, self.recorder.unwritten)
 
     def _fail_if_diverged(self, is_last: bool) -> None:
         recorder, next_step = self.recorder, self.position.step + 1
@@ -187,7 +202,8 @@ class Trainer:
     def _diverged(self, finding: str) -> NoReturn:
         self.recorder.write()
         self.recorder.close(has_failed=True)
-        # No rank may end the job before rank 0 has written the steps that explain it.
+        self.saver.wait()
+        # No rank may end the job before rank 0 has published the last good step, and written those that explain this.
         self.ranks.barrier()
         remedies = [f"Lower --lr {self.job.lr:g}", "lengthen the warm-up"]
         if not self.job.clip:

@@ -5,6 +5,7 @@ import errno
 import os
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -65,6 +66,29 @@ def while_validating(action, at_batch=2):
 
 def slow_down(owner, name, seconds):
     ahead_of(owner, name, lambda *args, **kwargs: time.sleep(seconds))
+
+
+def hold_first_save(until_step, action=None):
+    """No file is written before that step begins. A trainer that waited for the files would never get there."""
+    from launcher.store.checkpoint_writer import RankWriter
+    from launcher.worker.engines.base import Engine
+
+    has_begun = threading.Event()
+
+    def wait(*_):
+        assert has_begun.wait(120)
+        if action:
+            # Long enough for a rank that did not wait to have ended.
+            time.sleep(1)
+
+    def begin(_, step):
+        if step == until_step:
+            has_begun.set()
+            if action:
+                action()
+
+    ahead_of(RankWriter, "_write", wait)
+    ahead_of(Engine, "set_learning_rate", begin)
 
 
 def failing_to_open(ending, times, number=errno.EIO):

@@ -12,24 +12,21 @@ from launcher.store.run_folder import RunFolder
 from launcher.worker.trainer import Trainer
 from tests.support.pretend_gpu import runtime, waits
 
+# The matrix products and the GPUs' messages, in the order in which they are started.
+events = []
+
 
 class Timeline(TorchDispatchMode):
-    """The matrix products and the GPUs' messages, in the order in which they are started."""
-
-    def __init__(self):
-        super().__init__()
-        self.events = []
-
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if any(kind.__name__ == "DTensor" for kind in types):
             return NotImplemented
         name = operator.__name__.partition(".")[0]
         if name in ("mm", "addmm", "addmm_"):
-            self.events.append("product")
+            events.append("product")
         elif operator.namespace == "c10d":
             group = dist.ProcessGroup.unbox(next(value for value in args if type(value).__name__ == "ScriptObject"))
             if group.group_name not in runtime.gloo_groups:
-                self.events.append(name.strip("_"))
+                events.append(name.strip("_"))
         # Gemini's parameters would otherwise answer for themselves.
         with torch._C.DisableTorchFunction():
             return operator(*args, **(kwargs or {}))
@@ -44,10 +41,11 @@ def main():
         result = after_step(is_first)
         if trainer.position.step == 2:
             waits.noted.clear()
+            events.clear()
             timeline.__enter__()
         elif trainer.position.step == 3:
             timeline.__exit__(None, None, None)
-            found.update(waits=list(waits.noted), events=timeline.events)
+            found.update(waits=list(waits.noted), events=list(events))
         return result
 
     trainer._after_step = watched
