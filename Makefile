@@ -22,6 +22,7 @@ lint: install
 
 bench: install colossalai
 	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/saving.py
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/integration.py
 	$(BIN)/python benchmarks/startup.py

@@ -1,4 +1,4 @@
-"""The peer of `training.py`: Hugging Face's Trainer on GPT2LMHeadModel, with its own defaults. torchrun starts it.
+"""The peer of `training.py`: Hugging Face's Trainer on GPT-2 or Llama, with its own defaults. torchrun starts it.
 
 It writes `metrics.jsonl` with the keys of ours that the benchmark reads, measured in the same way.
 """
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
+from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, Trainer, TrainerCallback, TrainingArguments
 
 from launcher.worker.recorder import peak_memory
 
@@ -35,36 +35,53 @@ def parse() -> argparse.Namespace:
         parser.add_argument(f"--{name}", type=int, required=True)
     parser.add_argument("--precision", choices=("bf16", "fp32"), required=True)
     parser.add_argument("--device", choices=("cuda", "cpu"), required=True)
-    parser.add_argument("--widen", action="store_true", help="Lend it our stand-in for a CPU's missing bf16 units.")
+    parser.add_argument("--arch", choices=("gpt2", "llama"), default="gpt2")
+    parser.add_argument("--kv-heads", type=int)
+    parser.add_argument("--ffn", type=int)
+    parser.add_argument("--tie-embeddings", action="store_true")
+    parser.add_argument("--compile", action="store_true")
     parser.add_argument("--out", type=Path, required=True)
     return parser.parse_args()
 
 
+def config_for(job: argparse.Namespace) -> GPT2Config | LlamaConfig:
+    common = {"vocab_size": job.vocab, "bos_token_id": 0, "eos_token_id": 0, "use_cache": False}
+    if job.arch == "gpt2":
+        no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+        shape = {"n_layer": job.layers, "n_embd": job.hidden, "n_head": job.heads, "n_positions": job.seq}
+        return GPT2Config(**common, **shape, **no_dropout)
+    return LlamaConfig(
+        **common,
+        num_hidden_layers=job.layers,
+        hidden_size=job.hidden,
+        num_attention_heads=job.heads,
+        num_key_value_heads=job.kv_heads,
+        intermediate_size=job.ffn,
+        max_position_embeddings=job.seq,
+        tie_word_embeddings=job.tie_embeddings,
+    )
+
+
 def main() -> None:
     job = parse()
-    if job.widen:
-        from launcher.worker.cpu import speed_up_16_bit_math
-
-        speed_up_16_bit_math(job.precision)
     on_gpu = job.device == "cuda"
     arguments = TrainingArguments(
         output_dir=job.out,
         max_steps=job.steps,
         per_device_train_batch_size=job.batch,
         bf16=job.precision == "bf16",
+        torch_compile=job.compile,
         use_cpu=not on_gpu,
         ddp_find_unused_parameters=False,
         disable_tqdm=True,
         save_strategy="no",
         report_to="none",
     )
-    shape = {"n_layer": job.layers, "n_embd": job.hidden, "n_head": job.heads, "n_positions": job.seq}
-    no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
-    config = GPT2Config(vocab_size=job.vocab, bos_token_id=0, eos_token_id=0, use_cache=False, **shape, **no_dropout)
     windows = torch.randint(job.vocab, (job.steps * job.batch * arguments.world_size, job.seq))
     samples = [{"input_ids": window, "labels": window} for window in windows]
     clock = StepClock(on_gpu)
-    Trainer(GPT2LMHeadModel(config), arguments, train_dataset=samples, callbacks=[clock]).train()
+    model = AutoModelForCausalLM.from_config(config_for(job))
+    Trainer(model, arguments, train_dataset=samples, callbacks=[clock]).train()
 
     peak = torch.tensor(peak_memory(arguments.device), device=arguments.device)
     if dist.is_initialized():

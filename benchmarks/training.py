@@ -1,8 +1,4 @@
-"""Tokens per second and peak memory beside Hugging Face's Trainer, on GPUs if there are any.
-
-A CPU without bf16 instructions runs the peer's bf16 through torch's slow fallback, which is too easy to beat. There,
-two harder peers run too: the Trainer in fp32, and in bf16 with our stand-in for those instructions.
-"""
+"""Tokens per second and peak memory beside Hugging Face's Trainer at its fastest, on GPUs if there are any."""
 
 import argparse
 import os
@@ -12,33 +8,55 @@ import sys
 import tempfile
 from collections import defaultdict
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from launcher.backends import BACKEND_NAMES
 from launcher.cluster.machine import look_at_machine
 from launcher.cluster.ports import reserve_port
+from launcher.plan.hardware import load_hardware
 from launcher.results.curves import Measured, measure, read_curves
 
 BIN = Path(sys.executable).parent
 MACHINE = look_at_machine()
 DEVICE = "cuda" if MACHINE.gpus.visible else "cpu"
-SHAPE, SEQUENCES, STEPS = {
-    "cpu": ("--layers 6 --hidden 384 --heads 6 --seq 256 --vocab 8192", 8, 6),
-    "cuda": ("--layers 12 --hidden 768 --heads 12 --seq 1024 --vocab 50257", 16, 40),
+
+
+class Case(NamedTuple):
+    shape: str
+    sequences: int
+    steps: int
+    ranks: tuple[int, ...] = (1, 2)
+
+
+_SMALL = "--layers 6 --hidden 384 --heads 6"
+_SMALL_LLAMA = f"--arch llama {_SMALL} --kv-heads 2 --ffn 1024"
+_LLAMA_1B = "--arch llama --layers 16 --hidden 2048 --heads 32 --kv-heads 8 --ffn 8192 --tie-embeddings"
+CASES = {
+    "cpu": {
+        "gpt2": Case(f"{_SMALL} --seq 256 --vocab 8192", 8, 8),
+        "llama": Case(f"{_SMALL_LLAMA} --seq 256 --vocab 8192", 8, 8),
+        "vocabulary": Case(f"{_SMALL_LLAMA} --tie-embeddings --seq 1024 --vocab 128256", 4, 3, (1,)),
+    },
+    "cuda": {
+        "gpt2": Case("--layers 12 --hidden 768 --heads 12 --seq 1024 --vocab 50257", 32, 40),
+        "llama": Case(f"{_LLAMA_1B} --seq 2048 --vocab 128256", 8, 20),
+        "vocabulary": Case(f"{_LLAMA_1B} --seq 2048 --vocab 128256", 2, 5, (1,)),
+    },
 }[DEVICE]
-PEER = "Trainer"
-PEER_IS_SLOW = DEVICE == "cpu" and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
-PEERS = {PEER: "--precision bf16"}
-if PEER_IS_SLOW:
-    PEERS |= {"Trainer, fp32": "--precision fp32", "Trainer, our bf16": "--precision bf16 --widen"}
-OURS = {label: f"--backend {backend}" for backend, label in BACKEND_NAMES.items()}
-OURS["DeepSpeed --compile"] = "--backend deepspeed --compile"
+# On a GPU both sides are compiled. A bf16 that the CPU only emulates is nobody's fastest.
+PEERS = {"Trainer, bf16": "--precision bf16 --compile"}
+OURS = {label: f"--backend {backend} --compile --log-every 5" for backend, label in BACKEND_NAMES.items()}
+if DEVICE == "cpu":
+    PEERS = {"Trainer, fp32": "--precision fp32"}
+    if torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        PEERS["Trainer, bf16"] = "--precision bf16"
+    OURS = {label: f"--backend {backend}" for backend, label in BACKEND_NAMES.items()}
 
 
-def command(name: str, ranks: int) -> list[str]:
-    steps = 2 if name == PEER and PEER_IS_SLOW else STEPS
-    job = f"{SHAPE} --batch {SEQUENCES // ranks} --steps {steps} --device {DEVICE}"
+def command(name: str, case: Case, ranks: int) -> list[str]:
+    job = f"{case.shape} --batch {case.sequences // ranks} --steps {case.steps} --device {DEVICE}"
     if name in OURS:
         options = f"run {job} --gpus {ranks} --data synthetic --no-save --eval-steps 0 {OURS[name]}"
         return [str(BIN / "gptlaunch"), *options.split()]
@@ -48,42 +66,51 @@ def command(name: str, ranks: int) -> list[str]:
     return [str(BIN / "torchrun"), *place.split(), str(script), *f"{job} {PEERS[name]}".split()]
 
 
-def run(name: str, ranks: int) -> Measured:
+def run(name: str, case: Case, ranks: int) -> Measured:
     # torchrun would leave the peer one thread for each rank.
     env = os.environ | {"OMP_NUM_THREADS": str(max(1, MACHINE.cores // ranks))}
     with tempfile.TemporaryDirectory() as folder:
-        done = subprocess.run([*command(name, ranks), "--out", folder], env=env, capture_output=True, text=True)
+        words = [*command(name, case, ranks), "--out", folder]
+        done = subprocess.run(words, env=env, capture_output=True, text=True)
         if done.returncode:
             sys.exit(f"{name} failed:\n{done.stderr}")
         return measure(read_curves(Path(folder, "metrics.jsonl")))
 
 
-def compare(ranks: int, rounds: int) -> None:
+def compare(case: Case, ranks: int, rounds: int, peak_tflops: float | None) -> None:
     results = defaultdict(list)
-    # Taking turns spreads any drift of the machine over all of them.
-    for turn in range(rounds):
+    # A ratio is taken within each round, so that the machine's drift between rounds drops out.
+    for _ in range(rounds):
         for name in PEERS | OURS:
-            if not (turn and name == PEER and PEER_IS_SLOW):
-                results[name].append(run(name, ranks))
-                print(f"  {name}: {results[name][-1].tokens_per_s:,.0f} tokens/s", file=sys.stderr)
-    speed = {name: statistics.median(r.tokens_per_s for r in runs) for name, runs in results.items()}
-    memory = {name: statistics.median(r.peak_memory_bytes for r in runs) for name, runs in results.items()}
-    print(f"\n{ranks} {DEVICE} rank(s), {SHAPE}, {SEQUENCES} sequences a step")
-    print(f"{'':20}{'tokens/s':>9}{'range':>16}{'MiB':>7}  speed and memory beside: {' | '.join(PEERS)}")
+            results[name].append(run(name, case, ranks))
+            print(f"  {name}: {results[name][-1].tokens_per_s:,.0f} tokens/s", file=sys.stderr)
+    speed = {name: statistics.median(one.tokens_per_s for one in runs) for name, runs in results.items()}
+    memory = {name: statistics.median(one.peak_memory_bytes for one in runs) for name, runs in results.items()}
+    peer = max(PEERS, key=speed.__getitem__)
+    print(f"\n{ranks} {DEVICE} rank(s), {case.shape}, {case.sequences} sequences a step, beside the {peer}")
     for name, runs in results.items():
-        spread = f"{min(r.tokens_per_s for r in runs):,.0f}-{max(r.tokens_per_s for r in runs):,.0f}"
-        ratios = " | ".join(f"{speed[name] / speed[peer]:5.2f}x {memory[name] / memory[peer]:4.2f}x" for peer in PEERS)
-        print(f"{name:20}{speed[name]:9,.0f}{spread:>16}{memory[name] / 2**20:7,.0f}  {ratios}", flush=True)
+        ratios = [ours.tokens_per_s / theirs.tokens_per_s for ours, theirs in zip(runs, results[peer], strict=True)]
+        line = f"{name:22}{speed[name]:9,.0f} tokens/s  {statistics.median(ratios):.2f}x"
+        line += f" ({min(ratios):.2f} to {max(ratios):.2f}){memory[name] / 2**20:9,.0f} MiB"
+        line += f"  {memory[name] / memory[peer]:.2f}x"
+        if peak_tflops and name in OURS:
+            line += f"  {statistics.median(one.tflops for one in runs) / peak_tflops:.0%} MFU"
+        print(line, flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    rounds = parser.parse_args().rounds
-    for ranks in (1, 2):
-        if DEVICE == "cpu" or ranks <= len(MACHINE.gpus.visible):
-            compare(ranks, rounds)
-    print("Targets: 1.5x the speed on the best backend, 1.0x on every one, and no more memory.")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--case", choices=CASES, action="append", help="By default all of them.")
+    parser.add_argument("--hardware", help="The card's name in gptlaunch, to reckon MFU against.")
+    asked = parser.parse_args()
+    peak_tflops = load_hardware(asked.hardware).peak_tflops if asked.hardware else None
+    for name in asked.case or CASES:
+        # Memory does not drift.
+        rounds = 1 if name == "vocabulary" else asked.rounds
+        for ranks in CASES[name].ranks:
+            if DEVICE == "cpu" or ranks <= len(MACHINE.gpus.visible):
+                compare(CASES[name], ranks, rounds, peak_tflops)
 
 
 if __name__ == "__main__":

@@ -60,6 +60,7 @@ def _run(request: "Request", dry_run: bool, as_json: bool) -> int:
 
 def _dry_run(checked: "Checked", as_json: bool) -> None:
     from launcher.launch.render import render
+    from launcher.launch.speed_hints import speed_hints
     from launcher.store.mirror import Mirror
     from launcher.store.run_folder import RunFolder
 
@@ -77,10 +78,13 @@ def _dry_run(checked: "Checked", as_json: bool) -> None:
     else:
         checked = replace(checked, warnings=(*checked.warnings, *rendered.warnings))
     output.warn(*checked.warnings)
-    output.result(_as_json(checked, rendered))
+    hints = list(speed_hints(checked))
+    output.result({**_as_json(checked, rendered), "hints": hints})
     if as_json:
         return
     _show(checked, rendered)
+    for hint in hints:
+        output.say(f"\nhint: {hint}")
     if writes:
         command = checked.launcher.command_by_hand(folder)
         output.say(f"\nWritten. Start it with: {shlex.join(command)}")

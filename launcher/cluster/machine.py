@@ -5,7 +5,6 @@ import json
 import os
 import sys
 import sysconfig
-from pathlib import Path
 from typing import NamedTuple
 
 from launcher.backends import framework_packages

@@ -168,6 +168,8 @@ class Job:
     tensorboard: bool = _tracking(kinds.SWITCH, False, "Also write the metrics as TensorBoard events, to "
                                   "OUT/tensorboard.")
     wandb: str | None = _tracking(kinds.WANDB_PROJECT, None, "Also send the metrics to this Weights & Biases project.")
+    profile: str | None = _tracking(kinds.PROFILED_STEPS, None, "Trace these steps with torch's profiler into "
+                                    "OUT/profile, and print where the time went.")
 
     save: bool = _saving(kinds.SWITCH, True, "Save checkpoints, the last step's among them.")
     save_every: int | str = _saving(kinds.STEPS_OR_TIME, 0, "Also save every N steps, or at a time such as 30m.")
@@ -378,7 +380,7 @@ NOT_FROM_USERS = ("deepspeed_keys", *_OPTIONAL_TABLES)
 _STORED_ONLY_IF_SET = (
     *(*_OPTIONAL_TABLES, "accelerate_config", "integrations", "templates", "min_nodes", "image", "container", "mount"),
     *("cpus", "memory", "srun", "namespace", "volume", "queue", "resource", "secret"),
-    *("tokens", "epochs", "cooldown_steps", "val_data", "token_dtype"),
+    *("tokens", "epochs", "cooldown_steps", "val_data", "token_dtype", "profile"),
     *("cp", "ep", "experts", "top_k", "expert_ffn", "norm_top_k", "router_loss"),
 )
 # The ways to say how long a job is.

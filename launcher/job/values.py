@@ -11,6 +11,8 @@ from launcher.problems import nearest
 # Powers of ten.
 _COUNT_UNITS = {"K": 3, "M": 6, "B": 9, "T": 12}
 TOKEN_TYPES = ("uint8", "uint16", "uint32", "int32", "int64")
+# A large model's trace takes tens of megabytes for each.
+_MOST_PROFILED_STEPS = 20
 _SET_BY_LAUNCHER = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT")
 
 
@@ -123,6 +125,20 @@ def _split(raw: Any) -> str:
     if not 2 <= len(shares) <= 3 or not all(0 <= share < 1e15 for share in shares) or shares[0] == 0:
         raise ValueError("the training, validation and test shares, such as 949,50,1")
     return ",".join(f"{share:.15g}" for share in (*shares, 0)[:3])
+
+
+def step_range(text: str) -> range:
+    """Of FIRST:LAST, which includes both."""
+    first, last = map(int, text.split(":"))
+    return range(first, last + 1)
+
+
+def _profiled_steps(raw: Any) -> str:
+    found = re.fullmatch(r"([1-9][0-9]{0,9})(?:\s*:\s*([1-9][0-9]{0,9}))?", str(raw).strip())
+    text = f"{found[1]}:{found[2] or found[1]}" if found else "1:0"
+    if not 1 <= len(step_range(text)) <= _MOST_PROFILED_STEPS:
+        raise ValueError(f"a first and a last step, such as 10:12, of at most {_MOST_PROFILED_STEPS} steps")
+    return text
 
 
 def _seconds(raw: Any) -> float:
@@ -240,6 +256,7 @@ def _rope_scaling(raw: Any) -> str:
     return str(RopeScaling.parse(raw))
 
 
+PROFILED_STEPS = Kind("FIRST:LAST", _profiled_steps)
 LINE = Kind("TEXT", _line)
 ADDRESS = Kind("HOST", _address)
 WANDB_PROJECT = Kind("[ENTITY/]PROJECT", _wandb_project)

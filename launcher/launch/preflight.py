@@ -40,7 +40,7 @@ from launcher.launch.probe_hosts import Probed, paths_read, probe_hosts
 from launcher.launch.render import Site
 from launcher.launch.request import Purpose, Request
 from launcher.launch.shrink import advise_on_min_nodes, check_min_nodes
-from launcher.launch.start import Start, advise_on_start, check_scripts_checkpoint, check_start
+from launcher.launch.start import Start, advise_on_start, check_profile, check_scripts_checkpoint, check_start
 from launcher.launch.target import Target, suit_hardware
 from launcher.launch.unseen import advise_from_afar, check_from_afar
 from launcher.launchers.base import Launcher
@@ -62,6 +62,7 @@ class Checked:
     """A job that may be launched. Use it in a `with` block, for as long as its port is needed."""
 
     job: Job
+    settings: Settings
     # The options to derive again when the saved job is launched anew.
     derived: frozenset[str]
     warnings: tuple[str, ...]
@@ -135,6 +136,7 @@ def check_job(request: Request, purpose: Purpose) -> Checked:
     # That job against its inputs, its folders and its hosts.
     problems = [*check_placement(job, launcher, settings), *check_start(job, start), *check_python(job, settings)]
     problems += [] if placement.problems else [*check_image(job, launcher), *check_min_nodes(job, launcher)]
+    problems += check_profile(job, start, settings)
     problems += _check_files(job, start, launcher, paths, purpose)
     if data.dataset:
         problems += [*data.dataset.check(job), *check_lengths(job, streams)]
@@ -177,6 +179,7 @@ def check_job(request: Request, purpose: Purpose) -> Checked:
             warnings += advise_on_repeats(job, streams, start.tokens_from(streams, job))
     return Checked(
         job=job.changed(port=_port_number(job, port)),
+        settings=settings,
         derived=_derived_when_saved(resolution.derived, settings, launcher),
         warnings=tuple(warnings),
         start=start,

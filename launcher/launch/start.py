@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from launcher.data.tokenizer import Tokenizer, saved_tokenizer
 from launcher.job.compat.deepspeed.optimizer import other_optimizer
-from launcher.job.settings import Source
+from launcher.job.settings import Settings, Source
 from launcher.job.spec import LENGTHS, Job
+from launcher.job.values import step_range
 from launcher.problems import Problem, flag
 from launcher.store.base_model import BaseModel
 from launcher.store.checkpoint import Checkpoint
@@ -122,6 +123,17 @@ def check_start(job: Job, start: Start) -> Iterator[Problem]:
         made = f"made {done}" if name == "steps" else f"come that far, in {done} steps"
         message = f"{flag(name)} {getattr(job, name)} counts the whole job, and {start.label} has already {made}."
         yield Problem(message, ({"steps": 2 * done},), reads=LENGTHS)
+
+
+def check_profile(job: Job, start: Start, settings: Settings) -> Iterator[Problem]:
+    if not (job.profile and job.program.uses_our_engine and settings.origin("profile") == "flags"):
+        return
+    steps = step_range(job.profile)
+    # With --resume auto, the same command is given again for each part of the run.
+    if steps[-1] <= start.step < job.steps and settings["resume"] != "auto":
+        first = min(job.steps, start.step + 2)
+        fix = {"profile": f"{first}:{min(job.steps, first + len(steps) - 1)}"}
+        yield Problem(f"--profile {job.profile} is over, since the job goes on after step {start.step}.", (fix,))
 
 
 def check_scripts_checkpoint(job: Job, start: Start, *, sees_ranks_files: bool) -> Iterator[Problem]:

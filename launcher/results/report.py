@@ -20,6 +20,7 @@ from launcher.results import formats
 from launcher.results.comparison import read_comparison
 from launcher.results.curves import Curve, Measured, measure, read_curves
 from launcher.results.plots import COLOURS, MOST_POINTS, plots_html
+from launcher.store.profile import PARTS, Profile
 from launcher.store.run_folder import RunFolder
 from launcher.store.script_notes import total_steps
 from launcher.store.status import Status
@@ -39,6 +40,7 @@ class Run(NamedTuple):
     # None for a script, and for a run of gptlaunch 0.1.
     estimate: dict[str, Any] | None
     settings: dict[str, Any]
+    profile: Profile | None = None
 
     @property
     def total_steps(self) -> int | None:
@@ -80,7 +82,8 @@ def _read_run(name: str, folder: RunFolder) -> Run:
     require_job_format(saved.document, str(folder.job_file))
     job, curves = saved.job, read_curves(folder.metrics, folder.own_speeds_after())
     readable = name.encode(errors="backslashreplace").decode()
-    return Run(readable, job, _status(folder), curves, measure(curves), saved.estimate, folder.settings_to_show())
+    settings, profile = folder.settings_to_show(), Profile.read(folder.profile)
+    return Run(readable, job, _status(folder), curves, measure(curves), saved.estimate, settings, profile)
 
 
 def _status(folder: RunFolder) -> Status:
@@ -135,6 +138,7 @@ def report_html(runs: Sequence[Run]) -> bytes:
         version=launcher.__version__,
         runs=runs,
         colours=COLOURS,
+        profile_parts=PARTS,
         plots=plots_html({run.name: run.curves for run in runs}) if longest else None,
         is_thinned=longest > MOST_POINTS,
         differing={name: values for name, values in settings.items() if len(set(values)) > 1},

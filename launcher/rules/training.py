@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from launcher.job.learning_rate import learning_rate
 from launcher.job.settings import Settings
-from launcher.job.spec import Job
+from launcher.job.spec import LENGTHS, Job
+from launcher.job.values import step_range
 from launcher.problems import Problem, flag
 
 
@@ -35,6 +36,19 @@ def check_training(job: Job, settings: Settings) -> Iterator[Problem]:
     saving = [flag(name) for name in ("save_every", "keep", "keep_every", "checkpoint_dir") if getattr(job, name)]
     if saving and not job.save:
         yield Problem(f"--no-save leaves {' and '.join(saving)} with nothing to do.", ({"save": True},), "saving")
+    if job.profile and job.program.uses_our_engine and settings.is_newly_set("profile"):
+        yield from _check_profiled_steps(job, step_range(job.profile))
+
+
+def _check_profiled_steps(job: Job, steps: range) -> Iterator[Problem]:
+    if steps[-1] > job.steps:
+        first = max(1, job.steps - len(steps) + 1)
+        yield Problem(
+            f"--profile {job.profile} goes past the job's last step, {job.steps}.",
+            ({"profile": f"{first}:{job.steps}"},),
+            "profile",
+            ("profile", *LENGTHS),
+        )
 
 
 def advise_on_training(job: Job, settings: Settings) -> Iterator[str]:
@@ -66,6 +80,8 @@ def advise_on_training(job: Job, settings: Settings) -> Iterator[str]:
         yield f"--val-data takes the place of the validation share of --split {job.split}, which goes unused."
     if job.eval_every and not job.eval_steps:
         yield "--eval-every has no effect with --eval-steps 0."
+    if job.profile and step_range(job.profile)[0] == 1:
+        yield "--profile includes step 1, whose time is mostly start-up. Later steps say more."
     if job.keep_every and not job.keep:
         yield "--keep-every has no effect without --keep: every checkpoint is kept."
     if job.max_restarts and not job.save_every:

@@ -31,7 +31,7 @@ RENDERED_FILES = (*(backend.config_name for backend in all_backends()), "hostfil
 # No file of a user's templates may have these.
 OWN_NAMES = (
     *(*RENDERED_FILES, "job.json", "status.json", "metrics.jsonl", "tokenizer.json", BASE_MODEL, SCRIPT_NOTES),
-    *("comparison.json", "logs", "data", "checkpoints", "model", "earlier", "tensorboard", "wandb"),
+    *("comparison.json", "logs", "data", "checkpoints", "model", "earlier", "tensorboard", "wandb", "profile"),
 )
 # Beside the rendered files, what a launch writes before job.json makes the folder a run.
 _STAGED = re.compile(r"(tokenizer|base_model)\.json|metrics\.jsonl|\..+\.\d+\.part|data/\.?[0-9a-f]{16}[.-].+")
@@ -62,6 +62,7 @@ class RunFolder:
         self.data = self.path / "data"
         self.tensorboard = self.path / "tensorboard"
         self.wandb = self.path / "wandb"
+        self.profile = self.path / "profile"
         self.launch_script = self.path / "launch.sh"
         self.logs = self.path / "logs"
         self.launcher_log = self.logs / "launcher.log"
@@ -268,6 +269,6 @@ class RunFolder:
     def set_aside_results(self, target: Path) -> None:
         """Moves a finished run's records out of the way of a new one."""
         # The status goes last: as long as it says "completed", the next start takes the move up again.
-        for path in (self.metrics, self.tensorboard, self.wandb, self.script_notes, self.status_file):
+        for path in (self.metrics, self.tensorboard, self.wandb, self.profile, self.script_notes, self.status_file):
             if path.exists():
                 path.rename(target / path.name)

@@ -6,6 +6,7 @@ import math
 import resource
 import sys
 import time
+from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
@@ -57,6 +58,12 @@ class Recorder:
 
     def restart_clock(self) -> None:
         self._since = time.perf_counter()
+
+    @contextlib.contextmanager
+    def clock_stopped(self) -> Iterator[None]:
+        began_at = time.perf_counter()
+        yield
+        self._since += time.perf_counter() - began_at
 
     def add(self, step: int, rate: float, loss: Tensor, norm: Tensor | float) -> None:
         self._pending.append((step, rate, loss, norm))

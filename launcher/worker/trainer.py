@@ -5,6 +5,7 @@ import os
 import platform
 import signal
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn, Unpack
 
@@ -31,6 +32,7 @@ from launcher.worker.engines import make_engine
 from launcher.worker.heartbeat import Heartbeat
 from launcher.worker.history import rewind
 from launcher.worker.pace import Pace
+from launcher.worker.profiler import Profiler
 from launcher.worker.ranks import Ranks
 from launcher.worker.recorder import Recorder, mean_over_replicas, peak_memory
 from launcher.worker.rendered import read_config
@@ -68,6 +70,7 @@ class Trainer:
         self.saver = Saver(self.state, checkpoints, saved.with_job(self.job), self.position.step)
         unwritten = rewind(checkpoints, checkpoint, self._validates()) if self.ranks.rank == 0 else None
         self.recorder = Recorder(self.job, self.ranks, folder, self.position.step, self.ranks.from_first(unwritten))
+        self.pace, self.profiler = Pace(self.ranks, folder), Profiler(self.ranks, folder)
 
     def _require_same_data(self, streams: list[Stream]) -> None:
         # Once every rank has its files open, replacing them can no longer reach the job. A shard is
@@ -98,22 +101,19 @@ class Trainer:
             self.recorder.start_val_loss = self._evaluate(self.validation)
             self.recorder.restart_clock()
         batches = self.training.read_ahead(self.position.samples, self.ranks.data_rank)
-        pace = Pace(self.ranks, self.folder)
         while self.position.step < job.steps and not self.stop_signal:
             step = self.position.step + 1
-            with pace.getting_batch():
-                rate = self.engine.set_learning_rate(step)
-                share = next(batches)
-            self.engine.chunks[0].stopwatch = pace.running_block()
-            self.engine.begin_step(seed_from(job.seed, "dropout", step, self.ranks.data_rank))
-            self.recorder.add(step, rate, *self.engine.train(self._on_device(share)))
-            if job.experts:
-                self.recorder.add_routing(step_tally(job, self.engine.chunks, self.ranks.device))
-            pace.end_step()
+            with self.profiler.step(step):
+                self._make_step(step, batches)
+            self.pace.end_step()
+            if self.profiler.has_all_steps:
+                with self.recorder.clock_stopped():
+                    self.profiler.finish()
             _, samples, tokens = self.position
             self.position = Position(step, samples + job.global_batch, tokens + job.global_batch * job.seq)
             is_step_done = self._after_step(is_first=step == first_step)
         self.saver.wait()
+        self.profiler.finish()
         is_done = self.position.step >= job.steps and is_step_done and self._test()
         if self.ranks.rank == 0 and is_done:
             self._update_status(step=self.position.step, state="completed")
@@ -121,6 +121,17 @@ class Trainer:
             self._update_status(step=self.position.step, state="interrupted", signal=self.stop_signal)
         self.recorder.close()
         self.ranks.barrier()
+
+    def _make_step(self, step: int, batches: Iterator[NDArray[np.int64]]) -> None:
+        job, engine = self.job, self.engine
+        with self.pace.getting_batch(), self.profiler.getting_batch():
+            rate = engine.set_learning_rate(step)
+            share = next(batches)
+        engine.chunks[0].stopwatch = self.pace.running_block()
+        engine.begin_step(seed_from(job.seed, "dropout", step, self.ranks.data_rank))
+        self.recorder.add(step, rate, *engine.train(self._on_device(share)))
+        if job.experts:
+            self.recorder.add_routing(step_tally(job, engine.chunks, self.ranks.device))
 
     def _on_device(self, share: NDArray[np.int64]) -> Tensor:
         tokens = torch.from_numpy(share)

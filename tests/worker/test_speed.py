@@ -79,7 +79,8 @@ def test_compiling_keeps_the_dropout_masks(train, recompute):
     base = f"{PARITY} --precision fp32 -s 4 --dropout 0.3 --backend fsdp --eval-steps 0 --recompute {recompute}"
     compiled = train(base, "--compile", before=COUNT_GRAPHS)
     assert losses(compiled) == pytest.approx(losses(train(base)), abs=1e-5)
-    assert len(set(noted(compiled, "GRAPHS"))) == 1
+    # The block in one piece, and the loss.
+    assert set(noted(compiled, "GRAPHS")) == {2}
 
 
 def test_compiling_is_refused_where_it_cannot_work(monkeypatch):

@@ -27,7 +27,7 @@ _PASSED_AS_FLAGS = (
 )
 NEVER_PASSED = (
     *("attention", "keep", "keep_every", "init_from", "log_format", "compile", "tf32"),
-    *("val_data", "token_dtype"),
+    *("val_data", "token_dtype", "profile"),
 )
 # These act on what a script reports, and through the trainers that we follow.
 _FOR_REPORTS = ("tensorboard", "wandb")

@@ -8,6 +8,8 @@ _OWNERS = ("launcher", "deepspeed", "colossalai")
 
 # For each wait, the package that asked for it, and the function there.
 noted = []
+# Gloo fills these by a copy from the host, each time that it is waited for. NCCL has no such copy.
+_scattered_into = set()
 
 
 def note(*args, **kwargs):
@@ -19,6 +21,11 @@ def note(*args, **kwargs):
 
 
 def would_wait(name, args, kwargs):
+    if name == "_reduce_scatter_base_":
+        _scattered_into.add(args[0].data_ptr())
+    if name == "copy_" and args[0].data_ptr() in _scattered_into:
+        _scattered_into.remove(args[0].data_ptr())
+        return False
     if name == "_to_copy":
         crosses = "device" in kwargs and kwargs["device"].type != args[0].device.type
         return crosses and not kwargs.get("non_blocking")
