@@ -101,8 +101,6 @@ class DeepSpeed(Backend):
         would_compile_on_cpu = job.device == "cpu" and not job.program.uses_our_engine
         return {
             "torch_adam": would_compile_on_cpu or not can_build_optimizer,
-            # Its timer waits for the GPU twice in each micro-batch. A script may want what it prints.
-            "times_throughput": not job.program.uses_our_engine,
             "bucket_size": _bucket_size(job),
             "prefetch_size": min(_LARGEST_BUCKET, sum(job.model_spec.block_matrices) // job.mp),
             "persistence_threshold": 10 * job.model_spec.hidden,

@@ -26,7 +26,6 @@ _LABELS = {
     "pipeline": "pipeline messages",
     "gathered": "gathered layers",
     "allocator": "allocator cache",
-    "saving": "checkpoint copy",
 }
 
 
@@ -144,6 +143,8 @@ def _show_estimate(estimate: "Estimate") -> None:
         _bars(f"Memory of its host: {gib(on_host)}", estimate.memory.host_parts, on_host, gib)
     _bars(f"One step: {duration(estimate.step_time_s)}", estimate.seconds, estimate.step_time_s, duration)
     output.say(f"\n{_verdict(estimate)}: it needs {describe_need(estimate)}.", bold=True)
+    if (copy := estimate.memory.checkpoint_copy) >= GIB:
+        output.say(f"While a checkpoint is written, its copy takes {gib(copy)} of each host's spare memory.")
     if assumed := describe_assumptions(job):
         output.say(f"That assumes {assumed}. LoRA and quantized weights need less.")
     if job.experts and job.ep * job.mp > 1:

@@ -135,10 +135,11 @@ def step_range(text: str) -> range:
 
 def _profiled_steps(raw: Any) -> str:
     found = re.fullmatch(r"([1-9][0-9]{0,9})(?:\s*:\s*([1-9][0-9]{0,9}))?", str(raw).strip())
-    text = f"{found[1]}:{found[2] or found[1]}" if found else "1:0"
-    if not 1 <= len(step_range(text)) <= _MOST_PROFILED_STEPS:
-        raise ValueError(f"a first and a last step, such as 10:12, of at most {_MOST_PROFILED_STEPS} steps")
-    return text
+    if found:
+        text = f"{found[1]}:{found[2] or found[1]}"
+        if 1 <= len(step_range(text)) <= _MOST_PROFILED_STEPS:
+            return text
+    raise ValueError(f"a first and a last step, such as 10:12, of at most {_MOST_PROFILED_STEPS} steps")
 
 
 def _seconds(raw: Any) -> float:

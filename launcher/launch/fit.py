@@ -21,7 +21,7 @@ _CLEARLY_TOO_FULL = 1.15
 
 def describe_need(estimate: Estimate, *, is_machine_known: bool = True) -> str:
     job, hardware, memory = estimate.job, estimate.hardware, estimate.memory
-    on_host = memory.needed_on_host / GIB
+    on_host = sum(memory.host_parts.values()) / GIB
     if job.device == "cpu":
         needed = job.gpus * memory.needed / GIB + on_host
         if not is_machine_known:

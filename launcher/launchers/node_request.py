@@ -10,7 +10,7 @@ from launcher.plan.estimate import Estimate
 # A rank's own thread, NCCL's, and those that read data. Offloading also runs Adam on the host.
 _CPUS_PER_GPU = 4
 _CPUS_PER_OFFLOADING_GPU = 8
-# The plan counts neither a save's buffers nor a script's data loaders, and going over the request is fatal.
+# The plan does not count a script's data loaders, and going over the request is fatal.
 _MEMORY_MARGIN = 1.25
 _SPARE_MIB_PER_RANK = {"cuda": 12 * 2**10, "cpu": 2**9}
 # A node keeps some of its CPUs and memory for its own services.
@@ -30,12 +30,12 @@ class NodeRequest(NamedTuple):
             cpus *= _CPUS_PER_GPU if job.offload == "none" else _CPUS_PER_OFFLOADING_GPU
         if estimate is None:
             return cls(cpus, None, None)
-        needed = estimate.memory.needed_on_host
+        needed = sum(estimate.memory.host_parts.values())
         if job.device == "cpu":
             needed += job.gpus * estimate.memory.needed
         needed_mib = math.ceil(needed / 2**20)
         with_margin = _MEMORY_MARGIN * needed_mib + _SPARE_MIB_PER_RANK[job.device] * job.gpus
-        with_margin += estimate.memory.host_parts["saving"] / 2**20
+        with_margin += estimate.memory.checkpoint_copy / 2**20
         return cls(cpus, needed_mib, 2**10 * math.ceil(with_margin / 2**10))
 
     def within(self, cpus: int, memory_mib: int) -> "NodeRequest":

@@ -16,7 +16,7 @@ _TIME_RANGE = (0.7, 1.3)
 
 def fullness(job: Job, hardware: Hardware, memory: Memory) -> float:
     """What the job needs of the scarcer of GPU and host memory, as a share of what there is."""
-    on_host = memory.needed_on_host
+    on_host = sum(memory.host_parts.values())
     if job.device == "cpu":
         return (job.gpus * memory.needed + on_host) / (hardware.host_memory_gib * GIB)
     return max(memory.needed / (hardware.memory_gib * GIB), on_host / (hardware.host_memory_gib * GIB))
@@ -63,6 +63,7 @@ class Estimate(NamedTuple):
             "headroom": 1 - self.fullness,
             "memory_bytes": {"total": sum(self.memory.parts.values()), **self.memory.parts},
             "host_memory_bytes": {"total": sum(self.memory.host_parts.values()), **self.memory.host_parts},
+            "checkpoint_copy_bytes": self.memory.checkpoint_copy,
             "time_s": self.seconds,
         }
 

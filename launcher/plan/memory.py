@@ -23,11 +23,8 @@ class Memory(NamedTuple):
     host_parts: dict[str, int]
     # Without the cache that the allocator gives back when it must.
     needed: int
-
-    @property
-    def needed_on_host(self) -> int:
-        """Without the copy for a checkpoint, which shrinks where there is no room for it."""
-        return sum(size for name, size in self.host_parts.items() if name != "saving")
+    # On the whole host. It shrinks to the room there is, and so is no part of what the job needs.
+    checkpoint_copy: int
 
 
 def layer_activations(job: Job, recompute: str) -> float:
@@ -154,9 +151,9 @@ def estimate_memory(job: Job, hardware: Hardware) -> Memory:
     parts |= {"allocator": total - runtime - tensors, "runtime": runtime}
     host["runtime"] = 0 if job.device == "cpu" else _HOST_PROCESS_BYTES
     on_node = job.gpus * (sum(host.values()) + (needed if job.device == "cpu" else 0))
-    host["saving"] = saving_bytes(job, hardware.host_memory_gib * GIB - on_node)
     return Memory(
         {name: round(size) for name, size in parts.items()},
         {name: round(size * job.gpus) for name, size in host.items()},
         round(needed),
+        round(job.gpus * saving_bytes(job, hardware.host_memory_gib * GIB - on_node)),
     )

@@ -57,7 +57,8 @@ class Run(NamedTuple):
         parts = self.estimate["memory_bytes"]
         if self.job.device == "cuda":
             return int(parts["total"] - (parts["allocator"] + parts["runtime"]))
-        return int(parts["total"])
+        copy = self.estimate.get("checkpoint_copy_bytes", 0) if self.job.save_every else 0
+        return int(parts["total"] + copy / self.job.gpus)
 
 
 def read_runs(paths: Sequence[str]) -> list[Run]:

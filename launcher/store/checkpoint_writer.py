@@ -53,6 +53,9 @@ class RankWriter:
             self.add_tensors(name, tensors)
 
     def add_tensors(self, name: str, tensors: Mapping[str, NDArray[Any]]) -> None:
+        # The save is lost, and each further failure would keep its arrays alive.
+        if any(file.done() and file.exception() for file in self._files.values()):
+            return
         # The widest type first, so that each tensor lies at a multiple of its own.
         ordered = dict(sorted(tensors.items(), key=lambda item: -item[1].itemsize))
         start = header({key: (array.dtype, array.shape) for key, array in ordered.items()})

@@ -15,7 +15,7 @@ PARTS = {
     "data": "waiting for data",
     "rest": "the rest",
 }
-_SUMMARY = "summary.json"
+PROFILE_SUMMARY = "summary.json"
 
 
 class RankProfile(NamedTuple):
@@ -44,11 +44,11 @@ class Profile(NamedTuple):
 
     def write(self, folder: Path) -> None:
         ranks = [rank._asdict() for rank in self.ranks]
-        write_json(folder / _SUMMARY, {"format": PROFILE_FORMAT, **self._asdict(), "ranks": ranks})
+        write_json(folder / PROFILE_SUMMARY, {"format": PROFILE_FORMAT, **self._asdict(), "ranks": ranks})
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
-        path = folder / _SUMMARY
+        path = folder / PROFILE_SUMMARY
         if not path.exists():
             return None
         try:

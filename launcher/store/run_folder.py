@@ -21,6 +21,7 @@ from launcher.store.base_model import BASE_MODEL
 from launcher.store.events import Event, Saved, Started, event_as_json, parse_event
 from launcher.store.files import first_free, read_json_lines, write_json, write_whole
 from launcher.store.metrics import last_record
+from launcher.store.profile import PROFILE_SUMMARY
 from launcher.store.pulse import Pulse
 from launcher.store.saved_job import SavedJob
 from launcher.store.script_notes import SCRIPT_NOTES, ScriptNotes, UnusableNotes, read_script_notes
@@ -268,7 +269,9 @@ class RunFolder:
 
     def set_aside_results(self, target: Path) -> None:
         """Moves a finished run's records out of the way of a new one."""
+        # A script may have a folder of that name.
+        profile = [self.profile] if (self.profile / PROFILE_SUMMARY).exists() else []
         # The status goes last: as long as it says "completed", the next start takes the move up again.
-        for path in (self.metrics, self.tensorboard, self.wandb, self.profile, self.script_notes, self.status_file):
+        for path in (self.metrics, self.tensorboard, self.wandb, *profile, self.script_notes, self.status_file):
             if path.exists():
                 path.rename(target / path.name)

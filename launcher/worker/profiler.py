@@ -1,6 +1,7 @@
 """`--profile`: torch's profiler over some steps, on one rank at each end of the pipeline."""
 
 import contextlib
+import errno
 import gzip
 import json
 import tempfile
@@ -35,8 +36,9 @@ class Profiler:
         if not (self._steps and self._is_chosen):
             yield
             return
-        if self._profile is None:
-            self._start()
+        if step == self._steps[0]:
+            with self._warning_of_failure():
+                self._start()
         with record_function(trace.STEP):
             yield
             # So that the step's kernels lie within its range.
@@ -45,8 +47,9 @@ class Profiler:
     def _start(self) -> None:
         activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if self._on_gpu else [ProfilerActivity.CPU]
         self._wait_for_gpu()
-        self._profile = profile(activities=activities)
-        self._profile.start()
+        started = profile(activities=activities)
+        started.start()
+        self._profile = started
 
     def _wait_for_gpu(self) -> None:
         if self._on_gpu:
@@ -79,8 +82,9 @@ class Profiler:
         """A profile is not worth ending the job for."""
         try:
             yield
-        except OSError as error:
-            self._folder.announce(Warned(f"Cannot write the profile in {self._folder.profile}: {reason(error)}."))
+        except Exception as error:
+            cause = reason(error) if isinstance(error, OSError) else repr(error)
+            self._folder.announce(Warned(f"Cannot write the profile in {self._folder.profile}: {cause}."))
 
     def _write_trace(self) -> RankProfile | None:
         taken, self._profile = self._profile, None
@@ -88,9 +92,12 @@ class Profiler:
             return None
         taken.stop()
         self._folder.profile.mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".", dir=self._folder.profile) as scratch:
+        # torch puts the path into the JSON unescaped, so it cannot be the user's.
+        with tempfile.TemporaryDirectory() as scratch:
             exported = Path(scratch, "trace.json")
             taken.export_chrome_trace(str(exported))
+            if not exported.exists():
+                raise OSError(errno.EIO, f"torch could not export its trace to {tempfile.gettempdir()}")
             content = exported.read_bytes()
         name = f"steps-{self._steps[0]}-{self._steps[-1]}-rank-{self._ranks.rank}.json.gz"
         write_whole(self._folder.profile / name, gzip.compress(content, compresslevel=1))

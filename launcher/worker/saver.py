@@ -24,6 +24,8 @@ from launcher.store.saved_job import SavedJob
 from launcher.worker.recorder import peak_memory
 from launcher.worker.state import Position, State
 
+_LONGEST_SAVE_S = 1800
+
 
 class _Draft(NamedTuple):
     step: int
@@ -40,6 +42,7 @@ class Saver:
         self.saved_step, self._saved_at = step, time.monotonic()
         self._thread = ThreadPoolExecutor(1, "publisher")
         self._saving: Future[None] | None = None
+        self._begun_at = 0.0
 
     # The thread's messages would mix with the loop's in any other group.
     @cached_property
@@ -55,7 +58,7 @@ class Saver:
         every = self._state.job.save_every
         if not isinstance(every, str):
             return every > 0 and step % every == 0
-        # Rank 0 is the last to end a save, and the time counts from then.
+        # Rank 0's clock decides, and counts from the end of the last save.
         if self._state.ranks.rank > 0 or (self._saving and not self._saving.done()):
             return False
         return 0 < float(every.removesuffix("s")) <= time.monotonic() - self._saved_at
@@ -70,11 +73,13 @@ class Saver:
             manifest = self._manifest(described, unwritten_metrics)
             for file in filter(Path.exists, (run.tokenizer, run.base_model)):
                 writer.add_copy(file)
-        self.saved_step = position.step
+        self.saved_step, self._begun_at = position.step, time.monotonic()
         self._saving = self._thread.submit(self._finish, _Draft(position.step, path, writer, manifest), self._group)
 
-    def raise_if_failed(self) -> None:
-        if self._saving and self._saving.done():
+    def check(self) -> None:
+        """Raises a save's failure. An overdue save is waited for, so that one which is stuck shows as a hang."""
+        is_overdue = time.monotonic() - self._begun_at > (self._state.job.hang_timeout or _LONGEST_SAVE_S)
+        if self._saving and (self._saving.done() or is_overdue):
             self.wait()
 
     def wait(self) -> None:
@@ -92,31 +97,20 @@ class Saver:
         }
 
     def _finish(self, draft: _Draft, group: dist.ProcessGroup) -> None:
+        parts = self._state.ranks.gather(_files_or_error(draft.writer), group)
         try:
-            files = self._files_of_all_ranks(draft.writer, group)
             if draft.manifest:
-                self._publish(draft.path, {**draft.manifest, "files": files})
+                self._publish(draft.path, {**draft.manifest, "files": _joined(parts)})
         except OSError as error:
             problem = f"Cannot save step {draft.step} in {self._checkpoints.path}: {reason(error)}."
             problem += " Earlier checkpoints are intact."
             if error.errno in NO_SPACE:
                 raise Failure(f"{problem} Make room, or lower --keep, and resume.") from error
             raise PassingFailure(f"{problem} Check the storage, and resume.") from error
+        finally:
+            # A rank that ended before rank 0 has published would take rank 0 with it.
+            dist.barrier(group)
         self._saved_at = time.monotonic()
-
-    def _files_of_all_ranks(self, writer: RankWriter, group: dist.ProcessGroup) -> dict[str, FileEntry]:
-        """On rank 0, which also raises any rank's error."""
-        own: dict[str, FileEntry] | OSError
-        try:
-            own = writer.finish()
-        except OSError as error:
-            own = error
-        files = {}
-        for part in self._state.ranks.gather(own, group) or [own]:
-            if isinstance(part, OSError):
-                raise part
-            files.update(part)
-        return files
 
     def _publish(self, draft: Path, manifest: Manifest) -> None:
         checkpoints, step = self._checkpoints, manifest["step"]
@@ -137,6 +131,22 @@ class Saver:
         except OSError as error:
             text = f"Step {step} is saved, but {error.filename} cannot be tidied up: {reason(error)}."
             checkpoints.run.announce(Warned(text))
+
+
+def _files_or_error(writer: RankWriter) -> dict[str, FileEntry] | OSError:
+    try:
+        return writer.finish()
+    except OSError as error:
+        return error
+
+
+def _joined(parts: list[dict[str, FileEntry] | OSError]) -> dict[str, FileEntry]:
+    files = {}
+    for part in parts:
+        if isinstance(part, OSError):
+            raise part
+        files.update(part)
+    return files
 
 
 def _last_written_metrics(run: RunFolder) -> Record | None:

@@ -140,7 +140,7 @@ class Trainer:
     def _after_step(self, is_first: bool) -> bool:
         """Reports, saves and validates as due. False if a stop cut that short."""
         job, step, recorder = self.job, self.position.step, self.recorder
-        self.saver.raise_if_failed()
+        self.saver.check()
         self.stop_signal, save_is_due, peak = self.ranks.largest(
             self._own_stop_signal(), self.saver.is_due(step), peak_memory(self.ranks.device)
         )

@@ -2,6 +2,7 @@
 
 import hashlib
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -40,6 +41,20 @@ def test_an_error_in_a_later_step_lets_the_save_finish(train):
     assert result.code == 1
     assert "ZeroDivisionError" in result.err
     assert steps_in("run/checkpoints") == [2]
+
+
+def test_an_error_on_another_rank_lets_rank_0_publish(train):
+    slow = "from launcher.worker.saver import Saver\nslow_down(Saver, '_publish', 3)\n"
+    failing = "hold_first_save(until_step=3, action=lambda: is_rank(1) and 1 / 0)"
+    assert train.command(JOB, "--out run", before=fault(slow + failing)).code == 1
+    assert steps_in("run/checkpoints") == [2]
+
+
+def test_a_save_that_is_stuck_shows_as_a_hang(train):
+    options = "-s 1M --save-every 0.1s --hang-timeout 4s --out run"
+    result = train.command(JOB, options, before=fault("is_rank(1) and hold_first_save(until_step=0)"))
+    assert result.code == 1
+    assert "checkpoint_writer.py" in result.err or "saver.py" in result.err
 
 
 def test_a_kill_leaves_no_half_of_it(train, undisturbed):
@@ -83,6 +98,20 @@ def test_the_writer_holds_no_more_than_its_buffer_and_one_file(tmp_path, monkeyp
         assert (entry["bytes"], entry["sha256"]) == (len(content), hashlib.sha256(content).hexdigest())
 
 
+def test_after_a_failure_the_writer_takes_no_more(tmp_path):
+    (tmp_path / "draft").touch()
+    writer = RankWriter(tmp_path / "draft", 0, buffer_bytes=0, on_progress=lambda: None)
+    held = []
+    for number in range(5):
+        array = np.zeros(1000, np.float32)
+        writer.add_tensors(str(number), {"values": array})
+        held.append(weakref.ref(array))
+    del array
+    assert [reference() is None for reference in held[1:]] == [True] * 4
+    with pytest.raises(FileExistsError):
+        writer.finish()
+
+
 def test_the_library_reads_what_the_writer_lays_out(tmp_path):
     tensors = {"codes": np.arange(15, dtype=np.uint8).reshape(3, 5), "scales": np.array([0.5, 2], np.float32)}
     writer = RankWriter(tmp_path, 0, buffer_bytes=0, on_progress=lambda: None)
@@ -96,8 +125,10 @@ def test_the_plan_counts_the_copy_up_to_its_bound_and_it_never_decides_what_fits
         return call("plan --json --hardware h100-80gb -g 8 --zero 3 -c 1", options).json
 
     whole, unsaved = planned("--preset llama3.1-8b"), planned("--preset llama3.1-8b --no-save")
-    assert whole["host_memory_bytes"]["saving"] == 12 * whole["parameters"]
-    assert unsaved["host_memory_bytes"]["saving"] == 0
-    assert planned("--preset qwen3-32b")["host_memory_bytes"]["saving"] == 8 * 16 * GIB
+    assert whole["checkpoint_copy_bytes"] == 12 * whole["parameters"]
+    assert unsaved["checkpoint_copy_bytes"] == 0
+    assert whole["host_memory_bytes"] == unsaved["host_memory_bytes"]
+    assert "its copy takes 89.75 GiB" in call("plan --hardware h100-80gb -g 8 --zero 3 -c 1 --preset llama3.1-8b").out
+    assert planned("--preset qwen3-32b")["checkpoint_copy_bytes"] == 8 * 16 * GIB
     offloading = "--preset llama3.1-70b --offload all"
     assert planned(offloading)["headroom"] == planned(f"{offloading} --no-save")["headroom"]

@@ -37,6 +37,7 @@ def assert_trains_rightly(train, options):
         ({f"{ZERO}.zero_hpz_partition_size": 2}, "-g 2 --zero 3 --precision bf16"),
         ({f"{ZERO}.round_robin_gradients": True}, "-g 2 --zero 2 --precision fp32"),
         ({f"{ZERO}.round_robin_gradients": True, f"{ZERO}.parameter_alignment": True}, "-g 4 -m 2 --zero 1"),
+        ({"bf16.immediate_grad_update": True}, "-g 2 --zero 1 --precision bf16 --grad-dtype fp32"),
     ],
     ids=str,
 )
@@ -65,6 +66,25 @@ def test_a_key_that_would_train_wrongly_is_left_to_a_script(keys, options):
     write(keys)
     assert "--script" in refusal("-d ds.json", options)
     assert dry_run("-d ds.json --script json.tool", options)["job"]["deepspeed_keys"]
+
+
+@pytest.mark.parametrize("options", ["", "-g 2 -m 2", "-g 2 -m 2 --sequence-parallel", "--arch llama --experts 4"])
+def test_autocast_with_fp32_weights_trains_as_bf16_does(train, options):
+    write({"torch_autocast.enabled": True, "torch_autocast.dtype": "bf16"})
+    cast = train(JOB, "-d ds.json --precision fp32 --no-save", options)
+    plain = train(JOB, "--precision bf16 --no-save", options)
+    assert losses(cast) == pytest.approx(losses(plain), abs=allowed(job_of(plain)).loss)
+
+
+def test_an_edit_by_hand_may_change_the_kind_of_optimizer(train):
+    def edit(folder):
+        path = folder.path / "ds_config.json"
+        config = json.loads(path.read_text())
+        config["data_types"]["grad_accum_dtype"] = config["communication_data_type"] = "bf16"
+        path.write_text(json.dumps(config))
+
+    edited = train(JOB, "-g 2 --zero 1 --precision bf16 --grad-dtype fp32", edit=edit)
+    assert losses(edited) == pytest.approx(losses(train(JOB, "-g 2 --zero 1 --grad-dtype bf16")), abs=1e-6)
 
 
 def test_a_section_without_effect_is_named():

@@ -193,14 +193,14 @@ def test_dropout_masks_depend_on_the_seed_and_place_and_not_on_backend_pipeline_
 def test_under_dropout_tensor_ranks_keep_their_copies_equal_and_mask_their_shares_differently(train, options):
     spy = """
 import torch, launcher.worker.model.dropout as d, launcher.worker.trainer as t
-seed, run = d.Dropout.seed_mask, t.Trainer.run
-def spy(self, device, *site):
-    seed(self, device, *site)
+seed, run = d._seed_generator, t.Trainer.run
+def spy(device, base, *site):
+    seed(device, base, *site)
     print("SEED", site[0] if site else "embedding", torch.initial_seed())
 def run_and_show(self):
     run(self)
     print("COPY", self.engine.masters["blocks.0.norm1.weight"].tolist(), flush=True)
-d.Dropout.seed_mask, t.Trainer.run = spy, run_and_show
+d._seed_generator, t.Trainer.run = spy, run_and_show
 """
     folder = train(TINY, "-s 2 -g 2 -m 2 --dropout 0.3 --backend fsdp", options, before=spy)
     logs = [folder.rank_log(rank).read_text().splitlines() for rank in range(2)]

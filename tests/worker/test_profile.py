@@ -77,8 +77,22 @@ def test_a_stop_keeps_the_steps_so_far_and_a_resume_profiles_the_others(train):
     assert Profile.read(Path("run/profile")).steps == "steps 3 to 4"
 
 
-def test_a_profile_that_cannot_be_written_does_not_end_the_job(train):
-    result = train.command(JOB, "--profile 2 --out run", before=fault("failing_to_open('trace.json', times=1)"))
+def test_the_run_folders_name_does_not_break_the_trace(train):
+    assert train.command(JOB, "--profile 2", ["--out", 'a"b']).code == 0
+    assert Profile.read(Path('a"b/profile')).steps == "step 2"
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [
+        "failing_to_open('trace.json', times=1)",
+        "from torch.profiler import profile\nreplace(profile, 'start', lambda _: 1 / 0)",
+        "from torch.profiler import profile\nreplace(profile, 'export_chrome_trace', lambda *_: None)",
+    ],
+    ids=["storage", "start", "export"],
+)
+def test_a_profile_that_cannot_be_written_does_not_end_the_job(train, failure):
+    result = train.command(JOB, "--profile 2 --out run", before=fault(failure))
     assert result.code == 0
     assert "Cannot write the profile" in result.err
 

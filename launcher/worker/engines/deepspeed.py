@@ -6,11 +6,12 @@ from typing import Any
 
 import deepspeed
 import torch
+from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.runtime.pipe.module import LayerSpec, PipelineModule, TiedLayerSpec
 from deepspeed.runtime.pipe.topology import PipelineParallelGrid, PipeModelDataParallelTopology
 from torch import Tensor, nn
 
-from launcher.job.compat.deepspeed.optimizer import can_save_state, has_bf16_optimizer, is_plain_adam
+from launcher.job.compat.deepspeed.optimizer import can_save_state, is_plain_adam
 from launcher.job.spec import Job
 from launcher.worker.adam import adamw_over, decay_groups
 from launcher.worker.engines import deepspeed_fixes as fixes
@@ -44,6 +45,8 @@ class DeepSpeed(Engine):
             # DeepSpeed reads these marks to count each value once in the gradient norm.
             vars(parameter)["tensor_model_parallel"] = job.mp > 1 and job.model_spec.tensors[name].is_split
             vars(parameter)["ds_pipe_replicated"] = ranks.is_tied_copy(name)
+        # Its timer waits for the GPU twice in each micro-batch.
+        config = {"timers": {"throughput": {"enabled": False}}, **config}
         self.without_zero = fixes.WithoutZero(ranks) if fixes.runs_without_zero(job) else None
         if self.without_zero:
             config = {**config, "gradient_clipping": 0.0}
@@ -63,7 +66,8 @@ class DeepSpeed(Engine):
         # ZeRO makes itself a new Adagrad, so the engine's `basic_optimizer` is not always the one that steps.
         self.optimizer = getattr(self.engine.optimizer, "optimizer", self.engine.optimizer)
         self.masters = masters_of(self.engine.optimizer, named, ranks.data_rank)
-        self.reduction = EarlyReduction(self.engine) if has_bf16_optimizer(job) and job.pp == 1 else None
+        reduces_late = isinstance(self.engine.optimizer, BF16_Optimizer) and job.pp == 1
+        self.reduction = EarlyReduction(self.engine) if reduces_late else None
         if self.without_zero:
             self.layout = job.layout.sharded_over(1)
             if job.precision != "fp32":

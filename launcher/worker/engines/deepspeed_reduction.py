@@ -58,9 +58,11 @@ class EarlyReduction:
             start, members = stop, []
 
     def _take(self, group: int, index: int, bucket: _Bucket, parameter: Any) -> None:
-        self._wrapper.fp32_groups_gradients[group][index].view_as(parameter).add_(parameter.grad)
-        self._wrapper.fp32_groups_has_gradients[group][index] = True
-        parameter.grad = None
+        # With `immediate_grad_update`, DeepSpeed's own hook has taken it already.
+        if parameter.grad is not None:
+            self._wrapper.fp32_groups_gradients[group][index].view_as(parameter).add_(parameter.grad)
+            self._wrapper.fp32_groups_has_gradients[group][index] = True
+            parameter.grad = None
         if self._sends and self._engine.zero_overlap_comm() and self._engine.is_gradient_accumulation_boundary():
             bucket.arrived += 1
             if bucket.arrived == bucket.parameters:

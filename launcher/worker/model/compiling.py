@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from launcher.worker.model.decoder import Decoder
-from launcher.worker.model.loss import to_probabilities
+from launcher.worker.model.loss import to_probabilities_for_compiler
 
 
 def compile_model(chunks: Sequence[Decoder]) -> None:
@@ -16,4 +16,4 @@ def compile_model(chunks: Sequence[Decoder]) -> None:
             # Only the forward method, so that the framework's hooks around the block stay as they are.
             block.forward = compiled(block.forward)
         if chunk.is_last:
-            chunk.loss.to_probabilities = compiled(to_probabilities)
+            chunk.loss.to_probabilities = compiled(to_probabilities_for_compiler)

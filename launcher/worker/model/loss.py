@@ -13,15 +13,23 @@ from torch.overrides import wrap_torch_function
 
 from launcher.job.loss_chunks import chunk_count, slice_rows
 from launcher.job.spec import Job
+from launcher.worker.autocast import as_autocast
 from launcher.worker.parallel.collectives import all_gather
 
 
-def to_probabilities(logits: Tensor, scale: Tensor) -> Tensor:
+def _to_probabilities(logits: Tensor, scale: Tensor) -> Tensor:
     """Overwrites the logits with their softmax times `scale`. Returns the log of each row's sum of exponentials."""
     wide = logits.float()
     probabilities = wide.softmax(1)
     log_total = wide.amax(1, keepdim=True) - probabilities.amax(1, keepdim=True).log()
     logits.copy_(probabilities.mul_(scale))
+    return log_total
+
+
+def to_probabilities_for_compiler(logits: Tensor, scale: Tensor) -> Tensor:
+    """The same, in a form of which the compiler stores no fp32 copy."""
+    log_total = logits.float().logsumexp(1, keepdim=True)
+    logits.copy_((logits.float() - log_total).exp() * scale)
     return log_total
 
 
@@ -42,11 +50,11 @@ class OutputLoss:
 
     def __call__(self, x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
         """The mean over the tokens, in fp32."""
-        loss: Tensor = _as_one_operator(self, x, weight, targets.reshape(-1, 1))
+        loss: Tensor = _as_one_operator(self, as_autocast(x), as_autocast(weight), targets.reshape(-1, 1))
         return loss
 
     def _in_slices(self, logits: Tensor, scale: Tensor) -> Tensor:
-        return torch.cat([to_probabilities(rows, scale) for rows in logits.split(self._slice_rows)])
+        return torch.cat([_to_probabilities(rows, scale) for rows in logits.split(self._slice_rows)])
 
     def run(self, x: Tensor, weight: Tensor, targets: Tensor, gradients: _Gradients | None = None) -> Tensor:
         """Returns the loss, and fills `gradients`."""

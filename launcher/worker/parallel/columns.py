@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
+from launcher.worker.autocast import as_autocast
 from launcher.worker.parallel.collectives import all_gather
 
 
@@ -18,8 +19,8 @@ def column_products(
     x: Tensor, layers: Sequence[tuple[Tensor, Tensor | None]], group: dist.ProcessGroup, *, by_token: bool
 ) -> tuple[Tensor, ...]:
     """`layers` are weights and biases. With `by_token`, `x` is only this rank's share of the tokens."""
-    parameters = [parameter for layer in layers for parameter in layer]
-    products: tuple[Tensor, ...] = _ColumnProducts.apply(x, group, by_token, *parameters)
+    parameters = [None if tensor is None else as_autocast(tensor) for layer in layers for tensor in layer]
+    products: tuple[Tensor, ...] = _ColumnProducts.apply(as_autocast(x), group, by_token, *parameters)
     return products
 
 
