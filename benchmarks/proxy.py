@@ -77,7 +77,7 @@ def main() -> None:
     for backend in rounds[0]:
         errors = sorted(errors[backend] for errors in rounds)
         each = ", ".join(f"{error:+.0%}" for error in errors)
-        print(f"{backend}: a calibrated plan is off by {median(errors):+.0%}, of {each} (target: within 25%)")
+        print(f"{backend}: a calibrated plan is off by {median(errors):+.0%}, of {each} (target: within 15%)")
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ def calibrated(nearest: Hardware, job: Job, measured: dict[str, Any]) -> tuple[H
         "attention_efficiency": measured["attention_flops"] / peak,
         "memory_gb_s": measured["memory_bytes_s"] / 1e9,
         "memory_efficiency": 1,
+        "optimizer_gb_s": measured["optimizer_bytes_s"] / 1e9,
     }
     if link := measured.get("link"):
         changes |= {

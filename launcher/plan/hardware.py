@@ -53,6 +53,8 @@ class Hardware(NamedTuple):
     network_efficiency: float
     # The share of communication that is hidden, where there is computation to hide it behind.
     overlap: float
+    # How fast a step's work on the parameters runs, if that was measured apart from a block's small operations.
+    optimizer_gb_s: float | None = None
 
     def peak_flops(self, job: Job) -> float:
         # TF32 came with bf16, and runs at half its speed.
@@ -68,7 +70,8 @@ def hardware_names() -> list[str]:
 def load_hardware(name: str) -> Hardware:
     """A built-in name, or the absolute path of a user's file."""
     values = _read(name)
-    if missing := [field for field in Hardware._fields[1:] if field not in values]:
+    given = Hardware._field_defaults | values
+    if missing := [field for field in Hardware._fields[1:] if field not in given]:
         raise Refusal(f'{name} lacks {", ".join(missing)}. Add them, or take them from a card with base = "a100-80gb".')
     return Hardware(Path(name).stem if name.startswith("/") else name, **values)
 

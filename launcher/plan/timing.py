@@ -19,7 +19,7 @@ _BACKWARD_TRAFFIC = 1.5
 # All of that for one token of one unsharded block, there and back, in units of the hidden size.
 ELEMENTWISE_VALUES = (_STREAM_PASSES + 4 * _MLP_PASSES) * (1 + _BACKWARD_TRAFFIC)
 # Weights and two moments read and written, the gradient read twice, and the 16-bit copy.
-_OPTIMIZER_BYTES = 34
+OPTIMIZER_BYTES = 34
 # A row is gathered, weighted and summed. It is sorted once more on each side of a trip to another rank.
 _ROW_PASSES = 7
 _TRAVELLING_ROW_PASSES = 11
@@ -147,14 +147,12 @@ def micro_batch_seconds(job: Job, hardware: Hardware, stage: Stage) -> dict[str,
 
 
 def optimizer_seconds(job: Job, hardware: Hardware, stage: Stage) -> float:
-    # On the host, all the ranks of a node share one memory bus.
-    gb_s = (
-        hardware.memory_gb_s * hardware.memory_efficiency
-        if job.offload == "none"
-        else hardware.host_memory_gb_s / job.gpus
-    )
+    gb_s = hardware.optimizer_gb_s or hardware.memory_gb_s * hardware.memory_efficiency
+    if job.offload != "none":
+        # On the host, all the ranks of a node share one memory bus.
+        gb_s = hardware.host_memory_gb_s / job.gpus
     held = held_by(job, stage)
-    return _OPTIMIZER_BYTES * held.total / held.shards / (1e9 * gb_s)
+    return OPTIMIZER_BYTES * held.total / held.shards / (1e9 * gb_s)
 
 
 def _stage_seconds(job: Job, hardware: Hardware, stage: Stage) -> tuple[dict[str, float], dict[str, float]]:

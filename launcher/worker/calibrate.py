@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from launcher.layout import Axis
-from launcher.plan.timing import ELEMENTWISE_VALUES
+from launcher.plan.timing import ELEMENTWISE_VALUES, OPTIMIZER_BYTES
 from launcher.store.files import write_json
 from launcher.worker.engines.base import DTYPES
 from launcher.worker.probe_ranks import join
@@ -79,6 +79,21 @@ class _Bench:
         )
         return ELEMENTWISE_VALUES * tokens * hidden * self.dtype.itemsize / seconds
 
+    def optimizer_bytes_s(self) -> float:
+        """From all that a step does to each parameter. That waits for memory, where an activation may not."""
+        weight = self.tensor(2**27 if self.is_gpu else 2**23).detach()
+        master = torch.nn.Parameter(weight.to(torch.float32, copy=True))
+        total = master.grad = torch.zeros_like(master)
+        optimizer = torch.optim.AdamW([master], fused=True)
+
+        def update() -> None:
+            total.zero_().add_(weight)
+            total.div_(total.norm())
+            optimizer.step()
+            weight.copy_(master.detach())
+
+        return OPTIMIZER_BYTES * len(weight) / self.seconds(update)
+
     def link(self, axis: Axis) -> dict[str, float]:
         """Per hop of a ring all-reduce, and per rank."""
         group, size = self.ranks.group_along(axis), axis.size
@@ -95,6 +110,7 @@ def main() -> None:
     folder, ranks = join()
     bench, layout = _Bench(ranks), ranks.job.layout
     measured: dict[str, Any] = {**bench.compute(), "memory_bytes_s": bench.memory_bytes_s()}
+    measured["optimizer_bytes_s"] = bench.optimizer_bytes_s()
     if layout.gpus > 1:
         measured["link"] = bench.link(layout.within_node)
     if layout.nodes > 1:

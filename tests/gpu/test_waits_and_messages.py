@@ -25,9 +25,9 @@ LIMITS = {
     "--backend fsdp --zero 3 --precision fp16 --dropout 0.1": (0, 17),
     "--backend fsdp --pp 2": (0, 6),
     "--backend fsdp -m 2": (0, 23),
-    "--backend fsdp --cp 2 --experts 4": (0, 30),
+    "--backend fsdp --cp 2 --experts 4": (0, 27),
     "--backend colossalai": (7, 5),
-    "--backend colossalai --zero 2 --precision fp16": (50, 8),
+    "--backend colossalai --zero 2 --precision fp16": (40, 8),
 }
 
 

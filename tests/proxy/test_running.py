@@ -1,5 +1,6 @@
 import json
 import os
+import tomllib
 from collections import Counter
 from pathlib import Path
 
@@ -136,6 +137,8 @@ def test_calibrate_writes_hardware_that_plan_reads():
     assert (planned["hardware"], planned["job"]["device"]) == ("mine", "cpu")
     assert planned["step_time_s"] != call("plan --json -g 2").json["step_time_s"]
     assert "exists" in call("calibrate --out mine.toml").err
+    speed = tomllib.loads(Path("mine.toml").read_text())["optimizer_gb_s"]
+    assert planned["time_s"]["optimizer"] == pytest.approx(34 * planned["parameters"] / 2 / (1e9 * speed))
 
 
 def test_a_proxy_that_an_earlier_release_queued_is_still_understood():
