@@ -38,7 +38,10 @@ def sbatch_lines(*options):
 def test_the_request_follows_the_plan():
     planned = dry_run("--preset gpt3-13b -g 8 --zero 3 --offload all --partition p")["job"]
     assert planned["cpus"] == 64
-    assert 247 < int(planned["memory"].removesuffix("G")) < 2 * 247
+    training, checkpoint_copy = 247, 128
+    assert training + checkpoint_copy < int(planned["memory"].removesuffix("G")) < 2 * training + checkpoint_copy
+    unsaved = dry_run("--preset gpt3-13b -g 8 --zero 3 --offload all --no-save --partition p")["job"]
+    assert training < int(unsaved["memory"].removesuffix("G")) < 2 * training
     assert {"--cpus-per-task=64", f"--mem={planned['memory']}"} <= set(
         sbatch_lines("--preset gpt3-13b -g 8 --zero 3 --offload all")
     )

@@ -162,7 +162,8 @@ def test_a_full_disk_fails_clearly_and_spares_the_last_good_checkpoint(train, fi
 
 def test_keep_spares_milestones_and_saving_follows_steps_or_time(train):
     assert saved_steps(train(TINY, "-s 9 --save-every 2 --keep 2 --keep-every 4")) == [4, 8, 9]
-    assert saved_steps(train(TINY, "-s 3 -g 2 --save-every 0.0001s")) == [1, 2, 3]
+    # The time counts from the end of the last save, which step 2 may not outlast.
+    assert saved_steps(train(TINY, "-s 3 -g 2 --save-every 0.0001s")) in ([1, 2, 3], [1, 3])
     assert not (train(TINY, "-s 1 --no-save").path / "checkpoints").exists()
 
 
