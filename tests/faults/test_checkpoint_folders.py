@@ -134,6 +134,7 @@ def lose(_, step):
         os.rename(own_run().path / "checkpoints", own_run().path / "archive")
         kill()
 
+finish_each_save()
 ahead_of(Engine, "set_learning_rate", lose)
 """
     result = train.command(JOB, "-s 4 --max-restarts 2 --out run", before=fault(lose_and_crash))

@@ -139,6 +139,7 @@ def fill(_, step):
         fill_disk({str(disk)!r})
         {then}
 
+finish_each_save()
 ahead_of(Engine, "set_learning_rate", fill)
 """
         result = train.command(QUICK, "-s 4 --save-every 2 --max-restarts 2 --out disk/run", before=fault(fill))
@@ -186,6 +187,7 @@ def swap(_, step):
         os.replace({os.path.abspath("other/corpus.bin")!r}, {os.path.abspath("corpus.bin")!r})
         kill()
 
+finish_each_save()
 ahead_of(Engine, "set_learning_rate", swap)
 """
     options = "--data corpus -s 4 --save-every 2 --max-restarts 3 --out run"

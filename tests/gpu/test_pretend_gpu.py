@@ -2,7 +2,7 @@
 
 import pytest
 
-from launcher.job.parity import allowed, largest_differences
+from launcher.job.parity import allowed
 from tests.support import pretend_gpu
 from tests.support.matrix import pair_cases, short
 from tests.support.training import LLAMAS, MIXTURES, PARITY, job_of, losses
@@ -58,10 +58,9 @@ def cases():
 
 @pytest.mark.parametrize(("options", "model"), list(cases()))
 def test_the_cuda_branches_follow_the_reference_save_and_resume(train, options, model):
-    whole = train(job_for(options), model, options, "--device cuda --save-every 2")
+    whole, found = train.beside_reference(f"{job_for(options)} {model}", options, "--device cuda --save-every 2")
     job = job_of(whole)
     assert [rank["device"] for rank in whole.read_status()["ranks"]] == [f"cuda:{n}" for n in range(job.gpus)]
-    found = largest_differences(whole.read_metrics(), train.reference(job_for(options), model))
     assert found.loss <= allowed(job).loss
     assert found.grad_norm <= allowed(job).grad_norm
     resumed = train("--resume", whole.path / "checkpoints/step-2", "--device cuda --out resumed")

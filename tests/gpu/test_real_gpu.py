@@ -6,22 +6,29 @@ from launcher.backends import BACKEND_NAMES
 from launcher.cluster.gpus import find_gpus
 from launcher.job.parity import allowed, largest_differences
 from launcher.store.run_folder import RunFolder
-from tests.support.commands import real
-from tests.support.training import MIXTURES, PARITY, job_of, losses
+from tests.support.commands import ROOT, in_every_python, real
+from tests.support.training import MIXTURES, NOTE_CHOICES, PARITY, job_of, losses
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("backend", BACKEND_NAMES)]
 
 
 def assert_follows_reference_and_resumes(train, options, model=""):
-    result = real("run", PARITY, model, options, "--device cuda --save-every 7 --out run", timeout=900)
+    has_experts = "--experts" in model
+    env = {}
+    if has_experts:
+        env = in_every_python(
+            f"import os, sys\nif 'RANK' in os.environ:\n    sys.path.append({str(ROOT)!r})\n    {NOTE_CHOICES}"
+        )
+    result = real("run", PARITY, model, options, "--device cuda --save-every 4 --out run", env=env, timeout=900)
     assert result.code == 0, result.err
     folder = RunFolder("run")
     job = job_of(folder)
     assert [rank["device"] for rank in folder.read_status()["ranks"]] == [f"cuda:{n}" for n in range(job.gpus)]
-    found = largest_differences(folder.read_metrics(), train.reference(PARITY, model))
+    reference = train.reference_with_ties_of(folder, PARITY, model) if has_experts else train.reference(PARITY, model)
+    found = largest_differences(folder.read_metrics(), reference)
     assert found.loss <= allowed(job).loss
     assert found.grad_norm <= allowed(job).grad_norm
-    result = real("run --resume run/checkpoints/step-7 --out resumed", timeout=900)
+    result = real("run --resume run/checkpoints/step-4 --out resumed", timeout=900)
     assert result.code == 0, result.err
     # A GPU's sums need not come out bitwise the same twice.
     assert losses(RunFolder("resumed")) == pytest.approx(losses(folder), abs=allowed(job).loss)
@@ -65,7 +72,8 @@ def test_two_gpus(train, backend, options):
 def test_experts_and_context(train, backend, mixture, options):
     if "-g 2" in options and len(find_gpus().visible) < 2:
         pytest.skip("needs two NVIDIA GPUs")
-    assert_follows_reference_and_resumes(train, f"--backend {backend} {options}", MIXTURES[mixture])
+    # The matrix's size. At this learning rate, a deeper mixture soon magnifies any rounding.
+    assert_follows_reference_and_resumes(train, f"--backend {backend} {options}", f"{MIXTURES[mixture]} -l 2 -s 6")
 
 
 def test_an_expert_that_gets_no_token_has_a_gradient_of_zero(train, backend):

@@ -91,6 +91,17 @@ def hold_first_save(until_step, action=None):
     ahead_of(Engine, "set_learning_rate", begin)
 
 
+def finish_each_save():
+    """Before the next step begins, for a fault that must find the checkpoint there."""
+    from launcher.worker.saver import Saver
+
+    def begin_and_wait(saver, *args):
+        begin(saver, *args)
+        saver.wait()
+
+    begin = replace(Saver, "begin", begin_and_wait)
+
+
 def failing_to_open(ending, times, number=errno.EIO):
     """The first so many tries to open a file whose path ends like this."""
     left = [times]

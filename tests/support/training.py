@@ -42,6 +42,7 @@ MIXTURES = {
     "mixtral": "--arch llama --kv-heads 1 --experts 6 --expert-ffn 42 --router-loss 0.3",
 }
 TRAINER = "launcher.worker.trainer"
+NOTE_CHOICES = "from tests.support import near_ties; near_ties.note_choices()"
 
 
 class _Server:
@@ -174,9 +175,27 @@ class Trainer:
     def reference(self, *options):
         key = tuple(words(*options))
         if key not in self._references:
-            folder = self(*options, module="launcher.worker.reference")
-            self._references[key] = json.loads((folder.path / "reference.json").read_text())
+            self._references[key] = self._reference_curve(*options)
         return self._references[key]
+
+    def reference_with_ties_of(self, folder, *options):
+        follow = f"from tests.support import near_ties\nnear_ties.follow_choices({str(folder.path.absolute())!r})"
+        return self._reference_curve(*options, before=follow)
+
+    def _reference_curve(self, *options, before=""):
+        folder = self(*options, before=before, module="launcher.worker.reference")
+        return json.loads((folder.path / "reference.json").read_text())
+
+    def beside_reference(self, base, *options):
+        """The run's folder, and its differences from the single-process loop."""
+        flags = run.request_from(words(base, *options)).flags
+        is_exact = flags.get("precision") == "fp32" and flags.get("optimizer", "adamw") == "adamw"
+        if is_exact or not flags.get("experts"):
+            folder, reference = self(base, *options), self.reference(base)
+        else:
+            folder = self(base, *options, before=NOTE_CHOICES)
+            reference = self.reference_with_ties_of(folder, base)
+        return folder, largest_differences(folder.read_metrics(), reference)
 
     def differences(self, options, base=PARITY, **settings):
         """From the single-process loop, and what is allowed."""
@@ -193,8 +212,8 @@ def losses(folder):
 
 
 def assert_follows_reference_and_resumes(train, base, options):
-    whole = train(base, options, "--save-every 2")
-    found, limit = largest_differences(whole.read_metrics(), train.reference(base)), allowed(job_of(whole))
+    whole, found = train.beside_reference(base, options, "--save-every 2")
+    limit = allowed(job_of(whole))
     assert found.loss <= limit.loss
     assert found.grad_norm <= limit.grad_norm
     assert losses(train("--resume", whole.path / "checkpoints/step-2", "--out resumed")) == losses(whole)

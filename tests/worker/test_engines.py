@@ -16,6 +16,11 @@ from tests.support.training import PARITY, job_of, losses
 EACH_BACKEND = pytest.mark.parametrize("backend", BACKEND_NAMES)
 FIXES = "from launcher.worker.engines import deepspeed_fixes as fixes\n"
 # Each is a job, and code that takes one safeguard away from it.
+# ColossalAI's smallest bucket holds all of a test's model, so none would leave during the backward pass.
+SMALL_BUCKETS = fault(
+    "from launcher.worker.engines import colossalai_fixes as fixes\n"
+    "ahead_of(fixes, 'reduce_vectors_last', lambda wrapper: replace(wrapper, '_reduce_bucket_size', 20_000))"
+)
 BREAKAGES = {
     "a tensor-parallel gradient is not summed": (
         "--backend fsdp -g 2 -m 2",
@@ -50,7 +55,7 @@ BREAKAGES = {
     ),
     "ColossalAI's DDP hands back gradients that ZeRO has counted": (
         "--backend colossalai -g 2 -m 2 --zero 2 --accum 8",
-        fault("from launcher.worker.engines import colossalai_fixes as f\nreplace(f, 'silence_needless_ddp', id)"),
+        SMALL_BUCKETS + "replace(fixes, 'silence_needless_ddp', id)",
     ),
     "Gemini's optimizer forgets to clip": (
         "--backend colossalai --zero 3",
@@ -67,6 +72,13 @@ def test_the_comparison_notices_in_the_loss_when(train, name):
     assert whole.loss <= limit.loss
     assert whole.grad_norm <= limit.grad_norm
     assert train.differences(options, before=breakage)[0].loss > limit.loss
+
+
+@pytest.mark.parametrize("layout", ["-g 2 -m 2 --accum 8", "-g 2"])
+def test_colossalai_follows_the_reference_when_buckets_leave_during_the_backward_pass(train, layout):
+    found, limit = train.differences(f"--backend colossalai --zero 2 {layout}", before=SMALL_BUCKETS)
+    assert found.loss <= limit.loss
+    assert found.grad_norm <= limit.grad_norm
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from launcher.job.parity import allowed, largest_differences
+from launcher.job.parity import allowed
 from tests.support.matrix import (
     every_case,
     expert_and_context_pairs,
@@ -19,8 +19,8 @@ from tests.support.training import LLAMAS, MIXTURES, PARITY, assert_follows_refe
 def assert_follows_reference(train, options, more, spare_layers, record_property, steps=10, model=""):
     chunks = 4 if "--interleave" in options else 2 if "--pp" in options else 1
     base = f"{PARITY} {model} -l {max(2, chunks + spare_layers)} -s {steps}"
-    folder = train(base, options, more)
-    found, limit = largest_differences(folder.read_metrics(), train.reference(base)), allowed(job_of(folder))
+    folder, found = train.beside_reference(base, options, more)
+    limit = allowed(job_of(folder))
     record_property("differences", list(found))
     assert found.loss <= limit.loss
     assert found.grad_norm <= limit.grad_norm

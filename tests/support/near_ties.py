@@ -1,0 +1,62 @@
+"""Rounding can send a token to the other of two nearly tied experts, and the gradient then jumps.
+
+That is no error of arithmetic, so the reference decides such ties as the run did, and nothing else.
+"""
+
+import os
+import pickle
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from launcher.worker.model.decoder import Decoder
+from launcher.worker.model.mixture import Mixture
+from tests.support.faults import ahead_of, own_run, replace
+
+# In probability.
+WIDEST_TIE = 0.02
+
+
+def note_choices():
+    from launcher.worker.engines.base import Engine
+
+    steps = []
+
+    def noted(mixture, x):
+        weights, chosen, counts = route(mixture, x)
+        if mixture.training:
+            with (own_run().path / f"choices-{steps[-1]}-{os.environ['RANK']}").open("ab") as file:
+                pickle.dump((x.detach().float().cpu().numpy(), chosen.cpu().numpy()), file)
+        return weights, chosen, counts
+
+    ahead_of(Engine, "set_learning_rate", lambda _, step: steps.append(step))
+    route = replace(Mixture, "_route", noted)
+
+
+def _noted_in(run, step):
+    for path in Path(run).glob(f"choices-{step}-*"):
+        with path.open("rb") as file:
+            while file.peek():
+                yield map(torch.from_numpy, pickle.load(file))
+
+
+def follow_choices(run):
+    steps = []
+
+    def as_noted(mixture, x):
+        inputs, choices = map(torch.cat, zip(*_noted_in(run, len(steps)), strict=True))
+        # A token is known by its vector, whichever rank and micro-batch had it.
+        chosen = choices[torch.cdist(x.detach(), inputs).argmin(1)]
+
+        def top(probabilities, k):
+            weights = probabilities.gather(1, chosen)
+            best = probabilities.sort(descending=True).values[:, :k]
+            assert (best - weights).abs().max() < WIDEST_TIE, "the run chose an expert that was not nearly tied"
+            return weights, chosen
+
+        with mock.patch.object(torch.Tensor, "topk", top):
+            return route(mixture, x)
+
+    ahead_of(Decoder, "begin_step", lambda *_: steps.append(1))
+    route = replace(Mixture, "_route", as_noted)
