@@ -47,12 +47,14 @@ CASES = {
 }[DEVICE]
 # On a GPU both sides are compiled. A bf16 that the CPU only emulates is nobody's fastest.
 PEERS = {"Trainer, bf16": "--precision bf16 --compile"}
-OURS = {label: f"--backend {backend} --compile --log-every 5" for backend, label in BACKEND_NAMES.items()}
+OURS = {backend: f"--backend {backend} --compile --log-every 5" for backend in BACKEND_NAMES}
 if DEVICE == "cpu":
     PEERS = {"Trainer, fp32": "--precision fp32"}
+    OURS = {backend: f"--backend {backend}" for backend in BACKEND_NAMES}
     if torch.ops.mkldnn._is_mkldnn_bf16_supported():
         PEERS["Trainer, bf16"] = "--precision bf16"
-    OURS = {label: f"--backend {backend}" for backend, label in BACKEND_NAMES.items()}
+    else:
+        OURS["fsdp, fp32"] = "--backend fsdp --precision fp32"
 
 
 def command(name: str, case: Case, ranks: int) -> list[str]:
@@ -100,7 +102,7 @@ def compare(case: Case, ranks: int, rounds: int, peak_tflops: float | None) -> N
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--case", choices=CASES, action="append", help="By default all of them.")
     parser.add_argument("--hardware", help="The card's name in gptlaunch, to reckon MFU against.")
     asked = parser.parse_args()
