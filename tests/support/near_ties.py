@@ -16,6 +16,8 @@ from tests.support.faults import ahead_of, own_run, replace
 
 # In probability.
 WIDEST_TIE = 0.02
+# Most tokens are that near a tie in an untrained router, but rounding moves few: up to 7% in a layer.
+MOST_MOVED_SHARE = 0.15
 
 
 def note_choices():
@@ -46,12 +48,17 @@ def follow_choices(run):
 
     def as_noted(mixture, x):
         inputs, choices = map(torch.cat, zip(*_noted_in(run, len(steps)), strict=True))
+        vectors = inputs.unique(dim=0)
+        decisions = torch.cat([inputs, choices], 1).unique(dim=0)
+        assert len(decisions) == len(vectors), "ranks that hold the same token chose differently"
         # A token is known by its vector, whichever rank and micro-batch had it.
         chosen = choices[torch.cdist(x.detach(), inputs).argmin(1)]
 
         def top(probabilities, k):
             weights = probabilities.gather(1, chosen)
-            best = probabilities.sort(descending=True).values[:, :k]
+            best, own_choice = (ranked[:, :k] for ranked in probabilities.sort(descending=True))
+            moved = (own_choice.sort().values != chosen.sort().values).any(1)
+            assert moved.float().mean() <= MOST_MOVED_SHARE, "the run chose other experts for too many tokens"
             assert (best - weights).abs().max() < WIDEST_TIE, "the run chose an expert that was not nearly tied"
             return weights, chosen
 
