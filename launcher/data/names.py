@@ -34,6 +34,11 @@ def matches(pattern: Path) -> list[Path]:
 
 def part_named(relative_path: str) -> str | None:
     """training, validation or test. The last word for one of them decides, as in train_data/val.bin."""
+    folders = reversed(relative_path.lower().split("/")[:-1])
+    folder_part = next((_PART_OF_WORD[folder] for folder in folders if folder in _PART_OF_WORD), None)
+    if folder_part in ("validation", "test"):
+        # A training shard that was moved there keeps its name.
+        return folder_part
     words = reversed(re.findall("[a-z]+", relative_path.lower()))
     return next((_PART_OF_WORD[word] for word in words if word in _PART_OF_WORD), None)
 

@@ -14,7 +14,7 @@ import datasets
 import pandas as pd
 import pyarrow as pa
 import pytest
-from pyarrow import parquet
+from pyarrow import feather, parquet
 
 from launcher.data.corpus import Corpus, delimited, json_records, records
 from launcher.data.tokenizer import load_tokenizer
@@ -222,6 +222,7 @@ BAD = {
     "unclosed.arrow": (as_unclosed_stream, "on closing a stream"),
     "joined.parquet": (joined(parquet.write_table), "several files end to end"),
     "joined.arrow": (joined(write_stream), "several files end to end"),
+    "joined.feather": (joined(feather.write_feather), "several files end to end"),
     "columns.json": (FRAME.to_json, 'orient="records"'),
     "deep.json": (written("[" * 200_000), "nested too deeply"),
     "two.json": (written('["one"]\n["two"]'), "more follows its end"),
@@ -256,6 +257,7 @@ SPOILT = {
     "b.parquet": (as_parquet(pa.table({"text": [b"one", b"caf\xe9", b"two"]})), "row 2: not valid UTF-8"),
     "a.jsonl": (written('{"text": "one"}\n{"text": "cu\n{"text": "two"}'), "line 2: not JSON"),
     "b.jsonl": (written('{"text": "one"}\n{"id": 2}\n{"text": "two"}'), "line 2: no 'text' field"),
+    "c.jsonl": (written('{"text": "one"}\n{"text": {"0": "x"}}\n{"text": "two"}'), "line 2: 'text' is {'0'"),
     "a.json": (written('[{"text": "one"}, null, {"text": "two"}]'), "record 2: a JSON null"),
     "b.json": (written('[{"text": "one", "x": NaN}, "\\ud83d", "two"]'), "record 2: not valid"),
     "a.csv": (written("sep=,\nid,text\n1,one\n  \n2,well, well\n,\n3,two\n"), "line 5: 3 values for 2 columns"),

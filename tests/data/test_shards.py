@@ -124,6 +124,8 @@ def test_a_type_that_is_not_stated_is_asked_for(suffix, dtype, likely):
     [
         ("train_data/train train_data/val web/train", "set/**/*.bin", "6,000 training tokens from 2 shards"),
         ("val train/0", "set", "3,000 validation tokens of its own"),
+        ("train/c4_train_0 val/c4_train_9", "set", "3,000 validation tokens of its own"),
+        ("train/c4_train_0 test/c4_train_9", "set", "Left out 1 token file"),
         ("val a.npy b.npy", "set", "6,000 training tokens"),
         ("train/0 extra/0", "set", "Left out 1 token file"),
         ("val test", "set", "only validation and test data"),
@@ -231,5 +233,9 @@ def test_a_megatron_script_gets_shards_as_a_blend_by_size():
     formats.megatron("shards/web_1", HELD_OUT)
     job = dry_run("--script train.py --script-args megatron-lm --data shards")["job"]
     assert [source.rpartition("/")[2] for source in job["data"]] == ["web_0.bin:3000", "web_1.bin:500"]
+    np.save("shards/web_0_train_indexmap_doc_idx.npy", np.arange(4))
+    assert dry_run("--script train.py --script-args megatron-lm --data shards")["job"]["data"] == job["data"]
+    formats.megatron("shards/web_test", HELD_OUT)
+    assert "web_test.bin. Name only" in refusal("--script train.py --script-args megatron-lm --data shards")
     formats.llm_c("other", TOKENS)
     assert "Megatron needs a .bin with an .idx" in refusal("--script train.py --script-args megatron-lm --data other")

@@ -15,6 +15,9 @@ _BATCH_BYTES = 2**21
 # Few, since a dictionary can give every row the same long text.
 _BATCH_ROWS = 32
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+# A file ends with its index's length and its mark, and the next begins with the mark.
+_PARQUET_JOIN = b"\0PAR1PAR1"
+_FEATHER_JOIN = b"\0ARROW1ARROW1\0\0"
 _TEXT_TYPES = ("string", "large_string", "string_view", "binary", "large_binary", "binary_view", "null")
 # Hears the share of the file that has been read.
 Progress = Callable[[float], None]
@@ -28,7 +31,7 @@ def parquet_documents(file: IO[bytes], records: Records, progress: Progress) -> 
         table = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
         name = _column(table.schema_arrow, records, lambda: next(table.iter_batches(1), None))
         described = table.metadata
-        _refuse_if_joined(file, described, records)
+        _refuse_if_joined(file, _PARQUET_JOIN, range(_unaccounted_bytes(file, described)), records)
         size = sum(described.row_group(group).total_byte_size for group in range(described.num_row_groups))
         rows = min(_BATCH_ROWS, 1 + _BATCH_BYTES * described.num_rows // max(1, size))
         texts = _Texts(file, name, records)
@@ -39,14 +42,18 @@ def parquet_documents(file: IO[bytes], records: Records, progress: Progress) -> 
                 yield text
 
 
-def _refuse_if_joined(file: IO[bytes], described: Any, records: Records) -> None:
-    """The last one's index would be taken for the first one's. The join lies within what that index leaves over."""
+def _unaccounted_bytes(file: IO[bytes], described: Any) -> int:
+    """What a Parquet file's index leaves over. A join lies within that many bytes of the start."""
     groups = map(described.row_group, range(described.num_row_groups))
     columns = (group.column(number) for group in groups for number in range(group.num_columns))
     accounted_for = described.serialized_size + sum(column.total_compressed_size for column in columns)
-    for start in range(0, os.fstat(file.fileno()).st_size - accounted_for, _BATCH_BYTES):
-        # A file ends with its index's length and its mark, and the next begins with the mark.
-        if b"\0PAR1PAR1" in os.pread(file.fileno(), _BATCH_BYTES + 8, start):
+    return int(os.fstat(file.fileno()).st_size - accounted_for)
+
+
+def _refuse_if_joined(file: IO[bytes], join: bytes, places: range, records: Records) -> None:
+    """The last one's index would be taken for the first one's."""
+    for start in places[::_BATCH_BYTES]:
+        if join in os.pread(file.fileno(), _BATCH_BYTES + len(join), start):
             raise _joined(records)
 
 
@@ -76,7 +83,10 @@ def arrow_documents(file: IO[bytes], records: Records, progress: Progress) -> It
             for row, text in enumerate(texts.of(batch), 1):
                 progress(before + (share - before) * row / batch.num_rows)
                 yield text
-        if is_stream and file.tell() < texts.file_size:
+        if not is_stream:
+            last_batch_end = file.tell() if reader.num_record_batches else 0
+            _refuse_if_joined(file, _FEATHER_JOIN, range(last_batch_end, texts.file_size), records)
+        elif file.tell() < texts.file_size:
             raise _joined(records)
 
 

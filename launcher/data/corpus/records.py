@@ -83,7 +83,7 @@ class Records:
         """None for one that is skipped."""
         if isinstance(value, list):
             self.refuse_if_chat([self.field])
-        if isinstance(value, dict) and "0" in value:
+        if self.number == 1 and isinstance(value, dict) and "0" in value:
             raise Refusal(f'{self.place}: this is a table by columns. In pandas, write it with orient="records".')
         if not isinstance(value, str):
             shown = "null" if value is None else brief(value)
