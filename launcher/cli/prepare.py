@@ -76,7 +76,7 @@ def prepare(
 
 
 def _free_prefix(out: str, overwrite: bool) -> Path:
-    from launcher.data.prepare import SUFFIXES
+    from launcher.data.names import PREPARED_SUFFIXES
     from launcher.store.token_files import beside
 
     if not out or out.endswith("/") or Path(out).name in ("", ".."):
@@ -86,7 +86,7 @@ def _free_prefix(out: str, overwrite: bool) -> Path:
     prefix = Path(out.removesuffix(".bin").removesuffix(".idx")).expanduser()
     if any(folder.is_file() for folder in prefix.parents):
         raise Refusal(f"--out {out} lies inside a file. Name a prefix in a folder.")
-    taken = [beside(prefix, suffix) for suffix in SUFFIXES if beside(prefix, suffix).exists()]
+    taken = [beside(prefix, suffix) for suffix in PREPARED_SUFFIXES if beside(prefix, suffix).exists()]
     if taken and not overwrite:
         raise Refusal(f"{taken[-1]} exists. Give another --out, or add --overwrite.")
     return prefix

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from launcher.data.foreign import TOKENS_WITH_HEADER, describe_if_no_text, head_of
-from launcher.data.names import family, in_counting_order, is_pattern, listing, matches, part_named
+from launcher.data.names import family, in_counting_order, is_megatrons_order, is_pattern, listing, matches, part_named
 from launcher.problems import Refusal
 
 
@@ -55,7 +55,8 @@ def _matching(pattern: Path, option: str) -> Found:
 def _token_paths(paths: list[str]) -> list[str]:
     """An index stands for its .bin, which may be missing."""
     found = {f"{path[:-4]}.bin" for path in paths if path.endswith((".bin", ".idx"))}
-    return sorted(found | {path for path in paths if path.endswith((".ds", ".npy"))}, key=in_counting_order)
+    found |= {path for path in paths if path.endswith((".ds", ".npy")) and not is_megatrons_order(path)}
+    return sorted(found, key=in_counting_order)
 
 
 def _has_training_data(paths: list[str]) -> bool:
@@ -63,7 +64,7 @@ def _has_training_data(paths: list[str]) -> bool:
 
 
 def _among(paths: list[str]) -> Found:
-    """Beside another kind of training data, an .npy is taken for something else, such as Megatron's sample order."""
+    """Beside another kind of training data, an .npy is taken for something else, such as the documents' offsets."""
     paths = _token_paths(paths)
     others = [path for path in paths if not path.endswith(".npy")]
     if _has_training_data(others):

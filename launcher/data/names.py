@@ -6,6 +6,8 @@ import re
 from pathlib import Path
 
 TOKEN_SUFFIXES = (".bin", ".idx", ".npy", ".ds")
+# What `prepare` writes. Its note comes first, and the .bin last, so that it is never found without the others.
+PREPARED_SUFFIXES = (".gptlaunch.json", ".tokenizer.json", ".idx", ".bin")
 _WORDS = {
     "training": {"train", "training"},
     "validation": {"val", "valid", "validation", "dev", "eval"},
@@ -14,6 +16,18 @@ _WORDS = {
 _PART_OF_WORD = {word: part for part, words in _WORDS.items() for word in words}
 _NUMBERING = re.compile(rf"(shard|part|chunk|file|rank|{'|'.join(_PART_OF_WORD)})?[0-9]*")
 _LISTED = 10
+
+
+def is_prepared(file: Path) -> bool:
+    for suffix in PREPARED_SUFFIXES:
+        if file.name.endswith(suffix):
+            return os.path.isfile(str(file).removesuffix(suffix) + PREPARED_SUFFIXES[0])
+    return False
+
+
+def is_megatrons_order(path: str) -> bool:
+    """Megatron writes the order of its samples beside the data, as .npy files."""
+    return re.search(r"_(doc|sample|shuffle)_idx\.npy$|-(document|sample|shuffle)_index\.npy$", path) is not None
 
 
 def is_pattern(path: Path) -> bool:

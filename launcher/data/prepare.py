@@ -12,13 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from launcher.data.names import PREPARED_SUFFIXES
 from launcher.data.tokenizer import Tokenizer
 from launcher.problems import Refusal
 from launcher.store.files import write_durably
 from launcher.store.token_files import NOTES_FORMAT, TokenWriter, beside
 
-# The .bin comes last, so that it is never found without the files that say how to read it.
-SUFFIXES = (".gptlaunch.json", ".tokenizer.json", ".idx", ".bin")
 _LONGEST_PIECE_CHARS = 2**21
 # The tokenizer is faster while each core's share of a batch stays in its cache.
 _BATCH_CHARS = min(_LONGEST_PIECE_CHARS, 2**16 * (os.cpu_count() or 1))
@@ -49,7 +48,7 @@ def prepare(
     prefix: Path,
     on_batch: Callable[[int], None] | None = None,
 ) -> Prepared:
-    """Writes every file of `SUFFIXES` beside `prefix`, or none. `on_batch` hears the tokens written so far."""
+    """Writes all of its files beside `prefix`, or none. `on_batch` hears the tokens written so far."""
     if tokenizer.end_id is None:
         raise Refusal(
             f"The tokenizer {tokenizer.name} names no end-of-text token. Use `gptlaunch prepare --eot TOKEN`."
@@ -63,7 +62,7 @@ def prepare(
         write_durably(beside(draft, ".gptlaunch.json"), json.dumps(notes, indent=2).encode())
         write_durably(beside(draft, ".tokenizer.json"), tokenizer.to_bytes())
         beside(prefix, ".bin").unlink(missing_ok=True)
-        for suffix in SUFFIXES:
+        for suffix in PREPARED_SUFFIXES:
             beside(draft, suffix).replace(beside(prefix, suffix))
     return result
 

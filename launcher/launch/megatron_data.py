@@ -35,9 +35,7 @@ def data_for_megatron(values: Sequence[str], style: str, token_dtype: str | None
 def _token_files(source: DataSource) -> tuple[TokenFile, ...]:
     if not source.shards:
         raise Refusal(f"Megatron reads token files, and --data {source.label} is text. Run `gptlaunch prepare` on it.")
-    # Megatron writes its own sample order beside the data, as .npy files.
-    left_out = [path for path in source.left_out if path.suffix != ".npy"]
-    if others := [*(shard.path for shard in source.held_out), *left_out]:
+    if others := [*(shard.path for shard in source.held_out), *source.left_out]:
         raise Refusal(f"Megatron validates by --split, and would not get {others[0]}. Name only the training files.")
     for shard in source.shards:
         if shard.path.suffix != ".bin" or not shard.path.with_suffix(".idx").is_file():

@@ -170,3 +170,20 @@ def test_the_byte_tokenizer_is_a_real_one():
     for text in DOCUMENTS:
         assert library.encode(text).ids == list(text.encode())
         assert library.decode(list(text.encode())) == text
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
+@pytest.mark.parametrize("inputs", ["corpus", "'corpus/*'", "the shell's"])
+def test_preparing_into_the_input_folder_can_be_repeated(name, inputs):
+    Path("corpus").mkdir()
+    Path("corpus", name).write_text('{"text": "some words"}\n')
+    Path("corpus/README.md").write_text("about it")
+    written = []
+    for out in ("tokens", "tokens", "other"):
+        named = sorted(Path("corpus").iterdir()) if inputs == "the shell's" else inputs
+        result = call("prepare --tokenizer bytes --overwrite --out", f"corpus/{out}", named)
+        assert result.code == 0, result.err
+        written.append(Path(f"corpus/{out}.bin").read_bytes())
+    assert written[0] == written[1] == written[2]
+    assert "Left out 4 files that `prepare` wrote" in result.err
+    assert "is what `prepare` writes" in refusal("corpus/tokens.bin --out again", command="prepare")

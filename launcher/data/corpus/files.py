@@ -5,10 +5,10 @@ import os
 import re
 import shlex
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from launcher.data.names import is_pattern, listing, matches, part_named, parts_named
+from launcher.data.names import is_pattern, is_prepared, listing, matches, part_named, parts_named
 from launcher.problems import Refusal
 from launcher.units import counted
 
@@ -36,15 +36,31 @@ class CorpusFiles:
         self._hidden: list[Path] = []
         self._metadata: list[Path] = []
         self._held_out: list[Path] = []
+        self._prepared: list[Path] = []
         if list(inputs).count(STANDARD_INPUT) > 1:
             raise Refusal("Standard input can be read only once. Give - once.")
         for path in (path for named in inputs for path in _expanded(named)):
-            self.paths += self._in_folder(path) if path != STANDARD_INPUT and path.is_dir() else [path]
+            if path != STANDARD_INPUT and path.is_dir():
+                self.paths += self._in_folder(path)
+            else:
+                self.paths += self._without_prepared([path])
+        if self._prepared and not self.paths:
+            raise Refusal(f"{self._prepared[0]} is what `prepare` writes. Give it to --data, or name the text.")
         if not self.paths:
             raise Refusal(f"There are no files with text in {', '.join(map(str, inputs))}. Name some.")
 
+    def _without_prepared(self, files: Iterable[Path]) -> list[Path]:
+        """Token files may lie beside the text that they were made from, where a folder or a shell's * takes them in."""
+        kept = []
+        for file in files:
+            if is_prepared(file):
+                self._prepared.append(file)
+            else:
+                kept.append(file)
+        return kept
+
     def _in_folder(self, folder: Path) -> list[Path]:
-        files = list(self._walk(folder, set()))
+        files = self._without_prepared(self._walk(folder, set()))
         suffixes = {plain_suffix(file) for file in files if not _METADATA.fullmatch(file.name)}
         if suffixes.isdisjoint(_RECORD_SUFFIXES):
             return files
@@ -79,6 +95,8 @@ class CorpusFiles:
     def warnings(self) -> Iterator[str]:
         if self._hidden:
             yield f"Left out {counted(len(self._hidden), 'hidden file')}, such as {self._hidden[0]}."
+        if self._prepared:
+            yield f"Left out {counted(len(self._prepared), 'file')} that `prepare` wrote, such as {self._prepared[0]}."
         if self._metadata:
             names = sorted({file.name for file in self._metadata})
             yield f"Left out what only comes with the dataset: {listing(names)}. Name such a file to have it read."
