@@ -5,8 +5,7 @@ from itertools import groupby
 from pathlib import Path
 
 from launcher.backends import all_backends
-from launcher.cli.job_options import describe_default
-from launcher.job.spec import OPTIONS, WITHOUT_FLAG
+from launcher.job.spec import OPTIONS, WITHOUT_FLAG, describe_default
 from launcher.problems import flag
 
 

@@ -1,11 +1,15 @@
 """What is wrong with a job, and what would mend it."""
 
+import re
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 # Option names and the values that would clear a problem.
 Fix = Mapping[str, Any]
+# Of a word and the one that is offered for it. Below this, p100 would get v100.
+_LIKENESS = 0.8
+_MOST_OFFERED = 3
 
 
 class Problem(NamedTuple):
@@ -65,12 +69,43 @@ def as_flags(settings: Fix) -> str:
     return " ".join(words)
 
 
-def nearest(word: str, known: Iterable[str], likeness: float = 0.5) -> str:
-    """A hint to append to a message, or nothing if no known word is close."""
+def near_words(word: str, known: Iterable[str], *, whole: bool = False, likeness: float = _LIKENESS) -> list[str]:
+    """The few that it is a slip for, or unless `whole`, a part of. A word with another number names something else."""
     import difflib
 
-    matches = difflib.get_close_matches(word[:100], list(known), n=1, cutoff=likeness)
-    return f" (did you mean {matches[0]}?)" if matches else ""
+    word = word[:100].lower()
+    by_lower_case = {other.lower(): other for other in known}
+    if word in by_lower_case:
+        return [by_lower_case[word]]
+    swapped = [other for other in by_lower_case if _differ_by_a_swap(word, other)]
+    holding = [other for other in by_lower_case if _parts(word) and _parts(word) <= _parts(other)]
+    alike = [other for other in by_lower_case if _numbers(word) <= _numbers(other)]
+    close = difflib.get_close_matches(word, alike, n=1, cutoff=likeness)
+    found = swapped or close
+    if holding and not whole:
+        found = holding if len(holding) <= _MOST_OFFERED else []
+    return sorted(by_lower_case[other] for other in found)
+
+
+def _differ_by_a_swap(word: str, other: str) -> bool:
+    return any(word[:at] + word[at + 1] + word[at] + word[at + 2 :] == other for at in range(len(word) - 1))
+
+
+def _parts(word: str) -> set[str]:
+    return set(re.findall(r"[^\W_]+", word))
+
+
+def _numbers(word: str) -> set[str]:
+    return set(re.findall(r"\d+", word))
+
+
+def did_you_mean(words: Sequence[str]) -> str:
+    return f" (did you mean {' or '.join(words)}?)" if words else ""
+
+
+def nearest(word: str, known: Iterable[str], likeness: float = _LIKENESS) -> str:
+    """A hint to append to a message, or nothing if no known word is close."""
+    return did_you_mean(near_words(word, known, likeness=likeness))
 
 
 def brief(value: object) -> str:

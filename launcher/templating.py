@@ -53,7 +53,7 @@ def built_in_folder() -> Path:
 
 def built_in_names() -> list[str]:
     """Those that a user's own can replace."""
-    return sorted(path.name for path in built_in_folder().glob("*.j2") if path.name != "report.html.j2")
+    return sorted(path.name for path in built_in_folder().glob("*.j2") if not path.name.startswith("report"))
 
 
 def fill(name: str, /, **values: Any) -> str:

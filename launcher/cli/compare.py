@@ -10,13 +10,22 @@ import click
 
 from launcher.cli import output
 from launcher.cli.job_options import JobCommand
+from launcher.cli.usage import describe_usage_error
 from launcher.problems import Refusal, brief
 from launcher.units import counted
 
 if TYPE_CHECKING:
     from launcher.launch.request import Request
     from launcher.results.comparison import Comparison
+    from launcher.results.ranking import Verdict
     from launcher.results.variants import Variant
+
+_REASONS = {
+    "val_loss": "which has the lowest validation loss",
+    "loss": "which has the lowest loss at its last step",
+    "tokens_per_s": "which is the fastest, as the variants all train the same thing",
+    "step_time_s": "which has the shortest step, as the variants all train the same thing",
+}
 
 
 @click.command(cls=JobCommand)
@@ -29,7 +38,8 @@ def compare(request: "Request", axes: tuple[str, ...], listed: tuple[str, ...], 
 
     \b
     gptlaunch compare -g 2 --vary backend=deepspeed,fsdp --vary zero=1,3
-    gptlaunch compare -g 2 --variant "--mp 2" --variant "--backend colossalai --zero 3"
+    gptlaunch compare --job job.toml --steps 200 --vary lr=1e-4,3e-4,1e-3
+    gptlaunch compare -g 2 --variant "--mp 2" --variant "--backend fsdp --zero 3"
 
     With neither option, it tries each backend. If it is interrupted, the same command continues it.
     Exits 0 if any variant completes, 1 if none does, and 2 if all are refused.
@@ -51,14 +61,20 @@ def compare(request: "Request", axes: tuple[str, ...], listed: tuple[str, ...], 
     except ValueError as wanted:
         raise Refusal(f"--out must be {wanted}.") from None
     comparison = Comparison(path, variants)
+    code = 0
     if dry_run:
-        code, rows = 0, comparison.rows()
+        rows = comparison.rows()
+        verdict = comparison.verdict(rows)
     else:
         with comparison.claimed(), output.aside():
-            code, rows = _run_all(comparison, warnings), comparison.rows()
-            comparison.save("unfinished" if code else "completed", variants=rows)
-    output.result({"out": str(path), "variants": rows, "warnings": warnings})
-    _show(rows)
+            code = _run_all(comparison, warnings)
+            rows = comparison.rows()
+            verdict = comparison.verdict(rows)
+            state = "unfinished" if code else "completed"
+            comparison.save(state, variants=rows, best=verdict.best, best_by=verdict.by)
+    best = {"best": verdict.best, "best_by": verdict.by}
+    output.result({"out": str(path), "variants": rows, **best, "warnings": warnings})
+    _show(rows, verdict)
     if dry_run:
         output.say("Dry run: nothing was written or started.")
     elif code:
@@ -74,7 +90,7 @@ def _read_variant(text: str) -> "Request":
     try:
         return JobCommand("--variant", print, [], add_help_option=False).request_from(shlex.split(text))
     except (ValueError, click.UsageError) as error:
-        reason = error.format_message() if isinstance(error, click.UsageError) else f"{error}."
+        reason = describe_usage_error(error) if isinstance(error, click.UsageError) else f"{error}."
         example = 'It takes a job\'s flags, as in --variant "--backend fsdp --zero 3".'
         raise Refusal(f"--variant {brief(text)}: {reason} {example}") from None
 
@@ -111,10 +127,10 @@ def _run_one(variant: "Variant", path: Path, warned: Iterable[str]) -> int:
         return launch(replace(checked, warnings=new_warnings), describes=False).outcome.exit_code
 
 
-def _show(rows: list[dict[str, Any]]) -> None:
+def _show(rows: list[dict[str, Any]], verdict: "Verdict") -> None:
     from launcher.results.formats import figure, gibibytes, teraflops
 
-    header = ("variant", "tokens/s", "TFLOP/s per GPU", "MFU", "peak memory", "loss", "loss difference", "")
+    header = ("variant", "tokens/s", "TFLOP/s per GPU", "MFU", "peak memory", "loss", "val loss", "loss difference", "")
     table = [
         (
             row["name"],
@@ -123,14 +139,19 @@ def _show(rows: list[dict[str, Any]]) -> None:
             figure(row["mfu"], ".1%"),
             gibibytes(row["peak_memory_bytes"]),
             figure(row["loss"], ".4f"),
+            figure(row["val_loss"], ".4f"),
             figure(row["loss_difference"], ".1e"),
-            _remark(row),
+            _remark(row, is_best=row["name"] == verdict.best),
         )
         for row in rows
     ]
     output.table(header, table)
     if done := [row for row in rows if row["state"] == "completed"]:
         output.say("\nSpeeds are medians after the first step. A loss difference is the largest at any step.")
+    if verdict.by:
+        output.say(f"The best is {verdict.best}, {_REASONS[verdict.by]}.", bold=True)
+    elif verdict.obstacle:
+        output.say(verdict.obstacle)
     if done and done[0] is not rows[0]:
         output.say(f"The first variant has no losses, so the differences are from {done[0]['name']}.")
     if any(row["steps"] is None for row in done):
@@ -141,7 +162,9 @@ def _show(rows: list[dict[str, Any]]) -> None:
         output.say("The global batches differ, so the losses are on different samples.")
 
 
-def _remark(row: dict[str, Any]) -> str:
+def _remark(row: dict[str, Any], *, is_best: bool) -> str:
+    if is_best:
+        return "; ".join(filter(None, ["best", row["reason"]]))
     if row["state"] == "completed":
         return str(row["reason"] or "")
     reason = (row["reason"] or "").partition("\n")[0]

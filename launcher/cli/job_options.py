@@ -1,13 +1,13 @@
 """The job's options as command-line flags, generated from their declarations."""
 
-from collections.abc import Callable, Sequence
-from itertools import groupby
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from launcher.cli import job_help, output
 from launcher.data.names import TOKEN_SUFFIXES
-from launcher.job.spec import OPTIONS, WITHOUT_FLAG, Option
+from launcher.job.spec import OPTIONS, WITHOUT_FLAG, Option, describe_default
 from launcher.job.values import SWITCH
 from launcher.problems import flag
 
@@ -19,10 +19,11 @@ if TYPE_CHECKING:
 _SOURCES = "Where settings come from (later ones win, and flags win over all)"
 
 
-class _JobFlag(click.Option):
-    def __init__(self, section: str, *declarations: str, **settings: Any) -> None:
+class _JobFlag(job_help.JobFlag):
+    def __init__(self, beside: Option | None, *declarations: str, **settings: Any) -> None:
         super().__init__(declarations, **settings)
-        self.section = section
+        self.section = beside.section if beside else _SOURCES
+        self.group = beside.group if beside else ""
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list["CompletionItem"]:
         from click.shell_completion import CompletionItem
@@ -42,46 +43,69 @@ class _JobFlag(click.Option):
         return OPTIONS[self.name].kind.choices if self.name in OPTIONS else ()
 
 
-def describe_default(option: Option) -> str:
-    if option.derived:
-        return option.derived
-    if isinstance(option.default, bool):
-        return "on" if option.default else "off"
-    values = option.default if isinstance(option.default, tuple) else [option.default]
-    return ",".join(f"{value:g}" if isinstance(value, float) else str(value) for value in values if value is not None)
-
-
 def _flag(name: str, option: Option) -> _JobFlag:
     default = describe_default(option)
     described = f"{option.help} [{default}]" if default else option.help
     if option.kind is SWITCH:
-        return _JobFlag(option.section, f"{flag(name)}/{flag(f'no_{name}')}", name, default=None, help=described)
+        return _JobFlag(option, f"{flag(name)}/{flag(f'no_{name}')}", name, default=None, help=described)
     # Values stay text here, so that every bad one is reported together with the job's other problems.
     settings = {"metavar": option.kind.metavar, "multiple": option.kind.repeats, "help": described}
-    return _JobFlag(option.section, flag(name), *option.aliases, name, **settings)
+    return _JobFlag(option, flag(name), *option.aliases, name, **settings)
 
 
 def _all_flags() -> list[click.Parameter]:
     flags: list[click.Parameter] = [
-        _JobFlag(_SOURCES, "--preset", "presets", multiple=True, metavar="NAME", help="A preset, or a .toml path."),
-        _JobFlag(_SOURCES, "--job", "job_files", multiple=True, metavar="FILE", help="A TOML file or a job.json."),
+        _JobFlag(None, "--preset", "presets", multiple=True, metavar="NAME", help="A preset, or a .toml path."),
+        _JobFlag(None, "--job", "job_files", multiple=True, metavar="FILE", help="A TOML file or a job.json."),
     ]
     for name, option in OPTIONS.items():
         if name not in WITHOUT_FLAG:
             flags.append(_flag(name, option))
         if name == "zero":
-            flags.append(_JobFlag(option.section, "-z", "at_least_zero_1", is_flag=True, help="At least --zero 1."))
+            flags.append(_JobFlag(option, "-z", "at_least_zero_1", is_flag=True, help="At least --zero 1."))
     return [*flags, click.Argument(["args"], nargs=-1, metavar="[-- ARGS]")]
 
 
 class JobCommand(click.Command):
     """Takes every job option, and hands its callback one `request` in their place."""
 
-    def __init__(self, name: str, callback: Callable[..., Any], params: list[click.Parameter], **settings: Any) -> None:
+    def __init__(
+        self,
+        name: str,
+        callback: Callable[..., Any],
+        params: list[click.Parameter],
+        common: Mapping[str, str] | None = None,
+        **settings: Any,
+    ) -> None:
+        """`common` has the job's flags that its help shows, each with a few words."""
+
         def with_request(**values: Any) -> Any:
             return callback(_take_request(values), **values)
 
         super().__init__(name, callback=with_request, params=[*params, *_all_flags()], **settings)
+        self.common = common or {}
+        self._help_option = click.Option(
+            ["--help"], is_flag=False, flag_value="", is_eager=True, expose_value=False, callback=self._show_help
+        )
+
+    def get_help_option(self, ctx: click.Context) -> click.Option | None:
+        return self._help_option if self.add_help_option else None
+
+    def _show_help(self, context: click.Context, _: click.Parameter, topic: str | None) -> None:
+        if topic is None or context.resilient_parsing:
+            return
+        flags = job_help.flags_on(topic, [flag for flag in self.params if isinstance(flag, _JobFlag)])
+        if flags:
+            formatter = context.make_formatter()
+            if topic == "all":
+                self.format_help(context, formatter)
+            job_help.write_sections(flags, context, formatter)
+            output.say(formatter.getvalue().strip("\n"))
+        else:
+            output.say(context.get_help())
+            if topic:
+                output.warn(job_help.describe_unknown_topic(topic))
+        context.exit()
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         after_dashes = len(args) - args.index("--") - 1 if "--" in args else 0
@@ -104,14 +128,7 @@ class JobCommand(click.Command):
             return _take_request(dict(context.params))
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        def section(parameter: click.Parameter) -> str:
-            return getattr(parameter, "section", "Options")
-
-        options = [parameter for parameter in self.get_params(ctx) if isinstance(parameter, click.Option)]
-        ordered = sorted(options, key=lambda option: isinstance(option, _JobFlag))
-        for title, parameters in groupby(ordered, section):
-            with formatter.section(title):
-                formatter.write_dl([row for p in parameters if (row := p.get_help_record(ctx))], col_max=34)
+        job_help.write_summary(self.common, ctx, formatter)
 
 
 def _take_request(values: dict[str, Any]) -> "Request":

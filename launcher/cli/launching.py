@@ -80,7 +80,7 @@ def _supervise(checked: Checked, folder: RunFolder, describes: bool) -> Launched
     job = checked.job
     checked, outcome, shown = see_through(checked, folder, describes=describes)
     if outcome.error:
-        output.error(outcome.error)
+        output.ending(outcome.error)
         _offer_to_continue(checked, folder, outcome, has_saved=any(lines.checkpoint for lines in shown))
         return Launched(folder, outcome, checked.warnings)
     late_warnings = _advise_on_missing_metrics(checked, folder)
@@ -137,7 +137,7 @@ def _follow(checked: Checked, folder: RunFolder) -> Launched:
     output.say(f"Node {job.node_rank} of {job.nodes}. Node 0 writes {job.out}, and shows the progress.")
     outcome = checked.launcher.follow(job, folder)
     if outcome.error:
-        output.error(outcome.error)
+        output.ending(outcome.error)
     return Launched(folder, outcome, checked.warnings)
 
 
@@ -175,7 +175,7 @@ def _wait_for(folder: RunFolder, log: Path, offset: int) -> Outcome:
         raise
     status = current_state(folder).status
     if status["error"]:
-        output.error(status["error"])
+        output.ending(status["error"])
     exit_code = 1
     if status["state"] == "completed":
         exit_code = 0

@@ -2,62 +2,126 @@
 
 import time
 from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import click
 
 from launcher.cli import output
+from launcher.cli.describe import describe_job
+from launcher.cli.replay import Replay
 from launcher.launchers import all_launchers
 from launcher.launchers.run_state import Watch, current_state, find_run, run_beside
 from launcher.problems import Refusal
 from launcher.store.files import read_on
 from launcher.store.mirror import Mirror
 from launcher.store.run_folder import RunFolder
+from launcher.store.status import is_plain_stop
+
+# Turns a line of a log into the lines to show for it.
+Reader = Callable[[str], Iterable[str]]
 
 
 @click.command()
 @click.argument("run", type=click.Path())
-@click.option("--rank", type=click.IntRange(0), help="Whose log. [rank 0's, or else the submitted job's]")
-@click.option("--lines", "-n", type=click.IntRange(0), help="Only the last N lines.")
+@click.option("--lines", "-n", type=click.IntRange(0), metavar="N", help="Only the last N lines.")
 @click.option("--follow", "-f", is_flag=True, help="Keep printing until the run ends.")
-def logs(run: str, rank: int | None, lines: int | None, follow: bool) -> int:
-    """Print a rank's output from the run in the folder RUN."""
+@click.option("--raw", is_flag=True, help="The log as it is stored, with the frameworks' own output.")
+@click.option("--rank", type=click.IntRange(0), metavar="N", help="That rank's log, as it is stored.")
+def logs(run: str, rank: int | None, lines: int | None, follow: bool, raw: bool) -> int:
+    """Print what the run in the folder RUN has printed."""
     folder = find_run(run)
-    ranks = folder.read_job().job.world_size
-    if rank is not None and rank >= ranks:
-        raise Refusal(f"The run has ranks 0 to {ranks - 1}, so there is no --rank {rank}.")
+    job = folder.read_job().job
+    if rank is not None and rank >= job.world_size:
+        raise Refusal(f"The run has ranks 0 to {job.world_size - 1}, so there is no --rank {rank}.")
     if isinstance(folder, Mirror):
         if rank is not None:
             options = [f"--rank={rank}", *([] if lines is None else [f"--lines={lines}"]), *(["-f"] if follow else [])]
             return run_beside(folder, "logs", *options)
-        state = current_state(folder)
-        if state.unanswered:
-            output.warn(f"This is the log as it was last fetched. {state.unanswered}")
-        elif state.in_queue and state.in_queue.is_waiting and not follow:
-            output.warn(f"{state.submission} is {state.in_queue.text}.")
+        _fetch_log(folder, follow)
+    path = _log_to_show(folder, rank)
+    is_retold = rank is None and not raw and not isinstance(folder, Mirror)
+    read: Reader = _as_it_is
+    if is_retold and path == folder.rank_log(0):
+        read = Replay(job, keeps_other_output=_has_had_trouble(folder)).read
+        if lines is None:
+            output.say("\n".join(describe_job(job, folder.settings_in_effect())))
+    if not (path.exists() or follow):
+        output.say(f"There is no {path} yet. The run is {current_state(folder).status['state']}.")
+        return 0
+    offset = _show_stored(path, read, lines, holds_unfinished_line=follow)
+    if follow:
+        follow_log(folder, path, offset, read, is_unwanted=output.reader_has_left)
+    if is_retold and path == folder.rank_log(0) and (follow or lines is None):
+        _show_ending(folder)
+    return 0
+
+
+def _fetch_log(mirror: Mirror, follows: bool) -> None:
+    state = current_state(mirror)
+    if state.unanswered:
+        output.warn(f"This is the log as it was last fetched. {state.unanswered}")
+    elif state.in_queue and state.in_queue.is_waiting and not follows:
+        output.warn(f"{state.submission} is {state.in_queue.text}.")
+
+
+def _log_to_show(folder: RunFolder, rank: int | None) -> Path:
     choices = [folder.rank_log(rank or 0)]
     if rank is None:
         choices += filter(None, (kind.queue_log(folder) for kind in all_launchers()))
         choices.append(folder.launcher_log)
-    path = next((path for path in choices if path.exists()), choices[0])
+    return next((path for path in choices if path.exists()), choices[0])
+
+
+def _has_had_trouble(folder: RunFolder) -> bool:
+    status = current_state(folder).status
+    return bool(status.get("restarts") or (status["error"] and not is_plain_stop(status["error"])))
+
+
+def _as_it_is(line: str) -> list[str]:
+    return output.without_colours(line).splitlines()
+
+
+def _show_stored(path: Path, read: Reader, count: int | None, *, holds_unfinished_line: bool) -> int:
+    """Returns the offset to go on from."""
     offset = 0
-    if path.exists():
+
+    def shown() -> Iterator[str]:
+        nonlocal offset
         with path.open("rb") as file:
-            for line in file if lines is None else deque(file, lines):
-                output.say_log(line.decode(errors="replace"))
-            offset = file.tell()
-    elif not follow:
-        output.say(f"There is no {path} yet. The run is {current_state(folder).status['state']}.")
-    if follow:
-        follow_log(folder, path, offset)
-    return 0
+            for line in file:
+                if holds_unfinished_line and not line.endswith(b"\n"):
+                    return
+                offset += len(line)
+                yield from read(line.decode(errors="replace"))
+
+    if path.exists():
+        for line in shown() if count is None else deque(shown(), count):
+            output.say(line)
+            if output.reader_has_left():
+                break
+    return offset
 
 
-def follow_log(folder: RunFolder, path: Path, offset: int) -> None:
+def _show_ending(folder: RunFolder) -> None:
+    status = current_state(folder).status
+    if status["state"] == "completed":
+        output.say("Done.", bold=True)
+    elif status["error"]:
+        output.say(status["error"] if is_plain_stop(status["error"]) else f"error: {status['error']}")
+
+
+def follow_log(
+    folder: RunFolder,
+    path: Path,
+    offset: int,
+    read: Reader = _as_it_is,
+    is_unwanted: Callable[[], bool] = lambda: False,
+) -> None:
     watch = Watch(lambda: current_state(folder))
     is_active = True
     reason = None
-    while is_active:
+    while is_active and not is_unwanted():
         state = watch.state()
         is_active = state.is_active
         if state.in_queue and state.in_queue.patience_s and state.in_queue.text != reason:
@@ -66,4 +130,6 @@ def follow_log(folder: RunFolder, path: Path, offset: int) -> None:
         time.sleep(0.3)
         fresh = read_on(path, offset, up_to_last_of=b"\n" if is_active else b"")
         offset += len(fresh)
-        output.say_log(fresh.decode(errors="replace"))
+        for stored in fresh.decode(errors="replace").splitlines(keepends=True):
+            for line in read(stored):
+                output.say(line)

@@ -10,59 +10,76 @@ import click
 
 import launcher
 from launcher.cli import output
-from launcher.problems import Failure, Refusal, nearest
+from launcher.cli.usage import explain_usage, suggest_command
+from launcher.problems import Failure, Refusal
 
-_COMMANDS = {
-    "run": "Check a job, render its files, launch it and see it through.",
-    "smoke": "Run a miniature of a job here, and check its losses.",
-    "plan": "Predict a job's memory and time, or search for its best layout.",
-    "compare": "Run variants of a job, and tabulate their speed, memory and loss.",
-    "report": "Write an HTML page with the plots of one run or several.",
-    "proxy": "Rehearse a job's communication without its model.",
-    "calibrate": "Measure this cluster into a hardware file for plan.",
-    "doctor": "Show what this machine, or each host, can run.",
-    "status": "Show the state of a run.",
-    "logs": "Print a run's output.",
-    "stacks": "Show where each of a run's ranks is in its Python code.",
-    "stop": "Have a run save and end.",
-    "prepare": "Turn text, JSON, CSV or Parquet into token files.",
-    "export": "Write a checkpoint as a Hugging Face model folder.",
-    "eval": "Measure the loss of a run or a model on some data.",
-    "generate": "Have a run or a model continue a prompt.",
-    "presets": "List the presets, or show one.",
-    "templates": "Copy the built-in templates, to start your own from.",
-    "setup": "Install ColossalAI beside the other backends.",
-    "completion": "Print the completion script for bash, zsh or fish.",
+COMMANDS = {
+    "Start a job": {
+        "run": "Check a job, launch it and see it through.",
+        "init": "Write a commented job file.",
+        "prepare": "Turn text, JSON, CSV or Parquet into token files.",
+        "compare": "Run variants of a job, and show which is best.",
+    },
+    "Follow a run": {
+        "list": "List the runs below a folder.",
+        "status": "Show how far a run has come.",
+        "logs": "Print a run's output.",
+        "stop": "Have a run save and end.",
+        "stacks": "Show where each of a run's ranks is in its Python code.",
+        "report": "Write an HTML page with the plots of one run or several.",
+    },
+    "Use a model": {
+        "generate": "Have a run or a model continue a prompt.",
+        "eval": "Measure the loss of a run or a model on some data.",
+        "export": "Write a checkpoint as a Hugging Face model folder.",
+    },
+    "Check before a large job": {
+        "plan": "Predict a job's memory and time, or find its best layout.",
+        "smoke": "Run a miniature of a job here, and check its losses.",
+        "doctor": "Show what this machine, or each host, can run.",
+        "proxy": "Rehearse a job's communication without its model.",
+        "calibrate": "Measure this cluster into a hardware file for plan.",
+    },
+    "Set up": {
+        "presets": "List the presets, or show one.",
+        "templates": "Copy the built-in templates, to start your own from.",
+        "setup": "Install ColossalAI beside the other backends.",
+        "completion": "Print the completion script for bash, zsh or fish.",
+    },
 }
-_OF_OTHER_LAUNCHERS = {
-    "config_file": "--accelerate-config",
-    **dict.fromkeys(("nproc_per_node", "num_gpus", "num_processes"), "--gpus, for each node"),
-    **dict.fromkeys(("nnodes", "num_nodes", "num_machines"), "--nodes"),
-}
+_NAMES = [name for commands in COMMANDS.values() for name in commands]
+# Any other command is the function of its own name, in the module of that name.
+_FUNCTIONS = {"list": "list_command"}
 
 
 class _LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_COMMANDS)
+        return _NAMES
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         # Only Kubernetes runs `pod`, so it is not listed.
-        if cmd_name not in (*_COMMANDS, "pod"):
+        if cmd_name not in (*_NAMES, "pod"):
             if ctx.resilient_parsing:
                 return None
-            raise click.UsageError(f"No such command {cmd_name!r}{nearest(cmd_name, _COMMANDS)}.", ctx)
-        command: click.Command = getattr(import_module(f"launcher.cli.{cmd_name}"), cmd_name)
+            raise click.UsageError(f"No such command {cmd_name!r}{suggest_command(cmd_name, _NAMES)}.", ctx)
+        module = import_module(f"launcher.cli.{cmd_name}")
+        command: click.Command = getattr(module, _FUNCTIONS.get(cmd_name, cmd_name))
         return command
 
-    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        with formatter.section("Commands"):
-            formatter.write_dl(list(_COMMANDS.items()))
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, _NAMES))
+        for title, commands in COMMANDS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(width), purpose) for name, purpose in commands.items()])
+        formatter.write_paragraph()
+        formatter.write_text("`gptlaunch COMMAND --help` says more, and --version shows the version.")
 
 
-@click.group(cls=_LazyGroup, context_settings={"max_content_width": 120})
+# In the commands that take a job, -h is the hidden size, and they have a --help of their own.
+@click.group(cls=_LazyGroup, context_settings={"max_content_width": 120, "help_option_names": ["-h", "--help"]})
 @click.version_option(launcher.__version__, prog_name="gptlaunch")
 def gptlaunch() -> None:
-    """Describe a language model's training once; run it on DeepSpeed, FSDP or ColossalAI.
+    """Launch language-model training on DeepSpeed, FSDP or ColossalAI.
 
     Try `gptlaunch run --mp 4 --gpus 8`. It needs no GPU.
     """
@@ -77,7 +94,7 @@ def run_command(arguments: list[str]) -> int:
         output.say(error.format_message())
         return 0
     except click.UsageError as error:
-        output.refuse([_explain_usage(error, arguments)])
+        output.refuse([explain_usage(error, arguments)])
     except Refusal as refusal:
         output.refuse([str(problem) for problem in refusal.problems])
     except (click.Abort, KeyboardInterrupt):
@@ -89,17 +106,6 @@ def run_command(arguments: list[str]) -> int:
         output.fail(f"{error.filename}: {error.strerror}." if error.filename else str(error))
         return 1
     return 2
-
-
-def _explain_usage(error: click.UsageError, arguments: list[str]) -> str:
-    if isinstance(error, click.NoSuchOption):
-        if ours := _OF_OTHER_LAUNCHERS.get(error.option_name.replace("-", "_").lstrip("_")):
-            return f"No such option: {error.option_name}. Here that is {ours}."
-        if "--script" in arguments:
-            return f"{error.format_message()} A script's own arguments follow --."
-    if getattr(error, "option_name", None) == "-h":
-        return "-h is the hidden size of a job, as in `gptlaunch run -h 768`. For help, use --help."
-    return f"{error.format_message()} See `{error.ctx.command_path if error.ctx else 'gptlaunch'} --help`."
 
 
 def main() -> None:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import select
 import sys
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TextIO
@@ -14,14 +15,15 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-_as_json = _is_aside = False
+_FIGURE = re.compile(r"-?|[+-]?[\d,.e+-]+(/[\d,]+| ?[%\w/]{0,5})")
+_as_json = _is_aside = _has_lost_reader = False
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 
 
 def reset(*, as_json: bool) -> None:
-    global _as_json
-    _as_json = as_json
+    global _as_json, _has_lost_reader
+    _as_json, _has_lost_reader = as_json, False
 
 
 def printable(text: str) -> str:
@@ -45,12 +47,23 @@ def aside() -> Iterator[None]:
 
 
 def _write(text: str, file: TextIO) -> None:
+    global _has_lost_reader
     try:
         click.echo(text, file, color=False if os.environ.get("NO_COLOR") else None)
     except OSError:
+        _has_lost_reader |= file is sys.stdout
         # A closed pipe or terminal must not end a run, nor fail again at exit.
         with contextlib.suppress(OSError, ValueError):
             os.dup2(os.open(os.devnull, os.O_WRONLY), file.fileno())
+
+
+def reader_has_left() -> bool:
+    """Of standard output, as `head` does. A pipe tells also while nothing is written to it."""
+    with contextlib.suppress(OSError, ValueError):
+        watch = select.poll()
+        watch.register(sys.stdout, 0)
+        return _has_lost_reader or bool(watch.poll(0))
+    return _has_lost_reader
 
 
 def say(text: str = "", *, bold: bool = False) -> None:
@@ -74,6 +87,16 @@ def warn(*warnings: str) -> None:
 
 def error(text: str) -> None:
     _write(f"{click.style('error:', fg='red', bold=True)} {printable(text)}", sys.stderr)
+
+
+def ending(text: str) -> None:
+    """Why a run has ended early. A stop that was asked for is no error."""
+    from launcher.store.status import is_plain_stop
+
+    if is_plain_stop(text):
+        _write(text, sys.stderr)
+    else:
+        error(text)
 
 
 def result(document: dict[str, Any]) -> None:
@@ -103,7 +126,9 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     """Columns of numbers are aligned to the right."""
     columns = list(zip(header, *rows, strict=True))
     widths = [max(map(len, column)) for column in columns]
-    numeric = [all(re.fullmatch(r"-?|[+-]?[\d,.e+-]+ ?[%\w/]{0,5}", cell) for cell in column[1:]) for column in columns]
+    numeric = [all(_FIGURE.fullmatch(cell) for cell in column[1:]) for column in columns]
     for number, row in enumerate((header, *rows)):
-        cells = (cell.rjust(w) if right else cell.ljust(w) for cell, w, right in zip(row, widths, numeric, strict=True))
+        cells = []
+        for cell, width, is_numeric in zip(row, widths, numeric, strict=True):
+            cells.append(cell.rjust(width) if is_numeric else cell.ljust(width))
         say("  ".join(cells).rstrip(), bold=number == 0)

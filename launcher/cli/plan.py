@@ -29,12 +29,25 @@ _LABELS = {
 }
 
 
-@click.command(cls=JobCommand)
+_COMMON = {
+    "--preset NAME": "A published model's shape: see `gptlaunch presets`.",
+    "--model NAME": "Or a Hugging Face model's, by name or config.json.",
+    "--gpus N, --nodes N": "GPUs on each node, and nodes.",
+    "--hardware NAME": "The card, such as h100-80gb. [this machine's]",
+    "--tokens N": "The job's length, such as 10B.",
+}
+
+
+@click.command(cls=JobCommand, common=_COMMON)
 @click.option("--search", is_flag=True, help="Rank the backends, layouts and memory savers that you left open.")
-@click.option("--top", type=click.IntRange(0), default=10, show_default=True, help="Layouts to list; 0 lists all.")
+@click.option("--top", type=click.IntRange(0), default=10, metavar="N", help="Layouts to list; 0 lists all. [10]")
 @output.json_option
 def plan(request: "Request", search: bool, top: int, as_json: bool) -> None:
     """Predict whether a job fits, and how long it takes. It needs no GPU, and exits 0 also if the job does not fit.
+
+    \b
+    gptlaunch plan --preset llama3.1-8b --gpus 8 --zero 3 --hardware h100-80gb
+    gptlaunch plan --search --preset llama3.1-70b -g 8 -n 8 --hardware h100-80gb
 
     GPU times describe well-tuned trainers on that hardware. They are not measurements of gptlaunch's own.
     """

@@ -24,7 +24,8 @@ from launcher.launchers import kubernetes_state as codes
 from launcher.launchers.kubernetes_job import KubernetesJob
 from launcher.launchers.kubernetes_pod import JOIN_S, first_pod, is_restart, submission_around
 from launcher.problems import Failure, Problem, Refusal
-from launcher.store.mirror import as_news
+from launcher.store.metrics import last_record_with
+from launcher.store.mirror import TOLD_TIMES, as_news
 from launcher.store.pulse import repeating
 from launcher.store.run_folder import RunFolder
 
@@ -78,7 +79,7 @@ def _follow(job: Job, submission: KubernetesJob) -> Outcome:
     output.say(f"Node {job.node_rank} of {job.nodes}. The first Pod writes {job.out}, and shows the progress.")
     outcome = follow(job, submission.folder, os.environ, JOIN_S, lambda: _is_done(submission))
     if outcome.error:
-        output.error(outcome.error)
+        output.ending(outcome.error)
     if _exit_code(outcome) not in (0, codes.EVICTED):
         time.sleep(_AFTER_FIRST_POD_S)
     return outcome
@@ -167,10 +168,13 @@ def _telling_progress(folder: RunFolder) -> Iterator[None]:
 
 def _facts(folder: RunFolder) -> dict[str, Any]:
     job = {key: value for key, value in folder.read_job().document.items() if key != "template_texts"}
+    status: dict[str, Any] = {**folder.read_status()}
     return {
+        **{key: status.get(key) for key in TOLD_TIMES},
         "job": masked(job) | {"inputs": {}, "estimate": None},
-        "restarts": folder.read_status().get("restarts", 0),
+        "restarts": status.get("restarts", 0),
         "last": folder.last_metrics(),
+        "validated": last_record_with(folder.metrics, "val_loss"),
         "checkpoint": newest_checkpoint(folder),
         "settings": folder.settings_in_effect(),
     }

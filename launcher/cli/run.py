@@ -19,11 +19,35 @@ if TYPE_CHECKING:
     from launcher.launch.request import Request
 
 
-@click.command(cls=JobCommand)
-@click.option("--dry-run", is_flag=True, help="Show the command, environment and files. With --out, write them.")
+_COMMON = {
+    "--job FILE": "A job file, as `gptlaunch init` writes one.",
+    "--preset NAME": "A published model's shape: see `gptlaunch presets`.",
+    "--init-from NAME": "Start from a Hugging Face model, or from a run.",
+    "--script FILE": "Run your own script. Its arguments follow --.",
+    "--data PATH": "Token files, or a text file. [a built-in text]",
+    "--gpus N, --nodes N": "GPUs or CPU processes on each node, and nodes. [1]",
+    "--mp N, --pp N": "Tensor-parallel size and pipeline stages. [1]",
+    "--backend NAME": "deepspeed, fsdp or colossalai. [deepspeed]",
+    "--zero N": "The ZeRO stage, from 0 to 3. [1]",
+    "--batch N, --seq N": "Sequences in a micro-batch, and their length.",
+    "--steps N, --lr X": "The job's length, and the peak learning rate.",
+    "--out PATH": "The run folder. [a new one under runs/]",
+    "--resume PATH": "Continue a run.",
+}
+
+
+@click.command(cls=JobCommand, common=_COMMON)
+@click.option("--dry-run", is_flag=True, help="Only show the files. With --out, write them too.")
 @output.json_option
 def run(request: "Request", dry_run: bool, as_json: bool) -> int:
-    """Check a job, render its files, launch it and see it through."""
+    """Check a job, render its files, launch it and see it through.
+
+    \b
+    gptlaunch run --mp 4 --gpus 8
+    gptlaunch run --init-from openai-community/gpt2 --data notes.txt --lr 1e-4
+    gptlaunch run --gpus 8 --script train.py -- --epochs 3
+    gptlaunch run --job job.toml --nodes 4 --partition gpu --time 4h
+    """
     try:
         return _run(request, dry_run, as_json)
     except Refusal as refusal:

@@ -73,7 +73,7 @@ def _try(full: Checked, request: Request, limits: Limits, report: dict[str, Any]
             nodes = trial.launcher.nodes(job, folder, port_is_fixed=False)
             outcome = supervise(job, folder, shown, nodes, Bounds(has_seen_enough=shown.has_seen_enough))
     if outcome.exit_code > 128:
-        output.error(str(outcome.error))
+        output.ending(str(outcome.error))
         raise click.exceptions.Exit(outcome.exit_code)
     if outcome.state == "completed":
         del report["untested"][0]

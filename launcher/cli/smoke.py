@@ -39,8 +39,11 @@ def smoke(
     A --script is run as it is, on a few ranks, and fails on a crash, a hang or a loss that is not finite.
     Exits 0 if all is well, 1 if a check fails, and 2 if the job is refused.
     """
+    from launcher.cli.junit import check_junit_path, write_junit
     from launcher.launch.smoke import Verdict
 
+    if junit:
+        check_junit_path(junit)
     began = time.monotonic()
     verdicts: list[Verdict] = []
     report: dict[str, Any] = {}
@@ -53,7 +56,8 @@ def smoke(
         raise
     finally:
         if junit:
-            _write_junit(junit, verdicts, report, time.monotonic() - began)
+            notes = _notes(report) if "shrunk" in report else []
+            write_junit(junit, verdicts, notes, time.monotonic() - began)
     passed = all(verdict.passed for verdict in verdicts)
     if passed and "out" not in request.flags:
         shutil.rmtree(report.pop("out"))
@@ -125,30 +129,8 @@ def _run_miniature(small: "Checked") -> Iterator["Verdict"]:
     with written(small, render(job, small.site)), showing_progress(job) as shown:
         outcome = supervise(job, folder, shown, small.launcher.nodes(job, folder, port_is_fixed=False))
     if outcome.exit_code > 128:
-        output.error(str(outcome.error))
+        output.ending(str(outcome.error))
         raise click.exceptions.Exit(outcome.exit_code)
     yield Verdict(_RUNS, not outcome.error, outcome.error or f"{job.steps} steps on {counted(job.gpus, 'rank')}")
     if not outcome.error:
         yield from judge(job, folder.read_metrics(), run_single_process(folder, job.python, "reference"))
-
-
-def _write_junit(path: Path, verdicts: list["Verdict"], report: dict[str, Any], seconds: float) -> None:
-    from xml.etree import ElementTree as xml
-
-    counts = {
-        "tests": str(len(verdicts)),
-        "failures": str(sum(not verdict.passed for verdict in verdicts)),
-        "errors": "0",
-    }
-    root = xml.Element("testsuites", counts)
-    suite = xml.SubElement(root, "testsuite", counts, name="gptlaunch smoke", time=f"{seconds:.1f}")
-    for verdict in verdicts:
-        case = xml.SubElement(suite, "testcase", classname="gptlaunch.smoke", name=verdict.name)
-        detail = output.printable(verdict.detail)
-        if not verdict.passed:
-            xml.SubElement(case, "failure", message=detail.partition("\n")[0]).text = detail
-        xml.SubElement(case, "system-out").text = detail
-    if "shrunk" in report:
-        xml.SubElement(suite, "system-out").text = output.printable("\n".join(_notes(report)))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    xml.ElementTree(root).write(path, encoding="utf-8", xml_declaration=True)

@@ -56,6 +56,8 @@ def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes, bou
     with noting_signals() as signals:
         for restart in range(job.max_restarts + 1):
             folder.clear_control()
+            if restart == 0:
+                folder.note_launch()
             folder.update_status(state="running", error=None, signal=None, restarts=restart, hosts=nodes.hosts)
             attempt = _Attempt(job, folder, listener, signals, bounds)
             breakdown = attempt.watch(nodes, restart)

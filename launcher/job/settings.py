@@ -7,8 +7,9 @@ from typing import Any, Literal, NamedTuple
 from launcher.job.programs import program_for
 from launcher.job.programs.base import Program
 from launcher.job.spec import LENGTHS, NOT_FROM_USERS, OPTIONS, Job
+from launcher.job.suggestions import suggest_key
 from launcher.job.values import BadItem
-from launcher.problems import Fix, Problem, brief, flag, nearest
+from launcher.problems import Fix, Problem, brief, flag
 
 Origin = Literal["preset", "saved", "file", "config", "flags"]
 _ALIASES = {"tp": "mp"}
@@ -17,7 +18,7 @@ _RIVALS = {name: names for names in (("warmup_steps", "warmup_fraction"), LENGTH
 
 # A site preset's lines stay when the user adds one.
 ADD_UP = ("env", "setup", "sbatch", "srun", "mount", "volume", "resource", "secret")
-_TAKE_TABLES = (*NOT_FROM_USERS, "rope_scaling")
+TAKE_TABLES = (*NOT_FROM_USERS, "rope_scaling")
 _DEFAULT_JOB = Job()
 
 
@@ -166,7 +167,7 @@ class Settings:
         parsed: dict[str, Any] = {}
         for key, raw in source.values.items():
             name = option_name(key)
-            is_section = isinstance(raw, dict) and name not in _TAKE_TABLES
+            is_section = isinstance(raw, dict) and name not in TAKE_TABLES
             if name not in OPTIONS or is_section or (name in NOT_FROM_USERS and source.origin in ("file", "preset")):
                 self._refuse(_describe_unknown(key, raw, source))
             elif name in parsed:
@@ -188,9 +189,9 @@ class Settings:
 
 
 def _describe_unknown(key: str, raw: Any, source: Source) -> str:
-    unknown = f"{source.label} has the unknown key {brief(key)}"
-    if option_name(key) == "preset":
-        return f"{unknown}. Name it with --preset."
-    if isinstance(raw, dict):
-        return f"{source.label} has the table {brief(key)}. Job files are flat, with no [tables]."
-    return f"{unknown}{nearest(option_name(key), OPTIONS.keys() - NOT_FROM_USERS)}."
+    name = option_name(key)
+    if name == "preset":
+        return f"{source.label} names a preset, and only a job file can. Name it with --preset."
+    if name in OPTIONS and isinstance(raw, dict):
+        return f"{source.label} has a table for {name}. Give it one value, or a list."
+    return f"{source.label} has the unknown key {brief(key)}{suggest_key(name, OPTIONS.keys() - NOT_FROM_USERS)}."

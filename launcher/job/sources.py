@@ -4,10 +4,11 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from launcher.job.settings import Source
 from launcher.job.spec import COMPUTED, JOB_FORMAT
+from launcher.job.tables import flattened
 from launcher.job.textfile import read_small_file
 from launcher.problems import Refusal, brief, nearest
 
@@ -55,16 +56,32 @@ def preset_path(name: str) -> Path:
 
 def read_preset(name: str) -> Source:
     path = preset_path(name)
-    return Source(f"preset {name}", "preset", parse_toml(read_small_file(path, "preset"), path))
+    return Source(f"preset {name}", "preset", flattened(parse_toml(read_small_file(path, "preset"), path), path))
 
 
-def read_job_file(path: Path) -> Source:
+class JobFile(NamedTuple):
+    source: Source
+    # Those that it names. They lie beneath every job file.
+    presets: tuple[str, ...] = ()
+
+
+def read_job_file(path: Path) -> JobFile:
     path = path / "job.json" if path.is_dir() else path
     text = read_small_file(path, "job file")
-    if not text.lstrip().startswith("{"):
-        return Source(str(path), "file", parse_toml(text, path))
-    document = parse_json(text, path)
-    return saved_job_source(document, str(path)) if "format" in document else Source(str(path), "file", document)
+    is_json = text.lstrip().startswith("{")
+    document = parse_json(text, path) if is_json else parse_toml(text, path)
+    if is_json and "format" in document:
+        return JobFile(saved_job_source(document, str(path)))
+    values = flattened(document, path)
+    presets = _preset_names_in(values.pop("preset", []), path)
+    return JobFile(Source(str(path), "file", values), presets)
+
+
+def _preset_names_in(value: Any, path: Path) -> tuple[str, ...]:
+    names = value if isinstance(value, list) else [value]
+    if not all(isinstance(name, str) and "\0" not in name for name in names):
+        raise Refusal(f'preset in {path} must be a name such as "gpt2-medium", or a list of them, not {brief(value)}.')
+    return tuple(names)
 
 
 def require_job_format(document: Mapping[str, Any], label: str) -> None:

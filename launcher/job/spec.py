@@ -20,6 +20,8 @@ JOB_FORMAT = 1
 
 class Option(NamedTuple):
     section: str
+    # One word for its section or for several: a topic of `run --help`, and a table of the file that `init` writes.
+    group: str
     kind: Kind
     default: Any
     help: str
@@ -28,9 +30,18 @@ class Option(NamedTuple):
     derived: str
 
 
-def _section(title: str) -> Any:
+def describe_default(option: Option) -> str:
+    if option.derived:
+        return option.derived
+    if isinstance(option.default, bool):
+        return "on" if option.default else "off"
+    values = option.default if isinstance(option.default, tuple) else [option.default]
+    return ",".join(f"{value:g}" if isinstance(value, float) else str(value) for value in values if value is not None)
+
+
+def _section(title: str, group: str) -> Any:
     def option(kind: Kind, default: Any, help: str, *aliases: str, derived: str = "") -> Any:
-        metadata = {"option": Option(title, kind, default, help, aliases, derived)}
+        metadata = {"option": Option(title, group, kind, default, help, aliases, derived)}
         if isinstance(default, dict):
             return field(default_factory=dict, metadata=metadata)
         return field(default=default, metadata=metadata)
@@ -38,30 +49,31 @@ def _section(title: str) -> Any:
     return option
 
 
-_layout = _section("Layout")
-_batch = _section("Batch and length")
-_model = _section("Model")
-_llama = _section("Model, with --arch llama")
-_experts = _section("Model, with --experts")
-_backend = _section("Backend and memory")
-_speed = _section("Speed")
-_optimizer = _section("Optimizer")
-_data = _section("Data and evaluation")
-_tracking = _section("Tracking")
-_saving = _section("Checkpoints and restarts")
-_own = _section("Bring your own")
-_planning = _section("Planning")
-_launch = _section("Launch")
-_container = _section("Containers")
-_queued = _section("Slurm and Kubernetes")
-_slurm = _section("Slurm")
-_kubernetes = _section("Kubernetes")
+_layout = _section("Layout", "layout")
+_batch = _section("Batch and length", "batch")
+_model = _section("Model", "model")
+_llama = _section("Model, with --arch llama", "model")
+_experts = _section("Model, with --experts", "model")
+_backend = _section("Backend and memory", "backend")
+_speed = _section("Speed", "backend")
+_optimizer = _section("Optimizer", "optimizer")
+_data = _section("Data and evaluation", "data")
+_tracking = _section("Tracking", "tracking")
+_saving = _section("Checkpoints and restarts", "checkpoints")
+_own = _section("Bring your own", "script")
+_planning = _section("Planning", "planning")
+_launch = _section("Launch", "launch")
+_container = _section("Containers", "cluster")
+_queued = _section("Slurm and Kubernetes", "cluster")
+_slurm = _section("Slurm", "cluster")
+_kubernetes = _section("Kubernetes", "cluster")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Job:
     # fmt: off
-    gpus: int = _layout(whole(1, 1024), 1, "Ranks per node.", "-g", derived="1, or the hostfile's slots")
+    gpus: int = _layout(whole(1, 1024), 1, "GPUs on each node, or CPU processes if it has none.", "-g",
+                        derived="1, or the hostfile's slots")
     nodes: int = _layout(whole(1, 16384), 1, "Nodes. dp = nodes x gpus / (mp x pp x cp).", "-n",
                          derived="1, or all the hosts")
     mp: int = _layout(whole(1, 1024), 1, "Tensor-parallel size.", "-m", "--tp")
@@ -359,7 +371,8 @@ class Job:
 
 
 OPTIONS: dict[str, Option] = {declared.name: declared.metadata["option"] for declared in fields(Job)}
-MODEL_OPTIONS = tuple(name for name, option in OPTIONS.items() if option.section.startswith("Model"))
+GROUPS = tuple(dict.fromkeys(option.group for option in OPTIONS.values()))
+MODEL_OPTIONS = tuple(name for name, option in OPTIONS.items() if option.group == "model")
 # What a job works out once, with the options that it depends on.
 _CACHED_FROM = {
     "model_spec": frozenset(MODEL_OPTIONS),

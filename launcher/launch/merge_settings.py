@@ -129,19 +129,20 @@ def _with_defaults(settings: Settings) -> Settings:
 
 
 def _read_files(request: Request) -> _Read:
-    sources = [request.saved] if request.saved else []
-    problems = []
-    for name in request.presets:
-        try:
-            sources.append(read_preset(name))
-        except Refusal as refusal:
-            problems += refusal.problems
+    files, presets, problems = [], [], []
     for name in request.job_files:
         try:
-            sources.append(read_job_file(Path(name).expanduser()))
+            files.append(read_job_file(Path(name).expanduser()))
         except Refusal as refusal:
             problems += refusal.problems
-    return _Read(sources, Diagnostics(problems))
+    # A file's presets come first, so that --preset can replace what they say.
+    for name in [*(name for file in files for name in file.presets), *request.presets]:
+        try:
+            presets.append(read_preset(name))
+        except Refusal as refusal:
+            problems += refusal.problems
+    saved = [request.saved] if request.saved else []
+    return _Read([*saved, *presets, *(file.source for file in files)], Diagnostics(problems))
 
 
 def _without_secrets(sources: Sequence[Source]) -> tuple[_Read, dict[str, str]]:

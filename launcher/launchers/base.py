@@ -250,6 +250,10 @@ class Submission(ABC):
     def queue_state(self) -> "QueueState | None":
         """None once the job has left the queue."""
 
+    @classmethod  # noqa: B027
+    def look_up_together(cls, submissions: Sequence[Self]) -> None:
+        """Before the `queue_state` of many, so that a queue that allows it is asked only once."""
+
     @abstractmethod
     def cancel(self) -> None: ...
 

@@ -13,7 +13,7 @@ from launcher.launchers.base import QueueState, Submission
 from launcher.problems import Failure, Refusal
 from launcher.store.mirror import Mirror
 from launcher.store.run_folder import RunFolder
-from launcher.store.status import ACTIVE, Status
+from launcher.store.status import ACTIVE, Status, is_plain_stop
 
 # Beyond the job's --grace: time to notice the request, and to end the ranks on every node.
 _STOP_SLACK_S = 90
@@ -74,7 +74,7 @@ class RunState(NamedTuple):
         return self.status["state"] in ACTIVE or self.in_queue is not None or is_waited_for
 
     def to_json(self) -> dict[str, Any]:
-        document = dict(self.status)
+        document = {**self.status, "stopped": is_plain_stop(self.status["error"])}
         if self.submission:
             document[f"{self.submission.name}_job"] = self.submission.job_id
             document[f"{self.submission.name}_state"] = self.in_queue and self.in_queue.text
@@ -91,8 +91,11 @@ def public_status(folder: RunFolder) -> Status:
 
 
 def current_state(folder: RunFolder) -> RunState:
+    return state_with(folder, submission_of(folder))
+
+
+def state_with(folder: RunFolder, submission: Submission | None) -> RunState:
     """`status.json`, corrected where its writer was ended before it could say so."""
-    submission = submission_of(folder)
     in_queue = unanswered = None
     may_answer_later = False
     try:

@@ -4,8 +4,8 @@ import contextlib
 import os
 import re
 import signal
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Self
 
 from launcher.launchers.base import QueueState, Submission
 from launcher.problems import Failure, Refusal
@@ -20,6 +20,8 @@ _ALIVE = "PENDING,CONFIGURING,RUNNING,SUSPENDED,COMPLETING,REQUEUED"
 _PREFERENCES = ("SQUEUE_", "SCANCEL_", "SINFO_", "SCONTROL_")
 # For lost nodes, with no new checkpoint in between.
 _MOST_REQUEUES = 3
+# In one argument of squeue, which the kernel limits to 128 KiB.
+_MOST_IDS = 5000
 
 
 def ask_slurm(*command: str, text: str = "", environment: Mapping[str, str] = os.environ) -> "CompletedProcess[str]":
@@ -50,6 +52,8 @@ class SlurmJob(Submission):
 
     name = "slurm"
     title = "Slurm"
+    # What `look_up_together` has learnt.
+    _answer: str | Failure | Refusal | None = None
 
     @property
     def job_id(self) -> str:
@@ -60,14 +64,37 @@ class SlurmJob(Submission):
         cluster = self.noted.partition(";")[2]
         return [f"--clusters={cluster}"] if cluster else []
 
-    def queue_state(self) -> QueueState | None:
-        filters = [*self._on_cluster, f"--jobs={self.job_id}", f"--states={_ALIVE}"]
-        answer = ask_slurm("squeue", "--noheader", *filters, "--format=%T (%r)|%o")
+    @classmethod
+    def look_up_together(cls, submissions: Sequence[Self]) -> None:
+        by_cluster: dict[tuple[str, ...], list[Self]] = {}
+        for submission in submissions:
+            by_cluster.setdefault(tuple(submission._on_cluster), []).append(submission)
+        for jobs in by_cluster.values():
+            for first in range(0, len(jobs), _MOST_IDS):
+                some = jobs[first : first + _MOST_IDS]
+                answer: str | Failure | Refusal
+                try:
+                    answer = some[0]._ask_queue([job.job_id for job in some])
+                except (Failure, Refusal) as error:
+                    answer = error
+                for job in some:
+                    job._answer = answer
+
+    def _ask_queue(self, ids: Sequence[str]) -> str:
+        filters = [*self._on_cluster, f"--jobs={','.join(ids)}", f"--states={_ALIVE}"]
+        answer = ask_slurm("squeue", "--noheader", *filters, "--format=%T (%r)|%o|%i")
         if answer.returncode and "Invalid job id" not in answer.stderr:
             raise Failure(f"squeue failed: {complaint(answer)}")
+        return answer.stdout
+
+    def queue_state(self) -> QueueState | None:
+        answer = self._ask_queue([self.job_id]) if self._answer is None else self._answer
+        if not isinstance(answer, str):
+            raise answer
         # With --clusters, a line with the cluster's name comes first.
-        found = re.search(r"(?m)^([A-Z_]+ \(.*?\))(?:\|(.*))?$", answer.stdout)
-        if found is None or self._is_anothers_script(found[2]):
+        lines = [line for line in answer.splitlines() if line.endswith(f"|{self.job_id}")]
+        found = lines and re.fullmatch(r"([A-Z_]+ \(.*?\))\|(.*)\|\d+", lines[0])
+        if not found or self._is_anothers_script(found[2]):
             return None
         text = found[1].removesuffix(" (None)")
         return QueueState(text, is_waiting=text.startswith(("PENDING", "REQUEUED")))

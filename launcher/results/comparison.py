@@ -8,32 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from launcher.job.secrets import masked
-from launcher.job.sources import parse_json
 from launcher.job.spec import OPTIONS, Job
-from launcher.job.textfile import read_small_file
 from launcher.launch.single_process import run_single_process
 from launcher.launchers import launcher_named
 from launcher.launchers.run_state import current_state
-from launcher.problems import Failure, Refusal, brief, flag
+from launcher.problems import Failure, Refusal, flag
 from launcher.results.curves import Measured, largest_loss_difference, measure, read_curves
+from launcher.results.ranking import Verdict, choose_best
 from launcher.results.variants import Variant
+from launcher.store.comparison_file import COMPARISON_FILE, COMPARISON_FORMAT, read_comparison
 from launcher.store.files import write_json
 from launcher.store.run_folder import RunFolder, new_run_path
 from launcher.store.status import ACTIVE
 
-COMPARISON_FORMAT = 1
 _BULKY = ("left_to_script", "stated_in_config", "template_texts")
-_FILE = "comparison.json"
-
-
-def read_comparison(path: Path) -> dict[str, Any] | None:
-    if not (path / _FILE).is_file():
-        return None
-    saved = parse_json(read_small_file(path / _FILE, "comparison"), path / _FILE)
-    if saved.get("format") != COMPARISON_FORMAT:
-        found = brief(saved.get("format"))
-        raise Refusal(f"{path / _FILE} has format {found}, and this gptlaunch reads {COMPARISON_FORMAT}. Upgrade it.")
-    return saved
 
 
 def _fingerprints(variants: Sequence[Variant]) -> dict[str, str]:
@@ -93,7 +81,7 @@ class Comparison:
 
     def save(self, state: str, **results: Any) -> None:
         document = {"format": COMPARISON_FORMAT, "state": state, "folders": self._folders, "jobs": self._jobs}
-        write_json(self.path / _FILE, document | results)
+        write_json(self.path / COMPARISON_FILE, document | results)
 
     def is_due(self, variant: Variant) -> bool:
         state = self._outcome(variant)[0]
@@ -125,6 +113,10 @@ class Comparison:
                 row["loss_difference"] = largest_loss_difference(curves, first)
             rows.append(row)
         return rows
+
+    def verdict(self, rows: Sequence[dict[str, Any]]) -> Verdict:
+        done = [row for row in rows if row["state"] == "completed"]
+        return choose_best(rows, {row["name"]: RunFolder(row["out"]).read_job().job for row in done})
 
 
 class _Peaks:

@@ -24,6 +24,7 @@ def read_curves(path: Path, own_speeds_after: int = 0) -> dict[str, Curve]:
 
     A script need not report every key at every step, so "not_finite" is 1 where the loss or the norm really was not.
 
+    "seconds" and "tokens" add up the steps so far.
     The steps up to `own_speeds_after` keep their losses, but not the speed and memory of another layout.
     """
     chunks, lines_read = [np.empty((0, len(_COLUMNS)))], 0
@@ -33,9 +34,27 @@ def read_curves(path: Path, own_speeds_after: int = 0) -> dict[str, Curve]:
                 chunks.append(_parse(lines, path, lines_read))
                 lines_read += len(lines)
     curves = dict(zip(_COLUMNS, np.concatenate(chunks).T, strict=True))
+    curves["seconds"] = _running_total(curves["step"], curves["step_time_s"])
+    curves["tokens"] = _running_total(curves["step"], (curves["tokens_per_s"] * curves["step_time_s"]).round())
     for key in _OF_THE_LAYOUT:
         curves[key][curves["step"] <= own_speeds_after] = np.nan
     return curves
+
+
+def gaps_before(steps: Curve) -> Curve:
+    """How many steps each line stands for, since a script may report only every tenth."""
+    gaps = np.diff(steps, prepend=0)
+    if len(gaps) > 1:
+        gaps[0] = min(gaps[0], gaps[1])
+    return gaps
+
+
+def _running_total(steps: Curve, per_step: Curve) -> Curve:
+    is_known = ~np.isnan(per_step)
+    if not is_known.any():
+        return per_step.copy()
+    filled = np.interp(steps, steps[is_known], per_step[is_known])
+    return np.cumsum(filled * gaps_before(steps))
 
 
 def _parse(lines: list[bytes], path: Path, lines_before: int) -> Curve:

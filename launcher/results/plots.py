@@ -8,6 +8,7 @@ import numpy as np
 from plotly import colors, graph_objects, subplots
 
 from launcher.results.curves import Curve, has_value
+from launcher.results.scales import positions, window_for
 from launcher.units import GIB
 
 # About as many as a wide screen has pixels.
@@ -15,6 +16,10 @@ MOST_POINTS = 1500
 COLOURS = colors.qualitative.D3 + colors.qualitative.Dark24
 # Runs that agree lie on top of one another, and show through each other's gaps.
 _DASHES = ("solid", "12px,5px", "6px,6px", "2px,5px")
+# Above and below a panel's values, as a share of their span.
+_MARGIN = 0.08
+# Learning rates that lie further apart always have a log scale.
+_MOST_LINEAR_SPREAD = 20
 
 
 class _Panel(NamedTuple):
@@ -23,12 +28,14 @@ class _Panel(NamedTuple):
     place: dict[str, int]
     form: str
     unit: float = 1
+    # A run that rises this many times above the others is cut off. None for a panel that always shows all.
+    leeway: float | None = None
 
 
 _PANELS = (
-    _Panel("Loss", "loss", {"row": 1, "col": 1}, ".4f"),
+    _Panel("Loss", "loss", {"row": 1, "col": 1}, ".4f", leeway=1.5),
     _Panel("Learning rate", "lr", {"row": 2, "col": 1}, ".3~e"),
-    _Panel("Gradient norm", "grad_norm", {"row": 2, "col": 2}, ".4~g"),
+    _Panel("Gradient norm", "grad_norm", {"row": 2, "col": 2}, ".4~g", leeway=3),
     _Panel("Throughput, tokens/s", "tokens_per_s", {"row": 3, "col": 1}, ",.0f"),
     _Panel("Peak memory, GiB", "peak_memory_bytes", {"row": 3, "col": 2}, ".2f", GIB),
 )
@@ -59,8 +66,16 @@ def thin(steps: Curve, values: Curve) -> Thinned:
     return Thinned(steps[ends], mean, (np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)))
 
 
-def plots_html(runs: Mapping[str, dict[str, Curve]]) -> str:
-    """With the library's own script inside it."""
+class Plots(NamedTuple):
+    # With the library's own script inside it.
+    html: str
+    # For the page's controls.
+    axes: dict[str, Any]
+    # By a panel's title, the runs that rise above its top.
+    leaving: dict[str, list[str]]
+
+
+def draw_plots(runs: Mapping[str, dict[str, Curve]]) -> Plots:
     panels = list(_PANELS)
     if any(np.isfinite(curves["router_loss"]).any() for curves in runs.values()):
         panels += _EXPERT_PANELS
@@ -95,9 +110,47 @@ def plots_html(runs: Mapping[str, dict[str, Curve]]) -> str:
         legend={"orientation": "h", "yanchor": "bottom", "y": 1.04, "tracegroupgap": 0},
         margin={"l": 50, "r": 10, "t": 60, "b": 40},
     )
+    windows, leaving = _narrow_panels(figure, runs)
+    axes = {
+        "runs": [{"name": name, **positions(curves, MOST_POINTS)} for name, curves in runs.items()],
+        "windows": windows,
+        "margin": _MARGIN,
+    }
     # Nothing on the page may lead to the library's own web service.
     config = {"displaylogo": False, "modeBarButtons": [["toImage", "zoom2d", "pan2d", "resetScale2d"]]}
-    return str(figure.to_html(config=config, full_html=False, include_plotlyjs=True, div_id="plots"))
+    drawn = figure.to_html(config=config, full_html=False, include_plotlyjs=True, div_id="plots")
+    return Plots(str(drawn), axes, leaving)
+
+
+def _narrow_panels(figure: Any, runs: Mapping[str, dict[str, Curve]]) -> tuple[dict[str, Any], dict[str, list[str]]]:
+    """Keeps a diverged run from flattening the others. Returns the windows by axis, and the runs that are cut off."""
+    windows: dict[str, Any] = {}
+    leaving = {}
+    rates = figure.get_subplot(**_PANELS[1].place).yaxis
+    peaks = [peak for curves in runs.values() if (peak := np.fmax.reduce(curves["lr"], initial=0))]
+    if peaks and max(peaks) > _MOST_LINEAR_SPREAD * min(peaks):
+        rates.type = "log"
+    else:
+        windows[rates.plotly_name] = None
+    for panel in _PANELS:
+        if panel.leeway is None:
+            continue
+        axis = figure.get_subplot(**panel.place).yaxis
+        window = window_for({name: _values_in(panel, curves) for name, curves in runs.items()}, panel.leeway)
+        windows[axis.plotly_name] = None
+        if window:
+            from_zero = axis.rangemode == "tozero"
+            margin = _MARGIN * (window.high - window.low or 1)
+            axis.range = [0 if from_zero else window.low - margin, window.high + margin]
+            windows[axis.plotly_name] = {"low": window.low, "high": window.high, "from_zero": from_zero}
+            leaving[panel.title] = window.leaving
+    return windows, {title: names for title, names in leaving.items() if names}
+
+
+def _values_in(panel: _Panel, curves: dict[str, Curve]) -> Curve:
+    if panel.key == "loss":
+        return np.concatenate([curves["loss"], curves["val_loss"], curves["start_val_loss"]])
+    return curves[panel.key]
 
 
 def _traces(panel: _Panel, curves: dict[str, Curve], number: int) -> Iterator[dict[str, Any]]:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import jinja2
 
 import launcher
-import launcher.templates
 from launcher.job.compat.deepspeed.schema import leaves
 from launcher.job.secrets import is_secret, masked
 from launcher.job.sources import require_job_format
@@ -17,13 +16,14 @@ from launcher.job.spec import Job
 from launcher.launchers.run_state import current_state, open_run, public_status
 from launcher.problems import Failure, Refusal
 from launcher.results import formats
-from launcher.results.comparison import read_comparison
 from launcher.results.curves import Curve, Measured, measure, read_curves
-from launcher.results.plots import COLOURS, MOST_POINTS, plots_html
+from launcher.results.plots import COLOURS, MOST_POINTS, draw_plots
+from launcher.store.comparison_file import read_comparison
 from launcher.store.profile import PARTS, Profile
 from launcher.store.run_folder import RunFolder
 from launcher.store.script_notes import total_steps
-from launcher.store.status import Status
+from launcher.store.status import Status, is_plain_stop
+from launcher.templating import built_in_folder
 
 _SIGNATURE = b'<meta name="generator" content="gptlaunch'
 # These differ between any two runs, and say nothing about either.
@@ -41,6 +41,10 @@ class Run(NamedTuple):
     estimate: dict[str, Any] | None
     settings: dict[str, Any]
     profile: Profile | None = None
+
+    @property
+    def was_stopped(self) -> bool:
+        return is_plain_stop(self.status["error"])
 
     @property
     def total_steps(self) -> int | None:
@@ -125,7 +129,7 @@ def _spelt(value: Any) -> str:
 
 def report_html(runs: Sequence[Run]) -> bytes:
     templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(launcher.templates.__file__).parent),
+        loader=jinja2.FileSystemLoader(built_in_folder()),
         undefined=jinja2.StrictUndefined,
         autoescape=True,
         trim_blocks=True,
@@ -140,7 +144,7 @@ def report_html(runs: Sequence[Run]) -> bytes:
         runs=runs,
         colours=COLOURS,
         profile_parts=PARTS,
-        plots=plots_html({run.name: run.curves for run in runs}) if longest else None,
+        plots=draw_plots({run.name: run.curves for run in runs}) if longest else None,
         is_thinned=longest > MOST_POINTS,
         differing={name: values for name, values in settings.items() if len(set(values)) > 1},
         shared={name: values[0] for name, values in settings.items() if len(set(values)) == 1},

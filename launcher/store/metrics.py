@@ -1,6 +1,7 @@
 """`metrics.jsonl`, which holds each step once. It only grows while a job runs, and is cut back when one resumes."""
 
 import contextlib
+import itertools
 import json
 import math
 import os
@@ -13,6 +14,8 @@ from launcher.store.files import parse_json_line, write_whole
 Record = dict[str, Any]
 # Room for the last line, and for some damage after it.
 _TAIL_BYTES = 2**16
+# About 30,000 steps.
+_SEARCHED_BYTES = 2**23
 
 
 def as_json(record: Record) -> Record:
@@ -31,14 +34,38 @@ def _parse(line: bytes) -> Record | None:
     return None
 
 
-def last_record(path: Path) -> Record | None:
+def _tail(path: Path, size: int) -> bytes:
     try:
         with path.open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
-            lines = file.readlines()
+            file.seek(max(0, file.seek(0, os.SEEK_END) - size))
+            return file.read()
     except FileNotFoundError:
-        return None
-    return next(filter(None, map(_parse, reversed(lines))), None)
+        return b""
+
+
+def recent_records(path: Path, most: int) -> list[Record]:
+    lines = _tail(path, _TAIL_BYTES).splitlines(keepends=True)
+    newest_first = filter(None, map(_parse, reversed(lines)))
+    return list(itertools.islice(newest_first, most))[::-1]
+
+
+def last_record(path: Path) -> Record | None:
+    return next(iter(recent_records(path, 1)), None)
+
+
+def last_record_with(path: Path, key: str) -> Record | None:
+    """Within the last `_SEARCHED_BYTES`."""
+    for size in (_TAIL_BYTES, _SEARCHED_BYTES):
+        tail = _tail(path, size)
+        end = len(tail)
+        while (found := tail.rfind(f'"{key}"'.encode(), 0, end)) >= 0:
+            end = tail.rfind(b"\n", 0, found) + 1
+            record = _parse(tail[end : tail.find(b"\n", found) + 1])
+            if record and key in record:
+                return record
+        if len(tail) < size:
+            break
+    return None
 
 
 def _lines_through(path: Path, step: int) -> Iterator[bytes | None]:

@@ -3,27 +3,34 @@
 The run tells of itself in lines of its log that begin with `MARK`.
 """
 
+import contextlib
 import hashlib
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
 
 from launcher.store.files import parse_json_line, write_json, write_whole
+from launcher.store.metrics import Record, last_record_with
 from launcher.store.run_folder import RunFolder
 from launcher.store.saved_job import SavedJob
 from launcher.store.status import ACTIVE, Status
 
 MARK = "@gptlaunch "
 NEWS_FORMAT = 1
-_TOLD = ("state", "error", "signal", "may_restart", "restarts", "checkpoint", "settings", "has_begun")
+TOLD_TIMES = ("started_at", "resumed_at", "ended_at")
+_TOLD = ("state", "error", "signal", "may_restart", "restarts", "checkpoint", "settings", "has_begun", *TOLD_TIMES)
 
 
 class Mirror(RunFolder):
     def __init__(self, out: str | Path) -> None:
         self.real = RunFolder(os.path.abspath(os.path.expanduser(out)))
-        home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-        super().__init__(Path(home, "gptlaunch", "runs", hashlib.sha256(bytes(self.real.path)).hexdigest()[:16]))
+        super().__init__(_home() / hashlib.sha256(bytes(self.real.path)).hexdigest()[:16])
+
+    def _times_of_change(self, before: Status, changes: Status) -> Status:
+        """News may be hours old, so only the run can tell when it ended."""
+        return {"ended_at": None} if changes.get("state") in ACTIVE else {}
 
     def has_begun(self) -> bool:
         """The real folder is known to hold the run."""
@@ -68,9 +75,25 @@ class Mirror(RunFolder):
         if told.get("has_begun") is False:
             self._told_job_file.unlink(missing_ok=True)
         if news.get("last"):
-            write_whole(self.metrics, json.dumps(news["last"]).encode() + b"\n")
+            self._keep_step(news["last"], news.get("validated"))
         self.update_status(**told)
         return True
+
+    def _keep_step(self, last: Record, validated: Record | None) -> None:
+        """Its metrics are the last step, and the last one that was validated."""
+        validated = validated or last_record_with(self.metrics, "val_loss")
+        records = [validated, last] if validated and validated["step"] < last["step"] else [last]
+        write_whole(self.metrics, "".join(f"{json.dumps(record)}\n" for record in records).encode())
+
+
+def _home() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "gptlaunch", "runs")
+
+
+def all_mirrors() -> Iterator[Mirror]:
+    for path in _home().glob("*/job.json"):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            yield Mirror(json.loads(path.read_bytes())["out"])
 
 
 def as_news(**facts: Any) -> str:

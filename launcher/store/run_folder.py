@@ -25,7 +25,7 @@ from launcher.store.profile import PROFILE_SUMMARY
 from launcher.store.pulse import Pulse
 from launcher.store.saved_job import SavedJob
 from launcher.store.script_notes import SCRIPT_NOTES, ScriptNotes, UnusableNotes, read_script_notes
-from launcher.store.status import STATUS_FORMAT, ExitRecord, Status
+from launcher.store.status import ACTIVE, STATUS_FORMAT, ExitRecord, Status, as_time
 
 # All that a launch may render. A later one removes those that it does not render again.
 RENDERED_FILES = (*(backend.config_name for backend in all_backends()), "hostfile", "job.sbatch", "launch.sh")
@@ -170,7 +170,22 @@ class RunFolder:
 
     def update_status(self, **changes: Unpack[Status]) -> None:
         blank: Status = {"format": STATUS_FORMAT, "state": "running", "error": None, "versions": {}, "ranks": []}
-        write_json(self.status_file, blank | self.read_status() | changes)
+        before = self.read_status()
+        write_json(self.status_file, blank | before | self._times_of_change(before, changes) | changes)
+
+    def _times_of_change(self, before: Status, changes: Status) -> Status:
+        if changes.get("state") in ACTIVE:
+            return {"ended_at": None}
+        if "state" in changes and before.get("state") == "running":
+            return {"ended_at": as_time(time.time())}
+        return {}
+
+    def note_launch(self) -> None:
+        now = as_time(time.time())
+        # A run of an earlier release has no time of its start.
+        has_run = not self.read_status().keys().isdisjoint(("started_at", "restarts", "step"))
+        times: Status = {"resumed_at": now} if has_run else {"started_at": now}
+        self.update_status(**times | {"state": "running", "error": None, "signal": None, "restarts": 0})
 
     def read_script_notes(self) -> ScriptNotes:
         try:

@@ -1,12 +1,28 @@
 """How a run stands and how its ranks ended: `status.json`, and `.control/exit-RANK.json`."""
 
+import re
 from collections.abc import Mapping
+from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple, TypedDict
 
 STATUS_FORMAT = 1
 
 State = Literal["not started", "queued", "running", "completed", "failed", "interrupted"]
 ACTIVE: tuple[State, ...] = ("queued", "running")
+# Earlier releases' runs have only these words to tell a stop from a failure.
+_PLAIN_STOP = re.compile(
+    r"Stopped( by SIG\w+| while it was in the queue| before the job began)?\."
+    r"( The ranks (were ended at once|had not been started)\.)?"
+)
+
+
+def is_plain_stop(error: str | None) -> bool:
+    """Whether a run ended because it was told to, and nothing went wrong on the way."""
+    return _PLAIN_STOP.fullmatch(str(error)) is not None
+
+
+def as_time(timestamp: float) -> str:
+    return datetime.fromtimestamp(timestamp, UTC).isoformat(timespec="seconds")
 
 
 class RankReport(TypedDict):
@@ -29,6 +45,10 @@ class Status(TypedDict, total=False):
     # It ended in a way after which a queue may start it again.
     may_restart: bool
     restarts: int
+    # In ISO 8601: its first launch, its last if there was more than one, and that one's end.
+    started_at: str
+    resumed_at: str
+    ended_at: str | None
     # By node. Empty where the launcher does not know them.
     hosts: list[str]
     # How often the job has gone back to its queue from where it stands, for losing a node.

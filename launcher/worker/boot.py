@@ -70,7 +70,8 @@ class Rank:
         with contextlib.suppress(OSError, ValueError):
             before = json.loads(status.read_text())
             if before["state"] == "running" and (self.is_supervised or not self.is_run_locked()):
-                draft.write_text(json.dumps(before | {"state": state, "error": error}, indent=2))
+                now = time.strftime("%Y-%m-%dT%H:%M:%S+00:00", time.gmtime())
+                draft.write_text(json.dumps(before | {"state": state, "error": error, "ended_at": now}, indent=2))
                 draft.replace(status)
 
     def is_run_locked(self) -> bool:

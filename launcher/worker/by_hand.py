@@ -24,6 +24,7 @@ def claim_run(checkpoints: CheckpointFolder, job: Job) -> IO[bytes]:
         _start_again(checkpoints, job)
     else:
         run.update_status(saved_step=saved_step)
+    run.note_launch()
     return lock
 
 

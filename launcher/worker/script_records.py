@@ -46,5 +46,5 @@ def claimed_by_hand(folder: RunFolder) -> Iterator[None]:
             earlier = folder.new_earlier_folder()
             folder.set_aside_results(earlier)
             print(f"The finished run's records are now in {earlier}.", file=sys.stderr)
-        folder.update_status(state="running", error=None, signal=None)
+        folder.note_launch()
         yield

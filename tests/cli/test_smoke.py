@@ -10,7 +10,7 @@ from launcher.job.spec import Job
 from launcher.launch.miniature import miniature_settings
 from launcher.launch.smoke import judge
 from launcher.rules.resolve import resolve
-from tests.support.commands import call, dry_run, real
+from tests.support.commands import call, dry_run, real, refusal
 from tests.support.matrix import pair_cases
 
 PRODUCTION = "--preset gpt3-175b --mp 8 --pp 8 --gpus 8 --nodes 128 --zero 1"
@@ -92,3 +92,16 @@ def test_a_script_is_never_passed_without_having_run():
     assert result.code == 1
     assert "No module named 'no_such_module'" in result.out
     assert list(junit().values()) == [True, False]
+
+
+@pytest.mark.parametrize(
+    "content", ["gpus = 8", '<?xml version="1.0"?><testsuites><testsuite name="pytest"/></testsuites>']
+)
+def test_junit_replaces_only_a_smoke_tests_own_file(content):
+    Path("theirs").write_text(content)
+    assert "only an earlier smoke test's" in refusal("--mp 3 --junit theirs", command="smoke")
+    assert Path("theirs").read_text() == content
+    Path("ours.xml").touch()
+    for mistake in ("--mp 3", "--mp 5"):
+        refusal(mistake, "--junit ours.xml", command="smoke")
+        assert mistake in Path("ours.xml").read_text()

@@ -18,7 +18,15 @@ print("HEAVY", [name for name in ("torch", "deepspeed", "numpy", "rich") if name
 
 @pytest.mark.parametrize(
     "command",
-    ["--help", "run --help", "run --dry-run -m 4 -g 8", "run -m 3", "presets", "plan --search --hardware h200 -g 8"],
+    [
+        "--help",
+        "run --help",
+        "list",
+        "run --dry-run -m 4 -g 8",
+        "run -m 3",
+        "presets",
+        "plan --search --hardware h200 -g 8",
+    ],
 )
 def test_help_dry_runs_and_refusals_import_nothing_heavy_and_start_nothing(command):
     done = subprocess.run([sys.executable, "-c", PROBE, *words(command)], capture_output=True, text=True, check=True)
@@ -27,7 +35,6 @@ def test_help_dry_runs_and_refusals_import_nothing_heavy_and_start_nothing(comma
 
 def test_a_bare_h_points_to_help():
     assert "--help" in refusal("-h", command="run")
-    assert "hidden size" in refusal("-h", command="")
 
 
 def test_usage_errors_are_refusals_with_the_nearest_word():

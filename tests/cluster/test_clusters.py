@@ -193,7 +193,7 @@ def test_a_submitted_job_requeues_at_its_time_warning_and_ends_with_the_uninterr
     wait_until(slurm.is_empty)
     assert "continuing after step" in Sbatch.queue_log(RUN).read_text()
     assert losses(RUN) == losses(train(JOB, "-g 2"))
-    assert '"step": 12' in slurm.real("logs run -n 3").out
+    assert "step 12/12" in slurm.real("logs run -n 3").out
 
 
 @full

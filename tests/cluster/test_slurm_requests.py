@@ -197,7 +197,7 @@ def test_a_job_on_another_cluster_is_asked_after_there(monkeypatch):
         "sbatch": "echo '7;far'",
         "sinfo": "true",
         "squeue": """[ "$2" = --clusters=far ] && echo 'CLUSTER: far
-PENDING (Priority)|'""",
+PENDING (Priority)||7'""",
     }
     for name, answer in answers.items():
         Path("bin", name).write_text(f"#!/bin/sh\n{answer}\n")

@@ -36,7 +36,6 @@ def test_a_job_file_reads_the_same_however_it_was_saved(content):
     ("content", "expected"),
     [
         ("global_bach = 8", "did you mean global_batch"),
-        ("[model]\nlayers = 2", "flat"),
         ("gpus = true", "whole number"),
         ("backend = fsdp", "line 1"),
         ("mp = 1\ntp = 1", "twice"),

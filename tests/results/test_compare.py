@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from launcher.job.spec import Job
+from launcher.results.ranking import choose_best
 from launcher.store.run_folder import RunFolder
 from tests.support.commands import TINY, call, refusal, slowed, started, wait_until
 from tests.support.training import job_of, losses
@@ -160,3 +162,34 @@ def test_a_mistake_is_refused_before_anything_runs(options, words):
     Path("notes.txt").touch()
     assert words in refusal(options, command="compare")
     assert [path.name for path in Path().iterdir()] == ["notes.txt"]
+
+
+def test_a_sweep_shows_validation_losses_and_marks_the_lowest(train):
+    options = [TINY, "-s 6 --backend fsdp --precision fp32 --vary lr=1e-5,3e-3,1e30 --out sweep"]
+    header, slow, good, diverged, *notes = train.call("compare", *options).out.splitlines()
+    saved = json.loads(Path("sweep/comparison.json").read_text())
+    assert "val loss" in header
+    assert f"{RunFolder('sweep/lr-3e-3').last_metrics()['val_loss']:.4f}" in good
+    assert [line.endswith("best") for line in (slow, good, diverged)] == [False, True, False]
+    assert (saved["best"], saved["best_by"]) == ("lr=3e-3", "val_loss")
+    assert "The best is lr=3e-3, which has the lowest validation loss." in notes
+
+
+@pytest.mark.parametrize(
+    ("both", "second", "val_loss", "verdict"),
+    [
+        ({}, {"backend": "fsdp", "mp": 2, "batch": 2}, 3, ("fast", "tokens_per_s")),
+        ({}, {"lr": 1}, 3, ("good", "val_loss")),
+        ({}, {"backend": "fsdp", "global_batch": 8}, 3, ("good", "val_loss")),
+        ({}, {"lr": 1}, None, ("fast", "loss")),
+        ({}, {"data": ("other",)}, 3, (None, None)),
+        ({"val_data": ("held",)}, {"data": ("other",)}, 3, ("good", "val_loss")),
+        ({"val_data": ("held",)}, {"tokenizer": "gpt2"}, 3, (None, None)),
+    ],
+)
+def test_what_the_best_is_chosen_by(both, second, val_loss, verdict):
+    rows = [
+        {"name": "good", "loss": 2.5, "val_loss": 2, "tokens_per_s": 10},
+        {"name": "fast", "loss": 2.4, "val_loss": val_loss, "tokens_per_s": 20},
+    ]
+    assert choose_best(rows, {"good": Job(**both), "fast": Job(**both, **second)})[:2] == verdict

@@ -9,6 +9,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from launcher.results.plots import MOST_POINTS
+from launcher.results.scales import window_for
 from launcher.store.run_folder import RunFolder
 from tests.support.commands import TINY, call, dry_run, refusal
 
@@ -174,3 +175,36 @@ def test_a_branch_that_has_made_no_step_shows_no_speed(train):
     shown = call("report new --json").json["runs"][0]
     assert (shown["steps"], shown["tokens_per_s"], shown["peak_memory_bytes"]) == (2, None, None)
     assert "tokens/s" not in call("status new").out
+
+
+def after_choosing(page, *controls):
+    for control in controls:
+        page.click(f"#axes [{control}]")
+    return page.evaluate(
+        "redraw().then(() => ({x: plots._fullLayout.xaxis, y: plots._fullLayout.yaxis}))"
+        ".then(({x, y}) => ({title: x.title.text, type: y.type, range: y.range}))"
+    )
+
+
+def test_a_diverged_run_does_not_flatten_the_others_and_the_axes_can_be_changed(show):
+    written_run("good", [5, 4, 3, 2])
+    written_run("diverged", [5, 40, 9000, "null"])
+    written_run("script", []).metrics.write_text('{"step": 10, "loss": 4}\n{"step": 20, "loss": 3}\n')
+    page = show("good diverged script")
+    low, high = page.evaluate("plots._fullLayout.yaxis.range")
+    assert 1.5 < low < 2 and 5 < high < 6
+    assert page.inner_text("#leaving").endswith("Loss: diverged.")
+
+    assert after_choosing(page, "value=tokens")["title"] == "tokens"
+    assert page.evaluate(TRACES)[0]["x"] == [64, 128, 192, 256]
+    assert page.inner_text("#lacking").endswith("tokens: script.")
+    logarithmic = after_choosing(page, "value=seconds", "name=log-y")
+    assert page.evaluate(TRACES)[0]["x"] == [0.5, 1, 1.5, 2]
+    assert (logarithmic["title"], logarithmic["type"]) == ("seconds of training", "log")
+    assert 5 < 10 ** logarithmic["range"][1] < 6
+    assert 10 ** after_choosing(page, "value=step", "name=everything")["range"][1] > 9000
+    assert page.evaluate(TRACES)[0]["x"] == [1, 2, 3, 4]
+
+
+def test_runs_that_only_start_from_other_losses_are_shown_whole():
+    assert window_for({"scratch": np.array([11.0, 7, 4]), "tuned": np.array([2.5, 2.7, 2.2])}, 1.5) is None

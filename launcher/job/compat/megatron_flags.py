@@ -5,88 +5,28 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from launcher.job.compat.megatron_shape import PRESUMES_LLAMA, SHAPE_FLAGS, read_shape_flags
+from launcher.job.compat.names import renamed_by, switches_of
 from launcher.job.settings import Settings, Source
 from launcher.job.spec import NOT_FROM_USERS, OPTIONS
+from launcher.job.suggestions import suggest_flag
 from launcher.job.values import SWITCH
 from launcher.problems import Refusal, brief, flag, nearest
 
 LABEL = "-o"
 # Like -z, these switches mean at least stage 1.
 _ASKS_FOR_ZERO = "at least zero 1"
-_RENAMED = {
-    "mp": "model-parallel-size tensor-model-parallel-size",
-    "pp": "pipeline-model-parallel-size",
-    "cp": "context-parallel-size",
-    "ep": "expert-model-parallel-size",
-    "experts": "num-experts",
-    "top_k": "moe-router-topk",
-    "expert_ffn": "moe-ffn-hidden-size",
-    "router_loss": "moe-aux-loss-coeff",
-    "interleave": "num-virtual-stages-per-pipeline-rank",
-    "batch": "batch-size micro-batch-size",
-    "global_batch": "global-batch-size",
-    "steps": "train-iters",
-    "layers": "num-layers",
-    "hidden": "hidden-size",
-    "heads": "num-attention-heads",
-    "ffn": "ffn-hidden-size",
-    "head_dim": "kv-channels",
-    "norm_eps": "norm-epsilon",
-    "rope_theta": "rotary-base",
-    "seq": "seq-length",
-    "vocab": "vocab-size",
-    "max_positions": "max-position-embeddings",
-    "dropout": "hidden-dropout attention-dropout",
-    "recompute": "recompute-granularity",
-    "ckpt_layers": "checkpoint-num-layers recompute-num-layers",
-    "zero": "zero-stage",
-    "eps": "adam-eps",
-    "clip": "clip-grad",
-    "schedule": "lr-decay-style",
-    "warmup_fraction": "warmup lr-warmup-fraction",
-    "warmup_steps": "lr-warmup-iters",
-    "decay_steps": "lr-decay-iters",
-    "cooldown_steps": "lr-wsd-decay-iters",
-    "tokenizer": "tokenizer-model tokenizer-name-or-path",
-    "log_every": "log-interval",
-    "eval_every": "eval-interval",
-    "eval_steps": "eval-iters",
-    "checkpoint_dir": "save",
-    "save_every": "save-interval",
-    "keep_every": "save-retain-interval",
-    "init_from": "pretrained-checkpoint",
-    "wandb": "wandb-project",
-}
 _NOT_HERE = (*NOT_FROM_USERS, "other_args", "args", "save", "env")
 _VALUED = {flag(name)[2:]: name for name in OPTIONS if OPTIONS[name].kind is not SWITCH and name not in _NOT_HERE}
-_VALUED |= {spelling: name for name, spellings in _RENAMED.items() for spelling in spellings.split()}
+_VALUED |= renamed_by("megatron")
 _SWITCHES: dict[str, dict[str, Any]] = {
-    "fp16": {"precision": "fp16"},
-    "bf16": {"precision": "bf16"},
-    "checkpoint-activations": {"recompute": "full"},
-    "deepspeed-activation-checkpointing": {"recompute": "full"},
-    "recompute-activations": {"recompute": "selective"},
-    "sequence-parallel": {"sequence_parallel": True},
-    "untie-embeddings-and-output-weights": {"tie_embeddings": False},
-    "tie-embeddings": {"tie_embeddings": True},
-    "add-qkv-bias": {"qkv_bias": True},
-    "qkv-bias": {"qkv_bias": True},
-    "qk-layernorm": {"qk_norm": True},
-    "qk-norm": {"qk_norm": True},
-    "moe-router-pre-softmax": {"norm_top_k": False},
-    "no-norm-top-k": {"norm_top_k": False},
-    "use-flash-attn": {"attention": "flash"},
-    "use-flash-attn-v2": {"attention": "flash"},
+    **switches_of("megatron"),
     "use-distributed-optimizer": {_ASKS_FOR_ZERO: True},
     "zero-optimization": {_ASKS_FOR_ZERO: True},
-    "cpu-optimizer": {"offload": "optimizer"},
-    "optimizer-cpu-offload": {"offload": "optimizer"},
-    "accumulate-allreduce-grads-in-fp32": {"grad_dtype": "fp32"},
-    "grad-reduce-in-bf16": {"grad_dtype": "bf16"},
-    "mock-data": {"data": ["synthetic"]},
-    "deepspeed": {"backend": "deepspeed"},
-    "use-torch-fsdp2": {"backend": "fsdp"},
-    "no-pipeline-parallel": {"pp": 1},
+    "sequence-parallel": {"sequence_parallel": True},
+    "tie-embeddings": {"tie_embeddings": True},
+    "qkv-bias": {"qkv_bias": True},
+    "qk-norm": {"qk_norm": True},
+    "no-norm-top-k": {"norm_top_k": False},
     "no-save": {"save": False},
     "compile": {"compile": True},
     "no-tf32": {"tf32": False},
@@ -136,8 +76,6 @@ _ONLY_MEGATRONS = {
     "tensorboard-queue-size": (1, "events are written as they come"),
     "tensorboard-dir": (1, "it turns --tensorboard on, whose events go to the run folder"),
 }
-# Our own options are no help for a flag that is only a little like them.
-_LIKENESS = 0.8
 _LISTS = ("data", "data-path", "train-data")
 _COMPUTED = ("adam-beta1", "adam-beta2", "num-layers-per-virtual-pipeline-stage")
 
@@ -260,7 +198,8 @@ def _settings_for(name: str, operands: list[str]) -> dict[str, Any]:
     if name in _VALUED:
         return {_VALUED[name]: _require_count(operands, 1)[0]}
     known = (f"--{known}" for known in (*_VALUED, *_SWITCHES, *_CHOICES, *_LISTS, *_COMPUTED, *SHAPE_FLAGS))
-    raise ValueError(f"is not a flag that gptlaunch knows{nearest(f'--{name}', known, _LIKENESS)}")
+    hint = nearest(f"--{name}", known) or suggest_flag(name, set(_VALUED.values()))
+    raise ValueError(f"is not a flag that gptlaunch knows{hint}")
 
 
 def _worked_out(computed: dict[str, str], values: dict[str, Any], others: Settings) -> dict[str, Any]:

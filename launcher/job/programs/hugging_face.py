@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from launcher.job.compat.names import trainer_name
 from launcher.job.programs.script import Script
 from launcher.job.spec import Job
 from launcher.problems import Fix, Problem, as_flags
@@ -11,21 +12,11 @@ from launcher.problems import Fix, Problem, as_flags
 if TYPE_CHECKING:
     from launcher.job.settings import Settings
 
-_RENAMED = {
-    "batch": "per_device_train_batch_size",
-    "accum": "gradient_accumulation_steps",
-    "steps": "max_steps",
-    "lr": "learning_rate",
-    "eps": "adam_epsilon",
-    "weight_decay": "weight_decay",
-    "clip": "max_grad_norm",
-    "seed": "seed",
-    "compile": "torch_compile",
-    "log_every": "logging_steps",
-    "warmup_steps": "warmup_steps",
-    # It takes a number below 1 as a share of all steps.
-    "warmup_fraction": "warmup_steps",
-}
+# Those whose values the Trainer takes as they are.
+_RENAMED = (
+    *("batch", "accum", "steps", "lr", "eps", "weight_decay", "clip", "seed", "compile", "log_every"),
+    *("warmup_steps", "warmup_fraction"),
+)
 _PASSED = (
     *(*_RENAMED, "schedule", "min_lr", "recompute", "tf32", "eval_every", "keep", "save", "checkpoint_dir"),
     *("tokens", "epochs", "cooldown_steps"),
@@ -123,7 +114,7 @@ class HuggingFaceScript(Script):
 
     def _flags(self, job: Job) -> dict[str, Any]:
         given = self.options_given(job)
-        flags = {theirs: given[ours] for ours, theirs in _RENAMED.items() if ours in given}
+        flags = {trainer_name(name): given[name] for name in _RENAMED if name in given}
         flags |= _optimizer_flags(job, given) | _engine_flags(job, given) | _saving_flags(job)
         if job.epochs:
             flags["num_train_epochs"] = job.epochs

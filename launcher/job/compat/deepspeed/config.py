@@ -10,18 +10,13 @@ from typing import Any, NamedTuple
 
 from launcher.job.compat.deepspeed import schema
 from launcher.job.compat.deepspeed.optimizer import ADAM_SETTINGS
+from launcher.job.compat.names import renamed_by
 from launcher.job.settings import Source
 from launcher.job.sources import without_duplicates
 from launcher.job.textfile import read_small_file
 from launcher.problems import Refusal, brief, nearest
 
 SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
-_TOP_LEVEL_SETTINGS = {
-    "train_batch_size": "global_batch",
-    "train_micro_batch_size_per_gpu": "batch",
-    "gradient_accumulation_steps": "accum",
-    "gradient_clipping": "clip",
-}
 
 
 class UserConfig(NamedTuple):
@@ -75,7 +70,7 @@ class _Reader:
         self.warnings: list[str] = []
         self.keys = schema.conform(self._modernised(config), schema.TOP_LEVEL, self.faults)
         self._check_top_level()
-        for key, name in _TOP_LEVEL_SETTINGS.items():
+        for key, name in renamed_by("deepspeed").items():
             self._state(name, self.keys.pop(key, "auto"))
         self._state("grad_dtype", self.keys.get("data_types", {}).pop("grad_accum_dtype", "auto"))
         self._read_precision()

@@ -222,7 +222,8 @@ def faults_in(values: Mapping[str, Any], section: Section = CONFIG, path: str = 
         if value == "auto" or (kind is None and not section.is_closed):
             continue
         if kind is None:
-            yield f"{path}{key} is not a DeepSpeed key{nearest(key, section.keys)}"
+            # A section has few keys, so that a loose likeness is telling.
+            yield f"{path}{key} is not a DeepSpeed key{nearest(key, section.keys, likeness=0.6)}"
         elif isinstance(kind, Value):
             if not kind.accepts(value):
                 yield f"{path}{key} must be {kind.wanted}, not {brief(value)}"

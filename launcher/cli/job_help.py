@@ -1,0 +1,51 @@
+"""The help of the commands that take a job. There are too many options for a screen, so they come a group at a time."""
+
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+
+import click
+
+from launcher.job.spec import GROUPS
+from launcher.problems import nearest
+
+
+class JobFlag(click.Option):
+    """It belongs to the job, and not to one command."""
+
+    section = ""
+    group = ""
+
+
+def flags_on(topic: str, flags: Sequence[JobFlag]) -> list[JobFlag]:
+    """A topic is a group, all, an option, or a word of a section's title, such as slurm."""
+    name = topic.lower().replace("-", "_")
+    if name == "all" or name in GROUPS:
+        return [flag for flag in flags if name in ("all", flag.group)]
+    titled = [flag for flag in flags if name in flag.section.lower().split() and len(name) > len("and")]
+    return titled or [flag for flag in flags if flag.name == name]
+
+
+def describe_unknown_topic(topic: str) -> str:
+    return f"There is no group of options {topic!r}{nearest(topic, GROUPS)}."
+
+
+def write_sections(flags: Sequence[JobFlag], context: click.Context, formatter: click.HelpFormatter) -> None:
+    for title, members in groupby(flags, lambda flag: flag.section):
+        with formatter.section(title):
+            formatter.write_dl([row for flag in members if (row := flag.get_help_record(context))], col_max=28)
+
+
+def write_summary(common: Mapping[str, str], context: click.Context, formatter: click.HelpFormatter) -> None:
+    """`common` has a few of the job's flags, each with a description that fits one line."""
+    own = [parameter for parameter in context.command.params if not isinstance(parameter, JobFlag)]
+    rows = [*common.items()]
+    rows += [row for option in own if isinstance(option, click.Option) and (row := option.get_help_record(context))]
+    with formatter.section("Common options" if common else "Options"):
+        formatter.write_dl(rows, col_max=24)
+    with formatter.section("More options"):
+        formatter.write_dl(
+            [
+                ("--help GROUP", f"Show a job's options on {', '.join(GROUPS[:-1])} or {GROUPS[-1]}."),
+                ("--help all", "Show all of them."),
+            ]
+        )

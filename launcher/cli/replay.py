@@ -1,0 +1,43 @@
+"""Turns the JSON lines of rank 0's log back into what the run showed as it went."""
+
+import contextlib
+
+from launcher.cli import output
+from launcher.cli.progress import Lines
+from launcher.job.spec import Job
+from launcher.store.events import parse_event
+from launcher.store.files import parse_json_line
+
+
+class Replay(Lines):
+    def __init__(self, job: Job, *, keeps_other_output: bool) -> None:
+        """The frameworks' chatter is left out of a healthy run, as it was then. A script's output always stays."""
+        super().__init__(job)
+        self._keeps_other_output = keeps_other_output or not job.program.reports_steps
+        self._said: list[str] = []
+
+    def say(self, text: str) -> None:
+        self._said += text.splitlines()
+
+    def warn(self, text: str) -> None:
+        self.say(f"warning: {text}")
+
+    def read(self, line: str) -> list[str]:
+        self._said = []
+        if not self._retell(line) and self._keeps_other_output:
+            self.say(output.without_colours(line))
+        return self._said
+
+    def _retell(self, line: str) -> bool:
+        """False for a line that the trainer did not write."""
+        if not (self.job.program.reports_steps and line.lstrip("\0").startswith('{"')):
+            return False
+        record = parse_json_line(line.encode()) or {}
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            if event := parse_event(record):
+                self.on_event(event)
+                return True
+            if "step" in record and "loss" in record:
+                self.on_step(record)
+                return True
+        return False

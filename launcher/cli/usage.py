@@ -1,0 +1,63 @@
+"""Explains a command line that could not be parsed."""
+
+from collections.abc import Collection
+
+import click
+
+from launcher.problems import did_you_mean, near_words
+
+# What people type who know other tools.
+_COMMANDS_ELSEWHERE = {
+    "run": "launch start submit train finetune",
+    "run --resume": "resume continue restart",
+    "run --dry-run": "check validate render dry-run",
+    "init": "new create config",
+    "list": "ls ps runs jobs queue",
+    "status": "info show describe",
+    "logs": "tail watch output",
+    "stop": "cancel kill",
+    "compare": "sweep bench benchmark",
+    "report": "plot dashboard",
+    "plan": "estimate estimate-memory",
+    "smoke": "test",
+    "doctor": "env",
+    "prepare": "tokenize preprocess",
+    "export": "convert merge-weights",
+    "eval": "evaluate",
+    "generate": "sample chat infer",
+    "setup": "install",
+    "--help": "help",
+    "--version": "version",
+}
+
+
+def suggest_command(word: str, commands: Collection[str]) -> str:
+    meant = [ours for ours, theirs in _COMMANDS_ELSEWHERE.items() if word.lower() in theirs.split()]
+    return did_you_mean(meant or near_words(word, commands))
+
+
+def explain_usage(error: click.UsageError, arguments: list[str]) -> str:
+    see_help = f"See `{error.ctx.command_path if error.ctx else 'gptlaunch'} --help`."
+    if isinstance(error, click.NoSuchOption):
+        advice = "A script's own arguments follow --." if "--script" in arguments else see_help
+        return f"{describe_usage_error(error)} {advice}"
+    if getattr(error, "option_name", None) == "-h":
+        return "-h is the hidden size of a job, as in `gptlaunch run -h 768`. For help, use --help."
+    return f"{error.format_message()} {see_help}"
+
+
+def describe_usage_error(error: click.UsageError) -> str:
+    if not (isinstance(error, click.NoSuchOption) and error.ctx):
+        return error.format_message()
+    from launcher.job.suggestions import suggest_flag
+
+    parameters = error.ctx.command.get_params(error.ctx)
+    flags = [flag for parameter in parameters for flag in parameter.opts if flag.startswith("--")]
+    names = {flag[2:].replace("-", "_") for flag in flags}
+    typed = error.option_name
+    negations = [flag for parameter in parameters for flag in parameter.secondary_opts]
+    hint = did_you_mean(near_words(typed, negations, whole=True)) if typed.startswith(("--no-", "--no_")) else ""
+    # One letter says too little, and is all that click reports of a word with a single dash.
+    if typed.startswith("--"):
+        hint = hint or suggest_flag(typed, names)
+    return f"No such option: {typed}{hint}."

@@ -1,0 +1,151 @@
+"""Finds the runs and comparisons below a folder, and sums each run up in a row."""
+
+import contextlib
+import os
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from launcher.data.names import in_counting_order
+from launcher.launchers import submission_of
+from launcher.launchers.base import Submission
+from launcher.launchers.run_state import shown_path, state_with
+from launcher.problems import Failure, Refusal
+from launcher.results.overview import overview_of
+from launcher.store.comparison_file import COMPARISON_FILE
+from launcher.store.files import reason
+from launcher.store.mirror import all_mirrors
+from launcher.store.run_folder import OWN_NAMES, RunFolder
+from launcher.store.status import ACTIVE, as_time, is_plain_stop
+
+MOST_DEPTH = 8
+# Telling whether another host's run is alive can take seconds of waiting.
+_AT_ONCE = 32
+
+
+class Found(NamedTuple):
+    runs: list[RunFolder]
+    comparisons: list[Path]
+    warnings: list[str]
+
+
+def find_runs(top: Path) -> Found:
+    """Links are followed, since runs/ so often is one."""
+    found = Found([], [], [])
+    seen = set()
+    too_deep = []
+    waiting = deque([(top, 0)] if top.is_dir() else [])
+    while waiting:
+        path, depth = waiting.popleft()
+        try:
+            identity = os.path.realpath(path)
+            entries = [] if identity in seen else list(os.scandir(path))
+            seen.add(identity)
+            inner = _take_in(path, entries, found)
+        except OSError as error:
+            found.warnings.append(f"Cannot look into {path}: {reason(error)}.")
+            continue
+        if depth < MOST_DEPTH:
+            waiting.extend((path / name, depth + 1) for name in inner)
+        elif inner:
+            too_deep.append(path)
+    if too_deep:
+        found.warnings.append(f"Folders over {MOST_DEPTH} levels down, as in {too_deep[0]}, were not searched.")
+    return found._replace(runs=_with_mirrors(found.runs, top))
+
+
+def _take_in(path: Path, entries: Sequence[os.DirEntry[str]], found: Found) -> list[str]:
+    """Returns the folders in it that may hold runs."""
+    names = {entry.name for entry in entries}
+    if "pyvenv.cfg" in names or "conda-meta" in names:
+        return []
+    passed_over = {"node_modules", "__pycache__", "site-packages", "lost+found"}
+    # Other tools have a job.json too.
+    if "job.json" in names and not names.isdisjoint(("launch.sh", "status.json", ".control")):
+        found.runs.append(RunFolder(path))
+        passed_over.update(OWN_NAMES)
+    elif COMPARISON_FILE in names:
+        found.comparisons.append(path)
+    # A folder is listed under its own name, and not under that of a link beside it.
+    inner = sorted((entry.is_symlink(), entry.name) for entry in entries if os.path.isdir(entry))
+    return [name for _, name in inner if name not in passed_over and not name.startswith(".")]
+
+
+def _with_mirrors(runs: list[RunFolder], top: Path) -> list[RunFolder]:
+    """A job that was submitted from here may have its folder on a volume that is out of sight."""
+    by_path = {os.path.abspath(run.path): run for run in runs}
+    for mirror in all_mirrors():
+        if mirror.real.path.is_relative_to(os.path.abspath(top)) and mirror.is_fresher():
+            by_path[str(mirror.real.path)] = mirror
+    return [by_path[path] for path in sorted(by_path, key=in_counting_order)]
+
+
+class Listing(NamedTuple):
+    rows: list[dict[str, Any]]
+    warnings: list[str]
+
+
+def list_runs(folders: Sequence[RunFolder]) -> Listing:
+    submissions = [_open_submission(folder) for folder in folders]
+    for kind in {type(submission) for submission in submissions if submission}:
+        kind.look_up_together([submission for submission in submissions if isinstance(submission, kind)])
+    warnings: list[str] = []
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        # Threads would only slow the others down.
+        waits = {
+            index: pool.submit(_row, folder, submission, warnings)
+            for index, (folder, submission) in enumerate(zip(folders, submissions, strict=True))
+            if _may_take_time(folder, submission)
+        }
+        rows = [
+            waits[index].result() if index in waits else _row(folder, None, warnings)
+            for index, folder in enumerate(folders)
+        ]
+    return Listing(rows, list(dict.fromkeys(warnings)))
+
+
+def _open_submission(folder: RunFolder) -> Submission | None:
+    """A queue is not asked about a run that has completed."""
+    with contextlib.suppress(OSError):
+        if (submission := submission_of(folder)) and folder.read_status().get("state") != "completed":
+            return submission
+    return None
+
+
+def _may_take_time(folder: RunFolder, submission: Submission | None) -> bool:
+    with contextlib.suppress(OSError):
+        return submission is not None or folder.read_status().get("state") in ACTIVE
+    return False
+
+
+def _row(folder: RunFolder, submission: Submission | None, warnings: list[str]) -> dict[str, Any]:
+    row: dict[str, Any] = {"out": os.path.abspath(shown_path(folder)), "state": "unreadable", "error": None}
+    row |= dict.fromkeys(("stopped", "step", "steps", "loss", "val_loss", "seconds_left", "started_at", "updated_at"))
+    try:
+        state = state_with(folder, submission)
+        overview = overview_of(folder, state.status)
+        files = [path for path in (folder.job_file, folder.status_file, folder.metrics) if path.exists()]
+        updated = max(path.stat().st_mtime for path in files)
+    except (Refusal, Failure, OSError, ValueError) as error:
+        return row | {"error": str(error)}
+    if state.unanswered and (state.is_active or state.is_in_doubt):
+        warnings.append(f"Some states are the runs' own last word, since a queue cannot be asked: {state.unanswered}")
+    status, last = state.status, overview.last or {}
+    return row | {
+        "state": status["state"],
+        "error": status["error"],
+        "stopped": is_plain_stop(status["error"]),
+        "step": last.get("step"),
+        "steps": overview.steps,
+        "loss": _number(last.get("loss")),
+        "val_loss": _number(overview.val_loss),
+        "seconds_left": overview.seconds_left,
+        "started_at": status.get("started_at"),
+        "updated_at": as_time(updated),
+    }
+
+
+def _number(value: Any) -> float | None:
+    return value if isinstance(value, int | float) else None

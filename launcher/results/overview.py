@@ -1,0 +1,43 @@
+"""How far a run has come, from the ends of its files, so that it is quick however long the run is."""
+
+import statistics
+from typing import Any, NamedTuple
+
+from launcher.store.metrics import last_record_with, recent_records
+from launcher.store.run_folder import RunFolder
+from launcher.store.script_notes import total_steps
+from launcher.store.status import Status
+
+# Enough for one slow step not to count, and few enough to follow a change of pace.
+_STEPS_FOR_PACE = 50
+
+
+class Overview(NamedTuple):
+    """None stands for what is not known."""
+
+    last: dict[str, Any] | None
+    steps: int | None
+    val_loss: float | None
+    val_step: int | None
+    # At the pace of the last steps, without validating and saving. Only while it runs.
+    seconds_left: float | None
+
+
+def overview_of(folder: RunFolder, status: Status) -> Overview:
+    recent = recent_records(folder.metrics, _STEPS_FOR_PACE if status["state"] == "running" else 1)
+    steps = total_steps(folder.settings_in_effect())
+    validated = last_record_with(folder.metrics, "val_loss") or {}
+    seconds_left = None
+    if status["state"] == "running" and steps:
+        seconds_left = _seconds_left(recent, steps, folder.own_speeds_after())
+    last = recent[-1] if recent else None
+    return Overview(last, steps, validated.get("val_loss"), validated.get("step"), seconds_left)
+
+
+def _seconds_left(recent: list[dict[str, Any]], steps: int, own_speeds_after: int) -> float | None:
+    # The first step pays for allocating and compiling.
+    own = [record for record in recent if record["step"] > own_speeds_after + 1]
+    times = [record["step_time_s"] for record in own if isinstance(record.get("step_time_s"), int | float)]
+    if not times:
+        return None
+    return float(statistics.median(times) * max(0, steps - recent[-1]["step"]))

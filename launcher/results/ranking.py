@@ -1,0 +1,52 @@
+"""Which of a comparison's variants is the best, and by what."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from launcher.job.spec import OPTIONS, Job
+
+# These change how a job is computed, and not what it learns.
+_HOW_IT_RUNS = {
+    *(name for name, option in OPTIONS.items() if option.group in ("layout", "backend", "planning", "cluster")),
+    *(name for name, option in OPTIONS.items() if option.group in ("tracking", "checkpoints", "launch")),
+    *("batch", "accum", "attention", "log_every", "log_format", "eval_every", "left_to_script", "other_args"),
+    *("deepspeed_config", "deepspeed_keys", "stated_in_config", "accelerate_config", "accelerate_keys"),
+} - {"init_from", "load", "env"}
+_MEANING_OF_A_TOKEN = ("tokenizer", "token_dtype")
+
+
+class Verdict(NamedTuple):
+    best: str | None = None
+    # The key of a row that decided it.
+    by: str | None = None
+    # Why there is none, if that is not obvious.
+    obstacle: str | None = None
+
+
+def choose_best(rows: Sequence[Mapping[str, Any]], jobs: Mapping[str, Job]) -> Verdict:
+    """`jobs` has those of the variants that completed, by name."""
+    done = [row for row in rows if row["name"] in jobs]
+    if not done or len(rows) < 2:
+        return Verdict()
+    first, *others = jobs.values()
+    varied = {name for name in OPTIONS for job in others if getattr(job, name) != getattr(first, name)}
+    if others and varied <= _HOW_IT_RUNS:
+        return _by(done, "tokens_per_s", sign=-1) or _by(done, "step_time_s") or Verdict()
+    sources = ("val_data",) if all(job.val_data for job in jobs.values()) else ("data", "val_data", "split")
+    if unlike := varied.intersection((*sources, *_MEANING_OF_A_TOKEN)):
+        mend = " Give them one --val-data." if unlike.isdisjoint(_MEANING_OF_A_TOKEN) else ""
+        return Verdict(obstacle=f"None is marked as the best, since their losses are on different tokens.{mend}")
+    # A variant whose last loss is not finite may still have an earlier validation.
+    finite = [row for row in done if row["loss"] is not None]
+    if finite and all(row["val_loss"] is not None for row in finite):
+        return _by(finite, "val_loss") or Verdict()
+    if "data" in varied:
+        return Verdict(obstacle="None is marked as the best, since not all have a validation loss.")
+    return _by(finite, "loss") or Verdict()
+
+
+def _by(rows: Sequence[Mapping[str, Any]], key: str, sign: int = 1) -> Verdict | None:
+    known = [row for row in rows if row[key] is not None]
+    if not known:
+        return None
+    return Verdict(min(known, key=lambda row: sign * row[key])["name"], key)
