@@ -26,6 +26,7 @@ bench: install colossalai
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/integration.py
 	$(BIN)/python benchmarks/startup.py
+	$(BIN)/python benchmarks/listing.py
 	$(BIN)/python benchmarks/flatness.py
 	$(BIN)/python benchmarks/prepare.py
 	$(BIN)/python benchmarks/shards.py
