@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from launcher.divisibility import divide_rounding_up
 from launcher.store.shard_list import Shard
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ def sampled_blocks(path: Path | str, offset: int = 0, total: int = SAMPLED_BYTES
     block = min(_BLOCK_BYTES, total // 2)
     wanted = total // block
     with open(path, "rb", buffering=0) as file:
-        blocks = -(-(os.fstat(file.fileno()).st_size - offset) // block)
+        blocks = divide_rounding_up(os.fstat(file.fileno()).st_size - offset, block)
         picked = sorted({index * (blocks - 1) // (wanted - 1) for index in range(wanted)})
         return [os.pread(file.fileno(), block, offset + index * block) for index in picked if index >= 0]
 

@@ -26,9 +26,9 @@ from launcher.store.status import ACTIVE
 from launcher.store.streams import Stream
 
 # What decides how fast a step is, and how much memory it takes.
-_SPEED_SECTIONS = ("Layout", "Batch and length", "Model", "Backend and memory", "Speed")
+_SPEED_GROUPS = ("layout", "batch", "model", "backend")
 _SPEED_OPTIONS = (
-    *(name for name, option in OPTIONS.items() if option.section in _SPEED_SECTIONS and name not in LENGTHS),
+    *(name for name, option in OPTIONS.items() if option.group in _SPEED_GROUPS and name not in LENGTHS),
     *("optimizer", "device", "deepspeed_keys"),
 )
 

@@ -10,12 +10,12 @@ def calibrated(nearest: Hardware, job: Job, measured: dict[str, Any]) -> tuple[H
     """Also returns what the ranks could not measure, which stays as in `nearest`."""
     # A card's published peak stays, since MFU is reckoned against it. A CPU has none.
     fastest = max(measured["matmul_flops"], measured["attention_flops"])
-    peak = fastest if nearest.is_cpu else max(nearest.peak_flops(job.changed(tf32=False)), fastest)
-    peaks = (
-        ("peak_tflops", "fp32_tflops")
-        if nearest.is_cpu
-        else ("fp32_tflops" if job.precision == "fp32" else "peak_tflops",)
-    )
+    if nearest.is_cpu:
+        peak = fastest
+        peaks = ["peak_tflops", "fp32_tflops"]
+    else:
+        peak = max(nearest.peak_flops(job.changed(tf32=False)), fastest)
+        peaks = ["fp32_tflops" if job.precision == "fp32" else "peak_tflops"]
     changes: dict[str, Any] = {
         **dict.fromkeys(peaks, peak / 1e12),
         "gpus_per_node": job.gpus,

@@ -157,22 +157,28 @@ def optimizer_seconds(job: Job, hardware: Hardware, stage: Stage) -> float:
 
 def _stage_seconds(job: Job, hardware: Hardware, stage: Stage) -> tuple[dict[str, float], dict[str, float]]:
     """By part: for each micro-batch, and once per step."""
-    each, once = dict.fromkeys(PARTS, 0.0) | micro_batch_seconds(job, hardware, stage), dict.fromkeys(PARTS, 0.0)
+    each = dict.fromkeys(PARTS, 0.0) | micro_batch_seconds(job, hardware, stage)
+    once = dict.fromkeys(PARTS, 0.0)
     work = sum(each.values())
     # The computation that is left to hide each phase's messages. Once-a-step ones have one micro-batch's.
     cover = {"forward": work / 3, "backward": 2 * work / 3, "gradients": 2 * work / 3, "update": work / 3}
     routes = _routes(state_layout(job), hardware)
     for transfer in step_traffic(job, stage):
         seconds = transfer.times * routes[transfer.group].seconds(transfer)
-        hidden = min(cover[transfer.phase], hardware.overlap * seconds) * transfer.can_overlap
-        cover[transfer.phase] -= hidden
-        (each if transfer.phase in ("forward", "backward") else once)[_PART_OF[transfer.group]] += seconds - hidden
+        if transfer.can_overlap:
+            hidden = min(cover[transfer.phase], hardware.overlap * seconds)
+            cover[transfer.phase] -= hidden
+            seconds -= hidden
+        parts = each if transfer.phase in ("forward", "backward") else once
+        parts[_PART_OF[transfer.group]] += seconds
     once["optimizer"] = optimizer_seconds(job, hardware, stage)
     if job.offload != "none":
         held, width = held_by(job, stage), BYTES[job.precision]
         per_byte = held.total / held.shards / (1e9 * hardware.host_link_gb_s)
-        (each if job.zero >= 2 else once)["offload"] += 4 * per_byte
-        (each if job.zero == 3 and job.offload == "all" else once)["offload"] += 2 * width * per_byte
+        gradients_move = each if job.zero >= 2 else once
+        gradients_move["offload"] += 4 * per_byte
+        weights_move = each if job.zero == 3 and job.offload == "all" else once
+        weights_move["offload"] += 2 * width * per_byte
     return each, once
 
 

@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 
 from launcher.layout import Axis
 
+POINT_TO_POINT = ("send", "recv")
+# These need no second buffer for their result.
+IN_PLACE = (*POINT_TO_POINT, "all_reduce")
 MESSAGES = ("send", "recv", "all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 
 
@@ -83,5 +86,6 @@ def buffer_key(op: Op) -> tuple[object, ...]:
 
 def buffer_bytes(ops: Iterable[Op]) -> int:
     distinct = {buffer_key(op): op for op in ops if op.kind in MESSAGES}
-    in_place = ("send", "recv", "all_reduce")
-    return sum(op.bytes + op.values_out * op.width * (op.kind not in in_place) for op in distinct.values())
+    given = sum(op.bytes for op in distinct.values())
+    results = sum(op.values_out * op.width for op in distinct.values() if op.kind not in IN_PLACE)
+    return given + results

@@ -11,11 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from launcher.problems import Failure
-from launcher.proxy.program import MESSAGES, Op, buffer_key
+from launcher.proxy.program import IN_PLACE, MESSAGES, POINT_TO_POINT, Op, buffer_key
 from launcher.worker.ranks import Ranks
 
 _DTYPES = {2: torch.bfloat16, 4: torch.float32}
-_P2P = ("send", "recv")
 
 
 class Executor:
@@ -32,23 +31,28 @@ class Executor:
     def _join_groups(self) -> None:
         """Every rank must create every group, and connect every pair, in the same order."""
         me = self.ranks.rank
-        own = {op.group.ranks for op in self.ops if op.kind in MESSAGES and op.kind not in _P2P}
-        links = {(me, op.group.ranks[0])[:: 1 if op.kind == "send" else -1] for op in self.ops if op.kind in _P2P}
+        own = {op.group.ranks for op in self.ops if op.kind in MESSAGES and op.kind not in POINT_TO_POINT}
+        outgoing = {(me, op.group.ranks[0]) for op in self.ops if op.kind == "send"}
+        incoming = {(op.group.ranks[0], me) for op in self.ops if op.kind == "recv"}
         known = self.ranks.from_first(set().union(*self.ranks.gather(own)))
         self.groups = {ranks: dist.new_group(list(ranks)) for ranks in sorted(known, key=list)}
         # NCCL runs a pair's messages in order, so two ranks that each post a receive first need a channel each way.
         self._upward, self._downward = dist.new_group(), dist.new_group()
         probe = torch.zeros(1, device=self.ranks.device)
-        for source, target in sorted(links):
-            call, other = (dist.send, target) if source == me else (dist.recv, source)
-            call(probe, other, self._channel(source, target))
+        for source, target in sorted(outgoing | incoming):
+            if source == me:
+                dist.send(probe, target, self._channel(source, target))
+            else:
+                dist.recv(probe, source, self._channel(source, target))
 
     def _channel(self, source: int, target: int) -> Any:
         return self._upward if source < target else self._downward
 
     def _allocate(self, op: Op) -> tuple[Tensor, Tensor]:
         given = torch.zeros(op.values, dtype=_DTYPES[op.width], device=self.ranks.device)
-        return given, given if op.kind in (*_P2P, "all_reduce") else given.new_zeros(op.values_out)
+        if op.kind in IN_PLACE:
+            return given, given
+        return given, given.new_zeros(op.values_out)
 
     def _start(self, op: Op, given: Tensor, result: Tensor) -> Callable[[], Any]:
         me, other = self.ranks.rank, op.group.ranks[0]
@@ -80,7 +84,7 @@ class Executor:
         if op.kind == "wait":
             return partial(self._wait, op.handle)
         start = self._starts[op]
-        if op.handle and not (blocks and op.kind not in _P2P):
+        if op.handle and not (blocks and op.kind not in POINT_TO_POINT):
             return lambda: self._pending[op.handle].append(start())
         return lambda: self._finish(start())
 
@@ -95,15 +99,20 @@ class Executor:
 
     def check_values(self) -> int:
         """One iteration in which every message has its own known content. Returns how many were checked."""
-        pending, checked = defaultdict(list), 0
-        for op in (op for op in self.ops if op.kind != "compute"):
+        pending = defaultdict(list)
+        checked = 0
+        for op in self.ops:
+            if op.kind == "compute":
+                continue
             if op.kind != "wait":
                 given, result = self._allocate(op)
                 given.copy_(_content(op, self.ranks.rank, op.values))
                 if op.kind == "recv":
                     result.fill_(-1)
                 pending[op.handle].append((op, result, given, self._start(op, given, result)()))
-            for done, result, _, work in pending.pop(op.handle, ()) if op.kind == "wait" or not op.handle else ():
+                if op.handle:
+                    continue  # A later wait finishes it.
+            for done, result, _, work in pending.pop(op.handle, ()):
                 self._finish(work)
                 self._verify(done, result)
                 checked += 1
@@ -116,9 +125,8 @@ class Executor:
             given = [content.chunk(len(members))[members.index(me)] for content in given]
         expected = torch.stack(given).sum(0) if "reduce" in op.kind else torch.cat(given)
         # Sums of whole numbers are exact in fp32, and rounded in 16 bits.
-        if not torch.allclose(
-            result.float().cpu(), expected, rtol=0.05 * (op.width == 2 and "reduce" in op.kind), atol=0
-        ):
+        is_rounded = op.width == 2 and "reduce" in op.kind
+        if not torch.allclose(result.float().cpu(), expected, rtol=0.05 if is_rounded else 0, atol=0):
             raise Failure(f"A {op.kind} of {op.bytes:,} bytes in the {op.group.label} group delivered wrong values.")
 
 

@@ -169,6 +169,13 @@ def test_speeds_come_from_the_steps_of_the_layout_that_is_shown(train, options, 
     assert call("report --json", folder.path).json["runs"][0]["tokens_per_s"] == np.median(speeds)
 
 
+def test_speeds_start_again_when_a_llamas_own_option_changes(train):
+    train(TINY, "--arch llama -s 4 --backend fsdp --out run")
+    folder = train("--resume run -s 7 --window 4")
+    speeds = [record["tokens_per_s"] for record in folder.read_metrics() if record["step"] in (6, 7)]
+    assert call("report --json", folder.path).json["runs"][0]["tokens_per_s"] == np.median(speeds)
+
+
 def test_a_branch_that_has_made_no_step_shows_no_speed(train):
     train(TINY, "-s 2 --backend fsdp --out run")
     dry_run("--resume run -s 4 --out new")

@@ -58,7 +58,9 @@ class _Unpacked(io.RawIOBase):
         is_zstd = mark.startswith(b"\x50\x2a\x4d\x18")
         # xopen would take any text that begins with these letters for bzip2.
         is_text = mark.startswith(b"BZh") and not re.match(rb"BZh[1-9](1AY|\x17rE)", mark)
-        self._stream = source if is_text else xopen(source, "rb", threads=0, format="zst" if is_zstd else None)
+        self._stream = source
+        if not is_text:
+            self._stream = xopen(source, "rb", threads=0, format="zst" if is_zstd else None)
         packed.holds_back_last_byte = mark.startswith((b"BZh", b"\xfd7zXZ")) and not is_text
         self.is_compressed = self._stream is not source
 

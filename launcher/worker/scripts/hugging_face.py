@@ -78,7 +78,11 @@ def _reopen(config: dict[str, Any], arguments: Any, job: dict[str, Any]) -> None
         # Otherwise someone has edited it.
         if block.get(key) == rendered:
             block[key] = "auto"
-    precision = "bf16" if arguments.bf16 else "fp16" if arguments.fp16 else "fp32"
+    precision = "fp32"
+    if arguments.bf16:
+        precision = "bf16"
+    elif arguments.fp16:
+        precision = "fp16"
     if precision != job["precision"] and job["grad_dtype"] == job["precision"]:
         # They only followed the type of the weights, as DeepSpeed does without them.
         if config.get("data_types", {}).get("grad_accum_dtype") == job["precision"]:

@@ -106,9 +106,8 @@ class _Reader:
             else:
                 self.faults.append(f"{key} has been removed from DeepSpeed, so take it out")
         for path, value in schema.leaves(self.keys):
-            if any(
-                isinstance(v, float) and not math.isfinite(v) for v in (value if isinstance(value, list) else [value])
-            ):
+            items = value if isinstance(value, list) else [value]
+            if any(isinstance(item, float) and not math.isfinite(item) for item in items):
                 self.faults.append(f"{path} is not a finite number")
 
     def _read_precision(self) -> None:
@@ -116,8 +115,10 @@ class _Reader:
         chosen = [name for name, value in enabled.items() if value is True]
         if len(chosen) > 1:
             self.faults.append("bf16 and fp16 are both enabled, so turn one off")
-        elif chosen or (enabled and "auto" not in enabled.values()):
-            self.stated["precision"] = [*chosen, "fp32"][0]
+        elif chosen:
+            self.stated["precision"] = chosen[0]
+        elif enabled and "auto" not in enabled.values():
+            self.stated["precision"] = "fp32"
         elif not enabled or enabled.get("bf16") is False:
             self.implied["precision"] = "fp32"
 
@@ -190,14 +191,17 @@ class _Reader:
         if "warmup_num_steps" not in parameters:
             self.implied["warmup_steps"] = 1000
         mapped = {"warmup_num_steps": "warmup_steps"}
-        mapped |= {} if kind == "WarmupCosineLR" else {"warmup_max_lr": "lr"}
-        mapped |= {} if kind == "WarmupLR" else {"total_num_steps": "decay_steps"}
+        if kind != "WarmupCosineLR":
+            mapped["warmup_max_lr"] = "lr"
+        if kind != "WarmupLR":
+            mapped["total_num_steps"] = "decay_steps"
         for key, name in mapped.items():
             self._state(name, parameters.get(key, "auto"))
             parameters[key] = "auto"
         if kind == "WarmupDecayLR":
             floor = parameters.get("warmup_min_lr", 0)
-            self.stated["min_lr"], parameters["warmup_min_lr"] = 0 if floor == "auto" else floor, "auto"
+            self.stated["min_lr"] = 0 if floor == "auto" else floor
+            parameters["warmup_min_lr"] = "auto"
         if kind == "WarmupCosineLR":
             # A ratio follows --lr, so it stays a ratio; the job's min_lr is derived from it.
             parameters.setdefault("cos_min_ratio", 1e-4)

@@ -150,12 +150,16 @@ def _is_section(kind: Any) -> bool:
 
 
 def _convert(value: Any, kind: Any) -> Any:
-    if kind is bool and str(value).lower().rstrip(",") in ("true", "false", "0", "1"):
-        return str(value).lower().rstrip(",") in ("true", "1")
+    if kind is bool:
+        word = str(value).lower().rstrip(",")
+        if word in ("true", "false", "0", "1"):
+            return word in ("true", "1")
     if kind in (int, float) and not isinstance(value, bool):
         number = value if isinstance(value, int) else float(value)
         if 0 <= number < float("inf") and (kind is float or number == int(number)):
             return number if kind is float else int(number)
-    elif value in kind if isinstance(kind, tuple) else kind in (str, dict) and isinstance(value, kind):
+    if isinstance(kind, tuple) and value in kind:
+        return value
+    if kind in (str, dict) and isinstance(value, kind):
         return value
     raise ValueError
