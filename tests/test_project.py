@@ -1,76 +1,24 @@
-"""The docs, the examples and the package."""
+"""The examples, the package and its installation."""
 
-import glob
 import os
 import re
-import runpy
-import shlex
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 
-from tests.support.commands import GPTLAUNCH, ROOT, dry_run, real, words
+from tests.support.commands import ROOT, dry_run, words
+from tests.support.manual import README, commands_in, follow, in_a_shell
 from tests.support.runs import QUICK
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_page_is_up_to_date_and_its_links_lead_somewhere(page):
-    text = page.read_text()
-    assert runpy.run_path(str(ROOT / "docs/generate.py"))["regenerated"](text) == text, "run `make docs`"
-    assert [link for link in re.findall(r"\]\((?!http)([^)#]+)", text) if not (page.parent / link).exists()] == []
-
-
-def commands_in(page, program):
-    return re.findall(rf"(?m)^({program} .*?)(?: +#.*)?$", page.read_text())
-
-
-def follow_the_readme(run):
-    shutil.copytree(ROOT / "examples", "examples")
-    shutil.copytree(ROOT / "docs", "docs")
-    commands = commands_in(PAGES[0], "gptlaunch")
-    assert len(commands) >= 10
-    for command in commands:
-        code, complaint = run(command)
-        assert code == 0, f"{command}\n{complaint}"
-    assert Path("my-model/model.safetensors").exists()
-    assert Path("report.html").exists()
-
-
-def test_the_readmes_commands_work(train):
-    def with_warm_ranks_and_little_work(command):
-        name, *arguments = [found for word in shlex.split(command)[1:] for found in sorted(glob.glob(word)) or [word]]
-        if name in ("run", "compare") and "--steps" not in arguments:
-            arguments += ["--steps", "3", "--seq", "16", "--eval-steps", "1"]
-        result = train.call([name, *arguments])
-        return result.code, result.err
-
-    follow_the_readme(with_warm_ranks_and_little_work)
-
-
-@pytest.mark.full
-def test_the_readmes_commands_run_as_written():
-    def in_a_shell(command):
-        folder = shlex.quote(str(Path(GPTLAUNCH).parent))
-        done = subprocess.run(f"{folder}/{command}", shell=True, capture_output=True, text=True)
-        return done.returncode, done.stderr
-
-    follow_the_readme(in_a_shell)
-
-
-def test_the_readmes_mistake_gets_the_answer_that_it_shows():
-    mistake, answer = re.search(r"(?m)^\$ gptlaunch (run .*)\n(error: .*\n)", PAGES[0].read_text()).groups()
-    assert real(mistake) == (2, "", answer)
 
 
 @pytest.mark.full
 def test_the_readmes_first_command_works_in_a_fresh_copy():
     copy_source()
-    done = subprocess.run(commands_in(PAGES[0], "make")[0].split(), cwd="source", capture_output=True, text=True)
+    done = subprocess.run(commands_in(README, "make")[0].split(), cwd="source", capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "Done: loss" in done.stdout
     shutil.rmtree("source")
@@ -124,25 +72,28 @@ def test_the_wheel_holds_every_module_template_and_preset():
     assert wanted - packed == set()
 
 
+def commit_source():
+    copy_source()
+    git = "git -C source -c user.name=test -c user.email=test@example.com"
+    for command in ("init", "add .", "commit --message source"):
+        subprocess.run(words(git, command), check=True, capture_output=True)
+    return f"git+{Path('source').resolve().as_uri()}"
+
+
 @pytest.mark.full
-def test_a_wheel_in_a_fresh_environment_runs_the_main_job_beside_a_users_launcher_py():
-    wheel = build_wheel()
+@pytest.mark.parametrize("package", [build_wheel, commit_source])
+def test_a_fresh_installation_runs_the_main_job_beside_a_users_launcher_py(package):
     subprocess.run([sys.executable, "-m", "venv", "fresh"], check=True)
-    subprocess.run(["fresh/bin/pip", "install", wheel], check=True, capture_output=True)
+    subprocess.run(["fresh/bin/pip", "install", package()], check=True, capture_output=True)
+    shutil.rmtree("source")
     Path("launcher.py").write_text("raise SystemExit('the wrong launcher')\n")
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     done = subprocess.run(words("fresh/bin/gptlaunch run --mp 4 --gpus 8"), capture_output=True, text=True, env=env)
     assert done.returncode == 0, done.stderr
     first, last = map(float, re.search(r"Done: loss (\S+) -> (\d+\.\d+)", done.stdout).groups())
     assert last < first - 1
-    # The README's others bring in the libraries of which pip has just picked the newest.
-    shutil.copytree(ROOT / "docs", "docs")
-    shutil.copytree(ROOT / "examples", "examples")
-    for command in commands_in(PAGES[0], "gptlaunch"):
-        if "hf_trainer.py" in command:
-            subprocess.run(words("fresh/bin/pip install transformers accelerate"), check=True, capture_output=True)
-        if "--gpus 8" not in command and "smoke" not in command:
-            done = subprocess.run(f"fresh/bin/{command}", shell=True, capture_output=True, text=True, env=env)
-            assert done.returncode == 0, f"{command}\n{done.stderr}"
-    assert Path("my-model/model.safetensors").exists()
+    if package is build_wheel:
+        # The README's commands bring in the libraries of which pip has just picked the newest.
+        subprocess.run(words("fresh/bin/pip install transformers accelerate"), check=True, capture_output=True)
+        follow(README, partial(in_a_shell, "fresh/bin"))
     shutil.rmtree("fresh")
