@@ -125,11 +125,20 @@ def _as_json(checked: "Checked", rendered: "Rendered") -> dict[str, Any]:
 
 def _show(checked: "Checked", rendered: "Rendered") -> None:
     output.say("\n".join(describe_launch(checked)))
-    sections = {
+    for title, text in _sections(checked, rendered).items():
+        output.say(f"\n--- {title}", bold=True)
+        output.say(text.rstrip())
+
+
+def _sections(checked: "Checked", rendered: "Rendered") -> dict[str, str]:
+    if not checked.launcher.shares_files:
+        files = {name: text for name, text in rendered.files.items() if name not in ("launch.sh", "hostfile")}
+        return {
+            "Command": "The first Pod renders it and launch.sh, with the image's own paths.",
+            **files,
+        }
+    return {
         "Command": " ".join(map(shell_word, rendered.command)),
         "Environment": "\n".join(f"{name}={shlex.quote(value)}" for name, value in rendered.env.items()),
         **rendered.files,
     }
-    for title, text in sections.items():
-        output.say(f"\n--- {title}", bold=True)
-        output.say(text.rstrip())

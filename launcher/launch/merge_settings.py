@@ -142,7 +142,9 @@ def _read_files(request: Request) -> _Read:
         except Refusal as refusal:
             problems += refusal.problems
     saved = [request.saved] if request.saved else []
-    return _Read([*saved, *presets, *(file.source for file in files)], Diagnostics(problems))
+    empty = [file.source.label for file in files if not file.source.values and not file.presets]
+    warnings = [f"{label} sets nothing, so the defaults apply. Is it the file that you meant?" for label in empty]
+    return _Read([*saved, *presets, *(file.source for file in files)], Diagnostics(problems, warnings))
 
 
 def _without_secrets(sources: Sequence[Source]) -> tuple[_Read, dict[str, str]]:

@@ -19,7 +19,7 @@ from launcher.launchers.kubernetes_state import standing
 from launcher.problems import Failure
 from launcher.store.mirror import Mirror
 from launcher.store.run_folder import RunFolder
-from tests.support.commands import call, dry_run, refusal
+from tests.support.commands import ROOT, call, dry_run, refusal
 
 ON_CLUSTER = "--image reg.example/a:1 --volume shared:/mnt/unseen"
 
@@ -100,6 +100,13 @@ def test_a_path_that_is_in_no_volume_is_warned_of():
 
 def test_the_plan_names_no_machine_that_it_has_not_seen():
     assert "GiB on each node" in call("run --dry-run", ON_CLUSTER, "--device cpu").out
+
+
+def test_a_dry_run_shows_no_path_of_this_machine():
+    shown = call("run --dry-run --nodes 2 --gpus 8", ON_CLUSTER).out
+    assert "--- job.yaml" in shown
+    assert "--- ds_config.json" in shown
+    assert str(ROOT) not in shown
 
 
 def test_an_image_a_volume_and_kubectl_are_needed(monkeypatch):

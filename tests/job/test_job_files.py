@@ -60,6 +60,12 @@ def test_a_key_that_would_be_misread_is_refused(text, answer):
     assert answer in refusal(written(text))
 
 
+@pytest.mark.parametrize("text", ["", "# gpus = 8\n", "[layout]\n", "{}"])
+def test_a_file_that_sets_nothing_is_warned_of(text):
+    assert any("job.toml sets nothing" in warning for warning in dry_run(written(text))["warnings"])
+    assert not any("sets nothing" in warning for warning in dry_run(written('preset = "gpt2"'))["warnings"])
+
+
 def test_a_secret_in_a_table_is_not_stored():
     shown = call("run --dry-run --json", written(f"[launch]\nENV = ['HF_TOKEN={SECRET}']"))
     assert shown.json["job"]["env"] == ["HF_TOKEN"]
