@@ -77,13 +77,15 @@ def near_words(word: str, known: Iterable[str], *, whole: bool = False, likeness
     by_lower_case = {other.lower(): other for other in known}
     if word in by_lower_case:
         return [by_lower_case[word]]
-    swapped = [other for other in by_lower_case if _differ_by_a_swap(word, other)]
     holding = [other for other in by_lower_case if _parts(word) and _parts(word) <= _parts(other)]
-    alike = [other for other in by_lower_case if _numbers(word) <= _numbers(other)]
-    close = difflib.get_close_matches(word, alike, n=1, cutoff=likeness)
-    found = swapped or close
+    swapped = [other for other in by_lower_case if _differ_by_a_swap(word, other)]
     if holding and not whole:
         found = holding if len(holding) <= _MOST_OFFERED else []
+    elif swapped:
+        found = swapped
+    else:
+        alike = [other for other in by_lower_case if _numbers(word) <= _numbers(other)]
+        found = difflib.get_close_matches(word, alike, n=1, cutoff=likeness)
     return sorted(by_lower_case[other] for other in found)
 
 

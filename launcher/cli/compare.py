@@ -159,7 +159,7 @@ def _show(rows: list[dict[str, Any]], verdict: "Verdict") -> None:
     if any(row["mfu"] is None and row["tflops"] for row in done):
         output.say("MFU needs this hardware's peak. Give --hardware a file with its peak_tflops.")
     if len({row["global_batch"] for row in done}) > 1:
-        output.say("The global batches differ, so the losses are on different samples.")
+        output.say("The global batches differ, so the training losses are on different samples.")
 
 
 def _remark(row: dict[str, Any], *, is_best: bool) -> str:

@@ -52,7 +52,9 @@ def _objections_to(path: Path) -> list[str]:
     from launcher.launch.request import Purpose, Request
 
     try:
-        with check_job(Request({}, job_files=[str(path)]), Purpose.DRY_RUN):
+        with check_job(Request({}, job_files=[str(path)]), Purpose.DRY_RUN) as checked:
+            if checked.misfit:
+                return [f"{checked.misfit} `gptlaunch run --auto` chooses a layout that fits, if there is one."]
             return []
     except Refusal as refusal:
         return [f"A dry run of the file as it stands is refused: {problem}" for problem in refusal.problems]

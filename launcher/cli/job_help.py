@@ -8,6 +8,8 @@ import click
 from launcher.job.spec import GROUPS
 from launcher.problems import nearest
 
+_NEEDED_BY = {"kubernetes": ("--image",)}
+
 
 class JobFlag(click.Option):
     """It belongs to the job, and not to one command."""
@@ -21,8 +23,12 @@ def flags_on(topic: str, flags: Sequence[JobFlag]) -> list[JobFlag]:
     name = topic.lower().replace("-", "_")
     if name == "all" or name in GROUPS:
         return [flag for flag in flags if name in ("all", flag.group)]
-    titled = [flag for flag in flags if name in flag.section.lower().split() and len(name) > len("and")]
-    return titled or [flag for flag in flags if flag.name == name]
+    wanted = {f"--{name.replace('_', '-')}", *_NEEDED_BY.get(name, ())}
+    return [flag for flag in flags if name in _topics_in(flag.section) or wanted.intersection(flag.opts)]
+
+
+def _topics_in(title: str) -> set[str]:
+    return set(title.lower().replace(",", "").split()) - {"and", "or", "the", "a", "of"}
 
 
 def describe_unknown_topic(topic: str) -> str:
@@ -46,6 +52,6 @@ def write_summary(common: Mapping[str, str], context: click.Context, formatter: 
         formatter.write_dl(
             [
                 ("--help GROUP", f"Show a job's options on {', '.join(GROUPS[:-1])} or {GROUPS[-1]}."),
-                ("--help all", "Show all of them."),
+                ("--help all", "Show all of them, and --preset and --job."),
             ]
         )

@@ -109,6 +109,7 @@ class JobCommand(click.Command):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         after_dashes = len(args) - args.index("--") - 1 if "--" in args else 0
+        has_short_port = "-p" in args
         rest = super().parse_args(ctx, args)
         if len(words := list(ctx.params.get("args") or ())) > after_dashes and not ctx.resilient_parsing:
             if str(ctx.params.get("hidden")).startswith("-"):
@@ -121,6 +122,8 @@ class JobCommand(click.Command):
             elif "." in words[0]:
                 hint = "--job"
             ctx.fail(f"Unexpected argument {words[0]!r}. Did you mean {hint}? A script's arguments follow --.")
+        if has_short_port and str(ctx.params.get("port") or "")[:1].isalpha() and not ctx.resilient_parsing:
+            ctx.fail("-p is the rendezvous port. For Slurm's partition, use --partition.")
         return rest
 
     def request_from(self, arguments: list[str]) -> "Request":

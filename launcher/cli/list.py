@@ -1,6 +1,5 @@
 """`gptlaunch list`."""
 
-import contextlib
 import os
 from pathlib import Path
 from typing import Any
@@ -28,16 +27,20 @@ def list_command(folder: Path, as_json: bool) -> None:
     if not (folder.is_dir() or found.runs):
         raise Refusal(f"{folder.absolute()} is not a folder. Runs are under runs/ by default.")
     rows, unanswered = list_runs(found.runs)
+    warnings = [*found.warnings, *unanswered]
     comparisons = {}
     for path in found.comparisons:
-        # Another tool's file of that name makes no comparison.
-        with contextlib.suppress(Refusal):
+        try:
             saved = read_comparison(path) or {}
-            comparisons[os.path.abspath(path)] = {"state": saved.get("state"), "best": saved.get("best")}
+        except Refusal as refusal:
+            # Without runs beside it, it is another tool's file of that name.
+            if any(run.path.parent == path for run in found.runs):
+                warnings.append(str(refusal))
+            continue
+        comparisons[os.path.abspath(path)] = {"state": saved.get("state"), "best": saved.get("best")}
     for row in rows:
         parent = os.path.dirname(row["out"])
         row["comparison"] = parent if parent in comparisons else None
-    warnings = [*found.warnings, *unanswered]
     output.warn(*warnings)
     listed = [{"out": out, **comparison} for out, comparison in comparisons.items()]
     output.result({"runs": rows, "comparisons": listed, "warnings": warnings})
@@ -82,4 +85,6 @@ def _line(name: str, row: dict[str, Any]) -> tuple[str, ...]:
         remark = f"about {rounded(row['seconds_left'])} left"
     updated = local_time(row["updated_at"]) if row["updated_at"] else "-"
     losses = [figure(row[key], ".4f") for key in ("loss", "val_loss")]
+    if row["diverged"]:
+        losses[0] = "nan"
     return (name.replace("\n", "\\n"), row["state"], step, *losses, updated, remark)

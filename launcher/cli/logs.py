@@ -40,21 +40,33 @@ def logs(run: str, rank: int | None, lines: int | None, follow: bool, raw: bool)
             return run_beside(folder, "logs", *options)
         _fetch_log(folder, follow)
     path = _log_to_show(folder, rank)
-    is_retold = rank is None and not raw and not isinstance(folder, Mirror)
-    read: Reader = _as_it_is
-    if is_retold and path == folder.rank_log(0):
-        read = Replay(job, keeps_other_output=_has_had_trouble(folder)).read
+    replay = None
+    if rank is None and not raw and not isinstance(folder, Mirror) and path == folder.rank_log(0):
+        replay = Replay(job, keeps_other_output=_has_had_trouble(folder))
         if lines is None:
             output.say("\n".join(describe_job(job, folder.settings_in_effect())))
+    read: Reader = replay.read if replay else _as_it_is
     if not (path.exists() or follow):
         output.say(f"There is no {path} yet. The run is {current_state(folder).status['state']}.")
         return 0
     offset = _show_stored(path, read, lines, holds_unfinished_line=follow)
     if follow:
         follow_log(folder, path, offset, read, is_unwanted=output.reader_has_left)
-    if is_retold and path == folder.rank_log(0) and (follow or lines is None):
+    if replay and replay.has_left_out:
+        _account_for_left_out(folder, replay)
+    if replay and (follow or lines is None):
         _show_ending(folder)
     return 0
+
+
+def _account_for_left_out(folder: RunFolder, replay: Replay) -> None:
+    """Trouble may have begun while the log was followed, or be why a run makes no step."""
+    if _has_had_trouble(folder):
+        for line in replay.last_words:
+            output.say(line)
+    elif current_state(folder).is_active:
+        with output.aside():
+            output.say("What the frameworks printed is left out. --raw shows it.")
 
 
 def _fetch_log(mirror: Mirror, follows: bool) -> None:

@@ -156,8 +156,10 @@ def _show_estimate(estimate: "Estimate") -> None:
         _bars(f"Memory of its host: {gib(on_host)}", estimate.memory.host_parts, on_host, gib)
     _bars(f"One step: {duration(estimate.step_time_s)}", estimate.seconds, estimate.step_time_s, duration)
     output.say(f"\n{_verdict(estimate)}: it needs {describe_need(estimate)}.", bold=True)
+    if job.device != "cpu" and total - estimate.memory.needed >= GIB:
+        output.say("That is less than the total above, as the allocator gives most of its cache back when it must.")
     if (copy := estimate.memory.checkpoint_copy) >= GIB:
-        output.say(f"While a checkpoint is written, its copy takes {gib(copy)} of each host's spare memory.")
+        output.say(f"While a checkpoint is written, its copy takes {gib(copy)} of each host's memory, if it is spare.")
     if assumed := describe_assumptions(job):
         output.say(f"That assumes {assumed}. LoRA and quantized weights need less.")
     if job.experts and job.ep * job.mp > 1:

@@ -1,12 +1,16 @@
 """Turns the JSON lines of rank 0's log back into what the run showed as it went."""
 
 import contextlib
+from collections import deque
 
 from launcher.cli import output
 from launcher.cli.progress import Lines
 from launcher.job.spec import Job
 from launcher.store.events import parse_event
 from launcher.store.files import parse_json_line
+
+# Room for a traceback.
+_KEPT_LINES = 200
 
 
 class Replay(Lines):
@@ -15,6 +19,9 @@ class Replay(Lines):
         super().__init__(job)
         self._keeps_other_output = keeps_other_output or not job.program.reports_steps
         self._said: list[str] = []
+        self.has_left_out = False
+        # What was left out after the last step.
+        self.last_words: deque[str] = deque(maxlen=_KEPT_LINES)
 
     def say(self, text: str) -> None:
         self._said += text.splitlines()
@@ -24,8 +31,13 @@ class Replay(Lines):
 
     def read(self, line: str) -> list[str]:
         self._said = []
-        if not self._retell(line) and self._keeps_other_output:
+        if self._retell(line):
+            return self._said
+        if self._keeps_other_output:
             self.say(output.without_colours(line))
+        else:
+            self.has_left_out = True
+            self.last_words += output.without_colours(line).splitlines()
         return self._said
 
     def _retell(self, line: str) -> bool:
@@ -33,11 +45,12 @@ class Replay(Lines):
         if not (self.job.program.reports_steps and line.lstrip("\0").startswith('{"')):
             return False
         record = parse_json_line(line.encode()) or {}
-        with contextlib.suppress(KeyError, TypeError, ValueError):
+        with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):
             if event := parse_event(record):
                 self.on_event(event)
                 return True
             if "step" in record and "loss" in record:
+                self.last_words.clear()
                 self.on_step(record)
                 return True
         return False

@@ -109,7 +109,9 @@ def _dry_run(checked: "Checked", as_json: bool) -> None:
     _show(checked, rendered)
     for hint in hints:
         output.say(f"\nhint: {hint}")
-    if writes:
+    if writes and checked.misfit:
+        output.say(f"\nWritten to {folder.path}, but the job does not fit in memory: see the warning above.")
+    elif writes:
         command = checked.launcher.command_by_hand(folder)
         output.say(f"\nWritten. Start it with: {shlex.join(command)}")
     else:

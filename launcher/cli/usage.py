@@ -29,6 +29,7 @@ _COMMANDS_ELSEWHERE = {
     "--help": "help",
     "--version": "version",
 }
+_LETTERS_OF_SBATCH = {"-A": "--account", "-N": "--nodes", "-J": "--name", "-t": "--time"}
 
 
 def suggest_command(word: str, commands: Collection[str]) -> str:
@@ -57,7 +58,11 @@ def describe_usage_error(error: click.UsageError) -> str:
     typed = error.option_name
     negations = [flag for parameter in parameters for flag in parameter.secondary_opts]
     hint = did_you_mean(near_words(typed, negations, whole=True)) if typed.startswith(("--no-", "--no_")) else ""
+    if typed == "--config" and "--job" in flags:
+        hint = did_you_mean(["--job", "--deepspeed-config", "--accelerate-config"])
     # One letter says too little, and is all that click reports of a word with a single dash.
     if typed.startswith("--"):
         hint = hint or suggest_flag(typed, names)
+    elif _LETTERS_OF_SBATCH.get(typed) in flags:
+        hint = did_you_mean([_LETTERS_OF_SBATCH[typed]])
     return f"No such option: {typed}{hint}."

@@ -109,5 +109,5 @@ def check_packages(job: Job, versions: Mapping[str, str]) -> Iterator[Problem]:
             remedy = "Add it there, or name another of the image's interpreters with --python"
         yield Problem(f"{subject} needs {package} {lowest} or newer, and {state}. {remedy}.")
     if job.device == "cuda" and versions.get("torch", "").endswith("+cpu"):
-        message = f"torch {versions['torch']} is built without CUDA. Install a CUDA build to train on GPUs."
+        message = f"torch {versions['torch']} is built without CUDA. Install a CUDA build, or else train on CPUs."
         yield Problem(message, ({"device": "cpu"},))

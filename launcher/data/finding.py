@@ -90,6 +90,9 @@ def _names_in(folder: Path) -> list[str]:
 
 
 def _explain_absence(path: Path, option: str) -> str:
+    if not path.parent.is_dir():
+        advice = " To plan a job without its data, give --data synthetic." if option == "--data" else ""
+        return f"{option} {path} is not a file, a folder or a prefix. There is no folder {path.parent} here.{advice}"
     if not path.is_dir():
         beside = listing(_names_in(path.parent))
         return f"{option} {path} is not a file, a folder or a prefix. {path.parent} holds {beside}."

@@ -134,9 +134,10 @@ class Settings:
                 earlier = [entry for entry in self[name] if entry not in value]
                 value = (*earlier, *value)
             elif self._was_chosen(name) and self[name] != value:
+                earlier_source = self.setters[name]
                 self.warnings.append(
-                    f"{name} = {brief(value)} from {source.label} overrides "
-                    f"{brief(self[name])} from {self.setters[name].label}."
+                    f"{name} = {_as_given(name, value, source)} from {source.label} overrides "
+                    f"{_as_given(name, self[name], earlier_source)} from {earlier_source.label}."
                 )
             for rival in _RIVALS.get(name, ()):
                 if rival not in parsed:
@@ -195,3 +196,10 @@ def _describe_unknown(key: str, raw: Any, source: Source) -> str:
     if name in OPTIONS and isinstance(raw, dict):
         return f"{source.label} has a table for {name}. Give it one value, or a list."
     return f"{source.label} has the unknown key {brief(key)}{suggest_key(name, OPTIONS.keys() - NOT_FROM_USERS)}."
+
+
+def _as_given(name: str, value: Any, source: Source) -> str:
+    """For a message. Parsing may have turned 12h into 720, or one path into a tuple."""
+    if isinstance(value, tuple):
+        return ", ".join(map(brief, value)) or "nothing"
+    return brief(source.values.get(name, value) if isinstance(value, str) else value)

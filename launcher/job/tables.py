@@ -6,21 +6,29 @@ from typing import Any
 
 from launcher.job.compat.names import known_elsewhere
 from launcher.job.settings import TAKE_TABLES, option_name
-from launcher.job.spec import OPTIONS
+from launcher.job.spec import GROUPS, OPTIONS
 from launcher.problems import Refusal, brief
 
-_VALIDATION = ("eval", "evaluation", "val", "valid", "validation")
+_VALIDATION = ("eval", "evaluation", "val", "valid", "validation", "test")
+# Under these, `steps` counts something other than the job's length.
+_WITH_OWN_STEPS = {
+    *("checkpoint", "checkpoints", "checkpointing", "save", "saving", "log", "logs", "logging", "tracking"),
+    *("schedule", "scheduler", "lr_scheduler", "profile", "profiler"),
+}
+# `name` is the job's name in a queue, and so it chooses Slurm.
+_OF_A_QUEUE = ("cluster", "slurm", "kubernetes", "queue")
 
 
 def flattened(document: Mapping[str, Any], path: Path) -> dict[str, Any]:
     values: dict[str, Any] = {}
     tables: dict[str, str] = {}
     faults = []
-    for table, key, value in _entries(document, ""):
-        name = option_name(key)
+    for headings, key, value in _entries(document, ()):
+        name, table = option_name(key), ".".join(headings)
+        doubts = [_other_meaning(option_name(heading), name) for heading in reversed(headings)]
         if name in tables:
             faults.append(f"{path} sets {name} twice{_places(tables[name], table)}. Remove one of them.")
-        elif doubt := _other_meaning(option_name(table), name):
+        elif doubt := next(filter(None, doubts), None):
             faults.append(f"In {path}, {key} under [{table}] {doubt}")
         tables[name] = table
         # Other code looks for these two by name, before the settings are parsed.
@@ -30,12 +38,19 @@ def flattened(document: Mapping[str, Any], path: Path) -> dict[str, Any]:
     return values
 
 
-def _entries(document: Mapping[str, Any], table: str) -> Iterator[tuple[str, str, Any]]:
+def _entries(document: Mapping[str, Any], headings: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], str, Any]]:
     for key, value in document.items():
-        if isinstance(value, dict) and option_name(key) not in (*TAKE_TABLES, "env"):
-            yield from _entries(value, key)
+        if _is_heading(option_name(key), value):
+            yield from _entries(value, (*headings, key))
         else:
-            yield table, key, value
+            yield headings, key, value
+
+
+def _is_heading(name: str, value: Any) -> bool:
+    """Any other table is an option's value, which that option takes or refuses."""
+    if not isinstance(value, dict) or name in (*TAKE_TABLES, "env", "args"):
+        return False
+    return bool(value) or name in GROUPS or name not in OPTIONS
 
 
 def _places(first: str, second: str) -> str:
@@ -47,16 +62,27 @@ def _places(first: str, second: str) -> str:
 
 def _other_meaning(table: str, name: str) -> str | None:
     """Someone who writes `steps` under [eval] does not mean the job's length."""
-    if not table or name not in OPTIONS or table in (name, OPTIONS[name].group):
+    if name not in OPTIONS or table in (name, OPTIONS[name].group):
         return None
     headings = ("eval", "val") if table in _VALIDATION else (table,)
     is_read_as = f"would be read as the job's own {name}, since a table's name is only a heading."
     for longer in (f"{heading}_{name}" for heading in headings):
         if longer in OPTIONS:
             return f"{is_read_as} Write {longer}, or move it to [{OPTIONS[name].group}]."
-    if name == "name" and table != "queue" and (table in OPTIONS or table in known_elsewhere()):
-        meant = table if table in OPTIONS else known_elsewhere()[table].option
-        return f"{is_read_as} Write {meant} = ..., or move it to [{OPTIONS[name].group}]."
+    if name == "name" and table not in _OF_A_QUEUE:
+        return f"{is_read_as} {_instead_of_name(table)}"
+    if name == "steps" and table in _WITH_OWN_STEPS:
+        others = "save_every, log_every, decay_steps or profile"
+        return f"{is_read_as} Write {others}, or move it to [{OPTIONS[name].group}]."
     if table in _VALIDATION and name in ("batch", "global_batch", "accum", "seq", "tokens"):
         return f"{is_read_as} Validation has no {name} of its own. Move it to [{OPTIONS[name].group}], or remove it."
     return None
+
+
+def _instead_of_name(table: str) -> str:
+    meant = "out"
+    if table in (*OPTIONS, "preset"):
+        meant = table
+    elif table in known_elsewhere():
+        meant = known_elsewhere()[table].option
+    return f"Write {meant} = ..., or if you mean the name in a cluster's queue, move it to [cluster]."

@@ -47,7 +47,10 @@ def check_folders(job: Job, start: Start, *, begins_now: bool) -> Iterator[Probl
         yield Problem(f"--out {job.out} is a file. Name a new folder.")
         return
     elif folder.holds_run():
-        yield Problem(f"{job.out} already holds a run. Continue it with --resume auto, or give another --out.")
+        advice = "Continue it with --resume auto, or give another --out."
+        if folder.is_only_rendered():
+            advice = "It was only written, by a dry run. Start it with --resume auto, remove it, or give another --out."
+        yield Problem(f"{job.out} already holds a run. {advice}")
         return
     elif not folder.is_unused():
         yield Problem(f"--out {job.out} is not empty, and nothing is ever overwritten. Name a new folder.")

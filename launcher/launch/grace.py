@@ -1,4 +1,4 @@
-"""How long a job needs to finish its step and save, and what a job with a time limit risks without saving."""
+"""How long a job needs to finish its step and save, and what its time limit and its saves come to in all."""
 
 import math
 from collections.abc import Iterator
@@ -16,6 +16,10 @@ _NODE_BYTES_PER_S = 1e9
 _STORAGE_BYTES_PER_S = 1e10
 # Both times are estimates, and a save that is cut off is worth nothing.
 _MARGIN = 2
+# Past these, a value was more likely overlooked than chosen.
+_MANY_TURNS = 20
+_MANY_CHECKPOINTS = 10
+_TIB = 2**40
 
 
 def seconds_to_stop(job: Job, estimate: Estimate) -> float:
@@ -47,3 +51,29 @@ def advise_on_stopping(job: Job, estimate: Estimate | None, launcher: Launcher) 
             "The job saves only when it ends or is told to stop. If the scheduler ends it sooner, or a node fails, "
             "all of its work is lost. Add --save-every 30m."
         )
+
+
+def advise_on_whole_run(job: Job, estimate: Estimate | None) -> Iterator[str]:
+    if estimate is None or not job.saves_checkpoints:
+        return
+    total_s = job.steps * estimate.step_time_s
+    limit_s = slurm_seconds(job.time) if job.time else 0
+    if 0 < limit_s < 3600 and total_s > _MANY_TURNS * limit_s:
+        yield (
+            f"--time is {limit_s / 60:.3g} minutes, and the job takes roughly {total_s / 3600:,.0f} hours, so it would "
+            "wait in the queue again and again. A bare number counts minutes, as in Slurm. For hours, write 24h."
+        )
+    saves = _number_of_saves(job, total_s)
+    kept_bytes = saves * SAVED_BYTES_PER_PARAMETER * job.model_spec.parameters
+    if not job.keep and saves > _MANY_CHECKPOINTS and kept_bytes > _TIB:
+        yield (
+            f"The job keeps every checkpoint: about {saves:,} of them, or {kept_bytes / _TIB:,.1f} TiB in all. "
+            "--keep 3 keeps only the newest three."
+        )
+
+
+def _number_of_saves(job: Job, total_s: float) -> int:
+    if isinstance(job.save_every, int):
+        return job.steps // job.save_every if job.save_every else 0
+    interval_s = float(job.save_every.removesuffix("s"))
+    return min(job.steps, int(total_s / interval_s)) if interval_s else 0

@@ -37,6 +37,8 @@ _OFFERED_TO_THE_TRAINER: dict[str, Any] = {
     "keep": 3,
     "init_from": "HuggingFaceTB/SmolLM2-135M",
 }
+# A saved job holds what these files said, and a job file only names them.
+_READ_ONCE = {"deepspeed_config", "accelerate_config", "templates"}
 _WIDTH = 100
 
 
@@ -65,6 +67,9 @@ def draft_job_file(request: Request, command: str) -> Draft:
         raise Refusal(*beneath.problems, *settings.problems)
     values = _as_written(settings, sources)
     warnings = list(settings.warnings)
+    if any(file.source.origin == "saved" for file in files):
+        for name in sorted(_READ_ONCE.intersection(values).difference(request.flags)):
+            warnings.append(f"The run has its own copy of {values[name]}. The new file needs the original, as it was.")
     if secrets:
         warnings.append(f"{', '.join(secrets)} may be secret, so the file only names it. Export it before a launch.")
     if secrets_in([values.get(name) for name in FREE_TEXT]):
@@ -83,16 +88,18 @@ def _as_typed(source: Source) -> Source:
     saved = Settings([source])
     if saved.problems:
         raise Refusal(*saved.problems)
-    chosen = {}
-    for name, value in saved.values.items():
-        option = OPTIONS[name]
-        is_left = name in saved["left_to_script"]
-        # Without the key, a preset, a model or a script would have its say.
-        may_differ = option.derived or saved["script"] or saved["deepspeed_config"] or option.group == "model"
-        is_default = value == option.default and not (may_differ and _takes_effect(name, saved))
-        if not (name in NOT_FROM_USERS or is_left or is_default):
-            chosen[name] = value
-    return source._replace(values=chosen)
+    return source._replace(values={name: value for name, value in saved.values.items() if _is_needed(name, saved)})
+
+
+def _is_needed(name: str, saved: Settings) -> bool:
+    option = OPTIONS[name]
+    if name in NOT_FROM_USERS or name in saved["left_to_script"]:
+        return False
+    if saved[name] != option.default:
+        return True
+    # Without the key, a preset, a model or a script would have its say.
+    may_differ = option.derived or saved["script"] or saved["deepspeed_config"] or option.group == "model"
+    return bool(may_differ) and _takes_effect(name, saved)
 
 
 def _takes_effect(name: str, saved: Settings) -> bool:

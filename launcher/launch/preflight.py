@@ -23,7 +23,7 @@ from launcher.job.settings import Settings
 from launcher.job.spec import Job
 from launcher.launch.fit import Searched, judge_fit, search_if_asked
 from launcher.launch.folders import check_folders, choose_out
-from launcher.launch.grace import advise_on_stopping, with_enough_grace
+from launcher.launch.grace import advise_on_stopping, advise_on_whole_run, with_enough_grace
 from launcher.launch.image import (
     advise_on_image,
     check_image,
@@ -82,6 +82,12 @@ class Checked:
     @property
     def launcher(self) -> Launcher:
         return self.site.launcher
+
+    @property
+    def misfit(self) -> Problem | None:
+        """Why a launch would be refused for its memory. A dry run only warns of that."""
+        failures = [check for check in self.host_checks if check.check == "fit" and check.level == "failure"]
+        return failures[0].as_problem() if failures else None
 
     def __enter__(self) -> "Checked":
         return self
@@ -229,6 +235,7 @@ def _advise_on_launch(job: Job, launcher: Launcher, predicted: Estimate | None) 
     elif job.wandb and not job.secret:
         yield "Without a --secret that holds WANDB_API_KEY, --wandb will stay offline."
     yield from advise_on_stopping(job, predicted, launcher)
+    yield from advise_on_whole_run(job, predicted)
     yield from advise_on_secrets(job)
     yield from advise_on_image(job, launcher)
 

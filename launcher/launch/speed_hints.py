@@ -1,4 +1,4 @@
-"""What a dry run says when --auto or --compile should make a GPU job much faster."""
+"""What a dry run says when one more option should make a GPU job much faster."""
 
 from collections.abc import Iterator
 
@@ -18,6 +18,11 @@ _UNFUSED_TRAFFIC = 2.5
 
 def speed_hints(checked: Checked) -> Iterator[str]:
     estimate, job = checked.estimate, checked.job
+    if job.launcher == "kubernetes" and job.device == "cuda" and job.nodes > 1 and not job.resource:
+        yield (
+            "The Pods ask for no network device. On most clusters NCCL then falls back to TCP, which is far slower "
+            "than planned. Name the cluster's device, as in --resource rdma/ib=1."
+        )
     if not (estimate and estimate.fits and checked.target.is_known and job.device == "cuda"):
         return
     if job.program.takes_whole_job and not job.auto:

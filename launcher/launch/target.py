@@ -13,6 +13,7 @@ from launcher.problems import Diagnostics, Problem, Refusal
 from launcher.units import GIB
 
 _ASSUMED = "a100-80gb"
+_MOST_GPUS_IN_A_NODE = 16
 # Cards that their generation and memory do not tell apart, by a word of the name that the driver gives them.
 _CARDS_BY_WORD = {"B200": "b200", "GB200": "gb200", "L40S": "l40s", "L4": "l4", "A10G": "a10g", "4090": "rtx-4090"}
 
@@ -62,6 +63,9 @@ def suit_hardware(settings: Settings, launcher: Launcher, machine: Machine | Non
         target = Target(load_hardware("cpu" if device == "cpu" else _ASSUMED), is_known=False)
     if settings["network_gbps"]:
         target = target._replace(hardware=target.hardware._replace(network_gbps=settings["network_gbps"]))
+
+    if device != "cpu" and not machine and settings["gpus"] > _MOST_GPUS_IN_A_NODE:
+        warnings.append(f"--gpus {settings['gpus']} counts the GPUs of each node, not those of the whole job.")
 
     diagnostics = Diagnostics(problems, warnings)
     if device != "cpu":

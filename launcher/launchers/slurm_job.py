@@ -93,7 +93,9 @@ class SlurmJob(Submission):
             raise answer
         # With --clusters, a line with the cluster's name comes first.
         lines = [line for line in answer.splitlines() if line.endswith(f"|{self.job_id}")]
-        found = lines and re.fullmatch(r"([A-Z_]+ \(.*?\))\|(.*)\|\d+", lines[0])
+        if not lines:
+            return None
+        found = re.fullmatch(r"([A-Z_]+ \(.*?\))\|(.*)\|\d+", lines[0])
         if not found or self._is_anothers_script(found[2]):
             return None
         text = found[1].removesuffix(" (None)")

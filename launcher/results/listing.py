@@ -122,7 +122,8 @@ def _may_take_time(folder: RunFolder, submission: Submission | None) -> bool:
 
 def _row(folder: RunFolder, submission: Submission | None, warnings: list[str]) -> dict[str, Any]:
     row: dict[str, Any] = {"out": os.path.abspath(shown_path(folder)), "state": "unreadable", "error": None}
-    row |= dict.fromkeys(("stopped", "step", "steps", "loss", "val_loss", "seconds_left", "started_at", "updated_at"))
+    row |= dict.fromkeys(("stopped", "diverged", "step", "steps", "loss", "val_loss"))
+    row |= dict.fromkeys(("seconds_left", "started_at", "updated_at"))
     try:
         state = state_with(folder, submission)
         overview = overview_of(folder, state.status)
@@ -137,6 +138,7 @@ def _row(folder: RunFolder, submission: Submission | None, warnings: list[str]) 
         "state": status["state"],
         "error": status["error"],
         "stopped": is_plain_stop(status["error"]),
+        "diverged": "loss" in last and last["loss"] is None,
         "step": last.get("step"),
         "steps": overview.steps,
         "loss": _number(last.get("loss")),

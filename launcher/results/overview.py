@@ -1,5 +1,6 @@
 """How far a run has come, from the ends of its files, so that it is quick however long the run is."""
 
+import math
 import statistics
 from typing import Any, NamedTuple
 
@@ -26,12 +27,18 @@ class Overview(NamedTuple):
 def overview_of(folder: RunFolder, status: Status) -> Overview:
     recent = recent_records(folder.metrics, _STEPS_FOR_PACE if status["state"] == "running" else 1)
     steps = total_steps(folder.settings_in_effect())
-    validated = last_record_with(folder.metrics, "val_loss") or {}
+    validated = _finite(last_record_with(folder.metrics, "val_loss") or {})
     seconds_left = None
     if status["state"] == "running" and steps:
         seconds_left = _seconds_left(recent, steps, folder.own_speeds_after())
-    last = recent[-1] if recent else None
+    last = _finite(recent[-1]) if recent else None
     return Overview(last, steps, validated.get("val_loss"), validated.get("step"), seconds_left)
+
+
+def _finite(record: dict[str, Any]) -> dict[str, Any]:
+    """Python reads a NaN from a file, and JSON has none."""
+    lost = [key for key, value in record.items() if isinstance(value, float) and not math.isfinite(value)]
+    return record | dict.fromkeys(lost)
 
 
 def _seconds_left(recent: list[dict[str, Any]], steps: int, own_speeds_after: int) -> float | None:

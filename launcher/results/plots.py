@@ -39,6 +39,7 @@ _PANELS = (
     _Panel("Throughput, tokens/s", "tokens_per_s", {"row": 3, "col": 1}, ",.0f"),
     _Panel("Peak memory, GiB", "peak_memory_bytes", {"row": 3, "col": 2}, ".2f", GIB),
 )
+_LOSS_PANEL, _RATE_PANEL = _PANELS[:2]
 _EXPERT_PANELS = (
     _Panel("Router loss; 1 is even", "router_loss", {"row": 4, "col": 1}, ".4f"),
     _Panel("Load of the busiest and the idlest expert; 1 is even", "expert_load_max", {"row": 4, "col": 2}, ".2f"),
@@ -100,8 +101,8 @@ def draw_plots(runs: Mapping[str, dict[str, Curve]]) -> Plots:
     figure.update_xaxes(matches="x", selector=lambda axis: axis.anchor != "y")
     figure.update_xaxes(title={"text": "step", "standoff": 4}, hoverformat=",d")
     figure.update_yaxes(rangemode="tozero", exponentformat="SI")
-    figure.update_yaxes(rangemode="normal", **_PANELS[0].place)
-    figure.update_yaxes(tickformat="~e", **_PANELS[1].place)
+    figure.update_yaxes(rangemode="normal", **_LOSS_PANEL.place)
+    figure.update_yaxes(tickformat="~e", **_RATE_PANEL.place)
     figure.update_layout(
         template="plotly_white",
         height=sum(heights),
@@ -126,8 +127,9 @@ def _narrow_panels(figure: Any, runs: Mapping[str, dict[str, Curve]]) -> tuple[d
     """Keeps a diverged run from flattening the others. Returns the windows by axis, and the runs that are cut off."""
     windows: dict[str, Any] = {}
     leaving = {}
-    rates = figure.get_subplot(**_PANELS[1].place).yaxis
-    peaks = [peak for curves in runs.values() if (peak := np.fmax.reduce(curves["lr"], initial=0))]
+    rates = figure.get_subplot(**_RATE_PANEL.place).yaxis
+    highest = [np.fmax.reduce(curves["lr"], initial=0) for curves in runs.values()]
+    peaks = [peak for peak in highest if peak > 0]
     if peaks and max(peaks) > _MOST_LINEAR_SPREAD * min(peaks):
         rates.type = "log"
     else:

@@ -10,8 +10,13 @@ _HOW_IT_RUNS = {
     *(name for name, option in OPTIONS.items() if option.group in ("layout", "backend", "planning", "cluster")),
     *(name for name, option in OPTIONS.items() if option.group in ("tracking", "checkpoints", "launch")),
     *("batch", "accum", "attention", "log_every", "log_format", "eval_every", "left_to_script", "other_args"),
-    *("deepspeed_config", "deepspeed_keys", "stated_in_config", "accelerate_config", "accelerate_keys"),
-} - {"init_from", "load", "env"}
+    *("deepspeed_config", "stated_in_config", "accelerate_config", "accelerate_keys"),
+} - {"init_from", "load", "env", "setup", "deepspeed_keys"}
+# The same, of the keys of a DeepSpeed config.
+_HOW_DEEPSPEED_RUNS = {
+    *("zero_optimization", "bf16", "fp16", "data_types", "communication_data_type", "activation_checkpointing", "aio"),
+    *("steps_per_print", "wall_clock_breakdown", "flops_profiler", "comms_logger", "tensorboard", "wandb"),
+}
 _MEANING_OF_A_TOKEN = ("tokenizer", "token_dtype")
 
 
@@ -30,19 +35,33 @@ def choose_best(rows: Sequence[Mapping[str, Any]], jobs: Mapping[str, Job]) -> V
         return Verdict()
     first, *others = jobs.values()
     varied = {name for name in OPTIONS for job in others if getattr(job, name) != getattr(first, name)}
+    if all(_learning_keys(job) == _learning_keys(first) for job in others):
+        varied.discard("deepspeed_keys")
     if others and varied <= _HOW_IT_RUNS:
         return _by(done, "tokens_per_s", sign=-1) or _by(done, "step_time_s") or Verdict()
     sources = ("val_data",) if all(job.val_data for job in jobs.values()) else ("data", "val_data", "split")
     if unlike := varied.intersection((*sources, *_MEANING_OF_A_TOKEN)):
         mend = " Give them one --val-data." if unlike.isdisjoint(_MEANING_OF_A_TOKEN) else ""
         return Verdict(obstacle=f"None is marked as the best, since their losses are on different tokens.{mend}")
+    if first.program.takes_whole_job and len({_samples_judged(job) for job in jobs.values()}) > 1:
+        mend = "Give them one --seq, and the same product of --eval-steps and --global-batch."
+        return Verdict(obstacle=f"None is marked as the best, since their losses are on different tokens. {mend}")
     # A variant whose last loss is not finite may still have an earlier validation.
     finite = [row for row in done if row["loss"] is not None]
     if finite and all(row["val_loss"] is not None for row in finite):
         return _by(finite, "val_loss") or Verdict()
-    if "data" in varied:
+    if varied & {"data", "global_batch"}:
         return Verdict(obstacle="None is marked as the best, since not all have a validation loss.")
     return _by(finite, "loss") or Verdict()
+
+
+def _learning_keys(job: Job) -> dict[str, Any]:
+    return {key: value for key, value in job.deepspeed_keys.items() if key not in _HOW_DEEPSPEED_RUNS}
+
+
+def _samples_judged(job: Job) -> tuple[int, int]:
+    """Their length and number. A validation always takes the first ones."""
+    return job.seq, job.eval_steps * job.global_batch
 
 
 def _by(rows: Sequence[Mapping[str, Any]], key: str, sign: int = 1) -> Verdict | None:

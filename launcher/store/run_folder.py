@@ -10,7 +10,7 @@ import shutil
 import signal
 import time
 from pathlib import Path
-from typing import IO, Any, Unpack, cast
+from typing import IO, Any, Unpack
 
 from launcher.backends import all_backends
 from launcher.job.sources import parse_json
@@ -25,7 +25,7 @@ from launcher.store.profile import PROFILE_SUMMARY
 from launcher.store.pulse import Pulse
 from launcher.store.saved_job import SavedJob
 from launcher.store.script_notes import SCRIPT_NOTES, ScriptNotes, UnusableNotes, read_script_notes
-from launcher.store.status import ACTIVE, STATUS_FORMAT, ExitRecord, Status, as_time
+from launcher.store.status import ACTIVE, STATUS_FORMAT, ExitRecord, Status, as_time, without_damage
 
 # All that a launch may render. A later one removes those that it does not render again.
 RENDERED_FILES = (*(backend.config_name for backend in all_backends()), "hostfile", "job.sbatch", "launch.sh")
@@ -80,6 +80,10 @@ class RunFolder:
     def holds_run(self) -> bool:
         return self.job_file.is_file()
 
+    def is_only_rendered(self) -> bool:
+        """Nothing has started or submitted it, as far as the folder shows."""
+        return not (self.status_file.exists() or self.metrics.exists() or any(self.logs.glob("*")))
+
     def is_unused(self) -> bool:
         """True also if it holds only what a launch left that was killed while it filled the folder."""
         if not self.path.exists():
@@ -118,9 +122,13 @@ class RunFolder:
     def read_job(self) -> SavedJob:
         """Paths that lay inside the folder follow it when it is moved or copied."""
         saved = parse_json(read_small_file(self.job_file, "saved job"), self.job_file)
-        for holder, key in ((saved, "checkpoint_dir"), (saved.get("inputs", {}), "resume")):
-            if holder.get(key) and saved.get("out") and Path(holder[key]).is_relative_to(saved["out"]):
-                holder[key] = os.path.abspath(self.path / Path(holder[key]).relative_to(saved["out"]))
+        try:
+            for holder, key in ((saved, "checkpoint_dir"), (saved.get("inputs", {}), "resume")):
+                if holder.get(key) and saved.get("out") and Path(holder[key]).is_relative_to(saved["out"]):
+                    holder[key] = os.path.abspath(self.path / Path(holder[key]).relative_to(saved["out"]))
+        except (AttributeError, TypeError):
+            damaged = f'"out", "checkpoint_dir" or "inputs" in {self.job_file}'
+            raise Refusal(f"{damaged} is not as gptlaunch wrote it. Restore that file.") from None
         return SavedJob(saved, self.job_file)
 
     def lock(self) -> IO[bytes]:
@@ -164,7 +172,7 @@ class RunFolder:
 
     def read_status(self) -> Status:
         try:
-            return cast(Status, dict(json.loads(self.status_file.read_text())))
+            return without_damage(dict(json.loads(self.status_file.read_text())))
         except (FileNotFoundError, ValueError, TypeError):
             return {}
 

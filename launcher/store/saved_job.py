@@ -8,8 +8,9 @@ from launcher.job.spec import JOB_FORMAT, MODEL_OPTIONS, OPTIONS, Job
 from launcher.problems import Refusal
 from launcher.store.streams import Stream
 
-# Even describing a job divides by these, and a file can be edited by hand.
-_SIZES = [name for name, option in OPTIONS.items() if option.section == "Layout" or name in MODEL_OPTIONS]
+# Even describing a job computes with these, and a file can be edited by hand.
+_DESCRIBED = [name for name, option in OPTIONS.items() if option.section == "Layout" or name in MODEL_OPTIONS]
+_DESCRIBED += ["steps", "log_every", "backend"]
 
 
 class Parent(NamedTuple):
@@ -85,14 +86,16 @@ class SavedJob:
     @cached_property
     def job(self) -> Job:
         job = Job.from_json(self.document)
-        for name in _SIZES:
+        for name in _DESCRIBED:
             value = getattr(job, name)
             if value is None and OPTIONS[name].default is None:
                 continue
             try:
-                OPTIONS[name].kind.parse(value)
+                parsed = OPTIONS[name].kind.parse(value)
             except ValueError as wanted:
                 raise Refusal(f"{name} in {self._label} must be {wanted}. Mend that file.") from None
+            if isinstance(value, str) and parsed != value:
+                job = job.changed(**{name: parsed})
         return job
 
     @cached_property

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from datetime import UTC, datetime
-from typing import Any, Literal, NamedTuple, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict, cast, get_args
 
 STATUS_FORMAT = 1
 
@@ -62,6 +62,23 @@ class Status(TypedDict, total=False):
     has_begun: bool
     checkpoint: str | None
     settings: dict[str, Any]
+
+
+def without_damage(stored: dict[str, Any]) -> Status:
+    """A state or a time that cannot be read is not known, as in a file that cannot be read at all."""
+    if stored.get("state") not in get_args(State):
+        return {}
+    for key in ("started_at", "resumed_at", "ended_at"):
+        if stored.get(key) is not None and not _is_time(stored[key]):
+            del stored[key]
+    return cast(Status, stored)
+
+
+def _is_time(stored: Any) -> bool:
+    try:
+        return datetime.fromisoformat(stored).tzinfo is not None
+    except (TypeError, ValueError):
+        return False
 
 
 class ExitRecord(NamedTuple):

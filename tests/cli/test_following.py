@@ -168,3 +168,51 @@ def test_following_a_log_ends_with_its_reader(lines):
     with folder.lock():
         done = subprocess.run(f"{GPTLAUNCH} logs run --raw -f | head -1", shell=True, capture_output=True, timeout=120)
     assert (done.stdout, done.stderr) == (b"a line\n", b"")
+
+
+@pytest.mark.parametrize(
+    ("file", "damage"),
+    [
+        *(("job.json", {key: value}) for key, value in (("inputs", None), ("checkpoint_dir", 3), ("steps", "1k"))),
+        *(("job.json", {key: value}) for key, value in (("backend", "other"), ("log_every", 0), ("out", 3))),
+        *(("status.json", {key: value}) for key, value in (("state", None), ("started_at", "noon"), ("error", 3))),
+        ("status.json", {"started_at": "2026-01-01T00:00:00"}),
+        ("metrics.jsonl", {"loss": float("nan"), "val_loss": float("inf")}),
+    ],
+)
+def test_a_damaged_run_is_shown_or_refused_and_hides_no_other(file, damage):
+    staged("whole", 1, state="completed")
+    folder = staged("damaged", 1, state="failed", started_at="2026-01-01T00:00:00+00:00")
+    folder.update_status(ended_at="2026-01-01T01:00:00+00:00")
+    folder.rank_log(0).write_text('{"kind": "note", "text": 3}\n{"step": 1, "loss": 2.0, "lr": 1.0}\n')
+    path = folder.path / file
+    path.write_text(json.dumps(json.loads(path.read_text()) | damage) + "\n")
+    assert listed()["whole"]["state"] == "completed"
+    assert "damaged" in call("list").out
+    for command in ("status", "status --json", "logs"):
+        result = call(command, "damaged")
+        assert result.code == 0 or (result.code == 2 and "job.json" in result.err)
+
+
+def test_list_tells_a_diverged_run_and_a_comparison_that_it_cannot_read():
+    staged("sweep/a", state="failed").metrics.write_text('{"step": 1, "loss": null}\n')
+    Path("sweep/comparison.json").write_text('{"format": 99}')
+    result = call("list")
+    assert " nan " in result.out
+    assert "has format 99" in result.err
+
+
+def test_a_follower_gets_the_traceback_of_a_run_that_fails_meanwhile(monkeypatch):
+    folder = staged("run", state="running")
+    folder.rank_log(0).write_text("chatter\n")
+
+    def fail(_):
+        with folder.rank_log(0).open("a") as log:
+            log.write("Traceback: no luck\n")
+        folder.update_status(state="failed", error="Rank 0 failed.")
+
+    with folder.lock():
+        stuck = call("logs -n 20 run")
+        assert (stuck.out, "--raw shows it" in stuck.err) == ("", True)
+        monkeypatch.setattr("launcher.cli.logs.time.sleep", fail)
+        assert call("logs -f run").out.endswith("Traceback: no luck\nerror: Rank 0 failed.\n")

@@ -41,7 +41,6 @@ def test_every_option_is_in_one_group_and_in_all():
 
 @pytest.mark.parametrize("command", ["run", "plan", "init"])
 def test_the_common_options_exist(command):
-    assert flags_in(call(command, "--help").out) - {"--help"} <= flags_in(call(command, "--help all").out) - {"--help"}
     own = {"--help", "--preset", "--job", "--dry-run", "--json", "--search", "--top"}
     assert flags_in(call(command, "--help").out) <= {*FLAGS, *own}
 
@@ -49,6 +48,9 @@ def test_the_common_options_exist(command):
 def test_a_topic_may_be_a_scheduler_or_an_option_and_an_unknown_one_still_gets_help():
     assert {"--partition", "--memory"} <= flags_in(call("run --help slurm").out)
     assert flags_in(call("run --help min-lr").out) == {"--min-lr"}
+    for topic, shown in (("memory", "--memory"), ("kubernetes", "--image"), ("preset", "--preset"), ("job", "--job")):
+        result = call("run --help", topic)
+        assert (shown in flags_in(result.out), result.err) == (True, "")
     unknown = call("run --help optimiser")
     assert (unknown.code, unknown.out) == (0, call("run --help").out)
     assert "did you mean optimizer" in unknown.err

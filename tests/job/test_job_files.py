@@ -50,6 +50,14 @@ def test_tables_are_only_headings():
         ("[warmup]\nsteps = 2", "Write warmup_steps"),
         ("[optimizer]\nname = 'adamw'", "Write optimizer = "),
         ("[scheduler]\nname = 'cosine'", "Write schedule = "),
+        ("[run]\nname = 'first'", "Write out = "),
+        ("[preset]\nname = 'gpt2'", "Write preset = "),
+        ("[checkpoint]\nsteps = 2", "Write save_every"),
+        ("[lr_scheduler]\nsteps = 2", "decay_steps"),
+        ("[eval.loop]\nsteps = 2", "under [eval.loop] would be read as"),
+        ("[test]\ndata = 'synthetic'", "Write val_data"),
+        ("script = 'train.py'\n[args]\nlr = 0.5", "has a table for args"),
+        ("lr = {}", "has a table for lr"),
         ("[train]\nlearning_rate = 1", "did you mean lr?"),
         ("[[data]]\npath = 'x'", "data in job.toml must be text"),
         ("preset = 3", "must be a name"),
@@ -80,7 +88,7 @@ def test_a_files_preset_lies_beneath_its_keys_and_the_command_lines_presets():
 JOBS = [
     "",
     "--mp 4 --gpus 8 --no-save --betas 0.8,0.9 --split 8,1,1 --hang-timeout 10m --profile 3:4",
-    "--preset llama3.1-8b -g 8 -n 2 --tokens 10B --lr 3e-4 --save-every 30m --hardware h100-80gb --zero 3 "
+    "--preset llama3.1-8b -g 8 -n 2 --tokens 10B --lr 3e-4 --save-every 30m --hardware h100-80gb --zero 3 -b 1 "
     "--partition 7 --time 90 --sbatch=--qos=high --sbatch=--comment=é",
     "--arch llama --rope-scaling yarn:4:64 --data synthetic:2 --data notes.txt:1 --cooldown-steps 5 -o '--seed 3'",
     f"-d {ROOT}/examples/ds_auto.json --script train.py --script-args hf -b 4 --setup 'a\nb' -- --x '\"y\\' 1",
@@ -134,3 +142,10 @@ def test_init_overwrites_nothing_refuses_bad_values_and_warns_of_a_job_that_woul
     assert partial.code == 0
     assert "as it stands is refused" in partial.err
     assert SECRET not in Path("new.toml").read_text()
+
+
+def test_init_from_a_run_says_that_its_deepspeed_config_is_needed_again():
+    Path("ds.json").write_text('{"zero_optimization": {"stage": 2, "overlap_comm": false}}')
+    dry_run("-d ds.json --out run")
+    assert "The new file needs the original" in call("init --job run").err
+    assert not call("init -d ds.json --out other.toml").err

@@ -161,3 +161,7 @@ def test_a_stock_scripts_flags_are_passed_over_or_sent_after_the_dashes():
     for flags in (stock, "--swiglu", "--init-method-std 0.006"):
         error = refusal(megatron_job("megatron"), ["-o", flags])
         assert "after --" in error and "did you mean" not in error
+
+
+def test_mock_data_agrees_with_synthetic_data():
+    assert dry_run("-o '--mock-data --data synthetic'")["job"]["data"] == ["synthetic"]

@@ -18,6 +18,8 @@ MEANT = {
     "max_iters": "steps",
     "train_batch_size": "global_batch",
     "nproc_per_node": "gpus",
+    "gres": "gpus",
+    "qos": "sbatch",
     "output_dir": "out",
     "weight_decy": "weight_decay",
     "stesp": "steps",
@@ -47,6 +49,10 @@ def test_another_tools_name_or_a_slip_gets_our_option(typed, meant):
         ("plan --hardware 4090", "rtx-4090"),
         ("plan --preset llama-70b", "llama3.1-70b"),
         ("prepare a.txt --output x", "--out"),
+        ("run -A physics", "--account"),
+        ("run --no-gradient-checkpointing", "--recompute none"),
+        ("run --config a.toml", "--job or --deepspeed-config or --accelerate-config"),
+        ("run -N 4", "--nodes"),
         ("ls", "list"),
         ("resume", "run --resume"),
         ("sweep", "compare"),
@@ -61,6 +67,8 @@ def test_what_is_offered(command, meant):
     "command",
     [
         *("run --label_smoothing 0.1", "run --dataloader_num_workers 2", "status --learning_rate 1", "lint", "deploy"),
+        *("run --data_parallel_size 2", "run --eval_batch_size 2", "run --per_device_eval_batch_size 2"),
+        *("run --no-resume", "run --no-deepspeed"),
         *("plan --hardware p100", "plan --hardware h800", "plan --hardware t4", "plan --preset llama3.1-13b"),
     ],
 )

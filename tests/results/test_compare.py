@@ -180,7 +180,14 @@ def test_a_sweep_shows_validation_losses_and_marks_the_lowest(train):
     [
         ({}, {"backend": "fsdp", "mp": 2, "batch": 2}, 3, ("fast", "tokens_per_s")),
         ({}, {"lr": 1}, 3, ("good", "val_loss")),
-        ({}, {"backend": "fsdp", "global_batch": 8}, 3, ("good", "val_loss")),
+        ({}, {"backend": "fsdp", "global_batch": 8}, 3, (None, None)),
+        ({}, {"seq": 8}, 3, (None, None)),
+        ({}, {"eval_steps": 1}, 3, (None, None)),
+        ({"global_batch": 4, "eval_steps": 4}, {"global_batch": 8, "eval_steps": 2}, 3, ("good", "val_loss")),
+        ({"global_batch": 4, "eval_steps": 0}, {"global_batch": 8}, None, (None, None)),
+        ({}, {"deepspeed_keys": {"zero_optimization": {"overlap_comm": False}}}, 3, ("fast", "tokens_per_s")),
+        ({}, {"deepspeed_keys": {"optimizer": {"params": {"momentum": 0.9}}}}, 3, ("good", "val_loss")),
+        ({}, {"setup": ("export SEED=2",)}, 3, ("good", "val_loss")),
         ({}, {"lr": 1}, None, ("fast", "loss")),
         ({}, {"data": ("other",)}, 3, (None, None)),
         ({"val_data": ("held",)}, {"data": ("other",)}, 3, ("good", "val_loss")),
@@ -192,4 +199,4 @@ def test_what_the_best_is_chosen_by(both, second, val_loss, verdict):
         {"name": "good", "loss": 2.5, "val_loss": 2, "tokens_per_s": 10},
         {"name": "fast", "loss": 2.4, "val_loss": val_loss, "tokens_per_s": 20},
     ]
-    assert choose_best(rows, {"good": Job(**both), "fast": Job(**both, **second)})[:2] == verdict
+    assert choose_best(rows, {"good": Job(**both), "fast": Job(**both | second)})[:2] == verdict

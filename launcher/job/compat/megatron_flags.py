@@ -20,6 +20,8 @@ _VALUED = {flag(name)[2:]: name for name in OPTIONS if OPTIONS[name].kind is not
 _VALUED |= renamed_by("megatron")
 _SWITCHES: dict[str, dict[str, Any]] = {
     **switches_of("megatron"),
+    # As a list, so that it agrees with --data synthetic.
+    "mock-data": {"data": ["synthetic"]},
     "use-distributed-optimizer": {_ASKS_FOR_ZERO: True},
     "zero-optimization": {_ASKS_FOR_ZERO: True},
     "sequence-parallel": {"sequence_parallel": True},

@@ -33,8 +33,8 @@ class Names(NamedTuple):
 
 # fmt: off
 TABLE = (
-    Names("gpus", launchers="nproc_per_node num_gpus num_processes", elsewhere="devices gpus_per_node nproc world_size",
-          note="It counts those of one node"),
+    Names("gpus", launchers="nproc_per_node num_gpus num_processes",
+          elsewhere="devices gpus_per_node nproc world_size gres ntasks_per_node", note="It counts those of one node"),
     Names("nodes", launchers="nnodes num_nodes num_machines"),
     Names("node_rank", launchers="machine_rank"),
     Names("master_addr", launchers="main_process_ip rdzv_endpoint"),
@@ -105,7 +105,9 @@ TABLE = (
     Names("offload", "optimizer", megatron="cpu-optimizer optimizer-cpu-offload",
           elsewhere="offload_optimizer cpu_offload"),
     Names("offload", "all", elsewhere="offload_param"),
+    Names("offload", "none", elsewhere="no_offload"),
     Names("recompute", megatron="recompute-granularity"),
+    Names("recompute", "none", elsewhere="no_recompute no_gradient_checkpointing"),
     Names("recompute", "full", megatron="checkpoint-activations deepspeed-activation-checkpointing",
           trainer="gradient_checkpointing", elsewhere="activation_checkpointing"),
     Names("recompute", "selective", megatron="recompute-activations"),
@@ -141,6 +143,7 @@ TABLE = (
     Names("out", trainer="output_dir", nanogpt="out_dir", elsewhere="output run_dir run_name"),
     Names("checkpoint_dir", megatron="save", elsewhere="save_dir"),
     Names("save_every", megatron="save-interval", trainer="save_steps"),
+    Names("save", False, elsewhere="no_save"),
     Names("keep", trainer="save_total_limit"),
     Names("keep_every", megatron="save-retain-interval"),
     Names("resume", trainer="resume_from_checkpoint", elsewhere="ckpt_path"),
@@ -152,10 +155,14 @@ TABLE = (
     Names("name", elsewhere="job_name"),
     Names("memory", elsewhere="mem"),
     Names("cpus", elsewhere="cpus_per_task"),
+    Names("sbatch", elsewhere="qos constraint reservation exclusive nodelist dependency mail_user mail_type",
+          note="It takes any option of sbatch, as in --sbatch=--qos=high"),
     Names("hardware", elsewhere="gpu_type"),
 )
 # fmt: on
 
+# Their names are long, and those of different settings share most of their letters.
+_SLIP = 0.9
 _TOOLS: tuple[Tool, ...] = ("megatron", "trainer", "deepspeed", "model_config", "nanogpt", "launchers", "elsewhere")
 
 
@@ -189,6 +196,10 @@ def meant_by(word: str, options: Collection[str]) -> list[Names]:
     theirs = {spelling: row for spelling, row in known_elsewhere().items() if row.option in options}
     if name in theirs and name not in options:
         return [theirs[name]]
+    # Whatever is near would mean the opposite.
+    if name.startswith("no_"):
+        return []
     if ours := near_words(name, options):
         return [Names(option) for option in ours]
-    return list(dict.fromkeys(theirs[spelling] for spelling in near_words(name, theirs, whole=True)))
+    slips = near_words(name, theirs, whole=True, likeness=_SLIP)
+    return list(dict.fromkeys(theirs[spelling] for spelling in slips))
