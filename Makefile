@@ -5,8 +5,9 @@ PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 
 .PHONY: demo test test-full lint bench docs install
 
+# A machine with fewer than 8 GPUs refuses the job, with exit code 2.
 demo: install
-	$(BIN)/gptlaunch run --mp 4 --gpus 8
+	@$(BIN)/gptlaunch run --mp 4 --gpus 8 || { [ $$? = 2 ] && $(BIN)/gptlaunch run --mp 4 --gpus 8 --device cpu; }
 
 test: install colossalai cluster-tools
 	$(PYTEST) -q

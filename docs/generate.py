@@ -12,7 +12,7 @@ from launcher.cli.job_help import JobFlag
 from launcher.cli.main import COMMANDS, gptlaunch
 from launcher.job.compat.names import TABLE
 from launcher.job.spec import OPTIONS, WITHOUT_FLAG, describe_default
-from launcher.problems import flag
+from launcher.problems import as_flags, flag
 
 _CLICKS_RANGE = re.compile(r" +\[\S*x[<>]=\d+\]$")
 
@@ -77,10 +77,11 @@ def _describe_command(name: str, root: click.Context) -> list[str]:
 def names() -> str:
     rows = []
     for row in TABLE:
-        if row.value is None and (row.trainer or row.nanogpt or row.launchers or OPTIONS[row.option].group == "layout"):
+        if row.trainer or row.nanogpt or row.launchers or OPTIONS[row.option].group == "layout":
             theirs = (row.trainer, row.megatron, row.nanogpt, row.launchers)
             cells = [", ".join(f"`{word}`" for word in words.split()) for words in theirs]
-            rows.append((f"`{flag(row.option)}`", *cells))
+            ours = flag(row.option) if row.value is None else as_flags({row.option: row.value})
+            rows.append((f"`{ours}`", *cells))
     return table(("gptlaunch", "Trainer", "Megatron", "nanoGPT", "torchrun, deepspeed or accelerate"), rows)
 
 

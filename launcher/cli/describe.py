@@ -49,7 +49,8 @@ def describe_job(job: Job, in_effect: Mapping[str, Any] | None = None) -> list[s
         engine.append(f"recompute {job.recompute}")
     if job.optimizer != "adamw":
         engine.append(job.optimizer)
-    batch = f"{job.global_batch} sequences = batch {job.batch} x accum {job.accum} x dp {job.dp}"
+    noun = "sequence" if job.global_batch == 1 else "sequences"
+    batch = f"{job.global_batch} {noun} = batch {job.batch} x accum {job.accum} x dp {job.dp}"
     axes = f"mp {job.mp} x pp {job.pp}"
     if job.cp > 1:
         axes += f" x cp {job.cp}"
@@ -139,6 +140,8 @@ def _describe_stream(checked: "Checked", stream: "Stream", passes: float) -> str
         size = f"{about}{stream.main_span.stop:,} bytes of {part} text"
     elif part == "training":
         size += f", {passes:.3g} epochs" if passes < 999 else f", {passes:,.0f} epochs"
+    elif len(job.val_data) == 1 and 0 < (taken := job.eval_steps * job.global_batch * job.seq) < stream.main_span.stop:
+        size += f", of which a validation takes {taken:,}"
     if stream.held_out_identity and not job.val_data:
         size += f", {stream.spans[1].stop:,} validation tokens of its own"
     return f"data    {stream.label}: {size}" + (f", tokenizer {job.tokenizer}" if job.tokenizer else "")
@@ -169,6 +172,8 @@ def describe_launch(checked: "Checked") -> list[str]:
         lines.append(f"srun    {' '.join([*map(shlex.quote, for_srun), *job.srun])}")
     if checked.start.label:
         lines.append(f"{'resume' if checked.start.resumes else 'weights':8}{checked.start.label}")
+    elif job.model and job.program.takes_whole_job and not checked.start.is_unseen:
+        lines.append("weights random, as --model gives only the shape. --init-from continues a model")
     history = checked.start.history
     if history and job.program.may_report and (newest := history.read_script_notes().newest):
         lines.append(f"resume  {newest.path}")

@@ -1,6 +1,7 @@
 """The job's options as command-line flags, generated from their declarations."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -17,6 +18,11 @@ if TYPE_CHECKING:
     from launcher.launch.request import Request
 
 _SOURCES = "Where settings come from (later ones win, and flags win over all)"
+# Ours take a number, so a word after one of them was meant for another tool.
+_LETTERS_ELSEWHERE = {
+    "-p": "-p is the rendezvous port. For Slurm's partition, use --partition.",
+    "-m": "-m is the tensor-parallel size. To run a Python module, give its name to --script.",
+}
 
 
 class _JobFlag(job_help.JobFlag):
@@ -109,7 +115,7 @@ class JobCommand(click.Command):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         after_dashes = len(args) - args.index("--") - 1 if "--" in args else 0
-        has_short_port = "-p" in args
+        own = args[: len(args) - after_dashes]
         rest = super().parse_args(ctx, args)
         if len(words := list(ctx.params.get("args") or ())) > after_dashes and not ctx.resilient_parsing:
             if str(ctx.params.get("hidden")).startswith("-"):
@@ -117,13 +123,16 @@ class JobCommand(click.Command):
             hint = "an option"
             if words[0].endswith(TOKEN_SUFFIXES):
                 hint = "--data with a pattern in quotes"
+            elif "--data" in own and not words[0].endswith((".py", ".toml")) and "." in words[0]:
+                hint = "to repeat --data, or to join the files with `gptlaunch prepare`"
             elif words[0].endswith(".py"):
                 hint = f"--script {words[0]}"
             elif "." in words[0]:
                 hint = "--job"
             ctx.fail(f"Unexpected argument {words[0]!r}. Did you mean {hint}? A script's arguments follow --.")
-        if has_short_port and str(ctx.params.get("port") or "")[:1].isalpha() and not ctx.resilient_parsing:
-            ctx.fail("-p is the rendezvous port. For Slurm's partition, use --partition.")
+        for letter, value in pairwise(own):
+            if letter in _LETTERS_ELSEWHERE and value[:1].isalpha() and not ctx.resilient_parsing:
+                ctx.fail(_LETTERS_ELSEWHERE[letter])
         return rest
 
     def request_from(self, arguments: list[str]) -> "Request":

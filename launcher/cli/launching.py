@@ -86,15 +86,17 @@ def _supervise(checked: Checked, folder: RunFolder, describes: bool) -> Launched
     late_warnings = _advise_on_missing_metrics(checked, folder)
     output.warn(*late_warnings)
     if describes:
-        output.say(f"Done{_describe_fall(shown)}. The run is in {job.out}", bold=True)
+        fall = _describe_fall(shown, is_continued=checked.start.history is not None)
+        output.say(f"Done{fall}. The run is in {job.out}", bold=True)
     return Launched(folder, outcome, [*checked.warnings, *late_warnings])
 
 
-def _describe_fall(shown: Sequence[Lines]) -> str:
+def _describe_fall(shown: Sequence[Lines], *, is_continued: bool) -> str:
     first, last = next((lines.first for lines in shown if lines.first), None), shown[-1].last
     if not (first and last) or None in (first["loss"], last["loss"]):
         return ""
-    return f": loss {first['loss']:.4f} -> {last['loss']:.4f}"
+    since = f" since step {first['step']:,}" if is_continued else ""
+    return f": loss {first['loss']:.4f} -> {last['loss']:.4f}{since}"
 
 
 def _offer_to_continue(checked: Checked, folder: RunFolder, outcome: Outcome, *, has_saved: bool) -> None:

@@ -1,5 +1,6 @@
 """`gptlaunch logs`."""
 
+import io
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -142,6 +143,6 @@ def follow_log(
         time.sleep(0.3)
         fresh = read_on(path, offset, up_to_last_of=b"\n" if is_active else b"")
         offset += len(fresh)
-        for stored in fresh.decode(errors="replace").splitlines(keepends=True):
-            for line in read(stored):
+        for stored in io.BytesIO(fresh):
+            for line in read(stored.decode(errors="replace")):
                 output.say(line)

@@ -76,6 +76,11 @@ def say_log(text: str) -> None:
         say(line)
 
 
+def as_last_drawn(line: str) -> str:
+    """What stays on a terminal of a line that is drawn again and again."""
+    return without_colours(line.rstrip("\r\n").rpartition("\r")[2])
+
+
 def without_colours(text: str) -> str:
     return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", text)
 

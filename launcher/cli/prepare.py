@@ -48,6 +48,7 @@ def prepare(
     a row. Each ends with the end-of-text token.
     """
     from launcher.data.corpus import Corpus
+    from launcher.data.names import part_named
     from launcher.data.prepare import NoText
     from launcher.data.prepare import prepare as write_token_files
     from launcher.data.tokenizer import load_tokenizer
@@ -69,7 +70,8 @@ def prepare(
     output.warn(*warnings)
     output.say(f"{counted(result.documents, 'document')}, {result.tokens:,} tokens ({loaded.name}) in {prefix}.bin")
     output.say(f"Each document ends with {loaded.describe_end()}.")
-    output.say(f"Train on them with: gptlaunch run --data {shlex.quote(str(prefix))}")
+    use, option = ("Validate", "--val-data") if part_named(prefix.name) == "validation" else ("Train", "--data")
+    output.say(f"{use} on them with: gptlaunch run {option} {shlex.quote(str(prefix))}")
     details = {"prefix": str(prefix.absolute()), "tokenizer": loaded.name, "vocab": loaded.vocab}
     details |= {"end_token": loaded.end_token, "end_id": loaded.end_id, "skipped": corpus.bad.count}
     output.result({**details, **result._asdict(), "warnings": warnings})

@@ -143,8 +143,7 @@ class _ScriptBar(_Bar):
             return
         *finished, _ = text.replace("\r\n", "\n").split("\n")
         for line in finished:
-            # What stays on a terminal of a line that is drawn again and again.
-            self.say(output.without_colours(line.rpartition("\r")[2]))
+            self.say(output.as_last_drawn(line))
 
     def show(self, record: dict[str, Any]) -> None:
         if record is self.first:

@@ -33,11 +33,12 @@ class Replay(Lines):
         self._said = []
         if self._retell(line):
             return self._said
+        shown = output.as_last_drawn(line)
         if self._keeps_other_output:
-            self.say(output.without_colours(line))
+            self._said.append(shown)
         else:
             self.has_left_out = True
-            self.last_words += output.without_colours(line).splitlines()
+            self.last_words.append(shown)
         return self._said
 
     def _retell(self, line: str) -> bool:

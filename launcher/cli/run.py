@@ -24,7 +24,7 @@ _COMMON = {
     "--preset NAME": "A published model's shape: see `gptlaunch presets`.",
     "--init-from NAME": "Start from a Hugging Face model, or from a run.",
     "--script FILE": "Run your own script. Its arguments follow --.",
-    "--data PATH": "Token files, or a text file. [a built-in text]",
+    "--data, --val-data PATH": "Token files, or a text or Parquet file. [built in]",
     "--gpus N, --nodes N": "GPUs or CPU processes on each node, and nodes. [1]",
     "--mp N, --pp N": "Tensor-parallel size and pipeline stages. [1]",
     "--backend NAME": "deepspeed, fsdp or colossalai. [deepspeed]",

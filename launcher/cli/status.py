@@ -87,7 +87,8 @@ def _describe_times(status: Status) -> str:
     if launched and status["state"] == "running":
         parts.append(f"running for {rounded(seconds_between(launched, as_time(time.time())))}")
     elif launched and ended and status["state"] != "queued":
-        parts.append(f"ended {local_time(ended)} after {rounded(seconds_between(launched, ended))}")
+        after = "after another" if resumed else "after"
+        parts.append(f"ended {local_time(ended)} {after} {rounded(seconds_between(launched, ended))}")
     return ", ".join(parts)
 
 

@@ -45,7 +45,7 @@ def opened(source: str) -> Iterator[TrainedModel]:
     from launcher.store.checkpoint_search import is_run_or_checkpoint
 
     if find_spec("transformers") is None:
-        raise Refusal("This command needs transformers. Install it with `pip install 'gptlaunch[eval]'`.")
+        raise Refusal("This command needs transformers. Install it with `pip install 'transformers>=4.56'`.")
     try:
         name = (PATH if os.path.exists(source) else PATH_OR_NAME).parse(source)
     except ValueError as wanted:

@@ -29,7 +29,17 @@ _COMMANDS_ELSEWHERE = {
     "--help": "help",
     "--version": "version",
 }
-_LETTERS_OF_SBATCH = {"-A": "--account", "-N": "--nodes", "-J": "--name", "-t": "--time"}
+# The table of names has the long names of a job's options. These are sbatch's letters, and other commands' flags.
+_FLAGS_ELSEWHERE = {
+    "--account": "-A",
+    "--nodes": "-N",
+    "--name": "-J",
+    "--time": "-t",
+    "--job": "--config",
+    "--deepspeed-config": "--config",
+    "--accelerate-config": "--config",
+    "--field": "--column --text-column --text-field --dataset-text-field --json-keys",
+}
 
 
 def suggest_command(word: str, commands: Collection[str]) -> str:
@@ -58,11 +68,9 @@ def describe_usage_error(error: click.UsageError) -> str:
     typed = error.option_name
     negations = [flag for parameter in parameters for flag in parameter.secondary_opts]
     hint = did_you_mean(near_words(typed, negations, whole=True)) if typed.startswith(("--no-", "--no_")) else ""
-    if typed == "--config" and "--job" in flags:
-        hint = did_you_mean(["--job", "--deepspeed-config", "--accelerate-config"])
+    meant = [ours for ours, theirs in _FLAGS_ELSEWHERE.items() if typed.replace("_", "-") in theirs.split()]
+    hint = hint or did_you_mean([ours for ours in meant if ours in flags])
     # One letter says too little, and is all that click reports of a word with a single dash.
     if typed.startswith("--"):
         hint = hint or suggest_flag(typed, names)
-    elif _LETTERS_OF_SBATCH.get(typed) in flags:
-        hint = did_you_mean([_LETTERS_OF_SBATCH[typed]])
     return f"No such option: {typed}{hint}."

@@ -48,7 +48,10 @@ def _matching(pattern: Path, option: str) -> Found:
     found = _among([str(match) for match in matched if not match.is_dir()])
     if not found.files:
         names = listing([match.name for match in matched])
-        raise Refusal(f"{option} {pattern} matches no token files, but {names}. Run `gptlaunch prepare` on it first.")
+        raise Refusal(
+            f"{option} {pattern} matches no token files. It matches {names}, and a pattern is only for token files. "
+            "Run `gptlaunch prepare` on it first."
+        )
     return found
 
 

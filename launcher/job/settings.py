@@ -127,6 +127,18 @@ class Settings:
         vars(duplicate).update({name: copy.copy(value) for name, value in vars(self).items()})
         return duplicate
 
+    def _describe_override(self, name: str, value: Any, source: Source) -> str:
+        earlier = self.setters[name]
+        if name != "args":
+            new, old = _as_given(name, value, source), _as_given(name, self[name], earlier)
+            return f"{name} = {new} from {source.label} overrides {old} from {earlier.label}."
+        text = f"The script's arguments from {source.label} replace all of those from {earlier.label}."
+        kept = {word.partition("=")[0] for word in value}
+        flags = [word.partition("=")[0] for word in self[name] if word.startswith("--")]
+        if lost := [word for word in flags if word not in kept]:
+            text += f" It no longer gets {', '.join(lost)}."
+        return text
+
     def _add(self, source: Source) -> None:
         parsed = self._parse(source)
         for name, value in parsed.items():
@@ -134,11 +146,7 @@ class Settings:
                 earlier = [entry for entry in self[name] if entry not in value]
                 value = (*earlier, *value)
             elif self._was_chosen(name) and self[name] != value:
-                earlier_source = self.setters[name]
-                self.warnings.append(
-                    f"{name} = {_as_given(name, value, source)} from {source.label} overrides "
-                    f"{_as_given(name, self[name], earlier_source)} from {earlier_source.label}."
-                )
+                self.warnings.append(self._describe_override(name, value, source))
             for rival in _RIVALS.get(name, ()):
                 if rival not in parsed:
                     self._displace(rival, source)

@@ -20,14 +20,17 @@ from launcher.problems import Refusal
 _OFFERED: dict[str, Any] = {
     "gpus": 8,
     "nodes": 2,
+    "save_every": "30m",
+    "out": "runs/first",
+}
+# A script has its own values for these, unless --script-args passes ours.
+_OFFERED_IF_PASSED: dict[str, Any] = {
     "batch": 4,
     "global_batch": 256,
     "steps": 1000,
     "backend": "fsdp",
     "zero": 3,
     "lr": 3e-4,
-    "save_every": "30m",
-    "out": "runs/first",
 }
 _OFFERED_TO_THE_TRAINER: dict[str, Any] = {
     "mp": 2,
@@ -95,6 +98,9 @@ def _is_needed(name: str, saved: Settings) -> bool:
     option = OPTIONS[name]
     if name in NOT_FROM_USERS or name in saved["left_to_script"]:
         return False
+    # It is only assumed, for a script whose model is not known.
+    if name == "vocab" and not saved.program.knows_model:
+        return False
     if saved[name] != option.default:
         return True
     # Without the key, a preset, a model or a script would have its say.
@@ -142,9 +148,7 @@ def _lines(values: Mapping[str, Any], presets: list[str], beneath: Settings, com
     if presets:
         yield "\n# The keys below override the preset's. `gptlaunch presets NAME` shows those."
         yield _assignment("preset", presets[0] if len(presets) == 1 else presets)
-    offered = _OFFERED if "script" in values else _OFFERED | _OFFERED_TO_THE_TRAINER
-    if values.keys() & {"tokens", "epochs"}:
-        offered = {name: value for name, value in offered.items() if name != "steps"}
+    offered = _offered_beside(values)
     for group in GROUPS:
         names = [name for name, option in OPTIONS.items() if option.group == group and name in (*values, *offered)]
         if names:
@@ -154,15 +158,28 @@ def _lines(values: Mapping[str, Any], presets: list[str], beneath: Settings, com
                 yield from _comment(OPTIONS[name].help)
                 yield _assignment(name, values[name])
             else:
-                yield from _comment(_describe_unset(name, beneath))
+                yield from _comment(_describe_unset(name, beneath, is_script="script" in values))
                 yield f"# {_assignment(name, offered[name])}"
     yield ""
 
 
-def _describe_unset(name: str, presets: Settings) -> str:
+def _offered_beside(values: Mapping[str, Any]) -> dict[str, Any]:
+    offered = _OFFERED | _OFFERED_IF_PASSED
+    if "script" not in values:
+        offered |= _OFFERED_TO_THE_TRAINER
+    elif "script_args" not in values:
+        return _OFFERED | {"script_args": "hf"}
+    if values.keys() & {"tokens", "epochs"}:
+        del offered["steps"]
+    return offered
+
+
+def _describe_unset(name: str, presets: Settings, *, is_script: bool) -> str:
     option = OPTIONS[name]
     if name in presets:
         return f"{option.help} The preset has {presets[name]}."
+    if is_script and name in _OFFERED_IF_PASSED:
+        return option.help
     if default := describe_default(option):
         return f"{option.help} Default: {default}."
     return option.help

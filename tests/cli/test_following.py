@@ -216,3 +216,12 @@ def test_a_follower_gets_the_traceback_of_a_run_that_fails_meanwhile(monkeypatch
         assert (stuck.out, "--raw shows it" in stuck.err) == ("", True)
         monkeypatch.setattr("launcher.cli.logs.time.sleep", fail)
         assert call("logs -f run").out.endswith("Traceback: no luck\nerror: Rank 0 failed.\n")
+
+
+@pytest.mark.parametrize("follow", ["", "-f"])
+def test_a_scripts_progress_bar_is_shown_as_it_was_last_drawn(follow):
+    Path("train.py").touch()
+    dry_run("--script train.py --out run")
+    RunFolder("run").rank_log(0).write_bytes(b"\r 1/3\r 2/3\r    \rloss 2\r\n\r 2/3\r 3/3\n")
+    assert call("logs -n 9 run", follow).out.startswith("loss 2\n 3/3\n")
+    assert "1/3" in call("logs --raw run").out

@@ -70,7 +70,7 @@ def test_a_folder_is_read_in_order_and_what_is_left_out_is_said():
         (
             "a.jsonl",
             LINES.replace('"text"', '"content"'),
-            "line 1: no 'text' field among ['id', 'content']. Use `gptlaunch prepare --field content`",
+            "line 1: no 'text' field among ['id', 'content']. Give --field content to `gptlaunch prepare`",
         ),
         ("a.jsonl", LINES + '{"text": null}', "line 4: 'text' is null"),
         ("a.jsonl", LINES + '{"text": "cut', "line 4: not JSON"),
@@ -187,3 +187,11 @@ def test_preparing_into_the_input_folder_can_be_repeated(name, inputs):
     assert written[0] == written[1] == written[2]
     assert "Left out 4 files that `prepare` wrote" in result.err
     assert "is what `prepare` writes" in refusal("corpus/tokens.bin --out again", command="prepare")
+
+
+def test_validation_tokens_are_offered_as_such_and_a_launch_says_how_many_it_takes():
+    Path("held.txt").write_text("x" * 999)
+    assert "gptlaunch run --val-data val" in call("prepare held.txt --tokenizer bytes --out val").out
+    shown = call("run --dry-run --val-data val --seq 16 --batch 1 --eval-steps 2").out
+    assert "1,000 validation tokens, of which a validation takes 32" in shown
+    assert "1 sequence =" in shown

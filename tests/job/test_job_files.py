@@ -149,3 +149,19 @@ def test_init_from_a_run_says_that_its_deepspeed_config_is_needed_again():
     dry_run("-d ds.json --out run")
     assert "The new file needs the original" in call("init --job run").err
     assert not call("init -d ds.json --out other.toml").err
+
+
+def test_a_scripts_file_offers_no_key_that_would_not_reach_it():
+    Path("train.py").touch()
+    call("init --script train.py")
+    call("init --script train.py --script-args hf --out passed.toml")
+    plain, passed = Path("job.toml").read_text(), Path("passed.toml").read_text()
+    assert ("# lr =" in plain, "# script_args =" in plain) == (False, True)
+    assert ("# lr =" in passed, "Default: 0.001" in passed) == (True, False)
+
+
+def test_new_arguments_for_a_script_name_those_that_they_drop():
+    Path("train.py").touch()
+    file = written('script = "train.py"\nargs = ["--output_dir", "x", "--max_steps=6", "--fp16"]')
+    warnings = dry_run(file, "-- --max_steps 8")["warnings"]
+    assert any(warning.endswith("It no longer gets --output_dir, --fp16.") for warning in warnings)

@@ -214,3 +214,9 @@ def test_script_args_refuse_what_megatron_lacks():
     assert "--script-args megatron-lm" in refusal(options, "megatron")
     assert "--rope-scaling none" in refusal(options, "megatron-lm --rope-scaling yarn:4:8192")
     assert "cannot express --mp 7" in refusal(options, "megatron-lm -g 14 -m 7 --global-batch 8")
+
+
+def test_a_launch_says_that_a_models_shape_comes_without_its_weights():
+    Path("config.json").write_text('{"model_type": "gpt2", "n_layer": 2, "n_embd": 64, "n_head": 4}')
+    assert "weights random" in call("run --dry-run --model config.json").out
+    assert "weights random" not in call("run --dry-run").out

@@ -52,6 +52,8 @@ def test_another_tools_name_or_a_slip_gets_our_option(typed, meant):
         ("run -A physics", "--account"),
         ("run --no-gradient-checkpointing", "--recompute none"),
         ("run --config a.toml", "--job or --deepspeed-config or --accelerate-config"),
+        ("prepare a.txt --text_column body", "--field"),
+        ("run --eval_strategy steps", "--eval-every"),
         ("run -N 4", "--nodes"),
         ("ls", "list"),
         ("resume", "run --resume"),
@@ -105,3 +107,15 @@ def test_the_other_tools_really_have_those_names():
     assert unknown("model_config", [key for config in configs for key in config.to_dict()]) == set()
     assert unknown("deepspeed", [value for value in vars(constants).values() if isinstance(value, str)]) == set()
     assert unknown("launchers", flags) == set()
+
+
+@pytest.mark.parametrize(
+    ("typed", "answer"),
+    [
+        ("--eval_steps 2", "The Trainer's eval_steps is our eval_every"),
+        ("-m train", "give its name to --script"),
+        ("--data a.parquet b.parquet", "to repeat --data"),
+    ],
+)
+def test_a_habit_from_another_tool_is_explained(typed, answer):
+    assert answer in refusal(typed)

@@ -106,7 +106,7 @@ class Records:
         longest = max(texts, key=lambda name: len(texts[name]))
         if len(longest) > 80:
             return f"{missing} Those seem to be values, and not names."
-        return f"{missing} Use `gptlaunch prepare --field {shlex.quote(longest)}`."
+        return f"{missing} Give --field {shlex.quote(longest)} to `gptlaunch prepare`."
 
     def refuse_if_chat(self, names: Iterable[str]) -> None:
         for name in names:

@@ -133,7 +133,8 @@ TABLE = (
     Names("data", "synthetic", megatron="mock-data"),
     Names("val_data", elsewhere="validation_file valid_data_path eval_data"),
     Names("tokenizer", megatron="tokenizer-model tokenizer-name-or-path", elsewhere="tokenizer_name"),
-    Names("eval_every", megatron="eval-interval", nanogpt="eval_interval", elsewhere="val_check_interval val_every"),
+    Names("eval_every", megatron="eval-interval", trainer="eval_steps", nanogpt="eval_interval",
+          elsewhere="val_check_interval val_every eval_strategy evaluation_strategy do_eval"),
     Names("eval_steps", megatron="eval-iters", nanogpt="eval_iters"),
     Names("log_every", megatron="log-interval", trainer="logging_steps", nanogpt="log_interval",
           elsewhere="steps_per_print log_every_n_steps"),
@@ -161,6 +162,8 @@ TABLE = (
 )
 # fmt: on
 
+# Ours that another tool has too, with another meaning.
+_FALSE_FRIENDS = {"eval_steps": "It counts the batches of one validation. The Trainer's eval_steps is our eval_every"}
 # Their names are long, and those of different settings share most of their letters.
 _SLIP = 0.9
 _TOOLS: tuple[Tool, ...] = ("megatron", "trainer", "deepspeed", "model_config", "nanogpt", "launchers", "elsewhere")
@@ -200,6 +203,6 @@ def meant_by(word: str, options: Collection[str]) -> list[Names]:
     if name.startswith("no_"):
         return []
     if ours := near_words(name, options):
-        return [Names(option) for option in ours]
+        return [Names(option, note=_FALSE_FRIENDS.get(option, "")) for option in ours]
     slips = near_words(name, theirs, whole=True, likeness=_SLIP)
     return list(dict.fromkeys(theirs[spelling] for spelling in slips))
