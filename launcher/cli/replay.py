@@ -20,7 +20,7 @@ class Replay(Lines):
         self._keeps_other_output = keeps_other_output or not job.program.reports_steps
         self._said: list[str] = []
         self.has_left_out = False
-        # What was left out after the last step.
+        # The end of what was left out.
         self.last_words: deque[str] = deque(maxlen=_KEPT_LINES)
 
     def say(self, text: str) -> None:
@@ -51,7 +51,6 @@ class Replay(Lines):
                 self.on_event(event)
                 return True
             if "step" in record and "loss" in record:
-                self.last_words.clear()
                 self.on_step(record)
                 return True
         return False

@@ -1,6 +1,7 @@
 """Settings from several sources, merged so that later ones win."""
 
 import copy
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -15,6 +16,8 @@ Origin = Literal["preset", "saved", "file", "config", "flags"]
 _ALIASES = {"tp": "mp"}
 # Several ways to say one thing: a later source's choice replaces an earlier source's other spelling.
 _RIVALS = {name: names for names in (("warmup_steps", "warmup_fraction"), LENGTHS) for name in names}
+# Of a list's entries, in a message.
+_MOST_SHOWN = 3
 
 # A site preset's lines stay when the user adds one.
 ADD_UP = ("env", "setup", "sbatch", "srun", "mount", "volume", "resource", "secret")
@@ -133,9 +136,7 @@ class Settings:
             new, old = _as_given(name, value, source), _as_given(name, self[name], earlier)
             return f"{name} = {new} from {source.label} overrides {old} from {earlier.label}."
         text = f"The script's arguments from {source.label} replace all of those from {earlier.label}."
-        kept = {word.partition("=")[0] for word in value}
-        flags = [word.partition("=")[0] for word in self[name] if word.startswith("--")]
-        if lost := [word for word in flags if word not in kept]:
+        if lost := [word for word in _flags_in(self[name]) if word not in _flags_in(value)]:
             text += f" It no longer gets {', '.join(lost)}."
         return text
 
@@ -209,5 +210,12 @@ def _describe_unknown(key: str, raw: Any, source: Source) -> str:
 def _as_given(name: str, value: Any, source: Source) -> str:
     """For a message. Parsing may have turned 12h into 720, or one path into a tuple."""
     if isinstance(value, tuple):
-        return ", ".join(map(brief, value)) or "nothing"
-    return brief(source.values.get(name, value) if isinstance(value, str) else value)
+        more = f" and {len(value) - _MOST_SHOWN:,} more" if len(value) > _MOST_SHOWN else ""
+        return (", ".join(map(brief, value[:_MOST_SHOWN])) or "nothing") + more
+    typed = {option_name(key): raw for key, raw in source.values.items()}
+    return brief(typed.get(name, value) if isinstance(value, str) else value)
+
+
+def _flags_in(words: Iterable[str]) -> list[str]:
+    """Without their values, which may be secret."""
+    return [found[0] for word in words if (found := re.match(r"--[\w.-]+", word))]

@@ -6,7 +6,7 @@ from typing import Any
 
 from launcher.job.compat.names import known_elsewhere
 from launcher.job.settings import TAKE_TABLES, option_name
-from launcher.job.spec import GROUPS, OPTIONS
+from launcher.job.spec import OPTIONS
 from launcher.problems import Refusal, brief
 
 _VALIDATION = ("eval", "evaluation", "val", "valid", "validation", "test")
@@ -16,7 +16,7 @@ _WITH_OWN_STEPS = {
     *("schedule", "scheduler", "lr_scheduler", "profile", "profiler"),
 }
 # `name` is the job's name in a queue, and so it chooses Slurm.
-_OF_A_QUEUE = ("cluster", "slurm", "kubernetes", "queue")
+_OF_A_QUEUE = ("cluster", "slurm", "kubernetes", "k8s", "queue")
 
 
 def flattened(document: Mapping[str, Any], path: Path) -> dict[str, Any]:
@@ -25,10 +25,9 @@ def flattened(document: Mapping[str, Any], path: Path) -> dict[str, Any]:
     faults = []
     for headings, key, value in _entries(document, ()):
         name, table = option_name(key), ".".join(headings)
-        doubts = [_other_meaning(option_name(heading), name) for heading in reversed(headings)]
         if name in tables:
             faults.append(f"{path} sets {name} twice{_places(tables[name], table)}. Remove one of them.")
-        elif doubt := next(filter(None, doubts), None):
+        elif doubt := _doubt([*map(option_name, headings)], name):
             faults.append(f"In {path}, {key} under [{table}] {doubt}")
         tables[name] = table
         # Other code looks for these two by name, before the settings are parsed.
@@ -48,9 +47,7 @@ def _entries(document: Mapping[str, Any], headings: tuple[str, ...]) -> Iterator
 
 def _is_heading(name: str, value: Any) -> bool:
     """Any other table is an option's value, which that option takes or refuses."""
-    if not isinstance(value, dict) or name in (*TAKE_TABLES, "env", "args"):
-        return False
-    return bool(value) or name in GROUPS or name not in OPTIONS
+    return isinstance(value, dict) and name not in (*TAKE_TABLES, "env", "args")
 
 
 def _places(first: str, second: str) -> str:
@@ -58,6 +55,13 @@ def _places(first: str, second: str) -> str:
         return ""
     one, other = (f"under {brief(table)}" if table else "at the top" for table in (first, second))
     return f", {one} and {other}"
+
+
+def _doubt(headings: list[str], name: str) -> str | None:
+    if name == "name" and any(heading in _OF_A_QUEUE for heading in headings):
+        return None
+    doubts = (_other_meaning(heading, name) for heading in reversed(headings))
+    return next(filter(None, doubts), None)
 
 
 def _other_meaning(table: str, name: str) -> str | None:
@@ -69,7 +73,7 @@ def _other_meaning(table: str, name: str) -> str | None:
     for longer in (f"{heading}_{name}" for heading in headings):
         if longer in OPTIONS:
             return f"{is_read_as} Write {longer}, or move it to [{OPTIONS[name].group}]."
-    if name == "name" and table not in _OF_A_QUEUE:
+    if name == "name":
         return f"{is_read_as} {_instead_of_name(table)}"
     if name == "steps" and table in _WITH_OWN_STEPS:
         others = "save_every, log_every, decay_steps or profile"

@@ -49,7 +49,10 @@ def check_folders(job: Job, start: Start, *, begins_now: bool) -> Iterator[Probl
     elif folder.holds_run():
         advice = "Continue it with --resume auto, or give another --out."
         if folder.is_only_rendered():
-            advice = "It was only written, by a dry run. Start it with --resume auto, remove it, or give another --out."
+            advice = (
+                "It was written by a dry run, and has not begun. Start it with --resume auto, or give another --out. "
+                "To write it anew, remove it, unless you have already submitted it by hand."
+            )
         yield Problem(f"{job.out} already holds a run. {advice}")
         return
     elif not folder.is_unused():

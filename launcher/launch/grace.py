@@ -53,17 +53,18 @@ def advise_on_stopping(job: Job, estimate: Estimate | None, launcher: Launcher) 
         )
 
 
-def advise_on_whole_run(job: Job, estimate: Estimate | None) -> Iterator[str]:
+def advise_on_whole_run(job: Job, estimate: Estimate | None, steps_made: int) -> Iterator[str]:
     if estimate is None or not job.saves_checkpoints:
         return
-    total_s = job.steps * estimate.step_time_s
+    steps = job.steps - steps_made
+    total_s = steps * estimate.step_time_s
     limit_s = slurm_seconds(job.time) if job.time else 0
     if 0 < limit_s < 3600 and total_s > _MANY_TURNS * limit_s:
         yield (
             f"--time is {limit_s / 60:.3g} minutes, and the job takes roughly {total_s / 3600:,.0f} hours, so it would "
-            "wait in the queue again and again. A bare number counts minutes, as in Slurm. For hours, write 24h."
+            "wait in the queue again and again. If you meant hours, write them as in --time 24h."
         )
-    saves = _number_of_saves(job, total_s)
+    saves = _number_of_saves(job, steps, total_s)
     kept_bytes = saves * SAVED_BYTES_PER_PARAMETER * job.model_spec.parameters
     if not job.keep and saves > _MANY_CHECKPOINTS and kept_bytes > _TIB:
         yield (
@@ -72,8 +73,8 @@ def advise_on_whole_run(job: Job, estimate: Estimate | None) -> Iterator[str]:
         )
 
 
-def _number_of_saves(job: Job, total_s: float) -> int:
+def _number_of_saves(job: Job, steps: int, total_s: float) -> int:
     if isinstance(job.save_every, int):
-        return job.steps // job.save_every if job.save_every else 0
+        return steps // job.save_every if job.save_every else 0
     interval_s = float(job.save_every.removesuffix("s"))
-    return min(job.steps, int(total_s / interval_s)) if interval_s else 0
+    return min(steps, int(total_s / interval_s)) if interval_s else 0

@@ -143,7 +143,7 @@ def _read_files(request: Request) -> _Read:
             problems += refusal.problems
     saved = [request.saved] if request.saved else []
     empty = [file.source.label for file in files if not file.source.values and not file.presets]
-    warnings = [f"{label} sets nothing, so the defaults apply. Is it the file that you meant?" for label in empty]
+    warnings = [f"{label} sets nothing. Is it the file that you meant?" for label in empty]
     return _Read([*saved, *presets, *(file.source for file in files)], Diagnostics(problems, warnings))
 
 

@@ -164,7 +164,8 @@ def check_job(request: Request, purpose: Purpose) -> Checked:
             host_checks += missing
         on_hosts = _weigh(host_checks, lacking, purpose)
         problems += on_hosts.problems
-        warnings += [*_advise_on_launch(job, launcher, predicted), *on_hosts.warnings]
+        warnings += [*_advise_on_launch(job, launcher, predicted), *advise_on_whole_run(job, predicted, start.step)]
+        warnings += on_hosts.warnings
     problems = [problem for problem in problems if settings.unreadable.isdisjoint(problem.reads)]
     if purpose.examines_hosts and not (found.problems or resolution.problems or problems):
         job, advice = launcher.settle(job, predicted, may_ask=purpose.contacts_hosts)
@@ -235,7 +236,6 @@ def _advise_on_launch(job: Job, launcher: Launcher, predicted: Estimate | None) 
     elif job.wandb and not job.secret:
         yield "Without a --secret that holds WANDB_API_KEY, --wandb will stay offline."
     yield from advise_on_stopping(job, predicted, launcher)
-    yield from advise_on_whole_run(job, predicted)
     yield from advise_on_secrets(job)
     yield from advise_on_image(job, launcher)
 

@@ -16,6 +16,7 @@ _HOW_IT_RUNS = {
 _HOW_DEEPSPEED_RUNS = {
     *("zero_optimization", "bf16", "fp16", "data_types", "communication_data_type", "activation_checkpointing", "aio"),
     *("steps_per_print", "wall_clock_breakdown", "flops_profiler", "comms_logger", "tensorboard", "wandb"),
+    *("compile", "timers", "torch_autocast", "checkpoint"),
 }
 _MEANING_OF_A_TOKEN = ("tokenizer", "token_dtype")
 
@@ -43,14 +44,14 @@ def choose_best(rows: Sequence[Mapping[str, Any]], jobs: Mapping[str, Job]) -> V
     if unlike := varied.intersection((*sources, *_MEANING_OF_A_TOKEN)):
         mend = " Give them one --val-data." if unlike.isdisjoint(_MEANING_OF_A_TOKEN) else ""
         return Verdict(obstacle=f"None is marked as the best, since their losses are on different tokens.{mend}")
-    if first.program.takes_whole_job and len({_samples_judged(job) for job in jobs.values()}) > 1:
-        mend = "Give them one --seq, and the same product of --eval-steps and --global-batch."
-        return Verdict(obstacle=f"None is marked as the best, since their losses are on different tokens. {mend}")
     # A variant whose last loss is not finite may still have an earlier validation.
     finite = [row for row in done if row["loss"] is not None]
     if finite and all(row["val_loss"] is not None for row in finite):
+        if first.program.takes_whole_job and len({_samples_judged(job) for job in jobs.values()}) > 1:
+            mend = "Give them one --seq, and the same product of --eval-steps and --global-batch."
+            return Verdict(obstacle=f"None is marked as the best, since their losses are on different tokens. {mend}")
         return _by(finite, "val_loss") or Verdict()
-    if varied & {"data", "global_batch"}:
+    if varied & {"data", "global_batch", "seq"}:
         return Verdict(obstacle="None is marked as the best, since not all have a validation loss.")
     return _by(finite, "loss") or Verdict()
 

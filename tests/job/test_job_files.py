@@ -31,12 +31,14 @@ def test_tables_are_only_headings():
         lr = 3e-4
         [data]
         data = "synthetic"
-        [empty]
+        [wandb]
+        [slurm.job]
+        name = "first"
         [launch.env]
         NOTE = "x"
     """
     flags = "--seed 7 -l 3 --arch llama --rope-scaling linear:2 --lr 3e-4 --data synthetic --env NOTE=x"
-    assert job(written(grouped)) == job(flags)
+    assert job(written(grouped)) == job(flags, "--name first")
 
 
 @pytest.mark.parametrize(
@@ -57,7 +59,6 @@ def test_tables_are_only_headings():
         ("[eval.loop]\nsteps = 2", "under [eval.loop] would be read as"),
         ("[test]\ndata = 'synthetic'", "Write val_data"),
         ("script = 'train.py'\n[args]\nlr = 0.5", "has a table for args"),
-        ("lr = {}", "has a table for lr"),
         ("[train]\nlearning_rate = 1", "did you mean lr?"),
         ("[[data]]\npath = 'x'", "data in job.toml must be text"),
         ("preset = 3", "must be a name"),
@@ -162,6 +163,6 @@ def test_a_scripts_file_offers_no_key_that_would_not_reach_it():
 
 def test_new_arguments_for_a_script_name_those_that_they_drop():
     Path("train.py").touch()
-    file = written('script = "train.py"\nargs = ["--output_dir", "x", "--max_steps=6", "--fp16"]')
+    file = written('script = "train.py"\nargs = ["--output_dir", "x", "--max_steps=6", "--fp16 hush"]')
     warnings = dry_run(file, "-- --max_steps 8")["warnings"]
     assert any(warning.endswith("It no longer gets --output_dir, --fp16.") for warning in warnings)

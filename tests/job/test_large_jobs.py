@@ -48,7 +48,7 @@ def test_the_letter_of_sbatchs_partition_is_explained():
 
 def test_a_folder_that_was_only_written_is_told_from_a_run():
     assert call("run --dry-run --out run").code == 0
-    assert "only written, by a dry run" in refusal("--out run")
+    assert "written by a dry run" in refusal("--out run")
     Path("run/metrics.jsonl").touch()
     assert "Continue it with" in refusal("--out run")
 

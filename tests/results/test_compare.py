@@ -188,7 +188,7 @@ def test_a_sweep_shows_validation_losses_and_marks_the_lowest(train):
         ({}, {"deepspeed_keys": {"zero_optimization": {"overlap_comm": False}}}, 3, ("fast", "tokens_per_s")),
         ({}, {"deepspeed_keys": {"optimizer": {"params": {"momentum": 0.9}}}}, 3, ("good", "val_loss")),
         ({}, {"setup": ("export SEED=2",)}, 3, ("good", "val_loss")),
-        ({}, {"lr": 1}, None, ("fast", "loss")),
+        ({}, {"lr": 1, "eval_steps": 0}, None, ("fast", "loss")),
         ({}, {"data": ("other",)}, 3, (None, None)),
         ({"val_data": ("held",)}, {"data": ("other",)}, 3, ("good", "val_loss")),
         ({"val_data": ("held",)}, {"tokenizer": "gpt2"}, 3, (None, None)),
