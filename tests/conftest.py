@@ -1,5 +1,4 @@
 import contextlib
-from pathlib import Path
 
 import pytest
 
@@ -17,7 +16,7 @@ with contextlib.suppress(ModuleNotFoundError):
 def pytest_ignore_collect(collection_path, config):
     """A machine with a GPU seldom has a browser, or the other libraries that only some tests import."""
     if config.getoption("markexpr") == "gpu" and collection_path.is_file():
-        return collection_path != Path(__file__).parent / "gpu/test_real_gpu.py"
+        return not collection_path.match("gpu/test_real_*.py")
     return None
 
 
