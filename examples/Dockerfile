@@ -20,4 +20,6 @@ RUN pip install --no-cache-dir --constraint /src/constraints.txt /src && rm -rf 
 # RUN gptlaunch setup colossalai
 
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver there, and leaves it to the image to look.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 WORKDIR /work

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,11 +25,14 @@ from launcher.launchers import kubernetes_state as codes
 from launcher.launchers.kubernetes_job import KubernetesJob
 from launcher.launchers.kubernetes_pod import JOIN_S, first_pod, is_restart, submission_around
 from launcher.problems import Failure, Problem, Refusal
+from launcher.store.files import afresh
 from launcher.store.metrics import last_record_with
 from launcher.store.mirror import TOLD_TIMES, as_news
 from launcher.store.pulse import repeating
 from launcher.store.run_folder import RunFolder
 
+# GKE mounts NVIDIA's libraries there, and leaves it to the image to look.
+_MOUNTED_DRIVER = "/usr/local/nvidia/lib64"
 _NEWS_EVERY_S = 20
 # The Pod before this one may be on a node that is cut off, whose lock the file server keeps for a while.
 _LOCK_S = 300
@@ -41,6 +45,7 @@ def pod() -> int:
     """Run one node of the job that a Kubernetes manifest carries."""
     if "GPTLAUNCH_ASKED" not in os.environ:
         raise Refusal("Only a Pod runs this. Submit a job with `gptlaunch run --launcher kubernetes`.")
+    _find_mounted_driver()
     asked = Asked.from_text(os.environ.pop("GPTLAUNCH_ASKED"))
     job = Settings(asked.sources).as_job()
     os.environ.update(GPTLAUNCH_IN_IMAGE="1", GPTLAUNCH_RUN_FOLDER=job.out)
@@ -52,6 +57,14 @@ def pod() -> int:
         outcome = _lead(asked, submission)
     _tell(outcome)
     return _exit_code(outcome)
+
+
+def _find_mounted_driver() -> None:
+    """Start this process again with the driver on its library path, which is read only as a process starts."""
+    folders = [folder for folder in os.environ.get("LD_LIBRARY_PATH", "").split(":") if folder]
+    if os.path.isdir(_MOUNTED_DRIVER) and _MOUNTED_DRIVER not in folders:
+        os.environ["LD_LIBRARY_PATH"] = ":".join([*folders, _MOUNTED_DRIVER])
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
 
 
 def _exit_code(outcome: Outcome) -> int:
@@ -71,7 +84,7 @@ def _done_file(folder: RunFolder) -> Path:
 def _is_done(submission: KubernetesJob) -> bool:
     """A Pod that was lost at the very end is started again, and the others are not."""
     with contextlib.suppress(OSError):
-        return _done_file(submission.folder).read_text() == submission.noted
+        return afresh(_done_file(submission.folder)).read_text() == submission.noted
     return False
 
 
@@ -133,7 +146,7 @@ def _require_run_as_planned(asked: Asked, folder: RunFolder) -> None:
 
 def _becomes_free(folder: RunFolder) -> bool:
     deadline = time.monotonic() + _LOCK_S
-    while folder.holds_lock():
+    while folder.is_locked():
         if time.monotonic() > deadline:
             return False
         time.sleep(1)
@@ -142,23 +155,22 @@ def _becomes_free(folder: RunFolder) -> bool:
 
 @contextlib.contextmanager
 def _telling_progress(folder: RunFolder) -> Iterator[None]:
-    """For whoever cannot see the folder."""
+    """Tell whoever cannot see the folder. Each line tells all, since Kubernetes keeps only the end of a log."""
     told_at = 0.0
     told: dict[str, Any] = {}
 
     def tell() -> None:
+        nonlocal told, told_at
         with contextlib.suppress(OSError, Refusal):
             facts = _facts(folder)
-            if news := {key: value for key, value in facts.items() if told.get(key) != value}:
-                output.say(as_news(**news))
-            told.update(facts)
+            if facts != told or time.monotonic() - told_at > _NEWS_EVERY_S:
+                output.say(as_news(**facts))
+                told, told_at = facts, time.monotonic()
 
     def tell_if_due() -> None:
-        nonlocal told_at
         # Often until the first step, so that a short job is seen too.
         is_due = not told.get("last") or time.monotonic() - told_at > _NEWS_EVERY_S
         if is_due and folder.pulse.path.exists():
-            told_at = time.monotonic()
             tell()
 
     with repeating(tell_if_due, 1):
@@ -170,6 +182,8 @@ def _facts(folder: RunFolder) -> dict[str, Any]:
     job = {key: value for key, value in folder.read_job().document.items() if key != "template_texts"}
     status: dict[str, Any] = {**folder.read_status()}
     return {
+        # The Pod's last line tells how the run has ended.
+        **Outcome("running", 0).as_status(),
         **{key: status.get(key) for key in TOLD_TIMES},
         "job": masked(job) | {"inputs": {}, "estimate": None},
         "restarts": status.get("restarts", 0),

@@ -1,6 +1,5 @@
 """Supervises a job on its nodes and, with `--min-nodes`, on those that are left after one is lost."""
 
-import contextlib
 from collections import Counter
 from typing import NamedTuple
 
@@ -29,17 +28,14 @@ class SeenThrough(NamedTuple):
 
 def see_through(checked: Checked, folder: RunFolder, *, describes: bool) -> SeenThrough:
     shown: list[Lines] = []
-    # The pulse outlasts the lock, and keeps the folder ours while the job is checked for other hosts.
-    with contextlib.ExitStack() as alive:
-        with written(checked, render(checked.job, checked.site)) as checked:
-            alive.enter_context(folder.pulse.beating())
-            output.warn(*checked.warnings)
-            if describes:
-                output.say("\n".join(describe_launch(checked)))
-            outcome = _supervise(checked, folder, shown)
-        if outcome.has_lost_nodes and checked.job.min_nodes:
-            outcome = _go_on_after_losses(checked, folder, outcome, shown)
-            note_outcome(outcome, folder)
+    with written(checked, render(checked.job, checked.site)) as checked:
+        output.warn(*checked.warnings)
+        if describes:
+            output.say("\n".join(describe_launch(checked)))
+        outcome = _supervise(checked, folder, shown)
+    if outcome.has_lost_nodes and checked.job.min_nodes:
+        outcome = _go_on_after_losses(checked, folder, outcome, shown)
+        note_outcome(outcome, folder)
     return SeenThrough(checked, outcome, shown)
 
 
@@ -62,7 +58,8 @@ def _go_on_after_losses(first: Checked, folder: RunFolder, outcome: Outcome, sho
             return outcome._replace(error=f"{outcome.error}\nThat is {tries[step]} losses with no new checkpoint.")
         output.warn(f"{outcome.error}\nLooking for hosts to go on with.")
         try:
-            with noting_signals() as signals:
+            # The pulse keeps the folder ours while the job is checked for other hosts.
+            with folder.pulse.beating(), noting_signals() as signals:
                 checked = regrouped(first, lambda: bool(signals or folder.stop_requested()))
             if checked is None or signals or folder.stop_requested():
                 number = signals[0] if signals else folder.stop_requested()

@@ -13,39 +13,18 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from launcher.cluster.facts import Questions, gather_facts
+from launcher.cluster.framing import as_lines
+from launcher.cluster.network import node_environment
 from launcher.cluster.processes import ProcessTree
 from launcher.cluster.route import BEAT_S, SILENCE_S
 
-# Sets our lines apart from login banners.
-MARK = "@gptlaunch "
 _CONNECT_S = 3
-
-
-def node_environment(environment: Mapping[str, str], node: int, master: str, port: int) -> dict[str, str]:
-    """What `launch.sh` is started with on one node of several."""
-    env = {**environment, "NODE_RANK": str(node), "MASTER_ADDR": master, "GPTLAUNCH_PORT": str(port)}
-    # Left to itself, gloo offers the address of the host's own name, which is often a loopback one.
-    if "GLOO_SOCKET_IFNAME" not in environment and (interface := _interface_towards(master)):
-        env["GLOO_SOCKET_IFNAME"] = interface
-    return env
-
-
-def _interface_towards(host: str) -> str | None:
-    with contextlib.suppress(OSError):
-        family, *_, address = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
-        # Connecting a datagram socket only consults the routing table.
-        with socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.connect(address)
-            own = probe.getsockname()[0]
-        return next((n for n, found in psutil.net_if_addrs().items() if own in (a.address for a in found)), None)
-    return None
 
 
 class _Agent:
@@ -57,18 +36,21 @@ class _Agent:
 
     def say(self, **message: Any) -> None:
         with self._speaking, contextlib.suppress(OSError):
-            os.write(1, f"\n{MARK}{json.dumps({'node': self.node, **message})}\n".encode())
+            for line in as_lines(self.node, message):
+                os.write(1, line)
 
-    def hello(self, env: dict[str, str], port: int, token: str) -> dict[str, Any]:
+    def hello(self, env: dict[str, str], port: int, token: str, is_alone: bool) -> dict[str, Any]:
         """Node 0 listens where the rendezvous will be, so that the others can try the way to it."""
         os.environ.update(env)
         if self.node:
             return {}
         try:
-            both = socket.has_dualstack_ipv6()
-            self.listener = socket.create_server(
-                ("", port), family=socket.AF_INET6 if both else socket.AF_INET, dualstack_ipv6=both, backlog=4096
-            )
+            if is_alone:
+                self.listener = socket.create_server(("127.0.0.1", port))
+            else:
+                both = socket.has_dualstack_ipv6()
+                family = socket.AF_INET6 if both else socket.AF_INET
+                self.listener = socket.create_server(("", port), family=family, dualstack_ipv6=both, backlog=4096)
         except OSError as error:
             return {"fault": f"port {port} cannot be used ({os.strerror(error.errno or 0)}). Leave --port out"}
         threading.Thread(target=self._greet, args=(self.listener, token), daemon=True).start()

@@ -13,6 +13,15 @@ class Cause(NamedTuple):
 
 _LESS_MEMORY = "Lower --batch, or add --recompute full, a higher --zero or more ranks."
 _SHARED_MEMORY = "/dev/shm is full (in Docker, add --shm-size=8g)"
+RAISE_LOCKED_MEMORY = (
+    "Have the hard limit (`ulimit -Hl`) made unlimited: by LimitMEMLOCK=infinity for slurmd, by memlock in "
+    "/etc/security/limits.conf for ssh, or by the capability IPC_LOCK in a container."
+)
+TIMED_OUT = Cause(
+    r"Watchdog caught collective operation timeout|Timed out waiting \d+ ?ms for|wait timeout after \d+ ?ms",
+    "a rank was busy or stuck for longer than the process group waits. If that work is meant to take so long, raise "
+    "the script's own limit: --ddp_timeout SECONDS after -- for the Trainer, or timeout= in init_process_group.",
+)
 FULL_DISK = Cause(r"No space left|quota exceeded|File too large", "the disk is full. Make room, and resume.", False)
 
 # These words leave little doubt wherever they stand, so the log is searched for them too.
@@ -48,9 +57,12 @@ _TELLING = (
         "a GPU kernel failed, often at an index out of range. CUDA_LAUNCH_BLOCKING=1 shows which.",
     ),
     Cause(
-        r"Watchdog caught collective operation timeout|watchdog got stuck",
-        "NCCL gave up waiting for a rank that is stuck, slow or cut off. The other ranks' logs may say which.",
+        r"ibv_(reg_mr|create_cq|create_qp)\w* failed.{0,40}Cannot allocate memory",
+        f"NCCL may not lock enough memory. {RAISE_LOCKED_MEMORY}",
+        False,
     ),
+    TIMED_OUT,
+    Cause(r"watchdog got stuck", "a GPU or its driver has stopped answering. See `nvidia-smi` on that node."),
     Cause(
         r"CUDA_HOME does not exist|Unable to JIT load|Error building extension|Python\.h: No such file",
         "code that is compiled at first use could not be built. `gptlaunch doctor` says what is missing.",

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from launcher.backends import backend_of, framework_packages
 from launcher.cluster import build_checks, checks
+from launcher.cluster.causes import RAISE_LOCKED_MEMORY
 from launcher.cluster.facts import Facts
 from launcher.job.hosts import name_some
 from launcher.job.spec import Job
@@ -13,6 +14,8 @@ from launcher.store.checkpoint import SAVED_BYTES_PER_PARAMETER
 from launcher.units import GIB
 
 THIS_MACHINE = "this machine"
+# NCCL pins some megabytes for each channel and peer. Systems that are not set up for RDMA allow 8 or 64 MiB.
+_LEAST_LOCKED_BYTES = 2**27
 Level = Literal["ok", "warning", "failure"]
 
 
@@ -83,7 +86,20 @@ def _fabric(job: Job, facts: Facts) -> list[_Row]:
         return _judged("fast network", f"{devices}, which only a job on several nodes' GPUs needs")
     caveat = " If --setup sees to that, all is well." if job.setup else ""
     warnings = [f"NCCL would use TCP, and not {devices}: {obstacle}{caveat}" for obstacle in facts.fabric_obstacles]
-    return _judged("fast network", devices, (), warnings)
+    rows = _judged("fast network", devices, (), warnings)
+    if not warnings or job.setup:
+        rows += _locked_memory(facts.lockable_bytes, devices)
+    return rows
+
+
+def _locked_memory(limit: int | None, devices: str) -> list[_Row]:
+    if limit is None:
+        return _judged("locked memory", "no limit")
+    problems = []
+    if limit < _LEAST_LOCKED_BYTES:
+        message = f"A process may lock only {limit // 2**10:,} KiB of memory, and NCCL needs more for {devices}."
+        problems.append(Problem(f"{message} {RAISE_LOCKED_MEMORY} To train over TCP, give --env NCCL_IB_DISABLE=1."))
+    return _judged("locked memory", _size(limit), problems)
 
 
 def _check_interfaces(facts: Facts) -> Iterator[Problem]:

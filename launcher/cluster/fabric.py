@@ -2,11 +2,37 @@
 
 import contextlib
 import os
+import re
+import resource
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 DEVICES = Path("/sys/class/infiniband")
 VERBS = Path("/dev/infiniband")
+SITE_CONF = Path("/etc/nccl.conf")
+_CAP_IPC_LOCK = 14
+
+
+def with_nccl_conf(environment: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables as NCCL sees them. The environment wins over the user's file, and that over the site's."""
+    settings = dict(environment)
+    for path in (Path(environment.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")), SITE_CONF):
+        with contextlib.suppress(OSError):
+            for name, value in re.findall(r"(?m)^(NCCL_\w+)=(.*)", path.read_text(errors="replace")):
+                settings.setdefault(name, value)
+    return settings
+
+
+def lockable_bytes() -> int | None:
+    """Return how much memory a rank may pin for the network once it has raised its limit, or None for any amount."""
+    hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+    with contextlib.suppress(OSError):
+        capabilities = re.findall(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())
+        # One that was granted only inside a user namespace does not lift the limit.
+        is_real = Path("/proc/self/uid_map").read_text().split()[2:3] == [str(2**32 - 1)]
+        if is_real and int(capabilities[0], 16) >> _CAP_IPC_LOCK & 1:
+            return None
+    return None if hard == resource.RLIM_INFINITY else hard
 
 
 def active_devices() -> dict[str, str]:

@@ -14,6 +14,7 @@ from launcher.cluster.gpus import Driver, Gpu, Gpus
 from launcher.cluster.machine import Machine, look_at_interpreter, look_at_machine, package_versions
 from launcher.cluster.toolchain import Toolchain, look_at_toolchain
 from launcher.problems import Refusal
+from launcher.store.files import afresh
 
 # A file server may take this long to show one host a file that another has written.
 _SHARING_DELAY_S = 5
@@ -58,6 +59,7 @@ class Facts(NamedTuple):
     # The kind of each RDMA device, and what keeps NCCL from them.
     fabric: dict[str, str]
     fabric_obstacles: list[str]
+    lockable_bytes: int | None
     toolchain: Toolchain
 
     @classmethod
@@ -84,6 +86,7 @@ def gather_facts(questions: Questions, environment: Mapping[str, str], *, may_st
         interfaces = [name for _, name in socket.if_nameindex()]
     deadline = time.monotonic() + _SHARING_DELAY_S
     devices = fabric.active_devices()
+    environment = fabric.with_nccl_conf(environment)
     return Facts(
         look_at_machine(),
         packages,
@@ -96,6 +99,7 @@ def gather_facts(questions: Questions, environment: Mapping[str, str], *, may_st
         [device for device in _COMPILERS if _has_compiler(device, environment)],
         devices,
         list(fabric.obstacles(devices, environment)),
+        fabric.lockable_bytes(),
         toolchain,
     )
 
@@ -124,7 +128,7 @@ def _free_bytes(folder: str) -> int | None:
 
 
 def _appears(marker: str, deadline: float) -> bool:
-    while not os.path.exists(marker):
+    while not afresh(Path(marker)).exists():
         if time.monotonic() > deadline:
             return False
         time.sleep(0.2)

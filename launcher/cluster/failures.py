@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from launcher.cluster.causes import FULL_DISK, likely_cause
-from launcher.store.files import NO_SPACE
+from launcher.cluster.causes import FULL_DISK, TIMED_OUT, likely_cause
+from launcher.store.files import NO_SPACE, afresh
 from launcher.store.run_folder import RunFolder
 from launcher.store.status import ExitRecord
 
@@ -34,8 +34,12 @@ class Breakdown(NamedTuple):
     has_lost_nodes: bool = False
 
     @property
+    def has_timed_out(self) -> bool:
+        return self.cause == TIMED_OUT.text
+
+    @property
     def is_echo(self) -> bool:
-        return _ECHO.search(self.error) is not None
+        return _is_echo(self.error)
 
     def __str__(self) -> str:
         lines = (self.error, self.cause and f"Likely cause: {self.cause}", f"Log: {self.log}" if self.log else None)
@@ -44,7 +48,7 @@ class Breakdown(NamedTuple):
 
 def first_failure(records: list[ExitRecord], folder: RunFolder, place_of: Callable[[int], str]) -> Breakdown:
     # A killed rank is recorded only after the others have noticed, so time alone would pick an echo.
-    own_failures = [record for record in records if not _ECHO.search(_describe_ending(record))]
+    own_failures = [record for record in records if not _is_echo(_describe_ending(record))]
     first = min(own_failures or records, key=lambda record: record.time)
     rank = int(first.rank)
     error = f"Rank {rank}{place_of(rank)} {_describe_ending(first)}"
@@ -55,6 +59,10 @@ def first_failure(records: list[ExitRecord], folder: RunFolder, place_of: Callab
     if first.error is None:
         error = _with_last_lines(error, log_text)
     return _diagnosed(error, log, log_text)
+
+
+def _is_echo(error: str) -> bool:
+    return bool(_ECHO.search(error)) and not re.search(TIMED_OUT.pattern, error)
 
 
 def _describe_ending(record: ExitRecord) -> str:
@@ -102,7 +110,7 @@ def with_last_words(error: str, log: Path) -> str:
 
 
 def _log_text(log: Path, offset: int) -> str:
-    with contextlib.suppress(OSError), log.open("rb") as file:
+    with contextlib.suppress(OSError), afresh(log).open("rb") as file:
         file.seek(max(offset, log.stat().st_size - _SEARCHED_BYTES))
         return file.read().decode(errors="replace")
     return ""

@@ -10,14 +10,14 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from launcher.cluster.agent import node_environment
 from launcher.cluster.failures import Breakdown, launcher_failure
+from launcher.cluster.network import address_for_all, is_loopback, network_identity, node_environment, resolve
 from launcher.cluster.nodes import Nodes
 from launcher.cluster.processes import ProcessTree
 from launcher.cluster.supervisor import Outcome, noting_signals
 from launcher.job.hosts import name_some
 from launcher.job.spec import Job
-from launcher.store.files import write_whole
+from launcher.store.files import afresh, write_whole
 from launcher.store.run_folder import RunFolder
 
 _BEAT_S = 0.5
@@ -49,15 +49,15 @@ class _Pulses:
         """The node's news, or None if it has never been seen alive or has fallen silent."""
         before, changed_at = self._seen.get(node, (None, None))
         with contextlib.suppress(OSError, ValueError):
-            news = json.loads((self._folder / str(node)).read_text())
+            news = json.loads(afresh(self._folder / str(node)).read_text())
             if news != before:
                 before, changed_at = self._seen[node] = news, time.monotonic() if before else None
         return before if changed_at and time.monotonic() - changed_at < _SILENCE_S else None
 
 
-def _start_launcher(job: Job, folder: RunFolder, environment: Mapping[str, str]) -> ProcessTree:
+def _start_launcher(job: Job, folder: RunFolder, environment: Mapping[str, str], master: str) -> ProcessTree:
     node = job.node_rank or 0
-    env = node_environment(environment, node, job.master_addr or "", job.port)
+    env = node_environment(environment, node, master, job.port)
     return ProcessTree(["bash", str(folder.launch_script)], folder.node_log(node), env)
 
 
@@ -73,13 +73,14 @@ class PeerNodes(Nodes):
         self._join_s = join_s
         self._pulses = _Pulses(folder, 0)
         self._attempt: str | None = None
+        self._master = job.master_addr or ""
         self._news: dict[int, dict[str, Any] | None] = {}
         # Who each node was when the attempt began.
         self._lives: dict[int, str] = {}
         self._signals: list[int] = []
 
     def _listen(self) -> None:
-        if self._pulses.beat(attempt=self._attempt) or not self._news:
+        if self._pulses.beat(attempt=self._attempt, master=self._master) or not self._news:
             self._news = {node: self._pulses.hear(node) for node in range(1, self.job.nodes)}
         if not self._signals:
             self._signals += [news["signal"] for news in self._news.values() if news and news.get("signal")][:1]
@@ -103,10 +104,24 @@ class PeerNodes(Nodes):
             cause = f"it was not started, or {self.folder.path} is not on storage that it shares."
             error = f"Node {name_some(absent)} did not join within {self._join_s:g} s."
             return Breakdown(error, cause, has_lost_nodes=True)
+        if misled := self._misled_nodes():
+            error = f"On node {name_some(misled)}, --master-addr {self.job.master_addr} stands for that node itself."
+            return Breakdown(f"{error} Give node 0's address on the network that they share.", may_pass=False)
+        addresses = [news["master"] for news in self._news.values() if news and news.get("master")]
+        self._master = address_for_all(addresses) if addresses else self.job.master_addr or ""
         self._lives = {node: news["life"] for node, news in self._news.items() if news}
         self._attempt = os.urandom(8).hex()
-        self.tree = _start_launcher(self.job, self.folder, self.environment)
+        self.tree = _start_launcher(self.job, self.folder, self.environment, self._master)
         return None
+
+    def _misled_nodes(self) -> list[str]:
+        """Return those on other hosts that would look for node 0 on their own loopback interface."""
+        ours = network_identity()
+        return [
+            str(node)
+            for node, news in self._news.items()
+            if news and news.get("master") and is_loopback(news["master"]) and news["network"] != ours
+        ]
 
     def lost(self) -> Breakdown | None:
         self._listen()
@@ -144,7 +159,8 @@ def follow(
 ) -> Outcome:
     """The part of every node but node 0. `is_done` tells that node 0 will not come, since nothing is left to do."""
     pulses, began = _Pulses(folder, job.node_rank or 0), time.monotonic()
-    tree = attempt = None
+    tree = attempt = master = None
+    network = network_identity()
     has_met = has_been_idle = False
     with noting_signals() as signals:
         try:
@@ -165,10 +181,13 @@ def follow(
                     if tree:
                         tree.end()
                     attempt = news["attempt"]
-                    tree = _start_launcher(job, folder, environment) if attempt else None
+                    tree = _start_launcher(job, folder, environment, news["master"]) if attempt else None
                 if news:
+                    # Node 0 may come back with another address, so its name is looked up for each attempt.
+                    master = master if attempt else resolve(job.master_addr or "")
                     code = tree.poll() if tree else None
-                    pulses.beat(attempt=attempt, launcher_code=code, signal=signals[0] if signals else None)
+                    number = signals[0] if signals else None
+                    pulses.beat(attempt=attempt, launcher_code=code, signal=number, master=master, network=network)
                 time.sleep(0.1)
             return Outcome("failed", 1, f"Node 0 has been silent for {_SILENCE_S} s.", has_lost_nodes=True)
         finally:

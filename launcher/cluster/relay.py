@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from launcher.job.spec import Job
 from launcher.store.events import Configured, Event, Started, Warned
-from launcher.store.files import read_json_lines, read_on
+from launcher.store.files import afresh, read_json_lines, read_on
 from launcher.store.metrics import as_json
 from launcher.store.reports import ReportReader
 from launcher.store.run_folder import RunFolder
@@ -30,6 +30,7 @@ class Relay:
         self._log_offset = folder.rank_log(0).stat().st_size if folder.rank_log(0).exists() else 0
         self._reports = ReportReader(folder.reports)
         self._has_warned = False
+        self.has_saved = False
 
     @property
     def has_reports(self) -> bool:
@@ -54,6 +55,7 @@ class Relay:
     def _pass_on_reports(self, is_final: bool) -> None:
         """As the script wrote them: `metrics.jsonl` has its last line written again when a step is added to."""
         for report in self._reports.read_on(is_final):
+            self.has_saved = self.has_saved or bool(report.checkpoint)
             if report.settings:
                 self.tell(Configured(report.settings))
             if report.record:
@@ -82,10 +84,9 @@ class Relay:
 
     def _pass_on_output(self, is_final: bool) -> None:
         """What a script's first rank prints is shown, and counts as progress."""
+        # The log may be an earlier attempt's, but the heartbeat is cleared before each.
+        self.has_begun = self.has_begun or afresh(self._folder.heartbeat).exists()
         log = self._folder.rank_log(0)
-        if not log.exists():
-            return
-        self.has_begun = True
         # A progress bar ends its lines with a carriage return.
         if fresh := read_on(log, self._log_offset, up_to_last_of=b"" if is_final else b"\r\n"):
             self._log_offset += len(fresh)

@@ -10,7 +10,8 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-from launcher.cluster.agent import MARK
+from launcher.cluster.framing import Joiner
+from launcher.cluster.network import address_for_all
 from launcher.cluster.pacing import Pacing
 from launcher.cluster.processes import allow_many_open_files
 from launcher.cluster.route import BEAT_S, SILENCE_S, Connection, Route
@@ -48,6 +49,7 @@ class _Channel:
         self.input, self.output = self.process.stdin, self.process.stdout
         os.set_blocking(self.input.fileno(), False)
         self.unsent = self.unread = b""
+        self.joiner = Joiner()
         self.chatter: deque[str] = deque(maxlen=3)
 
     def send(self, content: bytes = b"") -> None:
@@ -130,7 +132,7 @@ class Session:
         *lines, channel.unread = (channel.unread + (content or b"\n")).split(b"\n")
         for line in (line.decode(errors="replace").strip() for line in lines):
             try:
-                self._take(json.loads(line.partition(MARK)[2]))
+                self._take(*channel.joiner.take(line))
                 # What came before the agent's words, such as a login banner, cannot be why it ends.
                 if len(channel.nodes) == 1:
                     channel.chatter.clear()
@@ -143,9 +145,10 @@ class Session:
             words = " / ".join(channel.chatter) or "it said nothing"
             self._closed |= dict.fromkeys(channel.nodes, f"{channel.program} ended: {words}")
 
-    def _take(self, message: dict[str, Any]) -> None:
-        node = message["node"]
+    def _take(self, node: int, message: dict[str, Any] | None) -> None:
         self._heard_at[node] = time.monotonic()
+        if message is None:
+            return
         if "answer" in message:
             self._answers[node] = message["answer"]
         if "signal" in message:
@@ -192,8 +195,9 @@ class Session:
     def find_master(self, env: Mapping[str, str], port: int) -> tuple[str, int]:
         """An address and port of node 0 that every node has just reached."""
         token = os.urandom(8).hex()
-        first = self.ask_all("hello", env=dict(env), port=port, token=token)[0]
-        if len(self.names) == 1:
+        is_alone = len(self.names) == 1
+        first = self.ask_all("hello", env=dict(env), port=port, token=token, is_alone=is_alone)[0]
+        if is_alone:
             return "127.0.0.1", first["port"]
         candidates = [self._master_addr] if self._master_addr else [self._first_host, *first["addresses"]]
         fewest = self.names
@@ -202,8 +206,7 @@ class Session:
                 reply["address"] for reply in self.ask_all("reach", address=address, port=first["port"], token=token)
             ]
             if all(reached):
-                # As another node resolved it, since node 0 may resolve its own name to loopback.
-                return reached[-1], first["port"]
+                return address_for_all(reversed(reached)), first["port"]
             fewest = min(fewest, [name for name, way in zip(self.names, reached, strict=True) if not way], key=len)
         tried = f"port {first['port']} of {self.names[0]} at {', '.join(dict.fromkeys(candidates))}"
         raise NodesFailed(

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from launcher.problems import Failure, Refusal
+from launcher.store.locks import lock_if_possible
 
 COLOSSALAI = "colossalai==0.5.0"
 # These ask for torch, and must use the environment's own.
@@ -28,10 +29,11 @@ def is_installed() -> bool:
 def install(on_line: Callable[[str], None]) -> None:
     """Builds the folder under another name and renames it, so an interruption leaves nothing half done."""
     import fcntl
+    import glob
     import shutil
 
     folder = side_folder()
-    draft = folder.with_name(f".{folder.name}.draft")
+    draft = folder.with_name(f".{folder.name}.draft-{os.urandom(4).hex()}")
     if folder.is_dir() and any(folder.iterdir()) and not (folder / _STAMP).exists():
         raise Refusal(f"{folder} holds other files. Point GPTLAUNCH_COLOSSALAI_DIR at a new folder.")
     try:
@@ -41,12 +43,16 @@ def install(on_line: Callable[[str], None]) -> None:
         raise Refusal(f"Cannot write to {folder.parent}: {error.strerror}. Set GPTLAUNCH_COLOSSALAI_DIR.") from None
     with lock:
         # A second setup waits here, and then finds the work done.
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        if lock_if_possible(lock, fcntl.LOCK_EX):
+            for abandoned in folder.parent.glob(glob.escape(f".{folder.name}.draft") + "*"):
+                shutil.rmtree(abandoned, ignore_errors=True)
         if is_installed():
             return
-        shutil.rmtree(draft, ignore_errors=True)
         try:
             _fill(draft, on_line, lock.fileno())
+            # Without locks, it has worked beside us.
+            if is_installed():
+                return
             if folder.exists():
                 shutil.rmtree(folder.rename(draft / ".replaced"))
             draft.rename(folder)

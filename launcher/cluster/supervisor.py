@@ -1,6 +1,7 @@
 """Sees a run through: starts it, follows it, stops it on a signal, and starts it again after a crash."""
 
 import contextlib
+import os
 import signal
 import time
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from launcher.job.secrets import masked_for
 from launcher.job.spec import Job
 from launcher.store.checkpoint_folder import CheckpointFolder
 from launcher.store.events import Noted, Warned
+from launcher.store.files import afresh
 from launcher.store.run_folder import RunFolder
 from launcher.store.scribe import catch_up
 from launcher.store.status import ExitRecord, State, Status
@@ -25,6 +27,8 @@ _POLL_S = 0.1
 _SETTLE_S = 0.5
 # Importing a framework on many ranks is slow without being a hang.
 _STARTUP_S = 300.0
+# To end the ranks and tell the scheduler, before the time limit.
+_REQUEUING_S = 20.0
 
 
 class Outcome(NamedTuple):
@@ -120,7 +124,7 @@ class _Attempt:
         self._bounds = bounds
         self.was_cut_short = False
         self.has_signal_from_within = False
-        self._held_warnings: list[int] = []
+        self._warned_at: float | None = None
         self.relay = Relay(job, folder, listener)
         self._beat, self._progress_at = 0, time.monotonic()
         self._stop_deadline: float | None = None
@@ -172,12 +176,21 @@ class _Attempt:
             self.has_signal_from_within = True
 
     def _hold_time_warning(self) -> None:
-        """A script that knows nothing of us would die of it. That one runs on to the limit."""
-        if self.relay.has_reports:
-            self.signals += self._held_warnings
-            self._held_warnings = []
-        elif self._bounds.time_warning in self.signals:
-            self._held_warnings = [self.signals.pop(self.signals.index(self._bounds.time_warning))]
+        """Let a script that cannot save at the warning run on. If it has saved by itself, it is requeued in time."""
+        warning = self._bounds.time_warning
+        if warning is None:
+            return
+        if warning in self.signals and self._warned_at is None:
+            self._warned_at = time.monotonic()
+        if self._warned_at is None or self._stop_deadline is not None:
+            return
+        self.signals[:] = [number for number in self.signals if number != warning]
+        is_late = time.monotonic() > self._warned_at + max(self.job.grace / 2, self.job.grace - _REQUEUING_S)
+        if (self.relay.has_reports and self._heeds_warning()) or (self.relay.has_saved and is_late):
+            self.signals.append(warning)
+
+    def _heeds_warning(self) -> bool:
+        return afresh(self.folder.heeds_warning).exists()
 
     def _explain_failure(self, nodes: Nodes) -> Breakdown:
         """If the ranks only complain of a peer that is gone, waits to learn which node that was."""
@@ -186,20 +199,33 @@ class _Attempt:
             time.sleep(_SETTLE_S)
             records = self.folder.exit_records()
             failure = first_failure([record for record in records if record.code], self.folder, nodes.place_of)
+            if failure.has_timed_out:
+                return self._with_stacks(failure, nodes)
             if not failure.is_echo:
                 return failure
             if (lost := nodes.lost()) or len(records) == self.job.world_size or time.monotonic() > deadline:
                 return lost or failure
 
+    def _with_stacks(self, breakdown: Breakdown, nodes: Nodes) -> Breakdown:
+        """Add where each rank is. A node that turns out to be lost is the better explanation."""
+        # On a full disk, there is only the fact.
+        with contextlib.suppress(OSError):
+            groups = take_stacks(self.job, self.folder, meanwhile=nodes.lost)
+            breakdown = breakdown._replace(error=f"{breakdown.error}\n{summary(groups)}")
+            breakdown = breakdown._replace(log=keep_stacks(self.folder, groups))
+        return nodes.lost() or breakdown
+
     def _warn_of_teardown(self, records: list[ExitRecord]) -> None:
         for record in records:
             if record.teardown_signal:
                 ending = f"was ended by {signal_name(record.teardown_signal)} while Python exited"
-                self.relay.tell(Warned(f"Rank {record.rank} ran its script to the end, and {ending}."))
+                self.relay.tell(Warned(f"Rank {record.rank} finished its work, and {ending}."))
                 return
 
     def _heed_signals(self) -> Breakdown | None:
         may_save = self.relay.has_begun and (self.job.save or self._stops_in_its_own_way)
+        if self._stops_in_its_own_way and self.signals[0] == signal.SIGUSR1 and not self._heeds_warning():
+            may_save = False
         if not may_save or self.signals.count(signal.SIGINT) > 1:
             return Breakdown("The ranks were ended at once.")
         if self._stop_deadline is None:
@@ -219,18 +245,14 @@ class _Attempt:
         return None
 
     def _notice_hang(self, nodes: Nodes) -> Breakdown | None:
-        with contextlib.suppress(OSError):
+        # Opened, since NFS would otherwise give a time that is up to a minute old.
+        with contextlib.suppress(OSError), afresh(self.folder.heartbeat).open() as file:
             # Only a change counts: a file server's clock need not agree with ours.
-            if (beat := self.folder.heartbeat.stat().st_mtime_ns) != self._beat:
+            if (beat := os.fstat(file.fileno()).st_mtime_ns) != self._beat:
                 self._beat, self._progress_at = beat, time.monotonic()
         limit = self.job.hang_timeout if self.relay.has_begun else max(self.job.hang_timeout, _STARTUP_S)
         if not self.job.hang_timeout or time.monotonic() - self._progress_at < limit:
             return None
         error = f"The job hung: it made no progress for {limit:g} s."
-        log = self.folder.logs
-        # On a full disk, there is only the fact.
-        with contextlib.suppress(OSError):
-            groups = take_stacks(self.job, self.folder, meanwhile=nodes.lost)
-            error += f"\n{summary(groups)}"
-            log = keep_stacks(self.folder, groups)
-        return nodes.lost() or Breakdown(error, "a rank is stuck, or a step takes longer than --hang-timeout.", log)
+        cause = "a rank is stuck, or a step takes longer than --hang-timeout."
+        return self._with_stacks(Breakdown(error, cause, self.folder.logs), nodes)

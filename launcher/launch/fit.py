@@ -28,7 +28,7 @@ def describe_need(estimate: Estimate, *, is_machine_known: bool = True) -> str:
             return f"about {needed:,.1f} GiB on each node"
         return f"about {needed:,.1f} GiB of this machine's {hardware.host_memory_gib:,.0f}"
     need = f"about {memory.needed / GIB:,.1f} GiB of each {hardware.name}'s {hardware.memory_gib:,.0f}"
-    if job.offload != "none":
+    if job.offload != "none" or on_host > hardware.host_memory_gib:
         need += f", and {on_host:,.0f} of the host's {hardware.host_memory_gib:,.0f}"
     return need
 

@@ -14,6 +14,8 @@ from launcher.job.templates import fill_for
 from launcher.launchers.base import Launcher
 from launcher.templating import built_in_names, in_run_folder
 
+_WORKER = Path(launcher.__file__).parent / "worker"
+
 
 class Site(NamedTuple):
     """The facts about where a job runs that end up in its files."""
@@ -53,6 +55,7 @@ def render(job: Job, site: Site) -> Rendered:
         starter={name: getattr(starter, name) for name in ("name", "module", "overwrites_visible_devices")},
         python=site.python,
         beside_python=os.path.join(os.path.dirname(site.python), starter.name) if "/" in site.python else "",
+        loopback_starter=str(_WORKER / "torchrun.py") if isinstance(starter, Torchrun) and job.nodes == 1 else "",
         entrance=site.launcher.container.entrance() if site.launcher.container else [],
         command=command,
     )
@@ -102,7 +105,7 @@ def _loss_scale(job: Job) -> dict[str, int]:
 
 def boot_command(python: str, *target: str) -> list[str]:
     # -P keeps the boot script's own folder from shadowing other modules.
-    return [python, "-u", "-P", str(Path(launcher.__file__).parent / "worker" / "boot.py"), *target]
+    return [python, "-u", "-P", str(_WORKER / "boot.py"), *target]
 
 
 def _environment(job: Job, site: Site) -> dict[str, str]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from launcher.launchers.kubectl import Kubectl
 from launcher.launchers.kubernetes_state import Object, phase
 from launcher.store.files import write_whole
+from launcher.store.locks import lock_if_possible
 from launcher.store.mirror import Mirror
 from launcher.store.run_folder import RunFolder
 
@@ -38,7 +39,7 @@ def keep_log(mirror: Mirror, pod: Object, stamped: str, *, is_whole: bool) -> No
     """Each line begins with its time. The server rounds --since-time down, so some have come before."""
     with log_of(mirror).open("a", encoding="utf-8") as log:
         # `status` may be looking while `--wait` does.
-        fcntl.flock(log, fcntl.LOCK_EX)
+        lock_if_possible(log, fcntl.LOCK_EX)
         places = _places(mirror)
         before = reached = places.get(pod["metadata"]["uid"], "")
         if before == _COPIED_WHOLE:

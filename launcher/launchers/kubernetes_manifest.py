@@ -23,6 +23,8 @@ RUN_LABEL = "gptlaunch/run"
 _MOST_CARRIED_BYTES = 120 * 1024
 # Each lost node fails every Pod once.
 _MOST_LOST_NODES = 6
+# Device plugins let each site name the resource.
+_RDMA = re.compile(r"rdma|infiniband|roce|mlnx|mellanox|hostdev|(?<![a-z])(ib|efa|hca)(?![a-z])", re.IGNORECASE)
 
 
 def manifest(job: Job, asked: Asked, passed_on: Mapping[str, str]) -> str:
@@ -37,6 +39,7 @@ def manifest(job: Job, asked: Asked, passed_on: Mapping[str, str]) -> str:
         carried=_unexpanded(_carried(job, asked)),
         env={name: _unexpanded(value) for name, value in passed_on.items()},
         resources=resources(job),
+        locks_memory=any(_RDMA.search(name) for name in job.resource),
         claims=list(dict.fromkeys(volume.claim for volume in volumes_of(job.volume))),
         mounts=[volume._asdict() for volume in volumes_of(job.volume)],
         ending_s=round(job.grace) + ENDING_S,

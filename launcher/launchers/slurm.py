@@ -35,6 +35,11 @@ _SHARE_OF_A_TASK = (
     *("SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_GPU_BIND"),
     *("SLURM_TRES_BIND", "SLURM_NTASKS_PER_GPU", "SLURM_CPUS_PER_GPU", "SLURM_EXACT"),
 )
+# These would redirect the streams over which we talk to the agents, or cut their lines anywhere.
+_OTHER_STREAMS = (
+    *("SLURM_UNBUFFEREDIO", "SLURM_STDINMODE", "SLURM_STDOUTMODE", "SLURM_STDERRMODE"),
+    *("SRUN_INPUT", "SRUN_OUTPUT", "SRUN_ERROR"),
+)
 _GPUS_FOR_PYXIS = {"NVIDIA_VISIBLE_DEVICES": "all", "NVIDIA_DRIVER_CAPABILITIES": "compute,utility"}
 _RUNTIMES = ("pyxis", "apptainer", "docker")
 
@@ -176,7 +181,8 @@ class Srun(AgentLauncher):
         return command + [word for line in job.srun for word in shlex.split(line)]
 
     def _for_srun(self) -> dict[str, str]:
-        environment = {name: value for name, value in self.environment.items() if name not in _SHARE_OF_A_TASK}
+        left_out = (*_SHARE_OF_A_TASK, *_OTHER_STREAMS)
+        environment = {name: value for name, value in self.environment.items() if name not in left_out}
         if not (self.container and self.container.runtime == "pyxis"):
             return environment
         for name in ("PYTHONPATH", "CUDA_HOME"):

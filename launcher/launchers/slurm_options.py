@@ -25,6 +25,7 @@ _LONG_NAMES = {
     "q": "qos",
     "r": "relative",
     "t": "time",
+    "u": "unbuffered",
     "W": "wait",
     "w": "nodelist",
     "x": "exclude",

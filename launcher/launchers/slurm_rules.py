@@ -13,6 +13,7 @@ from launcher.problems import Problem, flag
 CPU_OPTIONS = ("cpus-per-task", "cpus-per-gpu", "exclusive")
 MEMORY_OPTIONS = ("mem", "mem-per-cpu", "mem-per-gpu")
 _ONE_TASK = "gptlaunch needs one task per node, and starts that node's ranks itself"
+_OUR_STREAMS = "gptlaunch talks to the nodes through srun's own streams"
 _NEVER_IN_SBATCH = {
     "time": "give --time to gptlaunch itself, so that the job saves before it",
     "array": "an array's tasks would share one run folder",
@@ -23,7 +24,7 @@ _NEVER_IN_SBATCH = {
 _NEVER_IN_SRUN = {
     **dict.fromkeys(("nodes", "ntasks", "ntasks-per-node", "tasks-per-node", "ntasks-per-gpu"), _ONE_TASK),
     **dict.fromkeys(("nodelist", "exclude", "relative"), "gptlaunch places the tasks on the allocated nodes"),
-    **dict.fromkeys(("input", "output", "error", "pty"), "gptlaunch talks to the nodes through srun's own streams"),
+    **dict.fromkeys(("input", "output", "error", "pty", "unbuffered"), _OUR_STREAMS),
 }
 # Slurm's options that say the same as one of ours.
 _OUR_NAMES = {

@@ -25,6 +25,7 @@ from launcher.store.checkpoint import (
     step_of,
 )
 from launcher.store.files import first_free, write_json, write_whole
+from launcher.store.locks import lock_if_possible
 from launcher.store.manifest import MANIFEST
 from launcher.store.run_folder import RunFolder
 from launcher.store.saved_job import RunInputs
@@ -101,7 +102,7 @@ class CheckpointFolder:
         if owner is None or self.is_ours():
             return None
         # Whoever asks for the folder by name is held off only by a lock that is known to be held.
-        is_in_use = RunFolder.holds_lock if self.takes_over() else is_active
+        is_in_use = RunFolder.is_locked if self.takes_over() else is_active
         if _holds_run(owner) and is_in_use(RunFolder(owner.out)):
             return f"The run {owner.out} is saving into {self.path}. Stop it first, or name another --checkpoint-dir."
         if self.takes_over():
@@ -311,8 +312,7 @@ def _remove(path: Path) -> None:
 def _locked(folder: Path) -> Iterator[None]:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        with contextlib.suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        lock_if_possible(descriptor, fcntl.LOCK_EX)
         yield
     finally:
         os.close(descriptor)
@@ -322,10 +322,6 @@ def _locked(folder: Path) -> Iterator[None]:
 def _unless_held(checkpoint: Path) -> Iterator[None]:
     """Raises BlockingIOError while a reader holds it. Without a manifest, or without locks, none can."""
     with contextlib.ExitStack() as opened:
-        try:
-            fcntl.flock(opened.enter_context((checkpoint / MANIFEST).open("r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise
-        except OSError:
-            pass
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            lock_if_possible(opened.enter_context((checkpoint / MANIFEST).open("r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
         yield

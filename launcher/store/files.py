@@ -1,5 +1,6 @@
 """Writing files so that readers see them whole or not at all, and reading files that are still growing."""
 
+import contextlib
 import errno
 import itertools
 import json
@@ -19,6 +20,18 @@ def first_free(folder: Path, prefix: str = "") -> Path:
     """PREFIX1, PREFIX2, ...: the first that is not there."""
     numbered = (folder / f"{prefix}{number}" for number in itertools.count(1))
     return next(path for path in numbered if not os.path.lexists(path))
+
+
+def afresh(path: Path) -> Path:
+    """Return the path, after making this host look at its folder again.
+
+    NFS remembers for up to a minute that a file was not there, unless its folder is opened.
+    """
+    for folder in path.absolute().parents:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            os.close(os.open(folder, os.O_RDONLY))
+            break
+    return path
 
 
 def write_durably(path: Path, content: bytes) -> None:
@@ -64,7 +77,7 @@ def parse_json_line(line: bytes) -> dict[str, Any] | None:
 def read_on(path: Path, offset: int, *, up_to_last_of: bytes = b"") -> bytes:
     """What a growing file holds after `offset`. With `up_to_last_of`, an unfinished line is left for the next call."""
     try:
-        with path.open("rb") as file:
+        with afresh(path).open("rb") as file:
             file.seek(offset)
             content = file.read()
     except FileNotFoundError:

@@ -1,4 +1,7 @@
-"""Shows that a run is alive where its lock cannot: some file systems keep each node's locks to that node."""
+"""Shows that a run is alive where its lock cannot: some file systems have no locks, or keep them to each node.
+
+`boot.py` loads it by path, so it imports only the standard library.
+"""
 
 import contextlib
 import json
@@ -7,8 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-
-from launcher.store.files import parse_json_line, write_whole
+from typing import Any
 
 _BEAT_S = 1.0
 # How long we watch for the next beat.
@@ -51,27 +53,30 @@ class Pulse:
 
     def _beat(self) -> None:
         beat = {"host": os.uname().nodename, "pid": os.getpid(), "time": time.time()}
+        draft = self.path.with_name(f".pulse.{os.getpid()}.part")
         with contextlib.suppress(OSError):
-            write_whole(self.path, json.dumps(beat).encode(), durably=False)
+            draft.write_text(json.dumps(beat))
+            draft.replace(self.path)
 
     def is_anothers(self) -> bool:
         """Whether another process keeps it beating. That can take a few seconds to tell."""
-        first = self._read()
-        beat = parse_json_line(first)
-        if beat is None or time.time() - beat.get("time", 0) > _LONG_AGO_S:
+        beat = self._read()
+        if time.time() - beat.get("time", 0) > _LONG_AGO_S:
             return False
         if beat.get("host") == os.uname().nodename and not _is_another_process(beat.get("pid", 0)):
             return False
         deadline = time.monotonic() + _PATIENCE_S
-        while (now := self._read()) == first and time.monotonic() < deadline:
+        while (now := self._read()) == beat and time.monotonic() < deadline:
             time.sleep(0.1)
-        return now not in (first, b"")
+        return now not in (beat, {})
 
-    def _read(self) -> bytes:
+    def _read(self) -> dict[str, Any]:
         try:
-            return self.path.read_bytes()
-        except OSError:
-            return b""
+            # NFS remembers for up to a minute that a file was not there, unless its folder is opened.
+            os.close(os.open(self.path.parent, os.O_RDONLY))
+            return dict(json.loads(self.path.read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return {}
 
 
 def _is_another_process(pid: int) -> bool:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from launcher.problems import brief
-from launcher.store.files import parse_json_line
+from launcher.store.files import afresh, parse_json_line
 from launcher.store.metrics import Record
 
 LONGEST_LINE = 2**14
@@ -41,7 +41,7 @@ class ReportReader:
 
     def read_on(self, is_final: bool = False) -> Iterator[Report]:
         """An unfinished line waits for its end, unless the script has ended."""
-        with contextlib.suppress(FileNotFoundError), self._path.open("rb") as file:
+        with contextlib.suppress(FileNotFoundError), afresh(self._path).open("rb") as file:
             size = self._path.stat().st_size
             # A script that opens the file with "w" has emptied it.
             if size < self.offset:

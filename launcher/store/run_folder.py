@@ -1,7 +1,6 @@
 """The run folder: where each file lives, and the small files through which ranks and supervisor talk."""
 
 import contextlib
-import errno
 import fcntl
 import json
 import os
@@ -19,7 +18,8 @@ from launcher.job.textfile import read_small_file
 from launcher.problems import Refusal
 from launcher.store.base_model import BASE_MODEL
 from launcher.store.events import Event, Saved, Started, event_as_json, parse_event
-from launcher.store.files import first_free, read_json_lines, write_json, write_whole
+from launcher.store.files import afresh, first_free, read_json_lines, write_json, write_whole
+from launcher.store.locks import lock_if_possible
 from launcher.store.metrics import last_record
 from launcher.store.profile import PROFILE_SUMMARY
 from launcher.store.pulse import Pulse
@@ -42,13 +42,15 @@ def new_run_path() -> Path:
     return Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}").absolute()
 
 
-def _take_lock(file: IO[bytes]) -> None:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        # `gptlaunch status` holds it for an instant, to see whether anyone else does.
-        time.sleep(0.1)
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+def _take_lock(file: IO[bytes]) -> bool:
+    """Return False if another process holds it. Without locks, the pulse alone decides."""
+    # `gptlaunch status` holds it for an instant, to see whether anyone else does.
+    for pause_s in (0, 0.1):
+        time.sleep(pause_s)
+        with contextlib.suppress(BlockingIOError):
+            lock_if_possible(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+    return False
 
 
 class RunFolder:
@@ -72,6 +74,8 @@ class RunFolder:
         self.reports = self.control / "reports.jsonl"
         self.reports_copied = self.control / "reports-copied"
         self.heartbeat = self.control / "heartbeat"
+        # A rank's parent makes it once its script has a handler for SIGUSR1.
+        self.heeds_warning = self.control / "heeds-warning"
         self.pulse = Pulse(self.control / "pulse")
         self.peers = self.control / "peers"
         self._lock = self.control / "lock"
@@ -131,48 +135,32 @@ class RunFolder:
             raise Refusal(f"{damaged} is not as gptlaunch wrote it. Restore that file.") from None
         return SavedJob(saved, self.job_file)
 
-    def lock(self) -> IO[bytes]:
-        """Claims the folder until the returned file is closed."""
+    def lock(self) -> contextlib.ExitStack:
+        """Claim the folder until the returned stack is closed."""
         self.control.mkdir(parents=True, exist_ok=True)
-        taken = Refusal(f"Another job is writing to {self.path}. Stop it first, or give another --out.")
-        file = self._lock.open("ab")
-        try:
-            _take_lock(file)
-        except OSError as error:
-            # Some parallel file systems are mounted without locks; training there beats refusing to.
-            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-                file.close()
-                raise taken from None
-        if self.pulse.is_anothers():
-            file.close()
-            raise taken
-        return file
+        with contextlib.ExitStack() as held:
+            if not _take_lock(held.enter_context(self._lock.open("ab"))) or self.pulse.is_anothers():
+                raise Refusal(f"Another job is writing to {self.path}. Stop it first, or give another --out.")
+            held.enter_context(self.pulse.beating())
+            return held.pop_all()
 
     def is_locked(self) -> bool:
-        """True also where the file system has no locks, and so cannot tell."""
-        error = self._try_lock()
-        if error is not None and not isinstance(error, FileNotFoundError):
-            return True
-        return self.pulse.is_anothers()
-
-    def holds_lock(self) -> bool:
-        """True only if that is known."""
-        return isinstance(self._try_lock(), BlockingIOError) or self.pulse.is_anothers()
-
-    def _try_lock(self) -> OSError | None:
+        """Return whether a live process has claimed the folder."""
         try:
             with self._lock.open("rb") as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except OSError as error:
-            return error
-        return None
+                lock_if_possible(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except OSError:
+            pass
+        return self.pulse.is_anothers()
 
     def is_running(self) -> bool:
         return self.is_locked() and self.read_status().get("state") not in ("completed", "failed", "interrupted")
 
     def read_status(self) -> Status:
         try:
-            return without_damage(dict(json.loads(self.status_file.read_text())))
+            return without_damage(dict(json.loads(afresh(self.status_file).read_text())))
         except (FileNotFoundError, ValueError, TypeError):
             return {}
 
@@ -267,7 +255,7 @@ class RunFolder:
     def stop_requested(self) -> int:
         """The number of the signal that asked for a stop, or 0."""
         try:
-            return int(self._stop_request.read_bytes() or signal.SIGTERM)
+            return int(afresh(self._stop_request).read_bytes() or signal.SIGTERM)
         except OSError:
             return 0
 

@@ -24,8 +24,10 @@ from types import ModuleType
 from typing import Any
 
 _FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
-# How native code dies while Python exits, and how we end a wait to close a script's process groups.
+# How native code dies while Python exits, and how we end a wait to close process groups.
 _TEARDOWN_SIGNALS = (signal.SIGABRT, signal.SIGSEGV, signal.SIGALRM)
+CLOSING_S = 60
+_LINGERING_S = 30
 _RECORD_BYTES = 8192
 _MOST_OPEN_FILES = 2**20
 
@@ -52,7 +54,7 @@ class Rank:
             path.parent.mkdir(exist_ok=True)
         # Earlier attempts wrote to the same log, and their errors are not this one's.
         self.log_offset = self.log.stat().st_size if self.log.exists() else 0
-        # Bytes that parent and child share: whether the script has run to its end, and at which signal it stopped.
+        # Bytes that parent and child share: whether the work is done, and at which signal a script stopped.
         self.has_finished = mmap.mmap(-1, 1)
         self.stopped_by = mmap.mmap(-1, 1)
         self.stack_line = _lookout.StackLine()
@@ -78,9 +80,27 @@ class Rank:
         try:
             with self.record.with_name("lock").open("rb") as lock:
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
-        return False
+        except BlockingIOError:
+            return True
+        except OSError:
+            pass
+        pulse = _load_module("_gptlaunch_pulse", Path(__file__).parents[1] / "store" / "pulse.py")
+        return bool(pulse.Pulse(self.record.with_name("pulse")).is_anothers())
+
+    def leave_sign(self, name: str) -> None:
+        """Tell the supervisor something by the mere existence of a file."""
+        if self.is_supervised:
+            with contextlib.suppress(OSError):
+                self.record.with_name(name).touch()
+
+    def close_process_groups(self) -> None:
+        """Close them within a time limit, since NCCL may wait here for ever."""
+        distributed = sys.modules.get("torch.distributed")
+        if distributed and distributed.is_available() and distributed.is_initialized():
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(CLOSING_S)
+            distributed.destroy_process_group()
+            signal.alarm(0)
 
     def write_record(self, **details: Any) -> None:
         """Only for our own supervisor. By hand, the folder may be a live job's, which would take it for its rank's."""
@@ -122,7 +142,7 @@ def work(rank: Rank, target: list[str], script: ModuleType | None = None) -> Non
         if script:
             script.see_through(rank, target[1], target[3:])
         else:
-            _run_our_module(target[0])
+            _run_our_module(rank, target[0])
     except Exception as error:
         explained = type(error).__module__ in ("launcher.problems", "_gptlaunch.notes")
         message = str(error) if explained else "".join(traceback.format_exception_only(error)).strip()
@@ -154,6 +174,10 @@ def _prepare_environment() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MOST_OPEN_FILES)), hard))
+    # RDMA pins memory, and Slurm passes the login node's low limit on.
+    hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, (hard, hard))
 
 
 def _load_package(name: str, folder: Path) -> ModuleType:
@@ -165,7 +189,7 @@ def _load_our_package() -> None:
     _load_package("launcher", Path(__file__).parents[1])
 
 
-def _run_our_module(module: str) -> None:
+def _run_our_module(rank: Rank, module: str) -> None:
     _load_our_package()
     # Importing a framework makes a million objects that live for ever. Scanning them again and again takes
     # seconds, and so does tearing them down.
@@ -173,6 +197,8 @@ def _run_our_module(module: str) -> None:
     importlib.import_module(module).main()
     with contextlib.suppress(OSError):
         sys.stdout.flush()
+    rank.has_finished[0] = 1
+    rank.close_process_groups()
     os._exit(0)
 
 
@@ -181,8 +207,10 @@ def watch(rank: Rank, child: int, copier: Any = None) -> int:
     passed_on: list[int] = []
 
     def pass_on(number: int, *_: Any) -> None:
-        passed_on.append(number)
-        _signal(os.kill, child, number)
+        # SIGUSR1 only warns of the time limit, and would kill a process that has no handler.
+        if number != signal.SIGUSR1 or _lookout.catches(child, number):
+            passed_on.append(number)
+            _signal(os.kill, child, number)
 
     for number in _FORWARDED:
         signal.signal(number, pass_on)
@@ -196,8 +224,12 @@ def watch(rank: Rank, child: int, copier: Any = None) -> int:
         lookout.pass_over("stop")
     if copier:
         copier.start()
-    is_asked_to_stop = False
+    if copier and rank.number == "0":
+        rank.leave_sign("heartbeat")
+    is_asked_to_stop = heeds_warning = False
     while not (ended := os.waitpid(child, os.WNOHANG))[0]:
+        if copier and not heeds_warning and (heeds_warning := _lookout.catches(child, signal.SIGUSR1)):
+            rank.leave_sign("heeds-warning")
         requests = lookout.requests()
         if "stop" in requests and not is_asked_to_stop:
             is_asked_to_stop = True
@@ -223,6 +255,9 @@ def watch(rank: Rank, child: int, copier: Any = None) -> int:
     ending = _conclude(rank, code, stopped_by)
     if copier and rank.number == "0" and not (ending or rank.is_supervised):
         rank.note_ending("completed", None)
+    if ending and rank.record.exists() and rank.is_supervised:
+        # The launcher would end the other ranks at once, and the supervisor may want their stacks first.
+        select.select(lifeline, [], [], _LINGERING_S)
     return ending
 
 

@@ -1,7 +1,7 @@
 """What gptlaunch would have done before the launch, for `launch.sh` run by hand. Rank 0 does it."""
 
 import os
-from typing import IO
+from contextlib import ExitStack
 
 from launcher.job.spec import Job
 from launcher.problems import Failure
@@ -11,7 +11,7 @@ from launcher.store.checkpoint_search import Origin
 from launcher.store.events import Noted, Warned
 
 
-def claim_run(checkpoints: CheckpointFolder, job: Job) -> IO[bytes]:
+def claim_run(checkpoints: CheckpointFolder, job: Job) -> ExitStack:
     """Returns the run's lock, which lasts until it is closed."""
     run = checkpoints.run
     lock = run.lock()

@@ -118,7 +118,6 @@ def main() -> None:
     if ranks.rank == 0:
         write_json(folder.path / "calibration.json", measured)
     ranks.barrier()
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

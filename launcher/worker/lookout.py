@@ -45,6 +45,9 @@ class Lookout:
         if time.monotonic() < self._due_at:
             return {}
         self._due_at = time.monotonic() + (_FIRST_RANKS_PAUSE_S if self._watches else _OTHERS_PAUSE_S)
+        # NFS remembers for up to a minute that a file was not there, unless its folder is opened.
+        with contextlib.suppress(OSError):
+            os.close(os.open(self._control, os.O_RDONLY))
         found = {}
         for name, seen in self._seen.items():
             if (written_at := self._written_at(name)) not in (None, seen):
@@ -68,6 +71,14 @@ def _wake_siblings() -> None:
             if pid != os.getpid() and _state_and_parent(pid)[1] == os.getppid():
                 with contextlib.suppress(OSError):
                     os.kill(pid, _NUDGE)
+
+
+def catches(pid: int, number: int) -> bool:
+    """Return whether a process has a handler for a signal."""
+    with contextlib.suppress(OSError, IndexError):
+        caught = Path(f"/proc/{pid}/status").read_bytes().split(b"\nSigCgt:")[1].split()[0]
+        return bool(int(caught, 16) >> (number - 1) & 1)
+    return False
 
 
 def _state_and_parent(pid: int) -> tuple[str, int]:

@@ -8,8 +8,6 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-import torch.distributed as dist
-
 from launcher.proxy.program import MESSAGES, Op, tally
 from launcher.proxy.results import summarise, timeline
 from launcher.proxy.spec import Spec
@@ -87,7 +85,6 @@ def main() -> None:
         )
         write_whole(folder.path / "timeline.json", json.dumps(timeline(reports)).encode())
     ranks.barrier()
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from torch.distributed import distributed_c10d
 from launcher.job.spec import Job
 from launcher.layout import Axis
 from launcher.problems import Failure
+from launcher.worker.torchrun import keep_to_loopback
 
 
 class Ranks:
@@ -21,6 +22,7 @@ class Ranks:
         self.timeout = timedelta(seconds=max(1800, 2 * job.hang_timeout) if job.hang_timeout else 10**7)
         # DeepSpeed, ColossalAI and FSDP's mesh make groups without a limit, which then get torch's 10 minutes.
         vars(distributed_c10d).update(default_pg_timeout=self.timeout, default_pg_nccl_timeout=self.timeout)
+        keep_to_loopback(dist)
         dist.init_process_group("nccl" if job.device == "cuda" else "gloo", timeout=self.timeout)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         if self.size != job.world_size:

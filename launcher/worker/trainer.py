@@ -11,7 +11,6 @@ from typing import NoReturn, Unpack
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -274,4 +273,3 @@ def _versions() -> dict[str, str]:
 
 def main() -> None:
     Trainer(RunFolder(Path(os.environ["GPTLAUNCH_JOB"]).parent), Path(os.environ["GPTLAUNCH_CONFIG"])).run()
-    dist.destroy_process_group()

@@ -11,7 +11,7 @@ from tests.support.kubernetes import KubernetesCluster
 def cluster_fixture(kind, *programs):
     @pytest.fixture(scope="module")
     def cluster():
-        require("ip", *programs)
+        require("ip", "gcc", *programs)
         with contextlib.ExitStack() as stack:
             # Short, because sockets live there.
             yield kind(Path(stack.enter_context(tempfile.TemporaryDirectory())), stack)

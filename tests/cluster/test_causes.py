@@ -24,16 +24,22 @@ def raised(error):
 @pytest.mark.parametrize(
     ("record", "logged", "cause", "may_pass"),
     [
-        (ABORT, "[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9)", "NCCL gave up", True),
+        (ABORT, "[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9)", "busy or stuck", True),
         (ABORT, "CUDA error: uncorrectable ECC error encountered", "GPU is faulty", True),
         (ABORT, "CUDA error: device-side assert triggered", "kernel failed", True),
         (ABORT, "", "native code", True),
+        (
+            raised("DistBackendError: NCCL error in: ProcessGroupNCCL.cpp:3356, unhandled system error"),
+            "misc/ibvwrap.cc:117 NCCL WARN Call to ibv_reg_mr_iova2 failed with error Cannot allocate memory",
+            "ulimit -Hl",
+            True,
+        ),
         (EXIT, "OSError: [Errno 24] Too many open files", "ulimit -Hn", True),
         (raised("OSError: [Errno 24] Too many open files"), "", "ulimit -Hn", False),
         (
             ABORT,
             "CUDA out of memory, so trying less\nWatchdog caught collective operation timeout",
-            "NCCL gave up",
+            "busy or stuck",
             True,
         ),
         (

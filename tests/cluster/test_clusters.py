@@ -130,12 +130,12 @@ def test_doctor_shows_every_host_with_a_remedy_for_each_failure(ssh):
         "run folder",
     }
     Path("hosts").write_text("alpha\nstranger\nbeta port=2223\n")
-    result = ssh.real("doctor --hostfile hosts --python /no/python")
+    result = ssh.real("doctor --hostfile hosts --gpus 9 --python /no/python")
     assert result.code == 1
     shown = " ".join(result.out.split())
     assert all(
         text in shown
-        for text in ("0 GPUs are visible", "accept its key", "Connection refused", "does not run as Python")
+        for text in ("8 GPUs are visible", "accept its key", "Connection refused", "does not run as Python")
     )
     assert "cannot reach" in ssh.real("run --master-addr 10.99.0.1 --hostfile", ssh.hostfile, JOB).err
 

@@ -80,6 +80,20 @@ def test_a_stopped_job_stays_stopped_and_resumes_by_its_path_alone(kubernetes, t
 
 
 @full
+def test_the_state_is_right_from_a_log_whose_beginning_is_gone(kubernetes):
+    kubernetes.set_image_variables(slowed(0.4))
+    submit(kubernetes, JOB, "-s 500")
+    wait_until(lambda: has_reached(kubernetes, 5))
+    (kubernetes.folder / "rotated").touch()
+    seen = wait_until(lambda: (now := status(kubernetes))["last"] and now)
+    assert (seen["state"], seen["has_begun"]) == ("running", True)
+    assert seen["started_at"]
+    stopped = kubernetes.real("stop --json", kubernetes.mount / "run").json
+    assert "queue" not in stopped["error"]
+    assert kubernetes.real("run --dry-run --resume", kubernetes.mount / "run").code == 0
+
+
+@full
 def test_a_stop_through_the_folder_is_not_taken_for_an_eviction(kubernetes):
     kubernetes.set_image_variables(slowed(0.4))
     submit(kubernetes, JOB, "-n 2 -s 500")

@@ -94,6 +94,14 @@ def test_a_resource_cannot_take_the_gpus_away():
     assert pod["containers"][0]["resources"]["limits"]["nvidia.com/mig-1g.10gb"] == "1"
 
 
+@pytest.mark.parametrize("resource", ["rdma/hca_shared=1", "vpc.amazonaws.com/efa=4", "example.com/library=1"])
+def test_a_pod_that_asks_for_rdma_may_lock_memory(resource):
+    text = dry_run(ON_CLUSTER, "--resource", resource)["files"]["job.yaml"]
+    (container,) = list(yaml.safe_load_all(text))[1]["spec"]["template"]["spec"]["containers"]
+    granted = container.get("securityContext", {}).get("capabilities", {}).get("add", [])
+    assert granted == ["IPC_LOCK"] * ("library" not in resource)
+
+
 def test_a_path_that_is_in_no_volume_is_warned_of():
     assert "train.py is in no --volume" in call("run --dry-run", ON_CLUSTER, "--script train.py").err
 

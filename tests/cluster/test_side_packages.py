@@ -37,7 +37,7 @@ def test_a_folder_of_the_users_is_not_replaced(monkeypatch, tmp_path):
 def test_an_interrupted_setup_leaves_nothing_and_can_be_repeated(tmp_path):
     env = {"GPTLAUNCH_COLOSSALAI_DIR": str(tmp_path / "side")}
     with started("setup colossalai", env=env) as process:
-        wait_until(Path(".side.draft").exists)
+        wait_until(lambda: list(Path().glob(".side.draft*")))
         process.send_signal(signal.SIGTERM)
         assert process.wait(60) == 128 + signal.SIGTERM
     assert os.listdir() == [".side.lock"]

@@ -1,4 +1,4 @@
-"""Real sshd servers and a real Slurm, each in network namespaces of its own making."""
+"""Real sshd servers and a real Slurm, in network namespaces of their own. Each node has made-up GPUs and adapters."""
 
 import contextlib
 import os
@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support import gpu_node
 from tests.support.commands import real, started, wait_until, words
 
 # `make cluster-tools` installs Kubernetes and Apptainer there.
@@ -87,8 +88,8 @@ class Cluster:
     head: Namespace
     env: dict
 
-    def real(self, *parts, env=None):
-        return real(*parts, env=self.env | (env or {}), prefix=self.head.prefix)
+    def real(self, *parts, env=None, prefix=(), **settings):
+        return real(*parts, env=self.env | (env or {}), prefix=[*self.head.prefix, *prefix], **settings)
 
     def started(self, *parts, env=None):
         return started(*parts, env=self.env | (env or {}), prefix=self.head.prefix)
@@ -107,6 +108,7 @@ class SshCluster(Cluster):
         for command in ("link add switch type bridge", "addr add 10.99.0.1/24 dev switch", "link set switch up"):
             self.head.run("ip", command)
         self._write_keys_and_configs()
+        self._with_devices = gpu_node.build(folder / "devices")
         self.hosts = {}
         for name, address in self.ADDRESSES.items():
             host = self.hosts[name] = stack.enter_context(contextlib.closing(Namespace(name, folder)))
@@ -142,15 +144,13 @@ class SshCluster(Cluster):
         port, hide = (2222, f"mount -t tmpfs none {self.private}; ") if name == "beta" else (22, "")
         Path("/run/sshd").mkdir(exist_ok=True)
         self.hosts[name].spawn(
-            [
-                "unshare",
-                "--mount",
-                "sh",
-                "-c",
-                f"{hide}exec /usr/sbin/sshd -D -e -p {port} -f {self.folder}/sshd_config",
-            ]
+            self._with_devices, ["sh", "-c", f"{hide}exec /usr/sbin/sshd -D -e -p {port} -f {self.folder}/sshd_config"]
         )
         wait_until(lambda: f":{port}" in self.hosts[name].run("ss -ltn"))
+
+    def on_host(self, name, *parts, env):
+        command = words(self.hosts[name].prefix, self._with_devices, *parts)
+        return subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
 
     @contextlib.contextmanager
     def down(self, name, how="power"):
@@ -178,7 +178,7 @@ class SshCluster(Cluster):
 
 
 class SlurmCluster(Cluster):
-    """The nodes n1 and n2, each with four made-up GPUs. `urgent` preempts the other partitions."""
+    """The small nodes n1 and n2, and in the partition `gpu` the full-size g1 and g2. `urgent` preempts the others."""
 
     def __init__(self, folder, stack):
         self.head = stack.enter_context(contextlib.closing(Namespace("slurm", folder)))
@@ -186,10 +186,14 @@ class SlurmCluster(Cluster):
         self.head.run("ip addr add 127.0.0.2/8 dev lo")
         self.env = {"SLURM_CONF": str(folder / "slurm.conf")}
         (folder / "state").mkdir()
-        size = "CPUs=2 RealMemory=8192 Gres=gpu:4"
-        for number in range(4):
+        sizes = dict.fromkeys(("n1", "n2"), "CPUs=2 RealMemory=8192 Gres=gpu:4")
+        sizes |= dict.fromkeys(("g1", "g2"), "CPUs=224 RealMemory=2060000 Gres=gpu:h100:8")
+        for number in range(8):
             os.mknod(folder / f"gpu{number}", stat.S_IFCHR | 0o600, os.makedev(240, number))
-        (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-3]\n")
+        (folder / "gres.conf").write_text(
+            f"NodeName=n[1-2] Name=gpu File={folder}/gpu[0-3]\n"
+            f"NodeName=g[1-2] Name=gpu Type=h100 File={folder}/gpu[0-7]\n"
+        )
         (folder / "slurm.conf").write_text(
             f"ClusterName=test\nSlurmctldHost={socket.gethostname().split('.')[0]}(127.0.0.1)\nSlurmUser=root\n"
             f"AuthInfo=socket={folder}/munge,cred_expire=5\nStateSaveLocation={folder}/state\n"
@@ -198,8 +202,12 @@ class SlurmCluster(Cluster):
             "SlurmdParameters=config_overrides\nSelectType=select/cons_tres\nMpiDefault=none\nReturnToService=2\n"
             "SchedulerParameters=batch_sched_delay=0,sched_interval=1\nKillWait=5\n"
             "PreemptType=preempt/partition_prio\nPreemptMode=CANCEL\nGresTypes=gpu\n"
-            + "".join(f"NodeName=n{n} NodeHostname=n{n} NodeAddr=127.0.0.1 Port={6900 + n} {size}\n" for n in (1, 2))
+            + "".join(
+                f"NodeName={name} NodeHostname={name} NodeAddr=127.0.0.1 Port={port} {size}\n"
+                for port, (name, size) in enumerate(sizes.items(), 6901)
+            )
             + "PartitionName=main Nodes=n[1-2] Default=YES GraceTime=40\n"
+            "PartitionName=gpu Nodes=g[1-2]\n"
             "PartitionName=spot Nodes=n[1-2] PreemptMode=REQUEUE\n"
             "PartitionName=patient Nodes=n[1-2] GraceTime=120\n"
             "PartitionName=urgent Nodes=n[1-2] PriorityTier=2 PreemptMode=OFF\n"
@@ -209,9 +217,11 @@ class SlurmCluster(Cluster):
         files = f"--key-file={folder}/key --socket={folder}/munge --pid-file={folder}/m.pid --seed-file={folder}/seed"
         self.head.spawn("munged --foreground --force", files)
         wait_until((folder / "munge").exists)
-        for daemon in ("slurmctld -D", "slurmd -D -N n1", "slurmd -D -N n2"):
-            self.head.spawn(daemon, env=self.env)
-        wait_until(lambda: self.ask("sinfo --noheader --partition=main --format=%D,%t").strip() == "2,idle", 60)
+        self.head.spawn("slurmctld -D", env=self.env)
+        with_devices = gpu_node.build(folder / "devices")
+        for name in sizes:
+            self.head.spawn(with_devices, "slurmd -D -N", name, env=self.env)
+        wait_until(lambda: self.ask("sinfo --noheader --partition=main,gpu --format=%D,%t").strip() == "4,idle", 60)
 
     def ask(self, *parts):
         return self.head.run(*parts, env=self.env)

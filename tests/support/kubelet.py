@@ -113,6 +113,13 @@ class Container:
         for line in self.process.stdout:
             self.lines.append((datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%f000Z"), line))
 
+    def rotated_lines(self):
+        """Once a test has made that file, all that the container had printed by then is gone."""
+        with contextlib.suppress(FileNotFoundError):
+            rotated_at = datetime.fromtimestamp((FOLDER / "rotated").stat().st_mtime, UTC)
+            return sum(datetime.fromisoformat(when) < rotated_at for when, _ in self.lines)
+        return 0
+
     def send(self, number):
         with contextlib.suppress(psutil.Error):
             for first in psutil.Process(self.process.pid).children():
@@ -157,6 +164,7 @@ class Logs(BaseHTTPRequestHandler):
         sent, goes_on = 0, True
         while goes_on:
             goes_on = "follow" in query and container.reader.is_alive()
+            sent = max(sent, container.rotated_lines())
             for when, line in container.lines[sent:]:
                 sent += 1
                 if when[:19] >= query.get("sinceTime", "")[:19]:

@@ -128,6 +128,7 @@ class KubernetesCluster(Cluster):
         self.ask("delete jobs,services,secrets,resourcequotas --field-selector metadata.name!=kubernetes")
         self.ask("delete pods --all --grace-period 1")
         self.set_image_variables({})
+        (self.folder / "rotated").unlink(missing_ok=True)
         for entry in self.claim.iterdir():
             shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
 

@@ -4,7 +4,6 @@ import atexit
 import gc
 import os
 import runpy
-import signal
 import sys
 from pathlib import Path
 from typing import Any
@@ -12,9 +11,8 @@ from typing import Any
 from . import hugging_face, lightning
 from .imports import Adaptation, ImportWatcher
 from .link import Link
+from .loader_workers import shelter_workers
 from .stopping import Stopped
-
-_CLOSING_S = 60
 
 
 def see_through(rank: Any, script: str, arguments: list[str]) -> None:
@@ -27,7 +25,9 @@ def see_through(rank: Any, script: str, arguments: list[str]) -> None:
 
     def close_groups() -> None:
         if os.getpid() == own_process and rank.has_finished[0]:
-            _close_process_groups()
+            # Closes the files that the script left open, in case we get no further.
+            gc.collect()
+            rank.close_process_groups()
 
     link = Link(rank.folder, is_first_rank=rank.number == "0")
     link.export_variables()
@@ -53,7 +53,10 @@ def _import_from_working_folder() -> None:
 
 
 def _adaptations(link: Link) -> dict[str, Adaptation]:
-    adaptations: dict[str, Adaptation] = {}
+    adaptations: dict[str, Adaptation] = {
+        "multiprocessing.process": shelter_workers,
+        "torch.distributed": _keep_to_loopback,
+    }
     if os.environ.get("DS_ACCELERATOR") == "cpu":
         adaptations["deepspeed"] = _adapt_deepspeed_to_cpu
     if link.job.get("integrations", True):
@@ -66,16 +69,8 @@ def _adapt_deepspeed_to_cpu(_: Any) -> None:
     runpy.run_path(str(Path(__file__).parents[1] / "engines" / "deepspeed_cpu.py"))["adapt_to_cpu"]()
 
 
-def _close_process_groups() -> None:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        # Closes the files that the script left open, in case we get no further.
-        gc.collect()
-        # NCCL may wait here for the other ranks.
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.alarm(_CLOSING_S)
-        distributed.destroy_process_group()
-        signal.alarm(0)
+def _keep_to_loopback(distributed: Any) -> None:
+    runpy.run_path(str(Path(__file__).parents[1] / "torchrun.py"))["keep_to_loopback"](distributed)
 
 
 def _run(script: str, arguments: list[str]) -> None:

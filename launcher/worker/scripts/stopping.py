@@ -20,7 +20,7 @@ class _Signals:
     def __init__(self) -> None:
         self.received: set[int] = set()
         self._replaced: dict[int, Any] = {}
-        # A data loader ends its workers with SIGTERM.
+        # multiprocessing ends a pool's workers with SIGTERM.
         os.register_at_fork(after_in_child=self.release)
 
     def unclaimed(self) -> list[int]:
