@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from launcher.backends.base import Backend
-from launcher.backends.footprint import Footprint, Held, states_with_masters, widened_gradients
+from launcher.backends.footprint import Footprint, Held, states_with_masters, widened_gradients, with_sums_of_our_own
 from launcher.backends.limits import (
     AUTO_PLACEMENT,
     BELOW_ZERO_3,
@@ -85,12 +85,19 @@ class ColossalAI(Backend):
 
     def footprint(self, job: Job, held: Held) -> Footprint:
         states, width = states_with_masters(job, held), BYTES[job.precision]
-        if job.zero < 3:
+        if job.zero < 2:
+            states, step_buffers = with_sums_of_our_own(job, held, states)
             buckets = 2 * min(held.total, _ZERO_BUCKET) if job.zero else 0
-            return Footprint(states, lasting_buffers=buckets * width, step_buffers=widened_gradients(job, held))
+            return Footprint(states, lasting_buffers=buckets * BYTES[job.grad_dtype], step_buffers=step_buffers)
+        if job.zero == 2:
+            buckets = 2 * min(held.total, _ZERO_BUCKET) * BYTES[job.grad_dtype]
+            return Footprint(states, lasting_buffers=buckets, step_buffers=widened_gradients(job, held))
         if job.accum == 1:
             # Gemini then writes the gradients over the 16-bit weights.
             states = states._replace(gradients=0)
+        elif job.widens_gradients:
+            # The sums lie beside its own 16-bit gradients.
+            states = states._replace(gradients=states.gradients + width * held.total / held.shards)
         largest = max(held.ends, held.one_block)
         gathered = min(held.total, 2 * max(largest, _GEMINI_CHUNK))
         return Footprint(states, gathered=gathered * width, step_buffers=BYTES["fp32"] * largest / held.shards)

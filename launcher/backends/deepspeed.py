@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from launcher.backends.base import Backend
-from launcher.backends.footprint import Footprint, Held, states_with_masters, widened_gradients
+from launcher.backends.footprint import Footprint, Held, states_with_masters, widened_gradients, with_sums_of_our_own
 from launcher.backends.limits import (
     BELOW_ZERO_3,
     COMPILING,
@@ -149,7 +149,10 @@ class DeepSpeed(Backend):
             # It keeps the 16-bit gradients beside their fp32 sums.
             gradients = held.total * (BYTES["fp32"] + width)
             return Footprint(states._replace(gradients=gradients), lasting_buffers=bucket)
-        return Footprint(states, lasting_buffers=2 * bucket, step_buffers=widened_gradients(job, held))
+        step_buffers = widened_gradients(job, held)
+        if job.zero == 0:
+            states, step_buffers = with_sums_of_our_own(job, held, states)
+        return Footprint(states, lasting_buffers=2 * bucket, step_buffers=step_buffers)
 
     def state_shards(self, job: Job) -> int:
         if is_sharded_anyway(job):

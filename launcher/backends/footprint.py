@@ -73,3 +73,14 @@ def widened_gradients(job: Job, held: Held) -> float:
     if job.grad_dtype == "fp32":
         return 0
     return BYTES["fp32"] * held.total / held.shards
+
+
+def with_sums_of_our_own(job: Job, held: Held, states: States) -> tuple[States, float]:
+    """Return the states and the step's buffers where the trainer keeps fp32 sums only between micro-batches."""
+    if job.precision == "fp32":
+        return states, 0
+    narrow = BYTES[job.precision] * held.total
+    if job.accum == 1:
+        states = states._replace(gradients=narrow)
+    # By the optimizer's step the sums have been rounded, and it widens its share of them again.
+    return states, max(0, narrow + BYTES["fp32"] * held.total / held.shards - states.gradients)

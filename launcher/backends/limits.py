@@ -47,9 +47,9 @@ HSDP = Feature(
     lambda job: [{"shard_size": job.layout.data_ranks}],
 )
 WIDE_GRADIENTS = Feature(
-    "fp32 gradients for 16-bit weights",
+    "fp32 gradients for a script's 16-bit weights",
     ("grad_dtype", "precision"),
-    lambda job: job.grad_dtype == "fp32" and job.precision != "fp32",
+    lambda job: job.widens_gradients and not job.program.uses_our_engine,
     lambda job: [{"grad_dtype": job.precision}],
 )
 

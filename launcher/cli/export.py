@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from launcher.cli import output
+from launcher.cli.paths import LocalPath
 from launcher.job.values import PATH_OR_NAME
 from launcher.problems import Failure, Refusal
 from launcher.store.files import reason
@@ -17,9 +18,11 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.argument("source", metavar="RUN_OR_CHECKPOINT", type=click.Path(path_type=Path))
-@click.option("--out", required=True, metavar="DIR", type=click.Path(path_type=Path), help="A new or empty folder.")
-@click.option("--tokenizer", metavar="NAME|PATH", help="For a run on token files that did not name theirs.")
+@click.argument("source", metavar="RUN_OR_CHECKPOINT", type=LocalPath(path_type=Path))
+@click.option("--out", required=True, metavar="DIR", type=LocalPath(path_type=Path), help="A new or empty folder.")
+@click.option(
+    "--tokenizer", metavar="NAME|PATH", type=LocalPath(), help="For a run on token files that did not name theirs."
+)
 @click.option(
     "--dtype", type=click.Choice(["fp32", "bf16", "fp16"]), default="fp32", show_default=True, help="The weights' type."
 )

@@ -9,6 +9,7 @@ import click
 
 from launcher.cli import output
 from launcher.cli.job_options import JobCommand
+from launcher.cli.paths import LocalPath
 from launcher.problems import Failure, Refusal
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ def init(request: "Request", as_json: bool) -> None:
     from launcher.store.files import reason, write_whole
 
     flags = dict(request.flags)
-    path = Path(flags.pop("out", "job.toml")).expanduser()
+    path = LocalPath(path_type=Path).convert(flags.pop("out", "job.toml"), None, None).expanduser()
     if path.suffix != ".toml":
         raise Refusal(f"Here --out is the job file, such as job.toml, and not {path}. The run's folder goes into it.")
     if os.path.lexists(path):

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from launcher.cli import output
+from launcher.cli.paths import LocalPath
 from launcher.cli.times import local_time, rounded
 from launcher.problems import Refusal
 from launcher.results.formats import figure
@@ -19,7 +20,7 @@ _REMARK_WIDTH = 60
 
 
 @click.command("list")
-@click.argument("folder", default=".", type=click.Path(path_type=Path))
+@click.argument("folder", default=".", type=LocalPath(path_type=Path))
 @output.json_option
 def list_command(folder: Path, as_json: bool) -> None:
     """List the runs and comparisons below FOLDER, or below this folder."""

@@ -1,6 +1,7 @@
 """`gptlaunch logs`."""
 
 import io
+import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -10,7 +11,9 @@ import click
 
 from launcher.cli import output
 from launcher.cli.describe import describe_job
+from launcher.cli.paths import LocalPath
 from launcher.cli.replay import Replay
+from launcher.job.secrets import known_secrets
 from launcher.launchers import all_launchers
 from launcher.launchers.run_state import Watch, current_state, find_run, run_beside
 from launcher.problems import Refusal
@@ -18,13 +21,14 @@ from launcher.store.files import read_on
 from launcher.store.mirror import Mirror
 from launcher.store.run_folder import RunFolder
 from launcher.store.status import is_plain_stop
+from launcher.withheld import withhold
 
 # Turns a line of a log into the lines to show for it.
 Reader = Callable[[str], Iterable[str]]
 
 
 @click.command()
-@click.argument("run", type=click.Path())
+@click.argument("run", type=LocalPath())
 @click.option("--lines", "-n", type=click.IntRange(0), metavar="N", help="Only the last N lines.")
 @click.option("--follow", "-f", is_flag=True, help="Keep printing until the run ends.")
 @click.option("--raw", is_flag=True, help="The log as it is stored, with the frameworks' own output.")
@@ -33,6 +37,7 @@ def logs(run: str, rank: int | None, lines: int | None, follow: bool, raw: bool)
     """Print what the run in the folder RUN has printed."""
     folder = find_run(run)
     job = folder.read_job().job
+    withhold(known_secrets(job, os.environ))
     if rank is not None and rank >= job.world_size:
         raise Refusal(f"The run has ranks 0 to {job.world_size - 1}, so there is no --rank {rank}.")
     if isinstance(folder, Mirror):

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
+from launcher import withheld
+
 if TYPE_CHECKING:
     from rich.console import Console
 
@@ -24,11 +26,12 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print the re
 def reset(*, as_json: bool) -> None:
     global _as_json, _has_lost_reader
     _as_json, _has_lost_reader = as_json, False
+    withheld.forget_all()
 
 
 def printable(text: str) -> str:
-    """Users' text must not be able to steer the terminal."""
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+    """Users' text must not be able to steer the terminal, and their secrets are not shown."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], withheld.printed(text))
 
 
 def stream() -> TextIO:
@@ -107,7 +110,15 @@ def ending(text: str) -> None:
 def result(document: dict[str, Any]) -> None:
     """The one JSON object, if it was asked for."""
     if _as_json:
-        _write(json.dumps(document, indent=2, allow_nan=False), sys.stdout)
+        _write(json.dumps(_without_secrets(document), indent=2, allow_nan=False), sys.stdout)
+
+
+def _without_secrets(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_secrets(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_secrets(inner) for inner in value]
+    return withheld.printed(value) if isinstance(value, str) else value
 
 
 def fail(text: str) -> None:

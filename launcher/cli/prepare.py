@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from launcher.cli import output
+from launcher.cli.paths import LocalPath
 from launcher.job.values import PATH_OR_NAME
 from launcher.problems import Failure, Refusal
 from launcher.store.hub import GPT2
@@ -22,11 +23,19 @@ _LINE_EVERY_S = 5
 
 
 @click.command()
-@click.argument("inputs", nargs=-1, required=True, type=click.Path(allow_dash=True, path_type=Path))
-@click.option("--out", required=True, metavar="PREFIX", help="Writes PREFIX.bin and PREFIX.idx.")
-@click.option("--tokenizer", default=GPT2, show_default=True, help="bytes, a Hugging Face name, or a path.")
+@click.argument("inputs", nargs=-1, required=True, type=LocalPath(allow_dash=True, path_type=Path))
+@click.option("--out", required=True, metavar="PREFIX", type=LocalPath(), help="Writes PREFIX.bin and PREFIX.idx.")
+@click.option(
+    "--tokenizer",
+    default=GPT2,
+    show_default=True,
+    type=LocalPath(),
+    metavar="TEXT",
+    help="bytes, a Hugging Face name, or a path.",
+)
 @click.option("--field", help="The key or column that holds the text.  [default: text]")
 @click.option("--eot", metavar="TOKEN", help="The end-of-text token, in place of the tokenizer's own.")
+@click.option("--special-tokens", is_flag=True, help="Read a spelling such as <|endoftext|> as that token.")
 @click.option("--skip-bad", is_flag=True, help="Count and leave out records that cannot be read.")
 @click.option("--unquoted", is_flag=True, help="In CSV and TSV, a quote is text like any other.")
 @click.option("--overwrite", is_flag=True, help="Replace token files that exist at PREFIX.")
@@ -37,6 +46,7 @@ def prepare(
     tokenizer: str,
     field: str | None,
     eot: str | None,
+    special_tokens: bool,
     skip_bad: bool,
     unquoted: bool,
     overwrite: bool,
@@ -45,7 +55,7 @@ def prepare(
     """Turn text, JSON, CSV, Parquet and Arrow, compressed or not, into Megatron's token files.
 
     INPUTS are files, folders, patterns, or - for standard input. A text file is one document, and so is a record or
-    a row. Each ends with the end-of-text token.
+    a row. Each begins as the tokenizer begins a text, and ends with the end-of-text token.
     """
     from launcher.data.corpus import Corpus
     from launcher.data.names import part_named
@@ -55,7 +65,9 @@ def prepare(
 
     prefix = _free_prefix(out, overwrite)
     corpus = Corpus(inputs, field, skips_bad=skip_bad, unquoted=unquoted)
-    loaded = load_tokenizer(PATH_OR_NAME.parse(tokenizer or GPT2), end_token=eot)
+    loaded = load_tokenizer(PATH_OR_NAME.parse(tokenizer or GPT2), end_token=eot, takes_special_tokens=special_tokens)
+    if special_tokens and loaded.is_bytes:
+        raise Refusal("--tokenizer bytes has no special tokens to read. Leave --special-tokens out.")
     try:
         with _showing_progress(corpus) as on_batch:
             result = write_token_files(corpus.documents(), loaded, prefix, on_batch)
@@ -69,11 +81,13 @@ def prepare(
     warnings += corpus.warnings()
     output.warn(*warnings)
     output.say(f"{counted(result.documents, 'document')}, {result.tokens:,} tokens ({loaded.name}) in {prefix}.bin")
-    output.say(f"Each document ends with {loaded.describe_end()}.")
+    beginning = f"begins with {loaded.describe_beginning()} and " if loaded.begin_ids else ""
+    output.say(f"Each document {beginning}ends with {loaded.describe_end()}.")
     use, option = ("Validate", "--val-data") if part_named(prefix.name) == "validation" else ("Train", "--data")
     output.say(f"{use} on them with: gptlaunch run {option} {shlex.quote(str(prefix))}")
     details = {"prefix": str(prefix.absolute()), "tokenizer": loaded.name, "vocab": loaded.vocab}
-    details |= {"end_token": loaded.end_token, "end_id": loaded.end_id, "skipped": corpus.bad.count}
+    details |= {"begin_ids": loaded.begin_ids, "end_token": loaded.end_token, "end_id": loaded.end_id}
+    details |= {"skipped": corpus.bad.count}
     output.result({**details, **result._asdict(), "warnings": warnings})
 
 

@@ -5,14 +5,15 @@ from pathlib import Path
 import click
 
 from launcher.cli import output
+from launcher.cli.paths import LocalPath
 from launcher.problems import Failure, Refusal
 from launcher.units import counted
 
 
 @click.command()
-@click.argument("paths", metavar="RUN...", nargs=-1, required=True, type=click.Path())
+@click.argument("paths", metavar="RUN...", nargs=-1, required=True, type=LocalPath())
 @click.option(
-    "--out", default="report.html", show_default=True, metavar="FILE", type=click.Path(path_type=Path), help="The page."
+    "--out", default="report.html", show_default=True, metavar="FILE", type=LocalPath(path_type=Path), help="The page."
 )
 @output.json_option
 def report(paths: tuple[str, ...], out: Path, as_json: bool) -> None:

@@ -44,7 +44,7 @@ def run(request: "Request", dry_run: bool, as_json: bool) -> int:
 
     \b
     gptlaunch run --mp 4 --gpus 8
-    gptlaunch run --init-from openai-community/gpt2 --data notes.txt --lr 1e-4
+    gptlaunch run --init-from openai-community/gpt2 --data notes.txt
     gptlaunch run --gpus 8 --script train.py -- --epochs 3
     gptlaunch run --job job.toml --nodes 4 --partition gpu --time 4h
     """
@@ -83,6 +83,7 @@ def _run(request: "Request", dry_run: bool, as_json: bool) -> int:
 
 
 def _dry_run(checked: "Checked", as_json: bool) -> None:
+    from launcher.job.secrets import masked_job, options_with_secrets
     from launcher.launch.render import render
     from launcher.launch.speed_hints import speed_hints
     from launcher.store.mirror import Mirror
@@ -103,6 +104,9 @@ def _dry_run(checked: "Checked", as_json: bool) -> None:
         checked = replace(checked, warnings=(*checked.warnings, *rendered.warnings))
     output.warn(*checked.warnings)
     hints = list(speed_hints(checked))
+    if options_with_secrets(checked.job):
+        checked = replace(checked, job=masked_job(checked.job))
+        rendered = render(checked.job, checked.site)
     output.result({**_as_json(checked, rendered), "hints": hints})
     if as_json:
         return

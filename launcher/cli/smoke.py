@@ -11,6 +11,7 @@ import click
 from launcher.cli import output
 from launcher.cli.describe import describe_job
 from launcher.cli.job_options import JobCommand
+from launcher.cli.paths import LocalPath
 from launcher.job.values import SECONDS
 from launcher.problems import Failure, Refusal, brief
 from launcher.units import counted
@@ -26,7 +27,7 @@ _RUNS = "the miniature runs to its end"
 
 
 @click.command(cls=JobCommand)
-@click.option("--junit", metavar="FILE", type=click.Path(path_type=Path, dir_okay=False), help="Write JUnit XML.")
+@click.option("--junit", metavar="FILE", type=LocalPath(path_type=Path, dir_okay=False), help="Write JUnit XML.")
 @click.option("--script-steps", type=click.IntRange(1), help="End a script after N reported steps. [10]", metavar="N")
 @click.option("--script-time", metavar="TIME", help="End a script that is still at work after this long. [5m]")
 @output.json_option

@@ -3,6 +3,7 @@
 import click
 
 from launcher.cli import output
+from launcher.cli.paths import LocalPath
 from launcher.cluster.stack_taking import keep_stacks, take_stacks
 from launcher.cluster.stacks import in_full, summary
 from launcher.launchers.run_state import current_state, find_run, run_beside, shown_path
@@ -11,7 +12,7 @@ from launcher.store.mirror import Mirror
 
 
 @click.command()
-@click.argument("run", type=click.Path())
+@click.argument("run", type=LocalPath())
 @output.json_option
 def stacks(run: str, as_json: bool) -> int:
     """Show every rank's Python stack in the run in the folder RUN, with like ranks grouped. The run goes on."""

@@ -8,6 +8,7 @@ import click
 
 from launcher.cli import output
 from launcher.cli.describe import describe_job
+from launcher.cli.paths import LocalPath
 from launcher.cli.times import local_time, rounded, seconds_between
 from launcher.job.hosts import name_some
 from launcher.launchers.run_state import RunState, current_state, find_run, shown_path
@@ -20,7 +21,7 @@ from launcher.units import counted
 
 
 @click.command()
-@click.argument("run", type=click.Path())
+@click.argument("run", type=LocalPath())
 @output.json_option
 def status(run: str, as_json: bool) -> None:
     """Show the state, the losses and the time left of the run in the folder RUN, however it was launched."""

@@ -3,12 +3,13 @@
 import click
 
 from launcher.cli import output
+from launcher.cli.paths import LocalPath
 from launcher.cli.status import show_status
 from launcher.launchers import run_state
 
 
 @click.command()
-@click.argument("run", type=click.Path())
+@click.argument("run", type=LocalPath())
 @output.json_option
 def stop(run: str, as_json: bool) -> None:
     """Have the run in the folder RUN save and end, and wait until it has. A queued job is cancelled."""

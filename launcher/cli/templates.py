@@ -7,12 +7,13 @@ from pathlib import Path
 import click
 
 from launcher.cli import output
+from launcher.cli.paths import LocalPath
 from launcher.problems import Refusal
 from launcher.templating import built_in_folder, built_in_names
 
 
 @click.command()
-@click.option("--out", metavar="FOLDER", type=click.Path(path_type=Path, file_okay=False), help="Copy them there.")
+@click.option("--out", metavar="FOLDER", type=LocalPath(path_type=Path, file_okay=False), help="Copy them there.")
 @output.json_option
 def templates(out: Path | None, as_json: bool) -> None:
     """List the built-in templates, or copy them to start your own from. `run --templates FOLDER` then uses them."""

@@ -37,6 +37,8 @@ class ProcessTree:
         reading, writing = os.pipe()
         os.set_blocking(reading, False)
         self._report = os.fdopen(reading, "rb", buffering=0)
+        # As private as its folder is.
+        log.touch(log.parent.stat().st_mode & 0o666)
         with log.open("ab") as output, os.fdopen(writing, "wb"):
             # Earlier attempts wrote to the same log.
             self.log_offset = output.tell()

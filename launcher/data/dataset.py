@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING
 
 from launcher.data.fingerprints import Survey, survey
 from launcher.data.locate import BUILTIN, SYNTHETIC, DataSource, Reading, locate_all
+from launcher.data.numbering import describe_gaps
 from launcher.data.text_source import TextSource
 from launcher.data.tokenizer import Tokenizer, byte_tokenizer, load_tokenizer
 from launcher.job.spec import Job
 from launcher.problems import Problem, Refusal
 from launcher.store import shard_list
+from launcher.store.hub import GPT2
 from launcher.store.streams import NO_SPAN, Span, Stream, split_spans
 from launcher.units import counted
 
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
     from launcher.store.token_files import TokenFile
 
 GPT2_VOCAB = 50257
+# The 256 bytes, and any padding.
+_MOST_TOKENS_FOR_BYTES = 512
 _NO_VOCABULARY_REACHES = 2**24
 
 
@@ -59,7 +63,13 @@ class Dataset:
                     f"{claims[0][1].name}. Prepare all the data with one tokenizer, and leave --tokenizer out."
                 )
         self.tokenizer = claims[0][1] if claims else inherited or fallback()
-        self.warnings += _advise_on_ends(claims if self.has_text else prepared)
+        self.warnings += _advise_on_marks(claims if self.has_text else prepared)
+        for label, other in prepared:
+            if inherited and other.identity == inherited.identity and inherited.begin_ids and not other.begin_ids:
+                self.warnings.append(
+                    f"The model expects each document to begin with {inherited.describe_beginning()}, and those of "
+                    f"{label} do not. Prepare it again with --tokenizer {inherited.name}."
+                )
         if prepared and self._has_foreign_files and not (asked or is_inherited_confirmed):
             self.warnings.append(
                 f"Some token files do not hold their tokenizer, and are taken to have that of {prepared[0][0]}, "
@@ -74,7 +84,8 @@ class Dataset:
                 f"The weights were trained with the tokenizer {inherited.name}, and the data uses {self.tokenizer.name}"
             )
             self.warnings.append(f"{self._difference}, so they will not understand it at first.")
-        if self.tokenizer is None and not self._has_foreign_files:
+        self._falls_back_on_bytes = self.tokenizer is None and not self._has_foreign_files
+        if self._falls_back_on_bytes:
             self.tokenizer = byte_tokenizer()
         if self.tokenizer is None and self.has_text:
             raise Refusal("Text is blended with token files whose tokenizer is unknown. Name it with --tokenizer.")
@@ -114,7 +125,7 @@ class Dataset:
         return list(dict.fromkeys(path for paths in folders.values() for path in (paths[0], paths[-1])))
 
     def check(self, job: Job) -> Iterator[Problem]:
-        if problem := self._check_against_weights(job):
+        if problem := self._check_against_weights(job) or self._check_bytes(job):
             yield problem
             return
         for surveyed in self._surveys.values():
@@ -129,6 +140,15 @@ class Dataset:
                 "token id",
                 ("vocab",),
             )
+
+    def _check_bytes(self, job: Job) -> Problem | None:
+        text = next((source.label for source in self.sources if source.text), None)
+        if not (text and self._falls_back_on_bytes and job.vocab > _MOST_TOKENS_FOR_BYTES):
+            return None
+        message = f"The model has {job.vocab:,} tokens, and nothing names the tokenizer that turns {text} into them."
+        if GPT2_VOCAB <= job.vocab <= GPT2_VOCAB + 2**10:
+            return Problem(message, ({"tokenizer": GPT2}, {"tokenizer": "bytes"}), reads=("vocab", "tokenizer"))
+        return Problem(f"{message} Give its own with --tokenizer, or --tokenizer bytes.", reads=("vocab", "tokenizer"))
 
     def _check_ids(self, job: Job, surveyed: Survey) -> Problem | None:
         token, file = surveyed.lowest if surveyed.lowest[0] < 0 else surveyed.highest
@@ -160,7 +180,7 @@ class Dataset:
         remedy = f"Prepare it again with --tokenizer {self._inherited.name}"
         if self.tokenizer.vocab > job.vocab and self._must_hold_tokenizer():
             return Problem(f"{self._difference}, with more tokens than the model's {job.vocab}. {remedy}.")
-        if self._is_other_tokenizer_asked or job.model_spec.may_change_tokenizer:
+        if self._is_other_tokenizer_asked:
             return None
         teaching = f"give --tokenizer {self.tokenizer.name} to teach the model other tokens"
         return Problem(f"{self._difference}. {remedy}, or {teaching}.")
@@ -169,7 +189,7 @@ class Dataset:
         yield from self.warnings
         yield from self.advise_on_files()
         # Such files nearly always hold GPT-2's tokens.
-        is_in_doubt = self._takes_tokenizer_on_trust and self._inherited and not job.model_spec.may_change_tokenizer
+        is_in_doubt = self._takes_tokenizer_on_trust and self._inherited and self._inherited.vocab != GPT2_VOCAB
         if is_in_doubt and job.init_from:
             yield (
                 f"The token files do not name their tokenizer, and are taken to be from that of {job.init_from}. "
@@ -180,6 +200,7 @@ class Dataset:
         for source in self._all_sources:
             if files := source.left_out:
                 yield f"Left out {counted(len(files), 'token file')}, such as {files[0]}. Name those to have them read."
+            yield from describe_gaps([file.path for file in source.shards])
             if source.shards and os.path.exists(mask := f"{source.shards[0].path}.loss"):
                 yield f"{mask} is not used: the loss is taken on every token."
         names = sorted({file.tokenizer_name for file in self.token_files if file.tokenizer_name})
@@ -276,14 +297,23 @@ def _prepared_with(files: "Sequence[TokenFile]") -> list[tuple[str, Tokenizer]]:
     """The tokenizers of the files that `prepare` wrote. Each is loaded once, where the notes tell them apart."""
     found = {}
     for file in files:
-        noted = (file.notes.get("tokenizer_identity", file.path), file.notes.get("end_id"))
+        noted = (
+            file.notes.get("tokenizer_identity", file.path),
+            file.notes.get("end_id"),
+            str(file.notes.get("begin_ids")),
+        )
         if file.notes and noted not in found:
             found[noted] = (str(file.path), load_tokenizer(f"{file.path.with_suffix('')}.tokenizer.json"))
     return list(found.values())
 
 
-def _advise_on_ends(claims: Sequence[tuple[str, Tokenizer]]) -> Iterator[str]:
+def _advise_on_marks(claims: Sequence[tuple[str, Tokenizer]]) -> Iterator[str]:
     for label, other in claims[1:]:
+        if other.begin_ids != claims[0][1].begin_ids:
+            yield (
+                f"Documents begin with {other.describe_beginning()} in {label}, and with "
+                f"{claims[0][1].describe_beginning()} in {claims[0][0]}. Prepare the older one again."
+            )
         if other.end_id != claims[0][1].end_id:
             yield (
                 f"Documents end with {other.describe_end()} in {label}, and with {claims[0][1].describe_end()} in "

@@ -19,6 +19,10 @@ def describing_files(checkpoint: Checkpoint, tokenizer: Tokenizer | None, dtype:
     end_of_text = tokenizer.end_id if tokenizer else None
     # transformers 5 reads the first of the two names for the type, and 4 the second.
     config |= {"bos_token_id": end_of_text, "eos_token_id": end_of_text, "dtype": dtype, "torch_dtype": dtype}
+    if tokenizer and tokenizer.begin_ids:
+        config["bos_token_id"] = tokenizer.begin_ids[0]
+    if version := _first_to_read_yarn(config):
+        config["transformers_version"] = f"{version}.0"
     if base:
         config |= base.for_training
     files = {}
@@ -40,12 +44,27 @@ def advise_on_export(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> Ite
     base = BaseModel.read(checkpoint.path)
     if base and base.files and not _has_same_tokens(base, tokenizer):
         yield f"The run has another tokenizer than {base.name}, so its {', '.join(base.files)} are left out."
+    if version := _first_to_read_yarn(_model_config(checkpoint, base)):
+        yield f"Load this model with transformers {version} or newer. Some older ones misread its YaRN scaling."
     has_own_tokenizer = base is not None and tokenizer is not None and base.tokenizer == tokenizer.identity
     if tokenizer and not has_own_tokenizer and _model_config(checkpoint, base)["model_type"] == "qwen2":
         yield (
             "transformers 5's AutoTokenizer treats the tokenizer of any qwen2 model as Qwen's. "
             f"Unless the run's tokenizer ({tokenizer.name}) is Qwen's, load it with PreTrainedTokenizerFast."
         )
+
+
+def _first_to_read_yarn(config: Mapping[str, Any]) -> str | None:
+    """Return the version of transformers from which on all read the config's scaling as it was trained.
+
+    Up to 4.50 they ignore the original length, and up to 4.55 they take the factor from the two lengths. A config that
+    suits them all lacks that length, which vLLM and llama.cpp require.
+    """
+    scaling = config.get("rope_scaling") or {}
+    if scaling.get("rope_type") != "yarn":
+        return None
+    stretched = scaling["factor"] * scaling["original_max_position_embeddings"]
+    return "4.51" if stretched == config["max_position_embeddings"] else "4.56"
 
 
 def _model_config(checkpoint: Checkpoint, base: BaseModel | None) -> dict[str, Any]:
@@ -74,7 +93,9 @@ def _tokenizer_config(tokenizer: Tokenizer, stated: Mapping[str, Any], positions
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_max_length": positions,
         "model_input_names": ["input_ids", "attention_mask"],
-        "bos_token": tokenizer.end_token,
+        "bos_token": tokenizer.library.id_to_token(tokenizer.begin_ids[0])
+        if tokenizer.begin_ids
+        else tokenizer.end_token,
         "eos_token": tokenizer.end_token,
         **stated,
     }

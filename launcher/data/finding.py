@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from launcher.data.foreign import TOKENS_WITH_HEADER, describe_if_no_text, head_of
 from launcher.data.names import family, in_counting_order, is_megatrons_order, is_pattern, listing, matches, part_named
+from launcher.data.numbering import require_all_shards
 from launcher.problems import Refusal
 
 
@@ -38,6 +39,7 @@ def find_token_files(path: Path, option: str) -> Found:
     if not found.files:
         raise Refusal(_explain_absence(path, option))
     _require_one_corpus(path, found.files, option)
+    require_all_shards(found.files)
     return found._replace(passed_over=[*found.passed_over, *map(Path, elsewhere)])
 
 

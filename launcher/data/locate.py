@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from launcher.data.finding import Found, find_token_files
 from launcher.data.foreign import TOKENS_WITH_HEADER, head_of
-from launcher.data.names import TOKEN_SUFFIXES, parts_named
+from launcher.data.names import TOKEN_SUFFIXES, parts_named, require_clear_parts
 from launcher.job.values import split_weight
 from launcher.problems import Problem, Refusal
 
@@ -95,7 +95,9 @@ def _opened(source: DataSource, found: Found, reading: Reading) -> DataSource:
     if len(found.files) > MOST_SHARDS:
         raise Refusal(f"{source.label} has {len(found.files):,} shards, and the limit is {MOST_SHARDS:,}. Join some.")
     by_part: dict[str, list[Path]] = {"training": [], "validation": [], "test": []}
-    for file, part in zip(found.files, parts_named(found.files), strict=True):
+    parts = dict(zip(found.files, parts_named(found.files), strict=True))
+    require_clear_parts(parts, "Name what to train on with one --data for each corpus, and the rest with --val-data")
+    for file, part in parts.items():
         by_part[part or "training"].append(file)
     training, validation, test = by_part.values()
     if reading.wants_held_out or not training:

@@ -3,7 +3,10 @@
 import glob
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
+
+from launcher.problems import Refusal
 
 TOKEN_SUFFIXES = (".bin", ".idx", ".npy", ".ds")
 # What `prepare` writes. Its note comes first, and the .bin last, so that it is never found without the others.
@@ -15,6 +18,12 @@ _WORDS = {
 }
 _PART_OF_WORD = {word: part for part, words in _WORDS.items() for word in words}
 _NUMBERING = re.compile(rf"(shard|part|chunk|file|rank|{'|'.join(_PART_OF_WORD)})?[0-9]*")
+_JOINED = re.compile(rf"(?<![a-z])({'|'.join(_PART_OF_WORD)})(?=(set|data|split)s?(?![a-z]))")
+# These may follow the word for a part, and say nothing of a corpus.
+_FILLERS = {
+    *("set", "sets", "data", "split", "shard", "part", "chunk", "file", "rank", "of"),
+    *("text", "document", "sentence", "tokens", "ids", "json", "jsonl", "csv", "tsv", "txt"),
+}
 _LISTED = 10
 
 
@@ -46,6 +55,12 @@ def matches(pattern: Path) -> list[Path]:
     return [root / name for name in sorted(found)]
 
 
+def _words(text: str) -> list[str]:
+    """Return the words of a name in lower case, with trainSet and valset as two each."""
+    apart = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).lower()
+    return re.findall("[a-z]+", _JOINED.sub(r"\1 ", apart))
+
+
 def part_named(relative_path: str) -> str | None:
     """training, validation or test. The last word for one of them decides, as in train_data/val.bin."""
     folders = reversed(relative_path.lower().split("/")[:-1])
@@ -53,8 +68,18 @@ def part_named(relative_path: str) -> str | None:
     if folder_part in ("validation", "test"):
         # A training shard that was moved there keeps its name.
         return folder_part
-    words = reversed(re.findall("[a-z]+", relative_path.lower()))
-    return next((_PART_OF_WORD[word] for word in words if word in _PART_OF_WORD), None)
+    return next((_PART_OF_WORD[word] for word in reversed(_words(relative_path)) if word in _PART_OF_WORD), None)
+
+
+def require_clear_parts(parts: Mapping[Path, str | None], remedy: str) -> None:
+    """Refuse to hold out a file such as dev-docs.bin, whose word for a part may only describe its content."""
+    families = {family(file.name) for file, part in parts.items() if part in (None, "training")}
+    for file, part in parts.items():
+        words = [word for word in _words(file.name.rpartition(".")[0] or file.name) if word not in _FILLERS]
+        if not families or part in (None, "training") or part_named(file.name) != part:
+            continue
+        if words[-1] not in _PART_OF_WORD and family(file.name) not in families and not part_named(file.parent.name):
+            raise Refusal(f"By its name, {file} could be {part} data, or a corpus to train on. {remedy}.")
 
 
 def parts_named(files: list[Path]) -> list[str | None]:

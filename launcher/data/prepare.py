@@ -39,6 +39,7 @@ class NoText(Refusal):
 
 class _Piece(NamedTuple):
     text: str
+    begins_document: bool
     ends_document: bool
 
 
@@ -59,6 +60,7 @@ def prepare(
         result = _write_tokens(documents, tokenizer, draft, on_batch)
         notes = {"format": NOTES_FORMAT, "tokenizer": tokenizer.name, "vocab": tokenizer.vocab, **result._asdict()}
         notes |= {"tokenizer_identity": tokenizer.identity, "end_id": tokenizer.end_id}
+        notes |= {"begin_ids": tokenizer.begin_ids, "special_tokens": tokenizer.takes_special_tokens}
         write_durably(beside(draft, ".gptlaunch.json"), json.dumps(notes, indent=2).encode())
         write_durably(beside(draft, ".tokenizer.json"), tokenizer.to_bytes())
         beside(prefix, ".bin").unlink(missing_ok=True)
@@ -72,11 +74,13 @@ def _write_tokens(
 ) -> Prepared:
     assert tokenizer.end_id is not None
     writer = TokenWriter(draft, tokenizer.vocab)
-    end = writer.packed([tokenizer.end_id])
+    begin, end = writer.packed(tokenizer.begin_ids), writer.packed([tokenizer.end_id])
     pieces = _Pieces(documents, tokenizer)
     with writer.writing():
         for batch, encoded in _encode_ahead(_batches(pieces), tokenizer):
             for piece, tokens in zip(batch, encoded, strict=True):
+                if piece.begins_document:
+                    writer.append_packed(begin)
                 if tokenizer.is_bytes:
                     writer.append(tokens)
                 else:
@@ -95,7 +99,7 @@ def count_tokens(documents: Iterable[Iterator[str]], tokenizer: Tokenizer) -> in
     """As many as `prepare` would write."""
     count = 0
     for batch, encoded in _encode_ahead(_batches(_Pieces(documents, tokenizer)), tokenizer):
-        count += sum(map(len, encoded)) + sum(piece.ends_document for piece in batch)
+        count += sum(map(len, encoded)) + sum(piece.ends_document for piece in batch) * (1 + len(tokenizer.begin_ids))
     return count
 
 
@@ -108,11 +112,13 @@ class _Pieces:
         for blocks in self._documents:
             held = next(blocks, "")
             self.empty_documents += not held
+            is_first = True
             for block in blocks:
                 done, held = _cut(held, block, self._tokenizer)
-                yield _Piece(done, False)
+                yield _Piece(done, is_first, False)
+                is_first = False
             if held:
-                yield _Piece(held, True)
+                yield _Piece(held, is_first, True)
 
 
 def _cut(held: str, block: str, tokenizer: Tokenizer) -> tuple[str, str]:
@@ -121,7 +127,7 @@ def _cut(held: str, block: str, tokenizer: Tokenizer) -> tuple[str, str]:
         return held, block
 
     def ids(text: str) -> list[int]:
-        return list(tokenizer.library.encode(text, add_special_tokens=False).ids)
+        return list(tokenizer.encode([text])[0].ids)
 
     text = held + block
     places = [found.start() for found in islice(_WORD_START.finditer(text, len(held), len(text) - _SEAM_CHARS), 16)]
@@ -152,7 +158,7 @@ def _encode_ahead(batches: Iterable[list[_Piece]], tokenizer: Tokenizer) -> Iter
     def encode(batch: list[_Piece]) -> tuple[list[_Piece], list[Any]]:
         if tokenizer.is_bytes:
             return batch, [np.frombuffer(piece.text.encode(), np.uint8) for piece in batch]
-        return batch, tokenizer.library.encode_batch_fast([piece.text for piece in batch], add_special_tokens=False)
+        return batch, tokenizer.encode([piece.text for piece in batch])
 
     with ThreadPoolExecutor(1) as pool:
         previous = pool.submit(encode, [])

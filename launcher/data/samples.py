@@ -7,11 +7,16 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from launcher.data.order import Blend, seed_from, shuffled
+from launcher.data.order import Order, seed_from, shuffled
 from launcher.data.tokens import Tokens
 from launcher.job.spec import Job
 from launcher.problems import Failure
+from launcher.store.checkpoint import Checkpoint
 from launcher.store.streams import Stream, streams_of
+
+
+def _with_windows(streams: Sequence[Stream], part: str, seq: int) -> list[Stream]:
+    return [stream for stream in streams_of(part, streams) if stream.has(part, seq)]
 
 
 class Samples:
@@ -19,12 +24,18 @@ class Samples:
 
     def __init__(self, job: Job, streams: Sequence[Stream], part: str, run_folder: Path) -> None:
         self._job, self._part = job, part
-        self._streams = [stream for stream in streams_of(part, streams) if stream.has(part, job.seq)]
-        self._blend = Blend([stream.weight for stream in self._streams])
+        self._streams = _with_windows(streams, part, job.seq)
+        self.order = Order(self._streams, job.seq)
         self._tokens = [Tokens(stream, part, run_folder) if stream.spans else None for stream in self._streams]
 
     def __bool__(self) -> bool:
         return bool(self._streams)
+
+    def go_on_from(self, checkpoint: Checkpoint) -> None:
+        """Have each source continue where that checkpoint's job left it."""
+        seq, manifest = checkpoint.job.seq, checkpoint.manifest
+        earlier = Order(_with_windows(checkpoint.saved_job.inputs.data, self._part, seq), seq, manifest.get("order"))
+        self.order = earlier.followed_by(self._streams, self._job.seq, manifest["samples"])
 
     def share(self, first: int, data_rank: int) -> NDArray[np.int64]:
         """A data rank's part of the global batch that starts at sample `first`: [accum, batch, seq / cp + 1]."""
@@ -47,14 +58,16 @@ class Samples:
 
     def window(self, sample: int) -> NDArray[np.int64]:
         job = self._job
-        source, drawn = self._blend.locate(sample)
+        source, place, drawn = self.order.locate(sample)
         tokens = self._tokens[source]
         if tokens is None:
-            raw = np.random.PCG64(seed_from(job.seed, self._part, source, drawn)).random_raw(job.seq + 1)
+            raw = np.random.PCG64(seed_from(job.seed, self._part, place.number, drawn)).random_raw(job.seq + 1)
             return (raw % np.uint64(job.vocab)).astype(np.int64)
-        count = (len(tokens) - 1) // job.seq
-        epoch, position = divmod(drawn, count)
-        start = shuffled(position, count, seed_from(job.seed, self._part, source, epoch)) * job.seq
+        piece = place.piece
+        count = (len(tokens) - 1) // piece
+        pieces_drawn, within = divmod(drawn * job.seq, piece)
+        epoch, position = divmod(pieces_drawn, count)
+        start = shuffled(position, count, seed_from(job.seed, self._part, place.number, epoch)) * piece + within
         window = tokens.read(start, job.seq + 1)
         if stray := tokens.describe_stray(window, start, job.vocab):
             raise Failure(f"{stray}, outside --vocab {job.vocab}.")

@@ -31,7 +31,7 @@ class TextSource:
         self._counted: Length | None = None
         content = sampled_blocks(path) if path else [builtin_text().encode()]
         self._size = path.stat().st_size if path else len(content[0])
-        self.identity = identify(tokenizer.identity, self._size, *content)
+        self.identity = identify(tokenizer.identity, *tokenizer.begin_ids, self._size, *content)
         self.file = f"data/{self.identity}.bin"
         # It is stored as it is, with no end-of-text token.
         self._is_raw = path is None and tokenizer.is_bytes

@@ -3,6 +3,8 @@
 import hashlib
 import json
 from functools import cached_property
+from itertools import takewhile
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +18,18 @@ _NOTES = "gptlaunch"
 
 
 class Tokenizer:
-    def __init__(self, name: str, definition: dict[str, Any], end_token: str | None = None) -> None:
+    def __init__(
+        self, name: str, definition: dict[str, Any], end_token: str | None = None, begin_token: str | None = None
+    ) -> None:
         notes = definition["model"].get(_NOTES, {})
         self.name: str = notes.get("name", name)
         # Either would change the text without a word.
         self._definition: dict[str, Any] = {**definition, "truncation": None, "padding": None}
         self._wanted_end = end_token or notes.get("end_token")
+        self._wanted_begin = begin_token
+        # One that we saved goes on reading text as it did. Up to 0.3 it began no document, and took special tokens.
+        self._noted_begin_ids: list[int] | None = notes.get("begin_ids", []) if notes else None
+        self.takes_special_tokens: bool = notes.get("special_tokens", True) if notes else False
 
     @property
     def is_bytes(self) -> bool:
@@ -32,9 +40,12 @@ class Tokenizer:
         from tokenizers import Tokenizer as Library
 
         try:
-            return Library.from_str(json.dumps(self._definition))
+            library = Library.from_str(json.dumps(self._definition))
         except Exception as error:  # The library raises nothing more specific.
             raise Refusal(f"The tokenizer {self.name} cannot be loaded ({error}). Download or copy it again.") from None
+        # With this, the library reads the spelling of a special token as ordinary text.
+        library.encode_special_tokens = not self.takes_special_tokens
+        return library
 
     @cached_property
     def _ids(self) -> dict[str, int]:
@@ -58,6 +69,28 @@ class Tokenizer:
             return 255
         return None if self.end_token is None else int(self.library.token_to_id(self.end_token))
 
+    @cached_property
+    def begin_ids(self) -> list[int]:
+        """The tokens that it puts before every text, such as Llama's BOS."""
+        if self._noted_begin_ids is not None:
+            return self._noted_begin_ids
+        if self.is_bytes:
+            return []
+        sample = self.library.encode("a")
+        added = [
+            token for token, _ in takewhile(itemgetter(1), zip(sample.ids, sample.special_tokens_mask, strict=True))
+        ]
+        declared = self.library.token_to_id(self._wanted_begin or "")
+        return added if added or declared is None else [declared]
+
+    def describe_beginning(self) -> str:
+        tokens = [f"{self.library.id_to_token(token)} (id {token})" for token in self.begin_ids]
+        return " and ".join(tokens) or "no token"
+
+    def encode(self, texts: list[str]) -> list[Any]:
+        """Return the library's encoding of each text, without any token added."""
+        return list(self.library.encode_batch_fast(texts, add_special_tokens=False))
+
     def describe_end(self) -> str:
         return f"{self.end_token} (id {self.end_id})"
 
@@ -68,7 +101,9 @@ class Tokenizer:
         return hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()[:16]
 
     def to_bytes(self) -> bytes:
-        model = {**self._definition["model"], _NOTES: {"name": self.name, "end_token": self.end_token}}
+        notes: dict[str, Any] = {"name": self.name, "end_token": self.end_token}
+        notes |= {"begin_ids": self.begin_ids, "special_tokens": self.takes_special_tokens}
+        model = {**self._definition["model"], _NOTES: notes}
         return json.dumps({**self._definition, "model": model}).encode()
 
 
@@ -87,10 +122,14 @@ def byte_tokenizer() -> Tokenizer:
     return Tokenizer("bytes", definition)
 
 
-def load_tokenizer(source: str, hub: HubAccess = ONLINE, *, end_token: str | None = None) -> Tokenizer:
+def load_tokenizer(
+    source: str, hub: HubAccess = ONLINE, *, end_token: str | None = None, takes_special_tokens: bool | None = None
+) -> Tokenizer:
     tokenizer = byte_tokenizer() if source == "bytes" else find_tokenizer(source, hub, end_token=end_token)
     if tokenizer is None:
         raise Refusal(f"{source} has no tokenizer.json. Save it with a fast tokenizer's save_pretrained.")
+    if takes_special_tokens is not None:
+        tokenizer.takes_special_tokens = takes_special_tokens
     if end_token and tokenizer.end_token != end_token:
         raise Refusal(f"The tokenizer {source} has no token {brief(end_token)}. Give --eot one of its own.")
     return tokenizer
@@ -106,24 +145,26 @@ def find_tokenizer(source: str, hub: HubAccess = ONLINE, *, end_token: str | Non
     path = Path(source) if is_file else find_file(source, "tokenizer.json", hub)
     if path is None:
         return None
-    declared = None
+    begin = end = None
     if not is_file:
-        declared = _declared_end(source, hub)
+        begin, end = _declared_tokens(source, hub)
     elif path.name == "tokenizer.json":
-        declared = _declared_end(str(path.parent), hub)
+        begin, end = _declared_tokens(str(path.parent), hub)
     try:
-        return Tokenizer(source, json.loads(path.read_bytes()), end_token or declared)
+        return Tokenizer(source, json.loads(path.read_bytes()), end_token or end, begin)
     except (ValueError, KeyError, TypeError, AttributeError):
         raise Refusal(f"{path} is not a Hugging Face tokenizer.json. Name that file, or its folder.") from None
 
 
-def _declared_end(source: str, hub: HubAccess) -> str | None:
-    config = find_file(source, "tokenizer_config.json", hub)
-    if config is None:
-        return None
+def _declared_tokens(source: str, hub: HubAccess) -> tuple[str | None, str | None]:
+    """Return the tokens with which its `tokenizer_config.json` has a text begin and end."""
+    path = find_file(source, "tokenizer_config.json", hub)
+    if path is None:
+        return None, None
     try:
-        declared = json.loads(config.read_bytes()).get("eos_token")
-        end: str | None = declared["content"] if isinstance(declared, dict) else declared
+        config = json.loads(path.read_bytes())
+        declared = (config.get("bos_token") if config.get("add_bos_token") else None, config.get("eos_token"))
+        begin, end = (token["content"] if isinstance(token, dict) else token for token in declared)
     except (ValueError, KeyError, AttributeError):
-        raise Refusal(f"{config} is damaged. Download or copy it again, or remove it.") from None
-    return end
+        raise Refusal(f"{path} is damaged. Download or copy it again, or remove it.") from None
+    return begin, end

@@ -1,4 +1,4 @@
-"""Recognises secrets in users' text, so that they stay out of reports, trackers and the status."""
+"""Recognises secrets in users' text, so that they stay out of all that is shown or passed on."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,8 +6,8 @@ from typing import Any
 
 from launcher.job.spec import Job
 from launcher.problems import flag
+from launcher.withheld import MASK, without
 
-MASK = "***"
 # The options that hold free text, which has to be stored for the job to run.
 FREE_TEXT = ("args", "sbatch", "srun", "setup", "other_args", "env", "deepspeed_keys", "template_texts")
 
@@ -138,28 +138,25 @@ def secrets_in(value: Any) -> set[str]:
     return found
 
 
-def masked_for(job: Job, text: str, environment: Mapping[str, str]) -> str:
-    """An error may repeat one of the job's secrets without the name that gives it away."""
+def known_secrets(job: Job, environment: Mapping[str, str]) -> set[str]:
     known = secrets_in([getattr(job, name) for name in FREE_TEXT])
     for name, value in environment.items():
         is_ours = name in job.env and is_secret(name, value)
         if is_ours or (_SECRET_FIELD.search(name.lower()) and _is_secret_field(name, value)):
             known |= {value, *secrets_in(value)}
-    for secret in sorted(known, key=len, reverse=True):
-        if len(secret) >= _SHORTEST_ECHO:
-            text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(secret)}(?![A-Za-z0-9])", MASK, text)
-    return str(masked(text))
+    return {secret for secret in known if len(secret) >= _SHORTEST_ECHO}
+
+
+def masked_for(job: Job, text: str, environment: Mapping[str, str]) -> str:
+    """An error may repeat one of the job's secrets without the name that gives it away."""
+    return str(masked(without(known_secrets(job, environment), text)))
+
+
+def masked_job(job: Job) -> Job:
+    return job.changed(**{name: masked(getattr(job, name)) for name in FREE_TEXT})
 
 
 def options_with_secrets(job: Job) -> list[str]:
     """As a message calls them."""
     places = {"args": "the script's arguments", "deepspeed_keys": "the DeepSpeed config"}
     return [places.get(name, flag(name)) for name in FREE_TEXT if secrets_in(getattr(job, name))]
-
-
-def advise_on_secrets(job: Job) -> Iterator[str]:
-    for place in options_with_secrets(job):
-        yield (
-            f"There seems to be a secret in {place}, and it has to be stored in the run "
-            "folder. Reports and trackers leave it out. To keep it off the disk, export it and give --env NAME."
-        )

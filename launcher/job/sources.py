@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from launcher.job.settings import Source
 from launcher.job.spec import COMPUTED, JOB_FORMAT
 from launcher.job.tables import flattened
-from launcher.job.textfile import read_small_file
+from launcher.job.textfile import MAX_STORED_BYTES, read_small_file
 from launcher.problems import Refusal, brief, nearest
 
 # Where a run lived and how it began say nothing about a new launch of the same job, and -o is already applied.
@@ -59,6 +59,10 @@ def read_preset(name: str) -> Source:
     return Source(f"preset {name}", "preset", flattened(parse_toml(read_small_file(path, "preset"), path), path))
 
 
+def is_built_in_preset(source: Source) -> bool:
+    return source.label.lower().removeprefix("preset ") in _preset_files() and source.origin == "preset"
+
+
 class JobFile(NamedTuple):
     source: Source
     # Those that it names. They lie beneath every job file.
@@ -67,7 +71,7 @@ class JobFile(NamedTuple):
 
 def read_job_file(path: Path) -> JobFile:
     path = path / "job.json" if path.is_dir() else path
-    text = read_small_file(path, "job file")
+    text = read_small_file(path, "job file", MAX_STORED_BYTES)
     is_json = text.lstrip().startswith("{")
     document = parse_json(text, path) if is_json else parse_toml(text, path)
     if is_json and "format" in document:
@@ -105,6 +109,9 @@ def saved_job_source(document: Mapping[str, Any], label: str, pinned: Iterable[s
         dropped.add("global_batch")
     if "warmup_steps" not in dropped:
         dropped.add("warmup_steps" if "warmup_fraction" in edited else "warmup_fraction")
+    # Up to 0.3 that was the default. Whoever now asks for no saves gets "0s".
+    if document.get("save_every") == 0 and "save_every" not in edited:
+        dropped.add("save_every")
     if "steps" in edited:
         dropped |= {"tokens", "epochs"}
     values = {key: value for key, value in document.items() if key not in dropped}

@@ -102,9 +102,10 @@ class Job:
     layers: int = _model(whole(1, 16384), 2, "Transformer blocks.", "-l")
     hidden: int = _model(whole(1, 2**20), 128, "Hidden size.", "-h")
     heads: int = _model(whole(1, 16384), 8, "Attention heads.", "-e")
-    seq: int = _model(whole(1, 2**24), 1024, "Tokens per sequence.", "-q")
+    seq: int = _model(kinds.length(1), 1024, "Tokens per sequence, such as 2048 or 128k.", "-q")
     vocab: int = _model(whole(2), 256, "Vocabulary size.", derived="from the data")
-    max_positions: int = _model(whole(1, 2**24), 1024, "The longest sequence that the model takes.", derived="seq")
+    max_positions: int = _model(kinds.length(1), 1024, "The longest sequence that the model takes.",
+                                derived="seq")
     dropout: float = _model(kinds.FRACTION, 0.0, "Dropout on embeddings, attention and residuals.")
     attention: str = _model(choice("flash", "plain"), "flash", "plain stores the score matrix.")
 
@@ -117,7 +118,7 @@ class Job:
     rope_scaling: str = _llama(kinds.ROPE_SCALING, "none", "Stretch the positions: linear:4, llama3:8, or "
                                "yarn:4:32768 with the original length last.")
     norm_eps: float = _llama(kinds.POSITIVE, 1e-5, "RMSNorm's epsilon.")
-    window: int = _llama(whole(0, 2**24), 0, "Attend to the last N tokens only; 0 attends to all.")
+    window: int = _llama(kinds.length(0), 0, "Attend to the last N tokens only; 0 attends to all.")
     tie_embeddings: bool = _llama(kinds.SWITCH, False, "Use the token table as the output layer too.")
     qkv_bias: bool = _llama(kinds.SWITCH, False, "Add biases to queries, keys and values, as Qwen 2 does.")
     qk_norm: bool = _llama(kinds.SWITCH, False, "Normalise each head's queries and keys, as Qwen 3 does.")
@@ -132,7 +133,7 @@ class Job:
     precision: str = _backend(choice("bf16", "fp16", "fp32"), "bf16", "16-bit modes keep fp32 master weights.",
                               derived="bf16, or fp16 on a card without it")
     grad_dtype: str = _backend(choice("fp32", "bf16", "fp16"), "fp32", "Type in which gradients are accumulated "
-                               "and reduced.", derived="fp32 where the backend can")
+                               "and reduced.", derived="fp32, or the weights' with -d or a script")
     zero: int = _backend(whole(0, 3), 1, "Shard over dp: 1 optimizer state, 2 gradients too, 3 parameters too.",
                          derived="1, or the nearest that the backend allows")
     offload: str = _backend(choice("none", "optimizer", "all"), "none", "What is kept in host memory.")
@@ -143,10 +144,10 @@ class Job:
     ckpt_layers: int = _backend(whole(1), 1, "Recompute whole blocks, in chunks of N.", "-c", derived="1")
 
     compile: bool = _speed(kinds.SWITCH, False, "Compile the blocks and the loss with torch.compile.")
-    tf32: bool = _speed(kinds.SWITCH, True, "Let a GPU do the matrix products of an fp32 job in TF32.")
+    tf32: bool = _speed(kinds.SWITCH, False, "Let a GPU do the matrix products of an fp32 job in TF32.")
 
     optimizer: str = _optimizer(choice("adamw", "adamw8bit"), "adamw", "adamw8bit keeps 8-bit moments.")
-    lr: float = _optimizer(kinds.POSITIVE, 1e-3, "Peak learning rate.")
+    lr: float = _optimizer(kinds.POSITIVE, 1e-3, "Peak learning rate. With --init-from the default is 5e-5.")
     min_lr: float = _optimizer(kinds.NOT_NEGATIVE, 1e-4, "Learning rate after the decay.", derived="lr / 10")
     betas: tuple[float, float] = _optimizer(kinds.BETAS, (0.9, 0.95), "Adam's betas.")
     eps: float = _optimizer(kinds.POSITIVE, 1e-8, "Adam's epsilon.")
@@ -184,7 +185,8 @@ class Job:
                                     "OUT/profile, and print where the time went.")
 
     save: bool = _saving(kinds.SWITCH, True, "Save checkpoints, the last step's among them.")
-    save_every: int | str = _saving(kinds.STEPS_OR_TIME, 0, "Also save every N steps, or at a time such as 30m.")
+    save_every: int | str = _saving(kinds.STEPS_OR_TIME, 0, "Also save every N steps, or at a time such as 1h; 0 "
+                                    "never does.", derived="30m, keeping the newest two of those")
     keep: int = _saving(whole(0), 0, "Keep only the newest N checkpoints; 0 keeps all.")
     keep_every: int = _saving(count(0), 0, "Spare checkpoints at multiples of this step from --keep.")
     checkpoint_dir: str | None = _saving(kinds.PATH, None, "Where checkpoints go.", derived="OUT/checkpoints")
@@ -316,6 +318,10 @@ class Job:
     def has_own_python(self) -> bool:
         """The ranks have other packages than gptlaunch, and perhaps another syntax."""
         return bool(self.python or self.image)
+
+    @property
+    def widens_gradients(self) -> bool:
+        return self.grad_dtype == "fp32" and self.precision != "fp32"
 
     @property
     def uses_tf32(self) -> bool:

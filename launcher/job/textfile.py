@@ -7,6 +7,8 @@ from pathlib import Path
 from launcher.problems import Refusal
 
 MAX_BYTES = 256 * 1024
+# Of a job file, and of what we write ourselves. Those grow with a job's sources, hosts and variants.
+MAX_STORED_BYTES = 64 * 2**20
 MAX_NESTING = 16
 
 _STRINGS_AND_COMMENTS = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|\'[^\'\n]*+\'?|#[^\n]*+')
@@ -28,9 +30,9 @@ def read_text_file(path: Path, what: str, limit: int = MAX_BYTES) -> str:
         raise Refusal(f"Line {line} of the {what} {path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
 
 
-def read_small_file(path: Path, what: str) -> str:
+def read_small_file(path: Path, what: str, limit: int = MAX_BYTES) -> str:
     """For TOML and JSON, whose parsers recurse."""
-    text = read_text_file(path, what)
+    text = read_text_file(path, what, limit)
     if _nests_too_deep(text):
         raise Refusal(f"The {what} {path} nests deeper than the limit of {MAX_NESTING} levels. Flatten it.")
     return text

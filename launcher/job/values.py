@@ -50,6 +50,18 @@ def count(low: int, high: int = 2**31 - 1, *, any_case: bool = False) -> Kind:
     return Kind("N", parse)
 
 
+def length(low: int) -> Kind:
+    """Return the kind of a sequence's length. Here 128k means 131,072, as it does on every model card."""
+
+    def parse(raw: Any) -> int:
+        text = str(raw).strip()
+        if unit := {"k": 2**10, "m": 2**20}.get(text[-1:].lower()):
+            raw = _as_number(text[:-1]) * unit
+        return int(whole(low, 2**24).parse(raw))
+
+    return Kind("N", parse)
+
+
 def real(wanted: str, accepts: Callable[[float], bool]) -> Kind:
     def parse(raw: Any) -> float:
         number = _as_number(raw)
@@ -96,13 +108,20 @@ def _text(raw: Any) -> str:
     return raw
 
 
+def require_local(text: str) -> str:
+    """Return the text unless it is a URL, of which a path would make a local folder such as `s3:`."""
+    if re.match(r"\s*[A-Za-z][A-Za-z0-9+.-]+://", text):
+        raise ValueError("a path on this machine (gptlaunch opens no URL: mount that storage, or copy the files)")
+    return text
+
+
 def _path(raw: Any) -> str:
-    return os.path.abspath(os.path.expanduser(_text(raw)))
+    return os.path.abspath(os.path.expanduser(require_local(_text(raw))))
 
 
 def _path_or_name(raw: Any) -> str:
     """A path if it exists or is spelt as one; otherwise a name on the Hugging Face hub."""
-    text = _text(raw)
+    text = require_local(_text(raw))
     is_path = text != "bytes" and (text.startswith(("/", ".", "~")) or os.path.exists(text))
     return _path(text) if is_path else text
 

@@ -83,7 +83,7 @@ def search_if_asked(settings: Settings, target: Target, purpose: Purpose) -> Sea
         raise Refusal(
             "The script would not get the layout that --auto chooses. Add --script-args, or leave --auto out."
         )
-    from launcher.plan.search import Search, sums_in_bf16
+    from launcher.plan.search import Search
 
     search = Search(settings, target.hardware)
     layouts, nearest = search.ranked
@@ -95,12 +95,6 @@ def search_if_asked(settings: Settings, target: Target, purpose: Purpose) -> Sea
     warnings = []
     if best:
         settings = settings.with_source(Source(SEARCH, "flags", best.choices))
-        job = best.estimate.job
-        if job.program.uses_our_engine and sums_in_bf16(job) and "grad_dtype" not in settings:
-            warnings.append(
-                f"The chosen layout adds up the gradients of {job.accum:,} micro-batches in bf16. "
-                "--grad-dtype fp32 keeps the search to layouts that do so in fp32."
-            )
     if not (target.is_known or lists_layouts):
         warnings.append(f"--auto chose for a {target.hardware.name}. Name the cluster's GPU with --hardware.")
     return Searched(settings, search, tuple(warnings))

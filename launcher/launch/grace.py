@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from launcher.job.cluster_values import slurm_seconds
 from launcher.job.settings import Settings
 from launcher.job.spec import Job
-from launcher.launchers.base import Launcher
 from launcher.plan.estimate import Estimate
 from launcher.store.checkpoint import SAVED_BYTES_PER_PARAMETER
 
@@ -37,7 +36,7 @@ def with_enough_grace(job: Job, estimate: Estimate | None, settings: Settings) -
     return job.changed(grace=max(job.grace, float(grace)))
 
 
-def advise_on_stopping(job: Job, estimate: Estimate | None, launcher: Launcher) -> Iterator[str]:
+def advise_on_stopping(job: Job, estimate: Estimate | None) -> Iterator[str]:
     if estimate is None or not job.saves_checkpoints:
         return
     needed = seconds_to_stop(job, estimate)
@@ -46,14 +45,9 @@ def advise_on_stopping(job: Job, estimate: Estimate | None, launcher: Launcher) 
             f"A step and a save take about {needed:,.0f} s, and --grace is {job.grace:g} s, so a stop may save "
             f"nothing. Use --grace {math.ceil(_MARGIN * needed)}s."
         )
-    if launcher.is_scheduled and not job.save_every:
-        yield (
-            "The job saves only when it ends or is told to stop. If the scheduler ends it sooner, or a node fails, "
-            "all of its work is lost. Add --save-every 30m."
-        )
 
 
-def advise_on_whole_run(job: Job, estimate: Estimate | None, steps_made: int) -> Iterator[str]:
+def advise_on_whole_run(job: Job, estimate: Estimate | None, steps_made: int, settings: Settings) -> Iterator[str]:
     if estimate is None or not job.saves_checkpoints:
         return
     steps = job.steps - steps_made
@@ -66,7 +60,7 @@ def advise_on_whole_run(job: Job, estimate: Estimate | None, steps_made: int) ->
         )
     saves = _number_of_saves(job, steps, total_s)
     kept_bytes = saves * SAVED_BYTES_PER_PARAMETER * job.model_spec.parameters
-    if not job.keep and saves > _MANY_CHECKPOINTS and kept_bytes > _TIB:
+    if "save_every" in settings and not job.keep and saves > _MANY_CHECKPOINTS and kept_bytes > _TIB:
         yield (
             f"The job keeps every checkpoint: about {saves:,} of them, or {kept_bytes / _TIB:,.1f} TiB in all. "
             "--keep 3 keeps only the newest three."

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from launcher.backends import backend_named
 from launcher.job.asked import Asked, without_keys
 from launcher.job.environment import withhold_secrets
+from launcher.job.secrets import FREE_TEXT, known_secrets, secrets_in
 from launcher.job.settings import Settings, Source, option_name
-from launcher.job.sources import read_job_file, read_preset
+from launcher.job.sources import is_built_in_preset, read_job_file, read_preset
 from launcher.launch.init_from import shape_of_model, with_first_weights
 from launcher.launch.request import Purpose, Request
 from launcher.launch.resume import find_start
@@ -19,6 +20,9 @@ from launcher.launchers.choice import names_its_hosts, shares_files
 from launcher.models import options_of_other_families
 from launcher.problems import Diagnostics, Refusal
 from launcher.store.hub import HubAccess
+from launcher.withheld import withhold
+
+_RATE_FOR_TRAINED_WEIGHTS = 5e-5
 
 
 class Merged(NamedTuple):
@@ -54,6 +58,8 @@ def merge_settings(request: Request, purpose: Purpose) -> Merged:
         return Merged(_with_defaults(settings), start, {}, hub, (), request.asked)
     files = _read_files(request)
     typed = Source("the command line", "flags", request.flags)
+    for source in (*files.sources, typed):
+        withhold(secrets_in([value for key, value in source.values.items() if option_name(key) in FREE_TEXT]))
     public, secrets = _without_secrets([*files.sources, typed])
     *from_files, flags = public.sources
     other_args = _read_other_args(Settings([*from_files, flags]))
@@ -101,7 +107,9 @@ def _beneath_start(whole: Asked, hub: HubAccess, purpose: Purpose) -> tuple[Sett
             start = with_first_weights(find_start(asked), asked, hub, may_fetch_shape=purpose is not Purpose.DRY_RUN)
     except Refusal as refusal:
         raise Refusal(*refusal.problems, *asked.problems) from None
-    return Settings([*whole.implied, *start.sources, *whole.sources]), start
+    settings = Settings([*whole.implied, *start.sources, *whole.sources])
+    withhold(known_secrets(settings.as_job(), {**os.environ, **hub.secrets}))
+    return settings, start
 
 
 def _with_shape_of_model(sources: list[Source], asked: Settings, hub: HubAccess) -> list[Source]:
@@ -124,8 +132,24 @@ def _offloads(other_args: _Read) -> bool:
 def _with_defaults(settings: Settings) -> Settings:
     if "max_positions" in settings:
         settings = settings.with_defaults(seq=min(settings["seq"], settings["max_positions"]))
+    if settings["init_from"] and settings.program.uses_our_checkpoints:
+        settings = _with_rate_for_trained_weights(settings)
     backend = backend_named(settings["backend"])
     return settings.with_defaults(**backend.defaults(settings), **settings.program.defaults(settings))
+
+
+def _with_rate_for_trained_weights(settings: Settings) -> Settings:
+    """Our presets' rates, and a framework's default, are for training from scratch, and would undo the weights."""
+    unchosen = [
+        name
+        for name in ("lr", "min_lr")
+        if name in settings and (settings.setters[name].holds_defaults or is_built_in_preset(settings.setters[name]))
+    ]
+    if "lr" in settings and "lr" not in unchosen:
+        return settings
+    for name in unchosen:
+        settings = settings.without(name)
+    return settings.with_defaults(lr=_RATE_FOR_TRAINED_WEIGHTS)
 
 
 def _read_files(request: Request) -> _Read:

@@ -18,9 +18,9 @@ from launcher.cluster.ports import reserve_port
 from launcher.data.dataset import Dataset
 from launcher.data.lengths import advise_on_lengths, advise_on_repeats, check_lengths
 from launcher.job.environment import stated
-from launcher.job.secrets import advise_on_secrets
 from launcher.job.settings import Settings
 from launcher.job.spec import Job
+from launcher.launch.continued_data import check_continued_data
 from launcher.launch.fit import Searched, judge_fit, search_if_asked
 from launcher.launch.folders import check_folders, choose_out
 from launcher.launch.grace import advise_on_stopping, advise_on_whole_run, with_enough_grace
@@ -146,6 +146,7 @@ def check_job(request: Request, purpose: Purpose) -> Checked:
     problems += _check_files(job, start, launcher, paths, purpose)
     if data.dataset:
         problems += [*data.dataset.check(job), *check_lengths(job, streams)]
+        problems += check_continued_data(job, start, streams, settings)
     warnings = list(resolution.warnings)
     host_checks: list[HostCheck] = []
     port = _Port()
@@ -164,7 +165,8 @@ def check_job(request: Request, purpose: Purpose) -> Checked:
             host_checks += missing
         on_hosts = _weigh(host_checks, lacking, purpose)
         problems += on_hosts.problems
-        warnings += [*_advise_on_launch(job, launcher, predicted), *advise_on_whole_run(job, predicted, start.step)]
+        warnings += _advise_on_launch(job, launcher, predicted)
+        warnings += advise_on_whole_run(job, predicted, start.step, settings)
         warnings += on_hosts.warnings
     problems = [problem for problem in problems if settings.unreadable.isdisjoint(problem.reads)]
     if purpose.examines_hosts and not (found.problems or resolution.problems or problems):
@@ -235,8 +237,7 @@ def _advise_on_launch(job: Job, launcher: Launcher, predicted: Estimate | None) 
         yield from advise_on_wandb(job, {**launcher.environment, **stated(job)})
     elif job.wandb and not job.secret:
         yield "Without a --secret that holds WANDB_API_KEY, --wandb will stay offline."
-    yield from advise_on_stopping(job, predicted, launcher)
-    yield from advise_on_secrets(job)
+    yield from advise_on_stopping(job, predicted)
     yield from advise_on_image(job, launcher)
 
 

@@ -154,7 +154,14 @@ def _branch(path: Path, parent: RunFolder | None) -> Start:
         start = start.with_inputs(parent=Parent(str(parent.path), parent.read_job().run_id))
         if path == parent.path:
             saved = parent.read_job()
-    source = saved_job_source(saved.document, f"the saved job {path}", _KEPT_ON_RESUME)
+    document = dict(saved.document)
+    for name in saved.inputs.masked_options:
+        if parent:
+            document[name] = parent.read_job().document[name]
+        else:
+            del document[name]
+            start = start.with_warning(f"The job's {name} held a secret, so {path} lacks it. Give it again.")
+    source = saved_job_source(document, f"the saved job {path}", _KEPT_ON_RESUME)
     return start._replace(sources=(source,), history=parent)
 
 

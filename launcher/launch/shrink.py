@@ -36,9 +36,6 @@ def check_min_nodes(job: Job, launcher: Launcher) -> Iterator[Problem]:
 def advise_on_min_nodes(job: Job, launcher: Launcher, settings: Settings, target: Target) -> Iterator[str]:
     if not job.min_nodes or job.before_loss:
         return
-    # A scheduled job is told so in any case.
-    if job.saves_checkpoints and not (job.save_every or launcher.is_scheduled):
-        yield "--min-nodes goes on from the last checkpoint, and this job saves only as it ends. Add --save-every 30m."
     if job.min_nodes == job.nodes and not launcher.spares:
         yield f"With --min-nodes {job.nodes} and no spare host, the job can only wait for a lost node to come back."
     elif job.min_nodes < job.nodes and not largest_layout(job, settings, target, job.nodes - 1):

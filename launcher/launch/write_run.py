@@ -8,6 +8,7 @@ from dataclasses import replace
 from launcher.backends import backend_of
 from launcher.data.fingerprints import identify
 from launcher.data.lengths import check_lengths
+from launcher.job.secrets import options_with_secrets
 from launcher.job.spec import LENGTHS, OPTIONS
 from launcher.launch.folders import checkpoint_folder
 from launcher.launch.preflight import Checked
@@ -102,11 +103,12 @@ def _fill_and_claim(folder: RunFolder, checked: Checked, rendered: Rendered, lau
         write_whole(folder.tokenizer, checked.dataset.tokenizer.to_bytes())
     if start.base_model:
         write_whole(folder.base_model, start.base_model.to_bytes())
-    warnings += _write_rendered(folder, checked, rendered)
-    _write_job(folder, checked, rendered)
+    is_private = bool(options_with_secrets(job))
+    warnings += _write_rendered(folder, checked, rendered, is_private)
+    _write_job(folder, checked, rendered, is_private)
     # Only now, since a folder with these and no job.json would count as someone else's.
     for name in rendered.files.keys() - set(RENDERED_FILES):
-        write_whole(folder.path / name, rendered.files[name].encode(errors="surrogateescape"))
+        write_whole(folder.path / name, rendered.files[name].encode(errors="surrogateescape"), is_private=is_private)
     if checkpoints:
         warnings += checkpoints.claim()
     if checked.launcher.container and job.checkpoint_dir:
@@ -181,11 +183,11 @@ def _require_submitted_data(folder: RunFolder, checked: Checked) -> None:
         if not now.has_content_of(before):
             raise Refusal(
                 f"{now.label} has changed since the job was submitted. Put it back, "
-                f"or go on with the new data by `gptlaunch run --resume auto --out {folder.path}`."
+                f"or go on with the new data by `gptlaunch run --resume auto --out {folder.path}` and --data."
             )
 
 
-def _write_rendered(folder: RunFolder, checked: Checked, rendered: Rendered) -> list[str]:
+def _write_rendered(folder: RunFolder, checked: Checked, rendered: Rendered, is_private: bool) -> list[str]:
     """An edit by hand outlives a resume that would render the same config. Otherwise it is kept, with a warning."""
     for name in set(RENDERED_FILES) - set(rendered.files):
         (folder.path / name).unlink(missing_ok=True)
@@ -202,12 +204,14 @@ def _write_rendered(folder: RunFolder, checked: Checked, rendered: Rendered) -> 
                 f"This launch renders another {config.name}, so your edits no longer apply. They are in {aside}."
             )
     for name, text in files.items():
-        write_whole(folder.path / name, text.encode(errors="surrogateescape"))
-    folder.launch_script.chmod(folder.launch_script.stat().st_mode | 0o110)
+        write_whole(folder.path / name, text.encode(errors="surrogateescape"), is_private=is_private)
+    folder.launch_script.chmod(folder.launch_script.stat().st_mode | (0o100 if is_private else 0o110))
+    if is_private:
+        config.chmod(0o600)
     return warnings
 
 
-def _write_job(folder: RunFolder, checked: Checked, rendered: Rendered) -> None:
+def _write_job(folder: RunFolder, checked: Checked, rendered: Rendered, is_private: bool) -> None:
     """This makes the folder a run."""
     job, backend = checked.job, backend_of(checked.job)
     config = rendered.files[backend.config_name]
@@ -221,8 +225,12 @@ def _write_job(folder: RunFolder, checked: Checked, rendered: Rendered) -> None:
     if estimate and not checked.target.has_own_speeds:
         # No measured MFU may be reckoned against it.
         estimate["peak_tflops"] = None
-    write_json(folder.job_file, SavedJob.of(checked.job, checked.derived, inputs, estimate).document)
+    saved = SavedJob.of(checked.job, checked.derived, inputs, estimate)
+    write_json(folder.job_file, saved.document, is_private=is_private)
     folder.logs.mkdir(exist_ok=True)
+    if is_private:
+        # DeepSpeed's launcher logs its command, and many scripts print their arguments.
+        folder.logs.chmod(0o700)
     if checked.start.in_place:
         # Otherwise launch.sh would take a finished run that is being extended for one to do again.
         folder.update_status(state="queued", saved_step=folder.last_saved_step())

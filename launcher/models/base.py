@@ -57,8 +57,6 @@ class ModelSpec(ABC):
     options: ClassVar[tuple[str, ...]]
     # Those among them that a job may change for trained weights, since no tensor's shape depends on them.
     adjustable_options: ClassVar[tuple[str, ...]] = ()
-    # True if data from another tokenizer than its weights' gets only a warning, as it has in every release.
-    may_change_tokenizer: ClassVar[bool] = False
     # The values of --script-args that `megatron_flags` serves.
     megatron_styles: ClassVar[tuple[str, ...]] = ("megatron-lm",)
     # The values of `model_type` in the configs that it reads.

@@ -40,7 +40,6 @@ class Gpt2(ModelSpec):
     adjustable_options = ("top_k", "norm_top_k")
     huggingface_types = ("gpt2",)
     huggingface_prefix = "transformer."
-    may_change_tokenizer = True
     megatron_styles = ("megatron", "megatron-lm", "megatron-2020")
     tied_tensor = "embedding.weight"
 

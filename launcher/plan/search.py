@@ -235,12 +235,7 @@ def place_of_best(fastest_first: Sequence[Estimate]) -> int:
 def _complications(job: Job) -> tuple[bool, ...]:
     """What makes a layout more trouble to run, the worst first."""
     needs_setup = backend_of(job).uses_side_folder
-    return needs_setup, sums_in_bf16(job), job.pp > 1, job.mp > 1, job.cp > 1, job.interleave > 1
-
-
-def sums_in_bf16(job: Job) -> bool:
-    """Over many micro-batches, that loses the small gradients."""
-    return job.grad_dtype == "bf16" and job.accum > 1
+    return needs_setup, job.pp > 1, job.mp > 1, job.cp > 1, job.interleave > 1
 
 
 def _is_usable_grid(job: Job) -> bool:

@@ -20,6 +20,8 @@ from launcher.rules.model import advise_on_model, check_model
 from launcher.rules.support import check_support, is_supported, with_usable_zero
 from launcher.rules.training import advise_on_training, check_training
 
+USUAL_SAVE_EVERY = "1800s"
+
 
 class Resolution(NamedTuple):
     job: Job
@@ -120,6 +122,11 @@ def derive(settings: Settings) -> Job:
         # A program that reports no steps may be silent for hours.
         "hang_timeout": job.hang_timeout if job.program.reports_steps else 0.0,
     }
+    if job.save and (job.saves_checkpoints or (job.program.may_report and not job.program.takes_whole_job)):
+        derived["save_every"] = USUAL_SAVE_EVERY
+        if "save_every" in settings and job.save_every == 0:
+            # In a saved job, a bare 0 stands for the default.
+            job = job.changed(save_every="0s")
     return job.changed(**{name: value for name, value in derived.items() if name not in settings})
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from launcher.backends import BACKEND_NAMES, backend_of
-from launcher.backends.limits import WIDE_GRADIENTS
 from launcher.job.settings import Settings
 from launcher.job.spec import Job
 from launcher.problems import Problem, as_flags
@@ -45,7 +44,6 @@ def with_usable_grad_dtype(job: Job, settings: Settings) -> Job:
         # Megatron-LM's own default.
         return job.changed(grad_dtype="fp16" if job.precision == "fp16" else "fp32")
     # A user's config or script was tuned with DeepSpeed's own default, the type of the weights.
-    is_users_own = job.deepspeed_config or not job.program.uses_our_engine
-    if is_users_own or any(WIDE_GRADIENTS in limit.features for limit in backend_of(job).limits_hit(job)):
+    if job.deepspeed_config or not job.program.uses_our_engine:
         return job.changed(grad_dtype=job.precision)
     return job

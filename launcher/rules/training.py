@@ -65,11 +65,6 @@ def advise_on_training(job: Job, settings: Settings) -> Iterator[str]:
             f"The job ends at step {job.steps} and its decay at step {job.decay_steps}, so the learning rate falls "
             f"only to {learning_rate(job, job.steps):.3g}. --decay-steps {job.steps} brings it down to --min-lr."
         )
-    if job.init_from and job.program.uses_our_checkpoints and settings.origin("lr") in (None, "preset"):
-        yield (
-            f"--lr {job.lr:g} is a rate for training from scratch, and can undo what the weights of --init-from have "
-            "learned. Fine-tuning usually takes --lr 1e-5 to 1e-4."
-        )
     if job.schedule == "constant" and "min_lr" in settings:
         yield "--min-lr has no effect with --schedule constant."
     if job.tf32 and settings.origin("tf32") in ("file", "flags") and not job.uses_tf32:
@@ -84,5 +79,3 @@ def advise_on_training(job: Job, settings: Settings) -> Iterator[str]:
         yield "--profile includes step 1, whose time is mostly start-up. Later steps say more."
     if job.keep_every and not job.keep:
         yield "--keep-every has no effect without --keep: every checkpoint is kept."
-    if job.max_restarts and not job.save_every:
-        yield "Without --save-every, a restart loses every step since the launch."

@@ -32,6 +32,8 @@ from launcher.store.saved_job import RunInputs
 
 OWNER_FORMAT = 1
 _OWNER_FILE = ".owner.json"
+# The second is there to go back to if the newest is damaged.
+_KEPT_BY_DEFAULT = 2
 
 
 class Owner(NamedTuple):
@@ -171,12 +173,15 @@ class CheckpointFolder:
         if tracker.exists() and (self.path / f"step-{tracker.read_text(errors='replace').strip()}").exists():
             write_whole(tracker, f"{step}\n".encode())
 
-    def prune(self, keep: int, keep_every: int) -> Iterator[Path]:
+    def prune(self, keep: int, keep_every: int, *, only_routine: bool = False) -> Iterator[Path]:
         """Yields each as it is removed. Call it only after a save, so that the newest, which stays, is a good one."""
-        if not keep:
-            return
+        older = list_checkpoints(self.path)[keep:] if keep else []
+        if only_routine:
+            older = [
+                saved.path for saved in list(self._readable())[_KEPT_BY_DEFAULT:] if saved.manifest.get("is_routine")
+            ]
         owner = self._noted_owner()
-        for path in list_checkpoints(self.path)[keep:]:
+        for path in older:
             is_milestone = keep_every and step_of(path) % keep_every == 0
             if is_milestone or (owner and step_of(path) <= owner.shared_step):
                 continue

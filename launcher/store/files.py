@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import itertools
 import json
 import os
@@ -34,18 +35,19 @@ def afresh(path: Path) -> Path:
     return path
 
 
-def write_durably(path: Path, content: bytes) -> None:
-    with path.open("wb") as file:
+def write_durably(path: Path, content: bytes, mode: int = 0o666) -> None:
+    with open(path, "wb", opener=functools.partial(os.open, mode=mode)) as file:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
 
 
-def write_whole(path: Path, content: bytes, *, durably: bool = True) -> None:
+def write_whole(path: Path, content: bytes, *, durably: bool = True, is_private: bool = False) -> None:
+    """Replace the file in one step. Only its owner can read a private one."""
     draft = path.with_name(f".{path.name}.{os.getpid()}.part")
     try:
-        if durably:
-            write_durably(draft, content)
+        if durably or is_private:
+            write_durably(draft, content, 0o600 if is_private else 0o666)
         else:
             draft.write_bytes(content)
         draft.replace(path)
@@ -53,8 +55,8 @@ def write_whole(path: Path, content: bytes, *, durably: bool = True) -> None:
         draft.unlink(missing_ok=True)
 
 
-def write_json(path: Path, document: Any) -> None:
-    write_whole(path, (json.dumps(document, indent=2) + "\n").encode())
+def write_json(path: Path, document: Any, *, is_private: bool = False) -> None:
+    write_whole(path, (json.dumps(document, indent=2) + "\n").encode(), is_private=is_private)
 
 
 def sync_folder(path: Path) -> None:

@@ -26,6 +26,13 @@ class OtherOptimizer(TypedDict):
     numbers: dict[str, Any]
 
 
+class SavedOrder(TypedDict):
+    """Where each source of the training data stood at the sample with which the present blend began."""
+
+    since: int
+    places: dict[str, list[int]]
+
+
 class SavedState(TypedDict):
     """What the ranks say of the files that they have written."""
 
@@ -44,6 +51,10 @@ class SavedState(TypedDict):
 class Manifest(SavedState):
     # A copy of `job.json`.
     job: dict[str, Any]
+    # Up to 0.3 a job read its data as if it had always had the same blend.
+    order: NotRequired[SavedOrder]
+    # It was saved only because half an hour had passed, and newer checkpoints take its place.
+    is_routine: NotRequired[bool]
     # The last steps' metrics, if it was saved before they were written, and the line before them.
     unwritten_metrics: NotRequired[list[Record]]
     last_written_metrics: NotRequired[Record | None]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from launcher.job.secrets import masked
 from launcher.problems import brief
 from launcher.store.files import afresh, parse_json_line
 from launcher.store.metrics import Record
@@ -63,29 +64,33 @@ class ReportReader:
 
 
 def _parse(line: bytes) -> Report:
-    shown = brief(line.decode(errors="replace").strip())
     fields = parse_json_line(line)
     if fields is None:
-        return Report(fault=f"is not one JSON object ({shown})")
+        return Report(fault=f"is not one JSON object ({_shown(line)})")
     settings = _take(fields, "settings", dict)
     if settings is not None:
         settings = {name: value for name, value in settings.items() if name.isprintable() and _is_plain(value)}
-    warning = _take(fields, "warning", str)
+        settings = masked(settings)
+    warning = masked(_take(fields, "warning", str))
     if not fields and (settings is not None or warning):
         return Report(settings=settings, warning=warning)
 
     step = fields.pop("step", None)
     if not _is_count(step):
-        return Report(fault=f'has no "step" that is a whole number of 0 or more ({shown})')
+        return Report(fault=f'has no "step" that is a whole number of 0 or more ({_shown(line)})')
     checkpoint = None
     if path := _take(fields, "checkpoint", str):
         if not path.isprintable():
-            return Report(fault=f"names a checkpoint whose path has control characters ({shown})")
+            return Report(fault=f"names a checkpoint whose path has control characters ({_shown(line)})")
         training = fields.pop("training") if _is_count(fields.get("training")) else 0
         checkpoint = SavedCheckpoint(int(step), path, int(training))
     numbers = {name: value for name, value in fields.items() if name.isprintable() and _is_metric(value)}
     record = {"step": int(step), **numbers} if numbers else None
     return Report(record, checkpoint, settings, warning, tuple(name for name in fields if name not in numbers))
+
+
+def _shown(line: bytes) -> str:
+    return brief(masked(line.decode(errors="replace").strip()))
 
 
 def _take(fields: dict[str, Any], name: str, kind: type) -> Any:

@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import IO, Any, Unpack
 
 from launcher.backends import all_backends
+from launcher.job.secrets import masked
 from launcher.job.sources import parse_json
 from launcher.job.spec import Job
-from launcher.job.textfile import read_small_file
+from launcher.job.textfile import MAX_STORED_BYTES, read_small_file
 from launcher.problems import Refusal
 from launcher.store.base_model import BASE_MODEL
 from launcher.store.events import Event, Saved, Started, event_as_json, parse_event
@@ -125,7 +126,7 @@ class RunFolder:
 
     def read_job(self) -> SavedJob:
         """Paths that lay inside the folder follow it when it is moved or copied."""
-        saved = parse_json(read_small_file(self.job_file, "saved job"), self.job_file)
+        saved = parse_json(read_small_file(self.job_file, "saved job", MAX_STORED_BYTES), self.job_file)
         try:
             for holder, key in ((saved, "checkpoint_dir"), (saved.get("inputs", {}), "resume")):
                 if holder.get(key) and saved.get("out") and Path(holder[key]).is_relative_to(saved["out"]):
@@ -192,7 +193,8 @@ class RunFolder:
     def settings_in_effect(self) -> dict[str, Any]:
         """What a script has said of itself, over what is certain without its word."""
         job = self.read_job().job
-        reported = self.read_script_notes().settings if job.program.may_report else {}
+        # Earlier releases noted them with their secrets.
+        reported: dict[str, Any] = masked(self.read_script_notes().settings) if job.program.may_report else {}
         return job.program.settings_in_effect(job) | reported
 
     def settings_to_show(self) -> dict[str, Any]:

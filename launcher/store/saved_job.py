@@ -1,9 +1,10 @@
 """`job.json`: a resolved job, and what it reads. Each checkpoint's manifest holds a copy."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from launcher.job.secrets import FREE_TEXT, masked, secrets_in
 from launcher.job.spec import JOB_FORMAT, MODEL_OPTIONS, OPTIONS, Job
 from launcher.problems import Refusal
 from launcher.store.streams import Stream
@@ -37,6 +38,8 @@ class RunInputs(NamedTuple):
     own_speeds_after: int | None = None
     # The keys of the config that a script's Trainer may decide, with the values that they were rendered with.
     auto_keys: dict[str, Any] | None = None
+    # In a checkpoint's copy: the options in which a secret has been replaced.
+    masked_options: Sequence[str] = ()
 
     @property
     def first_weights(self) -> tuple[str, ...]:
@@ -114,6 +117,19 @@ class SavedJob:
     def run_id(self) -> str:
         """Before 0.3 runs had no id, and their path stands in."""
         return self.inputs.run_id or str(self.document.get("out"))
+
+    @property
+    def saves_by_default(self) -> bool:
+        """Whether nobody chose --save-every."""
+        return bool(self.document.get("derived", {}).get("save_every") == self.job.save_every)
+
+    def without_secrets(self) -> "SavedJob":
+        """Return it as it may travel with a checkpoint."""
+        hidden = {name: masked(self.document[name]) for name in FREE_TEXT if secrets_in(self.document.get(name))}
+        if not hidden:
+            return self
+        inputs = self.inputs._replace(masked_options=tuple(hidden))
+        return SavedJob(self.document | hidden | {"inputs": inputs.to_json()})
 
     def with_job(self, job: Job) -> "SavedJob":
         return SavedJob(self.document | job.to_json())

@@ -63,6 +63,7 @@ class Rank:
             self.record.unlink(missing_ok=True)
             # Room for the record is taken now, since a full disk is one of the things that it has to tell.
             with contextlib.suppress(OSError):
+                self._draft.touch(0o600)
                 self._draft.write_bytes(bytes(_RECORD_BYTES))
 
     def note_ending(self, state: str, error: str | None) -> None:
@@ -108,7 +109,7 @@ class Rank:
             return
         record = {"rank": self.number, "time": time.time(), "log_offset": self.log_offset, **details}
         with contextlib.suppress(OSError):
-            with open(os.open(self._draft, os.O_WRONLY | os.O_CREAT, 0o666), "w") as draft:
+            with open(os.open(self._draft, os.O_WRONLY | os.O_CREAT, 0o600), "w") as draft:
                 draft.write(json.dumps(record))
                 draft.truncate()
             self._draft.replace(self.record)
@@ -133,7 +134,7 @@ def work(rank: Rank, target: list[str], script: ModuleType | None = None) -> Non
     # Its own group, so that whatever it starts can be ended with it.
     os.setpgid(0, 0)
     terminal = os.dup(2)
-    log = os.open(rank.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+    log = os.open(rank.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, rank.log.parent.stat().st_mode & 0o666)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(log, 1)
     os.dup2(log, 2)

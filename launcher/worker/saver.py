@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from launcher.control_groups import usable_memory
+from launcher.data.order import Order
 from launcher.plan.saving import buffer_bytes
 from launcher.problems import Failure, PassingFailure
 from launcher.store.checkpoint_folder import CheckpointFolder, draft_path
@@ -36,9 +37,12 @@ class _Draft(NamedTuple):
 
 
 class Saver:
-    def __init__(self, state: State, checkpoints: CheckpointFolder, saved_job: SavedJob, step: int) -> None:
+    def __init__(
+        self, state: State, checkpoints: CheckpointFolder, saved_job: SavedJob, step: int, order: Order
+    ) -> None:
         """`step` is the one that the launch began at, which needs no saving."""
         self._state, self._checkpoints, self._saved_job = state, checkpoints, saved_job
+        self._order, self.saves_by_default = order, saved_job.saves_by_default
         self.saved_step, self._saved_at = step, time.monotonic()
         self._thread = ThreadPoolExecutor(1, "publisher")
         self._saving: Future[None] | None = None
@@ -63,14 +67,14 @@ class Saver:
             return False
         return 0 < float(every.removesuffix("s")) <= time.monotonic() - self._saved_at
 
-    def begin(self, position: Position, unwritten_metrics: list[Record]) -> None:
+    def begin(self, position: Position, unwritten_metrics: list[Record], *, is_routine: bool) -> None:
         """Every rank calls it, after `wait` and once `State.is_finite` has said yes."""
         state, run = self._state, self._checkpoints.run
         path = draft_path(self._checkpoints.path, position.step)
         writer = RankWriter(path, state.ranks.rank, self._buffer_bytes, state.heartbeat.beat)
         manifest = None
         if described := state.copy_to(writer, position):
-            manifest = self._manifest(described, unwritten_metrics)
+            manifest = self._manifest(described, unwritten_metrics, is_routine)
             for file in filter(Path.exists, (run.tokenizer, run.base_model)):
                 writer.add_copy(file)
         self.saved_step, self._begun_at = position.step, time.monotonic()
@@ -88,10 +92,12 @@ class Saver:
         if saving:
             saving.result()
 
-    def _manifest(self, described: SavedState, unwritten_metrics: list[Record]) -> Manifest:
+    def _manifest(self, described: SavedState, unwritten_metrics: list[Record], is_routine: bool) -> Manifest:
         return {
             **described,
-            "job": self._saved_job.document,
+            "job": self._saved_job.without_secrets().document,
+            "order": self._order.to_json(),
+            "is_routine": is_routine,
             "unwritten_metrics": [as_json(record) for record in unwritten_metrics],
             "last_written_metrics": _last_written_metrics(self._checkpoints.run),
         }
@@ -126,7 +132,7 @@ class Saver:
         job, checkpoints = self._state.job, self._checkpoints
         try:
             checkpoints.note_newest(step)
-            for _ in checkpoints.prune(job.keep, job.keep_every):
+            for _ in checkpoints.prune(job.keep, job.keep_every, only_routine=self.saves_by_default and not job.keep):
                 self._state.heartbeat.beat()
         except OSError as error:
             text = f"Step {step} is saved, but {error.filename} cannot be tidied up: {reason(error)}."

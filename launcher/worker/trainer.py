@@ -66,7 +66,8 @@ class Trainer:
         self.position = Position()
         if checkpoint:
             self.position = Position(checkpoint.step, checkpoint.manifest["samples"], checkpoint.tokens)
-        self.saver = Saver(self.state, checkpoints, saved.with_job(self.job), self.position.step)
+            self.training.go_on_from(checkpoint)
+        self.saver = Saver(self.state, checkpoints, saved.with_job(self.job), self.position.step, self.training.order)
         unwritten = rewind(checkpoints, checkpoint, self._validates()) if self.ranks.rank == 0 else None
         self.recorder = Recorder(self.job, self.ranks, folder, self.position.step, self.ranks.from_first(unwritten))
         self.pace, self.profiler = Pace(self.ranks, folder), Profiler(self.ranks, folder)
@@ -78,7 +79,7 @@ class Trainer:
         if file := self.ranks.first_found(changed_file(streams, self.folder.path, self.ranks.rank, self.ranks.size)):
             raise Failure(
                 f"{file} has changed since the job was launched. Put it back, "
-                f"or go on with the new data by `gptlaunch run --resume auto --out {self.folder.path}`."
+                f"or go on with the new data by `gptlaunch run --resume auto --out {self.folder.path}` and --data."
             )
 
     def run(self) -> None:
@@ -153,7 +154,7 @@ class Trainer:
         self._fail_if_diverged(is_last)
         # Before validating, which can take longer than a signal leaves us.
         if must_keep:
-            self._save()
+            self._save(is_routine=self.saver.saves_by_default and not (is_last or self.stop_signal))
         if is_last or self.stop_signal:
             self.saver.wait()
         return self._finish_step()
@@ -183,7 +184,7 @@ class Trainer:
         self.heartbeat.beat_now()
         return self.signal_received or self.folder.stop_requested()
 
-    def _save(self) -> None:
+    def _save(self, *, is_routine: bool = False) -> None:
         """A diverged model must not be published, nor push a good checkpoint out of --keep."""
         step = self.position.step
         if step == self.saver.saved_step:
@@ -198,7 +199,7 @@ class Trainer:
             self._diverged(f"After step {step}, the weights or the optimizer's state are no longer finite.")
         if self.job.save:
             self.recorder.write(holds_last=self._validates(), durably=True)
-            self.saver.begin(self.position, self.recorder.unwritten)
+            self.saver.begin(self.position, self.recorder.unwritten, is_routine=is_routine)
 
     def _fail_if_diverged(self, is_last: bool) -> None:
         recorder, next_step = self.recorder, self.position.step + 1

@@ -5,10 +5,12 @@ import os
 import re
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import takewhile
 from pathlib import Path
 
-from launcher.data.names import is_pattern, is_prepared, listing, matches, part_named, parts_named
+from launcher.data.names import is_pattern, is_prepared, listing, matches, part_named, parts_named, require_clear_parts
+from launcher.data.numbering import describe_gaps, require_all_shards
 from launcher.problems import Refusal
 from launcher.units import counted
 
@@ -72,10 +74,14 @@ class CorpusFiles:
                 self._metadata.append(file)
             else:
                 parts[file] = part_named(str(file.relative_to(folder)))
-        if "training" not in parts.values():
-            return list(parts)
-        self._held_out += [file for file, part in parts.items() if part in _HELD_OUT]
-        return [file for file, part in parts.items() if part not in _HELD_OUT]
+        kept = list(parts)
+        if "training" in parts.values():
+            require_clear_parts(parts, "Name the files to read, and not their folder")
+            self._held_out += [file for file, part in parts.items() if part in _HELD_OUT]
+            kept = [file for file, part in parts.items() if part not in _HELD_OUT]
+        _require_one_config(folder, {file: parts[file] for file in kept})
+        require_all_shards(kept)
+        return kept
 
     def _walk(self, path: Path, ancestors: set[Path]) -> Iterator[Path]:
         if not path.exists():
@@ -105,6 +111,7 @@ class CorpusFiles:
                 f"Left out {counted(len(self._held_out), 'file')} of validation or test data, such as "
                 f"{shlex.quote(str(self._held_out[0]))}. Prepare those by themselves, for --val-data."
             )
+        yield from describe_gaps(self.paths)
         has_records = any(plain_suffix(path) in _RECORD_SUFFIXES for path in self.paths)
         strays = [path for path in self.paths if _METADATA.fullmatch(path.name) or path.suffix in (".md", ".py")]
         parts = parts_named(self.paths)
@@ -121,6 +128,23 @@ class CorpusFiles:
                 f"Validation or test data is mixed with the rest: {listing(list(map(str, held_out)))}. "
                 "To keep it out of training, name only the other files."
             )
+
+
+def _require_one_config(folder: Path, parts: Mapping[Path, str | None]) -> None:
+    """A download may hold one text in several languages or versions, each in a folder with its own splits."""
+    card = folder / "README.md"
+    has_configs = card.is_file() and len(set(re.findall(rb"config_name: *(\S+)", card.read_bytes()))) > 1
+    homes = set()
+    for file, part in parts.items():
+        if has_configs or part == "training":
+            names = file.relative_to(folder).parent.parts
+            # Neither a split's own folder nor a partition, such as year=2020, makes a configuration.
+            homes.add("/".join(takewhile(lambda name: not part_named(name) and "=" not in name, names)) or ".")
+    if len(homes) > 1:
+        raise Refusal(
+            f"{folder} holds several configurations of a dataset: {listing(sorted(homes))}. Name the folder of the one "
+            "that you want, or of each."
+        )
 
 
 def _expanded(path: Path) -> list[Path]:

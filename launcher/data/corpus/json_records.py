@@ -10,6 +10,8 @@ from launcher.problems import Refusal
 
 _WINDOW_CHARS = 2**16
 _NOT_SPACE = re.compile(r"\S")
+# Its first line ends with the bracket that opens it, or its first key's value.
+_INDENTED_OBJECT = re.compile(r'\s*\{(\s*"[^"\n]*"\s*:\s*[\[{])?[ \t\r]*\n')
 _DECODER = json.JSONDecoder(strict=False)
 
 
@@ -22,6 +24,11 @@ def looks_like_json(head: str, *, may_be_array: bool) -> bool:
 def json_documents(text: IO[str], head: str, records: Records) -> Iterator[str | None]:
     if head.lstrip().startswith("["):
         return _from_array(text, records)
+    if _INDENTED_OBJECT.match(head):
+        raise Refusal(
+            f"{records.place}: one JSON object spans several lines, and gptlaunch reads an array, or one object on "
+            "each line. Take its list out, as `jq -c '.data[]'` does, or put each object on one line with `jq -c .`"
+        )
     return _from_lines(text, records)
 
 

@@ -15,8 +15,10 @@ from torch import Tensor, nn
 from launcher.job.spec import Job
 from launcher.worker.adam import make_adamw
 from launcher.worker.engines import colossalai_fixes as fixes
+from launcher.worker.engines import colossalai_wide as wide
 from launcher.worker.engines.base import DTYPES, Engine, LossScale, Piece, Slab
 from launcher.worker.ranks import Ranks
+from launcher.worker.wide_sums import sum_in_fp32
 
 
 def make_engine(job: Job, config: dict[str, Any], ranks: Ranks) -> Engine:
@@ -72,8 +74,16 @@ class Colossal(Engine):
         self.optimizer = self._make_optimizer()
         # It reports the gradient norm only while it clips.
         arguments = {**config["plugin_args"], "max_norm": job.clip or math.inf}
+        if job.widens_gradients and job.zero < 2:
+            sum_in_fp32(self.named.values(), job.accum)
+        if job.widens_gradients and job.zero in (1, 2):
+            arguments["communication_dtype"] = torch.float32
         self.booster = Booster(plugin=self._plugin(arguments))
         self.model, self.wrapper, *_ = self.booster.boost(model, self.optimizer)
+        if job.widens_gradients and job.zero == 0:
+            wide.reduce_ddp_in_fp32(self.model)
+        if job.widens_gradients and job.zero == 2:
+            wide.keep_shards_in_fp32(self.wrapper)
         if job.zero and job.layout.data_ranks == 1:
             fixes.silence_needless_ddp(self.model)
         if job.zero == 0:
@@ -116,8 +126,12 @@ class Colossal(Engine):
             with self.booster.no_sync(self.model, self.wrapper) if can_wait else contextlib.nullcontext():
                 loss = self.micro_loss(self.model, tokens)
                 self.booster.backward(loss / len(batch), self.wrapper)
+            self._after_backward(is_last=index == len(batch))
             losses.append(loss.detach())
         return torch.stack(losses).mean()
+
+    def _after_backward(self, *, is_last: bool) -> None:
+        pass
 
     def evaluate(self, batch: Tensor) -> Tensor:
         return self.mean_loss(self.model, batch)
@@ -203,6 +217,16 @@ class ColossalPipeline(Colossal):
 
 
 class Gemini(Colossal):
+    def __init__(self, job: Job, config: dict[str, Any], ranks: Ranks) -> None:
+        super().__init__(job, config, ranks)
+        self._sums = wide.GeminiSums(self.wrapper) if job.widens_gradients else None
+
+    def _after_backward(self, *, is_last: bool) -> None:
+        if self._sums and self.job.accum > 1:
+            self._sums.take()
+            if is_last:
+                self._sums.give_back()
+
     def _build(self) -> nn.Module:
         with torch.device("meta"):
             self.build_chunks()

@@ -20,6 +20,7 @@ from launcher.worker.engines.deepspeed_experts import declare_experts
 from launcher.worker.engines.deepspeed_masters import by_deepspeeds_own_map, masters_of
 from launcher.worker.engines.deepspeed_reduction import EarlyReduction
 from launcher.worker.ranks import Ranks
+from launcher.worker.wide_sums import sum_in_fp32
 
 
 def make_engine(job: Job, config: dict[str, Any], ranks: Ranks) -> Engine:
@@ -50,6 +51,10 @@ class DeepSpeed(Engine):
         self.without_zero = fixes.WithoutZero(ranks) if fixes.runs_without_zero(job) else None
         if self.without_zero:
             config = {**config, "gradient_clipping": 0.0}
+        if job.zero == 0 and job.widens_gradients:
+            # DeepSpeed has no wrapper for this case. It still sends the sums in the type that the config names.
+            config = {**config, "data_types": {"grad_accum_dtype": job.precision}}
+            sum_in_fp32(named.values(), job.accum)
         self.is_adam = is_plain_adam(config["optimizer"])
         if not self.is_adam and can_save_state(config["optimizer"]):
             self.other_optimizer = config["optimizer"]["type"]

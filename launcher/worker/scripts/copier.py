@@ -33,6 +33,10 @@ class Copier:
         if self._is_wanted and not rank.is_supervised:
             for name in (self._reports.name, "reports-copied", "events.jsonl"):
                 self._reports.with_name(name).unlink(missing_ok=True)
+        if self._is_wanted:
+            # A script may report a secret among its settings.
+            with contextlib.suppress(OSError):
+                self._reports.touch(0o600)
         self._metrics_size = _size(rank.folder / "metrics.jsonl") if self._is_wanted else None
         self._has_ended = threading.Event()
         self._has_failed = False

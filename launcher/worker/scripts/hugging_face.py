@@ -9,7 +9,7 @@ from typing import Any
 from .imports import Adaptation
 from .link import Guard, Link
 from .stopping import signals
-from .training import Training, describe_model, numbers_in
+from .training import KEPT_ROUTINE_SAVES, Training, describe_model, numbers_in
 
 _TITLE = "the Trainer"
 _ENGINES = {"DEEPSPEED": "DeepSpeed", "FSDP": "FSDP", "NO": "one process"}
@@ -123,7 +123,8 @@ class _Callback:
         self.training = Training(link, _TITLE)
         self._rate: dict[str, float] = {}
         self._token_share = 1.0
-        self._saves_only_model = False
+        self._own_arguments: dict[str, Any] = {}
+        self._has_failed_to_save = False
         self._own_folder: str | None = None
         # The trainer's own attributes that we have covered; None for one that its class had.
         self._covered: dict[str, Any] = {}
@@ -141,6 +142,7 @@ class _Callback:
             return loss
 
         self._cover("training_step", measured_step)
+        self._cover("_save_checkpoint", functools.partial(self._save_if_possible, self._trainer._save_checkpoint))
         self._trainer.add_callback(self)
         self.training.hold_signals(signals.unclaimed())
 
@@ -191,22 +193,45 @@ class _Callback:
         if self.training.steering.has_failed:
             return
         with self.training.steering():
-            if self.training.end_step(state.global_step, self._rate):
+            is_due = self.training.end_step(state.global_step, self._rate)
+            # An evaluation would take the decision to save back.
+            may_be_overruled = control.should_evaluate and args.save_strategy == "best"
+            is_routine = self.training.is_routine and not control.should_save
+            if is_due and not (is_routine and may_be_overruled):
                 control.should_save = True
                 # Weights alone are not enough to go on from.
-                self._saves_only_model, args.save_only_model = args.save_only_model, False
-            if self.training.stop_signal and args.save_strategy == "best":
-                # An evaluation would take the decision to save back.
+                self._borrow(args, save_only_model=False)
+                if is_routine:
+                    folder = self.training.routine_folder
+                    self._borrow(args, output_dir=folder, save_total_limit=KEPT_ROUTINE_SAVES, push_to_hub=False)
+            if self.training.stop_signal and may_be_overruled:
                 control.should_evaluate = False
         self._step_aside_if_failed()
 
+    def _borrow(self, args: Any, **values: Any) -> None:
+        """Change the Trainer's arguments until it has saved."""
+        for name, value in values.items():
+            self._own_arguments.setdefault(name, getattr(args, name))
+            setattr(args, name, value)
+
+    def _save_if_possible(self, save: Any, *given: Any, **named: Any) -> None:
+        """A save that nobody asked for must not end a training whose state cannot be saved."""
+        if "output_dir" not in self._own_arguments:
+            save(*given, **named)
+            return
+        guard = Guard(self._link, f"gptlaunch could not have {_TITLE} save a checkpoint")
+        with guard():
+            save(*given, **named)
+        self._has_failed_to_save = guard.has_failed
+
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        has_failed, self._has_failed_to_save = self._has_failed_to_save, False
         if not (args.save_only_model or self.training.steering.has_failed):
             with self.training.steering():
                 path = os.path.join(args.output_dir, f"checkpoint-{state.global_step}")
-                self.training.note_checkpoint(state.global_step, path)
-        if self._saves_only_model:
-            self._saves_only_model, args.save_only_model = False, True
+                self.training.note_checkpoint(state.global_step, path, has_failed=has_failed)
+        vars(args).update(self._own_arguments)
+        self._own_arguments = {}
         self.training.stop_if_asked()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:

@@ -6,12 +6,13 @@ import inspect
 import math
 import signal
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from .imports import Adaptation
 from .link import Guard, Link
 from .stopping import signals
-from .training import Training, describe_model, numbers_in
+from .training import KEPT_ROUTINE_SAVES, Training, describe_model, numbers_in
 
 _TITLE = "Lightning"
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
@@ -141,8 +142,12 @@ class _Callback:
         if not self._is_save_due:
             return
         self._is_save_due = False
+        folder = Path(self.training.routine_folder) if self.training.is_routine else self._link.checkpoint_folder
         with Guard(self._link, f"gptlaunch could not save {_TITLE}'s checkpoint")():
-            trainer.save_checkpoint(self._link.checkpoint_folder / f"lightning-{self._link.steps_before}.ckpt")
+            trainer.save_checkpoint(folder / f"lightning-{self._link.steps_before}.ckpt")
+            if self.training.is_routine and self._link.is_first_rank:
+                _remove_older(trainer, folder)
+        self.training.restart_save_clock()
         self.training.stop_if_asked()
 
     def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
@@ -153,6 +158,12 @@ class _Callback:
             if not trainer.sanity_checking:
                 self.training.report(trainer.global_step, _logged(trainer, is_validation=True))
         self.training.restart_clock()
+
+
+def _remove_older(trainer: Any, folder: Path) -> None:
+    saved = sorted(folder.glob("lightning-*.ckpt"), key=lambda path: int(path.stem.removeprefix("lightning-")))
+    for path in saved[:-KEPT_ROUTINE_SAVES]:
+        trainer.strategy.remove_checkpoint(path)
 
 
 def _logged(trainer: Any, *, is_validation: bool) -> dict[str, float]:

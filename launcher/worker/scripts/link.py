@@ -49,6 +49,11 @@ class Link:
         return "GPTLAUNCH_SMOKE" in os.environ
 
     @property
+    def saves_by_default(self) -> bool:
+        """Whether nobody chose --save-every."""
+        return bool(self.job.get("derived", {}).get("save_every") == self.job["save_every"])
+
+    @property
     def checkpoint_folder(self) -> Path:
         """One that lay inside the run folder follows it when it is moved or copied."""
         folder = Path(self.job.get("checkpoint_dir") or self.folder / "checkpoints")

@@ -10,6 +10,8 @@ from typing import Any
 from .link import Guard, Link
 from .stopping import STOP_SIGNALS, Stopped, signals
 
+# The second is there to go back to if the newest is damaged.
+KEPT_ROUTINE_SAVES = 2
 _PRECISIONS = {"torch.bfloat16": "bf16", "torch.float16": "fp16", "torch.float32": "fp32", "torch.float64": "fp64"}
 
 
@@ -25,6 +27,8 @@ class Training:
         self.measuring = Guard(link, f"gptlaunch cannot follow all of {library}'s metrics")
         self.steering = Guard(link, f"gptlaunch cannot follow {library}, so it will neither report steps nor save")
         self.stop_signal = 0
+        # The save that is due is one that nobody asked for. Only the newest of those are kept, apart from the script's.
+        self.is_routine = False
         self._device: Any = None
         self._ranks = 1
         self._peak_names: list[str] = []
@@ -46,6 +50,10 @@ class Training:
         if self.is_repeated:
             return str(self._link.checkpoint_folder / f"training-{self._number}")
         return None
+
+    @property
+    def routine_folder(self) -> str:
+        return str(self._link.checkpoint_folder / f"timed-{self._number}")
 
     def hold_signals(self, numbers: list[int]) -> None:
         if self._link.job["save"]:
@@ -84,7 +92,7 @@ class Training:
         """Every rank calls it. True, on all of them, if a checkpoint is due."""
         self._link.steps_before = self._steps_before + step
         every = self._link.job["save_every"]
-        is_late = isinstance(every, str) and time.perf_counter() - self._saved_at >= _seconds(every)
+        is_late = isinstance(every, str) and 0 < _seconds(every) <= time.perf_counter() - self._saved_at
         own = {"losses": self._losses, "tokens": self._tokens, "late": is_late}
         own |= {number.name: number in signals.received for number in STOP_SIGNALS}
         # A sum in which each rank has a place of its own also gives the largest.
@@ -103,6 +111,7 @@ class Training:
         self.report(step, record)
         self.restart_clock()
         self.stop_signal = next((number for number in STOP_SIGNALS if total[number.name]), 0)
+        self.is_routine = bool(total["late"] and not self.stop_signal and self._link.saves_by_default)
         is_due = isinstance(every, int) and every > 0 and step % every == 0
         return bool(self.stop_signal or total["late"] or is_due)
 
@@ -125,16 +134,19 @@ class Training:
         if numbers and not self.is_repeated:
             self._link.report({"step": self._steps_before + step, **numbers})
 
-    def note_checkpoint(self, step: int, path: str, *, is_whole: bool = False) -> None:
+    def note_checkpoint(self, step: int, path: str, *, is_whole: bool = False, has_failed: bool = False) -> None:
         """Every rank calls it, once it has written its part. `is_whole` if they have waited for one another."""
-        if not is_whole:
-            self._sum({})
+        self.restart_save_clock()
+        if not is_whole and self._sum({"failed": has_failed})["failed"]:
+            return
         path = os.path.abspath(path)
         # A training may overwrite what another has saved.
         self._link.checkpoints = {key: old for key, old in self._link.checkpoints.items() if old.path != path}
         self._link.report({"step": self._steps_before + step, "checkpoint": path, "training": self._number})
-        self._saved_at = time.perf_counter()
         self.restart_clock()
+
+    def restart_save_clock(self) -> None:
+        self._saved_at = time.perf_counter()
 
     def stop_if_asked(self) -> None:
         if self.stop_signal:
