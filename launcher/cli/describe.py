@@ -74,7 +74,7 @@ def _describe_script(job: Job, in_effect: Mapping[str, Any]) -> list[str]:
         return [f"layout  {_describe_ranks(job)}"]
     lines = [
         f"layout  {_describe_ranks(job)}; {_describe_engine(in_effect) or f'engine and precision {_UNKNOWN}'}",
-        f"batch   {_describe_batch(in_effect) or _UNKNOWN}",
+        f"batch   {_describe_batch(in_effect, _UNKNOWN)}",
     ]
     offered = {name: value for name, value in job.program.options_given(job).items() if name not in in_effect}
     if offered and not job.program.resolves_autos:
@@ -91,15 +91,16 @@ def _describe_engine(in_effect: Mapping[str, Any]) -> str:
     return ", ".join(parts)
 
 
-def _describe_batch(in_effect: Mapping[str, Any]) -> str:
+def _describe_batch(in_effect: Mapping[str, Any], if_unknown: str = "") -> str:
     factors = [f"{name} {in_effect[name]}" for name in ("batch", "accum") if name in in_effect]
     text = ", ".join(factors)
     if "batch" in in_effect and "global_batch" not in in_effect:
         text = f"micro-{text}"
     if "global_batch" in in_effect:
         text = f"{in_effect['global_batch']} samples" + (f" ({text})" if text else "")
+    text = text or if_unknown
     if steps := total_steps(in_effect):
-        text = f"{text or _UNKNOWN}, for {counted(steps, 'step')}"
+        text = f"{text}, for {counted(steps, 'step')}" if text else counted(steps, "step")
     return text
 
 

@@ -38,7 +38,7 @@ def init(request: "Request", as_json: bool) -> None:
     draft = draft_job_file(request._replace(flags=flags), output.printable(command).replace("\n", " "))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(path, draft.content)
+        write_whole(path, draft.content, is_private=draft.holds_secret)
     except OSError as error:
         raise Failure(f"Cannot write {path}: {reason(error)}.") from None
     warnings = [*draft.warnings, *_objections_to(path)]

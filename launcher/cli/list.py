@@ -38,7 +38,7 @@ def list_command(folder: Path, as_json: bool) -> None:
             if any(run.path.parent == path for run in found.runs):
                 warnings.append(str(refusal))
             continue
-        comparisons[os.path.abspath(path)] = {"state": saved.get("state"), "best": saved.get("best")}
+        comparisons[os.path.abspath(path)] = {"state": _state_of(saved), "best": saved.get("best")}
     for row in rows:
         parent = os.path.dirname(row["out"])
         row["comparison"] = parent if parent in comparisons else None
@@ -51,6 +51,13 @@ def list_command(folder: Path, as_json: bool) -> None:
         output.table(_HEADER, _table(rows, comparisons))
     else:
         output.say(f"There is no run below {folder.absolute()}. Start one with `gptlaunch run`.")
+
+
+def _state_of(comparison: dict[str, Any]) -> str | None:
+    """The file says "completed" once every variant has had its turn, however those ended."""
+    outcomes = [variant.get("state") for variant in comparison.get("variants", ())]
+    has_failed = comparison.get("state") == "completed" and "completed" not in outcomes
+    return "failed" if has_failed else comparison.get("state")
 
 
 def _table(rows: list[dict[str, Any]], comparisons: dict[str, dict[str, Any]]) -> list[tuple[str, ...]]:

@@ -25,6 +25,7 @@ from launcher.withheld import withhold
 
 # Turns a line of a log into the lines to show for it.
 Reader = Callable[[str], Iterable[str]]
+_FIRST_TAIL_BYTES = 2**16
 
 
 @click.command()
@@ -48,14 +49,19 @@ def logs(run: str, rank: int | None, lines: int | None, follow: bool, raw: bool)
     path = _log_to_show(folder, rank)
     replay = None
     if rank is None and not raw and not isinstance(folder, Mirror) and path == folder.rank_log(0):
-        replay = Replay(job, keeps_other_output=_has_had_trouble(folder))
+        has_had_trouble = _has_had_trouble(folder)
+        replay = Replay(job, keeps_other_output=has_had_trouble)
         if lines is None:
             output.say("\n".join(describe_job(job, folder.settings_in_effect())))
     read: Reader = replay.read if replay else _as_it_is
     if not (path.exists() or follow):
         output.say(f"There is no {path} yet. The run is {current_state(folder).status['state']}.")
         return 0
-    offset = _show_stored(path, read, lines, holds_unfinished_line=follow)
+    offset = 0
+    if lines is not None and path.exists():
+        counting = Replay(job, keeps_other_output=has_had_trouble).read if replay else _as_it_is
+        offset = _start_of_tail(path, counting, lines + 1)
+    offset = _show_stored(path, offset, read, lines, holds_unfinished_line=follow)
     if follow:
         follow_log(folder, path, offset, read, is_unwanted=output.reader_has_left)
     if replay and replay.has_left_out:
@@ -100,13 +106,26 @@ def _as_it_is(line: str) -> list[str]:
     return output.without_colours(line).splitlines()
 
 
-def _show_stored(path: Path, read: Reader, count: int | None, *, holds_unfinished_line: bool) -> int:
+def _start_of_tail(path: Path, read: Reader, count: int) -> int:
+    """Return the offset of a line from which on the log shows at least so many lines."""
+    with path.open("rb") as file:
+        length = _FIRST_TAIL_BYTES
+        while (start := path.stat().st_size - length) > 0:
+            file.seek(start)
+            start += len(file.readline())
+            if sum(len(list(read(line.decode(errors="replace")))) for line in file) >= count:
+                return start
+            length *= 4
+    return 0
+
+
+def _show_stored(path: Path, offset: int, read: Reader, count: int | None, *, holds_unfinished_line: bool) -> int:
     """Returns the offset to go on from."""
-    offset = 0
 
     def shown() -> Iterator[str]:
         nonlocal offset
         with path.open("rb") as file:
+            file.seek(offset)
             for line in file:
                 if holds_unfinished_line and not line.endswith(b"\n"):
                     return

@@ -94,7 +94,7 @@ def run_command(arguments: list[str]) -> int:
         output.say(error.format_message())
         return 0
     except click.UsageError as error:
-        output.refuse([explain_usage(error, arguments)])
+        output.refuse(explain_usage(error, arguments))
     except Refusal as refusal:
         output.refuse([str(problem) for problem in refusal.problems])
     except (click.Abort, KeyboardInterrupt):

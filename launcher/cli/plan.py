@@ -87,8 +87,9 @@ def _search(checked: "Checked", request: "Request", top: int) -> dict[str, Any]:
     ]
     found: dict[str, Any] = {"layouts": listed, "layouts_that_fit": len(layouts)}
     if not layouts:
-        fewest = checked.search.on_fewest_nodes()
+        fewest = checked.search.on_fewest_gpus()
         found["fewest_nodes"] = fewest and fewest["nodes"]
+        found["fewest_gpus"] = fewest and fewest["nodes"] * fewest.get("gpus", checked.job.gpus)
         found["args"] = fewest and _arguments(request, fewest)
     return found
 
@@ -218,7 +219,8 @@ def _show_advice(found: dict[str, Any]) -> None:
     if found["layouts"]:
         output.say(f"\nRun the best with:\n  gptlaunch run {shlex.join(found['layouts'][0]['args'])}")
     elif found["fewest_nodes"]:
-        output.say(f"\nNo layout fits. The fewest nodes that would do are {found['fewest_nodes']:,}:")
+        nodes = counted(found["fewest_nodes"], "node")
+        output.say(f"\nNo layout fits. The fewest GPUs that would do are {found['fewest_gpus']:,}, on {nodes}:")
         output.say(f"  gptlaunch run {shlex.join(found['args'])}")
     else:
-        output.say("\nNo layout fits, on these nodes or on more. Try a shorter --seq, --offload, or larger GPUs.")
+        output.say("\nNo layout fits, on these GPUs or on more. Try a shorter --seq, --offload, or larger GPUs.")

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -38,6 +39,7 @@ class Lines:
         self.first: dict[str, Any] | None = None
         self.last: dict[str, Any] | None = None
         self.checkpoint: str | None = None
+        self._script_shows_steps = False
 
     def say(self, text: str) -> None:
         output.say(text)
@@ -68,6 +70,9 @@ class Lines:
 
     def on_output(self, text: str) -> None:
         output.say_log(text)
+        # A loss, or a progress bar over the job's steps.
+        if re.search(rf"(?i)\bloss['\":= ]+\d|\d/{self.steps} \[", text):
+            self._script_shows_steps = True
 
     def on_step(self, record: dict[str, Any]) -> None:
         if "start_val_loss" in record:
@@ -80,7 +85,7 @@ class Lines:
 
     def show(self, record: dict[str, Any]) -> None:
         step, steps = record["step"], self.steps
-        if step % self.job.log_every and step != steps:
+        if self._script_shows_steps or (step % self.job.log_every and step != steps):
             return
         if self.job.log_format == "megatron" and self.job.program.reports_steps:
             loss = math.nan if record["loss"] is None else record["loss"]

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from launcher.cli import output
 from launcher.cli.describe import describe_job, describe_launch
 from launcher.cli.progress import Lines, showing_progress
-from launcher.cluster.failures import signal_name
 from launcher.cluster.supervisor import Bounds, Outcome, note_outcome, noting_signals, supervise
 from launcher.job.hosts import name_some
 from launcher.launch.preflight import Checked
@@ -14,6 +13,7 @@ from launcher.launch.render import render
 from launcher.launch.write_run import written
 from launcher.problems import Refusal
 from launcher.store.run_folder import RunFolder
+from launcher.store.status import describe_stop
 
 # With no new checkpoint in between.
 _MOST_REGROUPINGS = 3
@@ -63,7 +63,8 @@ def _go_on_after_losses(first: Checked, folder: RunFolder, outcome: Outcome, sho
                 checked = regrouped(first, lambda: bool(signals or folder.stop_requested()))
             if checked is None or signals or folder.stop_requested():
                 number = signals[0] if signals else folder.stop_requested()
-                return Outcome("interrupted", 128 + number, f"Stopped by {signal_name(number)}. {outcome.error}")
+                stopped = describe_stop(number, was_requested=not signals)
+                return Outcome("interrupted", 128 + number, f"{stopped} {outcome.error}")
             with written(checked, render(checked.job, checked.site)) as checked:
                 _announce(checked)
                 outcome = _supervise(checked, folder, shown)

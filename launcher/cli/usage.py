@@ -1,6 +1,8 @@
 """Explains a command line that could not be parsed."""
 
+import re
 from collections.abc import Collection
+from itertools import takewhile
 
 import click
 
@@ -47,14 +49,33 @@ def suggest_command(word: str, commands: Collection[str]) -> str:
     return did_you_mean(meant or near_words(word, commands))
 
 
-def explain_usage(error: click.UsageError, arguments: list[str]) -> str:
+def explain_usage(error: click.UsageError, arguments: list[str]) -> list[str]:
     see_help = f"See `{error.ctx.command_path if error.ctx else 'gptlaunch'} --help`."
     if isinstance(error, click.NoSuchOption):
         advice = "A script's own arguments follow --." if "--script" in arguments else see_help
-        return f"{describe_usage_error(error)} {advice}"
+        *first, last = map(describe_usage_error, _all_unknown(error, arguments))
+        return [*first, f"{last} {advice}"]
     if getattr(error, "option_name", None) == "-h":
-        return "-h is the hidden size of a job, as in `gptlaunch run -h 768`. For help, use --help."
-    return f"{error.format_message()} {see_help}"
+        return ["-h is the hidden size of a job, as in `gptlaunch run -h 768`. For help, use --help."]
+    return [f"{error.format_message()} {see_help}"]
+
+
+def _all_unknown(first: click.NoSuchOption, arguments: list[str]) -> list[click.NoSuchOption]:
+    """click stops at the first."""
+    context = first.ctx
+    if context is None or isinstance(context.command, click.Group):
+        return [first]
+    options = [option for option in context.command.get_params(context) if isinstance(option, click.Option)]
+    takes_value = {flag: not option.is_flag for option in options for flag in (*option.opts, *option.secondary_opts)}
+    names = [first.option_name]
+    words = takewhile(lambda word: word != "--", arguments)
+    for word in words:
+        name = word.partition("=")[0]
+        if takes_value.get(word):
+            next(words, None)
+        elif re.fullmatch("--.+|-[A-Za-z]", name) and name not in takes_value:
+            names.append(name)
+    return [click.NoSuchOption(name, ctx=context) for name in dict.fromkeys(names)]
 
 
 def describe_usage_error(error: click.UsageError) -> str:

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from launcher.cluster.checks import release
 from launcher.cluster.facts import Facts
 from launcher.cluster.gpus import Driver, Gpu
 from launcher.job.compat.deepspeed.optimizer import compiled_op, may_use_torch_adam
+from launcher.job.requirements import release
 from launcher.job.spec import Job
 from launcher.problems import Problem
 
@@ -104,7 +104,10 @@ def check_compilers(job: Job, facts: Facts) -> Iterator[Problem]:
         return
     op = compiled_op(job)
     if op and not may_use_torch_adam(job) and (lacking := lacking_to_build(op, facts)):
-        yield Problem(f"{_describe(op, lacking)}. Install that, or name another optimizer in {job.deepspeed_config}.")
+        other_way = "train without offload"
+        if job.deepspeed_keys.get("optimizer"):
+            other_way = f"name another optimizer in {job.deepspeed_config}"
+        yield Problem(f"{_describe(op, lacking)}. Install that, or {other_way}.")
     if not (job.compile and job.program.uses_our_engine):
         return
     without = ({"compile": False},)

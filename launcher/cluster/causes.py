@@ -22,6 +22,7 @@ TIMED_OUT = Cause(
     "a rank was busy or stuck for longer than the process group waits. If that work is meant to take so long, raise "
     "the script's own limit: --ddp_timeout SECONDS after -- for the Trainer, or timeout= in init_process_group.",
 )
+MISSING_PACKAGE = Cause(r"ModuleNotFoundError|ImportError", "the workers' Python lacks a package, or has a broken one.")
 FULL_DISK = Cause(r"No space left|quota exceeded|File too large", "the disk is full. Make room, and resume.", False)
 
 # These words leave little doubt wherever they stand, so the log is searched for them too.
@@ -76,7 +77,13 @@ _GENERAL = (
     Cause(r"SIGBUS", f"{_SHARED_MEMORY}, or a mapped file shrank."),
     Cause(r"out of memory|OutOfMemory|can't allocate memory|MemoryError", f"the job does not fit. {_LESS_MEMORY}"),
     Cause(r"address already in use|EADDRINUSE", "another program took the port. Leave --port out to get a free one."),
-    Cause(r"ModuleNotFoundError|ImportError", "the workers' Python lacks a package, or has a broken one."),
+    Cause(
+        r"_cuda_setDevice|not compiled with CUDA|No CUDA GPUs|Found no NVIDIA driver|NCCL is only supported with GPUs"
+        r"|have NCCL built in",
+        "the script needs CUDA, and its ranks have no GPU. Launch it on GPUs, or have it choose the CPU and gloo.",
+        False,
+    ),
+    MISSING_PACKAGE,
     Cause(
         r"loss scale already at minimum", "fp16 gradients overflow at any scale. Lower --lr, or use --precision bf16."
     ),

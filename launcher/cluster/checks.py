@@ -4,10 +4,9 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 
-from packaging.version import InvalidVersion, Version
-
 from launcher.backends import backend_of
 from launcher.cluster.machine import Machine
+from launcher.job.requirements import release
 from launcher.job.spec import Job
 from launcher.problems import Fix, Problem
 from launcher.units import GIB
@@ -79,14 +78,6 @@ def advise_on_wandb(job: Job, environment: Mapping[str, str]) -> Iterator[str]:
         yield "Without a login, --wandb will stay offline. Run `wandb login`, or set WANDB_API_KEY."
 
 
-def release(version: str) -> tuple[int, ...]:
-    """Empty if the version is not known."""
-    try:
-        return Version(version).release
-    except InvalidVersion:
-        return ()
-
-
 def _is_older(version: str, lowest: str) -> bool:
     return () < release(version) < release(lowest)
 
@@ -108,6 +99,7 @@ def check_packages(job: Job, versions: Mapping[str, str]) -> Iterator[Problem]:
             state += " in the image"
             remedy = "Add it there, or name another of the image's interpreters with --python"
         yield Problem(f"{subject} needs {package} {lowest} or newer, and {state}. {remedy}.")
+    yield from job.program.check_versions(job, versions)
     if job.device == "cuda" and versions.get("torch", "").endswith("+cpu"):
         message = f"torch {versions['torch']} is built without CUDA. Install a CUDA build, or else train on CPUs."
         yield Problem(message, ({"device": "cpu"},))

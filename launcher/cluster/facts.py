@@ -77,7 +77,8 @@ def gather_facts(questions: Questions, environment: Mapping[str, str], *, may_st
         try:
             side = [questions.side_packages] if questions.side_packages else []
             interpreter = look_at_interpreter(questions.python)
-            packages = package_versions(interpreter.search_path) | package_versions(side)
+            first = environment.get("PYTHONPATH", "").split(os.pathsep)
+            packages = package_versions([*side, *first, *interpreter.search_path])
             toolchain = look_at_toolchain(interpreter, environment)
         except Refusal as refusal:
             fault = str(refusal)

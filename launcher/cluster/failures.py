@@ -3,13 +3,15 @@
 import contextlib
 import os
 import re
+import shlex
 import signal
 import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from launcher.cluster.causes import FULL_DISK, TIMED_OUT, likely_cause
+from launcher.cluster.causes import FULL_DISK, MISSING_PACKAGE, TIMED_OUT, likely_cause
+from launcher.job.spec import Job
 from launcher.store.files import NO_SPACE, afresh
 from launcher.store.run_folder import RunFolder
 from launcher.store.status import ExitRecord
@@ -58,7 +60,27 @@ def first_failure(records: list[ExitRecord], folder: RunFolder, place_of: Callab
     log_text = _log_text(log, first.log_offset)
     if first.error is None:
         error = _with_last_lines(error, log_text)
-    return _diagnosed(error, log, log_text)
+    failure = _diagnosed(error, log, log_text)
+    if failure.cause == MISSING_PACKAGE.text:
+        return failure._replace(cause=_own_module_at_fault(error, folder.read_job().job) or failure.cause)
+    return failure
+
+
+def _own_module_at_fault(error: str, job: Job) -> str | None:
+    """Explain an import of the user's own code, which no installation of a library would mend."""
+    if "relative import" in error:
+        return "the script uses relative imports. Give --script its module's name, such as pkg.train, and not its path."
+    named = re.search(r"(?:No module named|cannot import name '\w+' from[ a-z]*) '(\w+)([\w.]*)'", error)
+    if not (named and job.script and job.workdir):
+        return None
+    homes = [Path(job.workdir), *Path(job.script).parents[:3]]
+    for home in (*homes, *(home / "src" for home in homes)):
+        if (home / f"{named[1]}.py").is_file() or any((home / named[1]).glob("*.py")):
+            if named[2] or "cannot import" in named[0]:
+                return f"your own {named[1]}, in {home}, lacks what the script imports from it."
+            path = shlex.quote(f"PYTHONPATH={home}")
+            return f"your own {named[1]}, in {home}, is not on the ranks' path. Add --env {path}, or install it."
+    return None
 
 
 def _is_echo(error: str) -> bool:

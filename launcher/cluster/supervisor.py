@@ -19,7 +19,7 @@ from launcher.store.events import Noted, Warned
 from launcher.store.files import afresh
 from launcher.store.run_folder import RunFolder
 from launcher.store.scribe import catch_up
-from launcher.store.status import ExitRecord, State, Status
+from launcher.store.status import ExitRecord, State, Status, describe_stop
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 _POLL_S = 0.1
@@ -63,6 +63,7 @@ def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes, bou
             if restart == 0:
                 folder.note_launch()
             folder.update_status(state="running", error=None, signal=None, restarts=restart, hosts=nodes.hosts)
+            folder.keep_room_for_ending(job.world_size)
             attempt = _Attempt(job, folder, listener, signals, bounds)
             breakdown = attempt.watch(nodes, restart)
             # A rank that dies after the last step was saved has cost nothing.
@@ -75,7 +76,7 @@ def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes, bou
             if breakdown.has_lost_nodes and job.min_nodes:
                 break
             listener.on_event(Warned(f"{breakdown}\nRestart {restart + 1} of {job.max_restarts}."))
-        outcome = _conclude(folder.read_status(), breakdown, signals)
+        outcome = _conclude(folder.read_status(), breakdown, signals, attempt.was_asked_to_stop)
         outcome = outcome._replace(was_signalled=bool(signals) and not attempt.has_signal_from_within)
         if attempt.was_cut_short and not signals:
             outcome = Outcome("interrupted", 0)
@@ -93,14 +94,14 @@ def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes, bou
 def note_outcome(outcome: Outcome, folder: RunFolder) -> None:
     # On a full disk the outcome still has to reach the terminal.
     with contextlib.suppress(OSError):
-        folder.update_status(**outcome.as_status())
+        folder.note_ending(**outcome.as_status())
 
 
-def _conclude(status: Status, breakdown: Breakdown | None, signals: list[int]) -> Outcome:
+def _conclude(status: Status, breakdown: Breakdown | None, signals: list[int], was_asked_to_stop: bool) -> Outcome:
     if status.get("state") == "completed" or not (breakdown or signals or status.get("signal")):
         return Outcome("completed", 0)
     if number := (signals[0] if signals else status.get("signal")):
-        stopped = f"Stopped by {signal_name(number)}."
+        stopped = describe_stop(number, was_requested=was_asked_to_stop)
         return Outcome("interrupted", 128 + number, f"{stopped} {breakdown}" if breakdown else stopped)
     return Outcome("failed", 1, str(breakdown), bool(breakdown and breakdown.has_lost_nodes))
 
@@ -123,7 +124,7 @@ class _Attempt:
         self.job, self.folder, self.signals = job, folder, signals
         self._bounds = bounds
         self.was_cut_short = False
-        self.has_signal_from_within = False
+        self.has_signal_from_within = self.was_asked_to_stop = False
         self._warned_at: float | None = None
         self.relay = Relay(job, folder, listener)
         self._beat, self._progress_at = 0, time.monotonic()
@@ -174,6 +175,7 @@ class _Attempt:
         if number and not self.signals:
             self.signals.append(number)
             self.has_signal_from_within = True
+            self.was_asked_to_stop = self.folder.was_asked_to_stop()
 
     def _hold_time_warning(self) -> None:
         """Let a script that cannot save at the warning run on. If it has saved by itself, it is requeued in time."""
@@ -233,7 +235,8 @@ class _Attempt:
             plan = "finishing this step and saving,"
             if self._stops_in_its_own_way:
                 plan = "passed on to the script, which must end"
-            text = f"{signal_name(self.signals[0])}: {plan} within {self.job.grace:g} s."
+            cause = "Asked to stop" if self.was_asked_to_stop else signal_name(self.signals[0])
+            text = f"{cause}: {plan} within {self.job.grace:g} s."
             again = " Press Ctrl-C again to stop at once." if self.signals[0] == signal.SIGINT else ""
             self.relay.tell(Noted(text + again))
         if not self.folder.stop_requested():

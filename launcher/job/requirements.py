@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from packaging.version import InvalidVersion, Version
+
 
 class Requirement(NamedTuple):
     package: str
@@ -10,3 +12,11 @@ class Requirement(NamedTuple):
     needed_by: str
     # The command that installs it, if pip does not.
     installer: str | None = None
+
+
+def release(version: str) -> tuple[int, ...]:
+    """Return the version's numbers, or none if it is not known."""
+    try:
+        return Version(version).release
+    except InvalidVersion:
+        return ()

@@ -88,7 +88,7 @@ def search_if_asked(settings: Settings, target: Target, purpose: Purpose) -> Sea
     search = Search(settings, target.hardware)
     layouts, nearest = search.ranked
     if nearest and purpose.examines_hosts and not settings["force"]:
-        fix = search.on_fewest_nodes()
+        fix = search.on_fewest_gpus()
         message = f"--auto finds no layout that fits: the leanest needs {describe_need(nearest.estimate)}."
         raise Refusal(Problem(message, (fix,) if fix else ()))
     best = layouts[0] if layouts else nearest

@@ -14,11 +14,11 @@ from launcher.store.hub import HubAccess, NotDownloaded, find_files
 _SIZES = ("layers", "hidden", "heads", "vocab", "max_positions")
 
 
-def shape_of_model(name: str, hub: HubAccess) -> Source:
+def shape_of_model(name: str, hub: HubAccess, *, is_for_script: bool) -> Source:
     from launcher.store import huggingface
 
     try:
-        model = huggingface.read_model(name, hub, "--model").model
+        model = huggingface.read_model(name, hub, "--model", is_for_script=is_for_script).model
     except NotDownloaded:
         raise Refusal(
             f"The shape of --model {name} is not known: its config.json is not downloaded, and a dry run contacts no "

@@ -49,6 +49,7 @@ class Draft(NamedTuple):
     content: bytes
     values: dict[str, Any]
     warnings: list[str]
+    holds_secret: bool
 
 
 def draft_job_file(request: Request, command: str) -> Draft:
@@ -75,13 +76,14 @@ def draft_job_file(request: Request, command: str) -> Draft:
             warnings.append(f"The run has its own copy of {values[name]}. The new file needs the original, as it was.")
     if secrets:
         warnings.append(f"{', '.join(secrets)} may be secret, so the file only names it. Export it before a launch.")
-    if secrets_in([values.get(name) for name in FREE_TEXT]):
-        warnings.append("The file seems to hold a secret. To keep it out, export it and give --env NAME.")
+    holds_secret = bool(secrets_in([values.get(name) for name in FREE_TEXT]))
+    if holds_secret:
+        warnings.append("The file holds a secret, so only you can read it. To keep that out of git, use --env NAME.")
     try:
         content = "\n".join(_lines(values, presets, beneath, command)).encode()
     except UnicodeEncodeError:
         raise Refusal("A job file is UTF-8 text, and one of these values is not. Rename what it names.") from None
-    return Draft(content, {"preset": presets, **values} if presets else values, warnings)
+    return Draft(content, {"preset": presets, **values} if presets else values, warnings, holds_secret)
 
 
 def _as_typed(source: Source) -> Source:

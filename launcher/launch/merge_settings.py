@@ -116,7 +116,7 @@ def _with_shape_of_model(sources: list[Source], asked: Settings, hub: HubAccess)
     """It goes just beneath the source that names it. A saved job already holds the shape, and outlives the model."""
     if not asked.is_newly_set("model"):
         return sources
-    shape = shape_of_model(asked["model"], hub)
+    shape = shape_of_model(asked["model"], hub, is_for_script=not asked.program.takes_whole_job)
     naming = asked.setters["model"]
     # -o counts as part of the command line.
     place = next(index for index, source in enumerate(sources) if source is naming or source.origin == "flags")

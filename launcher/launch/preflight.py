@@ -278,4 +278,5 @@ def _site(job: Job, launcher: Launcher, probed: Probed, port_is_fixed: bool) -> 
         side_packages=probed.side_packages,
         port_is_fixed=port_is_fixed,
         can_build_optimizer=not lacks_compilers,
+        versions=probed.first.packages or {},
     )

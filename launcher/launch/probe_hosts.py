@@ -53,9 +53,13 @@ class Probed(NamedTuple):
     checks: Sequence[HostCheck] = ()
 
     @property
+    def first(self) -> Facts:
+        """The first host stands for all."""
+        return next(iter(self.hosts.values()), self.here)
+
+    @property
     def machine(self) -> Machine:
-        """The first one stands for all."""
-        return next(iter(self.hosts.values()), self.here).machine
+        return self.first.machine
 
 
 def paths_read(job: Job, dataset: Dataset | None, start: Start) -> list[str]:

@@ -27,6 +27,8 @@ class Site(NamedTuple):
     port_is_fixed: bool = False
     # False if a host lacks the compilers for the framework's own Adam.
     can_build_optimizer: bool = True
+    # Of the ranks' packages, where those can be seen from here.
+    versions: Mapping[str, str] = {}
 
 
 class Rendered(NamedTuple):
@@ -42,7 +44,7 @@ def render(job: Job, site: Site) -> Rendered:
     backend = backend_of(job)
     # accelerate starts DeepSpeed's ranks with torchrun too, and scripts rely on its variables.
     starter = Torchrun() if job.accelerate_keys else backend.starter
-    program = job.program.boot_arguments(job, f"{job.out}/{backend.config_name}")
+    program = job.program.boot_arguments(job, f"{job.out}/{backend.config_name}", site.versions)
     command = starter.command(job, site.launcher.rendezvous(job), boot_command(site.python, *program))
     env = _environment(job, site)
     config = _config(job, site)

@@ -1,7 +1,6 @@
 """What a launcher has to say and do. An instance stands for one launch, from one environment."""
 
 import copy
-import signal
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -263,7 +262,7 @@ class Submission(ABC):
 
     def ask_to_stop(self) -> None:
         """While it runs. It is asked again until it has stopped, since a restart clears the request."""
-        self.folder.request_stop(signal.SIGTERM)
+        self.folder.ask_to_stop()
 
     def run_beside(self, arguments: Sequence[str]) -> int:
         """For a launcher that does not share our files: runs gptlaunch with these where the job runs."""

@@ -18,6 +18,7 @@ from launcher.launchers.kubernetes_log import copy_log, keep_log, log_arguments
 from launcher.launchers.kubernetes_state import Object
 from launcher.problems import Failure, Refusal
 from launcher.store.mirror import Mirror
+from launcher.store.status import STOPPED_ON_REQUEST, is_plain_stop
 
 NOTE_FORMAT = 1
 # The manifest sets it in each Pod.
@@ -127,8 +128,10 @@ class KubernetesJob(Submission):
             caught.seek(0)
             keep_log(self.folder, first, caught.read(), is_whole=False)
         self.folder.update_status(may_restart=False)
-        if self.folder.read_status().get("state") == "running":
-            self.folder.update_status(state="interrupted", error="Stopped.", signal=signal.SIGTERM)
+        status = self.folder.read_status()
+        # The Pod knows only of the signal with which Kubernetes ended it.
+        if status.get("state") == "running" or is_plain_stop(status.get("error")):
+            self.folder.update_status(state="interrupted", error=STOPPED_ON_REQUEST, signal=signal.SIGTERM)
 
     def _running_pod(self, index: int) -> Object | None:
         pods = self._kubectl.listed("pods", f"--selector=batch.kubernetes.io/job-name={self.job_id}")

@@ -180,6 +180,6 @@ def stop(folder: RunFolder) -> RunState:
             raise Failure(f"{state.submission} could not be stopped. {state.unanswered}")
         else:
             # Asked anew each time, since a restart clears the request.
-            folder.request_stop(signal.SIGTERM)
+            folder.ask_to_stop()
             time.sleep(1)
     return state

@@ -140,7 +140,8 @@ def _refuse_variations(config: Mapping[str, Any]) -> None:
         if key == "attention_bias" and config["model_type"] == "qwen2":
             continue
         if value not in (None, {}, *allowed):
-            raise ValueError(f"has {key} = {str(value)[:60]}, which the built-in trainer cannot honour")
+            found = f"a {key}" if isinstance(value, dict | list) else f"{key} = {value}"
+            raise ValueError(f"has {found}, which gptlaunch's own models lack")
 
 
 def _number_above(least: int, config: Mapping[str, Any], key: str) -> float:
@@ -185,7 +186,7 @@ def _window(config: Mapping[str, Any]) -> int:
     if full_layers >= layers:
         return 0
     if full_layers:
-        raise ValueError(f"has a sliding window in only some layers ({key}), which the built-in trainer cannot honour")
+        raise ValueError(f"has a sliding window in only some layers ({key}), which gptlaunch's own models lack")
     return whole_number_in(config, "sliding_window")
 
 

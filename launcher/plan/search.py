@@ -1,5 +1,6 @@
 """Ranks the layouts that the user left open, and finds the smallest change that makes a job fit."""
 
+import copy
 import heapq
 import math
 from collections.abc import Iterator, Sequence
@@ -77,8 +78,8 @@ class Search:
     def _values(self, name: str, every: Any) -> list[Any]:
         return list(every) if name in self.open else [getattr(self.base, name)]
 
-    def _grids(self, nodes: int) -> Iterator[Job]:
-        base = self.base.changed(nodes=nodes, global_batch=self.global_batch)
+    def _grids(self) -> Iterator[Job]:
+        base = self.base.changed(global_batch=self.global_batch)
         if "interleave" in self.open:
             base = base.changed(interleave=1)
         model = base.model_spec
@@ -119,10 +120,10 @@ class Search:
     def _recomputes(self) -> tuple[str, ...]:
         return ("none", "selective", "full") if self.base.program.takes_whole_job else ("none", "full")
 
-    def _candidates(self, nodes: int, *, leanest: bool = False) -> Iterator[tuple[float, Job, Memory]]:
+    def _candidates(self, *, leanest: bool = False) -> Iterator[tuple[float, Job, Memory]]:
         """Each with its fullness. Larger micro-batches are not tried once one does not fit."""
         recomputes = self._values("recompute", ("full",) if leanest else self._recomputes())
-        for grid in self._grids(nodes):
+        for grid in self._grids():
             for engine in self._engines(grid):
                 batches = self._batches(engine)
                 if leanest:
@@ -171,7 +172,7 @@ class Search:
     @cached_property
     def ranked(self) -> tuple[list[Candidate], Candidate | None]:
         """The best layout that fits and then the others, fastest first; and the one that comes nearest if none does."""
-        candidates = list(self._candidates(self.base.nodes))
+        candidates = list(self._candidates())
         if not candidates:
             return [], None
         least, leanest, _ = min(candidates, key=lambda candidate: candidate[0])
@@ -187,23 +188,41 @@ class Search:
         best = layouts.pop(place_of_best([layout.estimate for layout in layouts]))
         return [best, *layouts]
 
-    def on_fewest_nodes(self) -> Fix | None:
-        # No layout keeps less than 16-bit weights and 8-bit moments somewhere.
-        room_gib = self.hardware.memory_gib * self.base.gpus
-        if self.base.offload != "none":
-            room_gib += self.hardware.host_memory_gib
-        first = max(self.base.nodes + 1, int(4 * self.base.model_spec.parameters / (room_gib * GIB)))
+    def on_fewest_gpus(self) -> Fix | None:
+        """Return the best layout on the smallest larger machine that holds one. A lone node is filled up first."""
         tried = 0
-        for nodes in range(first, _MOST_NODES + 1):
-            found = list(self._candidates(nodes, leanest=True))
+        for size in self._larger_sizes():
+            larger = self._resized(size)
+            found = list(larger._candidates(leanest=True))
             if any(share <= 1 for share, _, _ in found):
-                best = self._best_first(list(self._candidates(nodes)))[0]
-                return {"nodes": nodes, **best.choices}
+                return {**size, **larger._best_first(list(larger._candidates()))[0].choices}
             if found:
                 tried += 1
             if tried > _MOST_NODE_COUNTS:
                 break
         return None
+
+    def _larger_sizes(self) -> Iterator[Fix]:
+        base, per_node = self.base, self.hardware.gpus_per_node
+        filled: Fix = {}
+        if base.nodes == 1 and base.device == "cuda":
+            for gpus in (gpus for gpus in divisors(per_node) if gpus > base.gpus):
+                filled = {"gpus": gpus}
+                yield {**filled, "nodes": 1}
+        # No layout keeps less than 16-bit weights and 8-bit moments somewhere.
+        room_gib = self.hardware.memory_gib * filled.get("gpus", base.gpus)
+        if base.offload != "none":
+            room_gib += self.hardware.host_memory_gib
+        first = max(base.nodes + 1, int(4 * base.model_spec.parameters / (room_gib * GIB)))
+        yield from ({**filled, "nodes": nodes} for nodes in range(first, _MOST_NODES + 1))
+
+    def _resized(self, size: Fix) -> "Search":
+        larger = copy.copy(self)
+        larger.base = self.base.changed(**size)
+        if "mp" not in self.open and "global_batch" not in self.settings:
+            # The further ranks can only be data-parallel, and each needs a micro-batch of its own.
+            larger.global_batch = self.base.batch * self.base.accum * max(1, larger.base.dp)
+        return larger
 
 
 def _can_run(job: Job) -> bool:
@@ -252,7 +271,7 @@ def _is_usable_grid(job: Job) -> bool:
 
 
 def nearest_that_fits(settings: Settings, job: Job, hardware: Hardware) -> Fix | None:
-    """One setting if one is enough, else the best layout on these nodes, else the fewest nodes."""
+    """One setting if one is enough, else the best layout on these nodes, else the fewest GPUs."""
     each = job.batch * job.accum
     fixes: list[Fix] = [
         {"batch": batch, "global_batch": job.global_batch} | ({"accum": each // batch} if "accum" in settings else {})
@@ -273,7 +292,7 @@ def nearest_that_fits(settings: Settings, job: Job, hardware: Hardware) -> Fix |
     elif job.device == "cpu":
         return None
     else:
-        best = search.on_fewest_nodes()
+        best = search.on_fewest_gpus()
     if best is None:
         return None
     return {name: value for name, value in best.items() if value != getattr(job, name) or name == "global_batch"}

@@ -120,7 +120,7 @@ def _read_axes(axes: Sequence[str]) -> dict[str, list[str]]:
 
 def _variant(base: Request, own: Request) -> Variant:
     flags = {name: value for name, value in {**base.flags, **own.flags}.items() if name not in _PLACES}
-    for name in set(ADD_UP) & base.flags.keys() & own.flags.keys():
+    for name in {*ADD_UP, "args"} & base.flags.keys() & own.flags.keys():
         flags[name] = (*base.flags[name], *_listed(own.flags[name]))
     saves = str(flags.setdefault("save", any(name in flags for name in _SAVING))).lower() == "true"
     left_out = [*_PLACES, *_FLAGS_ONLY]

@@ -48,7 +48,7 @@ class Described(NamedTuple):
     config: dict[str, Any]
 
 
-def read_model(source: str, hub: HubAccess, option: str = "--init-from") -> Described:
+def read_model(source: str, hub: HubAccess, option: str = "--init-from", *, is_for_script: bool = False) -> Described:
     """`source` is a name, a folder or a config's own path. Refuses what is not an architecture that we train."""
     is_file = source.startswith("/") and Path(source).is_file()
     path = Path(source) if is_file else find_file(source, CONFIG, hub)
@@ -57,17 +57,16 @@ def read_model(source: str, hub: HubAccess, option: str = "--init-from") -> Desc
     config = parse_json(read_small_file(path, "model's config"), path)
     families = {name: family for family in FAMILIES.values() for name in family.huggingface_types}
     model_type = config.get("model_type")
+    way_out = f"Give another model, or train this one with your own --script and no {option}."
+    if is_for_script:
+        way_out = f"So its memory cannot be planned. Leave {option} out: the script runs without it."
     if not isinstance(model_type, str) or model_type not in families:
-        raise Refusal(
-            f"{option} {source} has the model_type {brief(model_type)}, and the built-in trainer has "
-            f"{', '.join(families)}. Give one of those, or train it with your own --script and no {option}."
-        )
+        known = ", ".join(families)
+        raise Refusal(f"{option} {source} has the model_type {brief(model_type)}, and gptlaunch has {known}. {way_out}")
     try:
         return Described(families[model_type].from_huggingface_config(config), config)
     except ValueError as variation:
-        raise Refusal(
-            f"{option} {source} {variation}. Mend its {CONFIG}, or train it with your own --script and no {option}."
-        ) from None
+        raise Refusal(f"{option} {source} {variation}. {way_out}") from None
 
 
 def fetch_weights(source: str, hub: HubAccess) -> list[Path]:

@@ -79,6 +79,7 @@ class RunFolder:
         self.heeds_warning = self.control / "heeds-warning"
         self.pulse = Pulse(self.control / "pulse")
         self.peers = self.control / "peers"
+        self._room_for_ending = self.control / "room"
         self._lock = self.control / "lock"
         self._stop_request = self.control / "stop"
 
@@ -166,9 +167,27 @@ class RunFolder:
             return {}
 
     def update_status(self, **changes: Unpack[Status]) -> None:
+        write_json(self.status_file, self._changed_status(changes))
+
+    def keep_room_for_ending(self, ranks: int) -> None:
+        """Take the space now, since a full disk is one of the endings that the status has to tell."""
+        with contextlib.suppress(OSError):
+            self._room_for_ending.write_bytes(os.urandom(2**14 + 2**8 * ranks))
+
+    def note_ending(self, **changes: Unpack[Status]) -> None:
+        try:
+            self.update_status(**changes)
+        except OSError:
+            with self._room_for_ending.open("r+") as file:
+                json.dump(self._changed_status(changes), file)
+                file.truncate()
+            self._room_for_ending.replace(self.status_file)
+        self._room_for_ending.unlink(missing_ok=True)
+
+    def _changed_status(self, changes: Status) -> Status:
         blank: Status = {"format": STATUS_FORMAT, "state": "running", "error": None, "versions": {}, "ranks": []}
         before = self.read_status()
-        write_json(self.status_file, blank | before | self._times_of_change(before, changes) | changes)
+        return blank | before | self._times_of_change(before, changes) | changes
 
     def _times_of_change(self, before: Status, changes: Status) -> Status:
         if changes.get("state") in ACTIVE:
@@ -253,6 +272,15 @@ class RunFolder:
         except OSError:
             # A full disk still takes an empty file.
             self._stop_request.touch()
+
+    def ask_to_stop(self) -> None:
+        """Leave the request of `gptlaunch stop`. It names no signal, and reaches a script as SIGTERM."""
+        self._stop_request.touch()
+
+    def was_asked_to_stop(self) -> bool:
+        with contextlib.suppress(OSError):
+            return not self._stop_request.read_bytes()
+        return False
 
     def stop_requested(self) -> int:
         """The number of the signal that asked for a stop, or 0."""

@@ -1,6 +1,7 @@
 """How a run stands and how its ranks ended: `status.json`, and `.control/exit-RANK.json`."""
 
 import re
+import signal
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple, TypedDict, cast, get_args
@@ -9,9 +10,10 @@ STATUS_FORMAT = 1
 
 State = Literal["not started", "queued", "running", "completed", "failed", "interrupted"]
 ACTIVE: tuple[State, ...] = ("queued", "running")
+STOPPED_ON_REQUEST = "Stopped on request."
 # Earlier releases' runs have only these words to tell a stop from a failure.
 _PLAIN_STOP = re.compile(
-    r"Stopped( by SIG\w+| while it was in the queue| before the job began)?\."
+    r"Stopped( on request| by SIG\w+| while it was in the queue| before the job began)?\."
     r"( The ranks (were ended at once|had not been started)\.)?"
 )
 
@@ -19,6 +21,10 @@ _PLAIN_STOP = re.compile(
 def is_plain_stop(error: str | None) -> bool:
     """Whether a run ended because it was told to, and nothing went wrong on the way."""
     return _PLAIN_STOP.fullmatch(str(error)) is not None
+
+
+def describe_stop(signal_number: int, *, was_requested: bool) -> str:
+    return STOPPED_ON_REQUEST if was_requested else f"Stopped by {signal.Signals(signal_number).name}."
 
 
 def as_time(timestamp: float) -> str:

@@ -253,7 +253,7 @@ def watch(rank: Rank, child: int, copier: Any = None) -> int:
         stopped_by = code - 128
     if copier:
         copier.finish(has_failed=not (code == 0 or stopped_by or rank.has_finished[0]))
-    ending = _conclude(rank, code, stopped_by)
+    ending = _conclude(rank, code, stopped_by, is_asked_to_stop)
     if copier and rank.number == "0" and not (ending or rank.is_supervised):
         rank.note_ending("completed", None)
     if ending and rank.record.exists() and rank.is_supervised:
@@ -262,11 +262,12 @@ def watch(rank: Rank, child: int, copier: Any = None) -> int:
     return ending
 
 
-def _conclude(rank: Rank, code: int, stopped_by: int) -> int:
+def _conclude(rank: Rank, code: int, stopped_by: int, was_requested: bool) -> int:
     if stopped_by and not rank.record.exists():
         rank.write_record(code=0, stopped_by=stopped_by)
         if not rank.is_supervised:
-            rank.note_ending("interrupted", f"Stopped by {signal.Signals(stopped_by).name}.")
+            cause = "on request" if was_requested else f"by {signal.Signals(stopped_by).name}"
+            rank.note_ending("interrupted", f"Stopped {cause}.")
         # Any other code would make the launcher end the ranks that are still saving.
         return 0
     if rank.has_finished[0] and -code in _TEARDOWN_SIGNALS:

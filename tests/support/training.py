@@ -68,7 +68,7 @@ class _Server:
         if job.program.may_report:
             # By these, libraries know that torchrun has started them.
             env |= {"LOCAL_WORLD_SIZE": str(ranks), "GROUP_RANK": "0", "TORCHELASTIC_RUN_ID": "none"}
-            arguments = job.program.boot_arguments(job, env["GPTLAUNCH_CONFIG"])
+            arguments = job.program.boot_arguments(job, env["GPTLAUNCH_CONFIG"], {})
             order["script"] = {"workdir": job.workdir, "arguments": arguments}
         print(json.dumps(order), file=self.process.stdin, flush=True)
         assert self.process.stdout.readline(), "the server of ranks has ended"

@@ -89,9 +89,13 @@ class Program(ABC):
     def requirements(self, job: "Job", lowest_torch: str) -> Iterator[Requirement]:
         """`lowest_torch` is what our engine for the job's backend needs."""
 
+    def check_versions(self, job: "Job", versions: Mapping[str, str]) -> Iterator[Problem]:
+        """Yield what is wrong with the ranks' packages, beyond their being missing or too old."""
+        yield from ()
+
     @abstractmethod
-    def boot_arguments(self, job: "Job", config_path: str) -> list[str]:
-        """What `worker/boot.py` is to run."""
+    def boot_arguments(self, job: "Job", config_path: str, versions: Mapping[str, str]) -> list[str]:
+        """Return what `worker/boot.py` is to run. `versions` are the ranks' packages, as far as they are known."""
 
     def describe(self) -> list[str]:
         """Its lines in a job's summary."""

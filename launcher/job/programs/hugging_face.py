@@ -1,11 +1,12 @@
 """A script that parses Hugging Face's `TrainingArguments`, and takes the job as their flags: `--script-args hf`."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from launcher.job.compat.names import trainer_name
 from launcher.job.programs.script import Script
+from launcher.job.requirements import Requirement, release
 from launcher.job.spec import Job
 from launcher.problems import Fix, Problem, as_flags
 
@@ -75,11 +76,12 @@ class HuggingFaceScript(Script):
         given = self.options_given(job)
         if job.backend not in ("deepspeed", "fsdp"):
             yield {"backend": "deepspeed"}
-        if job.mp > 1 and not sets_tensor_size(job):
+        has_own_grid = "parallelism_config" in job.accelerate_keys
+        if job.mp > 1 and not (has_own_grid or sets_tensor_size(job)):
             yield {"mp": 1}
         if job.pp > 1:
             yield {"pp": 1}
-        if job.cp > 1:
+        if job.cp > 1 and not has_own_grid:
             yield {"cp": 1}
         if job.ep > 1:
             yield {"ep": 1}
@@ -106,9 +108,30 @@ class HuggingFaceScript(Script):
         passed = (*_PASSED, "save_every") if isinstance(job.save_every, int) else _PASSED
         return [name for name in super().options_not_passed(job) if name not in passed]
 
-    def arguments(self, job: Job) -> list[str]:
+    def requirements(self, job: Job, lowest_torch: str) -> Iterator[Requirement]:
+        yield from super().requirements(job, lowest_torch)
+        yield Requirement("transformers", "4.56", "--script-args hf")
+
+    def check_versions(self, job: Job, versions: Mapping[str, str]) -> Iterator[Problem]:
+        found = versions.get("transformers", "")
+        if release(found) >= (6,):
+            yield Problem(
+                f"--script-args hf knows the flags of transformers 4.56 to 5, and {found} is installed. Upgrade "
+                "gptlaunch, or leave --script-args out and give the Trainer's flags after --."
+            )
+        if (4, 57) <= release(found) < (4, 57, 5) and "lr_scheduler_kwargs" in self._flags(job):
+            yield Problem(
+                f"transformers {found} cannot parse the flag by which --min-lr and --schedule wsd reach the Trainer. "
+                "Install 4.57.5 or newer."
+            )
+
+    def arguments(self, job: Job, versions: Mapping[str, str]) -> list[str]:
+        flags = self._flags(job)
+        # Only since version 5 do the steps also take a share.
+        if isinstance(flags.get("warmup_steps"), float) and release(versions.get("transformers", ""))[:1] == (4,):
+            flags["warmup_ratio"] = flags.pop("warmup_steps")
         words = []
-        for name, value in self._flags(job).items():
+        for name, value in flags.items():
             words += [f"--{name}", str(value)]
         return [*words, *job.args]
 

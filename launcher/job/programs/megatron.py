@@ -1,7 +1,7 @@
 """A script that takes the job as Megatron's flags, in one of the three styles of `--script-args`."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from launcher.divisibility import divisors, multiples_around
@@ -51,7 +51,7 @@ class MegatronScript(Script):
         from launcher.job.compat.megatron_args import has_flag
 
         # It orders a GPU's messages ahead of its arithmetic. Megatron's FSDP refuses to run with it.
-        is_needed = job.sequence_parallel or (job.mp > 1 and not self.runs_on_backend)
+        is_needed = job.sequence_parallel or (job.mp * job.cp > 1 and not self.runs_on_backend)
         if is_needed and not has_flag(job, "--use-torch-fsdp2", "--use-megatron-fsdp"):
             return {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
         return {}
@@ -135,7 +135,7 @@ class MegatronScript(Script):
             return ["vocab", "betas", "eps", "min_lr", *NEVER_PASSED]
         return list(NEVER_PASSED)
 
-    def arguments(self, job: "Job") -> list[str]:
+    def arguments(self, job: "Job", versions: Mapping[str, str]) -> list[str]:
         from launcher.job.compat.megatron_args import megatron_arguments
 
         # The user's come last, where they override ours.

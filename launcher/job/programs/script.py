@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +33,7 @@ NEVER_PASSED = (
 _FOR_REPORTS = ("tensorboard", "wandb")
 _FOR_TRAINERS = ("save", "save_every")
 _TRAINERS = r"transformers|\btrl\b|lightning"
+_MOST_BYTES = 16 * 2**20
 _BATCH = ("batch", "accum", "global_batch")
 # The rendered config holds these.
 _IN_CONFIG = (*_BATCH, "precision", "grad_dtype", "zero", "offload", "lr", "betas", "eps", "weight_decay", "clip")
@@ -111,6 +112,8 @@ class Script(Program):
         # An image may hold it, and is looked into.
         elif not (os.path.isfile(self.target) or job.image):
             yield Problem(f"--script {self.target} is not a file. Check the path.")
+        elif os.path.isfile(self.target) and os.path.getsize(self.target) > _MOST_BYTES:
+            yield Problem(f"--script {self.target} is over {_MOST_BYTES // 2**20} MiB. Name a file of Python code.")
         elif is_our_python:
             try:
                 with warnings.catch_warnings(action="ignore"):
@@ -137,7 +140,7 @@ class Script(Program):
 
             yield from advise_on_accelerate_keys(job, settings)
             return
-        arguments = " ".join(self.arguments(job))
+        arguments = " ".join(self.arguments(job, {}))
         if job.script_args or "{config}" in arguments or "{out}/ds_config" in arguments:
             return
         given = _typed(("deepspeed_config", *_IN_CONFIG), job, settings)
@@ -150,7 +153,7 @@ class Script(Program):
     def _may_mention(self, pattern: str) -> bool:
         """A module's source is not looked for."""
         with contextlib.suppress(OSError):
-            if os.path.isfile(self.target):
+            if os.path.isfile(self.target) and os.path.getsize(self.target) <= _MOST_BYTES:
                 return re.search(pattern.encode(), Path(self.target).read_bytes()) is not None
         return True
 
@@ -160,6 +163,8 @@ class Script(Program):
         if self.knows_model:
             # They are for the plan.
             names = [name for name in names if name not in (*MODEL_OPTIONS, "recompute")]
+        if "parallelism_config" in job.accelerate_keys:
+            return [name for name in names if name not in ("mp", "cp")]
         if job.deepspeed_keys:
             from launcher.job.compat.deepspeed.rules import sets_tensor_size
 
@@ -175,12 +180,13 @@ class Script(Program):
     def requirements(self, job: Job, lowest_torch: str) -> Iterator[Requirement]:
         yield Requirement("torch", "1.10", "--script")
 
-    def arguments(self, job: Job) -> list[str]:
+    def arguments(self, job: Job, versions: Mapping[str, str]) -> list[str]:
         return list(job.args)
 
-    def boot_arguments(self, job: Job, config_path: str) -> list[str]:
+    def boot_arguments(self, job: Job, config_path: str, versions: Mapping[str, str]) -> list[str]:
         places = {"{config}": config_path, "{out}": job.out}
-        filled = [re.sub(r"\{config}|\{out}", lambda found: places[found[0]], word) for word in self.arguments(job)]
+        words = self.arguments(job, versions)
+        filled = [re.sub(r"\{config}|\{out}", lambda found: places[found[0]], word) for word in words]
         # After `--`, the launchers no longer mistake a script's flag for a shortened one of their own.
         return ["script", self.target, "--", *filled]
 

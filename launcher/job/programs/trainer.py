@@ -1,6 +1,6 @@
 """The built-in trainer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from launcher.job.programs.base import Program
@@ -47,5 +47,5 @@ class Trainer(Program):
         if job.compile:
             yield Requirement("torch", "2.11", "--compile")
 
-    def boot_arguments(self, job: "Job", config_path: str) -> list[str]:
+    def boot_arguments(self, job: "Job", config_path: str, versions: Mapping[str, str]) -> list[str]:
         return ["launcher.worker.trainer"]

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from launcher.job.compat.accelerate import schema
-from launcher.job.compat.accelerate.rules import engine_settings
+from launcher.job.compat.accelerate.rules import engine_settings, grid_sizes
 from launcher.job.settings import Source
 from launcher.job.yamlfile import read_yaml
 from launcher.problems import Refusal, brief, nearest
@@ -78,6 +78,11 @@ def _conform_all(config: dict[str, Any], faults: list[str], warnings: list[str])
         for old, new in schema.FORGOTTEN.items():
             if block.pop(old, None):
                 warnings.append(f"{old} has no effect, as under accelerate. It is now called {new}")
+        # accelerate refuses an unknown key only at the top.
+        for key in [key for key in block if key not in schema.BLOCKS[name] and key not in schema.UNSUPPORTED]:
+            del block[key]
+            hint = nearest(key, schema.BLOCKS[name])
+            warnings.append(f"{brief(f'{name}.{key}')} has no effect, as under accelerate{hint}")
         keys[name] = _conform(block, schema.BLOCKS[name], f"{name}.", faults)
     return keys
 
@@ -111,6 +116,9 @@ def _contradictions(keys: dict[str, Any]) -> Iterator[str]:
     processes, machines = keys.get("num_processes", 0), keys.get("num_machines", 1)
     if processes % machines:
         yield f"num_processes {processes} counts all machines, and is not a multiple of num_machines {machines}"
+    sizes = grid_sizes(keys)
+    if sizes["cp"] > 1 and sizes["sp"] > 1:
+        yield "parallelism_config has both a cp_size and an sp_size, and accelerate takes only one. Remove the other"
     deepspeed = keys.get("deepspeed_config", {})
     if "deepspeed_config_file" in deepspeed:
         doubled = [key for key in _SAID_BY_FILE if key in deepspeed or key in keys]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from launcher.job.compat.accelerate.rules import engine_settings
+from launcher.job.compat.accelerate.rules import engine_settings, grid_sizes
 from launcher.job.spec import Job
 
 # Where accelerate's launcher has a default, the script gets that, and not the library's own.
@@ -48,6 +48,8 @@ def accelerate_environment(job: Job) -> dict[str, str]:
     env = {"ACCELERATE_MIXED_PRECISION": precision}
     if keys.get("debug"):
         env["ACCELERATE_DEBUG_MODE"] = "true"
+    if "parallelism_config" in keys:
+        env |= _grid_variables(keys)
     if kind == "DEEPSPEED":
         return env | _deepspeed_variables(job)
     # Without it, each rank would train alone. With DeepSpeed it would turn that off.
@@ -58,6 +60,19 @@ def accelerate_environment(job: Job) -> dict[str, str]:
     if kind == "FSDP":
         env |= _fsdp_variables(keys.get("fsdp_config", {}))
     return env
+
+
+def _grid_variables(keys: Mapping[str, Any]) -> dict[str, str]:
+    sizes = grid_sizes(keys)
+    values: dict[str, Any] = {f"{axis}_size": size for axis, size in sizes.items()}
+    values |= {"cp_backend": "torch", "sp_backend": "deepspeed"}
+    if sizes["cp"] > 1:
+        values["cp_comm_strategy"] = "allgather"
+    if sizes["sp"] > 1:
+        values |= {"sp_seq_length": None, "sp_seq_length_is_variable": True, "sp_attn_implementation": "sdpa"}
+    block = keys["parallelism_config"]
+    env = {f"PARALLELISM_CONFIG_{key.upper()}": block.get(f"parallelism_config_{key}", values[key]) for key in values}
+    return {name: str(value) for name, value in env.items()} | {"ACCELERATE_USE_PARALLELISM_CONFIG": "true"}
 
 
 def _spelt(value: Any) -> str:

@@ -1,9 +1,10 @@
 """The options that an accelerate config decides, and which of them gptlaunch's own flags can change."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from launcher.job.compat.accelerate.schema import STRATEGIES
+from launcher.job.compat.accelerate.schema import AXES, STRATEGIES
 from launcher.job.settings import Settings
 from launcher.job.spec import Job
 from launcher.problems import Problem, as_flags, flag
@@ -16,8 +17,15 @@ _AS_VARIABLES = ("zero", "offload", "accum", "clip")
 _NOT_IN_VARIABLES = ("batch", "global_batch", "grad_dtype", "lr", "betas", "eps", "weight_decay")
 
 
+def grid_sizes(keys: Mapping[str, Any]) -> dict[str, int]:
+    return {axis: keys.get("parallelism_config", {}).get(f"parallelism_config_{axis}_size", 1) for axis in AXES}
+
+
 def engine_settings(keys: Mapping[str, Any]) -> dict[str, Any]:
     settings: dict[str, Any] = {}
+    if "parallelism_config" in keys:
+        sizes = grid_sizes(keys)
+        settings |= {"mp": sizes["tp"], "cp": sizes["cp"] * sizes["sp"]}
     if precision := keys.get("mixed_precision"):
         settings["precision"] = "fp32" if precision == "no" else precision
     if keys["distributed_type"] == "DEEPSPEED":
@@ -58,11 +66,20 @@ def check_accelerate_keys(job: Job) -> Iterator[Problem]:
     fixed = ["backend", "deepspeed_config"]
     if decided["backend"] != "deepspeed":
         fixed += ["zero", "offload"]
+    fixed += [name for name in ("mp", "cp") if name in decided]
     for name in fixed:
         if getattr(job, name) != decided.get(name):
             asked = as_flags({name: getattr(job, name)})
             message = f"{asked} would not reach the script, which takes that from {job.accelerate_config}."
             yield Problem(f"{message} Change it there, and leave {flag(name)} out.", rule=f"accelerate {name}")
+    sizes = grid_sizes(job.accelerate_keys)
+    # With DeepSpeed's sequence parallelism, the other ranks are data-parallel by themselves.
+    if sizes["sp"] == 1 and (ranks := math.prod(sizes.values())) not in (1, job.world_size):
+        yield Problem(
+            f"The sizes of parallelism_config in {job.accelerate_config} make {ranks} ranks, and the job has "
+            f"{job.world_size}. Change its dp_shard_size, or --gpus.",
+            rule="accelerate grid",
+        )
     if job.pp > 1:
         yield Problem("An accelerate config has no pipeline.", ({"pp": 1},), "accelerate pipeline")
     if job.program.takes_whole_job:

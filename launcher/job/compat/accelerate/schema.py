@@ -37,6 +37,7 @@ _offload = _choice("none", "cpu", "nvme")
 STRATEGIES = ("FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD", "HYBRID_SHARD", "HYBRID_SHARD_ZERO2")
 _strategy = _choice(*STRATEGIES, "1", "2", "3", "4", "5")
 _resharding = _choice(*STRATEGIES, "1", "2", "3", "4", "5", "true", "false")
+AXES = ("dp_replicate", "dp_shard", "tp", "cp", "sp")
 
 TOP_LEVEL: dict[str, Parse] = {
     "compute_environment": _choice("LOCAL_MACHINE"),
@@ -92,6 +93,15 @@ BLOCKS: dict[str, dict[str, Parse]] = {
         "fsdp_activation_checkpointing_offload": _switch,
         "fsdp_ignored_modules": _text,
     },
+    "parallelism_config": {
+        **{f"parallelism_config_{axis}_size": _count for axis in AXES},
+        "parallelism_config_cp_backend": _choice("torch"),
+        "parallelism_config_cp_comm_strategy": _choice("allgather", "alltoall"),
+        "parallelism_config_sp_backend": _choice("deepspeed"),
+        "parallelism_config_sp_seq_length": _count,
+        "parallelism_config_sp_seq_length_is_variable": _switch,
+        "parallelism_config_sp_attn_implementation": _text,
+    },
     "dynamo_config": {
         "dynamo_backend": lambda raw: "NO" if raw is False else _text(raw).upper(),
         "dynamo_mode": _choice("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"),
@@ -101,7 +111,7 @@ BLOCKS: dict[str, dict[str, Parse]] = {
     },
 }
 # Accelerate adds these to a block's keys that lack them.
-PREFIXES = {"fsdp_config": "fsdp_", "dynamo_config": "dynamo_"}
+PREFIXES = {"fsdp_config": "fsdp_", "dynamo_config": "dynamo_", "parallelism_config": "parallelism_config_"}
 # Older files have these, and accelerate no longer reads them.
 FORGOTTEN = {"fsdp_backward_prefetch_policy": "fsdp_backward_prefetch"}
 _TPU = "gptlaunch starts no TPUs"
@@ -111,7 +121,6 @@ UNSUPPORTED = {
     "fp8_config": "gptlaunch has no fp8",
     "megatron_lm_config": "launch Megatron's own script with --script-args megatron-lm",
     "mpirun_config": "gptlaunch reaches other hosts through --hostfile or Slurm",
-    "parallelism_config": "set it in the script, or give its variables with --env",
     "deepspeed_exclusion_filter": _FILTER,
     "deepspeed_inclusion_filter": _FILTER,
     **dict.fromkeys(("tpu_name", "tpu_zone", "tpu_use_cluster", "tpu_use_sudo", "tpu_vm", "tpu_env"), _TPU),

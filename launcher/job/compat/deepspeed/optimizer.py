@@ -54,15 +54,24 @@ def compiled_op(job: Job) -> str | None:
         return None
     optimizer = job.deepspeed_keys.get("optimizer", {})
     leaves_it_to_script = job.deepspeed_config and not optimizer and job.offload == "none"
-    if (job.program.resolves_autos or job.accelerate_keys) and not optimizer:
-        return None
+    if _takes_scripts_optimizer(job):
+        # accelerate, which the Trainer also uses, swaps an offloaded Adam for DeepSpeed's.
+        is_swapped = job.offload != "none" and job.deepspeed_keys.get("zero_force_ds_cpu_optimizer") is not False
+        return "cpu_adam" if is_swapped else None
     if leaves_it_to_script or optimizer.get("params", {}).get("torch_adam") is True:
         return None
     plain, offloaded = _EXTENSIONS.get(optimizer.get("type", "AdamW"), (None, None))
     return plain if job.offload == "none" else offloaded
 
 
+def _takes_scripts_optimizer(job: Job) -> bool:
+    return bool(job.program.resolves_autos or job.accelerate_keys) and not job.deepspeed_keys.get("optimizer")
+
+
 def may_use_torch_adam(job: Job) -> bool:
+    # accelerate reads the user's own config, in which we change nothing.
+    if job.accelerate_keys or _takes_scripts_optimizer(job):
+        return False
     optimizer = job.deepspeed_keys.get("optimizer", {})
     is_adam = optimizer.get("type", "AdamW") in ("Adam", "AdamW")
     parameters = optimizer.get("params", {})
