@@ -9,10 +9,10 @@ PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 demo: install
 	@$(BIN)/gptlaunch run --mp 4 --gpus 8 || { [ $$? = 2 ] && $(BIN)/gptlaunch run --mp 4 --gpus 8 --device cpu; }
 
-test: install colossalai cluster-tools
+test: install colossalai cluster-tools transformers-4
 	$(PYTEST) -q
 
-test-full: install colossalai cluster-tools
+test-full: install colossalai cluster-tools transformers-4
 	$(PYTEST) -q -m ""
 
 lint: install
@@ -46,6 +46,13 @@ install: .venv/.installed
 .PHONY: colossalai
 colossalai: install
 	$(BIN)/gptlaunch setup colossalai
+
+# The last transformers 4.x, beside the current one. Tests put it on a script's PYTHONPATH.
+.PHONY: transformers-4
+transformers-4: .venv/transformers-4/transformers
+.venv/transformers-4/transformers: .venv/.installed
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(@D) \
+	    transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2 datasets==4.4.1
 
 # A Kubernetes control plane and Apptainer. Without micromamba, or without root, the tests that need them are skipped.
 .PHONY: cluster-tools

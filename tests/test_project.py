@@ -38,7 +38,7 @@ def test_the_gpu_tests_are_collected_without_the_libraries_that_only_other_tests
     env = os.environ | {"PYTHONPATH": os.getcwd()}
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "test_two_gpus" in done.stdout
+    assert "test_two_ranks" in done.stdout
 
 
 @pytest.mark.parametrize("patch", ["trainer.GONE = 1", "trainer.NON_FINITE_STEPS, trainer.GONE = 1, 1"])

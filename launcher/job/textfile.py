@@ -22,7 +22,8 @@ def read_text_file(path: Path, what: str, limit: int = MAX_BYTES) -> str:
     except OSError as error:
         raise Refusal(f"Cannot read the {what} {path.absolute()}: {error.strerror}. Check the path.") from None
     if len(content) > limit:
-        raise Refusal(f"The {what} {path} is larger than the limit of {limit // 1024} KiB. Is it the right file?")
+        size = f"{limit // 2**20} MiB" if limit >= 2**20 else f"{limit // 2**10} KiB"
+        raise Refusal(f"The {what} {path} is larger than the limit of {size}. Is it the right file?")
     try:
         return re.sub(r"\r+\n?", "\n", content.decode(json.detect_encoding(content)))
     except UnicodeDecodeError as error:

@@ -60,8 +60,11 @@ class Comparison:
         self._folders = [*dict.fromkeys([*(saved or {}).get("folders", ()), *(v.folder_name for v in variants)])]
         for variant in self.variants:
             folder = self.folder_of(variant)
-            if variant.job and folder.holds_run() and self._jobs.get(variant.folder_name) != variant.fingerprint:
-                changes = _changes(folder.read_job().job, variant.job)
+            if not (variant.job and folder.holds_run()):
+                continue
+            begun = folder.read_job()
+            if self._jobs.get(variant.folder_name) not in (variant.fingerprint, variant.as_begun(begun).fingerprint):
+                changes = _changes(begun.job, variant.job)
                 raise Refusal(f"In {path}, {variant.name} ran with other settings{changes}. Give another --out.")
         self._jobs |= _fingerprints(variants)
 

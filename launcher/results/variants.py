@@ -16,6 +16,7 @@ from launcher.job.spec import Job
 from launcher.launch.preflight import check_job
 from launcher.launch.request import Purpose, Request
 from launcher.problems import Refusal, brief, flag
+from launcher.store.saved_job import SavedJob
 
 _MOST_VARIANTS = 256
 # Each variant has a folder of its own, whatever a production job file says.
@@ -34,6 +35,7 @@ class Variant(NamedTuple):
     refusal: str | None = None
     warnings: Sequence[str] = ()
     is_submitted: bool = False
+    derived: frozenset[str] = frozenset()
 
     @property
     def folder_name(self) -> str:
@@ -50,6 +52,12 @@ class Variant(NamedTuple):
         defaults = asdict(Job()) | Job().to_json() | {"out": self.job.out, "port": self.job.port}
         changed = [(name, value) for name, value in self.job.to_json().items() if value != defaults.get(name)]
         return _digest(repr(sorted(changed)))
+
+    def as_begun(self, saved: SavedJob) -> "Variant":
+        """Return it with the type of gradients that its run was given, where nobody has chosen one then or now."""
+        if self.job and "grad_dtype" in self.derived.intersection(saved.document.get("derived", ())):
+            return self._replace(job=self.job.changed(grad_dtype=saved.job.grad_dtype))
+        return self
 
 
 def _digest(text: str) -> str:
@@ -180,10 +188,9 @@ def _check(variant: Variant, purpose: Purpose) -> Variant:
         # It has to end before the next one's turn.
         variant = with_flags(variant, wait=True)._replace(is_submitted=True)
     job = checked.job
-    if "grace" in checked.derived:
-        # It follows the plan, which may change between releases, and so is no part of the variant's fingerprint.
-        job = job.changed(grace=Job().grace)
-    return variant._replace(job=job, warnings=checked.warnings)
+    # Their defaults may change between releases, and leave the loss alone, so they are no part of the fingerprint.
+    job = job.changed(**{name: getattr(Job(), name) for name in checked.derived & {"grace", "save_every"}})
+    return variant._replace(job=job, warnings=checked.warnings, derived=checked.derived)
 
 
 def refused(variant: Variant, refusal: Refusal) -> Variant:

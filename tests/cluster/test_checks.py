@@ -283,3 +283,13 @@ def test_the_fix_for_too_few_gpus_is_a_layout_that_adds_up(machine, options, fix
     machine(A100, A100)
     assert f"Use {fix}," in refusal("-g 8", options, command="run")
     assert dry_run(options, fix)["job"]["gpus"] == 2
+
+
+@pytest.mark.parametrize("way", ["--accelerate-config offload.yaml", "--script-args hf --zero 2 --offload optimizer"])
+def test_the_compiler_is_checked_where_accelerate_swaps_in_deepspeeds_adam(toolkit, monkeypatch, way):
+    block = "deepspeed_config: {zero_stage: 2, offload_optimizer_device: cpu}"
+    Path("offload.yaml").write_text(f"distributed_type: DEEPSPEED\n{block}")
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert "builds its cpu_adam extension at first use, and lacks g++" in refusal(
+        "--script json.tool", way, command="run"
+    )

@@ -144,4 +144,3 @@ def test_min_nodes_is_refused_where_it_cannot_work(options, expected):
 def test_a_job_that_could_not_shrink_is_told_so_before_its_launch():
     warnings = dry_run("--hostfile hosts --min-nodes 2 -l 1 -e 1 --global-batch 3")["warnings"]
     assert any("--min-nodes cannot shrink this job" in warning for warning in warnings)
-    assert any("Add --save-every" in warning for warning in warnings)

@@ -202,7 +202,7 @@ def test_a_script_that_ran_to_its_end_has_its_groups_closed_and_succeeds_though_
     aborts = "import ctypes\nif rank:\n    libc = ctypes.CDLL(None)\n    libc.on_exit(libc.abort, None)\nsys.exit(0)"
     result = real(script(OPEN_GROUP + aborts))
     assert result.code == 0, result.err
-    assert "Rank 1 ran its script to the end, and was ended by SIGABRT" in result.err
+    assert "Rank 1 finished its work, and was ended by SIGABRT" in result.err
     assert ["CLOSED" in RunFolder("run").rank_log(rank).read_text() for rank in range(2)] == [True, True]
     assert [Path(f"result-{rank}").read_text() for rank in range(2)] == ["kept", "kept"]
 

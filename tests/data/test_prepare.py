@@ -160,8 +160,11 @@ def test_sources_that_end_their_documents_differently_are_warned_of():
     assert "Documents end" not in call("run --dry-run -q 4 --data a --data same").err
 
 
-def test_a_special_tokens_spelling_becomes_that_token_except_as_bytes():
-    assert prepared("a.txt", "a<|endoftext|>b", "") == [64, 50256, 65, 50256]
+def test_a_special_tokens_spelling_stays_text_unless_asked_otherwise():
+    *text, end = prepared("a.txt", "a<|endoftext|>b", "")
+    assert (load_tokenizer("tokens.tokenizer.json").library.decode(text), end) == ("a<|endoftext|>b", 50256)
+    assert 50256 not in text
+    assert prepared("a.txt", "a<|endoftext|>b", "--special-tokens") == [64, 50256, 65, 50256]
     assert prepared("a.txt", "a<|endoftext|>b") == [*b"a<|endoftext|>b", 255]
 
 

@@ -40,9 +40,14 @@ def test_a_finished_branch_starts_again_from_its_parent_or_is_left_as_it_is(trai
 def test_it_does_not_disturb_a_live_run(train):
     run = train(JOB, "-s 2 --out run")
     run.update_status(state="running")
+
+    def all_but_the_pulse():
+        control = contents(run.control) | {run.pulse.path: None}
+        return run.read_status(), control, contents("run/checkpoints"), curve("run")
+
     with run.lock():
-        before = (run.read_status(), contents(run.control), contents("run/checkpoints"), curve("run"))
+        before = all_but_the_pulse()
         done = subprocess.run(["bash", run.launch_script], capture_output=True, text=True, timeout=600)
         assert done.returncode != 0
         assert "Another job is writing" in done.stderr
-        assert (run.read_status(), contents(run.control), contents("run/checkpoints"), curve("run")) == before
+        assert all_but_the_pulse() == before

@@ -147,6 +147,7 @@ ahead_of(Engine, "set_learning_rate", fill)
         assert "No space left" in result.err
         assert "Restart" not in result.err
         assert ("Cannot save step 4" in result.err) == (then == "pass")
+        assert "No space left" in call("status disk/run --json").json["error"]
         (disk / "filler").unlink()
         assert train.command("--resume disk/run").code == 0
         assert steps_in("disk/run/checkpoints") == [2, 4]

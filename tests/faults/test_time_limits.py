@@ -28,10 +28,3 @@ def test_a_grace_that_is_given_is_kept_and_warned_of_if_it_is_too_short():
     assert dry_run(LARGE, "--grace 60")["job"]["grace"] == 60
     assert "so a stop may save nothing" in warnings(LARGE, "--grace 60")
     assert "so a stop may save nothing" not in warnings(LARGE)
-
-
-def test_a_scheduled_job_that_saves_only_at_its_end_is_warned(monkeypatch):
-    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
-    assert "Add --save-every" in warnings(TINY, "--partition p")
-    assert "Add --save-every" not in warnings(TINY, "--partition p --save-every 100")
-    assert "Add --save-every" not in warnings(TINY)

@@ -181,10 +181,10 @@ def test_the_search_gives_megatrons_experts_tensor_ranks_too():
     assert any("cross nodes" in warning for warning in dry_run(job, "-m 16 --sequence-parallel --force")["warnings"])
 
 
-def test_the_search_sums_gradients_in_fp32_on_a_tie_and_otherwise_says_that_it_does_not():
+def test_the_search_sums_gradients_in_fp32_on_any_backend():
     job = f"plan --json --search --preset qwen3-30b-a3b {ON_H100S} -n 4"
     assert call(job).json["job"]["grad_dtype"] == "fp32"
-    assert any("micro-batches in bf16" in warning for warning in call(job, "--backend colossalai").json["warnings"])
+    assert call(job, "--backend colossalai").json["job"]["grad_dtype"] == "fp32"
 
 
 def test_a_deepspeed_config_that_cannot_reduce_experts_is_refused():
@@ -239,3 +239,9 @@ def test_the_search_splits_only_long_sequences():
     job = "plan --json --search --top 0 --preset llama3.1-8b -n 8 --global-batch 2 --mp 2 --pp 1"
     assert {row["cp"] for row in call(job, ON_H100S, "-q 131072").json["layouts"]} == {16}
     assert {row["cp"] for row in call(job, ON_H100S, "--global-batch 64 -q 4096").json["layouts"]} == {1}
+
+
+def test_a_router_that_picks_one_expert_can_learn_by_default():
+    assert not dry_run("--experts 4 --top-k 1")["job"]["norm_top_k"]
+    assert dry_run("--experts 4 --top-k 2")["job"]["norm_top_k"]
+    assert dry_run("--experts 4 --top-k 1 --norm-top-k")["job"]["norm_top_k"]

@@ -76,3 +76,17 @@ def test_pods_on_several_nodes_are_reminded_of_the_network():
 def test_the_plan_explains_its_two_figures_for_memory():
     assert "less than the total above" in call("plan", FITTING).out
     assert "less than the total above" not in call("plan", LARGE).out
+
+
+def test_all_that_is_written_of_a_thousand_sources_with_long_paths_is_read_back(train):
+    folder = Path(*["a-long-name-" * 8] * 6)
+    folder.mkdir(parents=True)
+    for number in range(1000):
+        (folder / f"{number}.bin").write_bytes((number % 256).to_bytes(2, "little") * (40 + number))
+    sources = [f"--data={folder}/{number}.bin" for number in range(1000)]
+    run = train("-l 1 -h 8 -e 1 -q 8 --vocab 256 --backend fsdp --split 1,0 -s 1 --out run", sources)
+    assert run.job_file.stat().st_size > 2**20
+    assert call("status run --json").json["state"] == "completed"
+    assert len(dry_run("--resume run -s 2")["job"]["data"]) == 1000
+    assert call("init --job run --out again.toml").code == 0
+    assert len(dry_run("--job again.toml")["job"]["data"]) == 1000

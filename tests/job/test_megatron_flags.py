@@ -108,6 +108,7 @@ def test_the_megatron_of_2020_gets_no_minimum_rate():
         ("megatron-lm", "-m 2 -- --use-torch-fsdp2", None),
         ("megatron", "-m 2 --sequence-parallel", "1"),
         ("megatron", "-m 2", None),
+        ("megatron-lm", "--cp 2", "1"),
     ],
 )
 def test_one_connection_a_device_is_set_where_megatron_insists(style, options, expected):

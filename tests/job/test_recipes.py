@@ -50,7 +50,7 @@ def test_counts_become_steps(options, expected):
     [
         ("--eval-every 5m", "such as 500, 10k or 1.5M"),
         ("-s 1.2345k", "a whole number"),
-        ("-q 4k", "a whole number"),
+        ("-q 4b", "a whole number"),
         ("--tokens k", "a whole number"),
         ("--tokens 1B -s 5", "--steps and --tokens each set the job's length"),
         ("--tokens 999T -q 1", "more than 2,147,483,647 steps"),

@@ -18,7 +18,6 @@ from tests.support.commands import call, dry_run, refusal
         ("-q 64 --max-positions 32", ["--seq 32", "--max-positions 64"]),
         ("--sequence-parallel", ["--no-sequence-parallel"]),
         ("--placement auto --zero 1", ["--backend colossalai --zero 3"]),
-        ("--backend colossalai --grad-dtype fp32", ["--grad-dtype bf16", "--backend deepspeed"]),
         ("--backend colossalai --zero 3 -g 2 -m 2", ["Gemini", "--backend fsdp"]),
         ("-c 2 --recompute none", ["--recompute full"]),
         ("--lr 1e-5 --min-lr 1e-4", ["--min-lr 1e-06"]),
@@ -88,6 +87,6 @@ def test_defaults_give_way_and_replacements_are_announced():
     result = dry_run("--backend fsdp --offload optimizer")
     assert result["job"]["offload"] == "all"
     assert any("--offload all replaces" in warning for warning in result["warnings"])
-    assert dry_run("--zero 0")["job"]["grad_dtype"] == "bf16"
+    assert dry_run("--zero 0")["job"]["grad_dtype"] == "fp32"
     assert dry_run("--zero 3 -z")["job"]["zero"] == 3
     assert dry_run("-c 2")["job"]["recompute"] == "full"

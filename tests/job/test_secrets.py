@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ from launcher.job.secrets import masked
 from launcher.store.run_folder import RunFolder
 from tests.support.commands import TINY, call, dry_run, real
 from tests.support.runs import contents
+from tests.support.scripts import script
 
 SECRET = "s3cr3t-v4lue"
 SCRIPT = "--script json.tool --"
@@ -35,9 +37,15 @@ def shown_of_run():
     return Path("report.html").read_text() + call("status run").out + call("status run --json").out
 
 
+def shared_files_with_secret(folder):
+    return [path for path, held in contents(folder).items() if SECRET.encode() in held and path.stat().st_mode & 0o077]
+
+
 @pytest.mark.parametrize("options", STORED)
-def test_a_secret_that_has_to_be_stored_gets_a_warning_and_is_in_no_report_or_status(options):
-    assert "seems to be a secret" in " ".join(dry_run("--out run", options)["warnings"])
+def test_a_secret_that_has_to_be_stored_is_private_and_in_nothing_that_is_printed(options):
+    assert SECRET not in "".join(call("run --dry-run", options)[1:]) + json.dumps(dry_run("--out run", options))
+    assert SECRET in RunFolder("run").job_file.read_text()
+    assert not shared_files_with_secret("run")
     RunFolder("run").update_status(state="failed", error=f"Rank 0 failed: '{SECRET} and more' was not accepted")
     shown = shown_of_run()
     assert "was not accepted" in shown
@@ -104,3 +112,28 @@ def test_one_variants_secret_reaches_no_other_and_is_in_no_name():
     assert logs == [f"token: {SECRET}\n", "token: unset\n", "token: unset\n"]
     assert SECRET not in json.dumps(result.json) + Path("trial/comparison.json").read_text()
     assert "MY_TOKEN" not in os.environ
+
+
+def test_a_scripts_secret_reaches_it_and_nobody_else():
+    job = script("print(sys.argv); report(settings=dict(hub_token=sys.argv[2], lr=0.1)); report(step=1, loss=2.0)")
+    result = real("run --out run", job, "--backend deepspeed -- --hub_token", SECRET)
+    assert SECRET in RunFolder("run").rank_log(0).read_text()
+    shown = [result, *(call(command) for command in ("status run --json", "logs run", "logs run --raw", "list --json"))]
+    assert [one for one in shown if one.code or SECRET in one.out + one.err] == []
+    assert not shared_files_with_secret("run")
+
+
+def test_no_secret_travels_with_a_checkpoint_and_a_branch_still_has_it(train):
+    setup = f": login --token {SECRET}"
+    train(TINY, "--backend fsdp -s 1 --out run --setup", [setup])
+    assert not any(SECRET.encode() in held for held in contents("run/checkpoints").values())
+    dry_run("--resume run/checkpoints/step-1 -s 2 --out branch")
+    assert RunFolder("branch").read_job().job.setup == (setup,)
+    shutil.copytree("run/checkpoints/step-1", "elsewhere/step-1")
+    assert "held a secret" in " ".join(dry_run("--resume elsewhere/step-1 -s 2")["warnings"])
+
+
+def test_a_job_file_with_a_secret_is_private():
+    assert SECRET not in "".join(call("init --json", SCRIPT, "--hub_token", SECRET)[1:])
+    assert SECRET in Path("job.toml").read_text()
+    assert not shared_files_with_secret(".")

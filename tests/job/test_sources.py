@@ -44,7 +44,6 @@ def test_a_job_file_reads_the_same_however_it_was_saved(content):
         ("lr = \"__import__('os').mkdir('executed')\"", "a number above 0"),
         ("x = " + "[" * 5000, "16 levels"),
         ("a" + ".a" * 50000 + " = 1", "16 levels"),
-        ("#" * 300_000, "256 KiB"),
         ("steps = " + "9" * 5000, "not valid TOML"),
     ],
     ids=lambda value: value[:20],
@@ -57,7 +56,7 @@ def test_a_bad_job_file_is_refused_with_its_cause(content, expected):
 
 def test_files_that_cannot_be_read_are_refused(tmp_path):
     assert str(tmp_path / "absent.toml") in refusal("--job absent.toml")
-    assert "256 KiB" in refusal("--job /dev/zero")
+    assert "64 MiB" in refusal("--job /dev/zero")
     assert "did you mean gpt3-175b" in refusal("--preset gpt3-175")
 
 

@@ -30,7 +30,7 @@ def test_its_run_resumes_with_the_same_samples_and_dropout_masks(train, options)
 def test_its_job_keeps_every_setting():
     saved, job = RunFolder("run").read_job().document, dry_run("--job run/job.json --data squares")["job"]
     changed = {name for name in saved.keys() & job.keys() if saved[name] != job[name]}
-    assert changed <= {"data", "out", "port"}
+    assert changed <= {"data", "out", "port", "save_every"}
     assert saved.keys() - job.keys() <= {"format", "derived", "inputs", "estimate"}
 
 

@@ -72,11 +72,18 @@ distributed_type: FSDP
 mixed_precision: 'no'
 fsdp_config: {fsdp_version: 2, fsdp_reshard_after_forward: false, activation_checkpointing: true}
 """,
+    "context": """
+distributed_type: FSDP
+mixed_precision: bf16
+fsdp_config: {fsdp_version: 2, fsdp_reshard_after_forward: true}
+parallelism_config: {parallelism_config_dp_shard_size: 1, parallelism_config_cp_size: 2}
+""",
 }
 SEEN = """
 import json, os, sys
 names = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "OMP_NUM_THREADS")
-seen = {name: value for name, value in os.environ.items() if name in names or name.startswith(("ACCELERATE_", "FSDP_"))}
+ours = ("ACCELERATE_", "FSDP_", "PARALLELISM_")
+seen = {name: value for name, value in os.environ.items() if name in names or name.startswith(ours)}
 seen["imports from its folder"] = os.getcwd() in sys.path
 json.dump(seen, open(f"{sys.argv[1]}-{os.environ['RANK']}.json", "w"))
 """
@@ -183,7 +190,7 @@ def test_a_file_as_people_save_it_gives_the_same_job():
     ("line", "expected"),
     [
         ("mixed_precision: fp8", "mixed_precision must be one of"),
-        ("parallelism_config: {parallelism_config_tp_size: 2}", "parallelism_config cannot be honoured"),
+        ("parallelism_config: {parallelism_config_tp_size: 2}", "make 2 ranks, and the job has 1"),
         ("megatron_lm_config: {megatron_lm_tp_degree: 2}", "megatron_lm_config cannot be honoured"),
         ("compute_environment: AMAZON_SAGEMAKER", "compute_environment must be"),
         ("num_proceses: 2", "did you mean num_processes"),
@@ -223,3 +230,26 @@ def test_smoke_scales_the_batch_of_the_file_that_accelerate_reads(train):
 def test_a_file_for_one_gpu_runs_one_process_whatever_else_it_says():
     result = dry_run(job_with("distributed_type: 'NO'\nnum_processes: 8"))
     assert result["job"]["gpus"] == 1 and any("passed over" in text for text in result["warnings"])
+
+
+@pytest.mark.parametrize(
+    ("engine", "axis"),
+    [
+        ("distributed_type: FSDP\nfsdp_config: {fsdp_version: 2}", "cp"),
+        ("distributed_type: FSDP\nfsdp_config: {fsdp_version: 2}", "tp"),
+        ("distributed_type: DEEPSPEED\ndeepspeed_config: {zero_stage: 3}", "sp"),
+    ],
+)
+def test_the_ranks_of_one_sequence_count_once_in_the_global_batch(engine, axis):
+    sizes = f"parallelism_config_dp_shard_size: 2, parallelism_config_{axis}_size: 2"
+    job = job_with(f"{engine}\nnum_processes: 4\nparallelism_config: {{{sizes}}}")
+    launch = dry_run(job, "--script-args hf --device cuda --global-batch 8 -b 1")
+    assert launch["job"]["accum"] == 4
+    assert launch["env"][f"PARALLELISM_CONFIG_{axis.upper()}_SIZE"] == "2"
+    if axis != "sp":
+        assert "make 4 ranks, and the job has 8" in refusal(job, "-g 8")
+
+
+def test_a_spare_key_in_a_block_is_passed_over_as_accelerate_does():
+    job = job_with("distributed_type: FSDP\nfsdp_config: {fsdp_limit_all_gathers: true}")
+    assert "fsdp_limit_all_gathers' has no effect" in " ".join(dry_run(job)["warnings"])

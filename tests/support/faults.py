@@ -95,8 +95,8 @@ def finish_each_save():
     """Before the next step begins, for a fault that must find the checkpoint there."""
     from launcher.worker.saver import Saver
 
-    def begin_and_wait(saver, *args):
-        begin(saver, *args)
+    def begin_and_wait(saver, *args, **named):
+        begin(saver, *args, **named)
         saver.wait()
 
     begin = replace(Saver, "begin", begin_and_wait)

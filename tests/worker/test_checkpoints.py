@@ -114,7 +114,8 @@ def test_different_data_is_called_out(train):
     assert "data differs" not in " ".join(dry_run("--resume run -s 2")["warnings"])
     assert "data differs" in " ".join(dry_run("--resume run -s 2 --data synthetic")["warnings"])
     Path("text.txt").write_text("two text " * 300)
-    assert "has changed" in " ".join(dry_run("--resume run -s 2")["warnings"])
+    assert "has changed" in refusal("--resume run -s 2")
+    assert dry_run("--resume run -s 2 --data text.txt")["job"]["steps"] == 2
 
 
 def flip_a_bit(path):

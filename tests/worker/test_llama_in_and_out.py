@@ -155,14 +155,16 @@ def test_a_run_on_bytes_keeps_its_own_tokenizer_whatever_the_model_came_with(tra
     assert "prompt's 5 tokens" in refusal("run --prompt 'a b c' --max-tokens 300", command="generate")
 
 
-def test_trained_weights_at_the_from_scratch_rate_or_with_other_positions_get_a_warning():
+def test_trained_weights_get_a_gentle_rate_and_a_warning_with_other_positions():
     tiny_model("llama").save_pretrained("base")
 
     def warnings(options):
         return " ".join(dry_run("--init-from base", options)["warnings"])
 
-    assert "from scratch" in warnings("")
-    assert "from scratch" not in warnings("--lr 1e-4")
+    job = dry_run("--init-from base --out run")["job"]
+    assert (job["lr"], job["min_lr"]) == pytest.approx((5e-5, 5e-6))
+    assert dry_run("--job run/job.json")["job"]["lr"] == 5e-5
+    assert dry_run("--init-from base --lr 1e-3")["job"]["lr"] == 1e-3
     assert "adapt" in warnings("--rope-theta 1e6 --max-positions 512 -q 512")
     assert "--seq 256" in refusal("--init-from base -q 512")
     assert "--kv-heads 2" in refusal("--init-from base --kv-heads 3")
@@ -225,3 +227,12 @@ def test_a_model_that_no_family_holds_is_warned_of_and_not_exported(train):
     assert "cannot be exported" in " ".join(dry_run(options)["warnings"])
     train(options, "--out run")
     assert "both --qkv-bias and --qk-norm" in refusal("run --out model", command="export")
+
+
+@pytest.mark.parametrize(("positions", "version"), [(32, "4.51"), (16, "4.56")])
+def test_an_export_with_yarn_names_the_transformers_that_reads_it_rightly(train, positions, version):
+    run = train(
+        "--arch llama -l 1 -h 8 -e 1 -q 8 -s 1 --backend fsdp --rope-scaling yarn:4:8 --max-positions", positions
+    )
+    assert f"transformers {version} or newer" in call("export", run.path, "--out model").err
+    assert json.loads(Path("model/config.json").read_text())["transformers_version"] == f"{version}.0"

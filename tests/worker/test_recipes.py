@@ -76,7 +76,9 @@ def test_a_branch_onto_other_data_shows_that_datas_epochs_and_tokenizer(train):
     Path("a.txt").write_text(" word" * 640)
     assert call("prepare a.txt --out words").code == 0
     run = train(QUICK, "-s 4 --vocab 50257 --eval-steps 0")
-    result = call("run --dry-run --resume", run.path, "--data words --split 1,0 --epochs 1")
+    result = call(
+        "run --dry-run --resume", run.path, "--data words --tokenizer openai-community/gpt2 --split 1,0 --epochs 1"
+    )
     assert "0.6 epochs, tokenizer openai-community/gpt2" in result.out
     assert "give --tokens 896" in result.err
 

@@ -166,6 +166,6 @@ def test_tf32_is_planned_for_where_it_applies_and_warned_of_where_it_does_not():
     def peak(options):
         return call("plan --json --precision fp32", options).json["peak_tflops"]
 
-    assert [peak("--hardware a100-80gb"), peak("--hardware a100-80gb --no-tf32")] == [156, 19.5]
+    assert [peak("--hardware a100-80gb --tf32"), peak("--hardware a100-80gb")] == [156, 19.5]
     assert peak("--hardware v100") == 15.7
     assert any("--tf32 has an effect only" in warning for warning in dry_run("--tf32")["warnings"])

@@ -1,0 +1,53 @@
+"""A job that nobody told to save still does, and those saves do not pile up."""
+
+from pathlib import Path
+
+import pytest
+
+from launcher.rules import resolve
+from tests.support.commands import dry_run
+from tests.support.runs import QUICK, recorded, steps_in
+from tests.support.scripts import EXAMPLES, KILL_ITSELF, at_optimizer_step
+
+TRAINER = f"--backend fsdp --zero 0 --script {EXAMPLES}/hf_trainer.py --script-args hf -s 6"
+
+
+@pytest.fixture
+def _half_an_hour_passes_each_step(monkeypatch):
+    monkeypatch.setattr(resolve, "USUAL_SAVE_EVERY", "0.000001s")
+
+
+def test_the_default_is_half_an_hour_and_a_choice_outlives_a_resume():
+    assert dry_run()["job"]["save_every"] == dry_run(TRAINER)["job"]["save_every"] == "1800s"
+    dry_run("--save-every 0 --out run")
+    assert dry_run("--resume auto --out run")["job"]["save_every"] == "0s"
+
+
+@pytest.mark.usefixtures("_half_an_hour_passes_each_step")
+def test_only_the_newest_two_stay_beside_those_that_ended_a_launch(train):
+    train(QUICK, "-s 5 --out run", before="from tests.support.faults import finish_each_save; finish_each_save()")
+    assert steps_in("run/checkpoints")[-1] == 5
+    assert len(steps_in("run/checkpoints")) == 2
+    train("--resume run -s 12", before="from tests.support.faults import finish_each_save; finish_each_save()")
+    assert steps_in("run/checkpoints")[::2] == [5, 12]
+
+
+@pytest.mark.usefixtures("_half_an_hour_passes_each_step")
+@pytest.mark.parametrize(
+    "job", [TRAINER, f"--backend fsdp --script {EXAMPLES}/lightning_trainer.py"], ids=["trainer", "lightning"]
+)
+def test_a_followed_script_is_saved_too_and_comes_back_from_there(train, job):
+    result = train.command(job, "--max-restarts 1 --out run", before=at_optimizer_step(5, KILL_ITSELF, rank=0))
+    assert result.code == 0, result.err
+    assert "Restart 1 of 1" in result.err
+    assert result.out.count("timed-0") >= 4
+    assert result.out.count("checkpoint-1\n") + result.out.count("lightning-1.ckpt") == 1
+    assert [record["step"] for record in recorded("run")][:6] == [1, 2, 3, 4, 5, 6]
+    assert len(list(Path("run/checkpoints/timed-0").iterdir())) == 2
+
+
+@pytest.mark.usefixtures("_half_an_hour_passes_each_step")
+def test_a_trainer_that_saves_as_often_gets_no_more_saves_and_keeps_all_of_its_own(train):
+    assert train.command(TRAINER, "--out run -- --save_steps 1").code == 0
+    assert len(list(Path("run/model").glob("checkpoint-*"))) == 6
+    assert not Path("run/checkpoints/timed-0").exists()

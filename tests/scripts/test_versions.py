@@ -1,0 +1,77 @@
+"""`--script-args hf` under the last transformers 4.x, and under versions that are refused."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.commands import dry_run, real, refusal
+from tests.support.runs import recorded
+from tests.support.scripts import EXAMPLES
+
+LAST_4 = f"--env PYTHONPATH={sys.prefix}/transformers-4"
+JOB = f"--device cpu --backend fsdp --zero 0 --script {EXAMPLES}/hf_trainer.py --script-args hf"
+
+
+def done(*parts):
+    result = real("run", *parts)
+    assert result.code == 0, result.out + result.err
+
+
+def column(run, name):
+    return [record[name] for record in recorded(run) if name in record]
+
+
+def test_under_4_x_the_flags_are_taken_the_steps_followed_and_a_run_resumed():
+    done(JOB, LAST_4, "-s 8 --lr 0.01 --min-lr 0.001 --warmup-fraction 0.25 --save-every 5 --out run")
+    assert json.loads(Path("run/model/config.json").read_text())["transformers_version"] == "4.57.6"
+    rates, losses = column("run", "lr"), column("run", "loss")
+    assert rates[:3] == pytest.approx([0, 0.005, 0.01])
+    assert 0.001 < rates[-1] < 0.002
+    done("--resume run -s 10")
+    assert column("run", "step") == list(range(1, 11))
+    assert column("run", "loss")[:8] == losses
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("engine", ["-g 2", "-g 2 --backend deepspeed --zero 2"])
+def test_under_4_x_a_killed_run_ends_as_an_unbroken_one(engine):
+    job = f"{JOB} {LAST_4} {engine} -s 8 --lr 0.01 --min-lr 0.001 --schedule wsd --cooldown-steps 4 --save-every 3"
+    done(job, "--out whole")
+    killing = "import os\nfrom transformers import Trainer\nstep = Trainer.training_step\n"
+    killing += "def fall(self, *given):\n    if self.state.global_step == 4 and not os.path.exists('fallen'):\n"
+    killing += "        open('fallen', 'w'), os._exit(9)\n    return step(self, *given)\nTrainer.training_step = fall\n"
+    Path("falls.py").write_text(f"{killing}import runpy\nrunpy.run_path('{EXAMPLES}/hf_trainer.py', None, '__main__')")
+    done(job, "--script falls.py --max-restarts 1 --out run")
+    assert Path("fallen").exists()
+    assert column("run", "loss") == pytest.approx(column("whole", "loss"), abs=1e-5)
+    assert column("run", "lr")[-1] == pytest.approx(0.00325)
+
+
+def with_version(version):
+    Path(f"{version}/transformers-{version}.dist-info").mkdir(parents=True)
+    return f"{JOB} --env PYTHONPATH={Path(version).absolute()}"
+
+
+@pytest.mark.parametrize(
+    ("version", "options", "expected"),
+    [
+        ("4.45.2", "--warmup-fraction 0.1", "needs transformers 4.56 or newer, and 4.45.2 is installed"),
+        ("4.49.0", "", "needs transformers 4.56 or newer"),
+        ("4.57.1", "--lr 1e-4 --min-lr 1e-5", "4.57.5 or newer"),
+        ("4.57.1", "--schedule wsd --cooldown-steps 5", "4.57.5 or newer"),
+        ("6.0.0", "", "4.56 to 5"),
+    ],
+)
+def test_a_version_that_would_fail_is_refused_before_the_launch(version, options, expected):
+    job = with_version(version)
+    assert expected in " ".join(dry_run(job, options)["warnings"])
+    assert expected in refusal(job, options, "--out run", command="run")
+    assert not Path("run").exists()
+
+
+def test_a_share_of_warm_up_has_its_older_flag_under_4_x():
+    job = with_version("4.57.1")
+    assert "--warmup_ratio 0.1" in " ".join(dry_run(job, "--warmup-fraction 0.1")["command"])
+    assert "--warmup_steps 7" in " ".join(dry_run(job, "--warmup-steps 7")["command"])
