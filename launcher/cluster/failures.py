@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from launcher.cluster.causes import FULL_DISK, MISSING_PACKAGE, TIMED_OUT, likely_cause
 from launcher.job.spec import Job
+from launcher.problems import Refusal
 from launcher.store.files import NO_SPACE, afresh
 from launcher.store.run_folder import RunFolder
 from launcher.store.status import ExitRecord
@@ -62,7 +63,8 @@ def first_failure(records: list[ExitRecord], folder: RunFolder, place_of: Callab
         error = _with_last_lines(error, log_text)
     failure = _diagnosed(error, log, log_text)
     if failure.cause == MISSING_PACKAGE.text:
-        return failure._replace(cause=_own_module_at_fault(error, folder.read_job().job) or failure.cause)
+        with contextlib.suppress(Refusal):
+            return failure._replace(cause=_own_module_at_fault(error, folder.read_job().job) or failure.cause)
     return failure
 
 

@@ -134,8 +134,9 @@ def _with_defaults(settings: Settings) -> Settings:
         settings = settings.with_defaults(seq=min(settings["seq"], settings["max_positions"]))
     if settings["init_from"] and settings.program.uses_our_checkpoints:
         settings = _with_rate_for_trained_weights(settings)
-    if settings["experts"] and settings["top_k"] == 1:
-        # Scaled to 1, the only expert's weight would give the router no gradient.
+    # Scaled to 1, the only expert's weight gives the router no gradient. But Mixtral is defined that way.
+    is_mixtral = settings["arch"] == "llama" and not settings["qk_norm"]
+    if settings["experts"] and settings["top_k"] == 1 and not is_mixtral:
         settings = settings.with_defaults(norm_top_k=False)
     backend = backend_named(settings["backend"])
     return settings.with_defaults(**backend.defaults(settings), **settings.program.defaults(settings))

@@ -140,7 +140,7 @@ def _refuse_variations(config: Mapping[str, Any]) -> None:
         if key == "attention_bias" and config["model_type"] == "qwen2":
             continue
         if value not in (None, {}, *allowed):
-            found = f"a {key}" if isinstance(value, dict | list) else f"{key} = {value}"
+            found = f"a {key}" if len(str(value)) > 60 else f"{key} = {value}"
             raise ValueError(f"has {found}, which gptlaunch's own models lack")
 
 

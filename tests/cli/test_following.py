@@ -120,7 +120,7 @@ def test_a_stop_is_no_error_and_logs_read_as_the_run_did(train):
     began = time.time()
     first = train.command(QUICK, "-s 5 --eval-every 2 --out run", before=stop_at_step_3)
     assert first.code == 128 + signal.SIGTERM
-    assert "Stopped on request." in first.err
+    assert "Stopped by SIGTERM." in first.err
     stopped = call("status run --json").json
     assert (stopped["state"], stopped["stopped"], stopped["resumed_at"]) == ("interrupted", True, None)
     started, ended = (datetime.fromisoformat(stopped[key]).timestamp() for key in ("started_at", "ended_at"))

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from launcher.store.run_folder import RunFolder
-from tests.support.commands import call, dry_run, real, refusal
+from tests.support.commands import call, dry_run, real, refusal, started, wait_until
 from tests.support.scripts import script
 
 
@@ -113,3 +113,12 @@ def test_a_search_fills_a_node_before_it_adds_another():
     found = call("plan --search --json", job).json
     assert (found["layouts"], found["fewest_nodes"], found["fewest_gpus"]) == ([], 1, 4)
     assert call("plan --json", found["args"]).json["fits"]
+
+
+def test_a_requested_stop_is_not_put_down_to_a_signal():
+    with started("run --out run", script("report(step=1, loss=2.0); time.sleep(600)")) as process:
+        wait_until(RunFolder("run").last_metrics)
+        stopped = call("stop run --json").json
+        assert process.wait(60) == 143
+        assert "SIGTERM" not in process.stderr.read()
+    assert (stopped["error"], stopped["stopped"]) == ("Stopped on request.", True)

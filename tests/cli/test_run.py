@@ -128,6 +128,7 @@ def test_a_diverged_run_fails_and_is_not_restarted(train):
 
 
 @pytest.mark.parametrize(("backend", "kills"), [("fsdp", 3), pytest.param("deepspeed", 20, marks=pytest.mark.full)])
+@pytest.mark.full
 def test_killing_ranks_or_launchers_at_random_moments_loses_nothing(train, backend, kills):
     options = f"{TINY} -g 2 -s {12 * kills} --dropout 0.1 --backend {backend}"
     command = f"run {options} --save-every 1 --keep 2 --max-restarts 50 --resume auto --out run"

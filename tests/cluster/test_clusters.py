@@ -169,6 +169,7 @@ def test_a_lost_node_ends_the_job_everywhere_and_is_named(ssh, how):
 
 
 @pytest.mark.parametrize("how", ["power", pytest.param("link", marks=full)])
+@pytest.mark.full
 def test_with_restarts_a_job_outlives_a_lost_node(ssh, train, how):
     options = f"{JOB} --backend fsdp"
     with ssh.started(
@@ -303,6 +304,7 @@ def node_parts(*options, env=None):
     return [started(common, "--node-rank", node, env=env) for node in (1, 0)]
 
 
+@pytest.mark.full
 def test_each_node_can_be_started_by_another_scheduler_and_the_run_stopped_and_resumed(train):
     options = f"{JOB} --backend fsdp --resume auto"
     follower, leader = node_parts(options, env=slowed(0.5))

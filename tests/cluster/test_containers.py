@@ -66,6 +66,7 @@ def test_a_job_trains_in_an_image_that_does_not_hold_gptlaunch(image, train):
     assert losses(RUN) == losses(train(JOB, "-g 2", data))
 
 
+@pytest.mark.full
 def test_a_job_trains_in_an_image_under_slurm(image, slurm, train):
     result = slurm.real("run --out run -n 2 --wait", JOB, image.options, env=image.env())
     assert result.code == 0, result

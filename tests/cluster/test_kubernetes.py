@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import signal
 from pathlib import Path
 
 import pytest
@@ -36,6 +35,7 @@ def has_reached(cluster, step):
     return (RunFolder(cluster.claim / "run").last_metrics() or {"step": 0})["step"] >= step
 
 
+@pytest.mark.full
 def test_two_pods_give_the_single_node_losses_across_an_eviction(kubernetes, train):
     kubernetes.set_image_variables(slowed(0.4))
     out, run = kubernetes.mount / "run", RunFolder(kubernetes.claim / "run")
@@ -98,7 +98,7 @@ def test_a_stop_through_the_folder_is_not_taken_for_an_eviction(kubernetes):
     kubernetes.set_image_variables(slowed(0.4))
     submit(kubernetes, JOB, "-n 2 -s 500")
     wait_until(lambda: has_reached(kubernetes, 2))
-    RunFolder(kubernetes.claim / "run").request_stop(signal.SIGTERM)
+    RunFolder(kubernetes.claim / "run").ask_to_stop()
     assert final_status(kubernetes)["state"] == "interrupted"
 
 

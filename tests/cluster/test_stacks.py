@@ -63,6 +63,7 @@ def assert_sleeper_is_explained(start, call, host, *options):
 
 
 @pytest.mark.parametrize("backend", ["fsdp", pytest.param("deepspeed", marks=full)])
+@pytest.mark.full
 def test_a_sleeping_rank_is_explained_on_this_machine(backend):
     assert_sleeper_is_explained(started, real, os.uname().nodename, "-g 2 --backend", backend)
     assert "The run's state is failed, so it has no stacks" in refusal("run", command="stacks")

@@ -17,7 +17,7 @@ from launcher.data.samples import Samples
 window = Samples.window
 def noted(self, sample):
     tokens = window(self, sample)
-    print(*tokens[:-1], file=open(os.environ["GPTLAUNCH_JOB"] + ".seen", "a"))
+    print(sample, *tokens[:-1], file=open(os.environ["GPTLAUNCH_JOB"] + ".seen", "a"))
     return tokens
 Samples.window = noted
 """
@@ -30,8 +30,11 @@ def _sources():
         np.arange(20_000 * number, 20_000 * number + 1281, dtype=np.uint16).tofile(f"{name}.bin")
 
 
-def seen():
-    return Counter(map(int, Path("run/job.json.seen").read_text().split()))
+def seen(samples):
+    """The trainer reads ahead, so only the last reading of each sample that it has made counts."""
+    rows = [[*map(int, line.split())] for line in Path("run/job.json.seen").read_text().splitlines()]
+    windows = {sample: tokens for sample, *tokens in rows}
+    return Counter(token for sample in range(samples) for token in windows[sample])
 
 
 @pytest.mark.parametrize(
@@ -48,12 +51,13 @@ def test_no_token_is_repeated_or_skipped(train, later):
     train(JOB, "--data a.bin:3 --data b.bin:1 --split 1,0 -s 2 --out run", before=NOTE_WINDOWS)
     for options in later:
         run = train("--resume run", options, before=NOTE_WINDOWS)
-    assert max(seen().values()) == 1
-    # What the run has not read yet is just what it reads next.
     saved, checkpoint = run.read_job(), Checkpoint(list_checkpoints(run.path / "checkpoints")[0])
+    trained = seen(checkpoint.manifest["samples"])
+    assert max(trained.values()) == 1
+    # What the run has not read yet is just what it reads next.
     samples = Samples(saved.job, saved.inputs.data, "training", run.path)
     samples.go_on_from(checkpoint)
-    of_a, sample = [token for token in seen() if token < 20_000], checkpoint.manifest["samples"]
+    of_a, sample = [token for token in trained if token < 20_000], checkpoint.manifest["samples"]
     while len(of_a) < 1280:
         of_a += [token for token in samples.window(sample)[:-1].tolist() if token < 20_000]
         sample += 1

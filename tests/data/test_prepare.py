@@ -162,7 +162,7 @@ def test_sources_that_end_their_documents_differently_are_warned_of():
 
 def test_a_special_tokens_spelling_stays_text_unless_asked_otherwise():
     *text, end = prepared("a.txt", "a<|endoftext|>b", "")
-    assert (load_tokenizer("tokens.tokenizer.json").library.decode(text), end) == ("a<|endoftext|>b", 50256)
+    assert (Tokenizer.from_file("tokens.tokenizer.json").decode(text), end) == ("a<|endoftext|>b", 50256)
     assert 50256 not in text
     assert prepared("a.txt", "a<|endoftext|>b", "--special-tokens") == [64, 50256, 65, 50256]
     assert prepared("a.txt", "a<|endoftext|>b") == [*b"a<|endoftext|>b", 255]

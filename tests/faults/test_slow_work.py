@@ -14,6 +14,7 @@ def undisturbed(train):
     return curve(train(JOB).path)
 
 
+@pytest.mark.full
 def test_validating_and_saving_count_as_progress(train):
     # Each takes longer than the time-out, in pieces that are much shorter.
     slow = """

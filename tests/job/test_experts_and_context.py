@@ -63,7 +63,7 @@ def test_what_does_not_divide_is_refused_with_values_that_work(options, words):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ("--experts 4 --top-k 1", "the router learns nothing from the text"),
+        ("--experts 4 --top-k 1 --norm-top-k", "the router learns nothing from the text"),
         ("--experts 4", "No Hugging Face model is a GPT-2 with experts, so this one cannot be exported"),
         ("--experts 4 --arch llama --qkv-bias", "cannot be exported"),
         ("--experts 4 --arch llama --no-norm-top-k", "cannot be exported"),

@@ -129,6 +129,7 @@ def test_a_proxy_of_experts_or_context_passes_the_mean_ranks_bytes(train, layout
     record_property("error", max(abs(ours[kind] / size - 1) for kind, size in recorded.items()))
 
 
+@pytest.mark.full
 def test_calibrate_writes_hardware_that_plan_reads():
     result = real("calibrate --json --out mine.toml")
     assert result.code == 0, result.err

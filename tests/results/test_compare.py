@@ -84,6 +84,7 @@ def test_the_same_command_continues_an_interrupted_comparison(train, ending):
     assert listed("-s 4 --eval-steps 0 --backend fsdp", options[1])["out"] != result.json["out"]
 
 
+@pytest.mark.full
 def test_a_finished_comparison_retries_its_failures_takes_more_variants_and_refuses_another_job(train):
     broken = train.call("compare --json --out trial --vary zero=1", QUICK, before="import os\nos._exit(3)")
     assert (broken.code, broken.json["variants"][0]["state"]) == (1, "failed")

@@ -217,6 +217,7 @@ def test_plan_and_the_check_of_fit_take_a_scripts_model_from_the_option():
     assert "--fsdp" in dry_run(job, "--auto --script-args hf --device cuda")["command"]
 
 
+@pytest.mark.full
 def test_a_checkpoint_is_noted_although_rank_0s_parent_is_killed_with_it(train):
     body = """
         if "GPTLAUNCH_RESUME" not in os.environ:

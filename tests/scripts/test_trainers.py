@@ -83,7 +83,7 @@ def test_a_stopped_trainer_saves_on_every_rank_and_goes_on_from_there_after_a_mo
     assert list(losses("run")) == [1, 2, 3, 4]
     shutil.move("run", "moved")
     resumed = done(train.command("--resume moved"))
-    assert "step 5/8" in resumed.out and "step 4/8" not in resumed.out
+    assert resumed.out.count("{'loss'") == 4
     assert losses("moved") == losses(uninterrupted[0])
 
 
@@ -91,7 +91,7 @@ def test_a_killed_rank_restarts_from_the_newest_checkpoint(train, uninterrupted)
     options = "--out run --max-restarts 1 --save-every 3"
     result = done(train.command(AUTO, options, OWN_FLAGS, before=at_optimizer_step(6, KILL_ITSELF)))
     assert "Restart 1 of 1" in result.err
-    assert (result.out.count("step 3/8"), result.out.count("step 4/8")) == (1, 2)
+    assert result.out.count("{'loss'") == 5 + 5
     assert losses("run") == losses(uninterrupted[0])
 
 

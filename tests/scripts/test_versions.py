@@ -15,7 +15,8 @@ JOB = f"--device cpu --backend fsdp --zero 0 --script {EXAMPLES}/hf_trainer.py -
 
 
 def done(*parts):
-    result = real("run", *parts)
+    # By default 4.x reports to every tracker that is installed.
+    result = real("run", *parts, "-- --report_to none")
     assert result.code == 0, result.out + result.err
 
 

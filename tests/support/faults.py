@@ -44,7 +44,7 @@ def is_rank(number):
 
 def stop():
     """What `gptlaunch stop` does."""
-    own_run().request_stop(signal.SIGTERM)
+    own_run().ask_to_stop()
 
 
 def kill():

@@ -49,6 +49,7 @@ def slow(*options):
         ),
     ],
 )
+@pytest.mark.full
 def test_a_compiled_job_follows_the_reference_and_compiles_once(train, options):
     found, limit = train.differences(f"--compile --out run {options}", before=COUNT_GRAPHS)
     assert found.loss <= limit.loss
@@ -90,6 +91,7 @@ def test_compiling_is_refused_where_it_cannot_work(monkeypatch):
     assert "needs a C++ compiler" in refusal("--compile", command="run")
 
 
+@pytest.mark.full
 def test_on_a_cpu_without_bf16_no_product_is_left_to_torchs_slow_loops_also_when_compiled(train):
     spy = """
 import torch
