@@ -39,7 +39,8 @@ class Lines:
         self.first: dict[str, Any] | None = None
         self.last: dict[str, Any] | None = None
         self.checkpoint: str | None = None
-        self._script_shows_steps = False
+        self._steps_shown_by_script = 0
+        self._script_shows_next = False
 
     def say(self, text: str) -> None:
         output.say(text)
@@ -71,8 +72,9 @@ class Lines:
     def on_output(self, text: str) -> None:
         output.say_log(text)
         # A loss, or a progress bar over the job's steps.
-        if re.search(rf"(?i)\bloss['\":= ]+\d|\d/{self.steps} \[", text):
-            self._script_shows_steps = True
+        if found := re.findall(rf"(?i)(?<!val )(?<!validation )\bloss['\":= ]+\d|\d/{self.steps} \[", text):
+            self._steps_shown_by_script += len(found)
+            self._script_shows_next = True
 
     def on_step(self, record: dict[str, Any]) -> None:
         if "start_val_loss" in record:
@@ -85,7 +87,9 @@ class Lines:
 
     def show(self, record: dict[str, Any]) -> None:
         step, steps = record["step"], self.steps
-        if self._script_shows_steps or (step % self.job.log_every and step != steps):
+        # One such line may be no habit.
+        is_shown, self._script_shows_next = self._script_shows_next or self._steps_shown_by_script > 1, False
+        if is_shown or (step % self.job.log_every and step != steps):
             return
         if self.job.log_format == "megatron" and self.job.program.reports_steps:
             loss = math.nan if record["loss"] is None else record["loss"]

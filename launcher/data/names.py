@@ -23,6 +23,7 @@ _JOINED = re.compile(rf"(?<![a-z])({'|'.join(_PART_OF_WORD)})(?=(set|data|split)
 _FILLERS = {
     *("set", "sets", "data", "split", "shard", "part", "chunk", "file", "rank", "of"),
     *("text", "document", "sentence", "tokens", "ids", "json", "jsonl", "csv", "tsv", "txt"),
+    *("bin", "npy", "ds", "ndjson", "parquet", "arrow", "feather", "gz", "zst", "zstd", "xz", "bz"),
 }
 _LISTED = 10
 
@@ -75,10 +76,13 @@ def require_clear_parts(parts: Mapping[Path, str | None], remedy: str) -> None:
     """Refuse to hold out a file such as dev-docs.bin, whose word for a part may only describe its content."""
     families = {family(file.name) for file, part in parts.items() if part in (None, "training")}
     for file, part in parts.items():
-        words = [word for word in _words(file.name.rpartition(".")[0] or file.name) if word not in _FILLERS]
         if not families or part in (None, "training") or part_named(file.name) != part:
             continue
-        if words[-1] not in _PART_OF_WORD and family(file.name) not in families and not part_named(file.parent.name):
+        # What follows a count of shards is a hash.
+        name = re.split(r"\d-of-\d", file.name)[0]
+        words = [word for word in _words(name) if word not in _FILLERS and len(word) > 1]
+        is_clear = not words or words[-1] in _PART_OF_WORD or "validation" in words or family(file.name) in families
+        if not (is_clear or part_named(file.parent.name)):
             raise Refusal(f"By its name, {file} could be {part} data, or a corpus to train on. {remedy}.")
 
 

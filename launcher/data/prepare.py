@@ -79,7 +79,7 @@ def _write_tokens(
     with writer.writing():
         for batch, encoded in _encode_ahead(_batches(pieces), tokenizer):
             for piece, tokens in zip(batch, encoded, strict=True):
-                if piece.begins_document:
+                if piece.begins_document and not _spells_beginning(tokens, tokenizer):
                     writer.append_packed(begin)
                 if tokenizer.is_bytes:
                     writer.append(tokens)
@@ -93,6 +93,12 @@ def _write_tokens(
     if not writer.documents:
         raise NoText("The input holds no text. Name files that do.")
     return Prepared(writer.documents, pieces.empty_documents, writer.tokens, writer.dtype)
+
+
+def _spells_beginning(encoding: Any, tokenizer: Tokenizer) -> bool:
+    """A chat in its template has the BOS already."""
+    begin = tokenizer.begin_ids
+    return bool(begin and tokenizer.takes_special_tokens and encoding.ids[: len(begin)] == begin)
 
 
 def count_tokens(documents: Iterable[Iterator[str]], tokenizer: Tokenizer) -> int:

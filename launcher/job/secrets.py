@@ -152,6 +152,14 @@ def masked_for(job: Job, text: str, environment: Mapping[str, str]) -> str:
     return str(masked(without(known_secrets(job, environment), text)))
 
 
+def masked_settings(job: Job, settings: Mapping[str, Any], environment: Mapping[str, str]) -> dict[str, Any]:
+    """A script may report one of the job's secrets under any name."""
+    known = known_secrets(job, environment)
+    return {
+        name: without(known, value) if isinstance(value, str) else value for name, value in masked(settings).items()
+    }
+
+
 def masked_job(job: Job) -> Job:
     return job.changed(**{name: masked(getattr(job, name)) for name in FREE_TEXT})
 

@@ -14,7 +14,9 @@ def check_continued_data(job: Job, start: Start, streams: Sequence[Stream], sett
     if start.resumes is None:
         return
     earlier = start.resumes.saved_job.inputs.data
-    yield from _check_contents(start, earlier, streams, settings)
+    # A launch since the checkpoint may have named the data already, and then have waited in a queue.
+    last = start.history.read_job() if start.history and start.in_place else start.resumes.saved_job
+    yield from _check_contents(start, [*earlier, *last.inputs.data], streams, settings)
     trained = {old.identity: share for old in earlier if (share := _trained_share(old, start.resumes.job))}
     for stream in streams:
         before, now = trained.get(stream.identity, 0), _trained_share(stream, job)
@@ -23,9 +25,9 @@ def check_continued_data(job: Job, start: Start, streams: Sequence[Stream], sett
         if now < before:
             harm = "tokens that it was trained on would become validation data"
             way = "To validate on other data, give --val-data"
-        elif not settings.is_newly_set("data"):
+        elif job.split != last.job.split and not _is_named_on_purpose("data", settings):
             harm = "the order of its samples would begin anew"
-            way = "If that is meant, name the data again with --data"
+            way = "If that is meant, resume the run by its path, and name the data again with --data"
         else:
             continue
         split = "Leave --split out"
@@ -35,21 +37,24 @@ def check_continued_data(job: Job, start: Start, streams: Sequence[Stream], sett
         return
 
 
+def _is_named_on_purpose(option: str, settings: Settings) -> bool:
+    """A job file, and a command with `--resume auto`, are given again without a thought."""
+    return settings.origin(option) == "flags" and settings["resume"] != "auto"
+
+
 def _check_contents(
-    start: Start, earlier: Sequence[Stream], streams: Sequence[Stream], settings: Settings
+    start: Start, known: Sequence[Stream], streams: Sequence[Stream], settings: Settings
 ) -> Iterator[Problem]:
-    # A launch since the checkpoint may have named the new data already.
-    named = start.history.read_job().inputs.data if start.history and start.in_place else ()
     for stream in streams:
         option = "val_data" if stream.is_only_for_validation else "data"
-        namesakes = [other for other in (*earlier, *named) if other.label == stream.label]
+        namesakes = [other for other in known if other.label == stream.label]
         # The built-in text comes with Python.
-        if stream.label == BUILTIN or settings.is_newly_set(option) or not namesakes:
+        if stream.label == BUILTIN or _is_named_on_purpose(option, settings) or not namesakes:
             continue
         if not any(map(stream.has_content_of, namesakes)):
             yield Problem(
-                f"{stream.label} has changed since {start.label} was saved. Put it back, or go on with the new data "
-                f"by naming all the sources again with {flag(option)}."
+                f"{stream.label} has changed since {start.label} was saved. Put it back. To go on with the new data, "
+                f"give --resume the run's path, and name all the sources again with {flag(option)}."
             )
             return
 

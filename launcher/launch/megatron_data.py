@@ -35,6 +35,8 @@ def data_for_megatron(values: Sequence[str], style: str, token_dtype: str | None
 def _token_files(source: DataSource) -> tuple[TokenFile, ...]:
     if not source.shards:
         raise Refusal(f"Megatron reads token files, and --data {source.label} is text. Run `gptlaunch prepare` on it.")
+    if unread := [path for path in source.left_out if path.suffix == ".npy"]:
+        raise Refusal(f"Megatron cannot read {unread[0]}. Prepare its text again, or name only the .bin files.")
     if others := [*(shard.path for shard in source.held_out), *source.left_out]:
         raise Refusal(f"Megatron validates by --split, and would not get {others[0]}. Name only the training files.")
     for shard in source.shards:

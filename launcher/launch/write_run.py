@@ -183,7 +183,7 @@ def _require_submitted_data(folder: RunFolder, checked: Checked) -> None:
         if not now.has_content_of(before):
             raise Refusal(
                 f"{now.label} has changed since the job was submitted. Put it back, "
-                f"or go on with the new data by `gptlaunch run --resume auto --out {folder.path}` and --data."
+                f"or name the new data with --data as you resume {folder.path}."
             )
 
 

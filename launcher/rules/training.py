@@ -77,5 +77,5 @@ def advise_on_training(job: Job, settings: Settings) -> Iterator[str]:
         yield "--eval-every has no effect with --eval-steps 0."
     if job.profile and step_range(job.profile)[0] == 1:
         yield "--profile includes step 1, whose time is mostly start-up. Later steps say more."
-    if job.keep_every and not job.keep:
+    if job.keep_every and not job.keep and "save_every" in settings:
         yield "--keep-every has no effect without --keep: every checkpoint is kept."

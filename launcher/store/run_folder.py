@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any, Unpack
 
 from launcher.backends import all_backends
-from launcher.job.secrets import masked
+from launcher.job.secrets import masked_settings
 from launcher.job.sources import parse_json
 from launcher.job.spec import Job
 from launcher.job.textfile import MAX_STORED_BYTES, read_small_file
@@ -212,9 +212,9 @@ class RunFolder:
     def settings_in_effect(self) -> dict[str, Any]:
         """What a script has said of itself, over what is certain without its word."""
         job = self.read_job().job
+        reported = self.read_script_notes().settings if job.program.may_report else {}
         # Earlier releases noted them with their secrets.
-        reported: dict[str, Any] = masked(self.read_script_notes().settings) if job.program.may_report else {}
-        return job.program.settings_in_effect(job) | reported
+        return job.program.settings_in_effect(job) | (masked_settings(job, reported, os.environ) if reported else {})
 
     def settings_to_show(self) -> dict[str, Any]:
         """The job without the options that never reached its script, and with what the script has said."""

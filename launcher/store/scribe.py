@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from launcher.job.secrets import masked_for, masked_settings
 from launcher.problems import Refusal
 from launcher.store import metrics
 from launcher.store.events import Saved, Warned
@@ -71,7 +72,7 @@ class Scribe:
 
     def _warn_of(self, report: Report) -> None:
         if report.warning:
-            self._warn_once(report.warning, report.warning)
+            self._warn_once(report.warning, masked_for(self._job, report.warning, os.environ))
         if report.fault:
             self._warn_once("line", f"A line of {_SOURCE} {report.fault}. Such lines are passed over.")
         if report.not_numbers:
@@ -79,7 +80,7 @@ class Scribe:
             self._warn_once("value", f"{_SOURCE} takes only numbers beside the step, so these are left out: {names}.")
 
     def _take_settings(self, settings: dict[str, Any]) -> None:
-        self._notes = self._notes._replace(settings=settings)
+        self._notes = self._notes._replace(settings=masked_settings(self._job, settings, os.environ))
         if differing := self._job.program.overridden(self._job, settings):
             text = f"The script's own settings are in effect: {'; '.join(differing)}."
             self._warn_once("settings", f"{text} Change them in the script or in its arguments.")

@@ -79,7 +79,7 @@ class Trainer:
         if file := self.ranks.first_found(changed_file(streams, self.folder.path, self.ranks.rank, self.ranks.size)):
             raise Failure(
                 f"{file} has changed since the job was launched. Put it back, "
-                f"or go on with the new data by `gptlaunch run --resume auto --out {self.folder.path}` and --data."
+                f"or name the new data with --data as you resume {self.folder.path}."
             )
 
     def run(self) -> None:

@@ -29,6 +29,7 @@ def test_a_length_may_be_given_as_on_a_model_card(given, tokens):
     [
         "run --out s3://bucket/run",
         "run --checkpoint-dir s3://bucket/ck",
+        "run --out s3:/bucket/run",
         "run --resume gs://bucket/run",
         "run --data https://example.org/a.txt",
         "run --init-from s3://bucket/model",
@@ -116,7 +117,8 @@ def test_a_search_fills_a_node_before_it_adds_another():
 
 
 def test_a_requested_stop_is_not_put_down_to_a_signal():
-    with started("run --out run", script("report(step=1, loss=2.0); time.sleep(600)")) as process:
+    job = script("signal.signal(15, lambda *_: sys.exit(143)); report(step=1, loss=2.0); time.sleep(600)")
+    with started("run --out run", job) as process:
         wait_until(RunFolder("run").last_metrics)
         stopped = call("stop run --json").json
         assert process.wait(60) == 143

@@ -82,3 +82,10 @@ def test_a_gpt2_is_not_given_another_tokenizers_ids():
     write_texts(copies=20)
     assert call("prepare texts.jsonl --tokenizer bytes --out tokens").code == 0
     assert "Prepare it again with --tokenizer" in refusal("--init-from base --data tokens")
+
+
+def test_a_text_that_spells_its_bos_gets_no_second_one():
+    save_tokenizer("digits")
+    Path("chats.jsonl").write_text('{"text": "<s>1"}\n{"text": "2"}\n')
+    assert call("prepare chats.jsonl --tokenizer ./digits --special-tokens --out tokens").code == 0
+    assert open_token_file(Path("tokens")).map().tolist() == [0, 4, 1, 0, 5, 1]

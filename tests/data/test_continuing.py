@@ -8,7 +8,7 @@ import pytest
 
 from launcher.data.samples import Samples
 from launcher.store.checkpoint import Checkpoint, list_checkpoints
-from tests.support.commands import dry_run, refusal
+from tests.support.commands import call, dry_run, refusal
 
 JOB = "-l 1 -h 8 -e 1 -q 8 --max-positions 16 --vocab 60000 --backend fsdp --precision fp32 -b 40 --eval-steps 0"
 NOTE_WINDOWS = """
@@ -71,3 +71,6 @@ def test_trained_tokens_never_become_validation_data(train):
     assert "name the data again" in refusal("--resume run -s 2 --split 1,0")
     assert dry_run("--resume run -s 2 --split 1,0 --data a.bin")["job"]["split"].startswith("1,0")
     assert dry_run("--resume run -s 2 --split 90,10")["job"]["steps"] == 2
+    assert call("run --resume run -s 2 --split 1,0 --data a.bin --setup false").code == 1
+    # As its queue starts it.
+    assert dry_run("--resume auto --out run")["job"]["split"].startswith("1,0")

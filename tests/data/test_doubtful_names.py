@@ -34,7 +34,16 @@ def test_a_word_for_a_split_that_may_describe_the_content_is_not_acted_on(name):
     assert f"{name}.jsonl could be" in refusal(corpus("train.jsonl", f"{name}.jsonl"), command=PREPARE)
 
 
-@pytest.mark.parametrize("others", [("testSet", "valset"), ("TestData", "validationSplit"), ("test_set", "devset")])
+@pytest.mark.parametrize(
+    "others",
+    [
+        ("testSet", "valset"),
+        ("TestData", "validationSplit"),
+        ("test_set", "devset"),
+        ("validation_matched", "test_v2"),
+        ("data.test", "test-00000-of-00001-869c898b519ad725"),
+    ],
+)
 def test_held_out_files_are_known_in_any_spelling(others):
     result = call(PREPARE, corpus("trainSet.jsonl", *(f"{name}.jsonl" for name in others)), "--json")
     assert result.json["documents"] == 1
@@ -63,7 +72,8 @@ def test_a_shard_that_megatron_cannot_read_is_refused_by_name():
     Path("pretrain.py").touch()
     shards("web_000", "web_001")
     job = shards("web_002", write=formats.npy(np.uint16))
-    assert "web_002.npy" in refusal(job, "--script pretrain.py --script-args megatron-lm")
+    error = refusal(job, "--script pretrain.py --script-args megatron-lm")
+    assert "Megatron cannot read" in error and "web_002.npy" in error
 
 
 @pytest.mark.parametrize("indent", [1, 2, "\t"])

@@ -236,7 +236,7 @@ def test_a_megatron_script_gets_shards_as_a_blend_by_size():
     np.save("shards/web_0_train_indexmap_doc_idx.npy", np.arange(4))
     assert dry_run("--script train.py --script-args megatron-lm --data shards")["job"]["data"] == job["data"]
     np.save("shards/web_2.npy", np.arange(4))
-    assert "web_2.npy. Name only" in refusal("--script train.py --script-args megatron-lm --data shards")
+    assert "web_2.npy. Prepare" in refusal("--script train.py --script-args megatron-lm --data shards")
     Path("shards/web_2.npy").unlink()
     formats.megatron("shards/web_test", HELD_OUT)
     assert "web_test.bin. Name only" in refusal("--script train.py --script-args megatron-lm --data shards")

@@ -51,3 +51,19 @@ def test_a_trainer_that_saves_as_often_gets_no_more_saves_and_keeps_all_of_its_o
     assert train.command(TRAINER, "--out run -- --save_steps 1").code == 0
     assert len(list(Path("run/model").glob("checkpoint-*"))) == 6
     assert not Path("run/checkpoints/timed-0").exists()
+
+
+@pytest.mark.usefixtures("_half_an_hour_passes_each_step")
+def test_a_scripts_callbacks_find_their_folders_at_such_a_save(train):
+    callback = """
+from pathlib import Path
+from transformers import PrinterCallback
+PrinterCallback.on_log = lambda _, args, state, *a, **k: Path(args.output_dir, f"log-{state.global_step}").touch()
+def add_own(_, args, state, *a, **k):
+    Path(args.output_dir, f"checkpoint-{state.global_step}/own").touch()
+PrinterCallback.on_save = add_own
+"""
+    result = train.command(TRAINER, "--out run", before=callback)
+    assert result.code == 0, result.err
+    assert len(list(Path("run/model").glob("log-*"))) == 6
+    assert Path("run/checkpoints/timed-0/checkpoint-5/own").exists()

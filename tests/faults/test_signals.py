@@ -155,3 +155,20 @@ def test_a_job_on_one_machine_listens_only_on_loopback(backend, is_script):
         listening = [it.laddr for member in family for it in member.net_connections() if it.status == "LISTEN"]
     assert RUN.read_job().job.port in [address.port for address in listening]
     assert {address.ip for address in listening} == {"127.0.0.1"}
+
+
+def test_a_loader_worker_that_is_stuck_in_native_code_is_still_ended():
+    job = script("""
+        import ctypes, torch
+        torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 0.1
+        class Stuck(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                yield 1
+                mutex = ctypes.create_string_buffer(64)
+                while True:
+                    ctypes.CDLL(None).pthread_mutex_lock(mutex)
+        for batch in torch.utils.data.DataLoader(Stuck(), num_workers=1):
+            time.sleep(0.5)
+            break
+        """)
+    assert real("run", job, timeout=120).code == 0

@@ -197,8 +197,8 @@ ahead_of(Engine, "set_learning_rate", swap)
     assert "corpus.bin has changed since the job was launched" in result.err
     assert RunFolder("run").read_status()["restarts"] == 1
     assert steps_in("run/checkpoints") == [2]
-    assert "has changed" in refusal("--resume auto --out run")
-    asked_for = train.command("--resume auto --out run --data corpus")
+    assert "has changed" in refusal("--resume auto --out run --data corpus")
+    asked_for = train.command("--resume run --data corpus")
     assert asked_for.code == 0
     assert "the content of" in asked_for.err
 

@@ -9,7 +9,7 @@ from launcher.job.secrets import masked
 from launcher.store.run_folder import RunFolder
 from tests.support.commands import TINY, call, dry_run, real
 from tests.support.runs import contents
-from tests.support.scripts import script
+from tests.support.scripts import EXAMPLES, script
 
 SECRET = "s3cr3t-v4lue"
 SCRIPT = "--script json.tool --"
@@ -115,7 +115,9 @@ def test_one_variants_secret_reaches_no_other_and_is_in_no_name():
 
 
 def test_a_scripts_secret_reaches_it_and_nobody_else():
-    job = script("print(sys.argv); report(settings=dict(hub_token=sys.argv[2], lr=0.1)); report(step=1, loss=2.0)")
+    job = script(
+        "print(sys.argv); report(settings=dict(hub_token=sys.argv[2], login=sys.argv[2])); report(step=1, loss=2.0)"
+    )
     result = real("run --out run", job, "--backend deepspeed -- --hub_token", SECRET)
     assert SECRET in RunFolder("run").rank_log(0).read_text()
     shown = [result, *(call(command) for command in ("status run --json", "logs run", "logs run --raw", "list --json"))]
@@ -137,3 +139,10 @@ def test_a_job_file_with_a_secret_is_private():
     assert SECRET not in "".join(call("init --json", SCRIPT, "--hub_token", SECRET)[1:])
     assert SECRET in Path("job.toml").read_text()
     assert not shared_files_with_secret(".")
+
+
+def test_the_trainer_saves_no_token_among_its_arguments(train):
+    job = f"--backend fsdp --zero 0 --script {EXAMPLES}/hf_trainer.py --script-args hf -s 2 --save-every 1 --out run"
+    assert train.command(job, "-- --hub_token", SECRET).code == 0
+    assert Path("run/model/checkpoint-1/training_args.bin").exists()
+    assert not any(SECRET.encode() in held for held in contents("run/model").values())

@@ -10,8 +10,8 @@ from launcher.problems import Refusal
 
 _WINDOW_CHARS = 2**16
 _NOT_SPACE = re.compile(r"\S")
-# Its first line ends with the bracket that opens it, or its first key's value.
-_INDENTED_OBJECT = re.compile(r'\s*\{(\s*"[^"\n]*"\s*:\s*[\[{])?[ \t\r]*\n')
+# Its first line is left open, and the next one is no record of its own.
+_INDENTED_OBJECT = re.compile(r'\s*\{([^\n]*[\[{])?[ \t\r]*\n|\s*\{[^\n]*,[ \t\r]*\n\s*"')
 _DECODER = json.JSONDecoder(strict=False)
 
 

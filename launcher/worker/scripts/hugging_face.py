@@ -115,6 +115,23 @@ def _follow_trainings(module: Any, link: Link) -> None:
                 callback.detach()
 
     module.Trainer.train = followed_train
+    module.Trainer._save = _without_tokens(module.Trainer._save)
+
+
+def _without_tokens(save: Any) -> Any:
+    """The Trainer pickles its arguments into each checkpoint and beside the final model."""
+
+    @functools.wraps(save)
+    def save_without_tokens(trainer: Any, *given: Any, **named: Any) -> Any:
+        arguments = vars(trainer.args)
+        tokens = {name: arguments[name] for name in ("hub_token", "push_to_hub_token") if name in arguments}
+        arguments.update(dict.fromkeys(tokens))
+        try:
+            return save(trainer, *given, **named)
+        finally:
+            arguments.update(tokens)
+
+    return save_without_tokens
 
 
 class _Callback:
@@ -124,7 +141,7 @@ class _Callback:
         self._rate: dict[str, float] = {}
         self._token_share = 1.0
         self._own_arguments: dict[str, Any] = {}
-        self._has_failed_to_save = False
+        self._is_routine = self._has_failed_to_save = False
         self._own_folder: str | None = None
         # The trainer's own attributes that we have covered; None for one that its class had.
         self._covered: dict[str, Any] = {}
@@ -196,14 +213,11 @@ class _Callback:
             is_due = self.training.end_step(state.global_step, self._rate)
             # An evaluation would take the decision to save back.
             may_be_overruled = control.should_evaluate and args.save_strategy == "best"
-            is_routine = self.training.is_routine and not control.should_save
-            if is_due and not (is_routine and may_be_overruled):
+            self._is_routine = self.training.is_routine and not (control.should_save or may_be_overruled)
+            if is_due and (self._is_routine or not self.training.is_routine):
                 control.should_save = True
                 # Weights alone are not enough to go on from.
                 self._borrow(args, save_only_model=False)
-                if is_routine:
-                    folder = self.training.routine_folder
-                    self._borrow(args, output_dir=folder, save_total_limit=KEPT_ROUTINE_SAVES, push_to_hub=False)
             if self.training.stop_signal and may_be_overruled:
                 control.should_evaluate = False
         self._step_aside_if_failed()
@@ -216,9 +230,13 @@ class _Callback:
 
     def _save_if_possible(self, save: Any, *given: Any, **named: Any) -> None:
         """A save that nobody asked for must not end a training whose state cannot be saved."""
-        if "output_dir" not in self._own_arguments:
+        is_routine, self._is_routine = self._is_routine, False
+        if not is_routine:
             save(*given, **named)
             return
+        # Not sooner, since this step's logs and evaluation belong in the script's own folder.
+        folder = self.training.routine_folder
+        self._borrow(self._trainer.args, output_dir=folder, save_total_limit=KEPT_ROUTINE_SAVES, push_to_hub=False)
         guard = Guard(self._link, f"gptlaunch could not have {_TITLE} save a checkpoint")
         with guard():
             save(*given, **named)

@@ -14,6 +14,7 @@ from typing import Any
 _IGNORED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 # The loader itself ends a worker with SIGTERM, and now does so with a signal that no scheduler sends.
 _ENDING = signal.SIGVTALRM
+_ENDING_S = 1
 
 
 def shelter_workers(module: Any) -> None:
@@ -31,9 +32,16 @@ def shelter_workers(module: Any) -> None:
         start(process)
         # A cycle would keep the worker's pipes open.
         handle: Any = weakref.proxy(process._popen)
-        handle.terminate = lambda: handle._send_signal(_ENDING)
+        handle.terminate = lambda: _end(handle)
 
     module.BaseProcess.start = start_sheltered
+
+
+def _end(handle: Any) -> None:
+    handle._send_signal(_ENDING)
+    # A worker that is stuck in native code never comes to its handler.
+    if handle.wait(_ENDING_S) is None:
+        handle.kill()
 
 
 class ShelteredLoop:
