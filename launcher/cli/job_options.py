@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from launcher.cli import job_help, output
+from launcher.cli.paths import LocalPath
 from launcher.data.names import TOKEN_SUFFIXES
 from launcher.job.spec import OPTIONS, WITHOUT_FLAG, Option, describe_default
 from launcher.job.values import SWITCH
@@ -60,9 +61,10 @@ def _flag(name: str, option: Option) -> _JobFlag:
 
 
 def _all_flags() -> list[click.Parameter]:
+    files = {"multiple": True, "type": LocalPath()}
     flags: list[click.Parameter] = [
-        _JobFlag(None, "--preset", "presets", multiple=True, metavar="NAME", help="A preset, or a .toml path."),
-        _JobFlag(None, "--job", "job_files", multiple=True, metavar="FILE", help="A TOML file or a job.json."),
+        _JobFlag(None, "--preset", "presets", metavar="NAME", help="A preset, or a .toml path.", **files),
+        _JobFlag(None, "--job", "job_files", metavar="FILE", help="A TOML file or a job.json.", **files),
     ]
     for name, option in OPTIONS.items():
         if name not in WITHOUT_FLAG:

@@ -83,6 +83,11 @@ _GENERAL = (
         "the script needs CUDA, and its ranks have no GPU. Launch it on GPUs, or have it choose the CPU and gloo.",
         False,
     ),
+    Cause(
+        r"wandb.*(No API key|api_key not configured)",
+        "the script reports to W&B, as transformers 4 does unasked. Add `-- --report_to none`, or `wandb login`.",
+        False,
+    ),
     MISSING_PACKAGE,
     Cause(
         r"loss scale already at minimum", "fp16 gradients overflow at any scale. Lower --lr, or use --precision bf16."

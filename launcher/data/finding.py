@@ -7,7 +7,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from launcher.data.foreign import TOKENS_WITH_HEADER, describe_if_no_text, head_of
-from launcher.data.names import family, in_counting_order, is_megatrons_order, is_pattern, listing, matches, part_named
+from launcher.data.names import (
+    family,
+    in_counting_order,
+    is_megatrons_order,
+    is_pattern,
+    listing,
+    matches,
+    names_only_a_part,
+    part_named,
+    require_clear_parts,
+)
 from launcher.data.numbering import require_all_shards
 from launcher.problems import Refusal
 
@@ -80,8 +90,10 @@ def _among(paths: list[str]) -> Found:
 def _require_one_corpus(path: Path, files: list[Path], option: str) -> None:
     """A folder of Megatron's files is as often a shelf of corpora as the shards of one."""
     files = [file for file in files if file.suffix == ".bin"]
-    if len({family(file.name) for file in files}) <= 1:
+    parts = {file: part_named(file.name) for file in files}
+    if len({family(file.name) for file in files}) <= 1 or all(names_only_a_part(file.name) for file in files):
         return
+    require_clear_parts(parts, f"Name each corpus to train on with its own {option}, and the rest with --val-data")
     if files[0].is_file() and TOKENS_WITH_HEADER.match(head_of(files[0])):
         return
     raise Refusal(

@@ -13,7 +13,7 @@ TOKEN_SUFFIXES = (".bin", ".idx", ".npy", ".ds")
 PREPARED_SUFFIXES = (".gptlaunch.json", ".tokenizer.json", ".idx", ".bin")
 _WORDS = {
     "training": {"train", "training"},
-    "validation": {"val", "valid", "validation", "dev", "eval"},
+    "validation": {"val", "valid", "validation", "dev", "eval", "evaluation", "heldout", "holdout"},
     "test": {"test", "testing"},
 }
 _PART_OF_WORD = {word: part for part, words in _WORDS.items() for word in words}
@@ -72,6 +72,11 @@ def part_named(relative_path: str) -> str | None:
     return next((_PART_OF_WORD[word] for word in reversed(_words(relative_path)) if word in _PART_OF_WORD), None)
 
 
+def names_only_a_part(name: str) -> bool:
+    """Return whether a name is like val.bin or trainSet_01.bin, and says nothing of a corpus."""
+    return bool(part_named(name)) and all(word in _PART_OF_WORD or word in _FILLERS for word in _words(name))
+
+
 def require_clear_parts(parts: Mapping[Path, str | None], remedy: str) -> None:
     """Refuse to hold out a file such as dev-docs.bin, whose word for a part may only describe its content."""
     families = {family(file.name) for file, part in parts.items() if part in (None, "training")}
@@ -81,8 +86,11 @@ def require_clear_parts(parts: Mapping[Path, str | None], remedy: str) -> None:
         # What follows a count of shards is a hash.
         name = re.split(r"\d-of-\d", file.name)[0]
         words = [word for word in _words(name) if word not in _FILLERS and len(word) > 1]
+        folder = part_named(file.parent.name)
         is_clear = not words or words[-1] in _PART_OF_WORD or "validation" in words or family(file.name) in families
-        if not (is_clear or part_named(file.parent.name)):
+        if file.parent.name.lower() in _WORDS["training"]:
+            is_clear = names_only_a_part(name) or family(file.name) in families
+        if not (is_clear or folder in ("validation", "test")):
             raise Refusal(f"By its name, {file} could be {part} data, or a corpus to train on. {remedy}.")
 
 

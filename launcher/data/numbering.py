@@ -1,13 +1,15 @@
 """Notices the shards that are missing among numbered files."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from launcher.data.names import part_named
 from launcher.problems import Refusal
 
-_OF_TOTAL = re.compile(r"(.*?)(\d{1,9})([-_.]of[-_.])(\d{1,9})\D.*", re.IGNORECASE)
+_OF_TOTAL = re.compile(r"(.*?)(\d{1,9})([-_.]?of[-_.]?)(\d{1,9})\D.*", re.IGNORECASE)
 _LAST_NUMBER = re.compile(r"(.*?)(\d{2,9})(\D*)")
 
 
@@ -18,10 +20,18 @@ def require_all_shards(files: Iterable[Path]) -> None:
 
 
 def describe_gaps(files: Iterable[Path]) -> Iterator[str]:
-    """Yield a warning about files that the user has picked, or whose names state no total."""
+    """Yield warnings about files that the user has picked, or whose names only hint at a mistake."""
     files = list(files)
     gaps = [*_short_of_total(files), *_with_number_skipped(files)]
     yield from gaps[:1]
+    versions: dict[tuple[Path, str], tuple[Path, object]] = {}
+    for file in files:
+        counted = _OF_TOTAL.fullmatch(file.name)
+        stem, version = (counted[1], counted[4]) if counted else os.path.splitext(file.name)
+        first, its_version = versions.setdefault((file.parent, stem), (file, version))
+        if its_version != version and part_named(file.name):
+            yield f"{first} and {file.name} may be two versions of one dataset. Both are read."
+            return
 
 
 def _short_of_total(files: Iterable[Path]) -> Iterator[str]:

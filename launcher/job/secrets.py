@@ -39,6 +39,7 @@ _BY_SHAPE = (
     re.compile(r"://[^/\s:]{0,200}:(?P<value>[^/\s]{1,4096})@"),
     re.compile(r"://(?P<value>[^/\s:]{16,200})[:@][^/\s]{0,200}(?<=@)"),
     re.compile(r"\b(?:Bearer|wandb login)\s+(?P<value>\w[\w.~+/=-]*)"),
+    re.compile(r"\b(?:login\b[^;&|\n]{0,200}? -p|aws_secret_access_key|aws_session_token) +(?P<value>[^\s$\"'=]\S*)"),
     re.compile(r"://(?:hooks\.slack\.com/services|discord(?:app)?\.com/api/webhooks)/(?P<value>[\w/-]+)"),
     re.compile(
         r"(?<![\w/.-])(?P<value>(?:hf_|gh[opsu]_|AKIA)[A-Za-z0-9]{16,}|(?:github_pat_|glpat-|sk-|xox.-)[\w-]{16,})"

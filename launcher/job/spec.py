@@ -126,7 +126,8 @@ class Job:
     experts: int = _experts(whole(0, 10**6), 0, "Replace each block's MLP by this many experts; 0 keeps it.")
     top_k: int | None = _experts(whole(1, 10**6), None, "The experts that each token goes to.", derived="2")
     expert_ffn: int | None = _experts(whole(1, 2**22), None, "An expert's inner width.", derived="the MLP's")
-    norm_top_k: bool = _experts(kinds.SWITCH, True, "Scale the weights of a token's experts to add up to 1.")
+    norm_top_k: bool = _experts(kinds.SWITCH, True, "Scale the weights of a token's experts to add up to 1. With "
+                                "--top-k 1 the default is off, except for a Mixtral.")
     router_loss: float = _experts(kinds.NOT_NEGATIVE, 0.01, "The weight of each layer's load-balancing loss.")
 
     backend: str = _backend(choice("deepspeed", "fsdp", "colossalai"), "deepspeed", "The training framework.")
@@ -169,7 +170,7 @@ class Job:
                                       "Repeat to blend.")
     token_dtype: str | None = _data(choice(*kinds.TOKEN_TYPES), None, "The type of token files that do not state it.")
     tokenizer: str | None = _data(kinds.PATH_OR_NAME, None, "bytes, a Hugging Face name, or a path.",
-                                  derived="the data's own, else bytes")
+                                  derived="the data's or the model's, else bytes")
     split: str = _data(kinds.SPLIT, "949,50,1", "Training, validation and test shares of each source.",
                        derived="949,50,1, unless there are validation shards or --val-data")
     eval_every: int = _data(count(0), 0, "Steps between validations; 0 validates after the last step only.")

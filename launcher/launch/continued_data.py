@@ -18,9 +18,12 @@ def check_continued_data(job: Job, start: Start, streams: Sequence[Stream], sett
     last = start.history.read_job() if start.history and start.in_place else start.resumes.saved_job
     yield from _check_contents(start, [*earlier, *last.inputs.data], streams, settings)
     trained = {old.identity: share for old in earlier if (share := _trained_share(old, start.resumes.job))}
+    # A file that has grown, or that comes back, still begins with what was trained on.
+    trained_by_label = dropped_data(start, [])
     for stream in streams:
-        before, now = trained.get(stream.identity, 0), _trained_share(stream, job)
-        if stream.is_only_for_validation or not before or now == before:
+        now = _trained_share(stream, job)
+        before = trained.get(stream.identity, trained_by_label.get(stream.label, 0))
+        if stream.is_only_for_validation or not before or not now or now == before:
             continue
         if now < before:
             harm = "tokens that it was trained on would become validation data"
@@ -30,11 +33,21 @@ def check_continued_data(job: Job, start: Start, streams: Sequence[Stream], sett
             way = "If that is meant, resume the run by its path, and name the data again with --data"
         else:
             continue
-        split = "Leave --split out"
-        if before < 1:
-            split = f"Use --split {start.resumes.job.split}"
+        split = f"Use --split {before:.12g},{1 - before:.12g}"
+        if stream.identity in trained:
+            split = f"Use --split {start.resumes.job.split}" if before < 1 else "Leave --split out"
         yield Problem(f"With --split {job.split} of {stream.label}, {harm}. {split}. {way}.")
         return
+
+
+def dropped_data(start: Start, streams: Sequence[Stream]) -> dict[str, float]:
+    """Return, by its label, the share that was trained on of each earlier source that is not among these."""
+    if start.resumes is None:
+        return {}
+    inputs = start.resumes.saved_job.inputs
+    shares = {old.label: share for old in inputs.data if (share := _trained_share(old, start.resumes.job))}
+    labels = {stream.label for stream in streams if not stream.is_only_for_validation}
+    return {label: share for label, share in {**inputs.dropped_data, **shares}.items() if label not in labels}
 
 
 def _is_named_on_purpose(option: str, settings: Settings) -> bool:

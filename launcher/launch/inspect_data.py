@@ -28,6 +28,9 @@ def inspect_data(settings: Settings, start: Start, hub: HubAccess) -> Inspected:
         name = settings["tokenizer"]
         warnings.append(f"Without --data, the job reads the built-in text as bytes, not with {name}'s tokenizer.")
         settings = settings.without("tokenizer")
+    if start.awaits_tokenizer and settings["data"] and not settings["tokenizer"]:
+        # The model's own is meant, and it is not downloaded yet.
+        settings = settings.with_defaults(tokenizer=start.label)
     try:
         inspected = _open(settings, start.tokenizer, hub)
     except Refusal as refusal:

@@ -59,7 +59,7 @@ def merge_settings(request: Request, purpose: Purpose) -> Merged:
     files = _read_files(request)
     typed = Source("the command line", "flags", request.flags)
     for source in (*files.sources, typed):
-        withhold(secrets_in([value for key, value in source.values.items() if option_name(key) in FREE_TEXT]))
+        withhold(secrets_in([value for key, value in source.values.items() if _may_hold_secret(key, value)]))
     public, secrets = _without_secrets([*files.sources, typed])
     *from_files, flags = public.sources
     other_args = _read_other_args(Settings([*from_files, flags]))
@@ -96,6 +96,10 @@ def merge_settings(request: Request, purpose: Purpose) -> Merged:
     needs_run = start.in_place and bool(start.sources)
     whole = whole._replace(requires_zero=settings.least_zero > 0, needs_run=needs_run)
     return Merged(_with_defaults(settings), start, secrets, hub, warnings, whole)
+
+
+def _may_hold_secret(key: str, value: object) -> bool:
+    return option_name(key) in FREE_TEXT or "://" in str(value)
 
 
 def _beneath_start(whole: Asked, hub: HubAccess, purpose: Purpose) -> tuple[Settings, Start]:
@@ -183,7 +187,7 @@ def _without_secrets(sources: Sequence[Source]) -> tuple[_Read, dict[str, str]]:
         public.append(source._replace(values=values))
         secrets |= own
         if own:
-            warnings.append(f"{', '.join(own)} may be secret, and so is not stored. Export it to resume the run.")
+            warnings.append(f"{', '.join(own)} may be secret, and no secret is stored. Export it to resume the run.")
     return _Read(public, Diagnostics(warnings=warnings)), secrets
 
 

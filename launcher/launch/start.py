@@ -159,6 +159,8 @@ def advise_on_start(job: Job, start: Start, streams: Sequence[Stream]) -> Iterat
         now = ", ".join(stream.label for stream in streams)
         change = f"the content of {now} has changed" if was == now else f"it was {was} and is {now}"
         yield f"The data differs from the checkpoint's: {change}. The losses will not continue the old curve."
+    if job.seed != start.resumes.job.seed:
+        yield f"--seed {job.seed} shuffles the data anew, so the rest of this epoch may repeat earlier samples."
     saved_with = other_optimizer(start.resumes.job)
     if saved_with != other_optimizer(job):
         yield f"The checkpoint has another optimizer's state ({saved_with or 'AdamW'}), so this one starts afresh."

@@ -10,6 +10,7 @@ from launcher.data.fingerprints import identify
 from launcher.data.lengths import check_lengths
 from launcher.job.secrets import options_with_secrets
 from launcher.job.spec import LENGTHS, OPTIONS
+from launcher.launch.continued_data import dropped_data
 from launcher.launch.folders import checkpoint_folder
 from launcher.launch.preflight import Checked
 from launcher.launch.render import Rendered
@@ -217,6 +218,7 @@ def _write_job(folder: RunFolder, checked: Checked, rendered: Rendered, is_priva
     config = rendered.files[backend.config_name]
     inputs = checked.start.inputs._replace(
         data=tuple(checked.streams),
+        dropped_data=dropped_data(checked.start, checked.streams),
         config=identify(config),
         auto_keys=backend.auto_keys(job, config) if job.left_to_script else None,
         own_speeds_after=_own_speeds_after(folder, checked),

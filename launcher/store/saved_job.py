@@ -40,6 +40,8 @@ class RunInputs(NamedTuple):
     auto_keys: dict[str, Any] | None = None
     # In a checkpoint's copy: the options in which a secret has been replaced.
     masked_options: Sequence[str] = ()
+    # By its label, the share that was trained on of each source that the job no longer reads.
+    dropped_data: Mapping[str, float] = {}
 
     @property
     def first_weights(self) -> tuple[str, ...]:

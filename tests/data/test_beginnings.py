@@ -10,7 +10,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from launcher.store.token_files import open_token_file
-from tests.support.commands import call, dry_run, refusal
+from tests.support.commands import call, dry_run, real, refusal
 from tests.support.tiny_models import tiny_model
 
 TEXTS = ["1 2 3", "4 5", "6 7 8 9"]
@@ -89,3 +89,9 @@ def test_a_text_that_spells_its_bos_gets_no_second_one():
     Path("chats.jsonl").write_text('{"text": "<s>1"}\n{"text": "2"}\n')
     assert call("prepare chats.jsonl --tokenizer ./digits --special-tokens --out tokens").code == 0
     assert open_token_file(Path("tokens")).map().tolist() == [0, 4, 1, 0, 5, 1]
+
+
+def test_a_models_own_tokenizer_is_meant_before_it_is_downloaded(tmp_path):
+    Path("notes.txt").write_text("some words " * 2000)
+    result = real("plan --init-from openai-community/gpt2 --data notes.txt", env={"HF_HOME": str(tmp_path / "hub")})
+    assert result.code == 0, result.err

@@ -74,3 +74,13 @@ def test_trained_tokens_never_become_validation_data(train):
     assert call("run --resume run -s 2 --split 1,0 --data a.bin --setup false").code == 1
     # As its queue starts it.
     assert dry_run("--resume auto --out run")["job"]["split"].startswith("1,0")
+
+
+def test_that_also_holds_for_a_source_that_comes_back_or_has_grown(train):
+    train(JOB, "--data a.bin --data b.bin --split 1,0 -s 1 --out run")
+    with open("b.bin", "ab") as file:
+        file.write(bytes(16))
+    assert "would become validation data" in refusal("--resume run -s 2 --data b.bin --split 1,1")
+    train("--resume run -s 2 --data c.bin")
+    train("--resume run -s 3")
+    assert "would become validation data. Use --split 1,0" in refusal("--resume run -s 4 --data a.bin --split 1,1")

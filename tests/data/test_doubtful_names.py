@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from launcher.store.run_folder import RunFolder
 from tests.support import token_formats as formats
 from tests.support.commands import call, dry_run, refusal
 
@@ -80,3 +81,18 @@ def test_a_shard_that_megatron_cannot_read_is_refused_by_name():
 def test_an_indented_object_is_refused_for_what_it_is(indent):
     Path("all.json").write_text(json.dumps({"data": [{"text": "a"}]}, indent=indent))
     assert "one JSON object spans several lines" in refusal("all.json", command=PREPARE)
+
+
+def test_token_files_that_name_only_their_part_are_one_corpus():
+    dry_run(shards("trainSet", "heldout", "testSet"), "--out run")
+    (stream,) = RunFolder("run").read_job().inputs.data
+    assert [Path(span.file).stem for span in stream.spans[:2]] == ["trainSet", "heldout"]
+
+
+def test_a_file_in_the_training_folder_is_not_left_out_for_a_word_in_its_name():
+    assert "unit-test.jsonl could be" in refusal(corpus("train/web.jsonl", "train/unit-test.jsonl"), command=PREPARE)
+
+
+def test_two_versions_of_a_split_are_pointed_out():
+    names = ("train-00000-of-00001.jsonl", "train-00000-of-00002.jsonl", "train-00001-of-00002.jsonl")
+    assert "may be two versions" in call(PREPARE, corpus(*names)).err

@@ -16,6 +16,8 @@ SCRIPT = "--script json.tool --"
 STORED = [
     f"{SCRIPT} --hub_token {SECRET}",
     f"{SCRIPT} --api-key={SECRET}",
+    f"--setup 'docker login -u me -p {SECRET}'",
+    f"--setup 'aws configure set aws_secret_access_key {SECRET}'",
     f"{SCRIPT} --password '{SECRET} and more'",
     f"{SCRIPT} logger.wandb.api_key={SECRET}",
     f"""{SCRIPT} --kwargs '{{"token": "{SECRET}"}}'""",
@@ -115,9 +117,11 @@ def test_one_variants_secret_reaches_no_other_and_is_in_no_name():
 
 
 def test_a_scripts_secret_reaches_it_and_nobody_else():
-    job = script(
-        "print(sys.argv); report(settings=dict(hub_token=sys.argv[2], login=sys.argv[2])); report(step=1, loss=2.0)"
-    )
+    job = script("""
+        print(sys.argv)
+        report(settings=dict(hub_token=sys.argv[2], login=sys.argv[2]), warning=sys.argv[2])
+        report(step=1, loss=2.0)
+        """)
     result = real("run --out run", job, "--backend deepspeed -- --hub_token", SECRET)
     assert SECRET in RunFolder("run").rank_log(0).read_text()
     shown = [result, *(call(command) for command in ("status run --json", "logs run", "logs run --raw", "list --json"))]
@@ -146,3 +150,8 @@ def test_the_trainer_saves_no_token_among_its_arguments(train):
     assert train.command(job, "-- --hub_token", SECRET).code == 0
     assert Path("run/model/checkpoint-1/training_args.bin").exists()
     assert not any(SECRET.encode() in held for held in contents("run/model").values())
+
+
+def test_a_refused_url_is_shown_without_its_password():
+    result = call(f"run --data s3://me:{SECRET}@bucket/x")
+    assert (result.code, SECRET in result.err) == (2, False)

@@ -36,6 +36,15 @@ def test_under_4_x_the_flags_are_taken_the_steps_followed_and_a_run_resumed():
 
 
 @pytest.mark.full
+def test_4_x_may_come_from_a_setup_command_and_saves_no_token():
+    setup = f"--setup 'export PYTHONPATH={sys.prefix}/transformers-4'"
+    own = "-- --report_to none --hub_token s3cr3t-v4lue"
+    assert real("run", JOB, setup, "-s 4 --lr 0.01 --warmup-fraction 0.5 --out run", own).code == 0
+    assert column("run", "lr")[:3] == pytest.approx([0, 0.005, 0.01])
+    assert b"s3cr3t" not in Path("run/model/training_args.bin").read_bytes()
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("engine", ["-g 2", "-g 2 --backend deepspeed --zero 2"])
 def test_under_4_x_a_killed_run_ends_as_an_unbroken_one(engine):
     job = f"{JOB} {LAST_4} {engine} -s 8 --lr 0.01 --min-lr 0.001 --schedule wsd --cooldown-steps 4 --save-every 3"

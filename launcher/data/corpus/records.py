@@ -101,6 +101,8 @@ class Records:
         self.refuse_if_chat(sample)
         texts = {name: value for name, value in sample.items() if name and isinstance(value, str)}
         missing = f"no {self.field!r} {noun} among {brief(list(sample))}."
+        if nested := [name for name, value in sample.items() if value and isinstance(value, list) and not texts]:
+            return f"{missing} If {nested[0]!r} lists the records, take them out as `jq -c '.{nested[0]}[]'` does."
         if not texts:
             return f"{missing} None of them holds text."
         longest = max(texts, key=lambda name: len(texts[name]))

@@ -1,6 +1,7 @@
 """A script that parses Hugging Face's `TrainingArguments`, and takes the job as their flags: `--script-args hf`."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -62,6 +63,8 @@ class HuggingFaceScript(Script):
             )
         if job.schedule in ("cosine", "wsd") and "min_lr" in given and "lr" not in given:
             yield Problem("The Trainer takes --min-lr as a share of the peak rate. Give --lr too.", rule="script rate")
+        if re.search(r"(^| )--output[_-]dir[ =]\w[\w+:]+:/", " ".join(job.args)):
+            yield Problem("The Trainer opens no URL, and would make a local folder of its --output_dir. Give a path.")
         ours = self._flags(job)
         for name in _names_in(job.args):
             if name in ours:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import json
 import os
 from typing import Any
@@ -35,6 +36,16 @@ def adaptations(link: Link) -> dict[str, Adaptation]:
         "transformers.training_args": guarded(_keep_to_cpu, f"gptlaunch cannot tell {_TITLE} to use the CPU"),
         "transformers.integrations.deepspeed": guarded(_reopen_autos, f'gptlaunch cannot leave "auto" to {_TITLE}'),
     }
+
+
+def for_installed_version(arguments: list[str]) -> list[str]:
+    """A --setup command may bring transformers 4, which the launch could not see. That has a flag for a share."""
+    from importlib.metadata import version
+
+    for place, (flag, value) in enumerate(itertools.pairwise(arguments)):
+        if flag == "--warmup_steps" and not value.isdecimal() and version("transformers").startswith("4."):
+            return [*arguments[:place], "--warmup_ratio", *arguments[place + 1 :]]
+    return arguments
 
 
 def _keep_to_cpu(module: Any, link: Link) -> None:

@@ -36,6 +36,8 @@ def see_through(rank: Any, script: str, arguments: list[str]) -> None:
     ImportWatcher(_adaptations(link), link.beat).install()
     # Exit handlers run in reverse, once the script's threads have ended. Its own may still need the groups.
     atexit.register(close_groups)
+    if link.job.get("script_args") == "hf" and link.job.get("setup"):
+        arguments = hugging_face.for_installed_version(arguments)
     try:
         _run(script, arguments)
     except Stopped as stopped:
