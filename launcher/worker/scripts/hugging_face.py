@@ -60,6 +60,10 @@ def _keep_to_cpu(module: Any, link: Link) -> None:
         finish(arguments)
 
     module.TrainingArguments.__post_init__ = finish_for_cpu
+    from torch.serialization import register_package
+
+    # On several ranks, version 4 loads its optimizer onto "cpu:0", which torch does not know.
+    register_package(11, lambda _: None, lambda storage, place: storage if place.startswith("cpu:") else None)
 
 
 def _reopen_autos(module: Any, link: Link) -> None:
