@@ -85,13 +85,12 @@ class ColossalAI(Backend):
 
     def footprint(self, job: Job, held: Held) -> Footprint:
         states, width = states_with_masters(job, held), BYTES[job.precision]
-        if job.zero < 2:
-            states, step_buffers = with_sums_of_our_own(job, held, states)
+        if job.zero < 3:
             buckets = 2 * min(held.total, _ZERO_BUCKET) if job.zero else 0
+            step_buffers = widened_gradients(job, held)
+            if job.zero < 2:
+                states, step_buffers = with_sums_of_our_own(job, held, states)
             return Footprint(states, lasting_buffers=buckets * BYTES[job.grad_dtype], step_buffers=step_buffers)
-        if job.zero == 2:
-            buckets = 2 * min(held.total, _ZERO_BUCKET) * BYTES[job.grad_dtype]
-            return Footprint(states, lasting_buffers=buckets, step_buffers=widened_gradients(job, held))
         if job.accum == 1:
             # Gemini then writes the gradients over the 16-bit weights.
             states = states._replace(gradients=0)

@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import shlex
-import signal
 import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -15,7 +14,7 @@ from launcher.job.spec import Job
 from launcher.problems import Refusal
 from launcher.store.files import NO_SPACE, afresh
 from launcher.store.run_folder import RunFolder
-from launcher.store.status import ExitRecord
+from launcher.store.status import ExitRecord, signal_name
 
 # What a rank says when another one has died.
 _ECHO = re.compile(
@@ -123,10 +122,6 @@ def blaming_full_disk(breakdown: Breakdown, folders: Iterable[Path]) -> Breakdow
                 text = f"Cannot write to {folder}: {error.strerror}. {breakdown.error}"
                 return Breakdown(text, FULL_DISK.text, breakdown.log, may_pass=False)
     return breakdown
-
-
-def signal_name(number: int) -> str:
-    return signal.Signals(number).name if number in list(signal.Signals) else f"signal {number}"
 
 
 def with_last_words(error: str, log: Path) -> str:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from launcher.cluster.failures import Breakdown, blaming_full_disk, first_failure, signal_name
+from launcher.cluster.failures import Breakdown, blaming_full_disk, first_failure
 from launcher.cluster.nodes import Nodes
 from launcher.cluster.relay import Listener, Relay
 from launcher.cluster.stack_taking import keep_stacks, take_stacks
@@ -19,7 +19,7 @@ from launcher.store.events import Noted, Warned
 from launcher.store.files import afresh
 from launcher.store.run_folder import RunFolder
 from launcher.store.scribe import catch_up
-from launcher.store.status import ExitRecord, State, Status, describe_stop
+from launcher.store.status import ExitRecord, State, Status, describe_stop, signal_name
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 _POLL_S = 0.1

@@ -44,10 +44,11 @@ def advise_on_export(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> Ite
     base = BaseModel.read(checkpoint.path)
     if base and base.files and not _has_same_tokens(base, tokenizer):
         yield f"The run has another tokenizer than {base.name}, so its {', '.join(base.files)} are left out."
-    if version := _first_to_read_yarn(_model_config(checkpoint, base)):
+    config = _model_config(checkpoint, base)
+    if version := _first_to_read_yarn(config):
         yield f"Load this model with transformers {version} or newer. Some older ones misread its YaRN scaling."
     has_own_tokenizer = base is not None and tokenizer is not None and base.tokenizer == tokenizer.identity
-    if tokenizer and not has_own_tokenizer and _model_config(checkpoint, base)["model_type"] == "qwen2":
+    if tokenizer and not has_own_tokenizer and config["model_type"] == "qwen2":
         yield (
             "transformers 5's AutoTokenizer treats the tokenizer of any qwen2 model as Qwen's. "
             f"Unless the run's tokenizer ({tokenizer.name}) is Qwen's, load it with PreTrainedTokenizerFast."

@@ -90,9 +90,9 @@ def _among(paths: list[str]) -> Found:
 def _require_one_corpus(path: Path, files: list[Path], option: str) -> None:
     """A folder of Megatron's files is as often a shelf of corpora as the shards of one."""
     files = [file for file in files if file.suffix == ".bin"]
-    parts = {file: part_named(file.name) for file in files}
     if len({family(file.name) for file in files}) <= 1 or all(names_only_a_part(file.name) for file in files):
         return
+    parts = {file: part_named(file.name) for file in files}
     require_clear_parts(parts, f"Name each corpus to train on with its own {option}, and the rest with --val-data")
     if files[0].is_file() and TOKENS_WITH_HEADER.match(head_of(files[0])):
         return

@@ -79,9 +79,12 @@ def names_only_a_part(name: str) -> bool:
 
 def require_clear_parts(parts: Mapping[Path, str | None], remedy: str) -> None:
     """Refuse to hold out a file such as dev-docs.bin, whose word for a part may only describe its content."""
-    families = {family(file.name) for file, part in parts.items() if part in (None, "training")}
-    for file, part in parts.items():
-        if not families or part in (None, "training") or part_named(file.name) != part:
+    held_out = {file: part for file, part in parts.items() if part not in (None, "training")}
+    if len(held_out) in (0, len(parts)):
+        return
+    families = {family(file.name) for file in parts if file not in held_out}
+    for file, part in held_out.items():
+        if part_named(file.name) != part:
             continue
         # What follows a count of shards is a hash.
         name = re.split(r"\d-of-\d", file.name)[0]

@@ -9,7 +9,7 @@ from pathlib import Path
 from launcher.data.names import part_named
 from launcher.problems import Refusal
 
-_OF_TOTAL = re.compile(r"(.*?)(\d{1,9})([-_.]?of[-_.]?)(\d{1,9})\D.*", re.IGNORECASE)
+_OF_TOTAL = re.compile(r"(.*?)(\d{1,9})[-_.]?of[-_.]?(\d{1,9})\D.*", re.IGNORECASE)
 _LAST_NUMBER = re.compile(r"(.*?)(\d{2,9})(\D*)")
 
 
@@ -24,10 +24,14 @@ def describe_gaps(files: Iterable[Path]) -> Iterator[str]:
     files = list(files)
     gaps = [*_short_of_total(files), *_with_number_skipped(files)]
     yield from gaps[:1]
+    yield from _two_versions(files)
+
+
+def _two_versions(files: Iterable[Path]) -> Iterator[str]:
     versions: dict[tuple[Path, str], tuple[Path, object]] = {}
     for file in files:
         counted = _OF_TOTAL.fullmatch(file.name)
-        stem, version = (counted[1], counted[4]) if counted else os.path.splitext(file.name)
+        stem, version = (counted[1], counted[3]) if counted else os.path.splitext(file.name)
         first, its_version = versions.setdefault((file.parent, stem), (file, version))
         if its_version != version and part_named(file.name):
             yield f"{first} and {file.name} may be two versions of one dataset. Both are read."
@@ -38,7 +42,7 @@ def _short_of_total(files: Iterable[Path]) -> Iterator[str]:
     series = defaultdict(list)
     for file in files:
         if found := _OF_TOTAL.fullmatch(file.name):
-            series[file.parent, found[1], int(found[4])].append(file)
+            series[file.parent, found[1], int(found[3])].append(file)
     for (_, _, total), members in series.items():
         if len(members) < total:
             yield f"{members[0]} is one of {total:,} shards, and only {len(members):,} of them are read."

@@ -108,9 +108,13 @@ def _text(raw: Any) -> str:
     return raw
 
 
+def is_url(text: str) -> bool:
+    return re.match(r"\s*[A-Za-z][A-Za-z0-9+.:-]+:/", text) is not None
+
+
 def require_local(text: str) -> str:
     """Return the text unless it is a URL, of which a path would make a local folder such as `s3:`."""
-    if re.match(r"\s*[A-Za-z][A-Za-z0-9+.:-]+:/", text):
+    if is_url(text):
         raise ValueError("a path on this machine (gptlaunch opens no URL: mount that storage, or copy the files)")
     return text
 

@@ -1,5 +1,6 @@
 """Holds a job's data against what its checkpoint was trained on."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from launcher.data.locate import BUILTIN
@@ -58,9 +59,12 @@ def _is_named_on_purpose(option: str, settings: Settings) -> bool:
 def _check_contents(
     start: Start, known: Sequence[Stream], streams: Sequence[Stream], settings: Settings
 ) -> Iterator[Problem]:
+    by_label = defaultdict(list)
+    for other in known:
+        by_label[other.label].append(other)
     for stream in streams:
         option = "val_data" if stream.is_only_for_validation else "data"
-        namesakes = [other for other in known if other.label == stream.label]
+        namesakes = by_label[stream.label]
         # The built-in text comes with Python.
         if stream.label == BUILTIN or _is_named_on_purpose(option, settings) or not namesakes:
             continue

@@ -23,8 +23,12 @@ def is_plain_stop(error: str | None) -> bool:
     return _PLAIN_STOP.fullmatch(str(error)) is not None
 
 
+def signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in list(signal.Signals) else f"signal {number}"
+
+
 def describe_stop(signal_number: int, *, was_requested: bool) -> str:
-    return STOPPED_ON_REQUEST if was_requested else f"Stopped by {signal.Signals(signal_number).name}."
+    return STOPPED_ON_REQUEST if was_requested else f"Stopped by {signal_name(signal_number)}."
 
 
 def as_time(timestamp: float) -> str:

@@ -9,6 +9,7 @@ from launcher.job.compat.names import trainer_name
 from launcher.job.programs.script import Script
 from launcher.job.requirements import Requirement, release
 from launcher.job.spec import Job
+from launcher.job.values import is_url
 from launcher.problems import Fix, Problem, as_flags
 
 if TYPE_CHECKING:
@@ -63,7 +64,7 @@ class HuggingFaceScript(Script):
             )
         if job.schedule in ("cosine", "wsd") and "min_lr" in given and "lr" not in given:
             yield Problem("The Trainer takes --min-lr as a share of the peak rate. Give --lr too.", rule="script rate")
-        if re.search(r"(^| )--output[_-]dir[ =]\w[\w+:]+:/", " ".join(job.args)):
+        if any(map(is_url, re.findall(r"(?:^| )--output[_-]dir[ =](\S+)", " ".join(job.args)))):
             yield Problem("The Trainer opens no URL, and would make a local folder of its --output_dir. Give a path.")
         ours = self._flags(job)
         for name in _names_in(job.args):

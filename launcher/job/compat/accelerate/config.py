@@ -96,8 +96,7 @@ def _conform(
             if raw:
                 faults.append(f"{path}{key} cannot be honoured: {schema.UNSUPPORTED[key]}")
         elif key not in known:
-            candidates = known if path else (*known, *schema.BLOCKS)
-            faults.append(f"{brief(path + key)} is not a key that gptlaunch knows{nearest(key, candidates)}")
+            faults.append(f"{brief(key)} is not a key that gptlaunch knows{nearest(key, (*known, *schema.BLOCKS))}")
         elif raw not in (None, ""):
             try:
                 conformed[key] = known[key](raw)
