@@ -41,7 +41,7 @@ def test_the_gpu_tests_are_collected_without_the_libraries_that_only_other_tests
     assert "test_two_ranks" in done.stdout
 
 
-@pytest.mark.parametrize("patch", ["trainer.GONE = 1", "trainer.NON_FINITE_STEPS, trainer.GONE = 1, 1"])
+@pytest.mark.parametrize("patch", ["trainer.GONE = 1", "trainer.main, trainer.GONE = 1, 1"])
 def test_a_test_fails_when_what_it_patches_is_gone(train, patch):
     with pytest.raises(AssertionError, match="own patch"):
         train.attempt(QUICK, "-s 1", before=f"from launcher.worker import trainer\n{patch}")

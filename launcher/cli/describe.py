@@ -176,6 +176,6 @@ def describe_launch(checked: "Checked") -> list[str]:
     elif job.model and job.program.takes_whole_job and not checked.start.is_unseen:
         lines.append("weights random, as --model gives only the shape. --init-from continues a model")
     history = checked.start.history
-    if history and job.program.may_report and (newest := history.read_script_notes().newest):
+    if history and job.program.may_report and (newest := history.script_checkpoints().newest()):
         lines.append(f"resume  {newest.path}")
     return [*lines, f"out     {job.out}"]

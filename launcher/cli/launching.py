@@ -14,6 +14,7 @@ from launcher.cli.supervising import see_through
 from launcher.cluster.supervisor import Outcome
 from launcher.launch.preflight import Checked
 from launcher.launch.render import render
+from launcher.launch.script_resume import is_complete
 from launcher.launch.write_mirror import mirrored
 from launcher.launch.write_run import written
 from launcher.launchers import own_submission
@@ -47,6 +48,9 @@ def launch(checked: Checked, *, describes: bool = True) -> Launched:
     folder = RunFolder(checked.job.out)
     if _is_finished(checked, folder):
         return _confirm_finished(checked, folder)
+    if is_complete(checked.job, checked.start):
+        output.say(f"{checked.job.out} is complete. Another --steps, or other arguments after --, would extend it.")
+        return Launched(folder, Outcome("completed", 0), checked.warnings, checked.launcher.submission_of(folder))
     if checked.job.node_rank:
         return _follow(checked, folder)
     if isinstance(checked.launcher, QueueLauncher):
@@ -114,7 +118,7 @@ def _offer_to_continue(checked: Checked, folder: RunFolder, outcome: Outcome, *,
         output.say(f"Continue from {saved[0].name} with: gptlaunch run --resume {shlex.quote(job.out)}")
     elif job.program.may_report:
         with contextlib.suppress(Refusal):
-            if newest := folder.read_script_notes().newest:
+            if newest := folder.script_checkpoints().newest():
                 output.say(f"Continue from step {newest.step} with: gptlaunch run --resume {shlex.quote(job.out)}")
 
 

@@ -98,8 +98,8 @@ def _describe_loss(loss: Any) -> str:
 
 
 def newest_checkpoint(folder: RunFolder) -> str | None:
-    if folder.read_job().job.program.may_report and (saved := folder.read_script_notes().newest):
-        return saved.path
+    if folder.read_job().job.program.may_report and (saved := folder.script_checkpoints().newest()):
+        return str(saved.path)
     return next(map(str, checkpoints_under(folder.path)), folder.read_status().get("checkpoint"))
 
 

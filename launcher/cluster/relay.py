@@ -1,9 +1,11 @@
 """Passes what one attempt's ranks write on to whoever shows it. Nothing that goes wrong here may end the job."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import Any, Protocol
 
+from launcher.job.secrets import masked_settings
 from launcher.job.spec import Job
 from launcher.store.events import Configured, Event, Started, Warned
 from launcher.store.files import afresh, read_json_lines, read_on
@@ -57,7 +59,7 @@ class Relay:
         for report in self._reports.read_on(is_final):
             self.has_saved = self.has_saved or bool(report.checkpoint)
             if report.settings:
-                self.tell(Configured(report.settings))
+                self.tell(Configured(masked_settings(self._job, report.settings, os.environ)))
             if report.record:
                 with self._surviving():
                     self._listener.on_step(as_json(report.record))

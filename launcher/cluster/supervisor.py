@@ -17,8 +17,9 @@ from launcher.job.spec import Job
 from launcher.store.checkpoint_folder import CheckpointFolder
 from launcher.store.events import Noted, Warned
 from launcher.store.files import afresh
+from launcher.store.resume_backup import restore_backup
 from launcher.store.run_folder import RunFolder
-from launcher.store.scribe import catch_up
+from launcher.store.scribe import catch_up, settle_script
 from launcher.store.status import ExitRecord, State, Status, describe_stop, signal_name
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
@@ -75,6 +76,7 @@ def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes, bou
                 break
             if breakdown.has_lost_nodes and job.min_nodes:
                 break
+            settle_script(folder, has_completed=False)
             listener.on_event(Warned(f"{breakdown}\nRestart {restart + 1} of {job.max_restarts}."))
         outcome = _conclude(folder.read_status(), breakdown, signals, attempt.was_asked_to_stop)
         outcome = outcome._replace(was_signalled=bool(signals) and not attempt.has_signal_from_within)
@@ -85,9 +87,19 @@ def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes, bou
         if job.saves_checkpoints:
             with contextlib.suppress(OSError):
                 CheckpointFolder.of(folder).remove_drafts()
+        if job.program.may_report:
+            outcome = _after_script(outcome, folder)
         # With --min-nodes the run is not over yet.
         note_outcome(Outcome("running", 0) if outcome.has_lost_nodes and job.min_nodes else outcome, folder)
         nodes.finish(outcome)
+    return outcome
+
+
+def _after_script(outcome: Outcome, folder: RunFolder) -> Outcome:
+    settle_script(folder, has_completed=outcome.state == "completed")
+    with contextlib.suppress(OSError):
+        if outcome.state == "failed" and not outcome.has_lost_nodes and restore_backup(folder):
+            return outcome._replace(error=f"{outcome.error}\nNo step was made, so the run keeps its earlier settings.")
     return outcome
 
 

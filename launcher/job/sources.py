@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from launcher.job.settings import Source
-from launcher.job.spec import COMPUTED, JOB_FORMAT
+from launcher.job.spec import COMPUTED, JOB_FORMAT, OPTIONS
 from launcher.job.tables import flattened
 from launcher.job.textfile import MAX_STORED_BYTES, read_small_file
 from launcher.problems import Refusal, brief, nearest
@@ -75,7 +75,7 @@ def read_job_file(path: Path) -> JobFile:
     is_json = text.lstrip().startswith("{")
     document = parse_json(text, path) if is_json else parse_toml(text, path)
     if is_json and "format" in document:
-        return JobFile(saved_job_source(document, str(path)))
+        return JobFile(saved_job_source(with_stand_ins(document), str(path)))
     values = flattened(document, path)
     presets = _preset_names_in(values.pop("preset", []), path)
     return JobFile(Source(str(path), "file", values), presets)
@@ -94,6 +94,15 @@ def require_job_format(document: Mapping[str, Any], label: str) -> None:
             f"{label} has format {brief(document.get('format'))}, and this gptlaunch reads format {JOB_FORMAT}. "
             "Upgrade gptlaunch."
         )
+
+
+def with_stand_ins(document: dict[str, Any]) -> dict[str, Any]:
+    """Fill in the options that a script's `job.json` leaves open."""
+    left, derived = document.get("left_to_script"), document.get("derived", {})
+    if not (isinstance(left, dict) and isinstance(derived, dict)):
+        return document
+    stand_ins = {name: option.default for name, option in OPTIONS.items()} | derived | left
+    return {name: stand_ins.get(name) if value is None else value for name, value in document.items()}
 
 
 def saved_job_source(document: Mapping[str, Any], label: str, pinned: Iterable[str] = ()) -> Source:

@@ -1,6 +1,9 @@
 """Where a job writes: its run folder and its folder of checkpoints."""
 
+import itertools
+import time
 from collections.abc import Iterator
+from pathlib import Path
 
 from launcher.job.settings import Settings
 from launcher.job.spec import Job
@@ -9,6 +12,7 @@ from launcher.problems import Problem
 from launcher.store.checkpoint_folder import CheckpointFolder, loaded_by
 from launcher.store.checkpoint_search import checkpoints_under
 from launcher.store.run_folder import RunFolder, new_run_path
+from launcher.store.script_folders import ScriptFolder
 
 
 def choose_out(settings: Settings, start: Start) -> str:
@@ -30,6 +34,14 @@ def checkpoint_folder(job: Job, start: Start, *, begins_now: bool) -> Checkpoint
     if folder.takes_over() and not begins_now:
         return None
     return folder
+
+
+def script_folders(job: Job, start: Start) -> list[ScriptFolder]:
+    """Return the folders that a script is known to save into, before it has run."""
+    paths = dict.fromkeys(map(Path, job.program.folders_saved_into(job)))
+    if start.in_place and start.history and job.program.may_report:
+        paths |= {seal.path.parent: None for seal in itertools.islice(start.history.script_checkpoints().seals(), 1)}
+    return [ScriptFolder(path, Path(job.out), str(start.inputs.run_id)) for path in paths]
 
 
 def check_folders(job: Job, start: Start, *, begins_now: bool) -> Iterator[Problem]:
@@ -60,3 +72,6 @@ def check_folders(job: Job, start: Start, *, begins_now: bool) -> Iterator[Probl
     checkpoints = checkpoint_folder(job, start, begins_now=begins_now)
     if checkpoints and (obstacle := checkpoints.obstacle()):
         yield Problem(obstacle)
+    for script_folder in script_folders(job, start):
+        if obstacle := script_folder.obstacle(time.time()):
+            yield Problem(obstacle)

@@ -39,8 +39,9 @@ from launcher.launch.merge_settings import merge_settings
 from launcher.launch.probe_hosts import Probed, paths_read, probe_hosts
 from launcher.launch.render import Site
 from launcher.launch.request import Purpose, Request
+from launcher.launch.script_resume import advise_on_scripts_batch, check_scripts_checkpoint
 from launcher.launch.shrink import advise_on_min_nodes, check_min_nodes
-from launcher.launch.start import Start, advise_on_start, check_profile, check_scripts_checkpoint, check_start
+from launcher.launch.start import Start, advise_on_start, check_profile, check_start
 from launcher.launch.target import Target, suit_hardware
 from launcher.launch.unseen import advise_from_afar, check_from_afar
 from launcher.launchers.base import Launcher
@@ -178,7 +179,7 @@ def check_job(request: Request, purpose: Purpose) -> Checked:
         raise Refusal(*found.problems, *resolution.problems, *problems)
 
     warnings += [*start.warnings, *found.warnings, *searched.warnings, *advise_on_placement(job, launcher, settings)]
-    warnings += advise_from_afar(job, launcher, paths)
+    warnings += [*advise_from_afar(job, launcher, paths), *advise_on_scripts_batch(job, start)]
     warnings += advise_on_min_nodes(job, launcher, settings, suited.target)
     if data.dataset:
         warnings += [*data.dataset.advise(job), *advise_on_start(job, start, streams), *advise_on_schedule(job, start)]

@@ -1,6 +1,7 @@
 """`--resume` and `--load`: finds the checkpoint that a job continues from, and the run that it belongs to."""
 
 import functools
+import itertools
 from pathlib import Path
 
 from launcher.job.settings import Settings
@@ -46,6 +47,9 @@ def in_place(run: RunFolder) -> Start:
         kept.append("load")
     # Its job.json may be newer than its checkpoints: it holds the last launch's --steps.
     source = saved_job_source(saved.document, f"the saved job {path}", kept)
+    if "global_batch" in saved.job.left_to_script and _keeps_its_own_batch(run):
+        values = {name: value for name, value in source.values.items() if name != "global_batch"}
+        source = source._replace(values=values | {"accum": saved.job.accum})
     # A later launch in its folder does not change how the run began.
     inputs = RunInputs(
         run_id=saved.run_id, init_checkpoint=saved.inputs.init_checkpoint, init_files=saved.inputs.init_files
@@ -53,6 +57,11 @@ def in_place(run: RunFolder) -> Start:
     if origin := Origin.of(run):
         inputs = inputs._replace(resume=str(origin.path), parent=origin.parent)
     return Start(inputs, (source,), history=run, in_place=True)
+
+
+def _keeps_its_own_batch(run: RunFolder) -> bool:
+    """Return whether its trainer is followed. That keeps the real global batch, which the job may not know."""
+    return any("engine" in seal.facts for seal in itertools.islice(run.script_checkpoints().resumable(), 1))
 
 
 def _goes_megatrons_way(job: Job) -> bool:
@@ -124,11 +133,12 @@ def _resume(asked: Settings) -> Start:
 
 def _resume_script(run: RunFolder, path: Path, asked: Settings) -> Start:
     again = f"--resume auto --out {run.path}"
-    notes = run.read_script_notes()
-    if not notes.checkpoints:
+    checkpoints = run.script_checkpoints()
+    newest = checkpoints.newest() or next(checkpoints.resumable(), None)
+    if newest is None and run.read_status().get("state") != "completed":
         raise Refusal(f"The script has reported no checkpoint. To launch it again, use {again}.")
-    newest = notes.newest or notes.checkpoints[-1]
-    if path not in (run.path, Path(newest.path)) or Path(asked["out"] or run.path).resolve() != run.path.resolve():
+    is_elsewhere = Path(asked["out"] or run.path).resolve() != run.path.resolve()
+    if is_elsewhere or path not in (run.path, newest and newest.path):
         raise Refusal(f"A script goes on only in its own run, from the checkpoint that it saved last. Use {again}.")
     return in_place(run)
 

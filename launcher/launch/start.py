@@ -16,7 +16,6 @@ from launcher.store.checkpoint import Checkpoint
 from launcher.store.checkpoint_search import best_checkpoint
 from launcher.store.run_folder import RunFolder
 from launcher.store.saved_job import RunInputs
-from launcher.store.script_notes import UnusableNotes
 from launcher.store.streams import Stream, streams_of
 
 
@@ -134,18 +133,6 @@ def check_profile(job: Job, start: Start, settings: Settings) -> Iterator[Proble
         first = min(job.steps, start.step + 2)
         fix = {"profile": f"{first}:{min(job.steps, first + len(steps) - 1)}"}
         yield Problem(f"--profile {job.profile} is over, since the job goes on after step {start.step}.", (fix,))
-
-
-def check_scripts_checkpoint(job: Job, start: Start, *, sees_ranks_files: bool) -> Iterator[Problem]:
-    """One that lies on a node's own disk is checked there, as the script starts."""
-    if not (start.history and job.program.may_report):
-        return
-    notes = start.history.read_script_notes()
-    if sees_ranks_files or all(Path(saved.path).is_relative_to(start.history.path) for saved in notes.checkpoints):
-        try:
-            notes.check_newest()
-        except UnusableNotes as error:
-            yield Problem(str(error))
 
 
 def advise_on_start(job: Job, start: Start, streams: Sequence[Stream]) -> Iterator[str]:

@@ -2,8 +2,10 @@
 
 import contextlib
 import shutil
+import time
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 from launcher.backends import backend_of
 from launcher.data.fingerprints import identify
@@ -11,7 +13,7 @@ from launcher.data.lengths import check_lengths
 from launcher.job.secrets import options_with_secrets
 from launcher.job.spec import LENGTHS, OPTIONS
 from launcher.launch.continued_data import dropped_data
-from launcher.launch.folders import checkpoint_folder
+from launcher.launch.folders import checkpoint_folder, script_folders
 from launcher.launch.preflight import Checked
 from launcher.launch.render import Rendered
 from launcher.launchers import own_submission, submission_of
@@ -21,6 +23,7 @@ from launcher.problems import Failure, Refusal
 from launcher.store import metrics
 from launcher.store.checkpoint_folder import CheckpointFolder
 from launcher.store.files import reason, write_json, write_whole
+from launcher.store.resume_backup import keep_backup
 from launcher.store.run_folder import RENDERED_FILES, RunFolder
 from launcher.store.saved_job import SavedJob
 from launcher.store.scribe import catch_up
@@ -96,6 +99,9 @@ def _fill_and_claim(folder: RunFolder, checked: Checked, rendered: Rendered, lau
         checkpoints = checkpoint_folder(job, start, begins_now=not checked.launcher.is_submitted)
     if checkpoints and (obstacle := checkpoints.obstacle(lambda run: current_state(run).is_active)):
         raise Refusal(obstacle)
+    for script_folder in script_folders(job, start) if launches else ():
+        if obstacle := script_folder.obstacle(time.time(), lambda run: current_state(RunFolder(run)).is_active):
+            raise Refusal(obstacle)
     if not start.in_place:
         folder.remove_unfinished_staging()
     checked = replace(checked, streams=_tokenize(folder, checked))
@@ -112,6 +118,10 @@ def _fill_and_claim(folder: RunFolder, checked: Checked, rendered: Rendered, lau
         write_whole(folder.path / name, rendered.files[name].encode(errors="surrogateescape"), is_private=is_private)
     if checkpoints:
         warnings += checkpoints.claim()
+    for path in job.program.folders_saved_into(job) if launches else ():
+        # It may be on the nodes' own disks, where rank 0 claims it.
+        with contextlib.suppress(OSError):
+            folder.script_checkpoints().claim(Path(path), time.time())
     if checked.launcher.container and job.checkpoint_dir:
         # Only what exists can be mounted.
         folder.checkpoints(job).mkdir(parents=True, exist_ok=True)
@@ -148,7 +158,7 @@ def _carry_history_over(folder: RunFolder, checked: Checked) -> list[str]:
     """Returns warnings."""
     start = checked.start
     if start.in_place and checked.job.program.may_report:
-        return _set_aside_scripts_results(folder)
+        return _prepare_scripts_resume(folder)
     if not (start.in_place and checked.job.program.uses_our_checkpoints):
         if start.resumes and start.history:
             metrics.copy_through(start.history.metrics, folder.metrics, start.step)
@@ -166,13 +176,16 @@ def _carry_history_over(folder: RunFolder, checked: Checked) -> list[str]:
     return [f"The run had finished without saving. Its results are now in {earlier}."]
 
 
-def _set_aside_scripts_results(folder: RunFolder) -> list[str]:
-    """Without a checkpoint the script starts over, and its first step would cut a finished curve back."""
+def _prepare_scripts_resume(folder: RunFolder) -> list[str]:
+    """Return warnings."""
     # The last launch may have been killed whole.
     catch_up(folder)
-    notes = folder.read_script_notes()
-    is_our_curve = folder.script_notes.exists() and not notes.writes_metrics
-    if notes.checkpoints or not is_our_curve or folder.read_status().get("state") != "completed":
+    if any(folder.script_checkpoints().resumable()):
+        keep_backup(folder)
+        return []
+    # Without a checkpoint the script starts over, and its first step would cut a finished curve back.
+    is_our_curve = folder.script_notes.exists() and not folder.read_script_notes().writes_metrics
+    if not is_our_curve or folder.read_status().get("state") != "completed":
         return []
     earlier = folder.new_earlier_folder()
     folder.set_aside_results(earlier)
@@ -221,6 +234,8 @@ def _write_job(folder: RunFolder, checked: Checked, rendered: Rendered, is_priva
         dropped_data=dropped_data(checked.start, checked.streams),
         config=identify(config),
         auto_keys=backend.auto_keys(job, config) if job.left_to_script else None,
+        demands=job.program.demands(job) or None,
+        script_folders=tuple(job.program.folders_saved_into(job)),
         own_speeds_after=_own_speeds_after(folder, checked),
     )
     estimate = checked.estimate.to_json() if checked.estimate else None
@@ -228,14 +243,16 @@ def _write_job(folder: RunFolder, checked: Checked, rendered: Rendered, is_priva
         # No measured MFU may be reckoned against it.
         estimate["peak_tflops"] = None
     saved = SavedJob.of(checked.job, checked.derived, inputs, estimate)
-    write_json(folder.job_file, saved.document, is_private=is_private)
+    if job.program.may_report:
+        write_json(folder.offered_job, saved.document, is_private=is_private)
+    write_json(folder.job_file, saved.without_stand_ins(), is_private=is_private)
     folder.logs.mkdir(exist_ok=True)
     if is_private:
         # DeepSpeed's launcher logs its command, and many scripts print their arguments.
         folder.logs.chmod(0o700)
     if checked.start.in_place:
         # Otherwise launch.sh would take a finished run that is being extended for one to do again.
-        folder.update_status(state="queued", saved_step=folder.last_saved_step())
+        folder.update_status(state="queued", saved_step=folder.newest_saved_step())
 
 
 def _own_speeds_after(folder: RunFolder, checked: Checked) -> int:

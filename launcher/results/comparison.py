@@ -17,6 +17,7 @@ from launcher.results.curves import Measured, largest_loss_difference, measure, 
 from launcher.results.ranking import Verdict, choose_best
 from launcher.results.variants import Variant
 from launcher.store.comparison_file import COMPARISON_FILE, COMPARISON_FORMAT, read_comparison
+from launcher.store.demands import contradicted, describe_differences
 from launcher.store.files import write_json
 from launcher.store.run_folder import RunFolder, new_run_path
 from launcher.store.status import ACTIVE
@@ -110,8 +111,9 @@ class Comparison:
                 row |= measured._asdict() | {"global_batch": folder.settings_to_show().get("global_batch")}
                 row["peak_tflops"] = peak
                 job = folder.read_job().job
-                if overridden := job.program.overridden(job, folder.settings_in_effect()):
-                    row["reason"] = f"the script's own settings were in effect: {'; '.join(overridden)}"
+                # Up to 0.3 such a run went on.
+                if actual := contradicted(demands := job.program.demands(job), folder.settings_in_effect()):
+                    row["reason"] = f"the script's own settings were in effect: {describe_differences(demands, actual)}"
                 row["mfu"] = measured.tflops / peak if measured.tflops and peak else None
                 row["loss_difference"] = largest_loss_difference(curves, first)
             rows.append(row)

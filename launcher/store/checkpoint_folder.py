@@ -1,20 +1,17 @@
 """The folder that a run saves into: whose it is, and all that is ever moved or removed there.
 
-A folder inside its run is that run's by its place. Any other names its run in `.owner.json`.
+A folder inside its run is that run's by its place. Any other has an owner's note.
 """
 
 import contextlib
 import fcntl
 import os
 import shlex
-import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from launcher.job.sources import parse_json
 from launcher.job.spec import Job
-from launcher.job.textfile import read_small_file
 from launcher.problems import Refusal
 from launcher.store import metrics
 from launcher.store.checkpoint import (
@@ -24,26 +21,19 @@ from launcher.store.checkpoint import (
     list_checkpoints,
     step_of,
 )
-from launcher.store.files import first_free, write_json, write_whole
+from launcher.store.files import first_free, write_whole
+from launcher.store.keeping import Keeping, remove, set_aside
 from launcher.store.locks import lock_if_possible
 from launcher.store.manifest import MANIFEST
+from launcher.store.ownership import OWNER_FILE, Owner, is_same, locked, note_owner, noted_owner
 from launcher.store.run_folder import RunFolder
 from launcher.store.saved_job import RunInputs
 
-OWNER_FORMAT = 1
-_OWNER_FILE = ".owner.json"
-# The second is there to go back to if the newest is damaged.
-_KEPT_BY_DEFAULT = 2
 
-
-class Owner(NamedTuple):
-    run_id: str
-    # Where the run was when it last began to save here.
-    out: str
-    # Of the run's folder. A rename keeps it, and a copy has another.
-    inode: int = 0
-    # Steps up to this one may still be needed by the run that the owner is a copy of.
-    shared_step: int = 0
+class _Listed(NamedTuple):
+    path: Path
+    step: int
+    is_routine: bool = False
 
 
 # Of step-N folders in which no manifest can be read.
@@ -61,11 +51,6 @@ def loaded_by(job: Job, inputs: RunInputs) -> Path | None:
     # Megatron's way names the folder even while it is still empty.
     path = inputs.resume or job.load
     return Path(path) if path else None
-
-
-def set_aside(path: Path, why: str) -> Path:
-    """Frees a checkpoint's name without destroying it."""
-    return path.rename(first_free(path.parent, f"{why}-{path.name}."))
 
 
 class CheckpointFolder:
@@ -90,10 +75,10 @@ class CheckpointFolder:
             return True
         if owner.run_id != self.run_id:
             return False
-        if _is_same(Path(owner.out), self.run.path):
+        if is_same(Path(owner.out), self.run.path):
             return True
         # Either the run was moved, or this is a copy, which may have fallen behind its original.
-        if _holds_run(owner):
+        if owner.is_in_place():
             return False
         newest = next((checkpoint for checkpoint in self._readable() if checkpoint.run_id == self.run_id), None)
         return newest is None or self._is_in_our_history(newest)
@@ -105,7 +90,7 @@ class CheckpointFolder:
             return None
         # Whoever asks for the folder by name is held off only by a lock that is known to be held.
         is_in_use = RunFolder.is_locked if self.takes_over() else is_active
-        if _holds_run(owner) and is_in_use(RunFolder(owner.out)):
+        if owner.is_in_place() and is_in_use(RunFolder(owner.out)):
             return f"The run {owner.out} is saving into {self.path}. Stop it first, or name another --checkpoint-dir."
         if self.takes_over():
             return None
@@ -113,6 +98,8 @@ class CheckpointFolder:
             return f"--checkpoint-dir {self.path} holds step-N folders that no run of ours wrote. Name a new folder."
         if self._enclosing_run() and not self._is_inside_run():
             return f"--checkpoint-dir {self.path} is part of another run's folder. Name a new folder."
+        if owner.is_script and set(os.listdir(self.path)) - {OWNER_FILE}:
+            return f"{self.path} holds the files of the run {owner.out}. Name a new --checkpoint-dir."
         if not list_checkpoints(self.path):
             return None
         whose = f"{self.path} holds another run's checkpoints, those of {owner.out}"
@@ -124,16 +111,16 @@ class CheckpointFolder:
 
     def claim(self) -> list[str]:
         """Call it with the run's lock held. Returns warnings."""
-        if self._is_inside_run() and not (self.path / _OWNER_FILE).exists():
+        if self._is_inside_run() and not (self.path / OWNER_FILE).exists():
             return []
         self.path.mkdir(parents=True, exist_ok=True)
-        with _locked(self.path):
+        with locked(self.path):
             if obstacle := self.obstacle():
                 raise Refusal(obstacle)
             warnings = [] if self.is_ours() else self._set_aside_later_steps()
             before, shared_step = self._owner(), 0
             saved_steps = [step_of(path) for path in list_checkpoints(self.path)]
-            if before and saved_steps and self._may_be_copy_of(before):
+            if before and saved_steps and before.may_be_copied_to(self.run.path, self.run_id):
                 shared_step = max(saved_steps)
                 warnings.append(
                     f"{before.out} is gone, and this run may be a copy of it. It takes {self.path} over, but --keep "
@@ -145,19 +132,11 @@ class CheckpointFolder:
         return warnings
 
     def _note_owner(self, shared_step: int) -> None:
-        owner = Owner(self.run_id, os.path.abspath(self.run.path), self.run.path.stat().st_ino, shared_step)
-        if self._noted_owner() != owner:
-            write_json(self.path / _OWNER_FILE, {"format": OWNER_FORMAT, **owner._asdict()})
-
-    def _may_be_copy_of(self, owner: Owner) -> bool:
-        """A move to another file system looks just the same."""
-        if owner.run_id != self.run_id or _is_same(Path(owner.out), self.run.path):
-            return False
-        return not _holds_run(owner) and owner.inode != self.run.path.stat().st_ino
+        note_owner(self.path, Owner.of(self.run.path, self.run_id, shared_step))
 
     def _set_aside_later_steps(self) -> list[str]:
         """A run that goes back to an earlier step will save the later ones again."""
-        if self._loads is None or not _is_same(self._loads.parent, self.path):
+        if self._loads is None or not is_same(self._loads.parent, self.path):
             return []
         loaded = Checkpoint(self._loads).step
         self.note_newest(loaded)
@@ -175,23 +154,18 @@ class CheckpointFolder:
 
     def prune(self, keep: int, keep_every: int, *, only_routine: bool = False) -> Iterator[Path]:
         """Yields each as it is removed. Call it only after a save, so that the newest, which stays, is a good one."""
-        older = list_checkpoints(self.path)[keep:] if keep else []
+        listed = [_Listed(path, step_of(path)) for path in list_checkpoints(self.path)] if keep else []
         if only_routine:
-            older = [
-                saved.path for saved in list(self._readable())[_KEPT_BY_DEFAULT:] if saved.manifest.get("is_routine")
-            ]
-        owner = self._noted_owner()
-        for path in older:
-            is_milestone = keep_every and step_of(path) % keep_every == 0
-            if is_milestone or (owner and step_of(path) <= owner.shared_step):
-                continue
+            listed = [_Listed(one.path, one.step, one.manifest.get("is_routine", False)) for one in self._readable()]
+        owner = noted_owner(self.path)
+        for path, *_ in Keeping(keep, keep_every, owner.shared_step if owner else 0).surplus(listed):
             try:
                 with _unless_held(path):
                     # Renamed first, so that an interruption cannot leave half a checkpoint under its own name.
                     doomed = path.rename(draft_path(self.path, step_of(path)))
             except BlockingIOError:
                 continue
-            _remove(doomed)
+            remove(doomed)
             yield path
 
     def remove_drafts(self) -> None:
@@ -200,7 +174,7 @@ class CheckpointFolder:
             return
         for draft in drafts:
             with contextlib.suppress(OSError):
-                _remove(draft)
+                remove(draft)
 
     def saved_by_run(self) -> list[Path]:
         """Without those that it took over from another run."""
@@ -219,18 +193,18 @@ class CheckpointFolder:
         target.mkdir()
         for path in reversed(saved):
             path.rename(target / path.name)
-        if self._noted_owner():
+        if noted_owner(self.path):
             self._note_owner(shared_step=0)
         return target
 
     def takes_over(self) -> bool:
         if self._loads is None or self._has_saved():
             return False
-        return _is_same(self._loads, self.path) or _is_same(self._loads.parent, self.path)
+        return is_same(self._loads, self.path) or is_same(self._loads.parent, self.path)
 
     def _owner(self) -> Owner | None:
         """None if the folder is nobody's, or lies inside our run."""
-        if noted := self._noted_owner():
+        if noted := noted_owner(self.path):
             return noted
         if self._is_inside_run():
             return None
@@ -245,15 +219,6 @@ class CheckpointFolder:
     def _has_saved(self) -> bool:
         return self.run.holds_run() and self.run.last_saved_step() > 0
 
-    def _noted_owner(self) -> Owner | None:
-        path = self.path / _OWNER_FILE
-        if not path.exists():
-            return None
-        noted = parse_json(read_small_file(path, "owner's note"), path)
-        if noted.get("format") != OWNER_FORMAT or not noted.keys() >= set(Owner._fields):
-            raise Refusal(f"{path} is not in format {OWNER_FORMAT}. Upgrade gptlaunch, or remove the file.")
-        return Owner(*(noted[field] for field in Owner._fields))
-
     def _is_inside_run(self) -> bool:
         return self.path.resolve().is_relative_to(self.run.path.resolve())
 
@@ -262,7 +227,7 @@ class CheckpointFolder:
         for run in map(RunFolder, self.path.resolve().parents):
             if run.holds_run() and run.launch_script.exists():
                 own = (run.path / "checkpoints", run.checkpoints(run.read_job().job))
-                return run if any(_is_same(self.path, folder) for folder in own) else None
+                return run if any(is_same(self.path, folder) for folder in own) else None
         return None
 
     def _readable(self) -> Iterator[Checkpoint]:
@@ -277,7 +242,7 @@ class CheckpointFolder:
         if not (os.path.isabs(checkpoint.run_id) and os.path.isabs(self.run_id)):
             return False
         then = RunFolder(checkpoint.run_id)
-        return _is_same(then.path, self.run.path) or (not then.holds_run() and self._has_recorded(checkpoint))
+        return is_same(then.path, self.run.path) or (not then.holds_run() and self._has_recorded(checkpoint))
 
     def _has_recorded(self, checkpoint: Checkpoint) -> bool:
         recorded: int = (self.run.last_metrics() or {"step": 0})["step"]
@@ -291,36 +256,6 @@ class CheckpointFolder:
             return True
         # Either a full disk or a kill kept the save out of the status, or the original has run these steps again.
         return metrics.holds(self.run.metrics, last_written)
-
-
-def _is_same(one: Path, other: Path) -> bool:
-    try:
-        return one.samefile(other)
-    except OSError:
-        return one.resolve() == other.resolve()
-
-
-def _holds_run(owner: Owner) -> bool:
-    run = RunFolder(owner.out)
-    return owner != _STRANGER and run.holds_run() and run.read_job().run_id == owner.run_id
-
-
-def _remove(path: Path) -> None:
-    if path.is_symlink():
-        # Whoever moved a checkpoint away and left a link to it wants it kept.
-        path.unlink()
-    else:
-        shutil.rmtree(path)
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        lock_if_possible(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
 
 
 @contextlib.contextmanager

@@ -1,9 +1,7 @@
-"""Shows that a run is alive where its lock cannot: some file systems have no locks, or keep them to each node.
-
-`boot.py` loads it by path, so it imports only the standard library.
-"""
+"""Shows that a run is alive where its lock cannot: some file systems have no locks, or keep them to each node."""
 
 import contextlib
+import fcntl
 import json
 import os
 import threading
@@ -11,6 +9,8 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+
+from .locks import lock_if_possible
 
 _BEAT_S = 1.0
 # How long we watch for the next beat.
@@ -77,6 +77,18 @@ class Pulse:
             return dict(json.loads(self.path.read_bytes()))
         except (OSError, ValueError, TypeError):
             return {}
+
+
+def is_claimed(control: Path) -> bool:
+    """Return whether a live process has claimed the run whose `.control` folder this is."""
+    try:
+        with (control / "lock").open("rb") as file:
+            lock_if_possible(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError:
+        pass
+    return Pulse(control / "pulse").is_anothers()
 
 
 def _is_another_process(pid: int) -> bool:

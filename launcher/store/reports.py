@@ -5,10 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from launcher.job.secrets import masked
-from launcher.problems import brief
-from launcher.store.files import afresh, parse_json_line
-from launcher.store.metrics import Record
+from .files import afresh, parse_json_line
 
 LONGEST_LINE = 2**14
 # Whole numbers past this do not survive JSON readers that use doubles.
@@ -18,13 +15,13 @@ _LARGEST_WHOLE = 2**53
 class SavedCheckpoint(NamedTuple):
     step: int
     path: str
-    # Counts the trainings of a script that makes several, one after the other.
+    # In the reports of 0.3, which a killed launch may have left.
     training: int = 0
 
 
 class Report(NamedTuple):
     # A step and its numbers.
-    record: Record | None = None
+    record: dict[str, Any] | None = None
     checkpoint: SavedCheckpoint | None = None
     settings: dict[str, Any] | None = None
     warning: str | None = None
@@ -32,6 +29,11 @@ class Report(NamedTuple):
     not_numbers: tuple[str, ...] = ()
     # Why the whole line was passed over.
     fault: str | None = None
+    line: str = ""
+    # We write these two ourselves. One is the script's working folder from here on. The other marks what the
+    # callback of a trainer has already checked or sealed.
+    workdir: str | None = None
+    is_followed: bool = False
 
 
 class ReportReader:
@@ -66,31 +68,34 @@ class ReportReader:
 def _parse(line: bytes) -> Report:
     fields = parse_json_line(line)
     if fields is None:
-        return Report(fault=f"is not one JSON object ({_shown(line)})")
+        return Report(fault="is not one JSON object", line=_text(line))
+    if workdir := _take(fields, "$workdir", str):
+        return Report(workdir=workdir)
+    is_followed = fields.pop("$followed", None) is True
     settings = _take(fields, "settings", dict)
     if settings is not None:
         settings = {name: value for name, value in settings.items() if name.isprintable() and _is_plain(value)}
-        settings = masked(settings)
-    warning = masked(_take(fields, "warning", str))
+    warning = _take(fields, "warning", str)
     if not fields and (settings is not None or warning):
-        return Report(settings=settings, warning=warning)
+        return Report(settings=settings, warning=warning, is_followed=is_followed)
 
     step = fields.pop("step", None)
     if not _is_count(step):
-        return Report(fault=f'has no "step" that is a whole number of 0 or more ({_shown(line)})')
+        return Report(fault='has no "step" that is a whole number of 0 or more', line=_text(line))
     checkpoint = None
     if path := _take(fields, "checkpoint", str):
         if not path.isprintable():
-            return Report(fault=f"names a checkpoint whose path has control characters ({_shown(line)})")
+            return Report(fault="names a checkpoint whose path has control characters", line=_text(line))
         training = fields.pop("training") if _is_count(fields.get("training")) else 0
         checkpoint = SavedCheckpoint(int(step), path, int(training))
     numbers = {name: value for name, value in fields.items() if name.isprintable() and _is_metric(value)}
     record = {"step": int(step), **numbers} if numbers else None
-    return Report(record, checkpoint, settings, warning, tuple(name for name in fields if name not in numbers))
+    left_out = tuple(name for name in fields if name not in numbers)
+    return Report(record, checkpoint, settings, warning, left_out, is_followed=is_followed)
 
 
-def _shown(line: bytes) -> str:
-    return brief(masked(line.decode(errors="replace").strip()))
+def _text(line: bytes) -> str:
+    return line.decode(errors="replace").strip()
 
 
 def _take(fields: dict[str, Any], name: str, kind: type) -> Any:

@@ -13,7 +13,7 @@ from typing import IO, Any, Unpack
 
 from launcher.backends import all_backends
 from launcher.job.secrets import masked_settings
-from launcher.job.sources import parse_json
+from launcher.job.sources import parse_json, with_stand_ins
 from launcher.job.spec import Job
 from launcher.job.textfile import MAX_STORED_BYTES, read_small_file
 from launcher.problems import Refusal
@@ -23,9 +23,11 @@ from launcher.store.files import afresh, first_free, read_json_lines, write_json
 from launcher.store.locks import lock_if_possible
 from launcher.store.metrics import last_record
 from launcher.store.profile import PROFILE_SUMMARY
-from launcher.store.pulse import Pulse
+from launcher.store.pulse import Pulse, is_claimed
 from launcher.store.saved_job import SavedJob
-from launcher.store.script_notes import SCRIPT_NOTES, ScriptNotes, UnusableNotes, read_script_notes
+from launcher.store.script_checkpoints import ScriptCheckpoints
+from launcher.store.script_notes import SCRIPT_NOTES, ScriptNotes, read_script_notes
+from launcher.store.seals import SEALS
 from launcher.store.status import ACTIVE, STATUS_FORMAT, ExitRecord, Status, as_time, without_damage
 
 # All that a launch may render. A later one removes those that it does not render again.
@@ -33,10 +35,12 @@ RENDERED_FILES = (*(backend.config_name for backend in all_backends()), "hostfil
 # No file of a user's templates may have these.
 OWN_NAMES = (
     *(*RENDERED_FILES, "job.json", "status.json", "metrics.jsonl", "tokenizer.json", BASE_MODEL, SCRIPT_NOTES),
-    *("comparison.json", "logs", "data", "checkpoints", "model", "earlier", "tensorboard", "wandb", "profile"),
+    *("comparison.json", "logs", "data", "checkpoints", "model", "earlier", "tensorboard", "wandb", "profile", SEALS),
 )
 # Beside the rendered files, what a launch writes before job.json makes the folder a run.
-_STAGED = re.compile(r"(tokenizer|base_model)\.json|metrics\.jsonl|\..+\.\d+\.part|data/\.?[0-9a-f]{16}[.-].+")
+_STAGED = re.compile(
+    r"(tokenizer|base_model|\.offered)\.json|metrics\.jsonl|\..+\.\d+\.part|data/\.?[0-9a-f]{16}[.-].+"
+)
 
 
 def new_run_path() -> Path:
@@ -58,6 +62,8 @@ class RunFolder:
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
         self.job_file = self.path / "job.json"
+        # A script's `job.json` leaves open what nobody has set. This has stand-in values there, for the script to read.
+        self.offered_job = self.path / ".offered.json"
         self.metrics = self.path / "metrics.jsonl"
         self.status_file = self.path / "status.json"
         self.script_notes = self.path / SCRIPT_NOTES
@@ -135,7 +141,7 @@ class RunFolder:
         except (AttributeError, TypeError):
             damaged = f'"out", "checkpoint_dir" or "inputs" in {self.job_file}'
             raise Refusal(f"{damaged} is not as gptlaunch wrote it. Restore that file.") from None
-        return SavedJob(saved, self.job_file)
+        return SavedJob(with_stand_ins(saved), self.job_file)
 
     def lock(self) -> contextlib.ExitStack:
         """Claim the folder until the returned stack is closed."""
@@ -148,14 +154,7 @@ class RunFolder:
 
     def is_locked(self) -> bool:
         """Return whether a live process has claimed the folder."""
-        try:
-            with self._lock.open("rb") as file:
-                lock_if_possible(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-        except OSError:
-            pass
-        return self.pulse.is_anothers()
+        return is_claimed(self.control)
 
     def is_running(self) -> bool:
         return self.is_locked() and self.read_status().get("state") not in ("completed", "failed", "interrupted")
@@ -204,10 +203,10 @@ class RunFolder:
         self.update_status(**times | {"state": "running", "error": None, "signal": None, "restarts": 0})
 
     def read_script_notes(self) -> ScriptNotes:
-        try:
-            return read_script_notes(self.path)
-        except UnusableNotes as error:
-            raise Refusal(str(error)) from None
+        return read_script_notes(self.path)
+
+    def script_checkpoints(self) -> ScriptCheckpoints:
+        return ScriptCheckpoints(self.path, self.read_job().run_id)
 
     def settings_in_effect(self) -> dict[str, Any]:
         """What a script has said of itself, over what is certain without its word."""
@@ -240,8 +239,9 @@ class RunFolder:
 
     def newest_saved_step(self) -> int:
         """By our trainer, or by a script."""
-        newest = self.read_script_notes().newest
-        return newest.step if newest else self.last_saved_step()
+        if not self.read_job().job.program.may_report:
+            return self.last_saved_step()
+        return next((seal.step for seal in self.script_checkpoints().resumable()), 0)
 
     def own_speeds_after(self) -> int:
         """The steps up to this one were made by another run or layout, and say nothing of this one's speed."""
@@ -313,6 +313,7 @@ class RunFolder:
         # A script may have a folder of that name.
         profile = [self.profile] if (self.profile / PROFILE_SUMMARY).exists() else []
         # The status goes last: as long as it says "completed", the next start takes the move up again.
-        for path in (self.metrics, self.tensorboard, self.wandb, *profile, self.script_notes, self.status_file):
+        of_script = (self.path / SEALS, self.script_notes)
+        for path in (self.metrics, self.tensorboard, self.wandb, *profile, *of_script, self.status_file):
             if path.exists():
                 path.rename(target / path.name)

@@ -42,6 +42,10 @@ class RunInputs(NamedTuple):
     masked_options: Sequence[str] = ()
     # By its label, the share that was trained on of each source that the job no longer reads.
     dropped_data: Mapping[str, float] = {}
+    # The options that the user has set, and that a script must not contradict.
+    demands: dict[str, Any] | None = None
+    # The folders that a script is told to save into.
+    script_folders: Sequence[str] = ()
 
     @property
     def first_weights(self) -> tuple[str, ...]:
@@ -124,6 +128,10 @@ class SavedJob:
     def saves_by_default(self) -> bool:
         """Whether nobody chose --save-every."""
         return bool(self.document.get("derived", {}).get("save_every") == self.job.save_every)
+
+    def without_stand_ins(self) -> dict[str, Any]:
+        """Return the document as `job.json` holds it, with null for what only a script can say."""
+        return self.document | dict.fromkeys(self.document.keys() & self.job.program.options_open(self.job))
 
     def without_secrets(self) -> "SavedJob":
         """Return it as it may travel with a checkpoint."""

@@ -3,17 +3,18 @@
 import contextlib
 import os
 from collections.abc import Callable
-from typing import Any
 
-from launcher.job.secrets import masked_for, masked_settings
-from launcher.problems import Refusal
+from launcher.job.secrets import masked, masked_for, masked_settings
+from launcher.problems import Refusal, brief
 from launcher.store import metrics
 from launcher.store.events import Saved, Warned
 from launcher.store.files import reason, write_json
+from launcher.store.loop_watch import LoopWatch
 from launcher.store.metrics import Record
-from launcher.store.reports import Report, ReportReader, SavedCheckpoint
+from launcher.store.reports import Report, ReportReader
+from launcher.store.resume_backup import drop_backup
 from launcher.store.run_folder import RunFolder
-from launcher.store.script_notes import NotedCheckpoint, stamp_of
+from launcher.store.trainings import Trainings
 
 _SOURCE = "$GPTLAUNCH_METRICS"
 
@@ -22,13 +23,14 @@ class Scribe:
     def __init__(self, folder: RunFolder, metrics_size: int | None, track: Callable[[Record], None]) -> None:
         """`metrics_size` is that of `metrics.jsonl` before the script began; None if there was none."""
         self._folder = folder
-        self._job = folder.read_job().job
+        saved, self._checkpoints = folder.read_job(), folder.script_checkpoints()
+        self._job = saved.job
+        self._watch = LoopWatch(self._checkpoints, saved.document, lambda text: self._warn_once(text, text))
         self._reader = ReportReader(folder.reports)
         self._notes = folder.read_script_notes()
         self._written_notes = self._notes if folder.script_notes.exists() else None
-        self._resumed_step = self._notes.newest.step if self._notes.newest else None
         self._track = track
-        self._has_loss = False
+        self._has_loss = self._has_made_step = False
         # A scribe before this one may have given them.
         self._warned = {event.text for event in folder.read_events()[0] if isinstance(event, Warned)}
         # The newest step stays here once it is written, since a later line may add to it.
@@ -37,31 +39,47 @@ class Scribe:
         self._size_before_held = 0
         self._expected_size = metrics_size if self._written_notes else None
 
+    @property
+    def verdict(self) -> str | None:
+        """Why the run has to fail, if a loop's reports show that it has to."""
+        return self._watch.verdict
+
     def copy(self, is_final: bool = False) -> None:
-        saved = []
+        # Checkpoints come first: without them a restart loses work, and not just a curve.
+        saved = [Saved(seal.step, str(seal.path)) for seal in self._watch.read_on(is_final=is_final)]
         for report in self._reader.read_on(is_final):
             self._warn_of(report)
             if report.settings is not None:
-                self._take_settings(report.settings)
+                self._notes = self._notes._replace(settings=masked_settings(self._job, report.settings, os.environ))
             if report.record:
                 self._take_record(report.record)
-            if report.checkpoint:
-                saved.append(self._take_checkpoint(report.checkpoint))
-        # The notes come first: without them a restart loses work, and not just a curve.
-        if self._write_notes():
-            for checkpoint in saved:
-                self._folder.announce(Saved(checkpoint.step, checkpoint.path), prints=False)
+            if report.checkpoint and report.is_followed:
+                saved.append(Saved(report.checkpoint.step, report.checkpoint.path))
+            if not self._has_made_step and (report.checkpoint or "loss" in (report.record or ())):
+                self._has_made_step = True
+                drop_backup(self._folder)
+        self._announce(saved)
+        self._write_notes()
         self._write_metrics()
 
-    def close(self) -> None:
+    def _announce(self, saved: list[Saved]) -> None:
+        for event in saved:
+            self._folder.announce(event, prints=False)
+        if saved:
+            with contextlib.suppress(OSError):
+                self._folder.update_status(saved_step=saved[-1].step)
+
+    def close(self, *, has_completed: bool = False) -> None:
         self.copy(is_final=True)
+        if has_completed:
+            self._watch.judge_ending()
         if self._held and not self._has_loss:
             names = [name for name in self._held[-1] if "loss" in name and name != "val_loss"]
             if names:
                 self._warn_once(
                     "loss", f'The script reported {names[0]}, and no "loss", which is the one that is shown.'
                 )
-        if self._is_held_written and self._notes == self._written_notes:
+        if self._is_held_written and self._notes == self._written_notes and self._watch.has_sealed_all:
             with contextlib.suppress(OSError):
                 self._folder.reports_copied.touch()
 
@@ -74,22 +92,11 @@ class Scribe:
         if report.warning:
             self._warn_once(report.warning, masked_for(self._job, report.warning, os.environ))
         if report.fault:
-            self._warn_once("line", f"A line of {_SOURCE} {report.fault}. Such lines are passed over.")
+            shown = f" ({brief(masked(report.line))})" if report.line else ""
+            self._warn_once("line", f"A line of {_SOURCE} {report.fault}{shown}. Such lines are passed over.")
         if report.not_numbers:
             names = ", ".join(map(ascii, report.not_numbers[:5]))
             self._warn_once("value", f"{_SOURCE} takes only numbers beside the step, so these are left out: {names}.")
-
-    def _take_settings(self, settings: dict[str, Any]) -> None:
-        self._notes = self._notes._replace(settings=masked_settings(self._job, settings, os.environ))
-        if differing := self._job.program.overridden(self._job, settings):
-            text = f"The script's own settings are in effect: {'; '.join(differing)}."
-            self._warn_once("settings", f"{text} Change them in the script or in its arguments.")
-
-    def _take_checkpoint(self, saved: SavedCheckpoint) -> NotedCheckpoint:
-        path = os.path.abspath(saved.path)
-        noted = NotedCheckpoint(saved.training, saved.step, path, stamp_of(path))
-        self._notes = self._notes.with_checkpoint(noted)
-        return noted
 
     def _take_record(self, record: Record) -> None:
         step = record["step"]
@@ -114,7 +121,7 @@ class Scribe:
         """Drops what an earlier attempt made past its checkpoint."""
         path = self._folder.metrics
         try:
-            if first_step == self._resumed_step:
+            if any(seal.step == first_step for seal in self._checkpoints.resumable()):
                 metrics.cut_back(path, first_step)
                 last = metrics.last_record(path)
                 self._held = [last] if last and last["step"] == first_step else []
@@ -152,7 +159,7 @@ class Scribe:
     def _write_notes(self) -> bool:
         if self._notes != self._written_notes:
             try:
-                write_json(self._folder.script_notes, self._notes.to_json(self._folder.path))
+                write_json(self._folder.script_notes, self._notes.to_json())
             except OSError as error:
                 self._warn_of_disk(error)
                 return False
@@ -170,3 +177,16 @@ def catch_up(folder: RunFolder) -> None:
         if folder.reports.exists() and not folder.reports_copied.exists():
             size = folder.metrics.stat().st_size if folder.metrics.exists() else None
             Scribe(folder, size, track=lambda _: None).close()
+
+
+def settle_script(folder: RunFolder, *, has_completed: bool) -> None:
+    """Put a script's checkpoints in order after an attempt. What fails here is done as the next one begins."""
+    with contextlib.suppress(OSError, Refusal):
+        checkpoints = folder.script_checkpoints()
+        # A script that has finished may remove what it likes.
+        checkpoints.settle(restores=not has_completed)
+        if has_completed:
+            drop_backup(folder)
+            Trainings(checkpoints).note_completion()
+        if checkpoints.path.exists():
+            folder.update_status(saved_step=folder.newest_saved_step())

@@ -7,7 +7,6 @@ It is run by path, with only the standard library, so that it works in any inter
 """
 
 import contextlib
-import fcntl
 import gc
 import importlib.util
 import json
@@ -21,7 +20,7 @@ import time
 import traceback
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 _FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 # How native code dies while Python exits, and how we end a wait to close process groups.
@@ -58,6 +57,7 @@ class Rank:
         self.has_finished = mmap.mmap(-1, 1)
         self.stopped_by = mmap.mmap(-1, 1)
         self.stack_line = _lookout.StackLine()
+        self.terminal = 2
         self._draft = self.record.with_suffix(".part")
         if self.is_supervised:
             self.record.unlink(missing_ok=True)
@@ -78,15 +78,22 @@ class Rank:
                 draft.replace(status)
 
     def is_run_locked(self) -> bool:
-        try:
-            with self.record.with_name("lock").open("rb") as lock:
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-        except OSError:
-            pass
-        pulse = _load_module("_gptlaunch_pulse", Path(__file__).parents[1] / "store" / "pulse.py")
-        return bool(pulse.Pulse(self.record.with_name("pulse")).is_anothers())
+        return bool(_stdlib_module("store.pulse").is_claimed(self.record.parent))
+
+    def fail(self, message: str) -> NoReturn:
+        """End the work with an error that the message fully explains."""
+        self.end_with_error(message, explained=True)
+
+    def end_with_error(self, message: str, error: Exception | None = None, *, explained: bool) -> NoReturn:
+        # Before the traceback, and so before the other ranks see this one's connections close.
+        self.write_record(code=1, error=message[:4000], explained=explained, may_pass=hasattr(error, "may_pass"))
+        with contextlib.suppress(OSError):
+            if not self.is_supervised:
+                os.write(self.terminal, f"Rank {self.number} failed: {message}\n".encode(errors="replace"))
+            sys.stdout.flush()
+            print("".join(traceback.format_exception(error)) if error else message, file=sys.stderr, flush=True)
+        # A normal exit can wait for ever on collectives that will never finish.
+        os._exit(1)
 
     def leave_sign(self, name: str) -> None:
         """Tell the supervisor something by the mere existence of a file."""
@@ -119,42 +126,34 @@ def run(target: list[str]) -> int:
     """Returns in both processes, with the code to exit with."""
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _FORWARDED)
     rank = Rank()
-    # The script may have a package of its own by the name of ours.
-    script = _load_package("_gptlaunch", Path(__file__).parent / "scripts") if target[0] == "script" else None
-    copier = script.Copier(rank, _load_our_package) if script else None
+    copier = _stdlib_module("worker.scripts.copier").Copier(rank, _load_our_package) if target[0] == "script" else None
     if child := os.fork():
         return watch(rank, child, copier)
-    work(rank, target, script)
+    work(rank, target, copier)
     return 0
 
 
-def work(rank: Rank, target: list[str], script: ModuleType | None = None) -> None:
+def work(rank: Rank, target: list[str], copier: Any = None) -> None:
     _die_with_parent()
     rank.stack_line.serve()
     # Its own group, so that whatever it starts can be ended with it.
     os.setpgid(0, 0)
-    terminal = os.dup(2)
+    rank.terminal = os.dup(2)
     log = os.open(rank.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, rank.log.parent.stat().st_mode & 0o666)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(log, 1)
     os.dup2(log, 2)
     _prepare_environment()
     try:
-        if script:
-            script.see_through(rank, target[1], target[3:])
+        if copier:
+            copier.wait_for_claim()
+            _stdlib_module("worker.scripts.running").see_through(rank, target[1], target[3:])
         else:
             _run_our_module(rank, target[0])
     except Exception as error:
-        explained = type(error).__module__ in ("launcher.problems", "_gptlaunch.notes")
+        explained = type(error).__module__ in ("launcher.problems", "_gptlaunch.problems")
         message = str(error) if explained else "".join(traceback.format_exception_only(error)).strip()
-        # Before the traceback, and so before the other ranks see this one's connections close.
-        rank.write_record(code=1, error=message[:4000], explained=explained, may_pass=hasattr(error, "may_pass"))
-        with contextlib.suppress(OSError):
-            if not rank.is_supervised:
-                os.write(terminal, f"Rank {rank.number} failed: {message}\n".encode(errors="replace"))
-            traceback.print_exc()
-        # A normal exit can wait for ever on collectives that will never finish.
-        os._exit(1)
+        rank.end_with_error(message, error, explained=explained)
 
 
 def _die_with_parent() -> None:
@@ -181,13 +180,16 @@ def _prepare_environment() -> None:
         resource.setrlimit(resource.RLIMIT_MEMLOCK, (hard, hard))
 
 
-def _load_package(name: str, folder: Path) -> ModuleType:
+def _load_our_package(name: str = "launcher") -> None:
     """Only that package is taken from there. Its neighbours may belong to another interpreter."""
-    return _load_module(name, folder / "__init__.py")
+    _load_module(name, Path(__file__).parents[1] / "__init__.py")
 
 
-def _load_our_package() -> None:
-    _load_package("launcher", Path(__file__).parents[1])
+def _stdlib_module(name: str) -> ModuleType:
+    """Return one of our modules that need only the standard library. A script may have a `launcher` of its own."""
+    if "_gptlaunch" not in sys.modules:
+        _load_our_package("_gptlaunch")
+    return importlib.import_module(f"_gptlaunch.{name}")
 
 
 def _run_our_module(rank: Rank, module: str) -> None:
@@ -207,11 +209,18 @@ def watch(rank: Rank, child: int, copier: Any = None) -> int:
     """Only a script has a `copier`."""
     passed_on: list[int] = []
 
+    children = _stdlib_module("worker.scripts.children") if copier else None
+
+    def note_of_grandchild() -> dict[str, Any]:
+        """A script may train in a process that it has started."""
+        return children.read_note(rank.record.parent, child) if children else {}
+
     def pass_on(number: int, *_: Any) -> None:
+        trainer = note_of_grandchild().get("pid", child)
         # SIGUSR1 only warns of the time limit, and would kill a process that has no handler.
-        if number != signal.SIGUSR1 or _lookout.catches(child, number):
+        if number != signal.SIGUSR1 or _lookout.catches(trainer, number):
             passed_on.append(number)
-            _signal(os.kill, child, number)
+            _signal(os.kill, trainer, number)
 
     for number in _FORWARDED:
         signal.signal(number, pass_on)
@@ -228,7 +237,15 @@ def watch(rank: Rank, child: int, copier: Any = None) -> int:
     if copier and rank.number == "0":
         rank.leave_sign("heartbeat")
     is_asked_to_stop = heeds_warning = False
-    while not (ended := os.waitpid(child, os.WNOHANG))[0]:
+    code = None
+    while True:
+        if code is None and (ended := os.waitpid(child, os.WNOHANG))[0]:
+            code = os.waitstatus_to_exitcode(ended[1])
+        # A scheduler's signal ends a script at once, while the process that it has started is still saving.
+        if code is not None and not ((passed_on or -code in _FORWARDED) and "pid" in note_of_grandchild()):
+            break
+        if copier and copier.verdict:
+            _signal(os.killpg, child, signal.SIGKILL)
         if copier and not heeds_warning and (heeds_warning := _lookout.catches(child, signal.SIGUSR1)):
             rank.leave_sign("heeds-warning")
         requests = lookout.requests()
@@ -247,12 +264,19 @@ def watch(rank: Rank, child: int, copier: Any = None) -> int:
                 copier.finish(has_failed=True)
             return 1
     _signal(os.killpg, child, signal.SIGKILL)
-    code = os.waitstatus_to_exitcode(ended[1])
-    stopped_by = rank.stopped_by[0]
+    told = note_of_grandchild()
+    stopped_by = rank.stopped_by[0] or told.get("stopped_by", 0)
     if copier and code - 128 in passed_on:
         stopped_by = code - 128
     if copier:
-        copier.finish(has_failed=not (code == 0 or stopped_by or rank.has_finished[0]))
+        has_completed = not stopped_by and bool(code == 0 or rank.has_finished[0])
+        copier.finish(has_failed=not (has_completed or stopped_by), has_completed=has_completed)
+    if error := told.get("error") or (copier and copier.verdict):
+        code, stopped_by = 1, 0
+        rank.write_record(code=1, error=error, explained=True)
+        if not rank.is_supervised:
+            print(f"Rank {rank.number} failed: {error}", file=sys.stderr)
+            rank.note_ending("failed", error)
     ending = _conclude(rank, code, stopped_by, is_asked_to_stop)
     if copier and rank.number == "0" and not (ending or rank.is_supervised):
         rank.note_ending("completed", None)

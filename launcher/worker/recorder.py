@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from launcher.divergence import Divergence
 from launcher.job.spec import Job
 from launcher.store import metrics
 from launcher.store.events import Started, Warned
@@ -45,8 +46,7 @@ class Recorder:
         self._tallies: list[Tensor] = []
         # A checkpoint takes these along, so that no step that it holds can be missing from the metrics.
         self.unwritten = unwritten
-        # The last steps in a row whose loss, and whose gradient norm, was not finite.
-        self.non_finite_streak = self.overflow_streak = 0
+        self.divergence = Divergence(scales_loss=job.precision == "fp16")
         # Of the weights that the job starts from. It goes on the first step's line, as every line is a step.
         self.start_val_loss: float | None = None
         self._has_warned = False
@@ -94,8 +94,8 @@ class Recorder:
             if step == 1 and self.start_val_loss is not None:
                 record["start_val_loss"] = self.start_val_loss
             self.unwritten.append(record)
-            self.non_finite_streak = 0 if math.isfinite(loss) else self.non_finite_streak + 1
-            self.overflow_streak = 0 if math.isfinite(record["grad_norm"]) else self.overflow_streak + 1
+            self.divergence.note_loss(step, loss)
+            self.divergence.note_gradients(step, are_finite=math.isfinite(record["grad_norm"]))
 
     def write(self, *, holds_last: bool = False, durably: bool = False) -> None:
         """The last step is held back while its validation loss is still to come."""

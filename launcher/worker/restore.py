@@ -8,10 +8,11 @@ from typing import TypeVar
 
 from launcher.problems import Failure, PassingFailure
 from launcher.store.checkpoint import Checkpoint, Damaged, held, read_manifest
-from launcher.store.checkpoint_folder import CheckpointFolder, set_aside
+from launcher.store.checkpoint_folder import CheckpointFolder
 from launcher.store.checkpoint_search import Origin, describe_missing
 from launcher.store.events import Warned
 from launcher.store.files import reason
+from launcher.store.keeping import set_aside
 from launcher.store.saved_job import RunInputs
 from launcher.worker.start_weights import checkpoint_values, huggingface_weights, seeded_weights
 from launcher.worker.state import State

@@ -22,9 +22,9 @@ class ScriptRecords:
         self._tracking.start()
         self.scribe = Scribe(folder, metrics_size, self._untracked.put)
 
-    def close(self, has_failed: bool) -> None:
-        self.scribe.close()
-        self._has_failed = has_failed
+    def close(self, *, has_failed: bool, has_completed: bool) -> None:
+        self.scribe.close(has_completed=has_completed)
+        self._has_failed = has_failed or bool(self.scribe.verdict)
         self._untracked.put(None)
         self._tracking.join()
 

@@ -19,6 +19,7 @@ from launcher.backends import framework_packages
 from launcher.data.order import seed_from
 from launcher.data.samples import Samples
 from launcher.data.tokens import changed_file
+from launcher.divergence import describe_bad_state
 from launcher.problems import Failure
 from launcher.store.checkpoint_folder import CheckpointFolder
 from launcher.store.events import Tested, Warned
@@ -39,10 +40,6 @@ from launcher.worker.restore import restore
 from launcher.worker.routing import step_tally
 from launcher.worker.saver import Saver
 from launcher.worker.state import Position, State
-
-NON_FINITE_STEPS = 3
-# Enough for any loss scale to be halved down to 1.
-FP16_OVERFLOWS = 200
 
 
 class Trainer:
@@ -189,26 +186,21 @@ class Trainer:
         step = self.position.step
         if step == self.saver.saved_step:
             return
-        if self.recorder.non_finite_streak:
+        if self.recorder.divergence.has_bad_loss:
             if self.job.save and self.ranks.rank == 0:
                 self.folder.announce(Warned(f"Step {step} is not saved, as its loss is not finite."))
             return
         # Only one copy is held at a time.
         self.saver.wait()
         if not self.state.is_finite():
-            self._diverged(f"After step {step}, the weights or the optimizer's state are no longer finite.")
+            self._diverged(describe_bad_state(step))
         if self.job.save:
             self.recorder.write(holds_last=self._validates(), durably=True)
             self.saver.begin(self.position, self.recorder.unwritten, is_routine=is_routine)
 
     def _fail_if_diverged(self, is_last: bool) -> None:
-        recorder, next_step = self.recorder, self.position.step + 1
-        if recorder.non_finite_streak >= (1 if is_last else NON_FINITE_STEPS):
-            loss = recorder.unwritten[-1]["loss"]
-            self._diverged(f"The loss has been {loss} since step {next_step - recorder.non_finite_streak}.")
-        # DeepSpeed skips such steps at any precision, and would go on to the end without learning.
-        if recorder.overflow_streak >= (FP16_OVERFLOWS if self.job.precision == "fp16" else NON_FINITE_STEPS):
-            self._diverged(f"The gradients have not been finite since step {next_step - recorder.overflow_streak}.")
+        if finding := self.recorder.divergence.finding(is_last=is_last):
+            self._diverged(finding)
 
     def _diverged(self, finding: str) -> NoReturn:
         self.recorder.write()

@@ -73,4 +73,4 @@ def test_requests_and_reports_are_seen_although_new_files_show_late():
         assert "silent" not in real("stacks run", env=env).out
         assert real("stop run --json", env=env).json["stopped"]
         assert process.wait(30) == 143
-    assert RUN.read_script_notes().newest.step == 1
+    assert RUN.script_checkpoints().newest().step == 1

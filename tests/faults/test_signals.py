@@ -29,7 +29,7 @@ def test_a_trainer_with_loader_workers_saves_when_every_process_is_signalled(tra
     before = at_optimizer_step(3, SIGNAL_EVERYONE.format(name=name), rank=0)
     result = train.command("--out run", options, "-- --dataloader_num_workers 2", before=before)
     assert result.code == 128 + getattr(signal, f"SIG{name}"), result.err
-    assert RUN.read_script_notes().newest.step == 3
+    assert RUN.script_checkpoints().newest().step == 3
 
 
 def test_lightning_with_loader_workers_saves_when_every_process_is_signalled(train):
@@ -38,7 +38,7 @@ def test_lightning_with_loader_workers_saves_when_every_process_is_signalled(tra
     before = at_optimizer_step(3, SIGNAL_EVERYONE.format(name="TERM"), rank=0)
     result = train.command("--out run --backend fsdp --script train.py", before=before)
     assert result.code == 143, result.err
-    assert RUN.read_script_notes().newest.step == 3
+    assert RUN.script_checkpoints().newest().step == 3
 
 
 @pytest.mark.parametrize("way", ["fork", "spawn", pytest.param("forkserver", marks=full)])
@@ -87,7 +87,7 @@ def test_the_time_warning_does_not_end_a_loop_that_has_no_handler(warned):
 
 def test_such_a_loop_is_ended_in_time_to_be_requeued_if_it_has_saved(warned):
     assert warned(600, ", checkpoint=__file__").code == 128 + signal.SIGUSR1
-    assert RUN.read_script_notes().newest.step == 1
+    assert RUN.script_checkpoints().newest().step == 1
 
 
 def test_the_time_warning_spares_the_ranks_that_have_no_handler(train):

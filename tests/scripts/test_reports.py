@@ -92,32 +92,30 @@ def test_a_restart_gets_the_checkpoint_and_its_steps_replace_the_lost_ones(train
 def test_a_checkpoint_that_another_run_has_overwritten_is_refused(train):
     assert train.command("--out run", script(RESUMING), "-- shared").code == 1
     Path("shared").write_text("9")
-    assert "has been written again since" in refusal("--resume run", command="run")
+    assert "it has changed since it was saved" in refusal("--resume run", command="run")
     assert "only in its own run" in refusal("--resume run --out other", command="run")
     Path("run/script-notes.json").write_text("{")
     assert "is not as gptlaunch wrote it" in refusal("--resume run", command="run")
 
 
-def test_a_checkpoint_that_vanishes_before_a_restart_ends_the_run(train):
+def test_a_checkpoint_that_the_script_removes_before_it_crashes_comes_back(train):
     body = RESUMING.replace("sys.exit(3)", "os.remove(sys.argv[1]); sys.exit(3)")
-    result = train.command("--out run --max-restarts 3", script(body), "-- {out}/saved")
-    assert result.code == 1
-    assert "which is gone" in result.err and "Restart 2" not in result.err
+    assert train.command("--out run --max-restarts 1", script(body), "-- {out}/saved").code == 0
+    assert [record["attempt"] for record in recorded("run")] == [0, 0, 1, 1, 1, 1]
 
 
 def test_a_finished_curve_is_set_aside_when_the_script_starts_over(train):
     options = script("report(step=1, loss=time.time())")
     train.command("--out run", options)
     first = recorded("run")
-    assert "has reported no checkpoint" in refusal("--resume run", command="run")
-    assert "starts over" in train.command("--resume auto --out run").err
+    assert "starts over" in train.command("--resume auto --out run -- again").err
     assert recorded("run/earlier/1") == first != recorded("run")
 
 
 def test_a_script_that_writes_its_own_metrics_file_keeps_it(train):
     options = script("open(sys.argv[1], 'a').write('mine\\n'); report(step=1, loss=1)")
     assert "writes" in train.command("--out run", options, "-- {out}/metrics.jsonl").err
-    train.command("--resume auto --out run")
+    train.command("--resume auto --out run -- {out}/metrics.jsonl again")
     assert Path("run/metrics.jsonl").read_text() == "mine\nmine\n"
 
 
@@ -243,9 +241,9 @@ def test_by_hand_a_script_goes_on_from_its_checkpoint_and_starts_again_once_it_h
     assert len(recorded("run/earlier/1")) == 6
 
 
-def test_compare_says_when_a_script_has_not_taken_what_was_varied(train):
+def test_compare_fails_a_variant_whose_value_the_script_has_not_taken(train):
     result = train.call("compare --vary zero=0,3", script("report(settings={'zero': 0}); report(step=1, train_loss=1)"))
-    assert result.out.count("own settings were in effect: --zero is 3, and it runs with 0") == 1
+    assert result.out.count("failed: Rank 0 failed: The script does not run with what you set: --zero is 3") == 1
     assert 'reported train_loss, and no "loss"' in result.err
 
 
@@ -254,18 +252,18 @@ def test_a_newcomers_flags_get_a_pointer():
     assert "--accelerate-config" in refusal(script(""), "--config_file a.yaml")
 
 
-def test_a_script_that_has_kept_only_its_best_checkpoint_goes_back_to_that(train):
+def test_a_run_whose_newest_checkpoint_was_removed_goes_back_to_the_one_before(train):
     body = """
         if "GPTLAUNCH_RESUME" in os.environ:
             sys.exit(print("from", os.path.basename(os.environ["GPTLAUNCH_RESUME"])))
         for step, name in enumerate(("best", "last"), 1):
             open(name, "w")
             report(step=step, checkpoint=name)
-        time.sleep(0.5)
-        os.remove("last")
         sys.exit(1)
     """
-    result = train.command("--max-restarts 1", script(body))
+    assert train.command("--out run", script(body)).code == 1
+    os.remove("last")
+    result = train.command("--resume run")
     assert result.code == 0 and "from best" in result.out and "It goes back to step 1" in result.err
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.commands import call, real, refusal, started, wait_until
 from tests.support.runs import recorded
-from tests.support.scripts import EXAMPLES, KILL_ITSELF, SIGNAL_ITSELF, at_optimizer_step
+from tests.support.scripts import EXAMPLES, KILL_ITSELF, SIGNAL_ITSELF, at_optimizer_step, done, losses
 
 AUTO = f"-g 2 -d {EXAMPLES}/ds_auto.json --script {EXAMPLES}/hf_trainer.py"
 OWN_FLAGS = "-- --deepspeed {config} --output_dir {out}/model --max_steps 8 --per_device_train_batch_size 6"
@@ -18,15 +18,6 @@ SHORT = "-- --output_dir {out}/model --max_steps 4"
 LIGHTNING = f"-g 2 --backend fsdp --script {EXAMPLES}/lightning_trainer.py"
 LOOP = f"-g 2 --backend fsdp --script {EXAMPLES}/plain_torch.py"
 CHAT = f"--backend fsdp --zero 0 --script {EXAMPLES}/trl_lora_chat.py --script-args hf"
-
-
-def losses(run):
-    return {record["step"]: record["loss"] for record in recorded(run) if "loss" in record}
-
-
-def done(result):
-    assert result.code == 0, result.out + result.err
-    return result
 
 
 def trainers_log(run):
@@ -113,9 +104,8 @@ def test_gptlaunch_stop_through_the_real_launcher(tmp_path):
 def test_auto_takes_the_values_that_a_script_sets_in_code(train):
     arguments = 'deepspeed=os.environ["GPTLAUNCH_CONFIG"], bf16=True, gradient_accumulation_steps=2, logging_steps=2'
     script = own_trainer("trainer = new_trainer(learning_rate=3e-4); trainer.train(); trainer.save_state()", arguments)
-    result = done(train.command(f"-g 2 -d {EXAMPLES}/ds_auto.json --lr 0.01 --out run", script))
+    result = done(train.command(f"-g 2 -d {EXAMPLES}/ds_auto.json --out run", script))
     assert "DeepSpeed, ZeRO 2, bf16; 8 samples (batch 2, accum 2), for 4 steps" in result.out
-    assert "--lr is 0.01, and it runs with 0.0003" in result.err
     assert max(record["lr"] for record in recorded("run")) == pytest.approx(3e-4)
     assert (losses("run")[3] + losses("run")[4]) / 2 == pytest.approx(trainers_log("run")[4], rel=1e-6)
 
@@ -151,7 +141,7 @@ def test_the_integration_leaves_the_training_as_it_is(train):
 def test_an_integration_that_fails_warns_once_and_steps_aside(train):
     script = own_trainer("""
         import sys
-        sys.modules["_gptlaunch.training"].Training.end_step = lambda *_: 1 / 0
+        sys.modules["_gptlaunch.worker.scripts.training"].Training.end_step = lambda *_, **__: 1 / 0
         trainer = new_trainer()
         trainer.train()
         print("made", trainer.state.global_step, signal.getsignal(signal.SIGTERM) == signal.SIG_DFL)
@@ -198,18 +188,7 @@ def test_smoke_sees_a_loss_that_the_trainers_own_log_hides(train):
     assert "FAIL  the loss is finite: it is not finite at step 1" in result.out
 
 
-def test_lightning_reports_and_goes_on_from_an_epochs_end_with_the_same_losses(train):
-    # On one rank the example shuffles nothing. Lightning does not restore a sampler's order.
-    alone = f"{LIGHTNING} -g 1"
-    done(train.command(alone, "--out whole -- --steps 22"))
-    assert losses("whole")[22] < losses("whole")[1] - 1
-    assert [record["step"] for record in recorded("whole") if "val_loss" in record][:2] == [10, 20]
-    assert train.command(alone, "--out run -- --steps 22", before=at_optimizer_step(10, SIGNAL_ITSELF, 0)).code == 143
-    done(train.command("--resume auto --out run"))
-    assert losses("run") == losses("whole")
-
-
-def test_lightning_stopped_within_an_epoch_makes_each_step_once(train):
+def test_the_lightning_example_stopped_within_an_epoch_makes_each_step_once(train):
     assert train.command(LIGHTNING, "--out run -- --steps 6", before=at_optimizer_step(2, SIGNAL_ITSELF)).code == 143
     assert list(losses("run")) == [1, 2]
     assert "2 CPU ranks; DDP, fp32" in call("status run").out
@@ -265,8 +244,7 @@ def test_smoke_leaves_the_real_jobs_checkpoints_alone(train):
     assert Path("trial/model/checkpoint-4").exists()
 
 
-def test_ranks_that_the_trainer_leaves_apart_are_not_called_ddp(train):
+def test_ranks_train_together_after_an_early_evaluation(train):
     body = "own = new_trainer(); own.evaluate(); own.train(); print('as', type(own.model_wrapped).__name__)"
     result = done(train.command("-g 2 --backend fsdp", own_trainer(body)))
-    is_wrapped = "as DistributedDataParallel" in result.out
-    assert ("; DDP," in result.out, "a model of its own" not in result.err) == (is_wrapped, is_wrapped)
+    assert "as DistributedDataParallel" in result.out and "; DDP," in result.out

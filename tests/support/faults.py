@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import json
 import os
 import signal
 import sys
@@ -115,7 +116,7 @@ def failing_to_open(ending, times, number=errno.EIO):
     sys.addaudithook(hook)
 
 
-def strike(kind, at):
+def strike(kind, at, kill=kill):
     """Counts the changes that the rank makes to files. At the one numbered `at`, it is stopped or killed, or from
     that one on, the disk is full. So any moment that matters to what is on the disk can be hit, and hit again.
     """
@@ -135,6 +136,40 @@ def strike(kind, at):
             {"stop": stop, "kill": kill}[kind]()
 
     sys.addaudithook(hook)
+
+
+def strike_script(kind, at):
+    """Like `strike`, and a kill can also leave a file half written that torch writes in native code.
+
+    A "power cut" takes a rank's parent with it, and may come at one of the parent's own changes.
+    """
+    import torch
+
+    parent, tearing = os.getpid(), []
+
+    def die():
+        if kind == "kill" and os.getpid() == parent:
+            return
+        for path in tearing:
+            os.truncate(path, os.path.getsize(path) // 2)
+        if kind == "power cut":
+            record = {"rank": os.environ["RANK"], "time": time.time(), "code": -signal.SIGKILL}
+            (own_run().control / f"exit-{record['rank']}.json").write_text(json.dumps(record))
+            os.kill(parent, signal.SIGKILL)
+        kill()
+
+    def save(value, target, *args, **named):
+        is_file = isinstance(target, str | os.PathLike)
+        if is_file:
+            sys.audit("open", f"{target}.native", "w", os.O_WRONLY)
+        original(value, target, *args, **named)
+        if is_file:
+            tearing.append(target)
+            sys.audit("os.truncate", target, 0)
+            tearing.clear()
+
+    original = replace(torch, "save", save)
+    strike("kill" if kind == "power cut" else kind, at, die)
 
 
 def poison_gradients(at_step):

@@ -1,9 +1,14 @@
 """Users' scripts for the tests: the examples as they are, and small ones written on the spot."""
 
+import json
 import textwrap
 from pathlib import Path
 
+import pytest
+
+from launcher.store.run_folder import RunFolder
 from tests.support.commands import ROOT
+from tests.support.runs import recorded
 
 EXAMPLES = ROOT / "examples"
 REPORT = """
@@ -52,3 +57,45 @@ if dist.get_rank() == 1:
     read_shard()
 dist.all_reduce(torch.ones(1))
 """
+
+
+OWN_SCRIPTS = ROOT / "tests/support/own_scripts"
+TRAINER = f"--backend fsdp --zero 0 --script-args hf --script {OWN_SCRIPTS}/with_trainer.py"
+ZERO = f"--zero 2 --script-args hf --script {OWN_SCRIPTS}/with_trainer.py"
+LIGHTNING = f"--backend fsdp --script {OWN_SCRIPTS}/with_lightning.py"
+LOOP = f"--backend fsdp --script {OWN_SCRIPTS}/with_reports.py"
+EVERY_KIND = pytest.mark.parametrize("kind", [TRAINER, LIGHTNING, LOOP], ids=["trainer", "lightning", "loop"])
+
+
+def knobs(**values):
+    """Set up the scripts in `own_scripts/`."""
+    Path("knobs.json").write_text(json.dumps(values))
+
+
+def once(**variables):
+    """Code for `before`. It tells one of those scripts what befalls it in this launch only."""
+    return f"import os; os.environ.update({ {name.upper(): str(value) for name, value in variables.items()}!r})\n"
+
+
+def losses(run, name="loss"):
+    return {record["step"]: record[name] for record in recorded(run) if name in record}
+
+
+def done(result):
+    assert result.code == 0, result.out + result.err
+    return result
+
+
+def stopped(result):
+    assert result.code == 143, result.out + result.err
+    return result
+
+
+def failed(result):
+    """Return what it said of that."""
+    assert result.code == 1, result.out + result.err
+    return result.err
+
+
+def newest(run):
+    return RunFolder(run).script_checkpoints().newest()

@@ -1,12 +1,11 @@
 """The questions whose answers differ between the kinds of program."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from launcher.job.requirements import Requirement
-from launcher.problems import Problem, flag
+from launcher.problems import Problem
 
 if TYPE_CHECKING:
     from launcher.job.settings import Settings
@@ -50,15 +49,17 @@ class Program(ABC):
         """Those that someone set, and that a script may take or leave."""
         return {}
 
-    def overridden(self, job: "Job", reported: Mapping[str, Any]) -> list[str]:
-        """Where what a script says that it runs differs from an option that someone set."""
-        differences = []
-        for name, asked in self.options_given(job).items():
-            actual = reported.get(name, asked)
-            is_close = isinstance(actual, float) and isinstance(asked, int | float) and math.isclose(actual, asked)
-            if actual != asked and not is_close:
-                differences.append(f"{flag(name)} is {asked}, and it runs with {actual}")
-        return differences
+    def demands(self, job: "Job") -> dict[str, Any]:
+        """Return those of the given options that a script must not contradict."""
+        return self.options_given(job)
+
+    def options_open(self, job: "Job") -> set[str]:
+        """Return the options whose values are only stand-ins, since a script has its own."""
+        return set()
+
+    def folders_saved_into(self, job: "Job") -> list[str]:
+        """Return the folders that a script is told to save into."""
+        return []
 
     def settings_in_effect(self, job: "Job") -> dict[str, Any]:
         """What is certain before it has said anything, under the names by which a script reports it."""

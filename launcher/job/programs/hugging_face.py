@@ -1,6 +1,7 @@
 """A script that parses Hugging Face's `TrainingArguments`, and takes the job as their flags: `--script-args hf`."""
 
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -64,7 +65,7 @@ class HuggingFaceScript(Script):
             )
         if job.schedule in ("cosine", "wsd") and "min_lr" in given and "lr" not in given:
             yield Problem("The Trainer takes --min-lr as a share of the peak rate. Give --lr too.", rule="script rate")
-        if any(map(is_url, re.findall(r"(?:^| )--output[_-]dir[ =](\S+)", " ".join(job.args)))):
+        if any(map(is_url, _output_dirs(job))):
             yield Problem("The Trainer opens no URL, and would make a local folder of its --output_dir. Give a path.")
         ours = self._flags(job)
         for name in _names_in(job.args):
@@ -107,6 +108,10 @@ class HuggingFaceScript(Script):
             yield "The Trainer has no FSDP on a CPU, so the ranks run DDP and shard nothing."
         if job.backend == "fsdp" and _shards(job) and "grad_dtype" in self.options_given(job):
             yield "--grad-dtype has no effect: the Trainer's FSDP has no flag for it."
+
+    def folders_saved_into(self, job: Job) -> list[str]:
+        named = [os.path.join(job.workdir or "", path) for path in _output_dirs(job)[-1:] if "{out}" not in path]
+        return [*super().folders_saved_into(job), *(os.path.abspath(path) for path in named)]
 
     def options_not_passed(self, job: Job) -> list[str]:
         passed = (*_PASSED, "save_every") if isinstance(job.save_every, int) else _PASSED
@@ -151,6 +156,10 @@ class HuggingFaceScript(Script):
         if job.device == "cpu" and "use_cpu" not in users_own:
             flags["use_cpu"] = True
         return flags
+
+
+def _output_dirs(job: Job) -> list[str]:
+    return re.findall(r"\0--output[_-]dir[\0=]([^\0]+)", "\0".join(["", *job.args]))
 
 
 def _names_in(arguments: tuple[str, ...]) -> list[str]:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from launcher.job.programs.base import SEARCH, Program
 from launcher.job.requirements import Requirement
 from launcher.job.spec import MODEL_OPTIONS, OPTIONS, Job
-from launcher.problems import Problem, flag
+from launcher.problems import Problem, flag, nearest
 from launcher.templating import built_in_names
 
 if TYPE_CHECKING:
@@ -31,12 +31,14 @@ NEVER_PASSED = (
 )
 # These act on what a script reports, and through the trainers that we follow.
 _FOR_REPORTS = ("tensorboard", "wandb")
+_FOR_SEALS = ("keep", "keep_every")
 _FOR_TRAINERS = ("save", "save_every")
 _TRAINERS = r"transformers|\btrl\b|lightning"
 _MOST_BYTES = 16 * 2**20
 _BATCH = ("batch", "accum", "global_batch")
 # The rendered config holds these.
 _IN_CONFIG = (*_BATCH, "precision", "grad_dtype", "zero", "offload", "lr", "betas", "eps", "weight_decay", "clip")
+_LAYOUT = ("mp", "pp", "cp", "ep", "interleave", "sequence_parallel")
 _BOOKKEEPING = ("left_to_script", "stated_in_config", "dp", "shard_size", "placement")
 # A script has its own say in these.
 SCRIPT_OPTIONS = (
@@ -64,7 +66,7 @@ class Script(Program):
     def options_left(self, job: Job, settings: "Settings") -> dict[str, Any]:
         left = [name for name in SCRIPT_OPTIONS if not _was_set(name, settings)]
         # It is reached only through the other two.
-        if "global_batch" not in left:
+        if "global_batch" not in left and job.script_args:
             left = [name for name in left if name not in _BATCH]
         return {name: _as_stored(getattr(job, name)) for name in left}
 
@@ -73,6 +75,29 @@ class Script(Program):
         if not job.left_to_script:
             return {}
         return {name: getattr(job, name) for name in SCRIPT_OPTIONS if name not in job.left_to_script}
+
+    def demands(self, job: Job) -> dict[str, Any]:
+        demands = self.options_given(job)
+        # Libraries turn FSDP off on a CPU, and it has nothing to shard on one rank.
+        can_shard = job.device == "cuda" and job.world_size > 1
+        if job.backend == "fsdp" and (job.script_args or job.accelerate_keys) and not can_shard:
+            demands.pop("zero", None)
+        # A trial on a CPU may stand in for a GPU, by which many scripts choose their precision.
+        if job.device == "cpu" and "GPTLAUNCH_SMOKE=1" in job.env:
+            demands.pop("precision", None)
+        return demands
+
+    def options_open(self, job: Job) -> set[str]:
+        if self.takes_whole_job or not job.left_to_script:
+            return set()
+        unpassed = set(self.options_not_passed(job)) - {*_FOR_TRAINERS, *_LAYOUT, *SCRIPT_OPTIONS}
+        unset = {name for name in unpassed if getattr(job, name) == OPTIONS[name].default}
+        if not self.knows_model:
+            unset |= {"parameters", "active_parameters"}
+        return {*job.left_to_script, *unset}
+
+    def folders_saved_into(self, job: Job) -> list[str]:
+        return [job.checkpoint_dir] if job.checkpoint_dir and not self.takes_whole_job else []
 
     def options_shown(self, job: Job) -> dict[str, Any]:
         options = job.to_json()
@@ -105,10 +130,8 @@ class Script(Program):
         if job.epochs and not (job.script_args or job.template_texts or self._may_mention("GPTLAUNCH_JOB")):
             yield Problem("--epochs would not reach the script. Its own arguments follow --, or use --script-args hf.")
         if not self.target.startswith("/"):
-            if is_our_python and not _is_importable(self.target.partition(".")[0], job.workdir or ""):
-                yield Problem(
-                    f"--script {self.target} is neither a file in {job.workdir} nor a module. Check its name."
-                )
+            if lack := _missing_module(self.target, job):
+                yield Problem(f"--script {self.target} is neither a file in {job.workdir} nor a module{lack}.")
         # An image may hold it, and is looked into.
         elif not (os.path.isfile(self.target) or job.image):
             yield Problem(f"--script {self.target} is not a file. Check the path.")
@@ -126,6 +149,8 @@ class Script(Program):
         follows_trainer = job.integrations and self._may_mention(_TRAINERS)
         if not (follows_trainer or self._may_mention("GPTLAUNCH_METRICS")):
             unpassed += _FOR_REPORTS
+        elif job.integrations:
+            unpassed = [name for name in unpassed if name not in _FOR_SEALS]
         if follows_trainer:
             unpassed = [name for name in unpassed if name not in _FOR_TRAINERS]
         if self._may_mention("GPTLAUNCH_CHECKPOINTS"):
@@ -220,9 +245,32 @@ def _as_stored(value: Any) -> Any:
     return list(value) if isinstance(value, tuple) else value
 
 
-def _is_importable(package: str, workdir: str) -> bool:
+def _missing_module(name: str, job: Job) -> str | None:
+    """Return the end of a sentence if `python -m` would not find the module. Nothing is imported."""
+    import pkgutil
     from importlib.machinery import PathFinder
     from importlib.util import find_spec
 
-    # Editable installs are found by other finders than the path's.
-    return bool(PathFinder.find_spec(package, [workdir, *sys.path]) or find_spec(package))
+    package, *parts = name.split(".")
+    spec = PathFinder.find_spec(package, [job.workdir or ""])
+    # Another Python has other packages, and a bare folder gives way to one of those.
+    if job.has_own_python and not (spec and spec.origin):
+        return None
+    if not (spec and spec.origin):
+        paths = [entry.partition("=")[2] for entry in job.env if entry.startswith("PYTHONPATH=")]
+        folders = [job.workdir or "", *os.pathsep.join(paths).split(os.pathsep), *sys.path]
+        # Editable installs are found by other finders than the path's.
+        spec = PathFinder.find_spec(package, folders) or find_spec(package)
+    if spec is None:
+        return ". Check its name"
+    places = list(spec.submodule_search_locations or ())
+    while parts or places:
+        part = parts.pop(0) if parts else "__main__"
+        spec = PathFinder.find_spec(part, places)
+        if spec is None:
+            known = [module.name for module in pkgutil.iter_modules(places)]
+            return f": {package} has no {part}{nearest(part, known)}. Check its name"
+        package = f"{package}.{part}"
+        is_package = spec.submodule_search_locations is not None
+        places = [os.path.join(place, part) for place in places if is_package]
+    return None

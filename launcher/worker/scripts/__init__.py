@@ -1,10 +1,5 @@
 """What a rank does around a user's script.
 
-`boot.py` loads this package under another name, so its modules import one another relatively, and otherwise import
-only the standard library and what the script has imported.
+The script may have a package of its own by the name of ours, so `boot.py` loads ours under another name. These
+modules therefore import relatively, and otherwise import only the standard library and what the script has imported.
 """
-
-from .copier import Copier
-from .running import see_through
-
-__all__ = ["Copier", "see_through"]

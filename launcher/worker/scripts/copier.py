@@ -3,8 +3,10 @@
 import contextlib
 import importlib
 import json
+import mmap
 import os
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -31,7 +33,7 @@ class Copier:
         # So every rank may run the same code.
         os.environ["GPTLAUNCH_METRICS"] = str(self._reports) if self._is_wanted else os.devnull
         if self._is_wanted and not rank.is_supervised:
-            for name in (self._reports.name, "reports-copied", "events.jsonl"):
+            for name in (self._reports.name, "reports-copied", "reports-sealed", "events.jsonl"):
                 self._reports.with_name(name).unlink(missing_ok=True)
         if self._is_wanted:
             # A script may report a secret among its settings.
@@ -39,15 +41,25 @@ class Copier:
                 self._reports.touch(0o600)
         self._metrics_size = _size(rank.folder / "metrics.jsonl") if self._is_wanted else None
         self._has_ended = threading.Event()
-        self._has_failed = False
+        self._has_failed = self._has_completed = False
+        # Why the run has to fail, if the reports show that it has to.
+        self.verdict: str | None = None
+        # A byte that the script's process shares. By hand, a finished run's seals are first set aside.
+        self._is_claiming = mmap.mmap(-1, 1)
+        self._is_claiming[0] = self._is_wanted and not rank.is_supervised
         self._thread = threading.Thread(target=self._copy_safely, daemon=True)
 
     def start(self) -> None:
         if self._is_wanted:
             self._thread.start()
 
-    def finish(self, has_failed: bool) -> None:
-        self._has_failed = has_failed
+    def wait_for_claim(self) -> None:
+        """Call it in the script's process."""
+        while self._is_claiming[0]:
+            time.sleep(_POLL_S)
+
+    def finish(self, *, has_failed: bool, has_completed: bool = False) -> None:
+        self._has_failed, self._has_completed = has_failed, has_completed
         self._has_ended.set()
         if self._is_wanted:
             self._thread.join()
@@ -59,6 +71,8 @@ class Copier:
             text = f"The script's reports cannot be recorded as they come ({error!r}). It goes on."
             with contextlib.suppress(OSError), self._reports.with_name("events.jsonl").open("a") as events:
                 events.write(json.dumps({"kind": "warning", "text": text}) + "\n")
+        finally:
+            self._is_claiming[0] = 0
 
     def _copy(self) -> None:
         # Under gptlaunch, a script that reports nothing does not pay for the imports.
@@ -69,9 +83,14 @@ class Copier:
         folder = recording.RunFolder(self._rank.folder)
         with contextlib.nullcontext() if self._rank.is_supervised else recording.claimed_by_hand(folder):
             records = recording.ScriptRecords(folder, self._metrics_size)
+            self._is_claiming[0] = 0
             while not self._has_ended.wait(_POLL_S):
                 records.scribe.copy()
-            records.close(self._has_failed)
+                self.verdict = records.scribe.verdict
+            records.close(has_failed=self._has_failed, has_completed=self._has_completed)
+            self.verdict = records.scribe.verdict
+            if self._has_completed and not (self._rank.is_supervised or self.verdict):
+                importlib.import_module("launcher.store.scribe").settle_script(folder, has_completed=True)
 
     def _wait_for_report(self) -> bool:
         while not _size(self._reports):

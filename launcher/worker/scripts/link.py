@@ -1,43 +1,74 @@
 """A script's link to its run: the job, the checkpoints to go on from, and the file that takes its reports."""
 
 import contextlib
+import functools
 import json
 import os
-import runpy
 import sys
+import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
+
+from ...problems import Refusal
+from ...store.files import afresh, reason
+from ...store.keeping import Keeping
+from ...store.script_checkpoints import ScriptCheckpoints
+from ...store.seals import Seal
+from ...store.trainings import Trainings
 
 _BEAT_S = 1
+_POLL_S = 0.05
+_WITHOUT_US = "With --no-integrations, the script can load $GPTLAUNCH_RESUME itself."
 
 
 class Link:
-    def __init__(self, folder: Path, *, is_first_rank: bool) -> None:
+    def __init__(self, folder: Path, end_with_error: Callable[[str], NoReturn]) -> None:
         self.folder = folder
-        self.is_first_rank = is_first_rank
-        self.job: dict[str, Any] = json.loads((folder / "job.json").read_bytes())
-        self._reports = os.environ["GPTLAUNCH_METRICS"]
-        # The newest of each training, by its number.
-        self.checkpoints = {saved.training: saved for saved in self._read_checkpoints()}
-        self.trainings_begun = 0
-        # The steps of a script's later trainings count on from those of its earlier ones.
-        self.steps_before = 0
+        # Not an exception, which the script might catch.
+        self.fail = end_with_error
+        self.is_first_rank = os.environ.get("RANK", "0") == "0"
+        # A launch.sh of 0.3 has only the second.
+        self._job_file = next(filter(Path.exists, (folder / ".offered.json", folder / "job.json")))
+        self.job: dict[str, Any] = json.loads(self._job_file.read_bytes())
+        self.reports = os.environ["GPTLAUNCH_METRICS"]
+        # By hand, the folder may be that of a live job, whose records are not ours to write.
+        self.keeps_records = self.reports != os.devnull
+        self.checkpoints = ScriptCheckpoints(folder, self.job["inputs"].get("run_id") or self.job["out"])
+        # Whether a trainer's callback is at work, and whether the script writes reports of its own.
+        self.is_following = self.script_reports = False
+        # Each is told whether the script has run to its end.
+        self.at_exit: list[Callable[[bool], None]] = []
+        self._unsent = ""
+        self._warned: set[str] = set()
         self._beat_at = time.monotonic()
+        self._own_work = threading.local()
+        self._tidying: threading.Thread | None = None
 
-    def _read_checkpoints(self) -> list[Any]:
-        if self._starts_again():
-            return []
-        module = Path(__file__).parents[2] / "store" / "script_notes.py"
-        notes = runpy.run_path(str(module), run_name="_gptlaunch.notes")["read_script_notes"](self.folder)
-        if self.is_first_rank and (warning := notes.check_newest()):
-            self.warn(warning)
-        return [saved for saved in notes.checkpoints if os.path.exists(saved.path)]
+    def recover(self, *, is_supervised: bool) -> Seal | None:
+        """Return the checkpoint to go on from. Every rank calls it, before the script starts."""
+        checkpoints = self.checkpoints
+        if self.keeps_records:
+            for warning in checkpoints.recover():
+                self.warn(warning)
+            for folder in (self.checkpoint_folder, *self._folders_of_trainings()):
+                checkpoints.folder(folder).release_if_empty()
+            checkpoints.recovered.touch()
+        elif not is_supervised:
+            return None if self._starts_again() else checkpoints.newest_whole()[0]
+        elif checkpoints.path.exists() or any(checkpoints.seals()):
+            while not afresh(checkpoints.recovered).exists():
+                time.sleep(_POLL_S)
+            return next(checkpoints.resumable(), None)
+        return checkpoints.newest()
+
+    def _folders_of_trainings(self) -> list[Path]:
+        return [*map(Path, self.job["inputs"].get("script_folders", ())), *Trainings(self.checkpoints).folders()]
 
     def _starts_again(self) -> bool:
-        """`launch.sh` by hand, on a finished run. Rank 0 sets the notes aside before it changes the status."""
+        """`launch.sh` by hand, on a finished run. Rank 0 sets the seals aside before it changes the status."""
         try:
             return bool(json.loads((self.folder / "status.json").read_bytes())["state"] == "completed")
         except (OSError, ValueError, KeyError):
@@ -61,37 +92,94 @@ class Link:
             return self.folder / folder.relative_to(self.job["out"])
         return folder
 
-    def export_variables(self) -> None:
+    def export_variables(self, resumes: Seal | None) -> None:
+        os.environ["GPTLAUNCH_JOB"] = str(self._job_file)
         os.environ["GPTLAUNCH_CHECKPOINTS"] = str(self.checkpoint_folder)
         os.environ.pop("GPTLAUNCH_RESUME", None)
-        if self.checkpoints:
-            os.environ["GPTLAUNCH_RESUME"] = self.checkpoints[max(self.checkpoints)].path
+        if resumes:
+            os.environ["GPTLAUNCH_RESUME"] = str(resumes.path)
 
     def report(self, line: dict[str, Any]) -> None:
-        if self.is_first_rank:
-            # A full disk may pass, and the training with it.
-            with contextlib.suppress(OSError), open(self._reports, "a") as file:
-                file.write(json.dumps(line) + "\n")
+        if not self.keeps_records:
+            return
+        self._unsent += json.dumps(line) + "\n"
+        # A full disk may pass, and the training with it.
+        with self.own_work(), contextlib.suppress(OSError):
+            with open(self.reports, "a") as file:
+                file.write(self._unsent)
+            self._unsent = ""
 
     def warn(self, text: str) -> None:
-        if self.is_first_rank:
-            self.report({"warning": text})
+        if text in self._warned:
+            return
+        self._warned.add(text)
+        if self.keeps_records:
+            self.report({"warning": text, "$followed": True})
         else:
             print(f"gptlaunch: {text}", file=sys.stderr)
 
+    @property
+    def is_at_own_work(self) -> bool:
+        return getattr(self._own_work, "is_on", False)
+
+    @contextlib.contextmanager
+    def own_work(self) -> Iterator[None]:
+        """Tell the guard of files that what this thread does now is not the script's doing."""
+        was_on, self._own_work.is_on = self.is_at_own_work, True
+        try:
+            yield
+        finally:
+            self._own_work.is_on = was_on
+
+    @contextlib.contextmanager
+    def failing_on_refusal(self) -> Iterator[None]:
+        try:
+            yield
+        except Refusal as refusal:
+            self.fail(str(refusal))
+
+    @contextlib.contextmanager
+    def failing_on_disk_errors(self) -> Iterator[None]:
+        try:
+            with self.failing_on_refusal():
+                yield
+        except OSError as error:
+            self.fail(f"Cannot use {error.filename or self.folder}: {reason(error)}. Check that disk, and resume.")
+
+    def tidy_after(self, seal: Seal, keep: int = 0, is_needed: Callable[[Seal], bool] = lambda _: False) -> None:
+        """Secure a new checkpoint and then remove older ones, while the training goes on."""
+        self.finish_tidying()
+        keeping = Keeping(self.job["keep"] or keep, self.job["keep_every"])
+        self._tidying = threading.Thread(target=self._tidy, args=(seal, keeping, is_needed), name="gptlaunch-tidying")
+        self._tidying.start()
+
+    def _tidy(self, seal: Seal, keeping: Keeping, is_needed: Callable[[Seal], bool]) -> None:
+        try:
+            with self.own_work():
+                self.checkpoints.secure(seal)
+                self.checkpoints.prune(seal, keeping, is_needed)
+        except (OSError, Refusal) as error:
+            cause = reason(error) if isinstance(error, OSError) else error
+            self.warn(f"A step is saved, but {seal.path.parent} cannot be tidied up: {cause}.")
+
+    def finish_tidying(self) -> None:
+        if self._tidying:
+            self._tidying.join()
+
     def beat(self) -> None:
         """Shows progress that is no step."""
-        if self.is_first_rank and time.monotonic() - self._beat_at > _BEAT_S:
+        if self.keeps_records and time.monotonic() - self._beat_at > _BEAT_S:
             self._beat_at = time.monotonic()
-            with contextlib.suppress(OSError):
+            with self.own_work(), contextlib.suppress(OSError):
                 (self.folder / ".control" / "heartbeat").touch()
 
 
 class Guard:
     """Keeps a failure of ours from the training. It warns once, and says what the user now has to do without."""
 
-    def __init__(self, link: Link, loss: str) -> None:
-        self._link, self._loss = link, loss
+    def __init__(self, link: Link, loss: str, *, guards_resume: bool = False) -> None:
+        """With `guards_resume`, a run that has saved fails instead, since it must not start from nothing."""
+        self._link, self._loss, self._guards_resume = link, loss, guards_resume
         self.has_failed = False
 
     @contextlib.contextmanager
@@ -99,7 +187,31 @@ class Guard:
         try:
             yield
         except Exception as error:
+            cause = traceback.format_exception_only(error)[-1].strip()[:300]
+            if self._guards_resume and any(self._link.checkpoints.resumable()):
+                traceback.print_exc()
+                self._link.fail(f"{self._loss} ({cause}), so it cannot go on from its checkpoint. {_WITHOUT_US}")
             if not self.has_failed:
-                cause = traceback.format_exception_only(error)[-1].strip()[:300]
                 self._link.warn(f"{self._loss} ({cause}). The training goes on as the script has it.")
             self.has_failed = True
+
+
+class Covers:
+    """Methods of single objects that we have covered with our own, until a training ends."""
+
+    def __init__(self) -> None:
+        # With what the object itself had by that name; None for a method of its class.
+        self._covered: list[tuple[Any, str, Any]] = []
+
+    def add(self, owner: Any, name: str, cover: Callable[..., Any]) -> None:
+        """`cover` gets the method that it covers as its first argument."""
+        method = getattr(owner, name)
+        self._covered.append((owner, name, vars(owner).get(name)))
+        setattr(owner, name, functools.partial(cover, method))
+
+    def remove_all(self) -> None:
+        for owner, name, own in reversed(self._covered):
+            vars(owner).pop(name, None)
+            if own:
+                setattr(owner, name, own)
+        self._covered = []

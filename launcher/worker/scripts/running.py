@@ -6,13 +6,19 @@ import os
 import runpy
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from . import hugging_face, lightning
+from . import accelerate, children, hugging_face, lightning
 from .imports import Adaptation, ImportWatcher
 from .link import Link
 from .loader_workers import shelter_workers
-from .stopping import Stopped
+from .loop import Loop
+from .stopping import Stopped, signals
+
+_OWN_LAUNCHER = (
+    "The script starts a launcher of its own, whose ranks gptlaunch cannot follow. Give --script the file or module "
+    "that trains, and --accelerate-config if it has one."
+)
 
 
 def see_through(rank: Any, script: str, arguments: list[str]) -> None:
@@ -29,23 +35,67 @@ def see_through(rank: Any, script: str, arguments: list[str]) -> None:
             gc.collect()
             rank.close_process_groups()
 
-    link = Link(rank.folder, is_first_rank=rank.number == "0")
-    link.export_variables()
+    link = Link(rank.folder, rank.fail)
+    with link.failing_on_disk_errors():
+        link.export_variables(link.recover(is_supervised=rank.is_supervised))
     if link.job.get("accelerate_keys", {}).get("distributed_type") == "DEEPSPEED":
         _import_from_working_folder()
-    ImportWatcher(_adaptations(link), link.beat).install()
+    if link.job.get("integrations", True):
+        children.follow_children(rank.record.parent)
+    _follow(link)
     # Exit handlers run in reverse, once the script's threads have ended. Its own may still need the groups.
     atexit.register(close_groups)
     if link.job.get("script_args") == "hf" and link.job.get("setup"):
         arguments = hugging_face.for_installed_version(arguments)
+    has_completed = False
     try:
         _run(script, arguments)
+        has_completed = True
     except Stopped as stopped:
         rank.stopped_by[0] = stopped.signal_number
     except SystemExit as leaving:
         if leaving.code not in (None, 0):
             raise
+        has_completed = True
+    finally:
+        for action in link.at_exit if os.getpid() == own_process else ():
+            action(has_completed)
     atexit.register(note_finish)
+
+
+def follow_in_child() -> None:
+    """Follow what trains in a Python process that the script has started."""
+    if not children.become_child():
+        ImportWatcher({"torch.optim.optimizer": _object_to_launcher}, lambda: None).install()
+        return
+
+    def end() -> None:
+        if os.getpid() == own_process:
+            for action in link.at_exit:
+                action(not hasattr(sys, "last_value"))
+            if signals.stopped_by:
+                children.end_rank(stopped_by=signals.stopped_by)
+
+    own_process = os.getpid()
+    link = _link_of_child()
+    _follow(link)
+    atexit.register(end)
+
+
+def _link_of_child() -> Link:
+    def fail(text: str) -> NoReturn:
+        children.end_rank(error=text)
+        os._exit(1)
+
+    return Link(Path(os.environ["GPTLAUNCH_JOB"]).parent, fail)
+
+
+def _object_to_launcher(_: Any) -> None:
+    link = _link_of_child()
+    if link.job["world_size"] > 1:
+        link.fail(f"{_OWN_LAUNCHER} As it is, each rank would run the whole training.")
+    if link.is_first_rank:
+        link.warn(_OWN_LAUNCHER)
 
 
 def _import_from_working_folder() -> None:
@@ -54,17 +104,18 @@ def _import_from_working_folder() -> None:
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getcwd(), os.environ.get("PYTHONPATH")]))
 
 
-def _adaptations(link: Link) -> dict[str, Adaptation]:
+def _follow(link: Link) -> None:
     adaptations: dict[str, Adaptation] = {
         "multiprocessing.process": shelter_workers,
         "torch.distributed": _keep_to_loopback,
+        **Loop(link).install(),
     }
     if os.environ.get("DS_ACCELERATOR") == "cpu":
         adaptations["deepspeed"] = _adapt_deepspeed_to_cpu
     if link.job.get("integrations", True):
-        adaptations |= hugging_face.adaptations(link)
-        adaptations |= lightning.adaptations(link)
-    return adaptations
+        for library in (hugging_face, lightning, accelerate):
+            adaptations |= library.adaptations(link)
+    ImportWatcher(adaptations, link.beat).install()
 
 
 def _adapt_deepspeed_to_cpu(_: Any) -> None:

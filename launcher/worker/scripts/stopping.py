@@ -1,7 +1,10 @@
 """Holds a signal back until the training has reached a step at which it can save."""
 
+import contextlib
 import os
 import signal
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
@@ -16,10 +19,18 @@ class Stopped(SystemExit):
         self.signal_number = signal_number
 
 
+class Overdue(BaseException):
+    """Leaves an evaluation, wherever it is, that has not come to the end of a batch since the signal."""
+
+
 class _Signals:
     def __init__(self) -> None:
         self.received: set[int] = set()
+        # The one at which a training has saved and ended the script.
+        self.stopped_by = 0
         self._replaced: dict[int, Any] = {}
+        self._patience: threading.Timer | None = None
+        self._is_overdue = False
         # multiprocessing ends a pool's workers with SIGTERM.
         os.register_at_fork(after_in_child=self.release)
 
@@ -40,6 +51,37 @@ class _Signals:
 
     def _note(self, number: int, _: Any) -> None:
         self.received.add(number)
+        if self._patience and self._is_overdue:
+            self._patience = None
+            raise Overdue
+        self._begin_patience()
+
+    @contextlib.contextmanager
+    def interrupting(self, after_s: float) -> Iterator[None]:
+        """Raise `Overdue` in the block, if it lasts so long after a signal."""
+        self._is_overdue = False
+        self._patience = threading.Timer(after_s, self._interrupt)
+        self._patience.daemon = True
+        self._begin_patience()
+        try:
+            yield
+        finally:
+            self.end_patience()
+
+    def end_patience(self) -> None:
+        patience, self._patience = self._patience, None
+        if patience:
+            patience.cancel()
+
+    def _begin_patience(self) -> None:
+        if self._patience and self.received and self._patience.ident is None:
+            # A second signal may come while it starts.
+            with contextlib.suppress(RuntimeError):
+                self._patience.start()
+
+    def _interrupt(self) -> None:
+        self._is_overdue = True
+        signal.pthread_kill(threading.main_thread().ident or 0, min(self.received))
 
 
 signals = _Signals()

@@ -1,79 +1,166 @@
-"""One training of a script, whichever library runs it: its reports, and the ranks' agreement to save and stop."""
+"""One training of a script, whichever library runs it: its reports, its saves, and the ranks' agreement to stop."""
 
+import contextlib
 import os
 import resource
 import sys
 import time
-from collections.abc import Mapping
-from typing import Any
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
 
+from ...divergence import Divergence, describe_bad_state, describe_scripts_divergence
+from ...store.continuation import obstacle_to_loading
+from ...store.demands import describe_contradiction
+from ...store.seals import Seal, portable
+from ...store.trainings import TrainingRecord, Trainings
+from .children import announce_training
 from .link import Guard, Link
-from .stopping import STOP_SIGNALS, Stopped, signals
+from .peers import Peers
+from .stopping import STOP_SIGNALS, Overdue, Stopped, signals
+from .tensors import checksum, mark_of_model, mark_of_weights
 
-# The second is there to go back to if the newest is damaged.
-KEPT_ROUTINE_SAVES = 2
-_PRECISIONS = {"torch.bfloat16": "bf16", "torch.float16": "fp16", "torch.float32": "fp32", "torch.float64": "fp64"}
+_LONGEST_PATIENCE_S = 5.0
+
+
+class Saving(NamedTuple):
+    """One save, as a library's callback describes it."""
+
+    step: int
+    path: Path
+    write: Callable[[], None]
+    is_finite: Callable[[], bool]
+    facts: Mapping[str, Any]
+    is_resumable: bool = True
+    # Nobody asked for it, so its failure must not end the training.
+    is_routine: bool = False
+    # The library's own limit, and the checkpoints that it will come back to.
+    keep: int = 0
+    is_needed: Callable[[Seal], bool] = lambda _: False
 
 
 class Training:
     def __init__(self, link: Link, library: str) -> None:
-        self._link = link
-        self._number = link.trainings_begun
-        link.trainings_begun += 1
-        self._steps_before = link.steps_before
-        saved = link.checkpoints.get(self._number)
-        self.resume_from: str | None = saved.path if saved else None
+        self._link, self._library = link, library
         # Two guards, since a rank that cannot measure must still take part in the agreement.
         self.measuring = Guard(link, f"gptlaunch cannot follow all of {library}'s metrics")
         self.steering = Guard(link, f"gptlaunch cannot follow {library}, so it will neither report steps nor save")
-        self.stop_signal = 0
+        self.resuming = Guard(link, f"gptlaunch cannot follow {library}", guards_resume=True)
+        self.peers = Peers(None, 1)
+        self.record = TrainingRecord(0, {}, steps_before=0)
+        self.resumes: Seal | None = None
+        # The run has been past this training before, and has its steps.
+        self.is_repeated = False
+        self.step = self.stop_signal = 0
         # The save that is due is one that nobody asked for. Only the newest of those are kept, apart from the script's.
         self.is_routine = False
-        self._device: Any = None
-        self._ranks = 1
-        self._peak_names: list[str] = []
+        self._divergence = Divergence(scales_loss=True)
         self._loss: Any = None
         self._losses = 0
         self._tokens = 0.0
         self._saved_at = self._step_began_at = time.perf_counter()
 
+    def join(self, device: Any, ranks: int, fix: str = "Launch fewer.") -> None:
+        """`fix` is for when the library has not joined all the ranks."""
+        launched = int(os.environ["WORLD_SIZE"])
+        if ranks != launched:
+            self._link.fail(f"Of {launched} ranks the script joins {ranks}, so they would not train together. {fix}")
+        self.peers = Peers(device, ranks)
+
+    def identify(self, model: Any, folder: str | None, data: Any, settings: Any) -> None:
+        """Find which of the run's trainings this is, and what it goes on from. Every rank calls it."""
+        link, found = self._link, None
+        if link.keeps_records:
+            marks = {
+                "model": mark_of_model(model),
+                "site": _mark_of_site(),
+                "folder": folder and portable(Path(os.path.abspath(folder)), link.folder),
+                "data": data,
+                "settings": checksum(settings),
+                "weights": mark_of_weights(model),
+                "job": checksum([link.job["args"], link.job["inputs"].get("demands")]),
+            }
+            with link.own_work(), link.failing_on_disk_errors():
+                found = self._find(marks)
+        # By hand beside a live job, no rank keeps records.
+        self.record, self.resumes, self.is_repeated = self.peers.from_first(found) or (self.record, None, False)
+
+    def _find(self, marks: dict[str, Any]) -> tuple[TrainingRecord, Seal | None, bool]:
+        checkpoints = self._link.checkpoints
+        attempt = str(checkpoints.recovered.stat().st_mtime_ns)
+        record, changed = Trainings(checkpoints).begin(marks, attempt)
+        resumes, newest = checkpoints.newest(record.number), checkpoints.newest()
+        if resumes and "data" in changed:
+            self._link.warn("The data has another length than the checkpoint's, so samples may repeat or be skipped.")
+        return record, resumes, bool(newest and newest.training > record.number)
+
     @property
-    def is_repeated(self) -> bool:
-        """The run has been past this training before, and has its steps."""
-        return any(number > self._number for number in self._link.checkpoints)
+    def steps_before(self) -> int:
+        return self.record.steps_before or 0
+
+    @property
+    def facts_resumed(self) -> Mapping[str, Any]:
+        return self.resumes.facts if self.resumes else {}
+
+    def is_over_at(self, step: int) -> bool:
+        """Return whether it has ended there before, perhaps by stopping early."""
+        return bool(self.resumes and self.record.has_ended and step >= self.record.steps)
+
+    def require_loadable(self, **now: Any) -> None:
+        if self.resumes and "engine" in self.resumes.facts:
+            if "global_batch" in self.demands:
+                now["global_batch"] = self.demands["global_batch"]
+            if obstacle := obstacle_to_loading(self.resumes, {"ranks": self.peers.count, **now}):
+                self._link.fail(obstacle)
+
+    @property
+    def demands(self) -> Mapping[str, Any]:
+        return self._link.job["inputs"].get("demands") or {}
+
+    def claim(self, folders: Iterable[Any]) -> None:
+        """Make the folders that it saves into the run's own. Every rank calls it, before any has written there."""
+        if self._link.keeps_records:
+            with self._link.own_work(), self._link.failing_on_disk_errors():
+                for folder in folders:
+                    self._link.checkpoints.claim(Path(os.path.abspath(folder)))
+        self.peers.sum({})
 
     @property
     def folder_aside(self) -> str | None:
-        """Where it has to save, if its usual place holds checkpoints that its own would rotate away."""
+        """Where it has to save, if its usual place holds checkpoints that its own would push out."""
         if self._link.is_trial:
             return str(self._link.folder / "model")
         if self.is_repeated:
-            return str(self._link.checkpoint_folder / f"training-{self._number}")
+            return str(self._link.checkpoint_folder / f"training-{self.record.number}")
         return None
 
     @property
-    def routine_folder(self) -> str:
-        return str(self._link.checkpoint_folder / f"timed-{self._number}")
+    def routine_folder(self) -> Path:
+        return self._link.checkpoint_folder / f"timed-{self.record.number}"
 
     def hold_signals(self, numbers: list[int]) -> None:
         if self._link.job["save"]:
             signals.hold(numbers)
+        with self._link.own_work():
+            announce_training()
 
-    def begin(self, device: Any, ranks: int, step: int, fix: str = "Launch fewer.") -> None:
-        """`fix` is for when the library has not joined all the ranks."""
-        self._device, self._ranks = device, ranks
-        self._peak_names = [f"peak {rank}" for rank in range(ranks)]
-        self._link.steps_before = self._steps_before + step
-        launched = int(os.environ["WORLD_SIZE"])
-        if ranks != launched:
-            self._link.warn(f"Of {launched} ranks the script joins {ranks}, and the others repeat the work. {fix}")
+    def begin(self, step: int) -> None:
+        self.step = step
         self.restart_clock()
 
-    def report_settings(self, settings: dict[str, Any]) -> None:
+    def report_settings(self, settings: dict[str, Any], as_asked: Mapping[str, Any] | None = None) -> None:
+        """`as_asked` has the script's own values of those that we have changed to keep the global batch."""
+        # A later stage may well have other settings.
+        if self.record.number == 0:
+            judged = {**settings, **(as_asked or {}), "is_hugging_face": self._library == "the Trainer"}
+            if contradiction := describe_contradiction(self._link.job, judged):
+                self._link.fail(contradiction)
+        self._divergence = Divergence(scales_loss=settings.get("precision", "fp16") == "fp16")
         if "steps" in settings:
-            settings["steps"] += self._steps_before
+            settings["steps"] += self.steps_before
         if not self.is_repeated:
-            self._link.report({"settings": settings})
+            self._link.report({"settings": settings, "$followed": True})
 
     def restart_clock(self) -> None:
         self._step_began_at = time.perf_counter()
@@ -88,73 +175,185 @@ class Training:
         if isinstance(batch, Mapping) and hasattr(batch.get("input_ids"), "numel"):
             self._tokens += share * batch["input_ids"].numel()
 
-    def end_step(self, step: int, numbers: dict[str, float]) -> bool:
+    def end_step(self, step: int, numbers: dict[str, float], *, was_skipped: bool = False) -> bool:
         """Every rank calls it. True, on all of them, if a checkpoint is due."""
-        self._link.steps_before = self._steps_before + step
         every = self._link.job["save_every"]
         is_late = isinstance(every, str) and 0 < _seconds(every) <= time.perf_counter() - self._saved_at
-        own = {"losses": self._losses, "tokens": self._tokens, "late": is_late}
-        own |= {number.name: number in signals.received for number in STOP_SIGNALS}
-        # A sum in which each rank has a place of its own also gives the largest.
-        own |= dict.fromkeys(self._peak_names, 0)
-        with self.measuring():
-            own[self._peak_names[int(os.environ["RANK"]) % self._ranks]] = self._peak_memory()
-        total = self._sum(own)
-        self._loss, self._losses, self._tokens = None, 0, 0.0
-
-        seconds = time.perf_counter() - self._step_began_at
-        record = {"loss": total["loss"] / total["losses"]} if total["losses"] else {}
-        peak = max(total[name] for name in self._peak_names)
-        record |= {**numbers, "step_time_s": seconds, "peak_memory_bytes": int(peak)}
-        if total["tokens"]:
-            record["tokens_per_s"] = total["tokens"] / seconds
-        self.report(step, record)
-        self.restart_clock()
-        self.stop_signal = next((number for number in STOP_SIGNALS if total[number.name]), 0)
+        record, total = self.measure_step(step, {"late": is_late, "skipped": was_skipped})
+        self.report(step, record | numbers)
+        self._divergence.note_gradients(self.steps_before + step, are_finite=not total["skipped"])
+        self.fail_if_diverged()
+        self.stop_signal = _first_signal(total)
         self.is_routine = bool(total["late"] and not self.stop_signal and self._link.saves_by_default)
         is_due = isinstance(every, int) and every > 0 and step % every == 0
         return bool(self.stop_signal or total["late"] or is_due)
 
-    def _sum(self, values: dict[str, float]) -> dict[str, float]:
-        """The loss and the values, each summed over the ranks in a step's one extra message."""
-        torch = sys.modules["torch"]
-        own = torch.tensor([0.0, *values.values()], dtype=torch.float64, device=self._device)
-        if self._loss is not None:
-            own[0] = self._loss
-        if self._ranks > 1:
-            torch.distributed.all_reduce(own)
-        return dict(zip(("loss", *values), own.tolist(), strict=True))
+    def measure_step(self, step: int, flags: dict[str, float]) -> tuple[dict[str, float], dict[str, float]]:
+        """Return the step's metrics, and the flags' sums over the ranks. That is a step's one extra message."""
+        self.step = step
+        peaks = [f"peak {rank}" for rank in range(self.peers.count)]
+        # A sum in which each rank has a place of its own also gives the largest.
+        own = {"losses": self._losses, "tokens": self._tokens, **flags, **_own_signals(), **dict.fromkeys(peaks, 0)}
+        with self.measuring():
+            own[peaks[self.peers.rank]] = self._peak_memory()
+        total = self.peers.sum(own, self._loss)
+        self._loss, self._losses, self._tokens = None, 0, 0.0
+
+        seconds = time.perf_counter() - self._step_began_at
+        record = {}
+        if total["losses"]:
+            record["loss"] = total["loss"] / total["losses"]
+            self._divergence.note_loss(self.steps_before + step, record["loss"])
+        record |= {"step_time_s": seconds, "peak_memory_bytes": int(max(total[name] for name in peaks))}
+        if total["tokens"]:
+            record["tokens_per_s"] = total["tokens"] / seconds
+        self.restart_clock()
+        return record, total
 
     def _peak_memory(self) -> int:
-        if self._device.type == "cuda":
-            return int(sys.modules["torch"].cuda.max_memory_allocated(self._device))
+        if self.peers.device.type == "cuda":
+            return int(sys.modules["torch"].cuda.max_memory_allocated(self.peers.device))
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
     def report(self, step: int, numbers: Mapping[str, Any]) -> None:
         if numbers and not self.is_repeated:
-            self._link.report({"step": self._steps_before + step, **numbers})
+            self._link.report({"step": self.steps_before + step, **numbers, "$followed": True})
 
-    def note_checkpoint(self, step: int, path: str, *, is_whole: bool = False, has_failed: bool = False) -> None:
-        """Every rank calls it, once it has written its part. `is_whole` if they have waited for one another."""
-        self.restart_save_clock()
-        if not is_whole and self._sum({"failed": has_failed})["failed"]:
-            return
-        path = os.path.abspath(path)
-        # A training may overwrite what another has saved.
-        self._link.checkpoints = {key: old for key, old in self._link.checkpoints.items() if old.path != path}
-        self._link.report({"step": self._steps_before + step, "checkpoint": path, "training": self._number})
-        self.restart_clock()
+    def fail_if_diverged(self, is_finite: Callable[[], bool] | None = None) -> None:
+        """Every rank calls it. At the training's end, `is_finite` tells of this rank's state."""
+        finding = self._divergence.finding(is_last=is_finite is not None)
+        if is_finite and not finding and self.peers.sum({"flawed": self._has_flaw(is_finite)})["flawed"]:
+            finding = describe_bad_state(self.steps_before + self.step)
+        if finding:
+            self._diverged(finding)
 
-    def restart_save_clock(self) -> None:
+    def fail_alone_if_diverged(self, *, is_last: bool = False) -> None:
+        if finding := self._divergence.finding(is_last=is_last):
+            self._link.fail(describe_scripts_divergence(finding))
+
+    def _has_flaw(self, is_finite: Callable[[], bool]) -> bool:
+        with Guard(self._link, f"gptlaunch cannot check that {self._library}'s state is finite")():
+            return not is_finite()
+        return False
+
+    def _diverged(self, finding: str) -> None:
+        # No rank may end the job before rank 0 has secured the last good step, and reported those that explain this.
+        self._link.finish_tidying()
+        self.peers.sum({})
+        self._link.fail(describe_scripts_divergence(finding))
+
+    def save(self, saving: Saving) -> bool:
+        """Have the library write a checkpoint, and seal it. Every rank calls it. Return whether it now counts."""
+        link, step = self._link, self.steps_before + saving.step
+        link.finish_tidying()
+        # Even a failed one must not be tried again at every step.
         self._saved_at = time.perf_counter()
+        failure = Guard(link, f"gptlaunch could not have {self._library} save a checkpoint")
+        guard = failure if saving.is_routine else contextlib.nullcontext
+        seal = draft = None
+        has_flaw = self._has_flaw(saving.is_finite)
+        with link.own_work():
+            if link.keeps_records:
+                with guard(), link.failing_on_refusal():
+                    seal = self._next_seal(saving, step)
+                    draft = link.checkpoints.make_way(seal)
+            total = self.peers.sum({"flawed": has_flaw, "failed": failure.has_failed})
+            if total["flawed"]:
+                self._diverged(describe_bad_state(step))
+            if not total["failed"]:
+                with guard():
+                    saving.write()
+                total = self.peers.sum({"failed": failure.has_failed})
+            with guard():
+                if seal and draft:
+                    self._conclude(seal, draft, saving, has_failed=bool(total["failed"]))
+        self._saved_at = time.perf_counter()
+        self.restart_clock()
+        return not total["failed"]
+
+    def _next_seal(self, saving: Saving, step: int) -> Seal:
+        checkpoints = self._link.checkpoints
+        checkpoints.claim(saving.path.parent)
+        if self._divergence.has_bad_loss:
+            self._link.warn(f"The checkpoint of step {step} does not count, as its loss is not finite.")
+        return checkpoints.next_seal(
+            self.record.number,
+            step,
+            saving.path,
+            facts={"ranks": self.peers.count, **saving.facts},
+            is_resumable=saving.is_resumable and not self._divergence.has_bad_loss,
+            is_routine=saving.is_routine,
+        )
+
+    def _conclude(self, seal: Seal, draft: Path, saving: Saving, *, has_failed: bool) -> None:
+        link = self._link
+        if has_failed or not seal.path.exists():
+            link.checkpoints.abandon(draft)
+            if not has_failed:
+                link.warn(f"{self._library} has not saved into {seal.path.parent}, so its checkpoints do not count.")
+            return
+        seal = link.checkpoints.publish(seal, draft)
+        if seal.is_resumable:
+            link.checkpoints.spare(seal).make()
+            link.report({"step": seal.step, "checkpoint": str(seal.path), "$followed": True})
+        link.tidy_after(seal, 0 if saving.is_routine else saving.keep, saving.is_needed)
+
+    def agree_on_stop(self) -> bool:
+        """Every rank calls it, between two batches of an evaluation."""
+        self.stop_signal = self.stop_signal or _first_signal(self.peers.sum(_own_signals()))
+        return bool(self.stop_signal)
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Leave the block, with `stop_signal` set, if it gives the ranks no chance to agree on a stop."""
+        grace = self._link.job["grace"]
+        # A rank that is interrupted while another waits for it cannot save, so several ranks are given longer.
+        patience = grace / 2 if self.peers.count > 1 else min(grace / 4, _LONGEST_PATIENCE_S)
+        try:
+            with signals.interrupting(patience):
+                yield
+        except Overdue:
+            self.peers.meet("overdue")
+            self.agree_on_stop()
 
     def stop_if_asked(self) -> None:
         if self.stop_signal:
+            self._link.finish_tidying()
+            signals.stopped_by = self.stop_signal
             raise Stopped(self.stop_signal)
+
+    def end(self, model: Any, *, has_ended: bool) -> None:
+        self._link.finish_tidying()
+        if self._link.keeps_records and self.record.marks:
+            # On a full disk, it is only taken for unfinished.
+            with self._link.own_work(), contextlib.suppress(OSError):
+                result = mark_of_weights(model) if has_ended else None
+                Trainings(self._link.checkpoints).end(self.record.number, self.step, result, has_ended=has_ended)
+
+
+def _own_signals() -> dict[str, float]:
+    return {number.name: number in signals.received for number in STOP_SIGNALS}
+
+
+def _first_signal(total: Mapping[str, float]) -> int:
+    return next((number for number in STOP_SIGNALS if total[number.name]), 0)
 
 
 def _seconds(text: str) -> float:
     return float(text.removesuffix("s"))
+
+
+def _mark_of_site() -> int:
+    """Return a number for the lines of the user's own code that have led here."""
+    ours = os.path.dirname(os.path.dirname(__file__))
+    frames = [frame for frame in traceback.extract_stack() if not frame.filename.startswith((ours, "<"))]
+    return checksum([(os.path.basename(frame.filename), frame.lineno, frame.line) for frame in frames])
+
+
+def length_of(data: Any) -> int | None:
+    with contextlib.suppress(TypeError, NotImplementedError):
+        return len(data)
+    return None
 
 
 def numbers_in(values: Mapping[str, Any]) -> dict[str, float]:
@@ -166,14 +365,3 @@ def numbers_in(values: Mapping[str, Any]) -> dict[str, float]:
         elif isinstance(value, float) or getattr(value, "ndim", None) == 0:
             numbers[name] = float(value)
     return numbers
-
-
-def describe_model(model: Any) -> dict[str, Any]:
-    """`precision` is that of the weights."""
-    # ZeRO 3 leaves a parameter empty, and notes its size.
-    sizes = [(getattr(weight, "ds_numel", weight.numel()), weight) for weight in model.parameters()]
-    return {
-        "parameters": sum(size for size, _ in sizes),
-        "trained_parameters": sum(size for size, weight in sizes if weight.requires_grad),
-        "precision": _PRECISIONS.get(str(max(sizes, key=lambda pair: pair[0])[1].dtype), "quantized"),
-    }
