@@ -104,6 +104,8 @@ class ScriptCheckpoints:
             is_taken = any(other.path == seal.path for other in self.seals())
             if os.path.exists(seal.path) and self._is_ours(seal.path) and not is_taken:
                 warnings.append(f"The damaged {seal.path.name} is now {set_aside(seal.path, 'damaged').name}.")
+        if newest := self.newest():
+            self.spare(newest).make()
         return warnings
 
     def _migrate(self) -> None:

@@ -213,6 +213,14 @@ def test_weights_alone_do_not_push_out_the_checkpoint_to_go_on_from(train):
 
 
 @full
+def test_a_script_that_clears_its_folder_as_it_begins_still_goes_on(train):
+    body = "import shutil; shutil.rmtree('run/model', ignore_errors=True); new_trainer(save_steps=2).train()"
+    killed = at_optimizer_step(3, KILL_ITSELF, 0)
+    result = done(train.command("--backend fsdp --out run --max-restarts 1", own_trainer(body), before=killed))
+    assert result.out.count("step 1/4") == 1 and list(losses("run")) == [1, 2, 3, 4]
+
+
+@full
 def test_a_strangers_checkpoint_is_neither_rotated_nor_overwritten(train):
     for name in ("checkpoint-1", "checkpoint-4"):
         Path("old", name).mkdir(parents=True)

@@ -91,6 +91,9 @@ class Training:
         attempt = str(checkpoints.recovered.stat().st_mtime_ns)
         record, changed = Trainings(checkpoints).begin(marks, attempt)
         resumes, newest = checkpoints.newest(record.number), checkpoints.newest()
+        if resumes:
+            # The script may have cleared its folder as it began.
+            checkpoints.spare(resumes).restore()
         if resumes and "data" in changed:
             self._link.warn("The data has another length than the checkpoint's, so samples may repeat or be skipped.")
         return record, resumes, bool(newest and newest.training > record.number)
