@@ -44,7 +44,8 @@ def main() -> None:
     model = torch.nn.Sequential(torch.nn.Linear(8, 256), torch.nn.GELU(), torch.nn.Linear(256, 2)).to(device)
     fully_shard(model, mesh=init_device_mesh(device, (dist.get_world_size(),)))
     optimizer = torch.optim.AdamW(model.parameters(), lr=job["lr"])
-    report(settings={"engine": "FSDP", "precision": "fp32", "batch": job["batch"], "steps": arguments.steps})
+    global_batch = job["global_batch"]
+    report(settings={"engine": "FSDP", "precision": "fp32", "global_batch": global_batch, "steps": arguments.steps})
 
     losses = []
     if saved := os.environ.get("GPTLAUNCH_RESUME"):
@@ -57,8 +58,9 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):
         signal.signal(number, lambda number, _: received.append(number))
 
-    torch.manual_seed(dist.get_rank())
-    inputs = torch.randn(job["batch"], 8, device=device)
+    # Each rank takes its share, so a resume on other ranks trains on the same samples.
+    torch.manual_seed(0)
+    inputs = torch.randn(global_batch, 8).chunk(dist.get_world_size())[dist.get_rank()].to(device)
     for step in range(len(losses) + 1, arguments.steps + 1):
         loss = torch.nn.functional.mse_loss(model(inputs), inputs[:, :2].sin())
         loss.backward()

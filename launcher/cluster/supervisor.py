@@ -14,6 +14,7 @@ from launcher.cluster.stack_taking import keep_stacks, take_stacks
 from launcher.cluster.stacks import summary
 from launcher.job.secrets import masked_for
 from launcher.job.spec import Job
+from launcher.problems import Refusal
 from launcher.store.checkpoint_folder import CheckpointFolder
 from launcher.store.events import Noted, Warned
 from launcher.store.files import afresh
@@ -97,9 +98,11 @@ def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes, bou
 
 def _after_script(outcome: Outcome, folder: RunFolder) -> Outcome:
     settle_script(folder, has_completed=outcome.state == "completed")
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, Refusal):
         if outcome.state == "failed" and not outcome.has_lost_nodes and restore_backup(folder):
-            return outcome._replace(error=f"{outcome.error}\nNo step was made, so the run keeps its earlier settings.")
+            error = f"{outcome.error}\nNo step was made, so the run keeps its earlier settings."
+            outcome = outcome._replace(error=error)
+        folder.withdraw_stand_ins()
     return outcome
 
 

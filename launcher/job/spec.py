@@ -316,6 +316,11 @@ class Job:
         return self.save and self.program.uses_our_checkpoints
 
     @property
+    def is_trial(self) -> bool:
+        """Whether it is a script's trial under `smoke`."""
+        return "GPTLAUNCH_SMOKE=1" in self.env
+
+    @property
     def has_own_python(self) -> bool:
         """The ranks have other packages than gptlaunch, and perhaps another syntax."""
         return bool(self.python or self.image)

@@ -118,7 +118,7 @@ def _fill_and_claim(folder: RunFolder, checked: Checked, rendered: Rendered, lau
         write_whole(folder.path / name, rendered.files[name].encode(errors="surrogateescape"), is_private=is_private)
     if checkpoints:
         warnings += checkpoints.claim()
-    for path in job.program.folders_saved_into(job) if launches else ():
+    for path in job.program.folders_saved_into(job) if launches and not job.is_trial else ():
         # It may be on the nodes' own disks, where rank 0 claims it.
         with contextlib.suppress(OSError):
             folder.script_checkpoints().claim(Path(path), time.time())
@@ -243,9 +243,11 @@ def _write_job(folder: RunFolder, checked: Checked, rendered: Rendered, is_priva
         # No measured MFU may be reckoned against it.
         estimate["peak_tflops"] = None
     saved = SavedJob.of(checked.job, checked.derived, inputs, estimate)
-    if job.program.may_report:
-        write_json(folder.offered_job, saved.document, is_private=is_private)
-    write_json(folder.job_file, saved.without_stand_ins(), is_private=is_private)
+    folder.offered_job.unlink(missing_ok=True)
+    write_json(folder.job_file, saved.document, is_private=is_private)
+    if job.program.resolves_autos:
+        # It takes the job as flags, and has no use for them.
+        folder.withdraw_stand_ins()
     folder.logs.mkdir(exist_ok=True)
     if is_private:
         # DeepSpeed's launcher logs its command, and many scripts print their arguments.

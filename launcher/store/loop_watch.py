@@ -127,7 +127,9 @@ class LoopWatch:
         if not path.exists():
             self._warn(f"The script has reported the checkpoint {path}, which does not exist, so it does not count.")
             return None
-        checkpoints.claim(path.parent)
+        # A loop may report the very folder that it was given, as with DeepSpeed's own. A trial claims nothing.
+        if str(path) != self._job["checkpoint_dir"] and "GPTLAUNCH_SMOKE=1" not in self._job["env"]:
+            checkpoints.claim(path.parent)
         seal = checkpoints.next_seal(saved.training, saved.step, path, facts=dict(self._facts))
         if has_bad_loss:
             self._warn(f"The checkpoint of step {saved.step} does not count, as its loss is not finite.")

@@ -38,9 +38,7 @@ OWN_NAMES = (
     *("comparison.json", "logs", "data", "checkpoints", "model", "earlier", "tensorboard", "wandb", "profile", SEALS),
 )
 # Beside the rendered files, what a launch writes before job.json makes the folder a run.
-_STAGED = re.compile(
-    r"(tokenizer|base_model|\.offered)\.json|metrics\.jsonl|\..+\.\d+\.part|data/\.?[0-9a-f]{16}[.-].+"
-)
+_STAGED = re.compile(r"(tokenizer|base_model)\.json|metrics\.jsonl|\..+\.\d+\.part|data/\.?[0-9a-f]{16}[.-].+")
 
 
 def new_run_path() -> Path:
@@ -62,7 +60,7 @@ class RunFolder:
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
         self.job_file = self.path / "job.json"
-        # A script's `job.json` leaves open what nobody has set. This has stand-in values there, for the script to read.
+        # Once a script's `job.json` has lost its stand-in values, this has them, for `launch.sh` by hand.
         self.offered_job = self.path / ".offered.json"
         self.metrics = self.path / "metrics.jsonl"
         self.status_file = self.path / "status.json"
@@ -142,6 +140,14 @@ class RunFolder:
             damaged = f'"out", "checkpoint_dir" or "inputs" in {self.job_file}'
             raise Refusal(f"{damaged} is not as gptlaunch wrote it. Restore that file.") from None
         return SavedJob(with_stand_ins(saved), self.job_file)
+
+    def withdraw_stand_ins(self) -> None:
+        """Have `job.json` state only what is so. A script is offered a value for every option, set or not."""
+        saved = self.read_job()
+        if saved.job.program.options_open(saved.job) and not self.offered_job.exists():
+            is_private = not self.job_file.stat().st_mode & 0o077
+            write_json(self.offered_job, saved.document, is_private=is_private)
+            write_json(self.job_file, saved.without_stand_ins(), is_private=is_private)
 
     def lock(self) -> contextlib.ExitStack:
         """Claim the folder until the returned stack is closed."""

@@ -159,6 +159,19 @@ class ScriptCheckpoints:
             draft.unlink()
         return seal
 
+    def amend(self, seal: Seal, is_vital: Callable[[str], bool]) -> Seal:
+        """Seal a checkpoint again if the script's callbacks have changed it. Without a vital file it counts no more."""
+        files = describe_files(seal.path) if seal.path.exists() else seal.files
+        if files == seal.files:
+            return seal
+        is_resumable = seal.is_resumable and not any(map(is_vital, seal.files.keys() - files.keys()))
+        seal = seal._replace(files=files, is_resumable=is_resumable)
+        self._write(seal, self._file_of(seal))
+        self.spare(seal).drop()
+        if is_resumable:
+            self.spare(seal).make()
+        return seal
+
     def _finish(self, seal: Seal) -> None:
         """Clear away what had the same name. The run's own is replaced, and anything else is kept."""
         displaced = _displaced(seal.path)

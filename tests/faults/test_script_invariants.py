@@ -196,16 +196,15 @@ def without_supervisors_care():
 
 # Together they make 1,040 actions.
 @pytest.mark.parametrize(
-    ("kind", "seed"),
+    ("kind", "seed", "actions"),
     [
-        pytest.param(kind, seed, marks=() if (kind, seed) == ("loop", 0) else pytest.mark.full)
-        for kind in KINDS
-        for seed in range(13)
+        ("loop", 14, 5),
+        *(pytest.param(kind, seed, ACTIONS, marks=pytest.mark.full) for seed in range(13) for kind in KINDS),
     ],
 )
-def test_the_promises_hold_whatever_is_done_to_the_runs_of_a_script(train, kind, seed):
+def test_the_promises_hold_whatever_is_done_to_the_runs_of_a_script(train, kind, seed, actions):
     world = World(train, kind, seed)
-    for _ in range(ACTIONS):
+    for _ in range(actions):
         world.act()
         world.check()
     world.finish_all()

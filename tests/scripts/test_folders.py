@@ -84,3 +84,16 @@ def test_runs_may_share_their_working_folder_but_not_a_checkpoints_name(train):
 def test_a_script_that_wants_an_empty_folder_gets_one_where_the_note_is_a_file(train, monkeypatch):
     monkeypatch.setattr("launcher.store.ownership.note_owner_unseen", lambda *_: False)
     done(train.command("--checkpoint-dir outside", script("assert not os.listdir('outside')")))
+
+
+@full
+def test_a_trial_leaves_the_folder_to_the_real_run(train):
+    knobs(steps=2, folder="shared")
+    done(train.call("smoke", LOOP))
+    done(train.command(LOOP))
+
+
+def test_a_loop_that_reports_its_whole_folder_does_not_claim_the_one_above(train):
+    body = "folder = os.environ['GPTLAUNCH_CHECKPOINTS']; open(folder + '/x', 'w'); report(step=1, checkpoint=folder)"
+    for name in ("one", "two"):
+        done(train.command("--checkpoint-dir", f"scratch/{name}", script(body)))

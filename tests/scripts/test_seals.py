@@ -144,7 +144,7 @@ def test_a_state_that_is_not_finite_never_counts_although_its_loss_was(train, ki
     poison = "next(iter(_[0].state.values()))['exp_avg_sq'].view(-1)[0] = torch.inf"
     options = "" if kind == LOOP else "--save-every 2"
     # ZeRO steps each of the two groups of weights by itself.
-    before = at_optimizer_step(8 if "--zero 2" in kind else 4, poison, rank=int("-g 2" in kind))
+    before = at_optimizer_step(8 if "--zero 2" in kind else 4, poison, rank=int("--zero 2" in kind))
     said = failed(train.command(kind, options, "--out run", before=before))
     assert "After step 4, the weights or the optimizer's state are no longer finite" in said
     assert newest("run").step == 2 and not newest("run").fault()
@@ -210,6 +210,23 @@ def test_weights_alone_do_not_push_out_the_checkpoint_to_go_on_from(train):
     failed(train.command("--resume run", before=once(kill_at=10)))
     assert newest("run").step == 3 and not newest("run").fault()
     assert {"checkpoint-2", "checkpoint-4"}.isdisjoint(names_in("run/model"))
+
+
+@full
+@pytest.mark.parametrize(("name", "goes_on_from"), [("config.json", 2), ("optimizer.pt", 0)])
+def test_a_callback_may_change_a_checkpoint_unless_it_takes_what_a_resume_needs(train, name, goes_on_from):
+    body = f"""
+        class Trim(t.TrainerCallback):
+            def on_save(self, args, state, control, **_):
+                os.remove(f"{{args.output_dir}}/checkpoint-{{state.global_step}}/{name}")
+        trainer = new_trainer(save_steps=2)
+        trainer.add_callback(Trim())
+        trainer.train()
+    """
+    killed = at_optimizer_step(3, KILL_ITSELF, 0)
+    result = done(train.command("--backend fsdp --out run --max-restarts 1", own_trainer(body), before=killed))
+    assert result.out.count("step 1/4") == (1 if goes_on_from else 2)
+    assert names_in("run/model") == ["checkpoint-2", "checkpoint-4"]
 
 
 @full

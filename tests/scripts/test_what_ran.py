@@ -194,13 +194,14 @@ def test_a_process_that_the_script_starts_keeps_its_own_sitecustomize(train):
     done(train.command(f"--env PYTHONPATH={Path('site').absolute()}", script(body)))
 
 
-def test_no_record_states_what_only_the_script_knows(train):
+@pytest.mark.parametrize("kind", [UNPASSED, pytest.param(TRAINER, marks=full)], ids=["plain", "with flags"])
+def test_no_record_states_what_only_the_script_knows(train, kind):
     knobs(steps=6)
-    stopped(train.command(TRAINER, "--seed 7 --out run", before=once(stop_at=2)))
+    stopped(train.command(kind, "--seed 0 --out run", before=once(stop_at=2)))
     done(train.command("--resume run"))
     job = json.loads(Path("run/job.json").read_text())
     assert [job[name] for name in ("arch", "layers", "parameters", "lr", "steps", "global_batch")] == [None] * 6
-    assert (job["seed"], job["gpus"]) == (7, 1)
+    assert (job["seed"], job["gpus"]) == (0, 1)
     assert json.loads(Path("run/status.json").read_text())["saved_step"] == 6
     assert call("status run --json").json["steps"] == 6
     assert dry_run("--job run/job.json")["job"]["left_to_script"] == job["left_to_script"]

@@ -83,7 +83,7 @@ class Script(Program):
         if job.backend == "fsdp" and (job.script_args or job.accelerate_keys) and not can_shard:
             demands.pop("zero", None)
         # A trial on a CPU may stand in for a GPU, by which many scripts choose their precision.
-        if job.device == "cpu" and "GPTLAUNCH_SMOKE=1" in job.env:
+        if job.device == "cpu" and job.is_trial:
             demands.pop("precision", None)
         return demands
 

@@ -23,7 +23,10 @@ def adaptations(link: Link) -> dict[str, Adaptation]:
         with Guard(link, f"gptlaunch cannot follow {_TITLE}")():
             _Loop(link).attach(module)
 
-    found = {"accelerate.accelerator": follow, "accelerate.commands.launch": _start_no_more_ranks}
+    found: dict[str, Adaptation] = {
+        "accelerate.accelerator": follow,
+        "accelerate.commands.launch": _start_no_more_ranks,
+    }
     if link.job["device"] == "cpu" and link.job["world_size"] > 1:
         found["accelerate.state"] = _keep_cpu_ranks_together
     return found

@@ -260,6 +260,7 @@ class LightningCallback:
         )
         if training.save(saving) and saving.is_resumable:
             self._saved_step = saving.step
+        training.tidy_up()
         self._generators = None
 
     def _write(self, save: Callable[[], None]) -> None:

@@ -30,7 +30,6 @@ class Link:
         # Not an exception, which the script might catch.
         self.fail = end_with_error
         self.is_first_rank = os.environ.get("RANK", "0") == "0"
-        # A launch.sh of 0.3 has only the second.
         self._job_file = next(filter(Path.exists, (folder / ".offered.json", folder / "job.json")))
         self.job: dict[str, Any] = json.loads(self._job_file.read_bytes())
         self.reports = os.environ["GPTLAUNCH_METRICS"]

@@ -16,7 +16,7 @@ from .randomness import random_state, set_random_state
 from .stopping import signals
 from .tensors import is_finite
 from .trainer_place import Place
-from .trainer_settings import engine_of, replicas_of, set_batch, settings_of, tie_to_ranks, trains_alone
+from .trainer_settings import engine_of, is_replicated, replicas_of, set_batch, settings_of, tie_to_ranks, trains_alone
 from .training import Saving, Training, length_of, numbers_in
 
 TITLE = "the Trainer"
@@ -46,6 +46,7 @@ class TrainerCallback:
         self._can_seal = True
         self._saved_step = 0
         self._random_source: str | None = None
+        self._own_folder: str | None = None
 
     def attach(self, asked_for: Any) -> Any:
         """Return the checkpoint that the Trainer is to go on from. `asked_for` is the script's choice."""
@@ -280,6 +281,8 @@ class TrainerCallback:
                 # A subclass may save under other names, and then has to rotate them itself.
                 self._can_seal = self.training.peers.from_first(saving.path.exists())
         finally:
+            # The script's callbacks look for the checkpoint in `output_dir`.
+            self._own_folder = own.pop("output_dir", None)
             vars(args).update(own)
 
     def _is_best(self) -> Callable[[Seal], bool]:
@@ -287,7 +290,11 @@ class TrainerCallback:
         return lambda seal: seal.path.name == name
 
     def _is_finite(self) -> bool:
-        return is_finite([self._trainer.optimizer], self._trainer.model)
+        trainer = self._trainer
+        # Under DDP, what is saved is the state of rank 0.
+        if is_replicated(trainer) and not trainer.args.should_save:
+            return True
+        return is_finite([trainer.optimizer], trainer.model)
 
     def _facts(self) -> dict[str, Any]:
         trainer, args = self._trainer, self._trainer.args
@@ -305,7 +312,9 @@ class TrainerCallback:
             "owes_evaluation": self._owes_evaluation or (ends_epoch and args.eval_strategy == "epoch"),
         }
 
-    def on_save(self, *_: Any, **__: Any) -> None:
+    def on_save(self, args: Any, *_: Any, **__: Any) -> None:
+        args.output_dir, self._own_folder = self._own_folder or args.output_dir, None
+        self.training.tidy_up()
         self.training.stop_if_asked()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:

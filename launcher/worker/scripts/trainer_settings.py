@@ -29,13 +29,17 @@ def replicas_of(trainer: Any) -> int:
     return int(trainer.get_total_train_batch_size(args) // per_replica)
 
 
-def trains_alone(trainer: Any) -> bool:
-    """Return whether the ranks ought to be under DDP, and the model is not wrapped for that."""
-    if engine_of(trainer)["engine"] != "DDP" or not 1 < replicas_of(trainer) == trainer.args.world_size:
-        return False
+def is_replicated(trainer: Any) -> bool:
+    """Return whether there are several ranks, each with all of the model and of the optimizer."""
     if getattr(trainer, "is_distributed_loading_by_transformers", False):
         return False
-    return not any(type(module).__name__ == "DistributedDataParallel" for module in trainer.model_wrapped.modules())
+    return bool(engine_of(trainer)["engine"] == "DDP" and 1 < replicas_of(trainer) == trainer.args.world_size)
+
+
+def trains_alone(trainer: Any) -> bool:
+    """Return whether the ranks ought to be under DDP, and the model is not wrapped for that."""
+    modules = trainer.model_wrapped.modules()
+    return is_replicated(trainer) and all(type(module).__name__ != "DistributedDataParallel" for module in modules)
 
 
 def tie_to_ranks(trainer: Any) -> str | None:

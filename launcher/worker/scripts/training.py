@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import resource
 import sys
 import time
@@ -22,6 +23,7 @@ from .stopping import STOP_SIGNALS, Overdue, Stopped, signals
 from .tensors import checksum, mark_of_model, mark_of_weights
 
 _LONGEST_PATIENCE_S = 5.0
+_VITAL = re.compile("optim|scheduler|trainer_state")
 
 
 class Saving(NamedTuple):
@@ -56,6 +58,7 @@ class Training:
         # The save that is due is one that nobody asked for. Only the newest of those are kept, apart from the script's.
         self.is_routine = False
         self._divergence = Divergence(scales_loss=True)
+        self._untidied: tuple[Seal, Saving] | None = None
         self._loss: Any = None
         self._losses = 0
         self._tokens = 0.0
@@ -241,14 +244,14 @@ class Training:
 
     def _diverged(self, finding: str) -> None:
         # No rank may end the job before rank 0 has secured the last good step, and reported those that explain this.
-        self._link.finish_tidying()
+        self._finish_tidying()
         self.peers.sum({})
         self._link.fail(describe_scripts_divergence(finding))
 
     def save(self, saving: Saving) -> bool:
         """Have the library write a checkpoint, and seal it. Every rank calls it. Return whether it now counts."""
         link, step = self._link, self.steps_before + saving.step
-        link.finish_tidying()
+        self._finish_tidying()
         # Even a failed one must not be tried again at every step.
         self._saved_at = time.perf_counter()
         failure = Guard(link, f"gptlaunch could not have {self._library} save a checkpoint")
@@ -299,7 +302,20 @@ class Training:
         if seal.is_resumable:
             link.checkpoints.spare(seal).make()
             link.report({"step": seal.step, "checkpoint": str(seal.path), "$followed": True})
-        link.tidy_after(seal, 0 if saving.is_routine else saving.keep, saving.is_needed)
+        self._untidied = (seal, saving)
+
+    def tidy_up(self) -> None:
+        """Let older checkpoints go. Call it once the script's own callbacks have had their turn at the new one."""
+        untidied, self._untidied = self._untidied, None
+        if untidied:
+            seal, saving = untidied
+            with self._link.own_work(), contextlib.suppress(OSError):
+                seal = self._link.checkpoints.amend(seal, lambda name: bool(_VITAL.search(name)))
+            self._link.tidy_after(seal, 0 if saving.is_routine else saving.keep, saving.is_needed)
+
+    def _finish_tidying(self) -> None:
+        self.tidy_up()
+        self._link.finish_tidying()
 
     def agree_on_stop(self) -> bool:
         """Every rank calls it, between two batches of an evaluation."""
@@ -321,12 +337,12 @@ class Training:
 
     def stop_if_asked(self) -> None:
         if self.stop_signal:
-            self._link.finish_tidying()
+            self._finish_tidying()
             signals.stopped_by = self.stop_signal
             raise Stopped(self.stop_signal)
 
     def end(self, model: Any, *, has_ended: bool) -> None:
-        self._link.finish_tidying()
+        self._finish_tidying()
         if self._link.keeps_records and self.record.marks:
             # On a full disk, it is only taken for unfinished.
             with self._link.own_work(), contextlib.suppress(OSError):
