@@ -15,8 +15,8 @@ class Divergence:
         self._loss = 0.0
 
     @property
-    def has_bad_loss(self) -> bool:
-        return bool(self._bad_losses)
+    def bad_losses(self) -> int:
+        return len(self._bad_losses)
 
     def note_loss(self, step: int, loss: float) -> None:
         self._loss = loss

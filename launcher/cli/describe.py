@@ -41,7 +41,7 @@ def describe_job(job: Job, in_effect: Mapping[str, Any] | None = None) -> list[s
             count += f", {model.active_parameters:,} active"
         lines.append(f"model   {count}: {', '.join(sizes)}, vocab {model.vocab}; {model.title}")
     if not job.program.takes_whole_job:
-        return [*lines, *_describe_script(job, in_effect or job.program.settings_in_effect(job))]
+        return [*lines, *_describe_script(job, job.program.settings_in_effect(job) if in_effect is None else in_effect)]
     engine = [backend_of(job).title, f"ZeRO {job.zero}", job.precision]
     if job.offload != "none":
         engine.append(f"offload {job.offload}")
@@ -77,6 +77,8 @@ def _describe_script(job: Job, in_effect: Mapping[str, Any]) -> list[str]:
         f"batch   {_describe_batch(in_effect, _UNKNOWN)}",
     ]
     offered = {name: value for name, value in job.program.options_given(job).items() if name not in in_effect}
+    # That one we apply ourselves.
+    offered.pop("keep", None)
     if offered and not job.program.resolves_autos:
         lines.append(f"offered {as_flags(offered)}, for the script to take or leave")
     return lines
@@ -148,12 +150,21 @@ def _describe_stream(checked: "Checked", stream: "Stream", passes: float) -> str
     return f"data    {stream.label}: {size}" + (f", tokenizer {job.tokenizer}" if job.tokenizer else "")
 
 
+def _in_effect_at_launch(checked: "Checked") -> dict[str, Any]:
+    job, history = checked.job, checked.start.history
+    known = job.program.settings_in_effect(job)
+    if history and job.program.may_report and not job.program.takes_whole_job and "global_batch" not in known:
+        # A resumed trainer may change both, to keep its global batch.
+        return {name: value for name, value in known.items() if name not in ("batch", "accum")}
+    return known
+
+
 def describe_launch(checked: "Checked") -> list[str]:
     from launcher.data.lengths import epochs
 
     job = checked.job
     passes = epochs(job, checked.streams, checked.start.tokens_from(checked.streams, job))
-    lines = [*describe_job(job), *_describe_cooldown(checked)]
+    lines = [*describe_job(job, _in_effect_at_launch(checked)), *_describe_cooldown(checked)]
     for stream in checked.streams:
         lines.append(_describe_stream(checked, stream, passes.get(stream.label, 0)))
     if estimate := checked.estimate:

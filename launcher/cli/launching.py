@@ -116,7 +116,7 @@ def _offer_to_continue(checked: Checked, folder: RunFolder, outcome: Outcome, *,
         output.say("Requeued, to go on from the last checkpoint on nodes that work.")
     elif job.program.uses_our_checkpoints and (saved := checkpoints_under(folder.path)):
         output.say(f"Continue from {saved[0].name} with: gptlaunch run --resume {shlex.quote(job.out)}")
-    elif job.program.may_report:
+    elif job.program.may_report and folder.read_status().get("state") != "completed":
         with contextlib.suppress(Refusal):
             if newest := folder.script_checkpoints().newest():
                 output.say(f"Continue from step {newest.step} with: gptlaunch run --resume {shlex.quote(job.out)}")

@@ -17,7 +17,7 @@ from launcher.job.spec import Job
 from launcher.problems import Refusal
 from launcher.store.checkpoint_folder import CheckpointFolder
 from launcher.store.events import Noted, Warned
-from launcher.store.files import afresh
+from launcher.store.files import afresh, write_json
 from launcher.store.resume_backup import restore_backup
 from launcher.store.run_folder import RunFolder
 from launcher.store.scribe import catch_up, settle_script
@@ -88,22 +88,30 @@ def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes, bou
         if job.saves_checkpoints:
             with contextlib.suppress(OSError):
                 CheckpointFolder.of(folder).remove_drafts()
-        if job.program.may_report:
-            outcome = _after_script(outcome, folder)
+        earlier = _after_script(outcome, folder) if job.program.may_report else None
+        if earlier is not None:
+            outcome = outcome._replace(
+                error=f"{outcome.error}\nNo step was made, so the run keeps its earlier settings."
+            )
         # With --min-nodes the run is not over yet.
         note_outcome(Outcome("running", 0) if outcome.has_lost_nodes and job.min_nodes else outcome, folder)
+        # In a queue, the status is the only way to tell of the failure.
+        if earlier and earlier["state"] == "completed" and job.launcher in ("local", "ssh"):
+            with contextlib.suppress(OSError):
+                write_json(folder.status_file, earlier)
         nodes.finish(outcome)
     return outcome
 
 
-def _after_script(outcome: Outcome, folder: RunFolder) -> Outcome:
+def _after_script(outcome: Outcome, folder: RunFolder) -> Status | None:
+    """Return the run's earlier status, if a resume has failed before its first step and has been undone."""
     settle_script(folder, has_completed=outcome.state == "completed")
+    earlier = None
     with contextlib.suppress(OSError, Refusal):
-        if outcome.state == "failed" and not outcome.has_lost_nodes and restore_backup(folder):
-            error = f"{outcome.error}\nNo step was made, so the run keeps its earlier settings."
-            outcome = outcome._replace(error=error)
+        if outcome.state == "failed" and not outcome.has_lost_nodes:
+            earlier = restore_backup(folder)
         folder.withdraw_stand_ins()
-    return outcome
+    return earlier
 
 
 def note_outcome(outcome: Outcome, folder: RunFolder) -> None:

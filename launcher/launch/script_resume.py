@@ -8,7 +8,9 @@ from launcher.launch.start import Start
 from launcher.problems import Fix, Problem, Refusal
 from launcher.store.continuation import obstacle_to_loading
 from launcher.store.run_folder import RunFolder
+from launcher.store.script_notes import total_steps
 from launcher.store.seals import Seal
+from launcher.store.trainings import Trainings
 
 
 def check_scripts_checkpoint(job: Job, start: Start, *, sees_ranks_files: bool) -> Iterator[Problem]:
@@ -58,6 +60,10 @@ def is_complete(job: Job, start: Start) -> bool:
     """Return whether the script has run to its end, and is asked for nothing more."""
     run = start.history
     if not (run and start.in_place and job.program.may_report and run.read_status().get("state") == "completed"):
+        return False
+    # A script may end itself before its last step, as at a time limit of its own.
+    steps, last = total_steps(run.read_script_notes().settings), run.last_metrics()
+    if steps and last and last["step"] < steps and not Trainings(run.script_checkpoints()).has_stopped_early:
         return False
     return _length_of(job) == _length_of(run.read_job().job)
 

@@ -84,9 +84,9 @@ class LoopWatch:
             if finding := self._divergence.finding():
                 self._fail(describe_scripts_divergence(finding))
             self._has_judged_settings |= "loss" in numbers
-        if report.checkpoint and (self._divergence.has_bad_loss or not self.verdict):
+        if report.checkpoint and (self._divergence.bad_losses or not self.verdict):
             saved = report.checkpoint._replace(path=os.path.abspath(Path(self._workdir, report.checkpoint.path)))
-            self._unsealed.append((self._reader.offset, saved, self._divergence.has_bad_loss))
+            self._unsealed.append((self._reader.offset, saved, self._divergence.bad_losses > 0))
 
     def _judge_settings(self, settings: Mapping[str, Any]) -> None:
         """Only those with which it begins. A later stage may well have others."""
@@ -127,9 +127,9 @@ class LoopWatch:
         if not path.exists():
             self._warn(f"The script has reported the checkpoint {path}, which does not exist, so it does not count.")
             return None
-        # A loop may report the very folder that it was given, as with DeepSpeed's own. A trial claims nothing.
-        if str(path) != self._job["checkpoint_dir"] and "GPTLAUNCH_SMOKE=1" not in self._job["env"]:
-            checkpoints.claim(path.parent)
+        # A trial must leave the folder to the real run.
+        if "GPTLAUNCH_SMOKE=1" not in self._job["env"]:
+            checkpoints.claim_reported(path, saved.step)
         seal = checkpoints.next_seal(saved.training, saved.step, path, facts=dict(self._facts))
         if has_bad_loss:
             self._warn(f"The checkpoint of step {saved.step} does not count, as its loss is not finite.")

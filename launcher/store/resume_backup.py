@@ -4,6 +4,7 @@ import contextlib
 import shutil
 
 from launcher.store.run_folder import RENDERED_FILES, RunFolder
+from launcher.store.status import Status
 
 _BACKUP = ".before-resume"
 
@@ -21,7 +22,7 @@ def keep_backup(run: RunFolder) -> None:
     for remains in (backup, draft):
         shutil.rmtree(remains, ignore_errors=True)
     draft.mkdir()
-    for name in _names(run):
+    for name in (*_names(run), run.status_file.name):
         if (run.path / name).exists():
             shutil.copy2(run.path / name, draft / name)
     draft.rename(backup)
@@ -34,15 +35,16 @@ def drop_backup(run: RunFolder) -> None:
     shutil.rmtree(run.path / _BACKUP, ignore_errors=True)
 
 
-def restore_backup(run: RunFolder) -> bool:
-    """Return whether there was one."""
+def restore_backup(run: RunFolder) -> Status | None:
+    """Return the status that the run had then, or None if there is no backup."""
     backup = run.path / _BACKUP
     if not (backup / run.job_file.name).exists():
-        return False
+        return None
+    status = RunFolder(backup).read_status()
     for name in _names(run):
         if (backup / name).exists():
             (backup / name).replace(run.path / name)
         else:
             (run.path / name).unlink(missing_ok=True)
     drop_backup(run)
-    return True
+    return status

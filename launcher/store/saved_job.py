@@ -131,7 +131,8 @@ class SavedJob:
 
     def without_stand_ins(self) -> dict[str, Any]:
         """Return the document as `job.json` holds it, with null for what only a script can say."""
-        return self.document | dict.fromkeys(self.document.keys() & self.job.program.options_open(self.job))
+        open_options = self.job.program.options_open(self.job, self.document.get("derived", {}))
+        return self.document | dict.fromkeys(self.document.keys() & open_options)
 
     def without_secrets(self) -> "SavedJob":
         """Return it as it may travel with a checkpoint."""

@@ -74,7 +74,7 @@ class Scribe:
         if has_completed:
             self._watch.judge_ending()
         if self._held and not self._has_loss:
-            names = [name for name in self._held[-1] if "loss" in name and name != "val_loss"]
+            names = [name for name in self._held[-1] if "loss" in name and name not in ("loss", "val_loss")]
             if names:
                 self._warn_once(
                     "loss", f'The script reported {names[0]}, and no "loss", which is the one that is shown.'

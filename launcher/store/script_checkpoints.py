@@ -6,6 +6,7 @@ A checkpoint counts once it has a seal. While it is being written or removed, a 
 import json
 import os
 import re
+import shutil
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Any
 from ..problems import Refusal
 from .files import sync_folder, write_whole
 from .keeping import Keeping, remove, set_aside
+from .ownership import Owner, note_owner_unseen, noted_owner
 from .script_folders import ScriptFolder
 from .script_notes import fault_of_noted, noted_checkpoints
 from .seals import SEALS, Seal, describe_files
@@ -34,10 +36,22 @@ class ScriptCheckpoints:
 
     def claim(self, folder: Path, began_at: float | None = None) -> None:
         """Make a folder the run's own, or refuse. What is newer than `began_at`, or the attempt, is the script's."""
-        if began_at is None:
-            began_at = self.recovered.stat().st_mtime if self.recovered.exists() else time.time()
         newest = self.newest()
-        self.folder(folder).claim(began_at, newest.step if newest else 0)
+        self.folder(folder).claim(began_at or self._began_at(), newest.step if newest else 0)
+
+    def claim_reported(self, checkpoint: Path, step: int) -> None:
+        """Claim the folder of a loop's series of checkpoints. One that stands alone may lie among other runs'."""
+        has_siblings = any(one.path.parent == checkpoint.parent and one.path != checkpoint for one in self.seals())
+        is_numbered = step in map(int, re.findall(r"\d+", checkpoint.name))
+        if has_siblings or is_numbered or noted_owner(checkpoint.parent):
+            self.claim(checkpoint.parent)
+        elif checkpoint.is_dir():
+            self.claim(checkpoint)
+        if not (checkpoint.is_dir() or checkpoint.is_relative_to(self.run)):
+            note_owner_unseen(checkpoint, Owner.of(self.run, self._run_id, is_script=True))
+
+    def _began_at(self) -> float:
+        return self.recovered.stat().st_mtime if self.recovered.exists() else time.time()
 
     def spare(self, seal: Seal) -> Spare:
         return Spare(seal, self.run, self._run_id)
@@ -51,6 +65,11 @@ class ScriptCheckpoints:
         for found in sorted(filter(None, named), key=lambda found: (int(found[1]), int(found[2])), reverse=True):
             if seal := Seal.read(self.path / found[0], self.run):
                 yield seal
+
+    def was_sealed_earlier(self, path: Path) -> bool:
+        """Return whether a checkpoint is from before the run was started again."""
+        earlier = (Seal.read(file, self.run) for file in self.run.glob(f"earlier/*/{SEALS}/[0-9]*.json"))
+        return any(seal and seal.path == path for seal in earlier)
 
     def resumable(self, training: int | None = None) -> Iterator[Seal]:
         return (seal for seal in self.seals() if seal.is_resumable and training in (None, seal.training))
@@ -145,19 +164,34 @@ class ScriptCheckpoints:
     def make_way(self, seal: Seal) -> Path:
         """Note that a checkpoint is being written, and move what has its name aside until then. Return its draft."""
         draft = self._write(seal, self.path / f"draft-{seal.name}.clearing")
-        if os.path.lexists(seal.path):
+        if os.path.lexists(seal.path) and not self._is_begun_by_script(seal.path):
             remove(_displaced(seal.path))
             seal.path.rename(_displaced(seal.path))
         return draft.rename(draft.with_suffix(".torn"))
 
+    def _is_begun_by_script(self, path: Path) -> bool:
+        """Return whether it is a folder into which the script's callbacks have just put files of their own."""
+        if not path.is_dir() or any(seal.path == path for seal in self.seals()):
+            return False
+        return all(entry.lstat().st_mtime >= self._began_at() for entry in path.iterdir())
+
     def publish(self, seal: Seal, draft: Path | None = None) -> Seal:
         """Make a checkpoint count. Every rank must have finished writing it."""
+        self._take_over_extras(seal)
         seal = seal._replace(files=describe_files(seal.path))
         self._write(seal, self._file_of(seal))
         self._finish(seal)
         if draft:
             draft.unlink()
         return seal
+
+    def _take_over_extras(self, seal: Seal) -> None:
+        """Keep what the script's callbacks have added to a step that is saved a second time."""
+        displaced = _displaced(seal.path)
+        if displaced.is_dir() and any(old.path == seal.path and old.step == seal.step for old in self.seals()):
+            for extra in displaced.iterdir():
+                if not os.path.lexists(seal.path / extra.name):
+                    (shutil.copytree if extra.is_dir() else shutil.copy2)(extra, seal.path / extra.name)
 
     def amend(self, seal: Seal, is_vital: Callable[[str], bool]) -> Seal:
         """Seal a checkpoint again if the script's callbacks have changed it. Without a vital file it counts no more."""
@@ -205,7 +239,7 @@ class ScriptCheckpoints:
             self._finish(seal)
             return draft
         if state == ".diverged":
-            if os.path.lexists(path) and all(other.path != path for other in self.seals()):
+            if os.path.lexists(path) and all(other.path != path or other.fault() for other in self.seals()):
                 set_aside(path, "diverged")
         elif state != ".clearing" and os.path.lexists(path):
             if removes:
@@ -243,7 +277,8 @@ class ScriptCheckpoints:
     def prune(self, newest: Seal, keeping: Keeping, is_needed: Callable[[Seal], bool]) -> None:
         """Remove the surplus in a new checkpoint's folder. Call it once that one is secure."""
         folder = self.folder(newest.path.parent)
-        beside = [seal for seal in self.seals() if seal.path.parent == folder.path and os.path.exists(seal.path)]
+        # Names that differ in more than their numbers, such as best.pt, are no part of one series.
+        beside = [seal for seal in self.seals() if _series(seal) == _series(newest) and os.path.exists(seal.path)]
         beside.sort(key=lambda seal: seal.number, reverse=True)
         needed = {newest.path, *(seal.path for seal in beside if is_needed(seal))}
         if keeping.keep > 1:
@@ -264,6 +299,10 @@ class ScriptCheckpoints:
     def _write(self, seal: Seal, file: Path, *, durably: bool = False) -> Path:
         write_whole(file, json.dumps(seal.to_json(self.run)).encode(), durably=durably)
         return file
+
+
+def _series(seal: Seal) -> tuple[Path, str]:
+    return seal.path.parent, re.sub(r"\d+", "", seal.path.name)
 
 
 def _displaced(path: Path) -> Path:

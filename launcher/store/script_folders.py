@@ -48,6 +48,9 @@ class ScriptFolder:
         if not any(written < began_at for written in self._times_of_entries()):
             return None
         whose = f"{self.path} holds the files of another run, {owner.out}"
+        if not owner.is_in_place() and owner.run_id != self._run_id:
+            gone = f"{self.path} holds the files of an earlier run, which has been moved or removed from {owner.out}"
+            return f"{gone}. {way_out} Or remove the folder, if you need them no more."
         if owner.run_id == self._run_id:
             return f"{whose}, and one of the two runs is a copy of the other. Resume that run."
         return f"{whose}. {way_out} Or resume that run, or remove the folder."

@@ -64,10 +64,13 @@ class Seal(NamedTuple):
         for name, sealed in self.files.items():
             file, label = (at or self.path) / name, name or "it"
             try:
-                found = _describe(file)
+                # A loop's checkpoint may be a folder that also holds its log.
+                found = _describe(file, None if "engine" in self.facts or not name else sealed.size)
                 if found.size != sealed.size:
                     return f"{label} has {found.size:,} bytes, and not {sealed.size:,}"
-                if found.ends != sealed.ends or (thorough and sealed.whole is not None and _sum(file) != sealed.whole):
+                if found.ends != sealed.ends or (
+                    thorough and sealed.whole is not None and _sum(file, found.size) != sealed.whole
+                ):
                     return f"{label} has changed since it was saved"
             except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
                 return f"{label} is missing"
@@ -86,7 +89,7 @@ class Seal(NamedTuple):
                 os.fsync(file.fileno())
             room -= sealed.size
             if room >= 0:
-                files[name] = sealed._replace(whole=_sum(at / name))
+                files[name] = sealed._replace(whole=_sum(at / name, sealed.size))
         return self._replace(files=files)
 
 
@@ -103,16 +106,17 @@ def describe_files(checkpoint: Path) -> dict[str, SealedFile]:
     return {str(file.relative_to(checkpoint)): _describe(file) for file in files if file.is_file()}
 
 
-def _describe(path: Path) -> SealedFile:
+def _describe(path: Path, most: int | None = None) -> SealedFile:
     with open(path, "rb", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
-        ends = [os.pread(file.fileno(), _END_BYTES, start) for start in (0, max(0, size - _END_BYTES))]
+        size = size if most is None else min(size, most)
+        ends = [os.pread(file.fileno(), min(size, _END_BYTES), start) for start in (0, max(0, size - _END_BYTES))]
     return SealedFile(size, zlib.crc32(b"".join(ends)))
 
 
-def _sum(path: Path) -> int:
+def _sum(path: Path, size: int) -> int:
     checksum = 0
     with open(path, "rb", buffering=0) as file:
-        while block := file.read(2**22):
+        while block := file.read(min(2**22, size - file.tell())):
             checksum = zlib.crc32(block, checksum)
     return checksum

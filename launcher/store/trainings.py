@@ -18,7 +18,8 @@ MARKS = {
     "model": "its model",
     "site": "the line that starts it",
     "folder": "its folder",
-    "data": "its data",
+    "data": "the length of its data",
+    "samples": "its samples",
     "settings": "its settings",
     "weights": "its first weights",
     "job": "the job's options",
@@ -35,6 +36,8 @@ class TrainingRecord(NamedTuple):
     steps_before: int | None = None
     steps: int = 0
     has_ended: bool = False
+    # It must not be taken further: it has stopped early, or a later one has begun from its result.
+    is_final: bool = False
     # The mark of the weights that it ended with.
     result: Any = None
 
@@ -64,7 +67,8 @@ class Trainings:
     def begin(self, marks: Mapping[str, Any], attempt: str) -> tuple[TrainingRecord, set[str]]:
         """Return the record of the training that is beginning, and the marks in which it has changed."""
         # The script has gone on after those, even if it was by catching an error.
-        self._records = [one._replace(has_ended=one.has_ended or one.attempt == attempt) for one in self._records]
+        passed: dict[str, Any] = {"has_ended": True, "is_final": True}
+        self._records = [one._replace(**passed) if one.attempt == attempt else one for one in self._records]
         waiting = [one for one in self._records if one.attempt != attempt]
         candidates = [one for one in waiting if self._may_be(one, marks)]
         record = min(candidates, key=lambda one: len(one.differences(marks)), default=None) or self._new(waiting, marks)
@@ -72,7 +76,11 @@ class Trainings:
         if record.steps_before is None:
             earlier = self._records[: record.number][-1:]
             record = record._replace(steps_before=sum((one.steps_before or 0) + one.steps for one in earlier))
-        record = record._replace(marks=marks, attempt=attempt, has_ended=record.has_ended and "settings" not in changed)
+        if "settings" in changed:
+            record = record._replace(is_final=False)
+        # Should it be killed now, it is unfinished.
+        has_ended = record.has_ended and (record.is_final or "settings" not in changed)
+        record = record._replace(marks=marks, attempt=attempt, has_ended=has_ended)
         self._put(record)
         return record, changed
 
@@ -82,12 +90,13 @@ class Trainings:
             return False
         if known.has_ended and "weights" in differing and known.result and marks["weights"] == known.result:
             return False
-        if self._has_completed or not self._records[-1].has_ended:
+        if not self._records[-1].has_ended:
             return True
-        # It may be a later training, which the run has never reached.
-        if "job" in differing:
-            differing -= {"job", "settings"}
-        return differing <= {"weights"} or differing <= {"site", "folder"}
+        # It may be a later training, which the run has never reached. To train again is safe, and to skip it is not.
+        if len(self._records) == 1 and (self._has_completed or "job" in differing):
+            is_extended = self._has_completed and ("job" not in differing or "settings" in differing)
+            return is_extended or differing.isdisjoint(("folder", "samples"))
+        return differing - {"job"} <= {"weights"} or differing - {"job"} <= {"site"}
 
     def _new(self, waiting: list[TrainingRecord], marks: Mapping[str, Any]) -> TrainingRecord:
         self._has_completed = False
@@ -102,8 +111,16 @@ class Trainings:
             )
         return TrainingRecord(unfinished.number, marks, steps_before=unfinished.steps_before)
 
-    def end(self, number: int, steps: int, result: Any, *, has_ended: bool) -> None:
-        self._put(self._records[number]._replace(steps=steps, result=result, has_ended=has_ended))
+    def end(self, number: int, steps: int, result: Any, *, has_ended: bool, has_stopped_early: bool) -> None:
+        record = self._records[number]
+        # One that is only run again has ended before, however far this attempt has come.
+        if has_ended or not record.is_final:
+            is_final = has_stopped_early or record.is_final
+            self._put(record._replace(steps=steps, result=result, has_ended=has_ended, is_final=is_final))
+
+    @property
+    def has_stopped_early(self) -> bool:
+        return bool(self._records) and self._records[-1].is_final
 
     def folders(self) -> list[Path]:
         return [self._checkpoints.run / one.marks["folder"] for one in self._records if one.marks.get("folder")]

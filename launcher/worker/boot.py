@@ -91,7 +91,8 @@ class Rank:
             if not self.is_supervised:
                 os.write(self.terminal, f"Rank {self.number} failed: {message}\n".encode(errors="replace"))
             sys.stdout.flush()
-            print("".join(traceback.format_exception(error)) if error else message, file=sys.stderr, flush=True)
+            if error:
+                traceback.print_exception(error)
         # A normal exit can wait for ever on collectives that will never finish.
         os._exit(1)
 

@@ -186,7 +186,7 @@ class Trainer:
         step = self.position.step
         if step == self.saver.saved_step:
             return
-        if self.recorder.divergence.has_bad_loss:
+        if self.recorder.divergence.bad_losses:
             if self.job.save and self.ranks.rank == 0:
                 self.folder.announce(Warned(f"Step {step} is not saved, as its loss is not finite."))
             return

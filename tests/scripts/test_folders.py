@@ -94,6 +94,9 @@ def test_a_trial_leaves_the_folder_to_the_real_run(train):
 
 
 def test_a_loop_that_reports_its_whole_folder_does_not_claim_the_one_above(train):
-    body = "folder = os.environ['GPTLAUNCH_CHECKPOINTS']; open(folder + '/x', 'w'); report(step=1, checkpoint=folder)"
-    for name in ("one", "two"):
-        done(train.command("--checkpoint-dir", f"scratch/{name}", script(body)))
+    body = (
+        "os.makedirs(sys.argv[1], exist_ok=True); open(sys.argv[1] + '/x', 'w'); report(step=5, checkpoint=sys.argv[1])"
+    )
+    for name in ("run-1", "run-2"):
+        done(train.command(script(body), "--", f"scratch/{name}"))
+    assert "is about to remove or overwrite" in failed(train.command(script(body), "-- scratch/run-1"))

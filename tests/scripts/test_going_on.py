@@ -1,9 +1,11 @@
 """A script that is resumed trains as if it had never been stopped, and with what the user has changed since."""
 
+import subprocess
 from pathlib import Path
 
 import pytest
 
+from tests.scripts.test_trainers import own_trainer
 from tests.support.commands import call, refusal
 from tests.support.runs import contents
 from tests.support.scripts import (
@@ -11,8 +13,10 @@ from tests.support.scripts import (
     EXAMPLES,
     LIGHTNING,
     LOOP,
+    SIGNAL_ITSELF,
     TRAINER,
     ZERO,
+    at_optimizer_step,
     done,
     failed,
     knobs,
@@ -245,3 +249,46 @@ def test_more_steps_extend_a_completed_run(train, kind):
     done(train.command("--resume run --steps 12"))
     assert list(losses("run")) == list(range(1, 13))
     assert losses("run")[4] == pytest.approx(losses("whole")[4], abs=0.05)
+
+
+@full
+def test_lightning_keeps_its_best_checkpoint_and_its_folder_also_across_a_move(train):
+    knobs(rows=6, logs=True, saver={"monitor": "val_loss", "mode": "max", "save_last": True})
+    best = done(train.command(LIGHTNING, "--out whole")).out.partition("best ")[2].split()[0]
+    stopped(train.command(LIGHTNING, "--out run", before=once(stop_at=7)))
+    Path("run").rename("moved")
+    assert f"best {best}" in done(train.command("--resume moved")).out
+    whole, moved = (
+        sorted(path.relative_to(run) for path in Path(run).glob("*/*/*/*.ckpt")) for run in ("whole", "moved")
+    )
+    assert moved == whole
+
+
+@full
+def test_early_stopping_keeps_its_count(train):
+    body = """
+        trainer = new_trainer(max_steps=9, eval_strategy="steps", eval_steps=1, learning_rate=0)
+        trainer.args.metric_for_best_model = "loss"
+        trainer.add_callback(t.EarlyStoppingCallback(4))
+        trainer.train()
+    """
+    stopped(train.command("--backend fsdp --out run", own_trainer(body), before=at_optimizer_step(4, SIGNAL_ITSELF, 0)))
+    done(train.command("--resume run"))
+    assert max(losses("run")) == 5
+
+
+@full
+def test_a_completed_run_stays_so_if_its_extension_fails_at_once(train):
+    knobs(steps=2)
+    done(train.command(LIGHTNING, "--out run"))
+    before = Path("run/status.json").read_text()
+    assert "--steps is 5, and it runs with 2" in failed(train.command("--resume run --steps 5"))
+    assert Path("run/status.json").read_text() == before
+
+
+@full
+def test_by_hand_a_completed_run_starts_again_although_the_script_finds_its_checkpoint(train):
+    knobs(steps=3, finds_checkpoint=True)
+    done(train.command(TRAINER, "--out run"))
+    subprocess.run(["bash", "run/launch.sh"], check=True, capture_output=True)
+    assert losses("run") == losses("run/earlier/1")

@@ -292,16 +292,116 @@ def test_an_edited_script_still_finds_its_checkpoint_and_another_model_does_not(
 @full
 def test_a_training_that_has_stopped_early_is_not_taken_further_by_a_restart(train):
     body = """
-        class Enough(t.TrainerCallback):
-            def on_step_end(self, args, state, control, **_):
-                control.should_training_stop = control.should_save = state.global_step == 2
-        trainer = new_trainer()
-        trainer.add_callback(Enough())
+        trainer = new_trainer(max_steps=9, eval_strategy="steps", eval_steps=1, save_steps=1, learning_rate=0)
+        trainer.args.metric_for_best_model = "loss"
+        trainer.add_callback(t.EarlyStoppingCallback())
         trainer.train()
         assert os.environ["RESTART"] == "1"
     """
     done(train.command("--backend fsdp --out run --max-restarts 1", own_trainer(body)))
     assert list(losses("run")) == [1, 2]
+    assert "is complete" in done(train.command("--resume run")).out
+
+
+@full
+@pytest.mark.parametrize("code", [0, 143])
+def test_a_training_that_the_script_has_interrupted_by_itself_goes_on(train, code):
+    body = f"""
+        class TimeIsUp(t.TrainerCallback):
+            def on_step_end(self, args, state, control, **_):
+                if state.global_step == 2:
+                    control.should_training_stop = control.should_save = True
+        trainer = new_trainer()
+        trainer.add_callback(TimeIsUp())
+        trainer.train()
+        raise SystemExit({code} if trainer.state.global_step == 2 else 0)
+    """
+    train.command("--backend fsdp --out run", own_trainer(body))
+    done(train.command("--resume run"))
+    assert list(losses("run")) == [1, 2, 3, 4]
+
+
+@full
+@pytest.mark.parametrize("folder", ["f'fold-{fold}'", "'model'"])
+def test_a_fold_does_not_get_the_checkpoint_of_the_fold_before(train, folder):
+    body = f"""
+        for fold in (0, 1):
+            if not os.path.exists(f"done-{{fold}}"):
+                trainer = new_trainer({folder})
+                trainer.train_dataset = trainer.train_dataset[fold::2]
+                trainer.train()
+                open(f"done-{{fold}}", "w")
+                assert os.environ["RESTART"] == "1"
+    """
+    done(train.command("--backend fsdp --out run --max-restarts 1", own_trainer(body)))
+    assert list(losses("run")) == list(range(1, 9))
+
+
+@full
+def test_the_best_checkpoint_stays_although_a_better_step_was_not_saved(train):
+    body = """
+        trainer = new_trainer(max_steps=12, eval_strategy="steps", eval_steps=2, save_steps=4, save_total_limit=2)
+        trainer.args.metric_for_best_model, trainer.args.greater_is_better = "score", True
+        trainer.compute_metrics = lambda _: {"score": {4: 1, 6: 2}.get(trainer.state.global_step, 0)}
+        trainer.train()
+    """
+    done(train.command("--backend fsdp --out run", own_trainer(body)))
+    assert names_in("run/model") == ["checkpoint-12", "checkpoint-4"]
+
+
+@full
+def test_what_a_callback_puts_into_a_checkpoint_before_the_save_stays_there(train):
+    body = """
+        class Average(t.TrainerCallback):
+            def on_evaluate(self, args, state, control, **_):
+                os.makedirs(f"{args.output_dir}/checkpoint-{state.global_step}", exist_ok=True)
+                open(f"{args.output_dir}/checkpoint-{state.global_step}/average", "w")
+        trainer = new_trainer(eval_strategy="steps", eval_steps=2, save_steps=2)
+        trainer.add_callback(Average())
+        trainer.train()
+    """
+    stopped(train.command("--backend fsdp --out run", own_trainer(body), before=at_optimizer_step(2, SIGNAL_ITSELF, 0)))
+    done(train.command("--resume run"))
+    assert [str(path) for path in sorted(Path("run/model").glob("*/average"))] == [
+        "run/model/checkpoint-2/average",
+        "run/model/checkpoint-4/average",
+    ]
+
+
+@full
+@pytest.mark.parametrize("accum", [1, 2])
+def test_batches_whose_labels_are_all_masked_are_no_divergence(train, accum):
+    body = f"""
+        trainer = new_trainer(max_steps=6, save_steps=3, gradient_accumulation_steps={accum})
+        compute, calls = trainer.compute_loss, iter(range(99))
+        trainer.compute_loss = lambda *a, **k: compute(*a, **k) + (torch.nan if next(calls) in (0, 1, 2, 4, 5, 11) else 0)
+        trainer.train()
+    """
+    done(train.command("--backend fsdp --out run", own_trainer(body)))
+    assert None in losses("run").values()
+
+
+def test_a_reported_folder_may_hold_a_log_that_grows(train):
+    body = """
+        if "GPTLAUNCH_RESUME" not in os.environ:
+            os.mkdir("state")
+            open("state/log", "w").write("one")
+            report(step=1, checkpoint="state")
+            report(step=2, loss=1)
+            open("state/log", "a").write("two")
+            sys.exit(1)
+    """
+    assert "damaged" not in done(train.command("--max-restarts 1", script(body))).err
+
+
+def test_keep_leaves_a_loops_best_checkpoint(train):
+    body = """
+        for step, name in enumerate(("best.pt", "step-2.pt", "step-3.pt"), 1):
+            open(name, "w")
+            report(step=step, checkpoint=name)
+    """
+    assert "offered" not in done(train.command("--keep 1", script(body))).out
+    assert sorted(path.name for path in Path().glob("*.pt")) == ["best.pt", "step-3.pt"]
 
 
 @pytest.mark.parametrize("opens_once", [False, True])

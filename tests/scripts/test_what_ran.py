@@ -181,10 +181,26 @@ def test_trls_command_is_followed():
 
 
 @full
-def test_a_script_that_starts_a_launcher_of_its_own_on_every_rank_fails(train):
-    body = "import subprocess; subprocess.run([sys.executable, '-c', 'import torch.optim'], env=os.environ | {})"
-    body = body.replace("{}", "{'MASTER_PORT': '1'}")
-    assert "starts a launcher of its own" in failed(train.command("-g 2", script(body)))
+def test_a_launcher_of_the_scripts_own_fails_on_several_ranks_and_a_helper_does_not(train):
+    Path("steps.py").write_text("import torch; torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1).step()")
+    start = "import subprocess; {}; subprocess.run([sys.executable, 'steps.py'], check=True)"
+    own_launcher = script(start.format("os.environ['MASTER_PORT'] = '1'"))
+    assert "starts a launcher of its own" in failed(train.command("-g 2", own_launcher))
+    done(train.command("-g 2", script(start.format("del os.environ['RANK']"))))
+
+
+@full
+def test_a_model_with_lazy_weights_is_followed(train):
+    lazy = "import torch; torch.nn.Linear = lambda _, width: torch.nn.LazyLinear(width)"
+    knobs(steps=2)
+    done(train.command(LIGHTNING, "--out run", before=lazy))
+    assert newest("run").step == 2
+
+
+@full
+def test_epochs_overrule_the_steps_that_a_script_has_by_default(train):
+    done(train.command(TRAINER, "--epochs 1 --out run"))
+    assert max(losses("run")) == 10
 
 
 def test_a_process_that_the_script_starts_keeps_its_own_sitecustomize(train):
@@ -200,7 +216,7 @@ def test_no_record_states_what_only_the_script_knows(train, kind):
     stopped(train.command(kind, "--seed 0 --out run", before=once(stop_at=2)))
     done(train.command("--resume run"))
     job = json.loads(Path("run/job.json").read_text())
-    assert [job[name] for name in ("arch", "layers", "parameters", "lr", "steps", "global_batch")] == [None] * 6
+    assert [job[name] for name in ("arch", "vocab", "parameters", "lr", "steps", "global_batch")] == [None] * 6
     assert (job["seed"], job["gpus"]) == (0, 1)
     assert json.loads(Path("run/status.json").read_text())["saved_step"] == 6
     assert call("status run --json").json["steps"] == 6

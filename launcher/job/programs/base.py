@@ -1,7 +1,7 @@
 """The questions whose answers differ between the kinds of program."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from launcher.job.requirements import Requirement
@@ -53,7 +53,7 @@ class Program(ABC):
         """Return those of the given options that a script must not contradict."""
         return self.options_given(job)
 
-    def options_open(self, job: "Job") -> set[str]:
+    def options_open(self, job: "Job", derived: Collection[str]) -> set[str]:
         """Return the options whose values are only stand-ins, since a script has its own."""
         return set()
 

@@ -149,7 +149,8 @@ class HuggingFaceScript(Script):
         flags = {trainer_name(name): given[name] for name in _RENAMED if name in given}
         flags |= _optimizer_flags(job, given) | _engine_flags(job, given) | _saving_flags(job)
         if job.epochs:
-            flags["num_train_epochs"] = job.epochs
+            # Steps that the script has by default would overrule them.
+            flags |= {"num_train_epochs": job.epochs, "max_steps": -1}
         users_own = _names_in(job.args)
         if job.checkpoint_dir or "output_dir" not in users_own:
             flags["output_dir"] = job.checkpoint_dir or "{out}/model"

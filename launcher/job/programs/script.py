@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -87,11 +87,11 @@ class Script(Program):
             demands.pop("precision", None)
         return demands
 
-    def options_open(self, job: Job) -> set[str]:
+    def options_open(self, job: Job, derived: Collection[str]) -> set[str]:
         if self.takes_whole_job or not job.left_to_script:
             return set()
         unpassed = set(self.options_not_passed(job)) - {*_FOR_TRAINERS, *_LAYOUT, *SCRIPT_OPTIONS}
-        unset = {name for name in unpassed if getattr(job, name) == OPTIONS[name].default}
+        unset = {name for name in unpassed if name in derived or getattr(job, name) == OPTIONS[name].default}
         if not self.knows_model:
             unset |= {"parameters", "active_parameters"}
         return {*job.left_to_script, *unset}

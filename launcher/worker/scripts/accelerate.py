@@ -7,7 +7,7 @@ from typing import Any
 
 from .imports import Adaptation
 from .link import Guard, Link
-from .tensors import describe_model, innermost
+from .tensors import describe_model, innermost, is_finite
 from .training import Training
 
 _TITLE = "the Accelerator"
@@ -60,7 +60,7 @@ def _start_no_more_ranks(module: Any) -> None:
 class _Loop:
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._training = Training(link, _TITLE)
+        self._training = Training(link, _TITLE, self._is_finite)
         self._accelerator: Any = None
         # Where its steps cannot be counted without guessing, it is left alone.
         self._is_in_doubt = False
@@ -88,6 +88,9 @@ class _Loop:
             return result
 
         setattr(owner, name, followed)
+
+    def _is_finite(self) -> bool:
+        return self._accelerator is None or is_finite(self._accelerator._optimizers)
 
     def _give_up(self, why: str) -> None:
         self._is_in_doubt = True

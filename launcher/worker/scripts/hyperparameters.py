@@ -7,7 +7,8 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from .tensors import checksum, innermost
+from .marks import checksum
+from .tensors import innermost
 
 # What the groups of a checkpoint of 0.3 still hold as the script gave it.
 _UNTOUCHED = ("initial_lr", "betas", "eps", "weight_decay")

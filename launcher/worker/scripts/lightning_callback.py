@@ -9,13 +9,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from . import lightning_savers as savers
 from .hyperparameters import Hyperparameters
 from .lightning_place import Place
 from .lightning_settings import batch_of, engine_of, logged, settings_of
 from .link import Covers, Guard, Link
 from .stopping import signals
 from .tensors import is_finite
-from .training import Saving, Training, length_of, numbers_in
+from .training import Saving, Training, numbers_in
 
 TITLE = "Lightning"
 _SET_DEVICES = "Give its Trainer the job's devices and num_nodes."
@@ -29,8 +30,8 @@ class _CutShort(BaseException):
 
 class LightningCallback:
     def __init__(self, trainer: Any, link: Link, dataset: Any) -> None:
-        self._trainer, self._link, self._data = trainer, link, length_of(dataset)
-        self.training = Training(link, TITLE)
+        self._trainer, self._link, self._data = trainer, link, dataset
+        self.training = Training(link, TITLE, self._is_finite)
         self._covers = Covers()
         self._place = Place(trainer, self.training, link.beat)
         self._hyperparameters = Hyperparameters((), ())
@@ -46,8 +47,8 @@ class LightningCallback:
     def attach(self) -> None:
         callbacks = self._trainer.callbacks
         # A step's loss has to be known before the script's own callbacks save that step.
-        savers = [callbacks.index(saver) for saver in self._trainer.checkpoint_callbacks]
-        callbacks.insert(min(savers, default=len(callbacks)), self)
+        places = [callbacks.index(saver) for saver in self._trainer.checkpoint_callbacks]
+        callbacks.insert(min(places, default=len(callbacks)), self)
 
     def detach(self, *, has_ended: bool) -> None:
         with self.training.steering():
@@ -56,7 +57,8 @@ class LightningCallback:
             self._trainer.callbacks = [callback for callback in self._trainer.callbacks if callback is not self]
             if "batch" in self._place.asked:
                 self._trainer.accumulate_grad_batches = self._place.asked["accum"]
-            self.training.end(self._trainer.lightning_module, has_ended=has_ended)
+            is_early = any(one.wait_count >= one.patience for one in self._trainer.early_stopping_callbacks)
+            self.training.end(self._trainer.lightning_module, has_ended=has_ended, has_stopped_early=is_early)
 
     def setup(self, trainer: Any, model: Any, stage: str) -> None:
         """The ranks have met by now, and nothing is loaded yet."""
@@ -66,11 +68,11 @@ class LightningCallback:
         self._has_begun = True
         with training.resuming():
             training.join(trainer.strategy.root_device, trainer.world_size, _SET_DEVICES)
-            named = [saver.dirpath for saver in trainer.checkpoint_callbacks if getattr(saver, "dirpath", None)]
-            folder = next(filter(_is_local, [*named, trainer.default_root_dir]), None)
+            folder = next(filter(savers.is_local, [*savers.local_folders(trainer), trainer.default_root_dir]), None)
             settings = (trainer.max_steps, trainer.max_epochs, numbers_in(model.hparams))
             training.identify(model, folder, self._data, settings)
             training.require_loadable(**engine_of(trainer))
+            savers.return_to_folders(trainer, training.facts_resumed.get("folders", []), self._link.folder)
             self._covers.add(trainer._checkpoint_connector, "_restore_modules_and_callbacks", self._load)
             self._covers.add(trainer, "save_checkpoint", self._save)
             self._covers.add(loop, "run", self._run)
@@ -92,6 +94,7 @@ class LightningCallback:
     def on_load_checkpoint(self, trainer: Any, model: Any, checkpoint: Mapping[str, Any]) -> None:
         if self.training.resumes:
             self._place.take_generators(checkpoint.get(_GENERATORS, []))
+            savers.carry_states_over(trainer, checkpoint)
 
     def on_fit_start(self, trainer: Any, model: Any) -> None:
         training = self.training
@@ -99,8 +102,7 @@ class LightningCallback:
             return
         with training.steering():
             self._hyperparameters = Hyperparameters(trainer.optimizers, trainer.lr_scheduler_configs)
-            folders = [getattr(saver, "dirpath", None) for saver in trainer.checkpoint_callbacks]
-            training.claim([] if self._link.is_trial else filter(_is_local, folders))
+            training.claim([] if self._link.is_trial else savers.local_folders(trainer))
 
     def _run(self, run: Callable[[], None]) -> None:
         training, trainer = self.training, self._trainer
@@ -222,7 +224,7 @@ class LightningCallback:
     def on_train_end(self, *_: Any) -> None:
         self._place.note_end_of_training()
         if not self.training.steering.has_failed:
-            self.training.fail_if_diverged(self._is_finite)
+            self.training.fail_if_diverged(is_last=True)
 
     def _is_finite(self) -> bool:
         return is_finite(self._trainer.optimizers, self._trainer.lightning_module)
@@ -233,7 +235,7 @@ class LightningCallback:
         trainer, training = self._trainer, self.training
         write = functools.partial(self._write, functools.partial(save, filepath, weights_only, *rest, **named))
         # One that is saved as an exception passes is not saved by every rank.
-        if trainer.interrupted or training.steering.has_failed or not _is_local(filepath):
+        if trainer.interrupted or training.steering.has_failed or not savers.is_local(filepath):
             write()
             return
         facts = {
@@ -241,18 +243,18 @@ class LightningCallback:
             "replicas": trainer.world_size,
             "global_batch": batch_of(trainer).get("global_batch"),
             "hyperparameters": self._hyperparameters.summary,
+            "folders": savers.folders_to_store(trainer, self._link.folder),
         }
         with Guard(self._link, f"gptlaunch cannot note {TITLE}'s place in its data")():
             facts |= self._place.facts()
             self._generators = None if weights_only else self._place.generators(self._before_validation)
         if facts["engine"] not in ("DDP", "FSDP", "one process"):
             facts["is_tied_by"] = "that strategy cannot deal its state out again"
-        needed = self._paths_needed()
+        needed = savers.paths_needed(trainer)
         saving = Saving(
             step=trainer.global_step,
             path=Path(os.path.abspath(filepath)),
             write=write,
-            is_finite=self._is_finite,
             facts=facts,
             is_resumable=not weights_only,
             is_routine=self._is_routine,
@@ -260,6 +262,9 @@ class LightningCallback:
         )
         if training.save(saving) and saving.is_resumable:
             self._saved_step = saving.step
+            if training.resumes:
+                # Lightning would never rotate away the checkpoint that it has resumed from.
+                trainer._checkpoint_connector._ckpt_path = None
         training.tidy_up()
         self._generators = None
 
@@ -269,17 +274,6 @@ class LightningCallback:
         if writer := getattr(self._trainer.strategy.checkpoint_io, "_executor", None):
             writer.submit(int).result()
 
-    def _paths_needed(self) -> set[str]:
-        """Return the checkpoints that the script's own callbacks keep track of."""
-        savers = [vars(saver) for saver in self._trainer.checkpoint_callbacks]
-        paths = [saver.get(name) for saver in savers for name in ("best_model_path", "last_model_path")]
-        paths += [path for saver in savers for path in saver.get("best_k_models", ())]
-        return {os.path.abspath(path) for path in paths if path}
-
     def on_save_checkpoint(self, trainer: Any, model: Any, checkpoint: dict[str, Any]) -> None:
         if self._generators:
             checkpoint[_GENERATORS] = self._generators
-
-
-def _is_local(path: Any) -> bool:
-    return path is not None and "://" not in str(path)

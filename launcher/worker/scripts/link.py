@@ -138,12 +138,16 @@ class Link:
             self.fail(str(refusal))
 
     @contextlib.contextmanager
-    def failing_on_disk_errors(self) -> Iterator[None]:
+    def failing_on_errors(self) -> Iterator[None]:
+        """End the job if rank 0's own work fails, since the other ranks are waiting for it."""
         try:
             with self.failing_on_refusal():
                 yield
         except OSError as error:
             self.fail(f"Cannot use {error.filename or self.folder}: {reason(error)}. Check that disk, and resume.")
+        except Exception as error:
+            traceback.print_exc()
+            self.fail(f"gptlaunch cannot keep the script's records ({error!r}). Give --no-integrations to go without.")
 
     def tidy_after(self, seal: Seal, keep: int = 0, is_needed: Callable[[Seal], bool] = lambda _: False) -> None:
         """Secure a new checkpoint and then remove older ones, while the training goes on."""

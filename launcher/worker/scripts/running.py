@@ -1,6 +1,7 @@
 """Runs the script as Python would, with the variables that it is promised, and sees it to its end."""
 
 import atexit
+import functools
 import gc
 import os
 import runpy
@@ -36,7 +37,7 @@ def see_through(rank: Any, script: str, arguments: list[str]) -> None:
             rank.close_process_groups()
 
     link = Link(rank.folder, rank.fail)
-    with link.failing_on_disk_errors():
+    with link.failing_on_errors():
         link.export_variables(link.recover(is_supervised=rank.is_supervised))
     if link.job.get("accelerate_keys", {}).get("distributed_type") == "DEEPSPEED":
         _import_from_working_folder()
@@ -66,7 +67,9 @@ def see_through(rank: Any, script: str, arguments: list[str]) -> None:
 def follow_in_child() -> None:
     """Follow what trains in a Python process that the script has started."""
     if not children.become_child():
-        ImportWatcher({"torch.optim.optimizer": _object_to_launcher}, lambda: None).install()
+        # Without a rank it is some helper, such as one that evaluates.
+        if "RANK" in os.environ:
+            ImportWatcher({"torch.optim.optimizer": _object_at_first_step}, lambda: None).install()
         return
 
     def end() -> None:
@@ -90,7 +93,13 @@ def _link_of_child() -> Link:
     return Link(Path(os.environ["GPTLAUNCH_JOB"]).parent, fail)
 
 
-def _object_to_launcher(_: Any) -> None:
+def _object_at_first_step(module: Any) -> None:
+    # The hook stays, since torch cannot remove one while it calls them.
+    object_once = functools.cache(_object_to_launcher)
+    module.register_optimizer_step_pre_hook(lambda *_: object_once())
+
+
+def _object_to_launcher() -> None:
     link = _link_of_child()
     if link.job["world_size"] > 1:
         link.fail(f"{_OWN_LAUNCHER} As it is, each rank would run the whole training.")

@@ -1,13 +1,10 @@
 """What we read from a script's model and optimizers."""
 
 import sys
-import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 _PRECISIONS = {"torch.bfloat16": "bf16", "torch.float16": "fp16", "torch.float32": "fp32", "torch.float64": "fp64"}
-_SAMPLED_WEIGHTS = 8
-_SAMPLED_VALUES = 64
 
 
 def describe_model(model: Any) -> dict[str, Any]:
@@ -25,27 +22,11 @@ def _size(weight: Any) -> int:
     return int(getattr(weight, "ds_numel", weight.numel()))
 
 
-def checksum(value: Any) -> int:
-    return zlib.crc32(repr(value).encode(errors="replace"))
-
-
-def mark_of_model(model: Any) -> int:
-    """Return a number for the names of its weights. Their shapes may depend on the ranks."""
-    return checksum([name.replace("_orig_mod.", "") for name, _ in model.named_parameters()])
-
-
-def mark_of_weights(model: Any) -> int | None:
-    """Return a number for a few of the trained values, or None if this rank holds none."""
-    held = list(_plain(weight for weight in model.parameters() if weight.requires_grad))
-    sample = held[:: max(1, len(held) // _SAMPLED_WEIGHTS)]
-    return checksum([weight.flatten()[:_SAMPLED_VALUES].tolist() for weight in sample]) if sample else None
-
-
-def _plain(values: Iterable[Any]) -> Iterator[Any]:
+def plain_tensors(values: Iterable[Any]) -> Iterator[Any]:
     """Yield this rank's part of each tensor that holds ordinary floating-point numbers."""
     torch = sys.modules["torch"]
     for value in values:
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value):
             tensor = getattr(value, "_local_tensor", value).detach()
             is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_meta
             if is_plain and str(tensor.dtype) in _PRECISIONS and tensor.numel():
@@ -67,7 +48,7 @@ def is_finite(optimizers: Iterable[Any], model: Any = None) -> bool:
         for weight, state in getattr(optimizer, "state", {}).items():
             values += [weight, *(state.values() if isinstance(state, dict) else ())]
     by_device: dict[Any, list[Any]] = {}
-    for tensor in _plain({id(value): value for value in values}.values()):
+    for tensor in plain_tensors({id(value): value for value in values}.values()):
         by_device.setdefault(tensor.device, []).append(tensor)
     return all(map(_are_finite, by_device.values()))
 

@@ -17,7 +17,7 @@ from .stopping import signals
 from .tensors import is_finite
 from .trainer_place import Place
 from .trainer_settings import engine_of, is_replicated, replicas_of, set_batch, settings_of, tie_to_ranks, trains_alone
-from .training import Saving, Training, length_of, numbers_in
+from .training import Saving, Training, numbers_in
 
 TITLE = "the Trainer"
 _RENAMED = {"eval_loss": "val_loss"}
@@ -33,7 +33,7 @@ class _CutShort(BaseException):
 class TrainerCallback:
     def __init__(self, trainer: Any, link: Link) -> None:
         self._trainer, self._link = trainer, link
-        self.training = Training(link, TITLE)
+        self.training = Training(link, TITLE, self._is_finite)
         self._covers = Covers()
         self._place = Place(trainer, link.beat)
         self._hyperparameters: Hyperparameters | None = None
@@ -52,8 +52,8 @@ class TrainerCallback:
         """Return the checkpoint that the Trainer is to go on from. `asked_for` is the script's choice."""
         trainer, args, training = self._trainer, self._trainer.args, self.training
         training.join(args.device, args.world_size)
-        data = length_of(trainer.train_dataset)
-        training.identify(trainer.model, args.output_dir, data, [getattr(args, name) for name in _MARKED])
+        settings = [getattr(args, name) for name in _MARKED]
+        training.identify(trainer.model, args.output_dir, trainer.train_dataset, settings)
         training.claim([] if training.folder_aside else [args.output_dir])
         if training.resumes:
             self._prepare_resume()
@@ -78,7 +78,9 @@ class TrainerCallback:
             return self.training.peers.from_first(asked_for)
         path = Path(os.path.abspath(path))
         seal = next((seal for seal in self._link.checkpoints.seals() if seal.path == path), None)
-        if seal is None:
+        if seal is None and self._link.checkpoints.was_sealed_earlier(path):
+            asked_for = None
+        elif seal is None:
             self._link.warn(f"The script goes on from {path}, which this run has not saved.")
         elif not seal.is_resumable:
             self._link.warn(f"{path} is not enough to go on from, so the training starts over.")
@@ -129,7 +131,14 @@ class TrainerCallback:
             self._covers.remove_all()
             if self in self._trainer.callback_handler.callbacks:
                 self._trainer.remove_callback(self)
-            self.training.end(self._trainer.model, has_ended=has_ended)
+            self.training.end(self._trainer.model, has_ended=has_ended, has_stopped_early=self._has_stopped_early())
+
+    def _has_stopped_early(self) -> bool:
+        return any(
+            callback.early_stopping_patience_counter >= callback.early_stopping_patience
+            for callback in self._trainer.callback_handler.callbacks
+            if hasattr(callback, "early_stopping_patience_counter")
+        )
 
     def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any = None, **_: Any) -> None:
         training = self.training
@@ -155,7 +164,8 @@ class TrainerCallback:
             training.report_settings(settings, self._asked)
         if training.facts_resumed.get("owes_evaluation") and not training.steering.has_failed:
             self._make_owed_evaluation(state, control)
-        if training.resumes and (state.global_step >= state.max_steps or training.is_over_at(state.global_step)):
+        is_over = state.global_step >= state.max_steps or training.is_over_at(state.global_step)
+        if state.global_step and (is_over or self._has_stopped_early()):
             # Resumed within an epoch, the Trainer would make one step too many.
             self._covers.add(self._trainer, "get_batch_samples", lambda *_, **__: ([], None))
             control.should_training_stop = True
@@ -168,6 +178,11 @@ class TrainerCallback:
         best = Path(args.output_dir, f"checkpoint-{state.best_global_step}")
         if state.best_global_step and best.is_dir():
             state.best_model_checkpoint = str(best)
+        # By default the Trainer leaves these out, and early stopping would count its patience anew.
+        for callback in self._trainer.callback_handler.callbacks:
+            saved = state.stateful_callbacks.get(type(callback).__name__)
+            if isinstance(saved, dict):
+                vars(callback).update(saved.get("attributes", {}))
 
     def _load_random_state(self) -> None:
         assert self.training.resumes
@@ -269,12 +284,11 @@ class TrainerCallback:
                 step=trainer.state.global_step,
                 path=self._checkpoint_path(),
                 write=functools.partial(save, *given, **named),
-                is_finite=self._is_finite,
                 facts=self._facts(),
                 is_resumable=not args.save_only_model,
                 is_routine=is_routine,
                 keep=keep,
-                is_needed=self._is_best(),
+                is_needed=self._is_best,
             )
             if self.training.save(saving):
                 self._saved_step = saving.step if saving.is_resumable else self._saved_step
@@ -285,9 +299,10 @@ class TrainerCallback:
             self._own_folder = own.pop("output_dir", None)
             vars(args).update(own)
 
-    def _is_best(self) -> Callable[[Seal], bool]:
-        name = f"checkpoint-{self._trainer.state.best_global_step}"
-        return lambda seal: seal.path.name == name
+    def _is_best(self, seal: Seal) -> bool:
+        """The two differ if the best step was not saved."""
+        state = self._trainer.state
+        return seal.path.name in (f"checkpoint-{state.best_global_step}", Path(state.best_model_checkpoint or "").name)
 
     def _is_finite(self) -> bool:
         trainer = self._trainer
@@ -329,7 +344,7 @@ class TrainerCallback:
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         if not self.training.steering.has_failed:
-            self.training.fail_if_diverged(self._is_finite)
+            self.training.fail_if_diverged(is_last=True)
 
     def on_evaluate(self, *_: Any, **__: Any) -> None:
         self.training.restart_clock()

@@ -1,12 +1,12 @@
 """One training of a script, whichever library runs it: its reports, its saves, and the ranks' agreement to stop."""
 
 import contextlib
+import math
 import os
 import re
 import resource
 import sys
 import time
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,11 +18,12 @@ from ...store.seals import Seal, portable
 from ...store.trainings import TrainingRecord, Trainings
 from .children import announce_training
 from .link import Guard, Link
+from .marks import checksum, mark, mark_of_model, mark_of_samples, mark_of_site, mark_of_weights
 from .peers import Peers
 from .stopping import STOP_SIGNALS, Overdue, Stopped, signals
-from .tensors import checksum, mark_of_model, mark_of_weights
 
 _LONGEST_PATIENCE_S = 5.0
+_MOST_HARMLESS_LOSSES = 20
 _VITAL = re.compile("optim|scheduler|trainer_state")
 
 
@@ -32,7 +33,6 @@ class Saving(NamedTuple):
     step: int
     path: Path
     write: Callable[[], None]
-    is_finite: Callable[[], bool]
     facts: Mapping[str, Any]
     is_resumable: bool = True
     # Nobody asked for it, so its failure must not end the training.
@@ -43,8 +43,9 @@ class Saving(NamedTuple):
 
 
 class Training:
-    def __init__(self, link: Link, library: str) -> None:
-        self._link, self._library = link, library
+    def __init__(self, link: Link, library: str, is_finite: Callable[[], bool]) -> None:
+        """`is_finite` tells of this rank's weights and optimizer."""
+        self._link, self._library, self._is_finite = link, library, is_finite
         # Two guards, since a rank that cannot measure must still take part in the agreement.
         self.measuring = Guard(link, f"gptlaunch cannot follow all of {library}'s metrics")
         self.steering = Guard(link, f"gptlaunch cannot follow {library}, so it will neither report steps nor save")
@@ -59,8 +60,8 @@ class Training:
         self.is_routine = False
         self._divergence = Divergence(scales_loss=True)
         self._untidied: tuple[Seal, Saving] | None = None
-        self._loss: Any = None
-        self._losses = 0
+        self._losses: list[Any] = []
+        self._are_shares = True
         self._tokens = 0.0
         self._saved_at = self._step_began_at = time.perf_counter()
 
@@ -75,16 +76,17 @@ class Training:
         """Find which of the run's trainings this is, and what it goes on from. Every rank calls it."""
         link, found = self._link, None
         if link.keeps_records:
-            marks = {
-                "model": mark_of_model(model),
-                "site": _mark_of_site(),
-                "folder": folder and portable(Path(os.path.abspath(folder)), link.folder),
-                "data": data,
-                "settings": checksum(settings),
-                "weights": mark_of_weights(model),
-                "job": checksum([link.job["args"], link.job["inputs"].get("demands")]),
-            }
-            with link.own_work(), link.failing_on_disk_errors():
+            with link.own_work(), link.failing_on_errors():
+                marks = {
+                    "model": mark(lambda: mark_of_model(model)),
+                    "site": mark(mark_of_site),
+                    "folder": folder and portable(Path(os.path.abspath(folder)), link.folder),
+                    "data": mark(lambda: len(data)),
+                    "samples": mark(lambda: mark_of_samples(data)),
+                    "settings": checksum(settings),
+                    "weights": mark(lambda: mark_of_weights(model)),
+                    "job": checksum([link.job["args"], link.job["inputs"].get("demands")]),
+                }
                 found = self._find(marks)
         # By hand beside a live job, no rank keeps records.
         self.record, self.resumes, self.is_repeated = self.peers.from_first(found) or (self.record, None, False)
@@ -110,8 +112,8 @@ class Training:
         return self.resumes.facts if self.resumes else {}
 
     def is_over_at(self, step: int) -> bool:
-        """Return whether it has ended there before, perhaps by stopping early."""
-        return bool(self.resumes and self.record.has_ended and step >= self.record.steps)
+        """Return whether it has ended there before, and must not be taken further."""
+        return bool(self.resumes and self.record.is_final and step >= self.record.steps)
 
     def require_loadable(self, **now: Any) -> None:
         if self.resumes and "engine" in self.resumes.facts:
@@ -127,7 +129,7 @@ class Training:
     def claim(self, folders: Iterable[Any]) -> None:
         """Make the folders that it saves into the run's own. Every rank calls it, before any has written there."""
         if self._link.keeps_records:
-            with self._link.own_work(), self._link.failing_on_disk_errors():
+            with self._link.own_work(), self._link.failing_on_errors():
                 for folder in folders:
                     self._link.checkpoints.claim(Path(os.path.abspath(folder)))
         self.peers.sum({})
@@ -173,9 +175,8 @@ class Training:
 
     def add_loss(self, loss: Any, *, is_share: bool = True) -> None:
         """A micro-batch's, as a tensor. Shares add up to the step's loss, and other losses are averaged."""
-        own = loss.detach().double().mean()
-        self._loss = own if self._loss is None else self._loss + own
-        self._losses = 1 if is_share else self._losses + 1
+        self._losses.append(loss.detach().double().mean())
+        self._are_shares = is_share
 
     def add_tokens(self, batch: Any, share: float = 1.0) -> None:
         if isinstance(batch, Mapping) and hasattr(batch.get("input_ids"), "numel"):
@@ -199,17 +200,21 @@ class Training:
         self.step = step
         peaks = [f"peak {rank}" for rank in range(self.peers.count)]
         # A sum in which each rank has a place of its own also gives the largest.
-        own = {"losses": self._losses, "tokens": self._tokens, **flags, **_own_signals(), **dict.fromkeys(peaks, 0)}
+        losses, self._losses = self._losses, []
+        count = min(1, len(losses)) if self._are_shares else len(losses)
+        own = {"losses": count, "tokens": self._tokens, **flags, **_own_signals(), **dict.fromkeys(peaks, 0)}
         with self.measuring():
             own[peaks[self.peers.rank]] = self._peak_memory()
-        total = self.peers.sum(own, self._loss)
-        self._loss, self._losses, self._tokens = None, 0, 0.0
+        total = self.peers.sum(own, sum(losses[1:], losses[0]) if losses else None)
+        self._tokens = 0.0
 
         seconds = time.perf_counter() - self._step_began_at
         record = {}
         if total["losses"]:
             record["loss"] = total["loss"] / total["losses"]
-            self._divergence.note_loss(self.steps_before + step, record["loss"])
+            is_bad = not math.isfinite(record["loss"])
+            is_bad = is_bad and not self.peers.sum({"good": any(loss.isfinite() for loss in losses)})["good"]
+            self._divergence.note_loss(self.steps_before + step, record["loss"] if is_bad else 0.0)
         record |= {"step_time_s": seconds, "peak_memory_bytes": int(max(total[name] for name in peaks))}
         if total["tokens"]:
             record["tokens_per_s"] = total["tokens"] / seconds
@@ -225,21 +230,31 @@ class Training:
         if numbers and not self.is_repeated:
             self._link.report({"step": self.steps_before + step, **numbers, "$followed": True})
 
-    def fail_if_diverged(self, is_finite: Callable[[], bool] | None = None) -> None:
-        """Every rank calls it. At the training's end, `is_finite` tells of this rank's state."""
-        finding = self._divergence.finding(is_last=is_finite is not None)
-        if is_finite and not finding and self.peers.sum({"flawed": self._has_flaw(is_finite)})["flawed"]:
-            finding = describe_bad_state(self.steps_before + self.step)
-        if finding:
+    def fail_if_diverged(self, *, is_last: bool = False) -> None:
+        """Every rank calls it."""
+        if not (is_last or self._divergence.finding()):
+            return
+        has_flaw = bool(self.peers.sum({"flawed": self._has_flaw()})["flawed"])
+        if finding := self._finding(has_flaw=has_flaw, is_last=is_last):
             self._diverged(finding)
 
     def fail_alone_if_diverged(self, *, is_last: bool = False) -> None:
-        if finding := self._divergence.finding(is_last=is_last):
-            self._link.fail(describe_scripts_divergence(finding))
+        if is_last or self._divergence.finding():
+            finding = self._finding(has_flaw=self._has_flaw(), is_last=is_last)
+            if finding:
+                self._link.fail(describe_scripts_divergence(finding))
 
-    def _has_flaw(self, is_finite: Callable[[], bool]) -> bool:
+    def _finding(self, *, has_flaw: bool, is_last: bool) -> str | None:
+        if has_flaw:
+            return self._divergence.finding(is_last=True) or describe_bad_state(self.steps_before + self.step)
+        # A batch whose labels are all masked has a loss that is not finite, and does no harm.
+        if not is_last and 0 < self._divergence.bad_losses < _MOST_HARMLESS_LOSSES:
+            return None
+        return self._divergence.finding()
+
+    def _has_flaw(self) -> bool:
         with Guard(self._link, f"gptlaunch cannot check that {self._library}'s state is finite")():
-            return not is_finite()
+            return not self._is_finite()
         return False
 
     def _diverged(self, finding: str) -> None:
@@ -257,7 +272,7 @@ class Training:
         failure = Guard(link, f"gptlaunch could not have {self._library} save a checkpoint")
         guard = failure if saving.is_routine else contextlib.nullcontext
         seal = draft = None
-        has_flaw = self._has_flaw(saving.is_finite)
+        has_flaw = self._has_flaw()
         with link.own_work():
             if link.keeps_records:
                 with guard(), link.failing_on_refusal():
@@ -280,14 +295,14 @@ class Training:
     def _next_seal(self, saving: Saving, step: int) -> Seal:
         checkpoints = self._link.checkpoints
         checkpoints.claim(saving.path.parent)
-        if self._divergence.has_bad_loss:
+        if self._divergence.bad_losses:
             self._link.warn(f"The checkpoint of step {step} does not count, as its loss is not finite.")
         return checkpoints.next_seal(
             self.record.number,
             step,
             saving.path,
             facts={"ranks": self.peers.count, **saving.facts},
-            is_resumable=saving.is_resumable and not self._divergence.has_bad_loss,
+            is_resumable=saving.is_resumable and not self._divergence.bad_losses,
             is_routine=saving.is_routine,
         )
 
@@ -341,13 +356,14 @@ class Training:
             signals.stopped_by = self.stop_signal
             raise Stopped(self.stop_signal)
 
-    def end(self, model: Any, *, has_ended: bool) -> None:
+    def end(self, model: Any, *, has_ended: bool, has_stopped_early: bool) -> None:
         self._finish_tidying()
         if self._link.keeps_records and self.record.marks:
             # On a full disk, it is only taken for unfinished.
             with self._link.own_work(), contextlib.suppress(OSError):
-                result = mark_of_weights(model) if has_ended else None
-                Trainings(self._link.checkpoints).end(self.record.number, self.step, result, has_ended=has_ended)
+                result = mark(lambda: mark_of_weights(model)) if has_ended else None
+                ending = {"has_ended": has_ended, "has_stopped_early": has_ended and has_stopped_early}
+                Trainings(self._link.checkpoints).end(self.record.number, self.step, result, **ending)
 
 
 def _own_signals() -> dict[str, float]:
@@ -360,13 +376,6 @@ def _first_signal(total: Mapping[str, float]) -> int:
 
 def _seconds(text: str) -> float:
     return float(text.removesuffix("s"))
-
-
-def _mark_of_site() -> int:
-    """Return a number for the lines of the user's own code that have led here."""
-    ours = os.path.dirname(os.path.dirname(__file__))
-    frames = [frame for frame in traceback.extract_stack() if not frame.filename.startswith((ours, "<"))]
-    return checksum([(os.path.basename(frame.filename), frame.lineno, frame.line) for frame in frames])
 
 
 def length_of(data: Any) -> int | None:

@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import knobs
 import lightning
@@ -42,8 +43,9 @@ folder = os.environ.get("FOLDER", KNOBS.get("folder", knobs.RUN / "model"))
 trainer = lightning.Trainer(
     devices=KNOBS.get("devices", knobs.RANKS),
     max_steps=knobs.STEPS,
-    callbacks=[ModelCheckpoint(folder, **KNOBS.get("saver", {}))],
-    logger=False,
+    callbacks=[ModelCheckpoint(None if KNOBS.get("logs") else folder, **KNOBS.get("saver", {}))],
+    logger=KNOBS.get("logs", False),
+    default_root_dir=knobs.RUN,
     enable_progress_bar=False,
     enable_model_summary=False,
     num_sanity_val_steps=0,
@@ -58,3 +60,4 @@ trainer.fit(
     DataLoader(Stream() if "stream" in KNOBS else rows, **loading),
     DataLoader(rows[: KNOBS.get("eval_rows", 2)]),
 )
+print("best", Path(trainer.checkpoint_callback.best_model_path).name)
