@@ -110,18 +110,19 @@ class Scribe:
             return
         self._track(dict(record))
         if not self._held and self._owns_metrics():
-            self._cut_back(step)
+            self._cut_back(record)
         if self._held and step == self._held[-1]["step"]:
             self._held[-1] |= record
         else:
             self._held.append(record)
         self._is_held_written = False
 
-    def _cut_back(self, first_step: int) -> None:
+    def _cut_back(self, first: Record) -> None:
         """Drops what an earlier attempt made past its checkpoint."""
-        path = self._folder.metrics
+        path, first_step = self._folder.metrics, first["step"]
         try:
-            if any(seal.step == first_step for seal in self._checkpoints.resumable()):
+            # The checkpoint's own step is only added to, as by the validation that it still owed.
+            if "loss" not in first or any(seal.step == first_step for seal in self._checkpoints.resumable()):
                 metrics.cut_back(path, first_step)
                 last = metrics.last_record(path)
                 self._held = [last] if last and last["step"] == first_step else []

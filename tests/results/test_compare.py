@@ -66,6 +66,7 @@ def test_the_table_has_each_variants_own_figures_and_a_reason_for_those_without(
     "ending",
     [pytest.param(signal.SIGINT, id="Ctrl-C", marks=pytest.mark.full), pytest.param(signal.SIGKILL, id="killed")],
 )
+@pytest.mark.full
 def test_the_same_command_continues_an_interrupted_comparison(train, ending):
     options = [QUICK, "--precision fp32 --vary lr=1e30,1e-3,2e-3"]
     with started("compare", *options, env=slowed(0.5)) as process:

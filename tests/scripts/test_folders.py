@@ -1,6 +1,5 @@
 """A folder that a script saves into has one owner, wherever it lies."""
 
-import os
 import shutil
 from pathlib import Path
 
@@ -44,7 +43,7 @@ def test_a_second_run_cannot_touch_a_folder_that_the_script_names_itself(train, 
     kept = contents("shared")
     assert str(Path("first").absolute()) in failed(train.command(kind, "--out second", before=before))
     assert contents("shared") == kept
-    assert (".owner.json" in os.listdir("shared")) == bool(before)
+    assert any(Path("shared").rglob(".owner.json")) == bool(before)
 
 
 @full
@@ -61,6 +60,7 @@ def test_a_script_cannot_save_into_another_runs_own_folder(train):
     assert "holds the files of another run" in refusal(TRAINER, "-- --output_dir first/model")
 
 
+@full
 def test_a_moved_run_keeps_its_folder_and_a_copy_does_not_get_it(train):
     knobs(steps=6)
     stopped(train.command(LOOP, "--out run --checkpoint-dir outside", before=once(stop_at=2)))
@@ -72,6 +72,7 @@ def test_a_moved_run_keeps_its_folder_and_a_copy_does_not_get_it(train):
     assert "a copy of the other" in refusal("--resume copy", command="run")
 
 
+@full
 def test_runs_may_share_their_working_folder_but_not_a_checkpoints_name(train):
     options = script("open(sys.argv[1], 'w').write(sys.argv[2]); report(step=1, checkpoint=sys.argv[1])")
     done(train.command(options, "-- one.pt first"))
@@ -93,6 +94,7 @@ def test_a_trial_leaves_the_folder_to_the_real_run(train):
     done(train.command(LOOP))
 
 
+@full
 def test_a_loop_that_reports_its_whole_folder_does_not_claim_the_one_above(train):
     body = (
         "os.makedirs(sys.argv[1], exist_ok=True); open(sys.argv[1] + '/x', 'w'); report(step=5, checkpoint=sys.argv[1])"

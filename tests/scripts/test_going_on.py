@@ -94,7 +94,7 @@ def test_lightning_goes_on_exactly_from_the_checkpoints_of_its_own_callback(trai
     ("kind", "values", "ranks"),
     [
         pytest.param(TRAINER, {}, (2, 1), id="trainer on fewer"),
-        pytest.param(LIGHTNING, {}, (2, 1), id="lightning on fewer"),
+        pytest.param(LIGHTNING, {}, (2, 1), id="lightning on fewer", marks=full),
         pytest.param(TRAINER, {}, (1, 2), id="trainer on more", marks=full),
         pytest.param(f"{TRAINER} --accum 2", {"rows": 40}, (2, 1), id="trainer accumulating", marks=full),
         pytest.param(f"{TRAINER} --global-batch 4", {}, (2, 1), id="trainer with a global batch", marks=full),
@@ -196,6 +196,7 @@ def test_a_new_rate_schedule_and_interval_take_effect(train, kind):
     assert call("status run --json").json["settings"]["lr"] == 1e-3
 
 
+@full
 def test_a_rate_and_a_schedule_that_are_edited_in_the_scripts_own_file_take_effect(train):
     stopped(train.command(LIGHTNING, "--out run", before=once(stop_at=4)))
     knobs(lr=0.002, period=15)
@@ -209,7 +210,7 @@ def test_a_rate_and_a_schedule_that_are_edited_in_the_scripts_own_file_take_effe
     ("kind", "seconds"),
     [
         pytest.param(f"{TRAINER} --eval-every 10 -g 2", 0.5, id="trainer"),
-        pytest.param(f"{LIGHTNING} -g 1", 0.5, id="lightning"),
+        pytest.param(f"{LIGHTNING} -g 1", 0.5, id="lightning", marks=full),
         pytest.param(f"{LIGHTNING} -g 2", 0.5, id="lightning on two ranks", marks=full),
         pytest.param(f"{ZERO} --eval-every 10 -g 2 --zero 3", 0.5, id="zero 3", marks=full),
         pytest.param(f"{TRAINER} --eval-every 10", 200, id="trainer in one long batch", marks=full),

@@ -374,13 +374,15 @@ def test_batches_whose_labels_are_all_masked_are_no_divergence(train, accum):
     body = f"""
         trainer = new_trainer(max_steps=6, save_steps=3, gradient_accumulation_steps={accum})
         compute, calls = trainer.compute_loss, iter(range(99))
-        trainer.compute_loss = lambda *a, **k: compute(*a, **k) + (torch.nan if next(calls) in (0, 1, 2, 4, 5, 11) else 0)
+        masked = lambda: torch.nan if next(calls) in (0, 1, 2, 4, 5, 11) else 0
+        trainer.compute_loss = lambda *given, **named: compute(*given, **named) + masked()
         trainer.train()
     """
     done(train.command("--backend fsdp --out run", own_trainer(body)))
     assert None in losses("run").values()
 
 
+@full
 def test_a_reported_folder_may_hold_a_log_that_grows(train):
     body = """
         if "GPTLAUNCH_RESUME" not in os.environ:
@@ -394,6 +396,7 @@ def test_a_reported_folder_may_hold_a_log_that_grows(train):
     assert "damaged" not in done(train.command("--max-restarts 1", script(body))).err
 
 
+@full
 def test_keep_leaves_a_loops_best_checkpoint(train):
     body = """
         for step, name in enumerate(("best.pt", "step-2.pt", "step-3.pt"), 1):

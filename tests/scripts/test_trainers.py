@@ -161,7 +161,8 @@ def test_a_stop_at_the_last_step_saves_more_than_weights_and_resumes_without_ano
     assert list(losses("run")) == [1, 2, 3, 4]
 
 
-@pytest.mark.parametrize("second", ["model", pytest.param("other", marks=pytest.mark.full)])
+@pytest.mark.parametrize("second", ["model", "other"])
+@pytest.mark.full
 def test_a_scripts_trainings_count_on_and_each_resumes_from_its_own_checkpoint(train, second):
     both = f"new_trainer().train()\nnew_trainer('{second}', eval_strategy='steps', eval_steps=4).train()"
     script = own_trainer(both, "save_total_limit=1")
@@ -188,6 +189,7 @@ def test_smoke_sees_a_loss_that_the_trainers_own_log_hides(train):
     assert "FAIL  the loss is finite: it is not finite at step 1" in result.out
 
 
+@pytest.mark.full
 def test_the_lightning_example_stopped_within_an_epoch_makes_each_step_once(train):
     assert train.command(LIGHTNING, "--out run -- --steps 6", before=at_optimizer_step(2, SIGNAL_ITSELF)).code == 143
     assert list(losses("run")) == [1, 2]
@@ -208,7 +210,8 @@ def test_the_plain_loop_keeps_the_contract(train):
     assert losses("run") == losses("whole")
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.full)])
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.full
 def test_the_chat_examples_adapter_loads_in_peft_and_its_loss_has_fallen(train, ranks):
     done(train.command(CHAT, f"-g {ranks} -s 4 --out run"))
     assert losses("run")[4] < losses("run")[1] / 2

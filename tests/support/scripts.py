@@ -64,7 +64,11 @@ TRAINER = f"--backend fsdp --zero 0 --script-args hf --script {OWN_SCRIPTS}/with
 ZERO = f"--zero 2 --script-args hf --script {OWN_SCRIPTS}/with_trainer.py"
 LIGHTNING = f"--backend fsdp --script {OWN_SCRIPTS}/with_lightning.py"
 LOOP = f"--backend fsdp --script {OWN_SCRIPTS}/with_reports.py"
-EVERY_KIND = pytest.mark.parametrize("kind", [TRAINER, LIGHTNING, LOOP], ids=["trainer", "lightning", "loop"])
+EVERY_KIND = pytest.mark.parametrize(
+    "kind",
+    [TRAINER, *(pytest.param(kind, marks=pytest.mark.full) for kind in (LIGHTNING, LOOP))],
+    ids=["trainer", "lightning", "loop"],
+)
 
 
 def knobs(**values):

@@ -1,5 +1,6 @@
 """The callback through which we follow one training of Lightning's Trainer."""
 
+import contextlib
 import functools
 import inspect
 import math
@@ -94,7 +95,7 @@ class LightningCallback:
     def on_load_checkpoint(self, trainer: Any, model: Any, checkpoint: Mapping[str, Any]) -> None:
         if self.training.resumes:
             self._place.take_generators(checkpoint.get(_GENERATORS, []))
-            savers.carry_states_over(trainer, checkpoint)
+            savers.carry_states_over(trainer, checkpoint, self.training.resumes.path)
 
     def on_fit_start(self, trainer: Any, model: Any) -> None:
         training = self.training
@@ -194,6 +195,7 @@ class LightningCallback:
             with self.training.evaluating():
                 return validate()
             if not self._has_validated_batches:
+                self._trainer._logger_connector.epoch_end_reached()
                 self._trainer.fit_loop.epoch_loop.val_loop._on_evaluation_epoch_end()
         except _CutShort:
             pass
@@ -203,10 +205,13 @@ class LightningCallback:
 
     def _after_validation_batches(self, end: Callable[[], None]) -> None:
         self._has_validated_batches = True
-        end()
         if self.training.stop_signal:
+            # The module may not be able to sum up so few batches, and that must not cost the save.
+            with contextlib.suppress(Exception):
+                end()
             # No logger and no callback may take a part of a validation for the whole.
             raise _CutShort
+        end()
         self._before_validation = None
         # What follows may be a save, which must not be interrupted.
         signals.end_patience()

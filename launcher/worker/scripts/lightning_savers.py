@@ -33,7 +33,7 @@ def return_to_folders(trainer: Any, stored: list[str | None], run: Path) -> None
             saver.dirpath = os.path.realpath(run / folder)
 
 
-def carry_states_over(trainer: Any, checkpoint: Mapping[str, Any]) -> None:
+def carry_states_over(trainer: Any, checkpoint: Mapping[str, Any], loaded: Path) -> None:
     """Change the states in a checkpoint to suit the folders as they are now, also after the run was moved."""
     for saver in trainer.checkpoint_callbacks:
         state = checkpoint.get("callbacks", {}).get(saver.state_key, {})
@@ -41,6 +41,9 @@ def carry_states_over(trainer: Any, checkpoint: Mapping[str, Any]) -> None:
             best = {_found(path, saver.dirpath): score for path, score in state.get("best_k_models", {}).items()}
             state |= {name: _found(state[name], saver.dirpath) for name in _PATHS if state.get(name)}
             state |= {"dirpath": saver.dirpath, "best_k_models": best}
+            # Otherwise it would save this step a second time.
+            if any(os.path.abspath(state.get(name) or "") == str(loaded) for name in _PATHS):
+                saver._last_global_step_saved = checkpoint["global_step"]
 
 
 def _found(path: str, folder: Any) -> str:
