@@ -64,7 +64,7 @@ def test_the_table_has_each_variants_own_figures_and_a_reason_for_those_without(
 
 @pytest.mark.parametrize(
     "ending",
-    [pytest.param(signal.SIGINT, id="Ctrl-C", marks=pytest.mark.full), pytest.param(signal.SIGKILL, id="killed")],
+    [pytest.param(signal.SIGINT, id="Ctrl-C"), pytest.param(signal.SIGKILL, id="killed")],
 )
 @pytest.mark.full
 def test_the_same_command_continues_an_interrupted_comparison(train, ending):
