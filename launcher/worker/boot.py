@@ -93,6 +93,8 @@ class Rank:
             sys.stdout.flush()
             if error:
                 traceback.print_exception(error)
+            elif not self.record.exists():
+                print(message, file=sys.stderr, flush=True)
         # A normal exit can wait for ever on collectives that will never finish.
         os._exit(1)
 

@@ -61,11 +61,18 @@ def files_of(path):
 def test_a_kill_during_a_rotation_leaves_the_newest_whole_checkpoint(train):
     knobs(steps=4, finds_checkpoint=True)
     done(train.command(TRAINER, "--out whole"))
-    halfway = killed_at("os.remove", "scheduler.pt", times=2)
+    halfway = f"""
+import os, signal, sys
+def hook(event, details):
+    if event == "shutil.rmtree" and str(details[0]).endswith("checkpoint-1") and not os.path.exists("struck"):
+        os.remove(os.path.join(details[0], "optimizer.pt"))
+        open("struck", "w").close()
+        {KILL_ITSELF}
+sys.addaudithook(hook)
+"""
     failed(train.command(TRAINER, "--save-every 1 --keep 1 --out run", before=halfway))
-    assert Path("struck").exists()
-    assert newest("run").path.name in names_in("run/model")
-    assert all(len(names_in(path)) == len(newest("run").files) for path in Path("run/model").glob("checkpoint-*"))
+    assert newest("run").step == 2
+    assert [path.name for path in Path("run/model").glob("checkpoint-*")] == ["checkpoint-2"]
     done(train.command("--resume run"))
     assert losses("run") == losses("whole")
     assert [path.name for path in Path("run/model").glob("checkpoint-*")] == ["checkpoint-4"]

@@ -127,7 +127,7 @@ def strike(kind, at, kill=kill):
         if not (takes_room or event in ("os.rename", "os.remove", "os.rmdir", "os.truncate")):
             return
         # boot.py has set room aside for its record, and has its files open before a real disk could fill.
-        if any(part in str(details[0]) for part in ("/logs/", "/exit-", os.devnull)):
+        if isinstance(details[0], int) or any(part in str(details[0]) for part in ("/logs/", "/exit-", os.devnull)):
             return
         changes[0] += 1
         if kind == "full disk" and takes_room and changes[0] >= at:
