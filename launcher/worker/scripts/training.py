@@ -61,7 +61,7 @@ class Training:
         self._divergence = Divergence(scales_loss=True)
         self._untidied: tuple[Seal, Saving] | None = None
         self._losses: list[Any] = []
-        self._are_shares = True
+        self._are_shares, self._skips_bad_steps = True, False
         self._tokens = 0.0
         self._saved_at = self._step_began_at = time.perf_counter()
 
@@ -165,6 +165,7 @@ class Training:
             if contradiction := describe_contradiction(self._link.job, judged):
                 self._link.fail(contradiction)
         self._divergence = Divergence(scales_loss=settings.get("precision", "fp16") == "fp16")
+        self._skips_bad_steps = settings.get("engine") == "DeepSpeed" or settings.get("precision") == "fp16"
         if "steps" in settings:
             settings["steps"] += self.steps_before
         if not self.is_repeated:
@@ -245,8 +246,10 @@ class Training:
                 self._link.fail(describe_scripts_divergence(finding))
 
     def _finding(self, *, has_flaw: bool, is_last: bool) -> str | None:
-        if has_flaw:
-            return self._divergence.finding(is_last=True) or describe_bad_state(self.steps_before + self.step)
+        # DeepSpeed and a loss scale skip such steps, so there the state stays finite.
+        if has_flaw or self._skips_bad_steps:
+            finding = self._divergence.finding(is_last=is_last or has_flaw)
+            return finding or (describe_bad_state(self.steps_before + self.step) if has_flaw else None)
         # A batch whose labels are all masked has a loss that is not finite, and does no harm.
         if not is_last and 0 < self._divergence.bad_losses < _MOST_HARMLESS_LOSSES:
             return None
