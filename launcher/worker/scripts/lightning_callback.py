@@ -80,6 +80,8 @@ class LightningCallback:
             self._covers.add(loop.epoch_loop, "on_advance_end", self._after_batch)
             self._covers.add(loop.epoch_loop.val_loop, "run", self._validate)
             self._covers.add(loop.epoch_loop.val_loop, "_on_evaluation_epoch_end", self._after_validation_batches)
+            if self._link.job["keep"]:
+                self._covers.add(trainer.strategy, "remove_checkpoint", self._remove_after_us)
             self._place.attach(self._covers)
         training.steering.has_failed = training.resuming.has_failed
 
@@ -278,6 +280,11 @@ class LightningCallback:
         # An AsyncCheckpointIO has only begun to write, with its one thread.
         if writer := getattr(self._trainer.strategy.checkpoint_io, "_executor", None):
             writer.submit(int).result()
+
+    def _remove_after_us(self, remove: Callable[[Any], None], path: Any) -> None:
+        """--keep may be removing the same checkpoint just now."""
+        self._link.finish_tidying()
+        remove(path)
 
     def on_save_checkpoint(self, trainer: Any, model: Any, checkpoint: dict[str, Any]) -> None:
         if self._generators:
