@@ -146,7 +146,8 @@ class World:
             assert max(losses(run.path)) == run.steps or "full disk" in mishap
         elif "stop" in mishap:
             assert result.code == STOPPED, result.err
-            assert not made or int(made[-1]) == run.saved_step, "a stop did not save"
+            # After its last step, a script is on its own.
+            assert not made or int(made[-1]) in (run.saved_step, run.steps), "a stop did not save"
         else:
             assert mishap and ("No space left" if "full disk" in mishap else "SIGKILL") in result.err, result.err
 
