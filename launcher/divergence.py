@@ -1,4 +1,6 @@
-"""When a training counts as diverged. The rule is the same for the built-in trainer and for a script."""
+"""Counts the steps in a row that are not finite, for the built-in trainer and for a script."""
+
+import math
 
 NON_FINITE_STEPS = 3
 # Enough for any loss scale to be halved down to 1.
@@ -7,7 +9,7 @@ FP16_OVERFLOWS = 200
 
 class Divergence:
     def __init__(self, *, scales_loss: bool) -> None:
-        # DeepSpeed skips such steps at any precision, and would go on to the end without learning.
+        # DeepSpeed skips a step that overflows at any precision, and would go on to the end without learning.
         self._most_overflows = FP16_OVERFLOWS if scales_loss else NON_FINITE_STEPS
         # The last steps in a row whose loss was not finite, and those whose gradients were not.
         self._bad_losses: list[int] = []
@@ -20,7 +22,7 @@ class Divergence:
 
     def note_loss(self, step: int, loss: float) -> None:
         self._loss = loss
-        self._bad_losses = _streak(self._bad_losses, step, goes_on=not abs(loss) < float("inf"))
+        self._bad_losses = _streak(self._bad_losses, step, goes_on=not math.isfinite(loss))
 
     def note_gradients(self, step: int, *, are_finite: bool) -> None:
         self._overflows = _streak(self._overflows, step, goes_on=not are_finite)

@@ -77,7 +77,8 @@ def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes, bou
                 break
             if breakdown.has_lost_nodes and job.min_nodes:
                 break
-            settle_script(folder, has_completed=False)
+            if job.program.may_report:
+                settle_script(folder, has_completed=False)
             listener.on_event(Warned(f"{breakdown}\nRestart {restart + 1} of {job.max_restarts}."))
         outcome = _conclude(folder.read_status(), breakdown, signals, attempt.was_asked_to_stop)
         outcome = outcome._replace(was_signalled=bool(signals) and not attempt.has_signal_from_within)

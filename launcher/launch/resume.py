@@ -42,10 +42,7 @@ def in_place(run: RunFolder) -> Start:
     kept = [*_KEPT_ON_RESUME, "checkpoint_dir"]
     if saved.job.left_to_script:
         # The script works its schedule out from what it is given, which has to stay as it was given.
-        left = {
-            *saved.job.left_to_script,
-            *saved.job.program.options_open(saved.job, saved.document.get("derived", {})),
-        }
+        left = {*saved.job.left_to_script, *saved.open_options}
         kept = [name for name in kept if name == "checkpoint_dir" or name not in left]
     if _goes_megatrons_way(saved.job):
         kept.append("load")

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ..units import counted
 from .seals import Seal
 
 
@@ -17,7 +18,7 @@ def obstacle_to_loading(seal: Seal, now: Mapping[str, Any]) -> str | None:
         return f"{saved} at ZeRO {then['zero']}, and ZeRO {now['zero']} cannot load its optimizer."
     if then["ranks"] == now["ranks"]:
         return None
-    saved += f" on {then['ranks']} {'rank' if then['ranks'] == 1 else 'ranks'}"
+    saved += f" on {counted(then['ranks'], 'rank')}"
     if then.get("is_tied_by"):
         return f"{saved}, and cannot go on with {now['ranks']}: {then['is_tied_by']}."
     replicas, remainder = divmod(now["ranks"] * then["replicas"], then["ranks"])

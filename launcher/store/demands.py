@@ -7,6 +7,11 @@ from typing import Any
 from ..problems import as_flags, flag
 
 
+def demands_in(job: Mapping[str, Any]) -> Mapping[str, Any]:
+    """`job` is the document that the script is offered."""
+    return job["inputs"].get("demands") or {}
+
+
 def contradicted(demands: Mapping[str, Any], reported: Mapping[str, Any]) -> dict[str, Any]:
     """Return the script's values for the options in which it differs."""
     return {name: reported[name] for name in demands if name in reported and not _agree(demands[name], reported[name])}
@@ -29,16 +34,18 @@ def describe_differences(demands: Mapping[str, Any], actual: Mapping[str, Any]) 
     )
 
 
-def describe_contradiction(job: Mapping[str, Any], reported: Mapping[str, Any]) -> str | None:
-    """Return why the run must end, if it must. `job` is the document that the script is offered."""
-    demands = job["inputs"].get("demands") or {}
+def describe_contradiction(
+    job: Mapping[str, Any], reported: Mapping[str, Any], *, is_hugging_face: bool = False
+) -> str | None:
+    """Return why the run must end, if it must."""
+    demands = demands_in(job)
     actual = contradicted(demands, reported)
     if not actual:
         return None
     way = "Set it in the script or in its arguments, or have the script read the file in $GPTLAUNCH_JOB."
     if job["script_args"]:
         way = "The script overrides the flag that it was passed, so change it there."
-    elif reported.get("is_hugging_face"):
+    elif is_hugging_face:
         way = "If the script parses TrainingArguments, --script-args hf passes it on. Otherwise set it in the script."
     return (
         f"The script does not run with what you set: {describe_differences(demands, actual)}. {way} "

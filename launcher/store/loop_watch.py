@@ -14,7 +14,7 @@ from typing import Any
 
 from ..divergence import Divergence, describe_bad_state, describe_scripts_divergence
 from ..problems import Refusal
-from .demands import describe_contradiction
+from .demands import demands_in, describe_contradiction
 from .files import reason, write_whole
 from .ownership import locked
 from .reports import Report, ReportReader, SavedCheckpoint
@@ -97,11 +97,9 @@ class LoopWatch:
         if contradiction := describe_contradiction(self._job, settings):
             self._fail(contradiction)
         before, now = self._resumes.facts if self._resumes else {}, self._facts
-        if "global_batch" not in before or "global_batch" in (self._job["inputs"].get("demands") or {}):
+        if "global_batch" not in before or "global_batch" in demands_in(self._job):
             return
-        if before["ranks"] != now["ranks"] and before["global_batch"] != now.get(
-            "global_batch", before["global_batch"]
-        ):
+        if before["ranks"] != now["ranks"] and now.get("global_batch") not in (None, before["global_batch"]):
             self._fail(
                 f"The run was saved with a global batch of {before['global_batch']}, and with {now['ranks']} in place "
                 f"of {before['ranks']} ranks the script makes it {now['global_batch']}. Have the script keep it, go "

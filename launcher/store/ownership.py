@@ -52,6 +52,12 @@ def run_id_at(run: Path) -> str | None:
         return None
 
 
+def run_at(folder: Path) -> Owner | None:
+    """Return the run whose own folder this is, as the owner of all that lies inside."""
+    run_id = run_id_at(folder) if os.path.exists(folder / "launch.sh") else None
+    return Owner(run_id, str(folder)) if run_id else None
+
+
 def noted_owner(folder: Path) -> Owner | None:
     path = folder / OWNER_FILE
     content = path.read_bytes() if os.path.exists(path) else _read_attribute(folder)

@@ -144,10 +144,11 @@ class RunFolder:
     def withdraw_stand_ins(self) -> None:
         """Have `job.json` state only what is so. A script is offered a value for every option, set or not."""
         saved = self.read_job()
-        if saved.without_stand_ins() != saved.document and not self.offered_job.exists():
+        stated = saved.without_stand_ins()
+        if stated != saved.document and not self.offered_job.exists():
             is_private = not self.job_file.stat().st_mode & 0o077
             write_json(self.offered_job, saved.document, is_private=is_private)
-            write_json(self.job_file, saved.without_stand_ins(), is_private=is_private)
+            write_json(self.job_file, stated, is_private=is_private)
 
     def lock(self) -> contextlib.ExitStack:
         """Claim the folder until the returned stack is closed."""

@@ -129,10 +129,14 @@ class SavedJob:
         """Whether nobody chose --save-every."""
         return bool(self.document.get("derived", {}).get("save_every") == self.job.save_every)
 
+    @property
+    def open_options(self) -> set[str]:
+        """Those whose values are only stand-ins, since a script has its own."""
+        return self.job.program.options_open(self.job, self.document.get("derived", {}))
+
     def without_stand_ins(self) -> dict[str, Any]:
         """Return the document as `job.json` holds it, with null for what only a script can say."""
-        open_options = self.job.program.options_open(self.job, self.document.get("derived", {}))
-        return self.document | dict.fromkeys(self.document.keys() & open_options)
+        return self.document | dict.fromkeys(self.document.keys() & self.open_options)
 
     def without_secrets(self) -> "SavedJob":
         """Return it as it may travel with a checkpoint."""

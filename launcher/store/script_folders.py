@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..problems import Refusal
-from .ownership import OWNER_FILE, Owner, is_same, locked, note_owner, note_owner_unseen, noted_owner, run_id_at
+from .ownership import OWNER_FILE, Owner, is_same, locked, note_owner, note_owner_unseen, noted_owner, run_at
 from .pulse import is_claimed
 from .seals import SEALS
 
@@ -96,10 +96,8 @@ class ScriptFolder:
         return False
 
     def _enclosing_run(self) -> Owner | None:
-        for folder in (self.path.resolve(), *self.path.resolve().parents):
-            if os.path.exists(folder / "launch.sh") and (run_id := run_id_at(folder)):
-                return Owner(run_id, str(folder))
-        return None
+        path = self.path.resolve()
+        return next(filter(None, map(run_at, (path, *path.parents))), None)
 
     def _has_unknown_saves(self) -> bool:
         records = [*(self._run / SEALS).glob("*.*"), *self._run.glob("status.json")]

@@ -15,18 +15,15 @@ from .hyperparameters import Hyperparameters
 from .lightning_place import Place
 from .lightning_settings import batch_of, engine_of, logged, settings_of
 from .link import Covers, Guard, Link
-from .stopping import signals
+from .sealer import Saving
+from .stopping import CutShort, signals
 from .tensors import is_finite
-from .training import Saving, Training, numbers_in
+from .training import Training, numbers_in
 
 TITLE = "Lightning"
 _SET_DEVICES = "Give its Trainer the job's devices and num_nodes."
 # Our entry in its checkpoints.
 _GENERATORS = "gptlaunch_generators"
-
-
-class _CutShort(BaseException):
-    """Leaves a validation once its batches have been cut short."""
 
 
 class LightningCallback:
@@ -199,7 +196,7 @@ class LightningCallback:
             if not self._has_validated_batches:
                 self._trainer._logger_connector.epoch_end_reached()
                 self._trainer.fit_loop.epoch_loop.val_loop._on_evaluation_epoch_end()
-        except _CutShort:
+        except CutShort:
             pass
         finally:
             self._can_cut_validation = False
@@ -212,7 +209,7 @@ class LightningCallback:
             with contextlib.suppress(Exception):
                 end()
             # No logger and no callback may take a part of a validation for the whole.
-            raise _CutShort
+            raise CutShort
         end()
         self._before_validation = None
         # What follows may be a save, which must not be interrupted.
@@ -272,7 +269,7 @@ class LightningCallback:
             if training.resumes:
                 # Lightning would never rotate away the checkpoint that it has resumed from.
                 trainer._checkpoint_connector._ckpt_path = None
-        training.tidy_up()
+        training.sealer.tidy_up()
         self._generators = None
 
     def _write(self, save: Callable[[], None]) -> None:

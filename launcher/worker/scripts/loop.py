@@ -16,7 +16,7 @@ from typing import Any
 
 from ...problems import Refusal
 from ...store.loop_watch import LoopWatch
-from ...store.ownership import Owner, noted_owner, run_id_at
+from ...store.ownership import noted_owner, run_at
 from ...store.script_checkpoints import ScriptCheckpoints
 from ...store.seals import Seal
 from .children import announce_training
@@ -143,8 +143,7 @@ class Loop:
         if not os.path.lexists(path):
             return
         for folder in (path, *path.parents[:3]):
-            run_id = run_id_at(folder) if os.path.exists(folder / "launch.sh") else None
-            owner = Owner(run_id, str(folder)) if run_id else noted_owner(folder)
+            owner = run_at(folder) or noted_owner(folder)
             if not owner or not owner.is_in_place() or os.path.samefile(owner.out, self._link.folder):
                 continue
             for seal in ScriptCheckpoints(Path(owner.out), owner.run_id).seals():

@@ -19,6 +19,10 @@ class Stopped(SystemExit):
         self.signal_number = signal_number
 
 
+class CutShort(BaseException):
+    """Leaves an evaluation in which the ranks have agreed to stop."""
+
+
 class Overdue(BaseException):
     """Leaves an evaluation, wherever it is, that has not come to the end of a batch since the signal."""
 

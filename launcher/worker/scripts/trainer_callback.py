@@ -13,21 +13,18 @@ from ...store.seals import Seal
 from .hyperparameters import Hyperparameters
 from .link import Covers, Link
 from .randomness import random_state, set_random_state
-from .stopping import signals
+from .sealer import Saving
+from .stopping import CutShort, signals
 from .tensors import is_finite
 from .trainer_place import Place
 from .trainer_settings import engine_of, is_replicated, replicas_of, set_batch, settings_of, tie_to_ranks, trains_alone
-from .training import Saving, Training, numbers_in
+from .training import Training, numbers_in
 
 TITLE = "the Trainer"
 _RENAMED = {"eval_loss": "val_loss"}
 # The Trainer's are means since its last log, or a step ahead. Ours are each step's own.
 _MEASURED_HERE = ("loss", "learning_rate", "step")
 _MARKED = ("learning_rate", "max_steps", "num_train_epochs", "seed", "weight_decay", "lr_scheduler_type")
-
-
-class _CutShort(BaseException):
-    """Leaves an evaluation between two batches."""
 
 
 class TrainerCallback:
@@ -243,7 +240,7 @@ class TrainerCallback:
             with training.evaluating():
                 if not training.stop_signal:
                     return evaluate(*given, **named)
-        except _CutShort:
+        except CutShort:
             pass
         finally:
             self._is_evaluating = False
@@ -257,7 +254,7 @@ class TrainerCallback:
     def on_prediction_step(self, *_: Any, **__: Any) -> None:
         self._link.beat()
         if self._is_evaluating and self.training.agree_on_stop():
-            raise _CutShort
+            raise CutShort
 
     def _checkpoint_path(self) -> Path:
         return Path(os.path.abspath(self._trainer.args.output_dir), f"checkpoint-{self._trainer.state.global_step}")
@@ -329,7 +326,7 @@ class TrainerCallback:
 
     def on_save(self, args: Any, *_: Any, **__: Any) -> None:
         args.output_dir, self._own_folder = self._own_folder or args.output_dir, None
-        self.training.tidy_up()
+        self.training.sealer.tidy_up()
         self.training.stop_if_asked()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:

@@ -3,43 +3,27 @@
 import contextlib
 import math
 import os
-import re
 import resource
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...divergence import Divergence, describe_bad_state, describe_scripts_divergence
 from ...store.continuation import obstacle_to_loading
-from ...store.demands import describe_contradiction
+from ...store.demands import demands_in, describe_contradiction
 from ...store.seals import Seal, portable
 from ...store.trainings import TrainingRecord, Trainings
 from .children import announce_training
 from .link import Guard, Link
 from .marks import checksum, mark, mark_of_model, mark_of_samples, mark_of_site, mark_of_weights
 from .peers import Peers
+from .sealer import Saving, Sealer
 from .stopping import STOP_SIGNALS, Overdue, Stopped, signals
 
 _LONGEST_PATIENCE_S = 5.0
 _MOST_HARMLESS_LOSSES = 20
-_VITAL = re.compile("optim|scheduler|trainer_state")
-
-
-class Saving(NamedTuple):
-    """One save, as a library's callback describes it."""
-
-    step: int
-    path: Path
-    write: Callable[[], None]
-    facts: Mapping[str, Any]
-    is_resumable: bool = True
-    # Nobody asked for it, so its failure must not end the training.
-    is_routine: bool = False
-    # The library's own limit, and the checkpoints that it will come back to.
-    keep: int = 0
-    is_needed: Callable[[Seal], bool] = lambda _: False
 
 
 class Training:
@@ -51,6 +35,7 @@ class Training:
         self.steering = Guard(link, f"gptlaunch cannot follow {library}, so it will neither report steps nor save")
         self.resuming = Guard(link, f"gptlaunch cannot follow {library}", guards_resume=True)
         self.peers = Peers(None, 1)
+        self.sealer = Sealer(link, library)
         self.record = TrainingRecord(0, {}, steps_before=0)
         self.resumes: Seal | None = None
         # The run has been past this training before, and has its steps.
@@ -59,7 +44,6 @@ class Training:
         # The save that is due is one that nobody asked for. Only the newest of those are kept, apart from the script's.
         self.is_routine = False
         self._divergence = Divergence(scales_loss=True)
-        self._untidied: tuple[Seal, Saving] | None = None
         self._losses: list[Any] = []
         self._are_shares, self._skips_bad_steps = True, False
         self._tokens = 0.0
@@ -124,7 +108,7 @@ class Training:
 
     @property
     def demands(self) -> Mapping[str, Any]:
-        return self._link.job["inputs"].get("demands") or {}
+        return demands_in(self._link.job)
 
     def claim(self, folders: Iterable[Any]) -> None:
         """Make the folders that it saves into the run's own. Every rank calls it, before any has written there."""
@@ -161,8 +145,8 @@ class Training:
         """`as_asked` has the script's own values of those that we have changed to keep the global batch."""
         # A later stage may well have other settings.
         if self.record.number == 0:
-            judged = {**settings, **(as_asked or {}), "is_hugging_face": self._library == "the Trainer"}
-            if contradiction := describe_contradiction(self._link.job, judged):
+            judged, is_hugging_face = {**settings, **(as_asked or {})}, self._library == "the Trainer"
+            if contradiction := describe_contradiction(self._link.job, judged, is_hugging_face=is_hugging_face):
                 self._link.fail(contradiction)
         self._divergence = Divergence(scales_loss=settings.get("precision", "fp16") == "fp16")
         self._skips_bad_steps = settings.get("engine") == "DeepSpeed" or settings.get("precision") == "fp16"
@@ -199,8 +183,8 @@ class Training:
     def measure_step(self, step: int, flags: dict[str, float]) -> tuple[dict[str, float], dict[str, float]]:
         """Return the step's metrics, and the flags' sums over the ranks. That is a step's one extra message."""
         self.step = step
-        peaks = [f"peak {rank}" for rank in range(self.peers.count)]
         # A sum in which each rank has a place of its own also gives the largest.
+        peaks = [f"peak {rank}" for rank in range(self.peers.count)]
         losses, self._losses = self._losses, []
         count = min(1, len(losses)) if self._are_shares else len(losses)
         own = {"losses": count, "tokens": self._tokens, **flags, **_own_signals(), **dict.fromkeys(peaks, 0)}
@@ -262,25 +246,26 @@ class Training:
 
     def _diverged(self, finding: str) -> None:
         # No rank may end the job before rank 0 has secured the last good step, and reported those that explain this.
-        self._finish_tidying()
+        self.sealer.finish_tidying()
         self.peers.sum({})
         self._link.fail(describe_scripts_divergence(finding))
 
     def save(self, saving: Saving) -> bool:
         """Have the library write a checkpoint, and seal it. Every rank calls it. Return whether it now counts."""
         link, step = self._link, self.steps_before + saving.step
-        self._finish_tidying()
+        self.sealer.finish_tidying()
         # Even a failed one must not be tried again at every step.
         self._saved_at = time.perf_counter()
         failure = Guard(link, f"gptlaunch could not have {self._library} save a checkpoint")
         guard = failure if saving.is_routine else contextlib.nullcontext
-        seal = draft = None
+        draft = None
         has_flaw = self._has_flaw()
         with link.own_work():
             if link.keeps_records:
                 with guard(), link.failing_on_refusal():
-                    seal = self._next_seal(saving, step)
-                    draft = link.checkpoints.make_way(seal)
+                    draft = self.sealer.begin(
+                        saving, self.record.number, step, self.peers.count, has_bad_loss=self._divergence.bad_losses > 0
+                    )
             total = self.peers.sum({"flawed": has_flaw, "failed": failure.has_failed})
             if total["flawed"]:
                 self._diverged(describe_bad_state(step))
@@ -289,51 +274,11 @@ class Training:
                     saving.write()
                 total = self.peers.sum({"failed": failure.has_failed})
             with guard():
-                if seal and draft:
-                    self._conclude(seal, draft, saving, has_failed=bool(total["failed"]))
+                if draft:
+                    self.sealer.conclude(draft, has_failed=bool(total["failed"]))
         self._saved_at = time.perf_counter()
         self.restart_clock()
         return not total["failed"]
-
-    def _next_seal(self, saving: Saving, step: int) -> Seal:
-        checkpoints = self._link.checkpoints
-        checkpoints.claim(saving.path.parent)
-        if self._divergence.bad_losses:
-            self._link.warn(f"The checkpoint of step {step} does not count, as its loss is not finite.")
-        return checkpoints.next_seal(
-            self.record.number,
-            step,
-            saving.path,
-            facts={"ranks": self.peers.count, **saving.facts},
-            is_resumable=saving.is_resumable and not self._divergence.bad_losses,
-            is_routine=saving.is_routine,
-        )
-
-    def _conclude(self, seal: Seal, draft: Path, saving: Saving, *, has_failed: bool) -> None:
-        link = self._link
-        if has_failed or not seal.path.exists():
-            link.checkpoints.abandon(draft)
-            if not has_failed:
-                link.warn(f"{self._library} has not saved into {seal.path.parent}, so its checkpoints do not count.")
-            return
-        seal = link.checkpoints.publish(seal, draft)
-        if seal.is_resumable:
-            link.checkpoints.spare(seal).make()
-            link.report({"step": seal.step, "checkpoint": str(seal.path), "$followed": True})
-        self._untidied = (seal, saving)
-
-    def tidy_up(self) -> None:
-        """Let older checkpoints go. Call it once the script's own callbacks have had their turn at the new one."""
-        untidied, self._untidied = self._untidied, None
-        if untidied:
-            seal, saving = untidied
-            with self._link.own_work(), contextlib.suppress(OSError):
-                seal = self._link.checkpoints.amend(seal, lambda name: bool(_VITAL.search(name)))
-            self._link.tidy_after(seal, 0 if saving.is_routine else saving.keep, saving.is_needed)
-
-    def _finish_tidying(self) -> None:
-        self.tidy_up()
-        self._link.finish_tidying()
 
     def agree_on_stop(self) -> bool:
         """Every rank calls it, between two batches of an evaluation."""
@@ -355,12 +300,12 @@ class Training:
 
     def stop_if_asked(self) -> None:
         if self.stop_signal:
-            self._finish_tidying()
+            self.sealer.finish_tidying()
             signals.stopped_by = self.stop_signal
             raise Stopped(self.stop_signal)
 
     def end(self, model: Any, *, has_ended: bool, has_stopped_early: bool) -> None:
-        self._finish_tidying()
+        self.sealer.finish_tidying()
         if self._link.keeps_records and self.record.marks:
             # On a full disk, it is only taken for unfinished.
             with self._link.own_work(), contextlib.suppress(OSError):
