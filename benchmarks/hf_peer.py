@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, Trainer, TrainerCallback, TrainingArguments
 
-from launcher.worker.recorder import peak_memory
+from launcher.worker.monitoring.recorder import peak_memory
 
 
 class StepClock(TrainerCallback):

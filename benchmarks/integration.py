@@ -16,7 +16,7 @@ from pathlib import Path
 
 from turns import BIN
 
-from launcher.cluster.gpus import find_gpus
+from launcher.hosts.gpus import find_gpus
 
 ROUNDS = 5
 STEPS = 20
@@ -61,7 +61,7 @@ def time_steps(folder: Path) -> list[float]:
     beginnings: list[float] = []
     own_seconds = [0.0]
     for name in ("on_step_begin", "on_step_end", "on_log"):
-        add_time(ours("trainer_callback").TrainerCallback, name, own_seconds)
+        add_time(ours("hugging_face.callback").TrainerCallback, name, own_seconds)
     for name in ("add_loss", "add_tokens"):
         add_time(ours("training").Training, name, own_seconds)
     # Our audit hook cannot be wrapped, so its calls are counted and priced.
@@ -81,7 +81,7 @@ def time_save(folder: Path) -> list[float]:
     import transformers
 
     whole, writing, tidying = [0.0], [0.0], [0.0]
-    add_time(ours("trainer_callback").TrainerCallback, "_save", whole)
+    add_time(ours("hugging_face.callback").TrainerCallback, "_save", whole)
     add_time(transformers.Trainer, "_save_checkpoint", writing)
     add_time(ours("link").Link, "_tidy", tidying)
     train(folder, {"n_positions": 32}, [], max_steps=1, per_device_train_batch_size=1)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from turns import BIN, medians
 
-from launcher.cluster.gpus import find_gpus
-from launcher.cluster.ports import reserve_port
+from launcher.hosts.gpus import find_gpus
+from launcher.hosts.ports import reserve_port
 
 ROUNDS = 5
 PAIRS = (("gptlaunch on FSDP", "torchrun"), ("gptlaunch on DeepSpeed", "deepspeed"), ("accelerate launch", "torchrun"))

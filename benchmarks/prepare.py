@@ -15,7 +15,7 @@ import pyarrow.json
 import pyarrow.parquet
 
 from launcher.data.builtin import builtin_text
-from launcher.store.hub import GPT2
+from launcher.store.huggingface.hub import GPT2
 
 GPTLAUNCH = str(Path(sys.executable).with_name("gptlaunch"))
 SMALL_MB = 10

@@ -23,7 +23,7 @@ def time_executor() -> None:
 
     from launcher.job.spec import Job
     from launcher.proxy.spec import Spec, read_numbers
-    from launcher.worker.executor import Executor
+    from launcher.worker.probes.executor import Executor
     from launcher.worker.ranks import Ranks
 
     ranks = Ranks(Job(gpus=2, device="cpu", precision="fp32"))

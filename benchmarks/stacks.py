@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from statistics import median
 
-from launcher.cluster.stacks import RankStack, grouped, in_full
+from launcher.supervisor.stacks import RankStack, grouped, in_full
 
 RANKS = 1024
 # About as deep as a Trainer's forward pass.

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import torch
 
 from launcher.backends import BACKEND_NAMES
-from launcher.cluster.machine import look_at_machine
-from launcher.cluster.ports import reserve_port
+from launcher.hosts.machine import look_at_machine
+from launcher.hosts.ports import reserve_port
 from launcher.plan.hardware import load_hardware
 from launcher.results.curves import Measured, measure, read_curves
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import click
 
 from launcher.backends import all_backends
-from launcher.cli.job_help import JobFlag
 from launcher.cli.main import COMMANDS, gptlaunch
-from launcher.job.compat.names import TABLE
+from launcher.cli.options.job_help import JobFlag
+from launcher.job.other_names import TABLE
 from launcher.job.spec import OPTIONS, WITHOUT_FLAG, describe_default
 from launcher.problems import as_flags, flag
 

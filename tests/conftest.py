@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from launcher.cluster.gpus import find_gpus
+from launcher.hosts.gpus import find_gpus
 from tests.support.training import Trainer
 
 # The tests that need a GPU do without it.

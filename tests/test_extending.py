@@ -9,16 +9,16 @@ import pytest
 
 from launcher.job.spec import OPTIONS, Job
 from launcher.job.values import choice
-from launcher.launch.miniature import miniature_settings
 from launcher.models import FAMILIES
 from launcher.models.gpt2 import Gpt2
+from launcher.smoke.miniature import miniature_settings
 from tests.support.commands import ROOT, call, refusal
 
 
 def test_the_pages_launcher_runs_a_job_with_only_the_two_steps_that_it_names(monkeypatch):
     option = OPTIONS["launcher"]
     monkeypatch.setitem(OPTIONS, "launcher", option._replace(kind=choice(*option.kind.choices, "loopback")))
-    module = types.ModuleType("launcher.launchers.loopback")
+    module = types.ModuleType("launcher.schedulers.loopback")
     exec(re.search(r"(?s)```python\n(.*?)```", (ROOT / "docs/extending.md").read_text())[1], vars(module))
     monkeypatch.setitem(sys.modules, module.__name__, module)
 

@@ -61,7 +61,7 @@ class Backend(ABC):
         yield from ()
 
     def advise_on_deepspeed_config(self, job: Job, settings: Settings) -> Iterator[str]:
-        from launcher.job.compat.deepspeed.rules import advise_on_translation
+        from launcher.compat.deepspeed.rules import advise_on_translation
 
         return advise_on_translation(job, self.title)
 

@@ -23,7 +23,7 @@ from launcher.backends.limits import (
     Limit,
 )
 from launcher.backends.starters import DeepSpeedStarter
-from launcher.job.compat.deepspeed.optimizer import has_bf16_optimizer
+from launcher.compat.deepspeed.optimizer import has_bf16_optimizer
 from launcher.job.requirements import Requirement
 from launcher.job.settings import Settings
 from launcher.job.spec import Job
@@ -62,7 +62,7 @@ class DeepSpeed(Backend):
         keys = settings["deepspeed_keys"]
         if not keys or settings.program.takes_whole_job:
             return {}
-        from launcher.job.compat.deepspeed.rules import leaves_groups_to_script, ranks_sharing_a_batch
+        from launcher.compat.deepspeed.rules import leaves_groups_to_script, ranks_sharing_a_batch
 
         if leaves_groups_to_script(keys):
             return {}
@@ -73,7 +73,7 @@ class DeepSpeed(Backend):
             message = "A DeepSpeed config cannot name 8-bit AdamW, so a --script has to create it itself."
             yield Problem(message, ({"optimizer": "adamw"},), "script optimizer")
         if job.deepspeed_config:
-            from launcher.job.compat.deepspeed.rules import check_deepspeed_keys
+            from launcher.compat.deepspeed.rules import check_deepspeed_keys
 
             yield from check_deepspeed_keys(job)
 
@@ -82,7 +82,7 @@ class DeepSpeed(Backend):
             yield "DeepSpeed's bf16 pipeline shards optimizer state even at --zero 0, as stage 1 does."
 
     def advise_on_deepspeed_config(self, job: Job, settings: Settings) -> Iterator[str]:
-        from launcher.job.compat.deepspeed.rules import advise_on_deepspeed_keys
+        from launcher.compat.deepspeed.rules import advise_on_deepspeed_keys
 
         return advise_on_deepspeed_keys(job, settings)
 
@@ -110,17 +110,17 @@ class DeepSpeed(Backend):
 
     def finish_config(self, job: Job, text: str) -> str:
         if job.deepspeed_config or job.deepspeed_keys:
-            from launcher.job.compat.deepspeed.merge import with_user_keys
+            from launcher.compat.deepspeed.merge import with_user_keys
 
             text = with_user_keys(job, text)
         if job.program.resolves_autos:
-            from launcher.job.compat.deepspeed.autos import with_autos
+            from launcher.compat.deepspeed.autos import with_autos
 
             text = with_autos(job, text)
         return text
 
     def auto_keys(self, job: Job, config: str) -> dict[str, Any]:
-        from launcher.job.compat.deepspeed.autos import auto_keys
+        from launcher.compat.deepspeed.autos import auto_keys
 
         return auto_keys(job, json.loads(config))
 

@@ -7,23 +7,23 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from launcher.cli import output
-from launcher.cli.describe import describe_launch
-from launcher.cli.progress import Lines
 from launcher.cli.supervising import see_through
-from launcher.cluster.supervisor import Outcome
-from launcher.launch.preflight import Checked
-from launcher.launch.render import render
-from launcher.launch.script_resume import is_complete
-from launcher.launch.write_mirror import mirrored
-from launcher.launch.write_run import written
-from launcher.launchers import own_submission
-from launcher.launchers.base import QueueLauncher, Submission
-from launcher.launchers.run_state import current_state, shown_path, stop
+from launcher.cli.terminal import output
+from launcher.cli.terminal.describe import describe_launch
+from launcher.cli.terminal.progress import Lines
+from launcher.preflight.check import Checked
+from launcher.preflight.inputs.script_resume import is_complete
 from launcher.problems import Refusal, flag
-from launcher.store.checkpoint_search import checkpoints_under
-from launcher.store.mirror import Mirror
-from launcher.store.run_folder import RunFolder
+from launcher.render.files import render
+from launcher.runner.write_mirror import mirrored
+from launcher.runner.write_run import written
+from launcher.schedulers import own_submission
+from launcher.schedulers.base import QueueLauncher, Submission
+from launcher.schedulers.run_state import current_state, shown_path, stop
+from launcher.store.checkpoints.search import checkpoints_under
+from launcher.store.run.folder import RunFolder
+from launcher.store.run.mirror import Mirror
+from launcher.supervisor.supervise import Outcome
 
 
 class Launched(NamedTuple):
@@ -171,7 +171,7 @@ def _submit(checked: Checked, folder: RunFolder, queue: QueueLauncher, describes
 
 
 def _wait_for(folder: RunFolder, log: Path, offset: int) -> Outcome:
-    from launcher.cli.logs import follow_log
+    from launcher.cli.commands.logs import follow_log
 
     try:
         follow_log(folder, log, offset)

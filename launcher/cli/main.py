@@ -9,8 +9,8 @@ from importlib import import_module
 import click
 
 import launcher
-from launcher.cli import output
-from launcher.cli.usage import explain_usage, suggest_command
+from launcher.cli.options.usage import explain_usage, suggest_command
+from launcher.cli.terminal import output
 from launcher.problems import Failure, Refusal
 
 COMMANDS = {
@@ -62,7 +62,7 @@ class _LazyGroup(click.Group):
             if ctx.resilient_parsing:
                 return None
             raise click.UsageError(f"No such command {cmd_name!r}{suggest_command(cmd_name, _NAMES)}.", ctx)
-        module = import_module(f"launcher.cli.{cmd_name}")
+        module = import_module(f"launcher.cli.commands.{cmd_name}")
         command: click.Command = getattr(module, _FUNCTIONS.get(cmd_name, cmd_name))
         return command
 

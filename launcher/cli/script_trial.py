@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 
 import click
 
-from launcher.cli import output
-from launcher.cli.progress import Lines
-from launcher.cluster.supervisor import Bounds, supervise
+from launcher.cli.terminal import output
+from launcher.cli.terminal.progress import Lines
 from launcher.job.settings import Source
 from launcher.job.spec import Job
-from launcher.launch.preflight import Checked, check_job
-from launcher.launch.render import render
-from launcher.launch.request import Purpose, Request
-from launcher.launch.script_smoke import judge_losses, trial_source, untested
-from launcher.launch.smoke import Verdict
-from launcher.launch.write_run import written
-from launcher.store.run_folder import RunFolder
+from launcher.preflight.check import Checked, check_job
+from launcher.preflight.request import Purpose, Request
+from launcher.render.files import render
+from launcher.runner.write_run import written
+from launcher.smoke.script import judge_losses, trial_source, untested
+from launcher.smoke.verdicts import Verdict
+from launcher.store.run.folder import RunFolder
+from launcher.supervisor.supervise import Bounds, supervise
 from launcher.units import counted
 
 RUNS = "the script runs"

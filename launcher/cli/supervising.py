@@ -3,17 +3,17 @@
 from collections import Counter
 from typing import NamedTuple
 
-from launcher.cli import output
-from launcher.cli.describe import describe_job, describe_launch
-from launcher.cli.progress import Lines, showing_progress
-from launcher.cluster.supervisor import Bounds, Outcome, note_outcome, noting_signals, supervise
+from launcher.cli.terminal import output
+from launcher.cli.terminal.describe import describe_job, describe_launch
+from launcher.cli.terminal.progress import Lines, showing_progress
 from launcher.job.hosts import name_some
-from launcher.launch.preflight import Checked
-from launcher.launch.render import render
-from launcher.launch.write_run import written
+from launcher.preflight.check import Checked
 from launcher.problems import Refusal
-from launcher.store.run_folder import RunFolder
-from launcher.store.status import describe_stop
+from launcher.render.files import render
+from launcher.runner.write_run import written
+from launcher.store.run.folder import RunFolder
+from launcher.store.run.status import describe_stop
+from launcher.supervisor.supervise import Bounds, Outcome, note_outcome, noting_signals, supervise
 
 # With no new checkpoint in between.
 _MOST_REGROUPINGS = 3
@@ -48,7 +48,7 @@ def _supervise(checked: Checked, folder: RunFolder, shown: list[Lines]) -> Outco
 
 
 def _go_on_after_losses(first: Checked, folder: RunFolder, outcome: Outcome, shown: list[Lines]) -> Outcome:
-    from launcher.launch.regroup import regrouped
+    from launcher.runner.recovery import regrouped
 
     tries: Counter[int] = Counter()
     while outcome.has_lost_nodes:

@@ -5,20 +5,20 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from launcher.data.fingerprints import Survey, survey
 from launcher.data.locate import BUILTIN, SYNTHETIC, DataSource, Reading, locate_all
 from launcher.data.numbering import describe_gaps
 from launcher.data.text_source import TextSource
 from launcher.data.tokenizer import Tokenizer, byte_tokenizer, load_tokenizer
+from launcher.data.tokens import shard_list
+from launcher.data.tokens.fingerprints import Survey, survey
 from launcher.job.spec import Job
 from launcher.problems import Problem, Refusal
-from launcher.store import shard_list
-from launcher.store.hub import GPT2
-from launcher.store.streams import NO_SPAN, Span, Stream, split_spans
+from launcher.store.huggingface.hub import GPT2
+from launcher.store.run.streams import NO_SPAN, Span, Stream, split_spans
 from launcher.units import counted
 
 if TYPE_CHECKING:
-    from launcher.store.token_files import TokenFile
+    from launcher.data.tokens.megatron import TokenFile
 
 GPT2_VOCAB = 50257
 # The 256 bytes, and any padding.

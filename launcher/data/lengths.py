@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from launcher.data.locate import BUILTIN
 from launcher.job.spec import Job
 from launcher.problems import Problem
-from launcher.store.streams import Stream, streams_of
+from launcher.store.run.streams import Stream, streams_of
 
 # Up to about so many epochs, repeated text teaches nearly as much as new text.
 _USEFUL_EPOCHS = 4

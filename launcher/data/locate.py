@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from launcher.data.finding import Found, find_token_files
 from launcher.data.foreign import TOKENS_WITH_HEADER, head_of
 from launcher.data.names import TOKEN_SUFFIXES, parts_named, require_clear_parts
+from launcher.data.tokens.finding import Found, find_token_files
 from launcher.job.values import split_weight
 from launcher.problems import Problem, Refusal
 
 if TYPE_CHECKING:
-    from launcher.store.token_files import TokenFile
+    from launcher.data.tokens.megatron import TokenFile
 
 BUILTIN = "the built-in text"
 SYNTHETIC = "synthetic"
@@ -90,7 +90,7 @@ def _is_text(path: Path, token_dtype: str | None) -> bool:
 
 
 def _opened(source: DataSource, found: Found, reading: Reading) -> DataSource:
-    from launcher.data.token_formats import open_tokens
+    from launcher.data.tokens.formats import open_tokens
 
     if len(found.files) > MOST_SHARDS:
         raise Refusal(f"{source.label} has {len(found.files):,} shards, and the limit is {MOST_SHARDS:,}. Join some.")

@@ -8,8 +8,8 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from launcher.divisibility import divide_rounding_up
-from launcher.store.manifest import SavedOrder
-from launcher.store.streams import Stream
+from launcher.store.checkpoints.manifest import SavedOrder
+from launcher.store.run.streams import Stream
 
 
 def seed_from(*parts: object) -> int:

@@ -14,9 +14,9 @@ import numpy as np
 
 from launcher.data.names import PREPARED_SUFFIXES
 from launcher.data.tokenizer import Tokenizer
+from launcher.data.tokens.megatron import NOTES_FORMAT, TokenWriter, beside
 from launcher.problems import Refusal
 from launcher.store.files import write_durably
-from launcher.store.token_files import NOTES_FORMAT, TokenWriter, beside
 
 _LONGEST_PIECE_CHARS = 2**21
 # The tokenizer is faster while each core's share of a batch stays in its cache.

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from launcher.data.dataset import Dataset
 from launcher.data.locate import SYNTHETIC
 from launcher.data.tokenizer import Tokenizer
-from launcher.data.tokens import Tokens
+from launcher.data.tokens.reader import Tokens
 from launcher.job.spec import Job
 from launcher.problems import Refusal
 

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from launcher.data.order import Order, seed_from, shuffled
-from launcher.data.tokens import Tokens
+from launcher.data.tokens.reader import Tokens
 from launcher.job.spec import Job
 from launcher.problems import Failure
-from launcher.store.checkpoint import Checkpoint
-from launcher.store.streams import Stream, streams_of
+from launcher.store.checkpoints.reader import Checkpoint
+from launcher.store.run.streams import Stream, streams_of
 
 
 def _with_windows(streams: Sequence[Stream], part: str, seq: int) -> list[Stream]:

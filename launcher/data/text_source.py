@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from launcher.data.builtin import builtin_text
-from launcher.data.fingerprints import identify, sampled_blocks
 from launcher.data.tokenizer import Tokenizer
+from launcher.data.tokens.fingerprints import identify, sampled_blocks
 from launcher.store.files import write_whole
 
 # A dry run reads so much, and tokenizes a text that is no longer than the second figure.
@@ -89,7 +89,7 @@ class TextSource:
 
     def tokenize(self, run_folder: Path) -> Length:
         from launcher.data.prepare import prepare
-        from launcher.store.token_files import open_token_file
+        from launcher.data.tokens.megatron import open_token_file
 
         path = run_folder / self.file
         if self._is_raw:

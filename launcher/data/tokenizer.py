@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.problems import Refusal, brief
-from launcher.store.hub import ONLINE, HubAccess, find_file
+from launcher.store.huggingface.hub import ONLINE, HubAccess, find_file
 
 END_OF_TEXT = "<|endoftext|>"
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")

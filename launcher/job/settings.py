@@ -5,12 +5,12 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
-from launcher.job.programs import program_for
-from launcher.job.programs.base import Program
 from launcher.job.spec import LENGTHS, NOT_FROM_USERS, OPTIONS, Job
 from launcher.job.suggestions import suggest_key
 from launcher.job.values import BadItem
 from launcher.problems import Fix, Problem, brief, flag
+from launcher.programs import program_for
+from launcher.programs.base import Program
 
 Origin = Literal["preset", "saved", "file", "config", "flags"]
 _ALIASES = {"tp": "mp"}

@@ -11,9 +11,9 @@ from launcher.job.values import Kind, choice, count, whole
 
 # Help and completion need only the options, so these are imported when they are first asked for.
 if TYPE_CHECKING:
-    from launcher.job.programs.base import Program
     from launcher.layout import Layout
     from launcher.models.base import ModelSpec
+    from launcher.programs.base import Program
 
 JOB_FORMAT = 1
 
@@ -294,7 +294,7 @@ class Job:
 
     @cached_property
     def program(self) -> "Program":
-        from launcher.job.programs import program_for
+        from launcher.programs import program_for
 
         return program_for(self.script, self.script_args, self.model)
 

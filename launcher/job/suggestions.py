@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Collection
 
-from launcher.job.compat.names import Names, meant_by
+from launcher.job.other_names import Names, meant_by
 from launcher.problems import as_flags, did_you_mean, flag
 
 

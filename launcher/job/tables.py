@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from launcher.job.compat.names import known_elsewhere
+from launcher.job.other_names import known_elsewhere
 from launcher.job.settings import TAKE_TABLES, option_name
 from launcher.job.spec import OPTIONS
 from launcher.problems import Refusal, brief

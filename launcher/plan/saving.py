@@ -1,7 +1,7 @@
 """The host memory in which a rank's part of a checkpoint waits while it is written."""
 
 from launcher.job.spec import Job
-from launcher.store.checkpoint import SAVED_BYTES_PER_PARAMETER
+from launcher.store.checkpoints.reader import SAVED_BYTES_PER_PARAMETER
 from launcher.units import GIB
 
 _LARGEST_BUFFER = 16 * GIB

@@ -9,18 +9,18 @@ from typing import Any
 
 from launcher.job.secrets import masked
 from launcher.job.spec import OPTIONS, Job
-from launcher.launch.single_process import run_single_process
-from launcher.launchers import launcher_named
-from launcher.launchers.run_state import current_state
 from launcher.problems import Failure, Refusal, flag
 from launcher.results.curves import Measured, largest_loss_difference, measure, read_curves
 from launcher.results.ranking import Verdict, choose_best
 from launcher.results.variants import Variant
-from launcher.store.comparison_file import COMPARISON_FILE, COMPARISON_FORMAT, read_comparison
-from launcher.store.demands import contradicted, describe_differences
+from launcher.runner.single_process import run_single_process
+from launcher.schedulers import launcher_named
+from launcher.schedulers.run_state import current_state
 from launcher.store.files import write_json
-from launcher.store.run_folder import RunFolder, new_run_path
-from launcher.store.status import ACTIVE
+from launcher.store.run.comparison_file import COMPARISON_FILE, COMPARISON_FORMAT, read_comparison
+from launcher.store.run.folder import RunFolder, new_run_path
+from launcher.store.run.status import ACTIVE
+from launcher.store.scripts.demands import contradicted, describe_differences
 
 _BULKY = ("left_to_script", "stated_in_config", "template_texts")
 

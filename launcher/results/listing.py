@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from launcher.data.names import in_counting_order
-from launcher.launchers import submission_of
-from launcher.launchers.base import Submission
-from launcher.launchers.run_state import shown_path, state_with
 from launcher.problems import Failure, Refusal
 from launcher.results.overview import overview_of
-from launcher.store.comparison_file import COMPARISON_FILE
+from launcher.schedulers import submission_of
+from launcher.schedulers.base import Submission
+from launcher.schedulers.run_state import shown_path, state_with
 from launcher.store.files import reason
-from launcher.store.mirror import all_mirrors
-from launcher.store.run_folder import OWN_NAMES, RunFolder
-from launcher.store.status import ACTIVE, as_time, is_plain_stop
+from launcher.store.run.comparison_file import COMPARISON_FILE
+from launcher.store.run.folder import OWN_NAMES, RunFolder
+from launcher.store.run.mirror import all_mirrors
+from launcher.store.run.status import ACTIVE, as_time, is_plain_stop
 
 MOST_DEPTH = 8
 # Telling whether another host's run is alive can take seconds of waiting.

@@ -4,10 +4,10 @@ import math
 import statistics
 from typing import Any, NamedTuple
 
-from launcher.store.metrics import last_record_with, recent_records
-from launcher.store.run_folder import RunFolder
-from launcher.store.script_notes import total_steps
-from launcher.store.status import Status
+from launcher.store.run.folder import RunFolder
+from launcher.store.run.metrics import last_record_with, recent_records
+from launcher.store.run.status import Status
+from launcher.store.scripts.notes import total_steps
 
 # Enough for one slow step not to count, and few enough to follow a change of pace.
 _STEPS_FOR_PACE = 50

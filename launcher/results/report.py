@@ -9,20 +9,20 @@ from typing import Any, NamedTuple
 import jinja2
 
 import launcher
-from launcher.job.compat.deepspeed.schema import leaves
+from launcher.compat.deepspeed.schema import leaves
 from launcher.job.secrets import is_secret, masked
 from launcher.job.sources import require_job_format
 from launcher.job.spec import Job
-from launcher.launchers.run_state import current_state, open_run, public_status
 from launcher.problems import Failure, Refusal
 from launcher.results import formats
 from launcher.results.curves import Curve, Measured, measure, read_curves
 from launcher.results.plots import COLOURS, MOST_POINTS, draw_plots
-from launcher.store.comparison_file import read_comparison
-from launcher.store.profile import PARTS, Profile
-from launcher.store.run_folder import RunFolder
-from launcher.store.script_notes import total_steps
-from launcher.store.status import Status, is_plain_stop
+from launcher.schedulers.run_state import current_state, open_run, public_status
+from launcher.store.run.comparison_file import read_comparison
+from launcher.store.run.folder import RunFolder
+from launcher.store.run.profile import PARTS, Profile
+from launcher.store.run.status import Status, is_plain_stop
+from launcher.store.scripts.notes import total_steps
 from launcher.templating import built_in_folder
 
 _SIGNATURE = b'<meta name="generator" content="gptlaunch'

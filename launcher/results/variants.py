@@ -13,10 +13,10 @@ from launcher.job.environment import withhold_secrets
 from launcher.job.secrets import masked
 from launcher.job.settings import ADD_UP, Settings, Source, option_name
 from launcher.job.spec import Job
-from launcher.launch.preflight import check_job
-from launcher.launch.request import Purpose, Request
+from launcher.preflight.check import check_job
+from launcher.preflight.request import Purpose, Request
 from launcher.problems import Refusal, brief, flag
-from launcher.store.saved_job import SavedJob
+from launcher.store.run.saved_job import SavedJob
 
 _MOST_VARIANTS = 256
 # Each variant has a folder of its own, whatever a production job file says.

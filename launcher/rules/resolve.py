@@ -103,7 +103,7 @@ def _advise(job: Job, settings: Settings) -> Iterator[str]:
         yield from advise_on_training(job, settings)
         yield from backend.advise(job)
     if job.deepspeed_config:
-        from launcher.job.compat.deepspeed.rules import advise_on_precision
+        from launcher.compat.deepspeed.rules import advise_on_precision
 
         yield from advise_on_precision(job, settings)
         yield from backend.advise_on_deepspeed_config(job, settings)

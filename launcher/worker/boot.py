@@ -39,7 +39,7 @@ def _load_module(name: str, file: Path) -> ModuleType:
     return sys.modules[name]
 
 
-_lookout = _load_module("_gptlaunch_lookout", Path(__file__).with_name("lookout.py"))
+_lookout = _load_module("_gptlaunch_lookout", Path(__file__).with_name("control_watcher.py"))
 
 
 class Rank:
@@ -78,7 +78,7 @@ class Rank:
                 draft.replace(status)
 
     def is_run_locked(self) -> bool:
-        return bool(_stdlib_module("store.pulse").is_claimed(self.record.parent))
+        return bool(_stdlib_module("store.run.liveness").is_claimed(self.record.parent))
 
     def fail(self, message: str) -> NoReturn:
         """End the work with an error that the message fully explains."""

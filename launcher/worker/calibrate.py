@@ -14,7 +14,7 @@ from launcher.layout import Axis
 from launcher.plan.timing import ELEMENTWISE_VALUES, OPTIMIZER_BYTES
 from launcher.store.files import write_json
 from launcher.worker.engines.base import DTYPES
-from launcher.worker.probe_ranks import join
+from launcher.worker.probes.probe_ranks import join
 from launcher.worker.ranks import Ranks
 
 _ROUNDS = 7

@@ -12,8 +12,8 @@ from launcher.proxy.program import MESSAGES, Op, tally
 from launcher.proxy.results import summarise, timeline
 from launcher.proxy.spec import Spec
 from launcher.store.files import write_json, write_whole
-from launcher.worker.executor import Executor
-from launcher.worker.probe_ranks import join
+from launcher.worker.probes.executor import Executor
+from launcher.worker.probes.probe_ranks import join
 
 PROXY_FORMAT = 1
 _TIMELINE_RANKS = 128

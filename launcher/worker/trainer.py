@@ -18,28 +18,28 @@ import launcher
 from launcher.backends import framework_packages
 from launcher.data.order import seed_from
 from launcher.data.samples import Samples
-from launcher.data.tokens import changed_file
+from launcher.data.tokens.reader import changed_file
 from launcher.divergence import describe_bad_state
 from launcher.problems import Failure
-from launcher.store.checkpoint_folder import CheckpointFolder
-from launcher.store.events import Tested, Warned
-from launcher.store.run_folder import RunFolder
-from launcher.store.status import RankReport, Status
-from launcher.store.streams import PARTS, Stream
-from launcher.worker import adam
-from launcher.worker.by_hand import claim_run
+from launcher.store.checkpoints.folder import CheckpointFolder
+from launcher.store.run.events import Tested, Warned
+from launcher.store.run.folder import RunFolder
+from launcher.store.run.status import RankReport, Status
+from launcher.store.run.streams import PARTS, Stream
+from launcher.worker.checkpointing.by_hand import claim_run
+from launcher.worker.checkpointing.restore import restore
+from launcher.worker.checkpointing.rewind import rewind
+from launcher.worker.checkpointing.saver import Saver
+from launcher.worker.checkpointing.state import Position, State
 from launcher.worker.engines import make_engine
-from launcher.worker.heartbeat import Heartbeat
-from launcher.worker.history import rewind
-from launcher.worker.pace import Pace
-from launcher.worker.profiler import Profiler
+from launcher.worker.monitoring.expert_metrics import step_tally
+from launcher.worker.monitoring.heartbeat import Heartbeat
+from launcher.worker.monitoring.profiler import Profiler
+from launcher.worker.monitoring.recorder import Recorder, mean_over_replicas, peak_memory
+from launcher.worker.monitoring.stragglers import Pace
+from launcher.worker.optim import adam
 from launcher.worker.ranks import Ranks
-from launcher.worker.recorder import Recorder, mean_over_replicas, peak_memory
-from launcher.worker.rendered import read_config
-from launcher.worker.restore import restore
-from launcher.worker.routing import step_tally
-from launcher.worker.saver import Saver
-from launcher.worker.state import Position, State
+from launcher.worker.read_config import read_config
 
 
 class Trainer:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from launcher.cluster.ports import reserve_port
+from launcher.hosts.ports import reserve_port
 from launcher.store.files import read_json_lines
 from tests.support.commands import real
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from launcher.store.run_folder import RunFolder
+from launcher.store.run.folder import RunFolder
 from tests.support.commands import call, dry_run, real, refusal, started, wait_until
 from tests.support.scripts import script
 

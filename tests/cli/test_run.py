@@ -13,8 +13,8 @@ import pytest
 
 from launcher.backends import BACKEND_NAMES
 from launcher.job.parity import allowed, largest_differences
-from launcher.store.checkpoint import Checkpoint, list_checkpoints
-from launcher.store.run_folder import RunFolder
+from launcher.store.checkpoints.reader import Checkpoint, list_checkpoints
+from launcher.store.run.folder import RunFolder
 from tests.support.commands import TINY, dry_run, is_alive, real, slowed, started, wait_until
 from tests.support.training import job_of, losses
 

@@ -7,9 +7,9 @@ import pytest
 from launcher.backends import BACKEND_NAMES
 from launcher.job.settings import Settings, Source
 from launcher.job.spec import Job
-from launcher.launch.miniature import miniature_settings
-from launcher.launch.smoke import judge
 from launcher.rules.resolve import resolve
+from launcher.smoke.miniature import miniature_settings
+from launcher.smoke.verdicts import judge
 from tests.support.commands import call, dry_run, real, refusal
 from tests.support.matrix import pair_cases
 

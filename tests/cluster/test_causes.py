@@ -2,9 +2,9 @@
 
 import pytest
 
-from launcher.cluster.failures import first_failure
-from launcher.store.run_folder import RunFolder
-from launcher.store.status import ExitRecord
+from launcher.store.run.folder import RunFolder
+from launcher.store.run.status import ExitRecord
+from launcher.supervisor.failures import first_failure
 
 STACK = "".join(f"frame #{n}: <unknown function> + 0x{n:x} (0x7f00 in libtorch_cuda.so)\n" for n in range(60))
 ABORT, EXIT = {"code": -6}, {"code": 1}

@@ -8,10 +8,10 @@ from pathlib import Path
 import pynvml
 import pytest
 
-from launcher.cluster import facts, gpus
-from launcher.cluster.gpus import Driver, Gpu, Gpus, find_gpus, select
-from launcher.cluster.machine import Machine, package_versions
-from launcher.cluster.ports import reserve_port
+from launcher.hosts import facts, gpus
+from launcher.hosts.gpus import Driver, Gpu, Gpus, find_gpus, select
+from launcher.hosts.machine import Machine, package_versions
+from launcher.hosts.ports import reserve_port
 from tests.support.commands import call, dry_run, refusal
 
 GIB = 2**30

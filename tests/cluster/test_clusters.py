@@ -10,10 +10,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from launcher.cluster.ports import reserve_port
-from launcher.launchers.slurm import Sbatch
+from launcher.hosts.ports import reserve_port
 from launcher.plan.hardware import load_hardware
-from launcher.store.run_folder import RunFolder
+from launcher.schedulers.slurm.scheduler import Sbatch
+from launcher.store.run.folder import RunFolder
 from tests.support.commands import GPTLAUNCH, TINY, call, impatient, is_alive, real, slowed, started, wait_until, words
 from tests.support.scripts import script as reporting_script
 from tests.support.training import losses
@@ -289,7 +289,7 @@ def test_inside_an_allocation_srun_is_used_and_a_dead_node_is_named(slurm):
         command, env=os.environ | slurm.env | impatient(), stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
     ) as process:
         pids = sleepers()
-        agent = next(p for p in psutil.Process(pids[1]).parents() if "launcher.cluster.agent" in p.cmdline())
+        agent = next(p for p in psutil.Process(pids[1]).parents() if "launcher.supervisor.remote.agent" in p.cmdline())
         agent.kill()
         assert process.wait(60) == 1
         assert "n2" in RUN.read_status()["error"]

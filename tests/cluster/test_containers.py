@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from launcher.cluster.container import Container
 from launcher.job.cluster_values import Mount
-from launcher.store.run_folder import RunFolder
+from launcher.store.run.folder import RunFolder
+from launcher.supervisor.remote.container import Container
 from tests.support.cluster import require, tool
 from tests.support.commands import TINY, call, dry_run, is_alive, real, refusal, started, wait_until
 from tests.support.scripts import script

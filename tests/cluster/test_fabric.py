@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from launcher.cluster import fabric
-from launcher.cluster.examine import examine
-from launcher.cluster.facts import Questions, gather_facts
+from launcher.hosts import fabric
+from launcher.hosts.examine import examine
+from launcher.hosts.facts import Questions, gather_facts
 from launcher.job.spec import Job
 from tests.support.commands import call
 

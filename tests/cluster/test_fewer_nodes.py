@@ -8,10 +8,10 @@ import pytest
 
 from launcher.job.settings import Settings
 from launcher.job.sources import saved_job_source
-from launcher.launch.preflight import check_job
-from launcher.launch.request import Purpose, Request
-from launcher.launch.shrink import largest_layout
-from launcher.store.run_folder import RunFolder
+from launcher.preflight.check import check_job
+from launcher.preflight.request import Purpose, Request
+from launcher.preflight.resources.min_nodes import largest_layout
+from launcher.store.run.folder import RunFolder
 from tests.support.commands import TINY, dry_run, in_every_python, refusal, slowed, wait_until
 from tests.support.training import losses
 
@@ -73,7 +73,7 @@ def test_a_tensor_parallel_job_gets_another_layout(ssh, train):
 
 @full
 def test_too_few_nodes_end_the_job_after_a_bounded_wait(ssh):
-    hurry = "if 'RANK' not in os.environ:\n    from launcher.launch import regroup\n    regroup._RETURN_S = 3\n"
+    hurry = "if 'RANK' not in os.environ:\n    from launcher.runner import recovery\n    recovery._RETURN_S = 3\n"
     env = slowed(0.3) | in_every_python(hurry, adds=True)
     code, errors = losing(ssh, "gamma", "--min-nodes 3", env=env)
     assert code == 1

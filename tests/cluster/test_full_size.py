@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 import yaml
 
-from launcher.cluster import fabric
-from launcher.cluster.framing import Joiner, as_lines
-from launcher.cluster.network import node_environment
-from launcher.cluster.route import Connection, Route
-from launcher.cluster.session import Session
+from launcher.hosts import fabric
+from launcher.hosts.network import node_environment
 from launcher.job.hosts import Host
-from launcher.store.run_folder import RunFolder
+from launcher.store.run.folder import RunFolder
+from launcher.supervisor.remote.framing import Joiner, as_lines
+from launcher.supervisor.remote.route import Connection, Route
+from launcher.supervisor.remote.session import Session
 from tests.support.cluster import require
 from tests.support.commands import GPTLAUNCH, TINY, dry_run, real, refusal, started, words
 from tests.support.gpu_node import build_driver, with_torch_for_cuda
@@ -139,7 +139,7 @@ def test_a_message_travels_in_lines_that_slurm_leaves_whole(text):
 
 THOUSAND_TASKS = """
 import itertools, json, sys
-from launcher.cluster.framing import as_lines
+from launcher.supervisor.remote.framing import as_lines
 for request in filter(str.strip, sys.stdin):
     text = json.loads(request)["text"]
     tasks = [as_lines(node, {"answer": {"text": f"{node} {text}"}}) for node in range(1000)]
@@ -150,7 +150,7 @@ for request in filter(str.strip, sys.stdin):
 
 def test_a_thousand_hosts_long_answers_arrive_whole_over_one_connection():
     hosts = [Host(f"gpu-{number:04}") for number in range(1000)]
-    says_hello = "from launcher.cluster.framing import *; print(as_lines(0, {})[0].decode(), flush=True)"
+    says_hello = "from launcher.supervisor.remote.framing import *; print(as_lines(0, {})[0].decode(), flush=True)"
     connection = Connection([sys.executable, "-c", says_hello + THOUSAND_TASKS], range(1000))
     text = "/a long/path " * 1000
     with contextlib.closing(Session(Route(hosts, [connection], os.environ, {}), None)) as session:

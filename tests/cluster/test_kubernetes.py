@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from launcher.store.run_folder import RunFolder
+from launcher.store.run.folder import RunFolder
 from tests.support.commands import TINY, slowed, wait_until
 from tests.support.runs import curve, steps_in
 from tests.support.scripts import SLEEPS_ON_RANK_1

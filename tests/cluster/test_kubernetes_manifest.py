@@ -10,15 +10,15 @@ from pathlib import Path
 import pytest
 import yaml
 
-from launcher.job.asked import Asked
+from launcher.job.portable import Asked
 from launcher.job.settings import Settings
-from launcher.launchers import run_state
-from launcher.launchers.base import QueueState
-from launcher.launchers.kubernetes_job import Address
-from launcher.launchers.kubernetes_state import standing
 from launcher.problems import Failure
-from launcher.store.mirror import Mirror
-from launcher.store.run_folder import RunFolder
+from launcher.schedulers import run_state
+from launcher.schedulers.base import QueueState
+from launcher.schedulers.kubernetes.job import Address
+from launcher.schedulers.kubernetes.state import standing
+from launcher.store.run.folder import RunFolder
+from launcher.store.run.mirror import Mirror
 from tests.support.commands import ROOT, call, dry_run, refusal
 
 ON_CLUSTER = "--image reg.example/a:1 --volume shared:/mnt/unseen"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from launcher.cluster import side_packages
+from launcher.hosts import side_packages
 from tests.support.commands import ROOT, call, dry_run, real, refusal, started, wait_until
 
 

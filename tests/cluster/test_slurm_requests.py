@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from launcher.launchers.slurm import Sbatch
-from launcher.store.run_folder import RunFolder
+from launcher.schedulers.slurm.scheduler import Sbatch
+from launcher.store.run.folder import RunFolder
 from tests.support.commands import (
     GPTLAUNCH,
     TINY,

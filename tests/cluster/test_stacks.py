@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from launcher.cluster.stacks import RankStack, grouped, in_full, summary
-from launcher.store.run_folder import RunFolder
-from launcher.worker.pace import Times, slow_ranks
+from launcher.store.run.folder import RunFolder
+from launcher.supervisor.stacks import RankStack, grouped, in_full, summary
+from launcher.worker.monitoring.stragglers import Times, slow_ranks
 from tests.support.commands import TINY, dry_run, real, refusal, slowed, started, wait_until
 from tests.support.scripts import SLEEPS_ON_RANK_1, script
 from tests.support.training import losses

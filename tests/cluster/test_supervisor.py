@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from launcher.store.run_folder import RunFolder
+from launcher.store.run.folder import RunFolder
 from tests.support.commands import GPTLAUNCH, TINY, dry_run, is_alive, real, refusal, started, wait_until, words
 
 BOTH_LAUNCHERS = pytest.mark.parametrize("backend", ["deepspeed", "fsdp"])

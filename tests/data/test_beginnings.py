@@ -9,7 +9,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from launcher.store.token_files import open_token_file
+from launcher.data.tokens.megatron import open_token_file
 from tests.support.commands import call, dry_run, real, refusal
 from tests.support.tiny_models import tiny_model
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from launcher.data.samples import Samples
-from launcher.store.checkpoint import Checkpoint, list_checkpoints
+from launcher.store.checkpoints.reader import Checkpoint, list_checkpoints
 from tests.support.commands import call, dry_run, refusal
 
 JOB = "-l 1 -h 8 -e 1 -q 8 --max-positions 16 --vocab 60000 --backend fsdp --precision fp32 -b 40 --eval-steps 0"

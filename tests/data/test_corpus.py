@@ -18,7 +18,7 @@ from pyarrow import feather, parquet
 
 from launcher.data.corpus import Corpus, delimited, json_records, records
 from launcher.data.tokenizer import load_tokenizer
-from launcher.store.token_files import open_token_file
+from launcher.data.tokens.megatron import open_token_file
 from tests.support.commands import call, real, refusal
 
 TEXTS = [

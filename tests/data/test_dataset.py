@@ -14,7 +14,7 @@ from launcher.data.samples import Samples
 from launcher.data.tokenizer import load_tokenizer
 from launcher.job.spec import Job
 from launcher.problems import Failure
-from launcher.store.streams import Stream
+from launcher.store.run.streams import Stream
 from tests.support.commands import call, dry_run, refusal
 
 

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models, normalizers, trainers
 
 from launcher.data.builtin import builtin_text
 from launcher.data.tokenizer import load_tokenizer
-from launcher.store.token_files import open_token_file
+from launcher.data.tokens.megatron import open_token_file
 from tests.support.commands import call, real, refusal
 
 DOCUMENTS = ["First line\nsecond line", "Grüße, 世界 🙂", "x"]

@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 from launcher.data.samples import Samples
-from launcher.data.tokens import MOST_OPEN_SHARDS, changed_file
+from launcher.data.tokens.reader import MOST_OPEN_SHARDS, changed_file
 from launcher.problems import Failure
-from launcher.store.run_folder import RunFolder
+from launcher.store.run.folder import RunFolder
 from tests.support import token_formats as formats
 from tests.support.commands import TINY, call, dry_run, real, refusal
 from tests.support.training import losses

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from launcher.store import checkpoint_writer
-from launcher.store.checkpoint_writer import RankWriter
-from launcher.store.run_folder import RunFolder
+from launcher.store.checkpoints import writer as checkpoint_writer
+from launcher.store.checkpoints.writer import RankWriter
+from launcher.store.run.folder import RunFolder
 from launcher.units import GIB
 from tests.support.commands import call
 from tests.support.faults import fault
@@ -44,7 +44,7 @@ def test_an_error_in_a_later_step_lets_the_save_finish(train):
 
 
 def test_an_error_on_another_rank_lets_rank_0_publish(train):
-    slow = "from launcher.worker.saver import Saver\nslow_down(Saver, '_publish', 3)\n"
+    slow = "from launcher.worker.checkpointing.saver import Saver\nslow_down(Saver, '_publish', 3)\n"
     failing = "hold_first_save(until_step=3, action=lambda: is_rank(1) and 1 / 0)"
     assert train.command(JOB, "--out run", before=fault(slow + failing)).code == 1
     assert steps_in("run/checkpoints") == [2]

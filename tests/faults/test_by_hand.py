@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from launcher.store.run_folder import RunFolder
+from launcher.store.run.folder import RunFolder
 from tests.support.runs import QUICK, contents, curve, steps_in
 
 JOB = f"{QUICK} --schedule constant --warmup-steps 0 --eval-steps 0"

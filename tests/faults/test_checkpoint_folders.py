@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from launcher.store.checkpoint import STEP_TRACKER
-from launcher.store.run_folder import RunFolder
+from launcher.store.checkpoints.reader import STEP_TRACKER
+from launcher.store.run.folder import RunFolder
 from tests.support.commands import call, dry_run, refusal
 from tests.support.faults import fault
 from tests.support.runs import QUICK, contents, curve, recorded, steps_in

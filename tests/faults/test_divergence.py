@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from launcher.store.run_folder import RunFolder
+from launcher.store.run.folder import RunFolder
 from tests.support.faults import fault
 from tests.support.runs import QUICK, is_finite, recorded, steps_in
 

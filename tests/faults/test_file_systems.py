@@ -7,8 +7,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from launcher.cluster import side_packages
-from launcher.store.run_folder import RunFolder
+from launcher.hosts import side_packages
+from launcher.store.run.folder import RunFolder
 from tests.support.commands import real, started, wait_until
 from tests.support.file_systems import ERRORS_OF_FLOCK, in_every_process, without_flock
 from tests.support.runs import QUICK, recorded, steps_in

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from launcher.store.checkpoint import Checkpoint
+from launcher.store.checkpoints.reader import Checkpoint
 from tests.support.faults import fault
 from tests.support.runs import QUICK, contents, is_finite, recorded, steps_in
 from tests.support.training import losses

@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file
 from torch.utils._pytree import tree_leaves
 
-from launcher.store.run_folder import RunFolder
+from launcher.store.run.folder import RunFolder
 from tests.support.faults import fault
 from tests.support.runs import contents, recorded
 from tests.support.scripts import LIGHTNING, LOOP, TRAINER, ZERO, done, knobs, losses, once
@@ -191,7 +191,7 @@ def is_finite(seal):
 def without_supervisors_care():
     """The supervisor goes down with the ranks, so the next launch finds all as they left it."""
     nothing = {name: mock.Mock(return_value=None) for name in ("catch_up", "settle_script", "restore_backup")}
-    with mock.patch.multiple("launcher.cluster.supervisor", **nothing):
+    with mock.patch.multiple("launcher.supervisor.supervise", **nothing):
         yield
 
 

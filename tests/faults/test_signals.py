@@ -7,8 +7,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from launcher.launchers.local import Local
-from launcher.store.run_folder import RunFolder
+from launcher.schedulers.local import Local
+from launcher.store.run.folder import RunFolder
 from tests.support.commands import real, refusal, started, wait_until
 from tests.support.runs import QUICK, recorded
 from tests.support.scripts import EXAMPLES, at_optimizer_step, script

@@ -18,7 +18,7 @@ def undisturbed(train):
 def test_validating_and_saving_count_as_progress(train):
     # Each takes longer than the time-out, in pieces that are much shorter.
     slow = """
-from launcher.store.checkpoint_writer import RankWriter
+from launcher.store.checkpoints.writer import RankWriter
 from launcher.worker.engines.base import Engine
 
 slow_down(Engine, "mean_loss", 0.3)
@@ -68,8 +68,8 @@ ahead_of(distributed_c10d, "_new_process_group_helper", check)
 def test_checking_and_loading_a_checkpoint_count_as_progress(train):
     run = train(QUICK, "-s 1")
     note_beats = """
-from launcher.worker.heartbeat import Heartbeat
-from launcher.worker.state import State
+from launcher.worker.monitoring.heartbeat import Heartbeat
+from launcher.worker.checkpointing.state import State
 
 ahead_of(Heartbeat, "beat", lambda _: print("BEAT"))
 ahead_of(State, "load", lambda *_: print("LOAD"))

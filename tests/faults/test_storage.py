@@ -9,17 +9,17 @@ from unittest import mock
 
 import pytest
 
-from launcher.cli.progress import Lines
-from launcher.cluster.failures import Breakdown, blaming_full_disk
-from launcher.store.checkpoint import Checkpoint
-from launcher.store.run_folder import RunFolder
+from launcher.cli.terminal.progress import Lines
+from launcher.store.checkpoints.reader import Checkpoint
+from launcher.store.run.folder import RunFolder
+from launcher.supervisor.failures import Breakdown, blaming_full_disk
 from tests.support.cluster import mounted
 from tests.support.commands import call, refusal, started, wait_until
 from tests.support.faults import fault
 from tests.support.runs import QUICK, contents, curve, recorded, steps_in
 
 JOB = f"{QUICK} -g 2 --save-every 2 --decay-steps 6"
-NO_PAUSES = "from launcher.worker import restore\nreplace(restore, '_PAUSES_S', (0, 0, 0))\n"
+NO_PAUSES = "from launcher.worker.checkpointing import restore\nreplace(restore, '_PAUSES_S', (0, 0, 0))\n"
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +56,7 @@ def test_a_checkpoint_that_cannot_be_read_is_not_called_damaged(train, saved, nu
 def test_damage_that_only_one_node_sees_is_not_believed(train, saved):
     before = contents("run/checkpoints")
     stale_view = """
-from launcher.store.checkpoint import Checkpoint, Damaged
+from launcher.store.checkpoints.reader import Checkpoint, Damaged
 
 def miss(checkpoint, name):
     raise Damaged(f"{name} is missing")
@@ -71,7 +71,7 @@ if is_rank(1):
 
 
 def test_each_file_of_a_checkpoint_is_checked_by_one_rank(train, saved):
-    note = "from launcher.store.checkpoint import Checkpoint\n"
+    note = "from launcher.store.checkpoints.reader import Checkpoint\n"
     note += "ahead_of(Checkpoint, 'check_size', lambda _, name: print('CHECKED', name))"
     train("--resume run -s 5", before=fault(note))
     logs = [saved.rank_log(rank).read_text().splitlines() for rank in range(2)]
@@ -118,7 +118,7 @@ def test_a_display_that_fails_ends_nothing(train, monkeypatch):
 
 
 def test_metrics_that_cannot_be_written_travel_with_the_checkpoint(train, saved_once):
-    broken = "from launcher.store import metrics\nreplace(metrics, 'append', lambda *_, **__: os.stat('/absent'))"
+    broken = "from launcher.store.run import metrics\nreplace(metrics, 'append', lambda *_, **__: os.stat('/absent'))"
     result = train.command(JOB, "-s 4 --out run", before=fault(broken))
     assert result.code == 0, result.err
     assert "The steps are kept" in result.err

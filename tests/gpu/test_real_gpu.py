@@ -4,7 +4,7 @@ import pytest
 
 from launcher.backends import BACKEND_NAMES
 from launcher.job.parity import allowed, largest_differences
-from launcher.store.run_folder import RunFolder
+from launcher.store.run.folder import RunFolder
 from tests.support.commands import ROOT, in_every_python
 from tests.support.real_gpu import run_on_gpus
 from tests.support.training import LLAMAS, MIXTURES, NOTE_CHOICES, PARITY, job_of, losses

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from launcher.cluster.gpus import find_gpus
-from launcher.store.profile import Profile
-from launcher.store.run_folder import RunFolder
+from launcher.hosts.gpus import find_gpus
+from launcher.store.run.folder import RunFolder
+from launcher.store.run.profile import Profile
 from tests.support.commands import TINY, real, started, wait_until
 from tests.support.real_gpu import run_on_gpus
 from tests.support.runs import recorded

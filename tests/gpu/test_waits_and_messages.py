@@ -55,7 +55,7 @@ def test_spread_experts_wait_once_in_each_block_and_a_report_is_seen_to_wait(tra
     step = third_step(train, MIXTURES["mixtral"], "--backend fsdp --ep 2 --log-every 1")[0]
     waits = Counter(place.partition(":")[0] for place in step["waits"])
     assert waits["launcher.worker.parallel.expert"] == 2 * 2
-    assert waits["launcher.worker.recorder"] > 0
+    assert waits["launcher.worker.monitoring.recorder"] > 0
 
 
 def test_deepspeeds_default_reduces_while_the_last_backward_pass_goes_on(train):

@@ -10,9 +10,9 @@ import pytest
 
 from launcher.job.settings import Settings, Source
 from launcher.job.spec import Job
-from launcher.launch.preflight import check_job
-from launcher.launch.request import Purpose, Request
-from launcher.store.run_folder import RunFolder
+from launcher.preflight.check import check_job
+from launcher.preflight.request import Purpose, Request
+from launcher.store.run.folder import RunFolder
 from tests.support.commands import call, dry_run, refusal
 
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from launcher.job.compat.deepspeed import schema
+from launcher.compat.deepspeed import schema
 from tests.support.commands import dry_run, refusal
 from tests.support.deepspeed_parser import parse_with_deepspeed
 

@@ -9,15 +9,15 @@ from unittest import mock
 
 import pytest
 
-from launcher.job.compat.deepspeed import schema
-from launcher.job.compat.deepspeed import values as deepspeed_values
-from launcher.job.compat.deepspeed.config import read_deepspeed_config
+from launcher.compat.deepspeed import schema
+from launcher.compat.deepspeed import values as deepspeed_values
+from launcher.compat.deepspeed.config import read_deepspeed_config
 from launcher.job.settings import Settings, Source
 from launcher.job.spec import Job
-from launcher.launch.render import Site, render
-from launcher.launchers.local import Local
 from launcher.problems import Refusal
+from launcher.render.files import Site, render
 from launcher.rules.resolve import resolve
+from launcher.schedulers.local import Local
 from tests.support.commands import call, dry_run, real, refusal
 from tests.support.deepspeed_parser import config_with, parse_with_deepspeed
 

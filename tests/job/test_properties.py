@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 from launcher.job.settings import Settings, Source
 from launcher.job.sources import saved_job_source
 from launcher.job.spec import OPTIONS
-from launcher.launch.render import Site, render
-from launcher.launchers.local import Local
+from launcher.render.files import Site, render
 from launcher.rules.resolve import resolve
-from launcher.store.saved_job import RunInputs, SavedJob
+from launcher.schedulers.local import Local
+from launcher.store.run.saved_job import RunInputs, SavedJob
 
 CHOICES = {
     "gpus": [1, 2, 3, 4, 6, 8],

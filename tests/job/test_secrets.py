@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from launcher.job.secrets import masked
-from launcher.store.run_folder import RunFolder
+from launcher.store.run.folder import RunFolder
 from tests.support.commands import TINY, call, dry_run, real
 from tests.support.runs import contents
 from tests.support.scripts import EXAMPLES, script

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from launcher.job.compat.names import TABLE, spellings
+from launcher.job.other_names import TABLE, spellings
 from launcher.job.spec import OPTIONS
 from launcher.problems import near_words
 from tests.support.commands import refusal

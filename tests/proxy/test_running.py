@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from launcher.job.programs.probe import PROXY
 from launcher.job.settings import Settings, Source
 from launcher.job.spec import Job
-from launcher.launch.probe_job import probe_request
+from launcher.programs.probe import PROXY
 from launcher.proxy.results import bus_bytes
 from launcher.proxy.spec import Spec, read_numbers
+from launcher.runner.probe_job import probe_request
 from tests.support.commands import ROOT, call, real
 
 SMALL = {

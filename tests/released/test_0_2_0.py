@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from launcher.store.run_folder import RunFolder
+from launcher.store.run.folder import RunFolder
 from tests.support.commands import ROOT, call, dry_run, real, refusal
 from tests.support.runs import contents, curve, steps_in
 from tests.support.training import losses

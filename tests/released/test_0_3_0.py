@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from launcher.store.run_folder import RunFolder
-from launcher.store.token_files import open_token_file
+from launcher.data.tokens.megatron import open_token_file
+from launcher.store.run.folder import RunFolder
 from tests.support.commands import call, dry_run
 from tests.support.runs import contents, recorded
 from tests.support.training import losses

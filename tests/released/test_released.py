@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from launcher.store.run_folder import RunFolder
+from launcher.store.run.folder import RunFolder
 from tests.support.commands import call, dry_run
 from tests.support.training import losses
 

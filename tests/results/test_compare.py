@@ -7,7 +7,7 @@ import pytest
 
 from launcher.job.spec import Job
 from launcher.results.ranking import choose_best
-from launcher.store.run_folder import RunFolder
+from launcher.store.run.folder import RunFolder
 from tests.support.commands import TINY, call, refusal, slowed, started, wait_until
 from tests.support.training import job_of, losses
 

@@ -10,7 +10,7 @@ from playwright.sync_api import sync_playwright
 
 from launcher.results.plots import MOST_POINTS
 from launcher.results.scales import window_for
-from launcher.store.run_folder import RunFolder
+from launcher.store.run.folder import RunFolder
 from tests.support.commands import TINY, call, dry_run, refusal
 
 TITLES = ["Loss", "Learning rate", "Gradient norm", "Throughput, tokens/s", "Peak memory, GiB"]

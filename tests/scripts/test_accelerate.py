@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from launcher.cluster.ports import reserve_port
+from launcher.hosts.ports import reserve_port
 from tests.support.commands import dry_run, real, refusal
 from tests.support.runs import recorded
 from tests.support.scripts import EXAMPLES

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given, strategies
 
-from launcher.store.reports import LONGEST_LINE, ReportReader
+from launcher.store.scripts.reports import LONGEST_LINE, ReportReader
 from tests.support.commands import GPTLAUNCH, call, dry_run, refusal, words
 from tests.support.runs import recorded
 from tests.support.scripts import script

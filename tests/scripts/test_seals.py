@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 
-from launcher.store.run_folder import RunFolder
+from launcher.store.run.folder import RunFolder
 from tests.scripts.test_trainers import own_trainer
 from tests.support.commands import call, refusal
 from tests.support.scripts import (
@@ -441,7 +441,7 @@ def test_a_reported_checkpoint_that_does_not_exist_does_not_count(train):
 def test_a_run_that_is_moved_while_it_is_torn_is_still_mended(train):
     knobs(steps=6)
     kill_all = killed_at("open", "step-4/step")
-    with mock.patch("launcher.cluster.supervisor.settle_script"):
+    with mock.patch("launcher.supervisor.supervise.settle_script"):
         failed(train.command(LOOP, "--out run", before=kill_all))
     shutil.move("run", "moved")
     done(train.command("--resume moved"))

@@ -230,7 +230,7 @@ class SlurmCluster(Cluster):
         nodes = {}
         for process in map(psutil.Process, self.head.pids()):
             with contextlib.suppress(psutil.Error):
-                if "launcher.cluster.agent" in process.cmdline() and process.name() != "srun":
+                if "launcher.supervisor.remote.agent" in process.cmdline() and process.name() != "srun":
                     nodes[process.environ()["SLURMD_NODENAME"]] = process
         return nodes[node]
 

@@ -15,8 +15,8 @@ from typing import NamedTuple
 import psutil
 
 from launcher.cli.main import run_command
-from launcher.cluster import route
 from launcher.job import learning_rate
+from launcher.supervisor.remote import route
 
 GPTLAUNCH = str(Path(sys.executable).with_name("gptlaunch"))
 ROOT = Path(__file__).parents[2]
@@ -123,7 +123,7 @@ def slowed(seconds):
 def impatient(*, adds=False):
     """A silent node is given up after a third of the usual time."""
     timers = f"route.BEAT_S = {route.BEAT_S / 3}\nroute.SILENCE_S = {route.SILENCE_S / 3}\n"
-    return in_every_python(f"from launcher.cluster import route\n{timers}", adds=adds)
+    return in_every_python(f"from launcher.supervisor.remote import route\n{timers}", adds=adds)
 
 
 def is_alive(pid):

@@ -10,7 +10,7 @@ import threading
 import time
 from pathlib import Path
 
-from launcher.store.run_folder import RunFolder
+from launcher.store.run.folder import RunFolder
 
 
 def fault(call):
@@ -71,7 +71,7 @@ def slow_down(owner, name, seconds):
 
 def hold_first_save(until_step, action=None):
     """No file is written before that step begins. A trainer that waited for the files would never get there."""
-    from launcher.store.checkpoint_writer import RankWriter
+    from launcher.store.checkpoints.writer import RankWriter
     from launcher.worker.engines.base import Engine
 
     has_begun = threading.Event()
@@ -94,7 +94,7 @@ def hold_first_save(until_step, action=None):
 
 def finish_each_save():
     """Before the next step begins, for a fault that must find the checkpoint there."""
-    from launcher.worker.saver import Saver
+    from launcher.worker.checkpointing.saver import Saver
 
     def begin_and_wait(saver, *args, **named):
         begin(saver, *args, **named)

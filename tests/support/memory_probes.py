@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from launcher.job.spec import Job
-from launcher.store.run_folder import RunFolder
+from launcher.store.run.folder import RunFolder
 from launcher.worker.engines import make_engine
 from launcher.worker.ranks import Ranks
 from launcher.worker.trainer import Trainer

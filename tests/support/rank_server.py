@@ -94,7 +94,7 @@ def preload(framework, device):
         for name in (*PRELOADED[framework], "torch._dynamo", "torch.distributed.checkpoint.state_dict"):
             importlib.import_module(name)
         return
-    modules = ["launcher.worker.trainer", "launcher.worker.reference", "torch._dynamo", *PRELOADED[framework]]
+    modules = ["launcher.worker.trainer", "launcher.worker.probes.reference", "torch._dynamo", *PRELOADED[framework]]
     if device == "cuda":
         importlib.import_module("tests.support.pretend_gpu.runtime").install()
         modules += ["deepspeed.comm.torch"] if framework == "deepspeed" else []

@@ -2,8 +2,8 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from launcher.cluster.gpus import find_gpus
-from launcher.cluster.ports import reserve_port
+from launcher.hosts.gpus import find_gpus
+from launcher.hosts.ports import reserve_port
 from tests.support.commands import real
 
 _LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}

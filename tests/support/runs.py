@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from launcher.store.checkpoint import KINDS, Checkpoint, list_checkpoints, step_of
+from launcher.store.checkpoints.reader import KINDS, Checkpoint, list_checkpoints, step_of
 from tests.support.commands import TINY
 
 QUICK = f"{TINY} --backend fsdp --precision fp32"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from launcher.store.run_folder import RunFolder
+from launcher.store.run.folder import RunFolder
 from tests.support.commands import ROOT
 from tests.support.runs import recorded
 

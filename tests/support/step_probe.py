@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from launcher.store.run_folder import RunFolder
+from launcher.store.run.folder import RunFolder
 from launcher.worker.trainer import Trainer
 from tests.support.pretend_gpu import runtime, waits
 

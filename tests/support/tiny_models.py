@@ -5,10 +5,10 @@ import transformers
 
 from launcher.data.samples import Samples
 from launcher.job.spec import Job
-from launcher.store.hub import OFFLINE
-from launcher.store.huggingface import read_model
-from launcher.worker.reference import whole_model
-from launcher.worker.start_weights import checkpoint_values
+from launcher.store.huggingface.hub import OFFLINE
+from launcher.store.huggingface.model_folder import read_model
+from launcher.worker.checkpointing.start_weights import checkpoint_values
+from launcher.worker.probes.reference import whole_model
 from tests.support.training import job_of
 
 SIZES = {

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from launcher.store.token_files import TokenWriter
+from launcher.data.tokens.megatron import TokenWriter
 
 
 def llm_c(path, tokens, magic=20240520, version=1, dtype=np.uint16):

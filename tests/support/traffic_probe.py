@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from launcher.store.run_folder import RunFolder
+from launcher.store.run.folder import RunFolder
 from launcher.worker.trainer import Trainer
 
 # Each operator's kind, and which of its arguments is passed in.

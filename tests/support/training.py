@@ -9,17 +9,17 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-from launcher.cli.run import run
-from launcher.cluster import side_packages
-from launcher.cluster.nodes import Nodes
-from launcher.cluster.ports import reserve_port
+from launcher.cli.commands.run import run
+from launcher.hosts import side_packages
+from launcher.hosts.ports import reserve_port
 from launcher.job.parity import allowed, largest_differences
-from launcher.launch.preflight import check_job
-from launcher.launch.render import Site, render
-from launcher.launch.request import Purpose
-from launcher.launch.write_run import written
-from launcher.launchers.local import Local
-from launcher.store.run_folder import RunFolder
+from launcher.preflight.check import check_job
+from launcher.preflight.request import Purpose
+from launcher.render.files import Site, render
+from launcher.runner.write_run import written
+from launcher.schedulers.local import Local
+from launcher.store.run.folder import RunFolder
+from launcher.supervisor.nodes import Nodes
 from tests.support import pretend_gpu
 from tests.support.commands import ROOT, call, words
 from tests.support.patches import BROKEN_PATCH
@@ -183,7 +183,7 @@ class Trainer:
         return self._reference_curve(*options, before=follow)
 
     def _reference_curve(self, *options, before=""):
-        folder = self(*options, before=before, module="launcher.worker.reference")
+        folder = self(*options, before=before, module="launcher.worker.probes.reference")
         return json.loads((folder.path / "reference.json").read_text())
 
     def beside_reference(self, base, *options):

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from launcher.store.checkpoint import KINDS, Checkpoint
-from launcher.store.run_folder import RunFolder
+from launcher.store.checkpoints.reader import KINDS, Checkpoint
+from launcher.store.run.folder import RunFolder
 from tests.support.commands import TINY, call, dry_run, refusal
 from tests.support.runs import contents, steps_in
 from tests.support.training import PARITY, job_of, losses

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from launcher.job.compat.deepspeed import schema
+from launcher.compat.deepspeed import schema
 from launcher.job.parity import allowed, largest_differences
 from launcher.problems import Refusal
 from tests.support.commands import TINY, dry_run, refusal

@@ -7,8 +7,8 @@ import torch
 
 from launcher.backends import BACKEND_NAMES
 from launcher.job.spec import Job
-from launcher.store.checkpoint import Checkpoint
-from launcher.worker.adam import decay_groups
+from launcher.store.checkpoints.reader import Checkpoint
+from launcher.worker.optim.adam import decay_groups
 from tests.support.commands import TINY
 from tests.support.faults import fault
 from tests.support.training import PARITY, job_of, losses
@@ -146,14 +146,14 @@ deepspeed.initialize = spy
     "options", ["--precision fp16", "--precision fp16 --zero 0", "--grad-dtype bf16", "--precision bf16"]
 )
 def test_stages_of_different_sizes_in_8_bits_do_not_hang(train, options):
-    small_groups = "import launcher.worker.adam as adam\nadam._LARGEST_8BIT_SHARE = 20_000"
+    small_groups = "import launcher.worker.optim.adam as adam\nadam._LARGEST_8BIT_SHARE = 20_000"
     found, limit = train.differences(f"-g 2 --pp 2 --optimizer adamw8bit {options}", before=small_groups)
     assert found.loss <= limit.loss
     assert found.grad_norm <= limit.grad_norm
 
 
 def test_a_large_model_gets_several_8_bit_groups(train):
-    small_groups = "import launcher.worker.adam as adam\nadam._LARGEST_8BIT_SHARE = 20_000"
+    small_groups = "import launcher.worker.optim.adam as adam\nadam._LARGEST_8BIT_SHARE = 20_000"
     found, limit = train.differences("-g 2 --zero 2 --optimizer adamw8bit", before=small_groups)
     assert found.loss <= limit.loss
     named = {f"blocks.{layer}.up.weight": torch.empty(2**26, device="meta") for layer in range(8)}

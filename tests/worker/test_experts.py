@@ -9,9 +9,9 @@ from torch.nn import functional
 
 from launcher.backends import BACKEND_NAMES
 from launcher.job.parity import allowed, largest_differences
-from launcher.store.checkpoint import Checkpoint
-from launcher.worker.reference import whole_model
-from launcher.worker.start_weights import checkpoint_values, huggingface_weights
+from launcher.store.checkpoints.reader import Checkpoint
+from launcher.worker.checkpointing.start_weights import checkpoint_values, huggingface_weights
+from launcher.worker.probes.reference import whole_model
 from tests.support.commands import TINY, call, dry_run, refusal
 from tests.support.faults import fault
 from tests.support.matrix import short

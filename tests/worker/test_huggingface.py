@@ -6,9 +6,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
-from launcher.data import export
 from launcher.data.builtin import builtin_text
-from launcher.store.checkpoint import Checkpoint
+from launcher.results import export
+from launcher.store.checkpoints.reader import Checkpoint
 from tests.support.cluster import mounted
 from tests.support.commands import TINY, call, real, refusal
 from tests.support.tiny_models import first_batch, our_logits

@@ -7,10 +7,10 @@ import torch
 
 from launcher.backends import BACKEND_NAMES
 from launcher.job.parity import allowed, largest_differences
-from launcher.store.huggingface import to_theirs
+from launcher.store.huggingface.model_folder import to_theirs
+from launcher.worker.checkpointing.start_weights import huggingface_weights
 from launcher.worker.model import make_decoder
 from launcher.worker.model.rms_norm import rms_norm
-from launcher.worker.start_weights import huggingface_weights
 from tests.support.matrix import odd_cases, short
 from tests.support.tiny_models import VARIETIES, job_for, tiny_model
 from tests.support.training import LLAMAS, PARITY, assert_follows_reference_and_resumes, job_of, losses

@@ -10,8 +10,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from launcher.data.builtin import builtin_text
-from launcher.store.checkpoint import Checkpoint
-from launcher.worker import start_weights
+from launcher.store.checkpoints.reader import Checkpoint
+from launcher.worker.checkpointing import start_weights
 from tests.support.commands import TINY, call, dry_run, real, refusal
 from tests.support.tiny_models import EAGER, MIXTURE_VARIETIES, VARIETIES, first_batch, job_for, our_logits, tiny_model
 from tests.support.training import losses

@@ -7,10 +7,10 @@ from transformers import GPT2Config, GPT2LMHeadModel
 from launcher.data.samples import Samples
 from launcher.job.spec import Job
 from launcher.models import FAMILIES
-from launcher.store.huggingface import from_theirs, to_theirs
-from launcher.store.run_folder import RunFolder
+from launcher.store.huggingface.model_folder import from_theirs, to_theirs
+from launcher.store.run.folder import RunFolder
+from launcher.worker.checkpointing.start_weights import seeded_weights
 from launcher.worker.model import make_decoder
-from launcher.worker.start_weights import seeded_weights
 from tests.support.commands import dry_run
 from tests.support.training import PARITY, job_of
 

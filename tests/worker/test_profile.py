@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from launcher.store.profile import Profile
-from launcher.worker import trace
+from launcher.store.run.profile import Profile
+from launcher.worker.monitoring import trace
 from tests.support.commands import TINY, call, dry_run, refusal
 from tests.support.faults import fault
 from tests.support.runs import curve

@@ -7,7 +7,7 @@ import torch
 
 from launcher.backends import BACKEND_NAMES
 from launcher.job.spec import Job
-from launcher.store.run_folder import RunFolder
+from launcher.store.run.folder import RunFolder
 from launcher.worker import cpu
 from tests.support.commands import TINY, call, dry_run, refusal
 from tests.support.training import LLAMAS, PARITY, losses

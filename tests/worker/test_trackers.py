@@ -8,9 +8,9 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
 
-from launcher.cluster.ports import reserve_port
+from launcher.hosts.ports import reserve_port
 from launcher.store.files import read_json_lines
-from launcher.store.run_folder import RunFolder
+from launcher.store.run.folder import RunFolder
 from tests.support.commands import TINY, dry_run, real, refusal
 from tests.support.faults import fault
 from tests.support.training import losses
@@ -107,7 +107,7 @@ def test_a_tracker_that_fails_costs_only_a_warning(train):
 
 def test_an_upload_that_never_ends_does_not_hold_up_the_run(train):
     stuck = """
-import os, time, launcher.worker.trackers as t
+import os, time, launcher.worker.monitoring.trackers as t
 from types import SimpleNamespace as Fake
 t._UPLOAD_S = 1
 t._Wandb.__init__ = lambda self, *_: setattr(self, "_run", Fake(log=len, finish=lambda code: time.sleep(999)))

@@ -9,10 +9,10 @@ from torch.optim import Optimizer
 
 from launcher.job.learning_rate import learning_rate
 from launcher.job.spec import Job
-from launcher.worker.adam import updates_made
 from launcher.worker.model import make_decoder
 from launcher.worker.model.decoder import Decoder
 from launcher.worker.model.layers import LayerFactory
+from launcher.worker.optim.adam import updates_made
 from launcher.worker.parallel.context import ContextParallel
 from launcher.worker.parallel.expert import ExpertParallel
 from launcher.worker.parallel.tensor import TensorParallel

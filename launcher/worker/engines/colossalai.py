@@ -13,10 +13,10 @@ from colossalai.tensor.moe_tensor.api import set_moe_tensor_ep_group
 from torch import Tensor, nn
 
 from launcher.job.spec import Job
-from launcher.worker.adam import make_adamw
 from launcher.worker.engines import colossalai_fixes as fixes
 from launcher.worker.engines import colossalai_wide as wide
 from launcher.worker.engines.base import DTYPES, Engine, LossScale, Piece, Slab
+from launcher.worker.optim.adam import make_adamw
 from launcher.worker.ranks import Ranks
 from launcher.worker.wide_sums import sum_in_fp32
 

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from launcher.backends.deepspeed import is_sharded_anyway
-from launcher.job.compat.deepspeed.optimizer import has_bf16_optimizer
+from launcher.compat.deepspeed.optimizer import has_bf16_optimizer
 from launcher.job.spec import Job
-from launcher.worker.gradients import clip_gradients, scaling_backward
+from launcher.worker.optim.gradients import clip_gradients, scaling_backward
 from launcher.worker.ranks import Ranks
 
 if TYPE_CHECKING:

@@ -11,9 +11,9 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from launcher.divisibility import divide_rounding_up
 from launcher.job.spec import Job
 from launcher.layout import Axis
-from launcher.worker.adam import make_adamw
 from launcher.worker.engines.base import DTYPES, Engine, LossScale, Piece, Slab
-from launcher.worker.gradients import LossScaler, clip_gradients, scaling_backward
+from launcher.worker.optim.adam import make_adamw
+from launcher.worker.optim.gradients import LossScaler, clip_gradients, scaling_backward
 from launcher.worker.ranks import Ranks
 
 

@@ -79,7 +79,7 @@ class Copier:
         if self._rank.is_supervised and not self._wait_for_report():
             return
         self._load_our_package()
-        recording = importlib.import_module("launcher.worker.script_records")
+        recording = importlib.import_module("launcher.worker.monitoring.script_records")
         folder = recording.RunFolder(self._rank.folder)
         with contextlib.nullcontext() if self._rank.is_supervised else recording.claimed_by_hand(folder):
             records = recording.ScriptRecords(folder, self._metrics_size)
@@ -90,7 +90,7 @@ class Copier:
             records.close(has_failed=self._has_failed, has_completed=self._has_completed)
             self.verdict = records.scribe.verdict
             if self._has_completed and not (self._rank.is_supervised or self.verdict):
-                importlib.import_module("launcher.store.scribe").settle_script(folder, has_completed=True)
+                importlib.import_module("launcher.store.scripts.recorder").settle_script(folder, has_completed=True)
 
     def _wait_for_report(self) -> bool:
         while not _size(self._reports):

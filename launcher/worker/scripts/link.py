@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ...problems import Refusal
+from ...store.checkpoints.retention import Keeping
 from ...store.files import afresh, reason
-from ...store.keeping import Keeping
-from ...store.script_checkpoints import ScriptCheckpoints
-from ...store.seals import Seal
-from ...store.trainings import Trainings
+from ...store.scripts.checkpoints import ScriptCheckpoints
+from ...store.scripts.seals import Seal
+from ...store.scripts.trainings import Trainings
 
 _BEAT_S = 1
 _POLL_S = 0.05

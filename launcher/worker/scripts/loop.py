@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from ...problems import Refusal
-from ...store.loop_watch import LoopWatch
-from ...store.ownership import noted_owner, run_at
-from ...store.script_checkpoints import ScriptCheckpoints
-from ...store.seals import Seal
+from ...store.checkpoints.ownership import noted_owner, run_at
+from ...store.scripts.checkpoints import ScriptCheckpoints
+from ...store.scripts.loop_watch import LoopWatch
+from ...store.scripts.seals import Seal
 from .children import announce_training
 from .imports import Adaptation
 from .link import Link

@@ -9,8 +9,10 @@ import sys
 from pathlib import Path
 from typing import Any, NoReturn
 
-from . import accelerate, children, hugging_face, lightning
+from . import accelerate, children
+from .hugging_face import follow as hugging_face
 from .imports import Adaptation, ImportWatcher
+from .lightning import follow as lightning
 from .link import Link
 from .loader_workers import shelter_workers
 from .loop import Loop

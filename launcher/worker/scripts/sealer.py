@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...store.seals import Seal
+from ...store.scripts.seals import Seal
 from .link import Link
 
 _VITAL = re.compile("optim|scheduler|trainer_state")

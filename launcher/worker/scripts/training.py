@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from ...divergence import Divergence, describe_bad_state, describe_scripts_divergence
-from ...store.continuation import obstacle_to_loading
-from ...store.demands import demands_in, describe_contradiction
-from ...store.seals import Seal, portable
-from ...store.trainings import TrainingRecord, Trainings
+from ...store.scripts.continuation import obstacle_to_loading
+from ...store.scripts.demands import demands_in, describe_contradiction
+from ...store.scripts.seals import Seal, portable
+from ...store.scripts.trainings import TrainingRecord, Trainings
 from .children import announce_training
 from .link import Guard, Link
 from .marks import checksum, mark, mark_of_model, mark_of_samples, mark_of_site, mark_of_weights

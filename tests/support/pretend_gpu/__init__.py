@@ -9,8 +9,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from launcher.cluster.machine import look_at_interpreter
-from launcher.cluster.toolchain import look_at_toolchain
+from launcher.hosts.machine import look_at_interpreter
+from launcher.hosts.toolchain import look_at_toolchain
 
 LIBRARY_VARIABLE = "PRETEND_GPU_LIBRARY"
 

@@ -1,0 +1,172 @@
+"""`gptlaunch logs`."""
+
+import io
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import click
+
+from launcher.cli.options.paths import LocalPath
+from launcher.cli.terminal import output
+from launcher.cli.terminal.describe import describe_job
+from launcher.cli.terminal.replay import Replay
+from launcher.job.secrets import known_secrets
+from launcher.problems import Refusal
+from launcher.schedulers import all_launchers
+from launcher.schedulers.run_state import Watch, current_state, find_run, run_beside
+from launcher.store.files import read_on
+from launcher.store.run.folder import RunFolder
+from launcher.store.run.mirror import Mirror
+from launcher.store.run.status import is_plain_stop
+from launcher.withheld import withhold
+
+# Turns a line of a log into the lines to show for it.
+Reader = Callable[[str], Iterable[str]]
+_FIRST_TAIL_BYTES = 2**16
+
+
+@click.command()
+@click.argument("run", type=LocalPath())
+@click.option("--lines", "-n", type=click.IntRange(0), metavar="N", help="Only the last N lines.")
+@click.option("--follow", "-f", is_flag=True, help="Keep printing until the run ends.")
+@click.option("--raw", is_flag=True, help="The log as it is stored, with the frameworks' own output.")
+@click.option("--rank", type=click.IntRange(0), metavar="N", help="That rank's log, as it is stored.")
+def logs(run: str, rank: int | None, lines: int | None, follow: bool, raw: bool) -> int:
+    """Print what the run in the folder RUN has printed."""
+    folder = find_run(run)
+    job = folder.read_job().job
+    withhold(known_secrets(job, os.environ))
+    if rank is not None and rank >= job.world_size:
+        raise Refusal(f"The run has ranks 0 to {job.world_size - 1}, so there is no --rank {rank}.")
+    if isinstance(folder, Mirror):
+        if rank is not None:
+            options = [f"--rank={rank}", *([] if lines is None else [f"--lines={lines}"]), *(["-f"] if follow else [])]
+            return run_beside(folder, "logs", *options)
+        _fetch_log(folder, follow)
+    path = _log_to_show(folder, rank)
+    replay = None
+    if rank is None and not raw and not isinstance(folder, Mirror) and path == folder.rank_log(0):
+        has_had_trouble = _has_had_trouble(folder)
+        replay = Replay(job, keeps_other_output=has_had_trouble)
+        if lines is None:
+            output.say("\n".join(describe_job(job, folder.settings_in_effect())))
+    read: Reader = replay.read if replay else _as_it_is
+    if not (path.exists() or follow):
+        output.say(f"There is no {path} yet. The run is {current_state(folder).status['state']}.")
+        return 0
+    offset = 0
+    if lines is not None and path.exists():
+        counting = Replay(job, keeps_other_output=has_had_trouble).read if replay else _as_it_is
+        offset = _start_of_tail(path, counting, lines + 1)
+    offset = _show_stored(path, offset, read, lines, holds_unfinished_line=follow)
+    if follow:
+        follow_log(folder, path, offset, read, is_unwanted=output.reader_has_left)
+    if replay and replay.has_left_out:
+        _account_for_left_out(folder, replay)
+    if replay and (follow or lines is None):
+        _show_ending(folder)
+    return 0
+
+
+def _account_for_left_out(folder: RunFolder, replay: Replay) -> None:
+    """Trouble may have begun while the log was followed, or be why a run makes no step."""
+    if _has_had_trouble(folder):
+        for line in replay.last_words:
+            output.say(line)
+    elif current_state(folder).is_active:
+        with output.aside():
+            output.say("What the frameworks printed is left out. --raw shows it.")
+
+
+def _fetch_log(mirror: Mirror, follows: bool) -> None:
+    state = current_state(mirror)
+    if state.unanswered:
+        output.warn(f"This is the log as it was last fetched. {state.unanswered}")
+    elif state.in_queue and state.in_queue.is_waiting and not follows:
+        output.warn(f"{state.submission} is {state.in_queue.text}.")
+
+
+def _log_to_show(folder: RunFolder, rank: int | None) -> Path:
+    choices = [folder.rank_log(rank or 0)]
+    if rank is None:
+        choices += filter(None, (kind.queue_log(folder) for kind in all_launchers()))
+        choices.append(folder.launcher_log)
+    return next((path for path in choices if path.exists()), choices[0])
+
+
+def _has_had_trouble(folder: RunFolder) -> bool:
+    status = current_state(folder).status
+    return bool(status.get("restarts") or (status["error"] and not is_plain_stop(status["error"])))
+
+
+def _as_it_is(line: str) -> list[str]:
+    return output.without_colours(line).splitlines()
+
+
+def _start_of_tail(path: Path, read: Reader, count: int) -> int:
+    """Return the offset of a line from which on the log shows at least so many lines."""
+    with path.open("rb") as file:
+        length = _FIRST_TAIL_BYTES
+        while (start := path.stat().st_size - length) > 0:
+            file.seek(start)
+            start += len(file.readline())
+            if sum(len(list(read(line.decode(errors="replace")))) for line in file) >= count:
+                return start
+            length *= 4
+    return 0
+
+
+def _show_stored(path: Path, offset: int, read: Reader, count: int | None, *, holds_unfinished_line: bool) -> int:
+    """Returns the offset to go on from."""
+
+    def shown() -> Iterator[str]:
+        nonlocal offset
+        with path.open("rb") as file:
+            file.seek(offset)
+            for line in file:
+                if holds_unfinished_line and not line.endswith(b"\n"):
+                    return
+                offset += len(line)
+                yield from read(line.decode(errors="replace"))
+
+    if path.exists():
+        for line in shown() if count is None else deque(shown(), count):
+            output.say(line)
+            if output.reader_has_left():
+                break
+    return offset
+
+
+def _show_ending(folder: RunFolder) -> None:
+    status = current_state(folder).status
+    if status["state"] == "completed":
+        output.say("Done.", bold=True)
+    elif status["error"]:
+        output.say(status["error"] if is_plain_stop(status["error"]) else f"error: {status['error']}")
+
+
+def follow_log(
+    folder: RunFolder,
+    path: Path,
+    offset: int,
+    read: Reader = _as_it_is,
+    is_unwanted: Callable[[], bool] = lambda: False,
+) -> None:
+    watch = Watch(lambda: current_state(folder))
+    is_active = True
+    reason = None
+    while is_active and not is_unwanted():
+        state = watch.state()
+        is_active = state.is_active
+        if state.in_queue and state.in_queue.patience_s and state.in_queue.text != reason:
+            reason = state.in_queue.text
+            output.say(f"{state.submission}: {reason}")
+        time.sleep(0.3)
+        fresh = read_on(path, offset, up_to_last_of=b"\n" if is_active else b"")
+        offset += len(fresh)
+        for stored in io.BytesIO(fresh):
+            for line in read(stored.decode(errors="replace")):
+                output.say(line)

@@ -1,0 +1,32 @@
+"""`gptlaunch stacks`."""
+
+import click
+
+from launcher.cli.options.paths import LocalPath
+from launcher.cli.terminal import output
+from launcher.problems import Refusal
+from launcher.schedulers.run_state import current_state, find_run, run_beside, shown_path
+from launcher.store.run.mirror import Mirror
+from launcher.supervisor.collect_stacks import keep_stacks, take_stacks
+from launcher.supervisor.stacks import in_full, summary
+
+
+@click.command()
+@click.argument("run", type=LocalPath())
+@output.json_option
+def stacks(run: str, as_json: bool) -> int:
+    """Show every rank's Python stack in the run in the folder RUN, with like ranks grouped. The run goes on."""
+    folder = find_run(run)
+    state = current_state(folder).status["state"]
+    if state != "running":
+        logs = shown_path(folder) / folder.logs.name
+        raise Refusal(f"The run's state is {state}, so it has no stacks. Those of a hang are kept in {logs}.")
+    if isinstance(folder, Mirror):
+        return run_beside(folder, "stacks", *(["--json"] if as_json else []))
+    groups = take_stacks(folder.read_job().job, folder)
+    file = keep_stacks(folder, groups)
+    output.result({"summary": summary(groups), "groups": [group.to_json() for group in groups], "file": str(file)})
+    if not as_json:
+        output.say(in_full(groups))
+        output.say(f"\nThe other threads are in {file}")
+    return 0

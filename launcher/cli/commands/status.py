@@ -1,0 +1,114 @@
+"""`gptlaunch status`."""
+
+import shlex
+import time
+from typing import Any
+
+import click
+
+from launcher.cli.options.paths import LocalPath
+from launcher.cli.terminal import output
+from launcher.cli.terminal.describe import describe_job
+from launcher.cli.terminal.times import local_time, rounded, seconds_between
+from launcher.job.hosts import name_some
+from launcher.results.overview import overview_of
+from launcher.schedulers.run_state import RunState, current_state, find_run, shown_path
+from launcher.store.checkpoints.search import checkpoints_under
+from launcher.store.run.folder import RunFolder
+from launcher.store.run.mirror import TOLD_TIMES
+from launcher.store.run.status import Status, as_time, is_plain_stop
+from launcher.units import counted
+
+
+@click.command()
+@click.argument("run", type=LocalPath())
+@output.json_option
+def status(run: str, as_json: bool) -> None:
+    """Show the state, the losses and the time left of the run in the folder RUN, however it was launched."""
+    folder = find_run(run)
+    show_status(folder, current_state(folder), as_json)
+
+
+def show_status(folder: RunFolder, state: RunState, as_json: bool) -> None:
+    job, overview = folder.read_job().job, overview_of(folder, state.status)
+    last, steps = overview.last, overview.steps
+    newest = newest_checkpoint(folder)
+    in_effect = folder.settings_in_effect()
+    document = {"restarts": 0, **dict.fromkeys(TOLD_TIMES), **state.to_json()}
+    document |= {"steps": job.steps, "last": last, "checkpoint": newest}
+    document |= {"val_loss": overview.val_loss, "val_step": overview.val_step, "seconds_left": overview.seconds_left}
+    if job.program.may_report:
+        if steps or "steps" in job.left_to_script:
+            document["steps"] = steps
+        document |= {"settings": in_effect}
+    if state.unanswered and (state.is_active or state.is_in_doubt):
+        output.warn(f"This is the run's own last word, since its queue cannot be asked: {state.unanswered}")
+    output.result(document)
+    if as_json:
+        return
+    status = state.status
+    headline = f"state   {status['state']}"
+    if state.submission:
+        headline += f", {state.submission}"
+    if state.in_queue:
+        headline += f" {state.in_queue.text}"
+    output.say(headline, bold=True)
+    output.say("\n".join(describe_job(job, in_effect)))
+    if job.lost_hosts:
+        output.say(f"without {name_some(list(job.lost_hosts))}")
+    if last:
+        output.say(_describe_step(last, steps, has_own_speed=last["step"] > folder.own_speeds_after()))
+    if overview.val_step is not None:
+        output.say(f"val     {_describe_loss(overview.val_loss)} at step {overview.val_step:,}")
+    if times := _describe_times(status):
+        output.say(f"time    {times}")
+    if overview.seconds_left is not None:
+        end = local_time(as_time(time.time() + overview.seconds_left))
+        output.say(f"left    about {rounded(overview.seconds_left)}, until {end}")
+    if status.get("restarts") or job.max_restarts:
+        output.say(f"crashes {counted(status.get('restarts', 0), 'restart')} in this launch, of {job.max_restarts}")
+    if newest:
+        output.say(f"saved   {newest}")
+    if is_plain_stop(status["error"]):
+        output.say(f"ended   {status['error']}")
+    elif status["error"]:
+        output.say(f"error   {status['error']}")
+    if newest and status["state"] in ("interrupted", "failed") and not state.is_active:
+        output.say(f"Continue it with: gptlaunch run --resume {shlex.quote(str(shown_path(folder)))}")
+
+
+def _describe_times(status: Status) -> str:
+    started, resumed, ended = status.get("started_at"), status.get("resumed_at"), status.get("ended_at")
+    parts = []
+    if started:
+        parts.append(f"started {local_time(started)}")
+    if resumed:
+        parts.append(f"resumed {local_time(resumed)}")
+    launched = resumed or started
+    if launched and status["state"] == "running":
+        parts.append(f"running for {rounded(seconds_between(launched, as_time(time.time())))}")
+    elif launched and ended and status["state"] != "queued":
+        after = "after another" if resumed else "after"
+        parts.append(f"ended {local_time(ended)} {after} {rounded(seconds_between(launched, ended))}")
+    return ", ".join(parts)
+
+
+def _describe_loss(loss: Any) -> str:
+    return f"loss {loss:.4f}" if isinstance(loss, int | float) else "loss not finite"
+
+
+def newest_checkpoint(folder: RunFolder) -> str | None:
+    if folder.read_job().job.program.may_report and (saved := folder.script_checkpoints().newest()):
+        return str(saved.path)
+    return next(map(str, checkpoints_under(folder.path)), folder.read_status().get("checkpoint"))
+
+
+def _describe_step(record: dict[str, Any], steps: int | None, *, has_own_speed: bool) -> str:
+    text = f"step    {record['step']:,}"
+    if steps:
+        text += f" of {steps:,}"
+    if "loss" in record:
+        text += f": {_describe_loss(record['loss'])}"
+    if has_own_speed and record.get("tokens_per_s"):
+        text += f", {record['tokens_per_s']:,.0f} tokens/s"
+    return text

@@ -1,0 +1,150 @@
+"""Terminal output. With --json, standard output holds one object and all else goes to standard error."""
+
+import contextlib
+import json
+import os
+import re
+import select
+import sys
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TextIO
+
+import click
+
+from launcher import withheld
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_FIGURE = re.compile(r"-?|[+-]?[\d,.e+-]+(/[\d,]+| ?[%\w/]{0,5})")
+_as_json = _is_aside = _has_lost_reader = False
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+
+
+def reset(*, as_json: bool) -> None:
+    global _as_json, _has_lost_reader
+    _as_json, _has_lost_reader = as_json, False
+    withheld.forget_all()
+
+
+def printable(text: str) -> str:
+    """Users' text must not be able to steer the terminal, and their secrets are not shown."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], withheld.printed(text))
+
+
+def stream() -> TextIO:
+    return sys.stderr if _as_json or _is_aside else sys.stdout
+
+
+@contextlib.contextmanager
+def aside() -> Iterator[None]:
+    """Sends progress to standard error, so that standard output holds only the command's result."""
+    global _is_aside
+    _is_aside = True
+    try:
+        yield
+    finally:
+        _is_aside = False
+
+
+def _write(text: str, file: TextIO) -> None:
+    global _has_lost_reader
+    try:
+        click.echo(text, file, color=False if os.environ.get("NO_COLOR") else None)
+    except OSError:
+        _has_lost_reader |= file is sys.stdout
+        # A closed pipe or terminal must not end a run, nor fail again at exit.
+        with contextlib.suppress(OSError, ValueError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), file.fileno())
+
+
+def reader_has_left() -> bool:
+    """Of standard output, as `head` does. A pipe tells also while nothing is written to it."""
+    with contextlib.suppress(OSError, ValueError):
+        watch = select.poll()
+        watch.register(sys.stdout, 0)
+        return _has_lost_reader or bool(watch.poll(0))
+    return _has_lost_reader
+
+
+def say(text: str = "", *, bold: bool = False) -> None:
+    _write(click.style(printable(text), bold=True) if bold else printable(text), stream())
+
+
+def say_log(text: str) -> None:
+    """Another program's output. A progress bar's redrawn lines come one below the other, without their colours."""
+    for line in without_colours(text).splitlines():
+        say(line)
+
+
+def as_last_drawn(line: str) -> str:
+    """What stays on a terminal of a line that is drawn again and again."""
+    return without_colours(line.rstrip("\r\n").rpartition("\r")[2])
+
+
+def without_colours(text: str) -> str:
+    return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", text)
+
+
+def warn(*warnings: str) -> None:
+    for warning in warnings:
+        _write(f"{click.style('warning:', fg='yellow')} {printable(warning)}", sys.stderr)
+
+
+def error(text: str) -> None:
+    _write(f"{click.style('error:', fg='red', bold=True)} {printable(text)}", sys.stderr)
+
+
+def ending(text: str) -> None:
+    """Why a run has ended early. A stop that was asked for is no error."""
+    from launcher.store.run.status import is_plain_stop
+
+    if is_plain_stop(text):
+        _write(text, sys.stderr)
+    else:
+        error(text)
+
+
+def result(document: dict[str, Any]) -> None:
+    """The one JSON object, if it was asked for."""
+    if _as_json:
+        _write(json.dumps(_without_secrets(document), indent=2, allow_nan=False), sys.stdout)
+
+
+def _without_secrets(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_secrets(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_secrets(inner) for inner in value]
+    return withheld.printed(value) if isinstance(value, str) else value
+
+
+def fail(text: str) -> None:
+    error(text)
+    result({"errors": [text]})
+
+
+def refuse(problems: Sequence[str]) -> None:
+    listed = "".join(f"\n  - {problem}" for problem in problems)
+    error(problems[0] if len(problems) == 1 else f"{len(problems)} problems; nothing was started.{listed}")
+    result({"errors": list(problems)})
+
+
+def console() -> "Console":
+    from rich.console import Console
+
+    return Console(file=stream(), markup=False, highlight=False, emoji=False)
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """Columns of numbers are aligned to the right."""
+    columns = list(zip(header, *rows, strict=True))
+    widths = [max(map(len, column)) for column in columns]
+    numeric = [all(_FIGURE.fullmatch(cell) for cell in column[1:]) for column in columns]
+    for number, row in enumerate((header, *rows)):
+        cells = []
+        for cell, width, is_numeric in zip(row, widths, numeric, strict=True):
+            cells.append(cell.rjust(width) if is_numeric else cell.ljust(width))
+        say("  ".join(cells).rstrip(), bold=number == 0)

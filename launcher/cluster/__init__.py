@@ -1,1 +1,0 @@
-"""Looks at machines, and starts and supervises processes on them."""

@@ -1,0 +1,1 @@
+"""Reads and writes Megatron's flags."""

@@ -1,0 +1,75 @@
+"""Samples of a file's content, by which a change is noticed and its token ids are checked."""
+
+import hashlib
+import os
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from launcher.data.tokens.shard_list import Shard
+from launcher.divisibility import divide_rounding_up
+
+if TYPE_CHECKING:
+    from launcher.data.tokens.megatron import TokenFile
+
+# Of one file, or of all the shards of a source together.
+SAMPLED_BYTES = 2**26
+_BLOCK_BYTES = 2**18
+_BEGINNING_BYTES = 1024
+
+
+class Survey(NamedTuple):
+    identity: str
+    # The lowest and the highest id that were seen, and where.
+    lowest: tuple[int, "TokenFile"]
+    highest: tuple[int, "TokenFile"]
+    shards: Sequence[Shard]
+
+
+def identify(*parts: bytes | str | int) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part if isinstance(part, bytes) else str(part).encode())
+    return digest.hexdigest()[:16]
+
+
+def sampled_blocks(path: Path | str, offset: int = 0, total: int = SAMPLED_BYTES) -> list[bytes]:
+    """All that follows `offset` if that is at most `total` bytes, and otherwise that much in evenly spaced blocks."""
+    block = min(_BLOCK_BYTES, total // 2)
+    wanted = total // block
+    with open(path, "rb", buffering=0) as file:
+        blocks = divide_rounding_up(os.fstat(file.fileno()).st_size - offset, block)
+        picked = sorted({index * (blocks - 1) // (wanted - 1) for index in range(wanted)})
+        return [os.pread(file.fileno(), block, offset + index * block) for index in picked if index >= 0]
+
+
+def survey(files: "Sequence[TokenFile]") -> Survey:
+    import numpy as np
+
+    # A power of two, so that no block divides a token.
+    share = max(2 * _BEGINNING_BYTES, SAMPLED_BYTES >> (len(files) - 1).bit_length())
+    shards, lowest, highest = [], [], []
+    for file in files:
+        blocks = sampled_blocks(file.path, file.offset, share)
+        ids = np.frombuffer(b"".join(blocks), file.dtype)
+        lowest.append((int(ids.min()), file))
+        highest.append((int(ids.max()), file))
+        fingerprint, beginning = identify(file.tokens, *blocks), zlib.crc32(blocks[0][:_BEGINNING_BYTES])
+        shards.append(Shard(str(file.path), file.dtype, file.offset, file.tokens, fingerprint, share, beginning))
+    extremes = min(lowest, key=lambda found: found[0]), max(highest, key=lambda found: found[0])
+    if len(shards) > 1:
+        return Survey(identify(*(shard.fingerprint for shard in shards)), *extremes, shards)
+    return Survey(shards[0].fingerprint, *extremes, shards)
+
+
+def has_changed(path: Path | str, dtype: str, identity: str, offset: int, total: int) -> bool:
+    """Whether a token file is no longer the one that `survey` saw."""
+    import numpy as np
+
+    tokens = (os.stat(path).st_size - offset) // np.dtype(dtype).itemsize
+    return identify(tokens, *sampled_blocks(path, offset, total)) != identity
+
+
+def begins_as_before(descriptor: int, shard: Shard) -> bool:
+    return zlib.crc32(os.pread(descriptor, _BEGINNING_BYTES, shard.offset)) == shard.beginning

@@ -1,0 +1,1 @@
+"""Collects facts about a host, and judges them against a job."""

@@ -1,1 +1,0 @@
-"""From options to a run folder that is ready to start."""

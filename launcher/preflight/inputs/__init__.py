@@ -1,0 +1,1 @@
+"""Finds and checks what a job reads: its data, its first weights and its checkpoints."""

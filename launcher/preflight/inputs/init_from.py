@@ -1,0 +1,91 @@
+"""`--init-from` and `--model`: finds the weights that a new job starts with, and the shape of their model."""
+
+from pathlib import Path
+
+from launcher.data.tokenizer import find_tokenizer
+from launcher.job.hosts import name_some
+from launcher.job.settings import Settings, Source
+from launcher.preflight.inputs.start import Start
+from launcher.problems import Refusal, flag
+from launcher.store.checkpoints.search import is_run_or_checkpoint
+from launcher.store.huggingface.base_model import COMPANIONS, BaseModel, read_companion
+from launcher.store.huggingface.hub import HubAccess, NotDownloaded, find_files
+
+_SIZES = ("layers", "hidden", "heads", "vocab", "max_positions")
+
+
+def shape_of_model(name: str, hub: HubAccess, *, is_for_script: bool) -> Source:
+    from launcher.store.huggingface import model_folder
+
+    try:
+        model = model_folder.read_model(name, hub, "--model", is_for_script=is_for_script).model
+    except NotDownloaded:
+        raise Refusal(
+            f"The shape of --model {name} is not known: its config.json is not downloaded, and a dry run contacts no "
+            f"host. Fetch it with `gptlaunch plan --model {name}`, or give the path of a config.json."
+        ) from None
+    return Source(f"--model {name}", "preset", model.shape)
+
+
+def with_first_weights(start: Start, asked: Settings, hub: HubAccess, *, may_fetch_shape: bool) -> Start:
+    """`may_fetch_shape` allows a model's config.json to be downloaded even if the hub is otherwise offline."""
+    saved = Settings(start.sources)
+    name = asked["init_from"] or saved["init_from"]
+    takes_weights = asked.program.uses_our_checkpoints and saved.program.uses_our_checkpoints
+    if start.resumes or not (name and takes_weights):
+        return start
+    start = start.with_inputs(init_checkpoint=None, init_files=())
+    if is_run_or_checkpoint(name):
+        return _from_checkpoint(start, Path(name))
+    return _from_huggingface(start, name, asked, hub, may_fetch_shape)
+
+
+def _from_checkpoint(start: Start, path: Path) -> Start:
+    start = start.resuming(path)
+    checkpoint = start.resumes
+    assert checkpoint
+    checkpoint.refuse_if_mislabelled()
+    # Only its weights are taken, and the job begins at step 1.
+    start = start._replace(resumes=None)
+    return start.with_inputs(init_checkpoint=str(checkpoint.path)).with_shape_as_settings()
+
+
+def _from_huggingface(start: Start, name: str, asked: Settings, hub: HubAccess, may_fetch_shape: bool) -> Start:
+    from launcher.store.huggingface import model_folder
+
+    if Path(name).is_file():
+        raise Refusal(f"--init-from {name} is a file. Name the model's folder, or take only its shape with --model.")
+    is_shape_given = all(option in asked for option in _SIZES)
+    hub_for_shape = hub
+    if may_fetch_shape and not is_shape_given:
+        hub_for_shape = hub._replace(offline=False)
+    try:
+        model, config = model_folder.read_model(name, hub_for_shape)
+        start = start._replace(shape=model.shape, label=name).with_shape_as_settings()
+        start = start._replace(tokenizer=find_tokenizer(name, hub))
+        if start.tokenizer is None:
+            start = start.with_warning(f"{name} has no tokenizer.json. Check that --data and --tokenizer suit it.")
+        files = model_folder.fetch_weights(name, hub)
+        companions = find_files(name, COMPANIONS, hub)
+    except NotDownloaded:
+        if not (start.shape or is_shape_given):
+            raise Refusal(
+                f"The shape of --init-from {name} is not known: its config.json is not downloaded, and a dry run "
+                f"contacts no host. Fetch it with `gptlaunch plan --init-from {name}`, or give the shape by a "
+                f"--preset, or by {', '.join(map(flag, _SIZES))}, and any options of its --arch."
+            ) from None
+        start = start._replace(awaits_tokenizer=start.tokenizer is None)
+        if not start.shape:
+            start = start.with_warning(f"{name} is taken to be a {asked['arch']} model of the shape that you gave.")
+        return start.with_warning(f"{name} is not fully downloaded, so its weights are not checked.")
+    if unused := model_folder.check_weights(files, model):
+        start = start.with_warning(f"{name} holds weights that its config has no place for: {name_some(unused)}.")
+    identity = start.tokenizer.identity if start.tokenizer else None
+    texts = {}
+    for file, path in companions.items():
+        try:
+            texts[file] = read_companion(path)
+        except Refusal as refusal:
+            start = start.with_warning(f"{refusal} Training does not need it, and an export will lack it.")
+    start = start._replace(base_model=BaseModel.of(name, config, identity, texts))
+    return start.with_inputs(init_files=tuple(map(str, files)))

@@ -1,0 +1,73 @@
+"""What it takes for a script's run to go on: a whole checkpoint, which the job's ranks can load."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from launcher.job.spec import Job
+from launcher.preflight.inputs.start import Start
+from launcher.problems import Fix, Problem, Refusal
+from launcher.store.run.folder import RunFolder
+from launcher.store.scripts.continuation import obstacle_to_loading
+from launcher.store.scripts.notes import total_steps
+from launcher.store.scripts.seals import Seal
+from launcher.store.scripts.trainings import Trainings
+
+
+def check_scripts_checkpoint(job: Job, start: Start, *, sees_ranks_files: bool) -> Iterator[Problem]:
+    """One that lies on a node's own disk is looked into there, as the script starts."""
+    if not (start.history and job.program.may_report) or is_complete(job, start):
+        return
+    checkpoints = start.history.script_checkpoints()
+    try:
+        start.history.read_script_notes()
+        seal = next(checkpoints.resumable(), None)
+        if sees_ranks_files or all(saved.path.is_relative_to(checkpoints.run) for saved in checkpoints.resumable()):
+            seal = checkpoints.newest_whole()[0]
+    except Refusal as refusal:
+        yield from refusal.problems
+        return
+    if seal and "engine" in seal.facts:
+        yield from _check_layout(job, start.history, seal)
+
+
+def _check_layout(job: Job, run: RunFolder, seal: Seal) -> Iterator[Problem]:
+    before, demands = run.read_job().job, job.program.demands(job)
+    now: dict[str, Any] = {"ranks": job.world_size}
+    if job.script_args or job.accelerate_keys:
+        changed = [name for name in ("backend", "zero") if getattr(job, name) != getattr(before, name)]
+        if "backend" in changed:
+            now["engine"] = "DeepSpeed" if job.backend == "deepspeed" else "DDP"
+        if "zero" in changed and job.backend == "deepspeed":
+            now["zero"] = job.zero
+    if "global_batch" in demands:
+        now["global_batch"] = demands["global_batch"]
+    if obstacle := obstacle_to_loading(seal, now):
+        names = ("nodes", "gpus", "backend", "zero")
+        fix: Fix = {name: getattr(before, name) for name in names if getattr(before, name) != getattr(job, name)}
+        yield Problem(obstacle, (fix,) if fix else ())
+
+
+def advise_on_scripts_batch(job: Job, start: Start) -> Iterator[str]:
+    seal = start.history.script_checkpoints().newest() if start.history and job.program.may_report else None
+    if seal and "global_batch" not in seal.facts and seal.facts.get("ranks", job.world_size) != job.world_size:
+        yield (
+            f"The run was saved on {seal.facts['ranks']} ranks, and the script has not reported its global batch. "
+            f"It has to keep that, and its place in the data, on {job.world_size} by itself."
+        )
+
+
+def is_complete(job: Job, start: Start) -> bool:
+    """Return whether the script has run to its end, and is asked for nothing more."""
+    run = start.history
+    if not (run and start.in_place and job.program.may_report and run.read_status().get("state") == "completed"):
+        return False
+    # A script may end itself before its last step, as at a time limit of its own.
+    steps, last = total_steps(run.read_script_notes().settings), run.last_metrics()
+    if steps and last and last["step"] < steps and not Trainings(run.script_checkpoints()).has_stopped_early:
+        return False
+    return _length_of(job) == _length_of(run.read_job().job)
+
+
+def _length_of(job: Job) -> tuple[Any, ...]:
+    steps = job.steps if job.program.takes_whole_job else job.program.options_given(job).get("steps")
+    return steps, job.epochs, job.script, job.args

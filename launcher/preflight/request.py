@@ -1,0 +1,42 @@
+"""A job as the user asked for it, and what it is asked for."""
+
+from collections.abc import Mapping, Sequence
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from launcher.job.portable import Asked
+    from launcher.job.settings import Source
+
+
+class Request(NamedTuple):
+    flags: Mapping[str, Any]
+    presets: Sequence[str] = ()
+    job_files: Sequence[str] = ()
+    at_least_zero_1: bool = False
+    # Settings that the command decides for itself, whatever a file says.
+    left_out: Sequence[str] = ()
+    # Variables that were already taken out of the flags, by a command that made this request from another.
+    secrets: Mapping[str, str] = {}
+    # A job that was resolved before. It lies beneath the presets.
+    saved: "Source | None" = None
+    # In place of all the above: a job whose files were read on another machine.
+    asked: "Asked | None" = None
+
+
+class Purpose(Enum):
+    RUN = auto()
+    DRY_RUN = auto()
+    SMOKE = auto()
+    DOCTOR = auto()
+    PLAN = auto()
+    SEARCH = auto()
+
+    @property
+    def contacts_hosts(self) -> bool:
+        return self in (Purpose.RUN, Purpose.DOCTOR)
+
+    @property
+    def examines_hosts(self) -> bool:
+        """As far as they can be seen. A plan is for any machine."""
+        return self not in (Purpose.PLAN, Purpose.SEARCH)

@@ -1,0 +1,74 @@
+"""How long a job needs to finish its step and save, and what its time limit and its saves come to in all."""
+
+import math
+from collections.abc import Iterator
+
+from launcher.job.cluster_values import slurm_seconds
+from launcher.job.settings import Settings
+from launcher.job.spec import Job
+from launcher.plan.estimate import Estimate
+from launcher.store.checkpoints.reader import SAVED_BYTES_PER_PARAMETER
+
+# A slow core's hashing and writing. The other two are assumed of shared storage.
+_RANK_BYTES_PER_S = 2e8
+_NODE_BYTES_PER_S = 1e9
+_STORAGE_BYTES_PER_S = 1e10
+# Both times are estimates, and a save that is cut off is worth nothing.
+_MARGIN = 2
+# Past these, a value was more likely overlooked than chosen.
+_MANY_TURNS = 20
+_MANY_CHECKPOINTS = 10
+_TIB = 2**40
+
+
+def seconds_to_stop(job: Job, estimate: Estimate) -> float:
+    rate = min(_RANK_BYTES_PER_S * job.world_size, _NODE_BYTES_PER_S * job.nodes, _STORAGE_BYTES_PER_S)
+    return estimate.step_time_s + SAVED_BYTES_PER_PARAMETER * job.model_spec.parameters / rate
+
+
+def with_enough_grace(job: Job, estimate: Estimate | None, settings: Settings) -> Job:
+    if "grace" in settings or estimate is None or not job.saves_checkpoints:
+        return job
+    grace = 60 * math.ceil(_MARGIN * seconds_to_stop(job, estimate) / 60)
+    if job.time and (limit := slurm_seconds(job.time)):
+        # The rest of the time is for training.
+        grace = min(grace, limit // 2)
+    return job.changed(grace=max(job.grace, float(grace)))
+
+
+def advise_on_stopping(job: Job, estimate: Estimate | None) -> Iterator[str]:
+    if estimate is None or not job.saves_checkpoints:
+        return
+    needed = seconds_to_stop(job, estimate)
+    if needed > job.grace:
+        yield (
+            f"A step and a save take about {needed:,.0f} s, and --grace is {job.grace:g} s, so a stop may save "
+            f"nothing. Use --grace {math.ceil(_MARGIN * needed)}s."
+        )
+
+
+def advise_on_whole_run(job: Job, estimate: Estimate | None, steps_made: int, settings: Settings) -> Iterator[str]:
+    if estimate is None or not job.saves_checkpoints:
+        return
+    steps = job.steps - steps_made
+    total_s = steps * estimate.step_time_s
+    limit_s = slurm_seconds(job.time) if job.time else 0
+    if 0 < limit_s < 3600 and total_s > _MANY_TURNS * limit_s:
+        yield (
+            f"--time is {limit_s / 60:.3g} minutes, and the job takes roughly {total_s / 3600:,.0f} hours, so it would "
+            "wait in the queue again and again. If you meant hours, write them as in --time 24h."
+        )
+    saves = _number_of_saves(job, steps, total_s)
+    kept_bytes = saves * SAVED_BYTES_PER_PARAMETER * job.model_spec.parameters
+    if "save_every" in settings and not job.keep and saves > _MANY_CHECKPOINTS and kept_bytes > _TIB:
+        yield (
+            f"The job keeps every checkpoint: about {saves:,} of them, or {kept_bytes / _TIB:,.1f} TiB in all. "
+            "--keep 3 keeps only the newest three."
+        )
+
+
+def _number_of_saves(job: Job, steps: int, total_s: float) -> int:
+    if isinstance(job.save_every, int):
+        return steps // job.save_every if job.save_every else 0
+    interval_s = float(job.save_every.removesuffix("s"))
+    return min(steps, int(total_s / interval_s)) if interval_s else 0

@@ -1,0 +1,151 @@
+"""`--image`: which runtime runs it, what the container has to see, and what rules it out."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from importlib.util import find_spec
+from pathlib import Path
+
+import launcher as our_package
+from launcher.job.cluster_values import Mount
+from launcher.job.settings import Settings, option_name
+from launcher.job.spec import Job
+from launcher.problems import Problem, flag
+from launcher.schedulers.base import Launcher
+from launcher.supervisor.remote.container import IMAGES_PYTHON, OURS, Container
+
+# The host's would hide the image's own.
+_SYSTEM = re.compile(r"/|/(opt|var|root|tmp|usr/local)|/(usr|bin|sbin|lib\w*|etc|proc|sys|dev)(/(bin|sbin|lib\w*))?")
+# The agent needs them, and the image may lack them.
+_LENT = ("psutil", "pynvml")
+_FOR_APPTAINER = re.compile(r"/.*|(oras|library|shub|docker-\w+|oci(-archive)?|https?)://.*")
+
+
+def runtime_for(image: str, usual: str) -> str:
+    if image.endswith(".sqsh") or ("#" in image and not image.startswith("/")):
+        return "pyxis"
+    return "apptainer" if _FOR_APPTAINER.fullmatch(image) else usual
+
+
+def with_runtime(settings: Settings, launcher: Launcher) -> Settings:
+    if not (settings["image"] and launcher.runtimes):
+        return settings
+    return settings.with_defaults(container=runtime_for(settings["image"], launcher.runtimes[0]))
+
+
+def container_for(job: Job, paths: Iterable[str], environment: Mapping[str, str], *, on_gpu: bool) -> Container:
+    """Without the folders that the job writes to, which may not exist yet."""
+    own = [Mount.parse(text) for text in job.mount]
+    folders = {folder for path in paths if os.path.exists(path) for folder in _holding(path)}
+    if os.path.isdir(cache := environment.get("HF_HOME", "")):
+        folders.add(os.path.abspath(cache))
+    package = str(Path(our_package.__file__).parent)
+    lent = [Mount(_source_of(name), f"{OURS}/lent/{os.path.basename(_source_of(name))}", True) for name in _LENT]
+    mounts = _with_folders([*own, *lent], folders)
+    if not any(Path(package).is_relative_to(mount.target) and mount.source == mount.target for mount in mounts):
+        mounts.append(Mount(package, package, True))
+    passed_on = [name for name in job.env if "=" not in name]
+    return Container(str(job.container), str(job.image), job.python or IMAGES_PYTHON, mounts, on_gpu, passed_on)
+
+
+def with_run_folders(container: Container, job: Job) -> Container:
+    written = {
+        path for folder in (job.out, job.checkpoint_dir) if folder for path in (folder, os.path.realpath(folder))
+    }
+    mounts = [mount for mount in container.mounts if mount.target not in written]
+    return container._replace(mounts=[*mounts, *(Mount(path, path) for path in sorted(written))])
+
+
+def _source_of(module: str) -> str:
+    spec = find_spec(module)
+    assert spec and spec.origin
+    return spec.origin.removesuffix("/__init__.py")
+
+
+def _holding(path: str) -> Iterator[str]:
+    """A file comes with its neighbours. Those of Hugging Face's cache are links into another folder."""
+    for found in {path, os.path.realpath(path)}:
+        folder = found if os.path.isdir(found) else os.path.dirname(found)
+        if not _SYSTEM.fullmatch(folder):
+            yield folder
+        elif found != folder:
+            yield found
+
+
+def _with_folders(mounts: list[Mount], folders: Iterable[str]) -> list[Mount]:
+    mounts = list(mounts)
+    for folder in sorted(folders):
+        if not any(Path(folder).is_relative_to(mount.target) for mount in mounts):
+            mounts.append(Mount(folder, folder))
+    return mounts
+
+
+def check_image(job: Job, launcher: Launcher) -> Iterator[Problem]:
+    given = [flag(name) for name in ("container", "mount") if getattr(job, name)]
+    if given and not job.image:
+        yield Problem(f"{' and '.join(given)} can take effect only with an --image. Name it.", reads=("image",))
+    if not job.image or launcher.brings_image:
+        return
+    if not launcher.runtimes:
+        yield Problem("Here, whatever starts gptlaunch has to start it inside the image. Leave --image out.")
+    elif job.container not in launcher.runtimes:
+        yield Problem("Pyxis is a part of Slurm, and this job does not go through that.", ({"launcher": "slurm"},))
+    elif not _can_run(str(job.container), job.image):
+        message = f"--container {job.container} cannot run {job.image}."
+        yield Problem(message, ({"container": runtime_for(job.image, "apptainer")},))
+    elif job.container == "pyxis" and launcher.container:
+        for mount in launcher.container.mounts:
+            if re.search(r"[,:\s]", mount.source + mount.target):
+                yield Problem(f"Pyxis cannot mount {mount.source}, which has a comma, a colon or a space. Move it.")
+
+
+def check_python(job: Job, settings: Settings) -> Iterator[Problem]:
+    if not (job.image and "python" in settings):
+        return
+    (typed,) = [value for key, value in settings.setters["python"].values.items() if option_name(key) == "python"]
+    if not typed.startswith("/"):
+        yield Problem(
+            f"With --image, --python {typed} would be looked for outside it. Give its whole path in the image."
+        )
+
+
+def _can_run(runtime: str, image: str) -> bool:
+    if image.endswith(".sqsh"):
+        return runtime != "docker"
+    if image.startswith("/") and not image.endswith(".sif") and not os.path.isdir(image):
+        return runtime != "docker"
+    return runtime == "apptainer" or not _FOR_APPTAINER.fullmatch(image)
+
+
+def check_image_from_here(job: Job, launcher: Launcher) -> Iterator[Problem]:
+    """On other hosts, starting the container is the check."""
+    if not launcher.container or not (launcher.runs_ranks_here or launcher.is_scheduled) or job.force:
+        return
+    if launcher.container.image.startswith("/") and not os.path.exists(launcher.container.image):
+        yield Problem(f"--image {job.image} does not exist. Check the path.")
+    for mount in map(Mount.parse, job.mount):
+        if not os.path.exists(mount.source):
+            yield Problem(f"--mount names {mount.source}, which is not here. If only the nodes have it, add --force.")
+    may_be_loaded = launcher.is_submitted and job.setup and job.container != "pyxis"
+    if not (may_be_loaded or is_installed(launcher.container.runtime, launcher.environment)):
+        others = [name for name in launcher.runtimes if is_installed(name, launcher.environment)]
+        fixes = tuple({"container": name} for name in others if _can_run(name, launcher.container.image))
+        remedy = " Add --force if only the nodes have it." if launcher.is_submitted else ""
+        if launcher.is_submitted and job.container != "pyxis":
+            remedy = " Load it with --setup, or add --force if only the nodes have it."
+        yield Problem(f"--image needs {job.container}, which is not installed here.{remedy}", fixes)
+
+
+def is_installed(runtime: str, environment: Mapping[str, str]) -> bool:
+    if runtime != "pyxis":
+        return shutil.which(runtime, path=environment.get("PATH")) is not None
+    from launcher.schedulers.slurm.job import ask_slurm
+
+    has_srun = shutil.which("srun", path=environment.get("PATH"))
+    return bool(has_srun) and "--container-image" in ask_slurm("srun", "--help", environment=environment).stdout
+
+
+def advise_on_image(job: Job, launcher: Launcher) -> Iterator[str]:
+    if job.container == "docker" and job.device == "cuda" and launcher.is_scheduled:
+        yield "Docker runs outside Slurm's control, and sees every GPU of a node. Use it only on whole nodes."

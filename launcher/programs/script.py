@@ -1,0 +1,276 @@
+"""A user's own script, which brings its own model, data and checkpoints."""
+
+import contextlib
+import os
+import re
+import sys
+import warnings
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from launcher.job.requirements import Requirement
+from launcher.job.spec import MODEL_OPTIONS, OPTIONS, Job
+from launcher.problems import Problem, flag, nearest
+from launcher.programs.base import SEARCH, Program
+from launcher.templating import built_in_names
+
+if TYPE_CHECKING:
+    from launcher.job.settings import Settings
+
+# Options that the built-in trainer acts on, and that reach a script only as the flags of --script-args.
+_PASSED_AS_FLAGS = (
+    *("layers", "hidden", "heads", "seq", "max_positions", "dropout", "recompute", "ckpt_layers", "steps", "schedule"),
+    *("warmup_steps", "warmup_fraction", "decay_steps", "min_lr", "seed", "data", "tokenizer", "split", "log_every"),
+    *("eval_every", "eval_steps", "save", "save_every", "checkpoint_dir", "load", "mp"),
+    *("pp", "cp", "ep", "interleave", "sequence_parallel", "vocab", "tokens", "epochs", "cooldown_steps"),
+)
+NEVER_PASSED = (
+    *("attention", "keep", "keep_every", "init_from", "log_format", "compile", "tf32"),
+    *("val_data", "token_dtype", "profile"),
+)
+# These act on what a script reports, and through the trainers that we follow.
+_FOR_REPORTS = ("tensorboard", "wandb")
+_FOR_SEALS = ("keep", "keep_every")
+_FOR_TRAINERS = ("save", "save_every")
+_TRAINERS = r"transformers|\btrl\b|lightning"
+_MOST_BYTES = 16 * 2**20
+_BATCH = ("batch", "accum", "global_batch")
+# The rendered config holds these.
+_IN_CONFIG = (*_BATCH, "precision", "grad_dtype", "zero", "offload", "lr", "betas", "eps", "weight_decay", "clip")
+_LAYOUT = ("mp", "pp", "cp", "ep", "interleave", "sequence_parallel")
+_BOOKKEEPING = ("left_to_script", "stated_in_config", "dp", "shard_size", "placement")
+# A script has its own say in these.
+SCRIPT_OPTIONS = (
+    *(*_IN_CONFIG, "steps", "seq", "recompute", "compile", "tf32", "optimizer", "min_lr", "schedule", "warmup_steps"),
+    *("warmup_fraction", "decay_steps", "seed", "eval_every", "log_every", "keep"),
+)
+
+
+class Script(Program):
+    takes_whole_job = False
+    uses_our_data = False
+    uses_our_engine = False
+    uses_our_checkpoints = False
+    reports_steps = False
+    may_report = True
+
+    def __init__(self, target: str, *, knows_model: bool = False) -> None:
+        # An absolute path, or a module's name.
+        self.target = target
+        self.knows_model = knows_model
+
+    def defaults(self, settings: "Settings") -> dict[str, Any]:
+        return {"workdir": os.getcwd()}
+
+    def options_left(self, job: Job, settings: "Settings") -> dict[str, Any]:
+        left = [name for name in SCRIPT_OPTIONS if not _was_set(name, settings)]
+        # It is reached only through the other two.
+        if "global_batch" not in left and job.script_args:
+            left = [name for name in left if name not in _BATCH]
+        return {name: _as_stored(getattr(job, name)) for name in left}
+
+    def options_given(self, job: Job) -> dict[str, Any]:
+        # Before 0.3 it was not noted.
+        if not job.left_to_script:
+            return {}
+        return {name: getattr(job, name) for name in SCRIPT_OPTIONS if name not in job.left_to_script}
+
+    def demands(self, job: Job) -> dict[str, Any]:
+        demands = self.options_given(job)
+        # Libraries turn FSDP off on a CPU, and it has nothing to shard on one rank.
+        can_shard = job.device == "cuda" and job.world_size > 1
+        if job.backend == "fsdp" and (job.script_args or job.accelerate_keys) and not can_shard:
+            demands.pop("zero", None)
+        # A trial on a CPU may stand in for a GPU, by which many scripts choose their precision.
+        if job.device == "cpu" and job.is_trial:
+            demands.pop("precision", None)
+        return demands
+
+    def options_open(self, job: Job, derived: Collection[str]) -> set[str]:
+        if self.takes_whole_job or not job.left_to_script:
+            return set()
+        unpassed = set(self.options_not_passed(job)) - {*_FOR_TRAINERS, *_LAYOUT, *SCRIPT_OPTIONS}
+        unset = {name for name in unpassed if name in derived or getattr(job, name) == OPTIONS[name].default}
+        if not self.knows_model:
+            unset |= {"parameters", "active_parameters"}
+        return {*job.left_to_script, *unset}
+
+    def folders_saved_into(self, job: Job) -> list[str]:
+        return [job.checkpoint_dir] if job.checkpoint_dir and not self.takes_whole_job else []
+
+    def options_shown(self, job: Job) -> dict[str, Any]:
+        options = job.to_json()
+        if self.takes_whole_job:
+            return options
+        hidden = {*SCRIPT_OPTIONS, *self.options_not_passed(job), *_BOOKKEEPING} - set(_FOR_TRAINERS)
+        if not self.knows_model:
+            hidden |= {"parameters", "active_parameters"}
+        shown = {name: value for name, value in options.items() if name not in hidden}
+        prefix = "" if self.resolves_autos else "offered "
+        return shown | {prefix + name: value for name, value in self.options_given(job).items()}
+
+    def environment(self, job: Job) -> dict[str, str]:
+        if not job.accelerate_keys:
+            return {}
+        from launcher.compat.accelerate.environment import accelerate_environment
+
+        return accelerate_environment(job)
+
+    def check(self, job: Job) -> Iterator[Problem]:
+        if job.accelerate_keys:
+            from launcher.compat.accelerate.rules import check_accelerate_keys
+
+            yield from check_accelerate_keys(job)
+
+    def check_files(self, job: Job) -> Iterator[Problem]:
+        """Neither imports nor runs it."""
+        is_our_python = not job.has_own_python
+        # Many scripts have a flag of that name.
+        if job.epochs and not (job.script_args or job.template_texts or self._may_mention("GPTLAUNCH_JOB")):
+            yield Problem("--epochs would not reach the script. Its own arguments follow --, or use --script-args hf.")
+        if not self.target.startswith("/"):
+            if lack := _missing_module(self.target, job):
+                yield Problem(f"--script {self.target} is neither a file in {job.workdir} nor a module{lack}.")
+        # An image may hold it, and is looked into.
+        elif not (os.path.isfile(self.target) or job.image):
+            yield Problem(f"--script {self.target} is not a file. Check the path.")
+        elif os.path.isfile(self.target) and os.path.getsize(self.target) > _MOST_BYTES:
+            yield Problem(f"--script {self.target} is over {_MOST_BYTES // 2**20} MiB. Name a file of Python code.")
+        elif is_our_python:
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    compile(Path(self.target).read_bytes(), self.target, "exec")
+            except (SyntaxError, ValueError, OSError) as error:
+                yield Problem(f"--script {self.target} cannot be read as Python: {error}. Mend it first.")
+
+    def advise(self, job: Job, settings: "Settings") -> Iterator[str]:
+        unpassed = self.options_not_passed(job)
+        follows_trainer = job.integrations and self._may_mention(_TRAINERS)
+        if not (follows_trainer or self._may_mention("GPTLAUNCH_METRICS")):
+            unpassed += _FOR_REPORTS
+        elif job.integrations:
+            unpassed = [name for name in unpassed if name not in _FOR_SEALS]
+        if follows_trainer:
+            unpassed = [name for name in unpassed if name not in _FOR_TRAINERS]
+        if self._may_mention("GPTLAUNCH_CHECKPOINTS"):
+            unpassed = [name for name in unpassed if name != "checkpoint_dir"]
+        if given := _typed(unpassed, job, settings):
+            yield f"{', '.join(given)} can take effect only if the script reads the file in $GPTLAUNCH_JOB."
+        yield from self._advise_on_config(job, settings)
+
+    def _advise_on_config(self, job: Job, settings: "Settings") -> Iterator[str]:
+        if job.accelerate_keys:
+            from launcher.compat.accelerate.rules import advise_on_accelerate_keys
+
+            yield from advise_on_accelerate_keys(job, settings)
+            return
+        arguments = " ".join(self.arguments(job, {}))
+        if job.script_args or "{config}" in arguments or "{out}/ds_config" in arguments:
+            return
+        given = _typed(("deepspeed_config", *_IN_CONFIG), job, settings)
+        if given and not self._may_mention("GPTLAUNCH_(CONFIG|JOB)"):
+            yield (
+                f"{', '.join(given)} may not reach the script, which is not given the rendered config. Pass it after "
+                "--, as in `-- --deepspeed {config}`, or use --script-args hf if the script parses TrainingArguments."
+            )
+
+    def _may_mention(self, pattern: str) -> bool:
+        """A module's source is not looked for."""
+        with contextlib.suppress(OSError):
+            if os.path.isfile(self.target) and os.path.getsize(self.target) <= _MOST_BYTES:
+                return re.search(pattern.encode(), Path(self.target).read_bytes()) is not None
+        return True
+
+    def options_not_passed(self, job: Job) -> list[str]:
+        names = [*_PASSED_AS_FLAGS, *NEVER_PASSED]
+        names += [name for name in MODEL_OPTIONS if name not in names]
+        if self.knows_model:
+            # They are for the plan.
+            names = [name for name in names if name not in (*MODEL_OPTIONS, "recompute")]
+        if "parallelism_config" in job.accelerate_keys:
+            return [name for name in names if name not in ("mp", "cp")]
+        if job.deepspeed_keys:
+            from launcher.compat.deepspeed.rules import sets_tensor_size
+
+            if sets_tensor_size(job):
+                names.remove("mp")
+        return names
+
+    def paths_read(self, job: Job) -> list[str]:
+        # accelerate reads the user's own DeepSpeed config, and not the rendered one.
+        config = job.deepspeed_config if job.accelerate_keys else None
+        return [path for path in (self.target, job.workdir, config) if path and path.startswith("/")]
+
+    def requirements(self, job: Job, lowest_torch: str) -> Iterator[Requirement]:
+        yield Requirement("torch", "1.10", "--script")
+
+    def arguments(self, job: Job, versions: Mapping[str, str]) -> list[str]:
+        return list(job.args)
+
+    def boot_arguments(self, job: Job, config_path: str, versions: Mapping[str, str]) -> list[str]:
+        places = {"{config}": config_path, "{out}": job.out}
+        words = self.arguments(job, versions)
+        filled = [re.sub(r"\{config}|\{out}", lambda found: places[found[0]], word) for word in words]
+        # After `--`, the launchers no longer mistake a script's flag for a shortened one of their own.
+        return ["script", self.target, "--", *filled]
+
+    def describe(self) -> list[str]:
+        return [f"script  {self.target}"]
+
+
+def _typed(names: Iterable[str], job: Job, settings: "Settings") -> list[str]:
+    """By the user, without those that a template of theirs passes on."""
+    typed = [name for name in names if settings.origin(name) in ("file", "flags")]
+    typed = [name for name in typed if settings.setters[name].label != SEARCH]
+    own_files = [text for name, text in job.template_texts.items() if name not in built_in_names()]
+    return [flag(name) for name in typed if not any(re.search(rf"\bjob\.{name}\b", text) for text in own_files)]
+
+
+def _was_set(name: str, settings: "Settings") -> bool:
+    """By someone, and not just by a default of ours or of DeepSpeed's, now or when the job was saved."""
+    if name == "accum" and name not in settings:
+        # A saved job derives it again.
+        return bool(settings["left_to_script"]) and name not in settings["left_to_script"]
+    if name not in settings or settings.setters[name].holds_defaults:
+        return False
+    if settings.origin(name) != "saved":
+        return True
+    if not settings["left_to_script"]:
+        return bool(settings[name] != OPTIONS[name].default)
+    return bool(settings["left_to_script"].get(name) != _as_stored(settings[name]))
+
+
+def _as_stored(value: Any) -> Any:
+    return list(value) if isinstance(value, tuple) else value
+
+
+def _missing_module(name: str, job: Job) -> str | None:
+    """Return the end of a sentence if `python -m` would not find the module. Nothing is imported."""
+    import pkgutil
+    from importlib.machinery import PathFinder
+    from importlib.util import find_spec
+
+    package, *parts = name.split(".")
+    spec = PathFinder.find_spec(package, [job.workdir or ""])
+    # Another Python has other packages, and a bare folder gives way to one of those.
+    if job.has_own_python and not (spec and spec.origin):
+        return None
+    if not (spec and spec.origin):
+        paths = [entry.partition("=")[2] for entry in job.env if entry.startswith("PYTHONPATH=")]
+        folders = [job.workdir or "", *os.pathsep.join(paths).split(os.pathsep), *sys.path]
+        # Editable installs are found by other finders than the path's.
+        spec = PathFinder.find_spec(package, folders) or find_spec(package)
+    if spec is None:
+        return ". Check its name"
+    places = list(spec.submodule_search_locations or ())
+    while parts or places:
+        part = parts.pop(0) if parts else "__main__"
+        spec = PathFinder.find_spec(part, places)
+        if spec is None:
+            known = [module.name for module in pkgutil.iter_modules(places)]
+            return f": {package} has no {part}{nearest(part, known)}. Check its name"
+        package = f"{package}.{part}"
+        is_package = spec.submodule_search_locations is not None
+        places = [os.path.join(place, part) for place in places if is_package]
+    return None

@@ -1,0 +1,1 @@
+"""Renders a job's config, start script and environment."""

@@ -1,0 +1,1 @@
+"""Writes a checked job into its run folder, launches it, and recovers it."""

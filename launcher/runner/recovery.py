@@ -1,0 +1,97 @@
+"""After a node is lost: finds the hosts that are left, and checks the job anew for them."""
+
+import subprocess
+import time
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+
+from launcher.job.hosts import Host, name_some
+from launcher.job.settings import Settings
+from launcher.job.sources import saved_job_source
+from launcher.preflight.check import Checked, check_job
+from launcher.preflight.request import Purpose, Request
+from launcher.preflight.resources.min_nodes import largest_layout
+from launcher.problems import Fix, Problem, Refusal
+from launcher.schedulers.base import Launcher
+from launcher.store.run.folder import RunFolder
+
+_ANSWER_S = 30
+# Fewer than the 10 logins at once at which sshd begins to drop them.
+_AT_ONCE = 8
+# How long too few hosts are asked again.
+_RETURN_S = 120
+
+
+def regrouped(first: Checked, is_stopped: Callable[[], bool]) -> Checked | None:
+    """`first` is the job as it was launched. None if it is stopped meanwhile; a Refusal if it cannot go on."""
+    hosts = [*first.launcher.hosts, *first.launcher.spares]
+    deadline = time.monotonic() + _RETURN_S
+    while not is_stopped():
+        with ThreadPoolExecutor(_AT_ONCE) as pool:
+            answers = list(pool.map(lambda host: _is_usable(host, first), hosts))
+        lost = [host.label for host, is_up in zip(hosts, answers, strict=True) if not is_up]
+        try:
+            return _checked_without(lost, first, len(hosts))
+        except Refusal:
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(2)
+    return None
+
+
+def _is_usable(host: Host, first: Checked) -> bool:
+    return (host.slots or first.job.gpus) >= first.job.gpus and _answers(host, first.launcher)
+
+
+def _answers(host: Host, launcher: Launcher) -> bool:
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(
+        launcher.knock(host), env=launcher.environment, stdin=quiet, stdout=quiet, stderr=quiet
+    ) as knock:
+        try:
+            return knock.wait(_ANSWER_S) == 0
+        except subprocess.TimeoutExpired:
+            knock.kill()
+            return False
+
+
+def _checked_without(lost: list[str], first: Checked, listed: int) -> Checked:
+    """A host that answers, and fails its checks, is lost too."""
+    job = first.job
+    saved = Settings([saved_job_source(RunFolder(job.out).read_job().document, "the saved job", ("vocab",))])
+    problems: list[Problem] = []
+    while layout := largest_layout(job, saved, first.target, listed - len(lost)):
+        # Unlike a launch, `doctor` tells which hosts are at fault.
+        checked = check_job(_request(first, saved, layout, lost), Purpose.DOCTOR)
+        failures = [check for check in checked.host_checks if check.level == "failure"]
+        if not failures:
+            return checked
+        at_fault = {name for check in failures for name in check.hosts}
+        own = {host.label for host in checked.launcher.hosts}
+        problems += [check.as_problem() for check in failures]
+        if not at_fault <= own:
+            raise Refusal(*problems)
+        lost = [*lost, *sorted(at_fault)]
+    raise Refusal(_describe_shortage(first, lost, listed - len(lost)), *problems)
+
+
+def _request(first: Checked, saved: Settings, layout: Fix, lost: Collection[str]) -> Request:
+    job = first.job
+    changed = {**layout, "gpus": job.gpus}
+    flags = {"resume": "auto", "out": job.out, "launcher": job.launcher, "device": job.device, **changed}
+    flags["lost_hosts"] = list(lost)
+    flags["before_loss"] = {name: saved.values.get(name) for name in (*changed, "device")}
+    if first.site.port_is_fixed:
+        flags["port"] = job.port
+    if first.launcher.hosts[0].label not in lost:
+        flags["master_addr"] = job.master_addr
+    environment = first.launcher.environment
+    return Request(flags, secrets={name: environment[name] for name in job.env if name in environment})
+
+
+def _describe_shortage(first: Checked, lost: list[str], left: int) -> str:
+    job = first.job
+    reason = f"--min-nodes is {job.min_nodes}"
+    if left >= (job.min_nodes or 0):
+        reason = f"no layout on so few fits and divides the global batch of {job.global_batch}"
+    return f"Without {name_some(lost)}, the hosts that are left number {left}, and {reason}."

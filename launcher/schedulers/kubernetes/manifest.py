@@ -1,0 +1,85 @@
+"""Renders `job.yaml`, and the name and label by which its Job is found again."""
+
+import hashlib
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from launcher.job.cluster_values import volume_holding, volumes_of
+from launcher.job.portable import Asked
+from launcher.job.settings import Source
+from launcher.job.spec import Job
+from launcher.job.templates import fill_for
+from launcher.problems import Refusal
+from launcher.schedulers.kubernetes import state
+from launcher.schedulers.kubernetes.job import ENDING_S
+from launcher.schedulers.kubernetes.request import resources
+from launcher.supervisor.remote.container import IMAGES_PYTHON
+
+# On the Job, its Service and its Pods. Its value stands for the run folder.
+RUN_LABEL = "gptlaunch/run"
+# Linux takes no variable of more than 128 KiB.
+_MOST_CARRIED_BYTES = 120 * 1024
+# Each lost node fails every Pod once.
+_MOST_LOST_NODES = 6
+# Device plugins let each site name the resource.
+_RDMA = re.compile(r"rdma|infiniband|roce|mlnx|mellanox|hostdev|(?<![a-z])(ib|efa|hca)(?![a-z])", re.IGNORECASE)
+
+
+def manifest(job: Job, asked: Asked, passed_on: Mapping[str, str]) -> str:
+    labels = {"app.kubernetes.io/managed-by": "gptlaunch", RUN_LABEL: _run_key(job)}
+    return fill_for(
+        job,
+        "kubernetes.yaml",
+        name=job_name(job),
+        labels=labels,
+        image=str(job.image).removeprefix("docker://").replace("#", "/"),
+        command=[_unexpanded(job.python or IMAGES_PYTHON), "-P", "-m", "launcher", "pod"],
+        carried=_unexpanded(_carried(job, asked)),
+        env={name: _unexpanded(value) for name, value in passed_on.items()},
+        resources=resources(job),
+        locks_memory=any(_RDMA.search(name) for name in job.resource),
+        claims=list(dict.fromkeys(volume.claim for volume in volumes_of(job.volume))),
+        mounts=[volume._asdict() for volume in volumes_of(job.volume)],
+        ending_s=round(job.grace) + ENDING_S,
+        most_failures=_MOST_LOST_NODES * job.nodes,
+        final_codes=list(state.FINAL_CODES),
+        evicted_code=state.EVICTED,
+    )
+
+
+def _carried(job: Job, asked: Asked) -> str:
+    # The Pods were made for these.
+    fixed = {name: getattr(job, name) for name in ("launcher", "out", "nodes", "gpus", "device", "grace", "port")}
+    carried = asked.without(fixed).with_source(Source("the manifest", "preset", fixed)).to_text()
+    if len(carried) > _MOST_CARRIED_BYTES:
+        raise Refusal(
+            f"The job's settings and templates take {len(carried) // 1024} KiB, and a manifest can carry "
+            f"{_MOST_CARRIED_BYTES // 1024}. Remove the templates that you have not changed."
+        )
+    return carried
+
+
+def _run_key(job: Job) -> str:
+    """The same for every launch into one folder, wherever its claim is mounted."""
+    volume = volume_holding(job.out, job.volume)
+    assert volume
+    return hashlib.sha256(os.fsencode(f"{volume.claim}:{os.path.relpath(job.out, volume.path)}")).hexdigest()[:8]
+
+
+def selector(job: Job) -> str:
+    return f"--selector={RUN_LABEL}={_run_key(job)}"
+
+
+def job_name(job: Job) -> str:
+    """Also the Service's, which must begin with a letter. With a Pod's index and suffix it fits 63 characters."""
+    words = re.findall("[a-z0-9]+", (job.name or Path(job.out).name).lower())
+    if not words or words[0][0].isdigit():
+        words.insert(0, "run")
+    return f"{'-'.join(words)[:40].rstrip('-')}-{_run_key(job)}"
+
+
+def _unexpanded(text: str) -> str:
+    """The kubelet would take $(NAME) for a variable."""
+    return text.replace("$", "$$")

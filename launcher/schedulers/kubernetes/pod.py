@@ -1,0 +1,57 @@
+"""`--launcher kubernetes`, as the first Pod of the Job sees it."""
+
+from collections.abc import Mapping
+
+from launcher.job.settings import Settings
+from launcher.schedulers.base import Placement
+from launcher.schedulers.kubernetes.job import NAME_VARIABLE, Address, KubernetesJob
+from launcher.schedulers.kubernetes.scheduler import Kubernetes
+from launcher.schedulers.local import Local, NodeRank
+from launcher.store.run.folder import RunFolder
+
+# A Pod may have to wait for room, and the first one may have a model to download.
+JOIN_S = 3600
+
+
+class OnlyPod(Local):
+    title = Kubernetes.title
+    submission_options = Kubernetes.submission_options
+    brings_image = True
+    runtimes = ()
+
+    @property
+    def is_scheduled(self) -> bool:
+        return True
+
+
+class FirstPod(NodeRank):
+    title = Kubernetes.title
+    submission_options = Kubernetes.submission_options
+    brings_image = True
+    join_s = JOIN_S
+
+
+def place_in_pod(settings: Settings, environment: Mapping[str, str]) -> Placement:
+    launcher: Local = OnlyPod(environment)
+    if settings["nodes"] > 1:
+        launcher = FirstPod(environment)
+        settings = settings.with_defaults(node_rank=0, master_addr=first_pod(environment))
+    launcher.is_first_start = not is_restart(submission_around(environment))
+    return Placement(launcher, settings)
+
+
+def is_restart(own: KubernetesJob) -> bool:
+    """An earlier Pod of the same Job has written the run."""
+    noted = KubernetesJob.noted_in(own.folder)
+    return noted is not None and noted.noted == own.noted and own.folder.holds_run()
+
+
+def first_pod(environment: Mapping[str, str]) -> str:
+    """Its name under the headless Service."""
+    return f"{environment[NAME_VARIABLE]}-0.{environment[NAME_VARIABLE]}"
+
+
+def submission_around(environment: Mapping[str, str]) -> KubernetesJob:
+    address = Address(environment[NAME_VARIABLE], environment.get("GPTLAUNCH_NAMESPACE"))
+    address = address._replace(uid=environment.get("GPTLAUNCH_JOB_UID", ""))
+    return KubernetesJob(RunFolder(environment["GPTLAUNCH_RUN_FOLDER"]), address.to_text())

@@ -1,0 +1,240 @@
+"""`--launcher kubernetes`: an Indexed Job with a Pod for each node, submitted with the user's `kubectl`."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from launcher.job.cluster_values import ALL_MEMORY, Volume, volume_holding, volumes_of
+from launcher.job.secrets import is_secret, options_with_secrets
+from launcher.job.settings import Settings, Source
+from launcher.job.spec import Job
+from launcher.problems import Failure, Problem, Refusal, flag
+from launcher.programs.base import SEARCH
+from launcher.schedulers.base import Placement, QueueLauncher, Settled, Submission
+from launcher.store.run.folder import RunFolder
+
+if TYPE_CHECKING:
+    from subprocess import CompletedProcess
+
+    from launcher.job.portable import Asked
+    from launcher.plan.estimate import Estimate
+    from launcher.schedulers.kubernetes.kubectl import Kubectl
+
+MANIFEST = "job.yaml"
+OWN_OPTIONS = ("namespace", "volume", "queue", "resource", "secret")
+
+
+class Kubernetes(QueueLauncher):
+    title = "Kubernetes"
+    submission_options = (*OWN_OPTIONS, "name", "cpus", "memory", "wait")
+    brings_image = True
+    shares_files = False
+
+    @classmethod
+    def place(cls, settings: Settings, environment: Mapping[str, str]) -> Placement:
+        if "GPTLAUNCH_KUBERNETES_JOB" in environment:
+            from launcher.schedulers.kubernetes.pod import place_in_pod
+
+            return place_in_pod(settings, environment)
+        if settings["volume"]:
+            from launcher.store.run.folder import new_run_path
+
+            runs = Path(Volume.parse(settings["volume"][0]).path, "runs")
+            settings = settings.with_defaults(out=str(runs / new_run_path().name))
+        return Placement(cls(environment), settings)
+
+    def carrying(self, asked: "Asked", settings: Settings) -> "Kubernetes":
+        carrier = Kubernetes(self.environment)
+        chosen = {name: settings[name] for name, source in settings.setters.items() if source.label == SEARCH}
+        # A hardware file stays behind, and the Pods see their own cards.
+        is_file = str(settings["hardware"]).startswith("/")
+        asked = asked.without(("auto", "wait", "hardware") if is_file else ("auto", "wait"))
+        carrier.asked = asked.with_source(Source(SEARCH, "flags", chosen))
+        return carrier
+
+    def check(self, job: Job, settings: Settings) -> Iterator[Problem]:
+        if not job.image:
+            yield Problem("Kubernetes needs an --image that holds gptlaunch and the frameworks.", reads=("image",))
+        elif job.image.startswith("/") or "://" in job.image.removeprefix("docker://"):
+            yield Problem(f"Kubernetes pulls images from a registry, and cannot run {job.image}. Push it to one.")
+        for name in ("container", "mount", "master_addr"):
+            if getattr(job, name) and settings.is_newly_set(name):
+                yield Problem(f"{flag(name)} does not go with Kubernetes, whose Pods get --volume. Leave it out.")
+        if job.memory == ALL_MEMORY:
+            yield Problem("Kubernetes needs --memory as a size, such as 200G.")
+        if "job.yaml.j2" in job.template_texts:
+            yield Problem("The template of Kubernetes's job.yaml is kubernetes.yaml.j2. Rename your job.yaml.j2.")
+        yield from _check_gpus(job)
+        yield from _check_volumes(job)
+        yield from self._check_secrets(job)
+
+    def _check_secrets(self, job: Job) -> Iterator[Problem]:
+        if not job.force and (holding := options_with_secrets(job)):
+            yield Problem(
+                f"A secret in {' and '.join(holding)} would be seen by anyone who can list Jobs. Put it in a "
+                "Secret, and give --secret NAME. If it is no secret, add --force."
+            )
+        for name in job.env:
+            if "=" in name or job.secret or name in self._passed_on(job):
+                continue
+            if name not in self.environment:
+                yield Problem(f"--env {name} passes on that variable, and it is not set here. Export it first.")
+                continue
+            yield Problem(
+                f"--env {name} may be secret, and anyone who can list Jobs would see it. Put it in a Secret with "
+                f'`kubectl create secret generic NAME --from-literal={name}="${name}"`, and give --secret NAME.'
+            )
+
+    def _passed_on(self, job: Job) -> dict[str, str]:
+        values = {name: self.environment[name] for name in job.env if name in self.environment}
+        return {name: value for name, value in values.items() if not is_secret(name, value)}
+
+    def has_variable(self, name: str) -> bool:
+        """The first Pod looks, among the keys of the Secrets too."""
+        return True
+
+    def check_program(self, settings: Settings) -> Iterator[Problem]:
+        from launcher.schedulers.kubernetes.kubectl import NOT_INSTALLED
+
+        if not shutil.which("kubectl"):
+            yield Problem(NOT_INSTALLED)
+
+    def is_out_of_reach(self, job: Job, path: str) -> bool:
+        return volume_holding(path, job.volume) is None
+
+    def settle(self, job: Job, estimate: "Estimate | None", *, may_ask: bool) -> Settled:
+        from launcher.schedulers.kubernetes.request import with_acceptable_request, with_request
+        from launcher.schedulers.node_request import NodeRequest
+
+        request = NodeRequest.planned(job, estimate)
+        if not (may_ask and shutil.which("kubectl")):
+            job, warnings = with_request(job, request)
+        else:
+            try:
+                job, warnings = with_acceptable_request(job, request, _kubectl(job))
+            except Failure as failure:
+                raise Refusal(f"{failure} Check that `kubectl get pods` reaches your cluster.") from None
+        if withheld := [name for name in job.env if name in self.environment and name not in self._passed_on(job)]:
+            warnings = [*warnings, f"The Pods take {', '.join(withheld)} from --secret, and not from here."]
+        return Settled(job, warnings)
+
+    def files(self, job: Job, *, port_is_fixed: bool) -> dict[str, str]:
+        from launcher.schedulers.kubernetes.manifest import manifest
+
+        assert self.asked
+        return {MANIFEST: manifest(job, self.asked, self._passed_on(job))}
+
+    def command_by_hand(self, folder: RunFolder) -> list[str]:
+        return ["kubectl", "create", "--filename", str(folder.path / MANIFEST)]
+
+    def try_out(self, job: Job, files: Mapping[str, str]) -> None:
+        kubectl = _kubectl(job)
+        _ended_jobs(job, kubectl)
+        answer = kubectl.ask("create", "--dry-run=server", "--filename=-", text=files[MANIFEST])
+        # An earlier Job that has ended makes way later.
+        if objection := _objection(answer, "services|jobs"):
+            raise Refusal(f"Kubernetes would reject this job: {objection}")
+
+    def submit(self, folder: RunFolder) -> Submission:
+        from launcher.schedulers.kubernetes.job import Address, KubernetesJob
+        from launcher.schedulers.kubernetes.manifest import job_name
+
+        job = folder.read_job().job
+        kubectl = _kubectl(job)
+        try:
+            # By name, so that a rival launch's new Job is not among them. Of two, the second `create` fails.
+            for name in _ended_jobs(job, kubectl):
+                kubectl.do("delete", f"job/{name}", f"service/{name}", "--ignore-not-found", "--cascade=background")
+            # `kubectl delete job` leaves the Service, which is the same for every launch.
+            answer = kubectl.ask("create", f"--filename={folder.path / MANIFEST}")
+            if objection := _objection(answer, "services"):
+                raise Failure(f"Kubernetes rejected the job: {objection}")
+        except Failure as failure:
+            folder.update_status(state="failed", error=str(failure))
+            raise
+        return KubernetesJob(folder, Address(job_name(job), kubectl.namespace, kubectl.context).to_text())
+
+    def expected_submission(self, folder: RunFolder) -> Submission:
+        from launcher.schedulers.kubernetes.job import Address, KubernetesJob
+        from launcher.schedulers.kubernetes.manifest import job_name
+
+        job = folder.read_job().job
+        return KubernetesJob(folder, Address(job_name(job), job.namespace).to_text())
+
+    @classmethod
+    def queue_log(cls, folder: RunFolder) -> Path:
+        from launcher.schedulers.kubernetes.log import log_of
+
+        return log_of(folder)
+
+    @classmethod
+    def submission_of(cls, folder: RunFolder) -> Submission | None:
+        if not folder.submission_note("kubernetes").exists():
+            return None
+        from launcher.schedulers.kubernetes.job import KubernetesJob
+
+        return KubernetesJob.noted_in(folder)
+
+    @classmethod
+    def own_submission(cls, environment: Mapping[str, str]) -> Submission | None:
+        if "GPTLAUNCH_KUBERNETES_JOB" not in environment:
+            return None
+        from launcher.schedulers.kubernetes.pod import submission_around
+
+        return submission_around(environment)
+
+
+def _kubectl(job: Job) -> "Kubectl":
+    from launcher.schedulers.kubernetes.kubectl import Kubectl
+
+    return Kubectl(namespace=job.namespace).pinned()
+
+
+def _ended_jobs(job: Job, kubectl: "Kubectl") -> list[str]:
+    """The names of those that went into its folder. Refuses if one has not ended."""
+    from launcher.schedulers.kubernetes.manifest import selector
+    from launcher.schedulers.kubernetes.state import condition
+
+    earlier = {found["metadata"]["name"]: found for found in kubectl.listed("jobs", selector(job))}
+    for name, found in earlier.items():
+        if not condition(found, "Complete", "Failed"):
+            raise Refusal(f"Kubernetes job {name} is queued or running for {job.out}. End it first.")
+    return list(earlier)
+
+
+def _objection(answer: "CompletedProcess[str]", may_exist: str) -> str | None:
+    from launcher.schedulers.kubernetes.kubectl import complaint
+
+    answer.stderr = re.sub(rf"(?m)^.*\(AlreadyExists\).*: ({may_exist})\b.*$|^Warning:.*$", "", answer.stderr)
+    return complaint(answer) if answer.returncode and answer.stderr.strip() else None
+
+
+def _check_gpus(job: Job) -> Iterator[Problem]:
+    from launcher.schedulers.kubernetes.request import GPU, amount, resources
+
+    asked = resources(job).get(GPU, "0")
+    # Slices of cards go by other names.
+    has_other_cards = not amount(asked) and len(job.resource) > 1
+    if job.device == "cuda" and amount(asked) < job.gpus and not has_other_cards:
+        yield Problem(f"--resource {GPU}={asked} is too few for --gpus {job.gpus}, which asks for them. Leave it out.")
+
+
+def _check_volumes(job: Job) -> Iterator[Problem]:
+    if not job.volume:
+        example = "--volume CLAIM:PATH, such as --volume shared:/mnt/shared"
+        yield Problem(f"The Pods need a volume for the run folder. Give {example}.", reads=("volume",))
+        return
+    paths = [volume.path for volume in volumes_of(job.volume)]
+    if len(set(paths)) < len(paths):
+        yield Problem("Two of the --volume options have the same path. Give each its own.")
+    for name in ("out", "checkpoint_dir"):
+        path = getattr(job, name)
+        if path and not volume_holding(path, job.volume):
+            message = f"{flag(name)} {path} is in no --volume, and would be lost with the Pods."
+            yield Problem(message, ({name: os.path.join(paths[0], os.path.basename(path))},), reads=("volume",))
+
+
+LAUNCHER = Kubernetes

@@ -1,0 +1,185 @@
+"""Looks at and stops a run from outside, however it was launched."""
+
+import os
+import signal
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from launcher.job.secrets import masked_for
+from launcher.problems import Failure, Refusal
+from launcher.schedulers import submission_of
+from launcher.schedulers.base import QueueState, Submission
+from launcher.store.run.folder import RunFolder
+from launcher.store.run.mirror import Mirror
+from launcher.store.run.status import ACTIVE, Status, is_plain_stop
+
+# Beyond the job's --grace: time to notice the request, and to end the ranks on every node.
+_STOP_SLACK_S = 90
+_SHORTEST_PAUSE_S = 2
+_LONGEST_PAUSE_S = 30
+_UNANSWERED_LIMIT_S = 1800
+
+
+def open_run(path: str) -> RunFolder:
+    folder = RunFolder(path)
+    if not folder.holds_run() and Mirror(path).holds_run():
+        raise Refusal(f"{path} is on a volume that is not mounted here. Run this where it is, or copy the folder.")
+    if not folder.holds_run():
+        raise Refusal(
+            f"{folder.path.absolute()} is not a run folder: it has no job.json. Runs are under runs/ by default."
+        )
+    return folder
+
+
+def find_run(path: str) -> RunFolder:
+    """Or its mirror, if it was submitted from here and its folder is out of sight or not yet written."""
+    mirror = Mirror(path)
+    return mirror if mirror.is_fresher() else open_run(path)
+
+
+def shown_path(folder: RunFolder) -> Path:
+    return folder.real.path if isinstance(folder, Mirror) else folder.path
+
+
+def run_beside(mirror: Mirror, command: str, *options: str) -> int:
+    """Runs a command of ours where the real folder is, and returns its exit code."""
+    submission = submission_of(mirror)
+    if submission is None:
+        raise Refusal(f"{mirror.real.path} has not been submitted.")
+    return submission.run_beside([command, *options, "--", str(mirror.real.path)])
+
+
+class RunState(NamedTuple):
+    status: Status
+    # For a run that was handed to a queue: its job, and how that stands while it is there.
+    submission: Submission | None = None
+    in_queue: QueueState | None = None
+    # Why the queue could not be asked.
+    unanswered: str | None = None
+    # False if its command is not even installed here.
+    may_answer_later: bool = False
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """It has ended, and only the queue could tell whether it will start again."""
+        has_ended = self.status["state"] not in ACTIVE
+        return self.unanswered is not None and has_ended and self.status.get("may_restart", False)
+
+    @property
+    def is_active(self) -> bool:
+        """Also while the queue still holds a job that has stopped, and may yet start it again."""
+        is_waited_for = self.is_in_doubt and self.may_answer_later
+        return self.status["state"] in ACTIVE or self.in_queue is not None or is_waited_for
+
+    def to_json(self) -> dict[str, Any]:
+        document = {**self.status, "stopped": is_plain_stop(self.status["error"])}
+        if self.submission:
+            document[f"{self.submission.name}_job"] = self.submission.job_id
+            document[f"{self.submission.name}_state"] = self.in_queue and self.in_queue.text
+        return document
+
+
+def public_status(folder: RunFolder) -> Status:
+    """Earlier releases stored an error as the rank gave it, secrets and all."""
+    status: Status = {"state": "not started", "error": None}
+    status.update(folder.read_status())
+    if status["error"] and folder.holds_run():
+        status["error"] = masked_for(folder.read_job().job, status["error"], os.environ)
+    return status
+
+
+def current_state(folder: RunFolder) -> RunState:
+    return state_with(folder, submission_of(folder))
+
+
+def state_with(folder: RunFolder, submission: Submission | None) -> RunState:
+    """`status.json`, corrected where its writer was ended before it could say so."""
+    in_queue = unanswered = None
+    may_answer_later = False
+    try:
+        in_queue = submission.queue_state() if submission else None
+    except (Failure, Refusal) as error:
+        unanswered, may_answer_later = str(error), isinstance(error, Failure)
+    was_active = folder.read_status().get("state") in ACTIVE
+    is_gone = was_active and not (in_queue or unanswered or folder.is_locked())
+    # Read again, since the run may have ended in good order meanwhile.
+    status = public_status(folder)
+    if submission and submission.failure and (status["state"] != "failed" or status.get("may_restart")):
+        status["state"] = "failed"
+        status["error"] = masked_for(folder.read_job().job, submission.failure, os.environ)
+    elif status["state"] in ACTIVE and is_gone:
+        owner = submission or "The process that ran it"
+        status["state"] = "interrupted"
+        status["error"] = f"{owner} ended without a word: it was cancelled or killed."
+    elif in_queue and in_queue.is_waiting:
+        status["state"] = "queued"
+        status["error"] = None
+    return RunState(status, submission, in_queue, unanswered, may_answer_later)
+
+
+class Watch:
+    """Looks at a run again and again. Each look is a question to its scheduler, so they become rarer."""
+
+    def __init__(self, look: Callable[[], RunState]) -> None:
+        self._look = look
+        self._began = self._answered_at = time.monotonic()
+        self._due_at = 0.0
+        self._state: RunState | None = None
+        # By how long each kind of wait may last: when it was first seen.
+        self._waiting_since: dict[float, float] = {}
+
+    def state(self) -> RunState:
+        now = time.monotonic()
+        if self._state and now < self._due_at:
+            return self._state
+        self._state = self._look()
+        if self._state.unanswered is None:
+            self._answered_at = now
+        elif self._state.is_active and now - self._answered_at > _UNANSWERED_LIMIT_S:
+            minutes = _UNANSWERED_LIMIT_S // 60
+            raise Failure(f"{self._state.unanswered} That has lasted {minutes} minutes. The job is left as it is.")
+        self._limit_wait(self._state, now)
+        pause_s = max(_SHORTEST_PAUSE_S, (now - self._began) / 30, (now - self._answered_at) / 2)
+        self._due_at = time.monotonic() + min(pause_s, _LONGEST_PAUSE_S)
+        return self._state
+
+    def _limit_wait(self, state: RunState, now: float) -> None:
+        if not (state.in_queue and state.in_queue.patience_s):
+            self._waiting_since.clear()
+            return
+        patience_s = state.in_queue.patience_s
+        if now - self._waiting_since.setdefault(patience_s, now) > patience_s:
+            raise Failure(
+                f"{state.submission} has been {state.in_queue.text} for {patience_s / 60:,.0f} minutes. It is left as "
+                "it is: mend the cause, or end it with `gptlaunch stop`."
+            )
+
+
+def stop(folder: RunFolder) -> RunState:
+    """Asks for a save and a stop, and returns once it has happened."""
+    deadline = time.monotonic() + folder.read_job().job.grace + _STOP_SLACK_S
+    while (state := current_state(folder)).is_active:
+        is_queued = state.status["state"] == "queued"
+        if state.is_in_doubt or (is_queued and state.unanswered and not folder.is_locked()):
+            raise Failure(f"{state.submission} could not be cancelled. {state.unanswered}")
+        if time.monotonic() > deadline:
+            hint = f"{state.submission} is {state.in_queue.text}." if state.in_queue else "See `gptlaunch logs`."
+            raise Failure(f"{shown_path(folder)} was asked to stop, and is still running. {hint}")
+        if is_queued and state.submission and state.in_queue:
+            state.submission.cancel()
+            folder.update_status(state="interrupted", error="Stopped while it was in the queue.", signal=signal.SIGTERM)
+            time.sleep(0.2)
+        elif state.status["state"] not in ACTIVE:
+            time.sleep(0.5)
+        elif state.submission and state.in_queue:
+            state.submission.ask_to_stop()
+            time.sleep(1)
+        elif isinstance(folder, Mirror):
+            raise Failure(f"{state.submission} could not be stopped. {state.unanswered}")
+        else:
+            # Asked anew each time, since a restart clears the request.
+            folder.ask_to_stop()
+            time.sleep(1)
+    return state

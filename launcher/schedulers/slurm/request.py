@@ -1,0 +1,106 @@
+"""Fits a job's request for CPUs and memory to the nodes and the rules of a Slurm cluster."""
+
+import re
+from collections.abc import Callable, Mapping
+
+from launcher.job.cluster_values import ALL_MEMORY, MEMORY, as_memory, mebibytes
+from launcher.job.spec import Job
+from launcher.problems import Problem, Refusal
+from launcher.schedulers.base import Settled
+from launcher.schedulers.node_request import NodeRequest
+from launcher.schedulers.slurm.job import ask_slurm
+from launcher.schedulers.slurm.options import options_in, value_of
+from launcher.schedulers.slurm.rules import CPU_OPTIONS, MEMORY_OPTIONS
+
+# What Slurm takes a node to have if its configuration does not say.
+_UNSTATED_MIB = 1
+
+
+def has_own_line(job: Job, names: tuple[str, ...]) -> bool:
+    return any(option.name in names for option in options_in(job.sbatch))
+
+
+def with_request(job: Job, request: NodeRequest) -> Settled:
+    """Only what the user has not asked for. A job on several nodes takes them whole."""
+    warnings = request.advise_on(job.memory) + request.advise_on(_memory_in_lines(job), "--mem in --sbatch")
+    if not (job.cpus or has_own_line(job, CPU_OPTIONS) or job.nodes > 1):
+        job = job.changed(cpus=request.cpus)
+    if job.memory or has_own_line(job, MEMORY_OPTIONS):
+        return Settled(job, warnings)
+    if request.memory_mib:
+        return Settled(job.changed(memory=as_memory(request.memory_mib)), warnings)
+    if job.nodes > 1 and not job.cpus:
+        return Settled(job.changed(memory=ALL_MEMORY), warnings)
+    if job.program.may_report:
+        warnings.append("How much memory the script needs is not known, so it gets Slurm's default. Give --memory.")
+    return Settled(job, warnings)
+
+
+def _memory_in_lines(job: Job) -> str | None:
+    value = value_of("mem", options_in(job.sbatch)) or ""
+    try:
+        return str(MEMORY.parse(f"{value}M" if value.isdecimal() else value))
+    except ValueError:
+        return None
+
+
+def with_acceptable_request(
+    job: Job, request: NodeRequest, environment: Mapping[str, str], complaint_about: Callable[[Job], str | None]
+) -> Settled:
+    """What we ask for on the user's behalf must never be why Slurm turns a job down."""
+    if largest := _largest_node(job, environment):
+        cpus, memory_mib = largest
+        if memory_mib == _UNSTATED_MIB:
+            return Settled(with_request(job, request.within(cpus, memory_mib)).job.changed(memory=job.memory))
+        if request.needed_mib and request.needed_mib > memory_mib and not (job.force or job.memory):
+            raise Refusal(
+                f"{request.describe_need()}, and the partition's largest has {memory_mib / 2**10:,.1f}. Use more "
+                "--nodes, less --offload or another --partition. --force submits it anyway."
+            )
+        request = request.within(cpus, memory_mib)
+    settled = with_request(job, request)
+    complaint = complaint_about(settled.job)
+    modest = settled.job.changed(cpus=job.cpus or (settled.job.cpus and job.gpus), memory=job.memory)
+    if complaint is None:
+        return settled
+    if complaint_about(modest):
+        _refuse_if_too_large(job, largest, complaint)
+        return settled
+    warning = f"Slurm rejects the request that follows the plan ({complaint}), so the job gets its default memory."
+    return Settled(modest, [f"{warning} Give --memory and --cpus if the site allows them."])
+
+
+def _refuse_if_too_large(job: Job, largest: tuple[int, int] | None, complaint: str) -> None:
+    """Slurm does not say which part of a request no node can meet."""
+    if largest is None:
+        return
+    cpus, memory_mib = largest
+    rejected = f"Slurm would reject this job: {complaint}. The partition's largest node has"
+    if job.cpus and job.cpus > cpus:
+        raise Refusal(Problem(f"{rejected} {cpus} CPUs.", ({"cpus": cpus},)))
+    if job.memory and job.memory != ALL_MEMORY and mebibytes(job.memory) > memory_mib:
+        raise Refusal(Problem(f"{rejected} {as_memory(memory_mib)} of memory.", ({"memory": as_memory(memory_mib)},)))
+
+
+def _largest_node(job: Job, environment: Mapping[str, str]) -> tuple[int, int] | None:
+    """Its CPUs and its MiB. None if Slurm does not say."""
+    options = options_in(job.sbatch)
+    partitions = job.partition or value_of("partition", options) or environment.get("SBATCH_PARTITION")
+    command = ["sinfo", "--noheader", "--exact", "--format=%P|%c|%m|%G"]
+    if partitions:
+        command.append(f"--partition={partitions}")
+    if clusters := value_of("clusters", options) or environment.get("SBATCH_CLUSTERS"):
+        command.append(f"--clusters={clusters}")
+    try:
+        listed = ask_slurm(*command).stdout
+    except Refusal:
+        return None
+    sizes = []
+    for partition, cpus, memory_mib, gres in re.findall(r"(?m)^(.+)\|(\d+)\|(\d+)\|(.*)$", listed):
+        is_chosen = partitions or partition.endswith("*")
+        if is_chosen and (job.device != "cuda" or "gpu" in gres):
+            sizes.append((int(memory_mib), int(cpus)))
+    if not sizes:
+        return None
+    memory_mib, cpus = max(sizes)
+    return cpus, memory_mib

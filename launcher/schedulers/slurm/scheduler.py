@@ -1,0 +1,274 @@
+"""`--launcher slurm`: `sbatch` from a login node, and `srun` inside an allocation."""
+
+import math
+import re
+import shlex
+import shutil
+import signal
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from launcher.job.cluster_values import ALL_MEMORY, slurm_seconds
+from launcher.job.hosts import Host, expand_node_list
+from launcher.job.settings import Settings
+from launcher.job.spec import Job
+from launcher.job.templates import fill_for
+from launcher.problems import Failure, Fix, Problem, Refusal, brief, flag
+from launcher.schedulers.agents import AgentLauncher
+from launcher.schedulers.base import Launcher, Placement, QueueLauncher, Settled
+from launcher.schedulers.slurm import rules
+from launcher.schedulers.slurm.job import BATCH_SCRIPT, SlurmJob, ask_slurm, complaint
+from launcher.schedulers.slurm.options import options_in, with_quoted_value
+from launcher.store.run.folder import RunFolder
+from launcher.supervisor.remote.route import Connection, Route
+
+if TYPE_CHECKING:
+    from launcher.plan.estimate import Estimate
+
+# Slurm checks time limits only every so often, and may send its warning this much early.
+_SLACK_S = 60
+_LONGEST_WARNING_S = 65535
+# From these, srun would give our one task on a node only the share of one of the allocation's tasks.
+_SHARE_OF_A_TASK = (
+    *("SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_GPU_BIND"),
+    *("SLURM_TRES_BIND", "SLURM_NTASKS_PER_GPU", "SLURM_CPUS_PER_GPU", "SLURM_EXACT"),
+)
+# These would redirect the streams over which we talk to the agents, or cut their lines anywhere.
+_OTHER_STREAMS = (
+    *("SLURM_UNBUFFEREDIO", "SLURM_STDINMODE", "SLURM_STDOUTMODE", "SLURM_STDERRMODE"),
+    *("SRUN_INPUT", "SRUN_OUTPUT", "SRUN_ERROR"),
+)
+_GPUS_FOR_PYXIS = {"NVIDIA_VISIBLE_DEVICES": "all", "NVIDIA_DRIVER_CAPABILITIES": "compute,utility"}
+_RUNTIMES = ("pyxis", "apptainer", "docker")
+
+
+class WithBatchScript(Launcher):
+    def setup_commands(self, job: Job) -> tuple[str, ...]:
+        """The batch script runs them, where they also serve gptlaunch's own start."""
+        return ()
+
+    def files(self, job: Job, *, port_is_fixed: bool) -> dict[str, str]:
+        return {BATCH_SCRIPT: _batch_script(job, port_is_fixed)}
+
+    def command_by_hand(self, folder: RunFolder) -> list[str]:
+        script = folder.path / BATCH_SCRIPT
+        overriding = rules.overriding_variables(script.read_text(errors="replace"), self.environment)
+        unset = ["env", *(f"-u{name}" for name in overriding)] if overriding else []
+        return [*unset, "sbatch", str(script)]
+
+
+class Sbatch(WithBatchScript, QueueLauncher):
+    title = "Slurm"
+    submission_options = ("partition", "account", "time", "sbatch", "srun", "name", "cpus", "memory", "wait")
+    runtimes = _RUNTIMES
+    can_lose_hosts = True
+
+    @classmethod
+    def place(cls, settings: Settings, environment: Mapping[str, str]) -> Placement:
+        settings, warnings = rules.with_container_on_srun(settings)
+        if not is_in_allocation(environment):
+            return Placement(cls(environment), settings, warnings=warnings)
+        kind = SrunInBatch if cls.own_submission(environment) else Srun
+        placement = kind.place_on(allocated_hosts(environment), "this Slurm allocation", settings, environment)
+        return placement._replace(warnings=warnings)
+
+    def check(self, job: Job, settings: Settings) -> Iterator[Problem]:
+        yield from rules.check_sbatch_lines(job)
+        yield from rules.check_srun_options(job)
+        limit = slurm_seconds(job.time) if job.time else 0
+        saves_ahead = job.grace + _SLACK_S
+        if not (job.saves_checkpoints and 0 < limit < saves_ahead):
+            return
+        fixes: list[Fix] = [{"time": math.ceil((saves_ahead + _SLACK_S) / 60)}]
+        if limit > _SLACK_S:
+            fixes.append({"grace": limit - _SLACK_S})
+        message = f"--time {job.time} is too short: the job saves up to {saves_ahead:g} s before it."
+        yield Problem(message, tuple(fixes))
+
+    def check_program(self, settings: Settings) -> Iterator[Problem]:
+        if shutil.which("sbatch", path=self.environment.get("PATH")):
+            return
+        choosing = [flag(name) for name in self.submission_options if settings[name]]
+        chooser = "--launcher" if "launcher" in settings else " and ".join(choosing)
+        yield Problem(
+            f"{chooser} chose Slurm, and sbatch is not installed here. Run this on a login node, or on this machine "
+            "with --launcher local. A run's folder is named by --out."
+        )
+
+    def settle(self, job: Job, estimate: "Estimate | None", *, may_ask: bool) -> Settled:
+        from launcher.schedulers.node_request import NodeRequest
+        from launcher.schedulers.slurm.request import with_acceptable_request, with_request
+
+        def complaint_about(asking: Job) -> str | None:
+            return self._test(_batch_script(asking, port_is_fixed=False))
+
+        request = NodeRequest.planned(job, estimate)
+        if may_ask:
+            job, warnings = with_acceptable_request(job, request, self.environment, complaint_about)
+        else:
+            job, warnings = with_request(job, request)
+        warnings = [*warnings, *rules.advise_on_sbatch_lines(job)]
+        if overriding := rules.overriding_variables(_batch_script(job, port_is_fixed=False), self.environment):
+            warnings.append(f"The job's own options take the place of {', '.join(overriding)} from your shell.")
+        return Settled(job, warnings)
+
+    def try_out(self, job: Job, files: Mapping[str, str]) -> None:
+        if objection := self._test(files[BATCH_SCRIPT]):
+            raise Refusal(f"Slurm would reject this job: {objection}. Check it against `sinfo`.")
+
+    def _test(self, script: str) -> str | None:
+        answer = ask_slurm("sbatch", "--test-only", text=script, environment=self._environment_for(script))
+        return complaint(answer) if answer.returncode else None
+
+    def _environment_for(self, script: str) -> dict[str, str]:
+        overriding = rules.overriding_variables(script, self.environment)
+        return {name: value for name, value in self.environment.items() if name not in overriding}
+
+    def submit(self, folder: RunFolder) -> SlurmJob:
+        script = folder.path / BATCH_SCRIPT
+        environment = self._environment_for(script.read_text(errors="replace"))
+        answer = ask_slurm("sbatch", "--parsable", str(script), environment=environment)
+        if answer.returncode:
+            raise Failure(f"Slurm rejected {script}: {complaint(answer)}")
+        # A site's wrapper may print before it.
+        return SlurmJob(folder, answer.stdout.split()[-1])
+
+    @classmethod
+    def queue_log(cls, folder: RunFolder) -> Path:
+        return folder.logs / "slurm.log"
+
+    @classmethod
+    def submission_of(cls, folder: RunFolder) -> SlurmJob | None:
+        return SlurmJob.noted_in(folder)
+
+    @classmethod
+    def own_submission(cls, environment: Mapping[str, str]) -> SlurmJob | None:
+        if not (is_in_allocation(environment) and environment.get("GPTLAUNCH_BATCH")):
+            return None
+        return SlurmJob(RunFolder(environment["GPTLAUNCH_BATCH"]), environment["SLURM_JOB_ID"])
+
+
+class Srun(AgentLauncher):
+    """Inside an allocation."""
+
+    title = "srun"
+    submission_options = ("srun",)
+    runtimes = _RUNTIMES
+    can_lose_hosts = True
+
+    def check(self, job: Job, settings: Settings) -> Iterator[Problem]:
+        yield from rules.check_srun_options(job)
+
+    def route(self, job: Job) -> Route:
+        connections = [Connection([*self._srun(job), *self.agent()], range(len(self.hosts)))]
+        if self.container:
+            return self.route_by(job, connections, self._for_srun())
+        # srun passes on the whole environment itself.
+        return Route(self.hosts, connections, self._for_srun(), sent={})
+
+    def knock(self, host: Host) -> list[str]:
+        return ["env", *(f"-u{name}" for name in _SHARE_OF_A_TASK), *_task_on_each([host]), "true"]
+
+    def _srun(self, job: Job) -> list[str]:
+        command = [*_task_on_each(self.hosts), "--export=ALL", "--kill-on-bad-exit=0", "--wait=0", "--label"]
+        command += _gpus_of_all_tasks(self.environment)
+        if job.min_nodes:
+            command.append("--no-kill")
+        if self.container:
+            command += self.container.srun_options()
+        return command + [word for line in job.srun for word in shlex.split(line)]
+
+    def _for_srun(self) -> dict[str, str]:
+        left_out = (*_SHARE_OF_A_TASK, *_OTHER_STREAMS)
+        environment = {name: value for name, value in self.environment.items() if name not in left_out}
+        if not (self.container and self.container.runtime == "pyxis"):
+            return environment
+        for name in ("PYTHONPATH", "CUDA_HOME"):
+            environment.pop(name, None)
+        # Only NVIDIA's own images ask for the GPUs themselves.
+        return (_GPUS_FOR_PYXIS if self.container.on_gpu else {}) | environment
+
+
+class SrunInBatch(WithBatchScript, Srun):
+    """A submitted job writes its files again as it begins, and the batch script must stay among them."""
+
+    def settle(self, job: Job, estimate: "Estimate | None", *, may_ask: bool) -> Settled:
+        folder = RunFolder(job.out)
+        if not folder.holds_run():
+            return Settled(job)
+        submitted = folder.read_job().job
+        return Settled(job.changed(cpus=submitted.cpus, memory=submitted.memory))
+
+    def time_warning(self, job: Job) -> int | None:
+        is_users_own = any(option.name == "signal" for option in options_in(job.sbatch))
+        return signal.SIGUSR1 if _saves_before_limit(job) and not is_users_own else None
+
+
+def _task_on_each(hosts: Sequence[Host]) -> list[str]:
+    count = len(hosts)
+    command = ["srun", f"--nodes={count}", f"--ntasks={count}", "--ntasks-per-node=1"]
+    return [*command, f"--nodelist={','.join(host.name for host in hosts)}", "--overlap", "--cpu-bind=none"]
+
+
+def _gpus_of_all_tasks(environment: Mapping[str, str]) -> list[str]:
+    """Without its variable, a step still takes the allocation's --gpus-per-task, unless it asks otherwise."""
+    each = environment.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]
+    # As in 4(x2),3.
+    tasks = [int(count) for count in re.findall(r"(?:^|,)(\d+)", environment.get("SLURM_TASKS_PER_NODE", ""))]
+    return [f"--gpus-per-node={int(each) * min(tasks)}"] if each.isdecimal() and tasks else []
+
+
+def _saves_before_limit(job: Job) -> bool:
+    if job.saves_checkpoints:
+        return True
+    limit = slurm_seconds(job.time) if job.time else 0
+    return job.save and job.program.may_report and not 0 < limit < job.grace + _SLACK_S
+
+
+def is_in_allocation(environment: Mapping[str, str]) -> bool:
+    return "SLURM_JOB_ID" in environment
+
+
+def is_on_only_allocated_node(environment: Mapping[str, str]) -> bool:
+    return "SLURMD_NODENAME" in environment and len(allocated_hosts(environment)) == 1
+
+
+def allocated_hosts(environment: Mapping[str, str]) -> list[Host]:
+    if int(environment.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        raise Refusal("gptlaunch is running once per srun task. Start it without srun, or give each its --node-rank.")
+    listed = environment.get("SLURM_JOB_NODELIST", environment.get("SLURM_NODELIST", ""))
+    try:
+        return [Host(name) for name in expand_node_list(listed)]
+    except ValueError as fault:
+        raise Refusal(f"SLURM_JOB_NODELIST={brief(listed)} cannot be used: {fault}.") from None
+
+
+def _batch_script(job: Job, port_is_fixed: bool) -> str:
+    job = job.changed(nodes=job.before_loss.get("nodes") or job.nodes)
+    command = [sys.executable, "-P", "-m", "launcher", "run", "--resume", "auto", "--out", job.out]
+    command += ["--launcher", "slurm"]
+    if port_is_fixed:
+        command += ["--port", str(job.port)]
+    log = f"{job.out.replace('%', '%%')}/logs/slurm.log"
+    # Slurm's file name patterns cannot spell a backslash or a control character. The script redirects itself anyway.
+    if re.search(r"[\\\x00-\x1f\x7f]", job.out):
+        log = "/dev/null"
+    own_options = options_in(job.sbatch)
+    return fill_for(
+        job,
+        BATCH_SCRIPT,
+        name=job.name or Path(job.out).name,
+        log=log,
+        own_lines=[with_quoted_value(line) for line in job.sbatch],
+        asks_for_gpus=job.device == "cuda" and not rules.asks_for_gpus(own_options),
+        asks_for_cpus=not any(option.name in rules.CPU_OPTIONS for option in own_options),
+        memory="0" if job.memory == ALL_MEMORY else job.memory,
+        saves_before_limit=_saves_before_limit(job),
+        warning_s=min(_LONGEST_WARNING_S, max(1, math.ceil(job.grace))),
+        command=command,
+    )
+
+
+LAUNCHER = Sbatch

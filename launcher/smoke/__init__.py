@@ -1,0 +1,1 @@
+"""Runs a miniature of a job, and judges the result."""

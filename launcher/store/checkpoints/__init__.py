@@ -1,0 +1,1 @@
+"""Reads, writes and prunes the built-in trainer's checkpoints."""

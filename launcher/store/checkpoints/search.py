@@ -1,0 +1,118 @@
+"""Finds the checkpoint that a path stands for, or that a run began from."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from launcher.problems import Refusal
+from launcher.store.checkpoints.folder import CheckpointFolder
+from launcher.store.checkpoints.reader import Checkpoint, Damaged, held, is_checkpoint, list_checkpoints
+from launcher.store.files import reason
+from launcher.store.run.folder import RunFolder
+from launcher.store.run.saved_job import Parent
+from launcher.store.scripts.notes import SCRIPT_NOTES
+
+# Larger checkpoints have their checksums verified by the ranks, in parallel, and only their sizes before launch.
+_VERIFY_BEFORE_LAUNCH_BYTES = 2**31
+# A live run can remove a checkpoint between our seeing it and holding it.
+_LISTINGS = 20
+
+
+def is_run_or_checkpoint(name: str) -> bool:
+    """`name` is an absolute path, or a name on the hub."""
+    return name.startswith("/") and (RunFolder(name).holds_run() or bool(checkpoints_under(Path(name))))
+
+
+def checkpoints_under(path: Path) -> list[Path]:
+    """The checkpoints that a user means by `path`: itself, a run's own, or a folder's. Newest first."""
+    run = RunFolder(path)
+    if run.holds_run():
+        return CheckpointFolder.of(run).checkpoints()
+    return [path] if is_checkpoint(path) else list_checkpoints(path)
+
+
+class Origin(NamedTuple):
+    """What a run starts from for as long as it has saved nothing itself."""
+
+    path: Path
+    parent: Parent | None = None
+
+    @classmethod
+    def of(cls, run: RunFolder) -> "Origin | None":
+        inputs = run.read_job().inputs
+        # Before 0.3, a run that was resumed in its own folder named itself.
+        if not inputs.resume or Path(inputs.resume).resolve().is_relative_to(run.path.resolve()):
+            return None
+        return cls(Path(inputs.resume), inputs.parent)
+
+    def checkpoints(self) -> list[Path]:
+        """Newest first. None if another run has taken the parent's place."""
+        if self.parent:
+            parent = RunFolder(self.parent.out)
+            if not parent.holds_run() or parent.read_job().run_id != self.parent.run_id:
+                return []
+        return checkpoints_under(self.path)
+
+    def describe_loss(self) -> str:
+        return (
+            f"The run has saved nothing yet and starts from {self.path}, where no whole checkpoint of that run is now. "
+            "Put it back, or start anew in another --out."
+        )
+
+
+@contextlib.contextmanager
+def best_checkpoint(
+    path: Path, candidates: Callable[[], list[Path]] | None = None, *, thorough: bool = False
+) -> Iterator[tuple[Checkpoint, list[str]]]:
+    """The first whole one under `path`, held against pruning, and a warning for each that was passed over."""
+    faults: dict[Path, str] = {}
+    for _ in range(_LISTINGS):
+        has_vanished = False
+        for candidate in candidates() if candidates else checkpoints_under(path):
+            with held(candidate):
+                try:
+                    checkpoint = _open_whole(candidate, thorough)
+                except Damaged as fault:
+                    if has_vanished := not candidate.exists():
+                        break
+                    faults[candidate] = f"The checkpoint {candidate} is damaged: {fault}."
+                    continue
+                yield checkpoint, [f"{fault} Using {candidate.name} instead." for fault in faults.values()]
+                return
+        if not has_vanished:
+            break
+    if faults:
+        raise Refusal(*(f"{fault} Restore it, or name another checkpoint." for fault in faults.values()))
+    if (path / SCRIPT_NOTES).exists() or (path / "trainer_state.json").exists():
+        raise Refusal(
+            f"{path} holds a script's own checkpoint, which only that script reads. `gptlaunch run --resume RUN` "
+            "continues the script's run, and what it has saved as a model loads with its own library."
+        )
+    state = "holds no checkpoint" if path.exists() else "does not exist"
+    raise Refusal(f"{path} {state}. Name a run folder that has saved, or one of its checkpoints/step-N folders.")
+
+
+def _open_whole(path: Path, thorough: bool) -> Checkpoint:
+    try:
+        checkpoint = Checkpoint(path)
+        if thorough or sum(entry["bytes"] for entry in checkpoint.files.values()) <= _VERIFY_BEFORE_LAUNCH_BYTES:
+            checkpoint.verify()
+        else:
+            for name in checkpoint.files:
+                checkpoint.check_size(name)
+    except OSError as error:
+        raise Refusal(
+            f"The checkpoint {path} cannot be read: {reason(error)}. It may be whole, so it is not passed over. "
+            "Check the storage and your access to it, and try again."
+        ) from None
+    return checkpoint
+
+
+def describe_missing(run: RunFolder) -> str:
+    """For a run that has saved, and finds none of its checkpoints."""
+    step = f" step {run.last_saved_step()}" if run.last_saved_step() else ""
+    return (
+        f"{run.path} had saved{step}, and {CheckpointFolder.of(run).path} holds no whole "
+        "checkpoint of it now. Put one back, name one elsewhere with --resume, or start anew in another --out."
+    )

@@ -1,0 +1,1 @@
+"""Reads Hugging Face's model folders, here and on the hub."""

@@ -1,0 +1,326 @@
+"""The run folder: where each file lives, and the small files through which ranks and supervisor talk."""
+
+import contextlib
+import fcntl
+import json
+import os
+import re
+import shutil
+import signal
+import time
+from pathlib import Path
+from typing import IO, Any, Unpack
+
+from launcher.backends import all_backends
+from launcher.job.secrets import masked_settings
+from launcher.job.sources import parse_json, with_stand_ins
+from launcher.job.spec import Job
+from launcher.job.textfile import MAX_STORED_BYTES, read_small_file
+from launcher.problems import Refusal
+from launcher.store.files import afresh, first_free, read_json_lines, write_json, write_whole
+from launcher.store.huggingface.base_model import BASE_MODEL
+from launcher.store.locks import lock_if_possible
+from launcher.store.run.events import Event, Saved, Started, event_as_json, parse_event
+from launcher.store.run.liveness import Pulse, is_claimed
+from launcher.store.run.metrics import last_record
+from launcher.store.run.profile import PROFILE_SUMMARY
+from launcher.store.run.saved_job import SavedJob
+from launcher.store.run.status import ACTIVE, STATUS_FORMAT, ExitRecord, Status, as_time, without_damage
+from launcher.store.scripts.checkpoints import ScriptCheckpoints
+from launcher.store.scripts.notes import SCRIPT_NOTES, ScriptNotes, read_script_notes
+from launcher.store.scripts.seals import SEALS
+
+# All that a launch may render. A later one removes those that it does not render again.
+RENDERED_FILES = (*(backend.config_name for backend in all_backends()), "hostfile", "job.sbatch", "launch.sh")
+# No file of a user's templates may have these.
+OWN_NAMES = (
+    *(*RENDERED_FILES, "job.json", "status.json", "metrics.jsonl", "tokenizer.json", BASE_MODEL, SCRIPT_NOTES),
+    *("comparison.json", "logs", "data", "checkpoints", "model", "earlier", "tensorboard", "wandb", "profile", SEALS),
+)
+# Beside the rendered files, what a launch writes before job.json makes the folder a run.
+_STAGED = re.compile(r"(tokenizer|base_model)\.json|metrics\.jsonl|\..+\.\d+\.part|data/\.?[0-9a-f]{16}[.-].+")
+
+
+def new_run_path() -> Path:
+    return Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}").absolute()
+
+
+def _take_lock(file: IO[bytes]) -> bool:
+    """Return False if another process holds it. Without locks, the pulse alone decides."""
+    # `gptlaunch status` holds it for an instant, to see whether anyone else does.
+    for pause_s in (0, 0.1):
+        time.sleep(pause_s)
+        with contextlib.suppress(BlockingIOError):
+            lock_if_possible(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+    return False
+
+
+class RunFolder:
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path)
+        self.job_file = self.path / "job.json"
+        # Once a script's `job.json` has lost its stand-in values, this has them, for `launch.sh` by hand.
+        self.offered_job = self.path / ".offered.json"
+        self.metrics = self.path / "metrics.jsonl"
+        self.status_file = self.path / "status.json"
+        self.script_notes = self.path / SCRIPT_NOTES
+        self.tokenizer = self.path / "tokenizer.json"
+        self.base_model = self.path / BASE_MODEL
+        self.data = self.path / "data"
+        self.tensorboard = self.path / "tensorboard"
+        self.wandb = self.path / "wandb"
+        self.profile = self.path / "profile"
+        self.launch_script = self.path / "launch.sh"
+        self.logs = self.path / "logs"
+        self.launcher_log = self.logs / "launcher.log"
+        self.control = self.path / ".control"
+        self.events = self.control / "events.jsonl"
+        self.reports = self.control / "reports.jsonl"
+        self.reports_copied = self.control / "reports-copied"
+        self.heartbeat = self.control / "heartbeat"
+        # A rank's parent makes it once its script has a handler for SIGUSR1.
+        self.heeds_warning = self.control / "heeds-warning"
+        self.pulse = Pulse(self.control / "pulse")
+        self.peers = self.control / "peers"
+        self._room_for_ending = self.control / "room"
+        self._lock = self.control / "lock"
+        self._stop_request = self.control / "stop"
+
+    def holds_run(self) -> bool:
+        return self.job_file.is_file()
+
+    def is_only_rendered(self) -> bool:
+        """Nothing has started or submitted it, as far as the folder shows."""
+        return not (self.status_file.exists() or self.metrics.exists() or any(self.logs.glob("*")))
+
+    def is_unused(self) -> bool:
+        """True also if it holds only what a launch left that was killed while it filled the folder."""
+        if not self.path.exists():
+            return True
+        entries = self._entries()
+        if not self._lock.exists():
+            return not entries
+        return all(entry in (*RENDERED_FILES, "data") or _STAGED.fullmatch(entry) for entry in entries)
+
+    def _entries(self) -> list[str]:
+        # A fresh file system's mount point holds lost+found.
+        entries = [name for name in os.listdir(self.path) if name not in (self.control.name, "lost+found")]
+        if self.data.is_dir():
+            entries += [f"data/{name}" for name in os.listdir(self.data)]
+        return entries
+
+    def remove_unfinished_staging(self) -> None:
+        """Only for a folder that `is_unused`."""
+        shutil.rmtree(self.data, ignore_errors=True)
+        for entry in self._entries():
+            (self.path / entry).unlink()
+
+    def rank_log(self, rank: int) -> Path:
+        return self.logs / f"rank-{rank}.log"
+
+    def node_log(self, node: int) -> Path:
+        return self.logs / f"launcher-{node}.log"
+
+    def submission_note(self, launcher: str) -> Path:
+        """Holds the id under which that launcher's queue knows the run."""
+        return self.control / f"{launcher}-job"
+
+    def checkpoints(self, job: Job) -> Path:
+        return Path(job.checkpoint_dir) if job.checkpoint_dir else self.path / "checkpoints"
+
+    def read_job(self) -> SavedJob:
+        """Paths that lay inside the folder follow it when it is moved or copied."""
+        saved = parse_json(read_small_file(self.job_file, "saved job", MAX_STORED_BYTES), self.job_file)
+        try:
+            for holder, key in ((saved, "checkpoint_dir"), (saved.get("inputs", {}), "resume")):
+                if holder.get(key) and saved.get("out") and Path(holder[key]).is_relative_to(saved["out"]):
+                    holder[key] = os.path.abspath(self.path / Path(holder[key]).relative_to(saved["out"]))
+        except (AttributeError, TypeError):
+            damaged = f'"out", "checkpoint_dir" or "inputs" in {self.job_file}'
+            raise Refusal(f"{damaged} is not as gptlaunch wrote it. Restore that file.") from None
+        return SavedJob(with_stand_ins(saved), self.job_file)
+
+    def withdraw_stand_ins(self) -> None:
+        """Have `job.json` state only what is so. A script is offered a value for every option, set or not."""
+        saved = self.read_job()
+        stated = saved.without_stand_ins()
+        if stated != saved.document and not self.offered_job.exists():
+            is_private = not self.job_file.stat().st_mode & 0o077
+            write_json(self.offered_job, saved.document, is_private=is_private)
+            write_json(self.job_file, stated, is_private=is_private)
+
+    def lock(self) -> contextlib.ExitStack:
+        """Claim the folder until the returned stack is closed."""
+        self.control.mkdir(parents=True, exist_ok=True)
+        with contextlib.ExitStack() as held:
+            if not _take_lock(held.enter_context(self._lock.open("ab"))) or self.pulse.is_anothers():
+                raise Refusal(f"Another job is writing to {self.path}. Stop it first, or give another --out.")
+            held.enter_context(self.pulse.beating())
+            return held.pop_all()
+
+    def is_locked(self) -> bool:
+        """Return whether a live process has claimed the folder."""
+        return is_claimed(self.control)
+
+    def is_running(self) -> bool:
+        return self.is_locked() and self.read_status().get("state") not in ("completed", "failed", "interrupted")
+
+    def read_status(self) -> Status:
+        try:
+            return without_damage(dict(json.loads(afresh(self.status_file).read_text())))
+        except (FileNotFoundError, ValueError, TypeError):
+            return {}
+
+    def update_status(self, **changes: Unpack[Status]) -> None:
+        write_json(self.status_file, self._changed_status(changes))
+
+    def keep_room_for_ending(self, ranks: int) -> None:
+        """Take the space now, since a full disk is one of the endings that the status has to tell."""
+        with contextlib.suppress(OSError):
+            self._room_for_ending.write_bytes(os.urandom(2**14 + 2**8 * ranks))
+
+    def note_ending(self, **changes: Unpack[Status]) -> None:
+        try:
+            self.update_status(**changes)
+        except OSError:
+            with self._room_for_ending.open("r+") as file:
+                json.dump(self._changed_status(changes), file)
+                file.truncate()
+            self._room_for_ending.replace(self.status_file)
+        self._room_for_ending.unlink(missing_ok=True)
+
+    def _changed_status(self, changes: Status) -> Status:
+        blank: Status = {"format": STATUS_FORMAT, "state": "running", "error": None, "versions": {}, "ranks": []}
+        before = self.read_status()
+        return blank | before | self._times_of_change(before, changes) | changes
+
+    def _times_of_change(self, before: Status, changes: Status) -> Status:
+        if changes.get("state") in ACTIVE:
+            return {"ended_at": None}
+        if "state" in changes and before.get("state") == "running":
+            return {"ended_at": as_time(time.time())}
+        return {}
+
+    def note_launch(self) -> None:
+        now = as_time(time.time())
+        # A run of an earlier release has no time of its start.
+        has_run = not self.read_status().keys().isdisjoint(("started_at", "restarts", "step"))
+        times: Status = {"resumed_at": now} if has_run else {"started_at": now}
+        self.update_status(**times | {"state": "running", "error": None, "signal": None, "restarts": 0})
+
+    def read_script_notes(self) -> ScriptNotes:
+        return read_script_notes(self.path)
+
+    def script_checkpoints(self) -> ScriptCheckpoints:
+        return ScriptCheckpoints(self.path, self.read_job().run_id)
+
+    def settings_in_effect(self) -> dict[str, Any]:
+        """What a script has said of itself, over what is certain without its word."""
+        job = self.read_job().job
+        reported = self.read_script_notes().settings if job.program.may_report else {}
+        # Earlier releases noted them with their secrets.
+        return job.program.settings_in_effect(job) | (masked_settings(job, reported, os.environ) if reported else {})
+
+    def settings_to_show(self) -> dict[str, Any]:
+        """The job without the options that never reached its script, and with what the script has said."""
+        job = self.read_job().job
+        return job.program.options_shown(job) | self.settings_in_effect()
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        return read_json_lines(self.metrics)[0]
+
+    def last_metrics(self) -> dict[str, Any] | None:
+        return last_record(self.metrics)
+
+    def last_saved_step(self) -> int:
+        """What the run itself remembers having saved, whether or not that is still there; 0 for nothing."""
+        status = self.read_status()
+        if "saved_step" in status:
+            return int(status["saved_step"])
+        # Before 0.3 it was not noted. But a job always saved as it ended, and told its supervisor of each save.
+        steps = [event.step for event in self.read_events()[0] if isinstance(event, Saved)]
+        if self.read_job().job.save:
+            steps.append(status.get("step", 0))
+        return int(max(steps, default=0))
+
+    def newest_saved_step(self) -> int:
+        """By our trainer, or by a script."""
+        if not self.read_job().job.program.may_report:
+            return self.last_saved_step()
+        return next((seal.step for seal in self.script_checkpoints().resumable()), 0)
+
+    def own_speeds_after(self) -> int:
+        """The steps up to this one were made by another run or layout, and say nothing of this one's speed."""
+        inputs = self.read_job().inputs
+        if inputs.own_speeds_after is not None:
+            return inputs.own_speeds_after
+        # Before 0.3 it was not noted, so only the last attempt's steps are known to be this layout's.
+        starts = [event.step for event in self.read_events()[0] if isinstance(event, Started)]
+        return starts[-1] if starts and inputs.resume else 0
+
+    def read_events(self, offset: int = 0) -> tuple[list[Event], int]:
+        """Also the offset to go on from."""
+        lines, offset = read_json_lines(self.events, offset)
+        return [event for event in map(parse_event, lines) if event], offset
+
+    def announce(self, event: Event, *, prints: bool = True) -> None:
+        """Tells the supervisor, if there is one, and the rank's log. Failing to must not end the job."""
+        line = json.dumps(event_as_json(event))
+        if prints:
+            with contextlib.suppress(OSError):
+                print(line, flush=True)
+        with contextlib.suppress(OSError), self.events.open("a") as file:
+            file.write(line + "\n")
+
+    def request_stop(self, signal_number: int) -> None:
+        try:
+            write_whole(self._stop_request, str(signal_number).encode())
+        except OSError:
+            # A full disk still takes an empty file.
+            self._stop_request.touch()
+
+    def ask_to_stop(self) -> None:
+        """Leave the request of `gptlaunch stop`. It names no signal, and reaches a script as SIGTERM."""
+        self._stop_request.touch()
+
+    def was_asked_to_stop(self) -> bool:
+        with contextlib.suppress(OSError):
+            return not self._stop_request.read_bytes()
+        return False
+
+    def stop_requested(self) -> int:
+        """The number of the signal that asked for a stop, or 0."""
+        try:
+            return int(afresh(self._stop_request).read_bytes() or signal.SIGTERM)
+        except OSError:
+            return 0
+
+    def exit_records(self) -> list[ExitRecord]:
+        records = []
+        for path in self.control.glob("exit-*.json"):
+            # One that cannot be read just now is read at the next look.
+            with contextlib.suppress(OSError, ValueError):
+                records.append(ExitRecord.from_json(json.loads(path.read_text())))
+        return records
+
+    def clear_control(self) -> None:
+        lasting = (self._lock, self.pulse.path, self.peers, *self.control.glob(self.submission_note("*").name))
+        for path in self.control.iterdir():
+            if path not in lasting:
+                path.unlink(missing_ok=True)
+
+    def new_earlier_folder(self) -> Path:
+        target = first_free(self.path / "earlier")
+        target.mkdir(parents=True)
+        return target
+
+    def set_aside_results(self, target: Path) -> None:
+        """Moves a finished run's records out of the way of a new one."""
+        # A script may have a folder of that name.
+        profile = [self.profile] if (self.profile / PROFILE_SUMMARY).exists() else []
+        # The status goes last: as long as it says "completed", the next start takes the move up again.
+        of_script = (self.path / SEALS, self.script_notes)
+        for path in (self.metrics, self.tensorboard, self.wandb, *profile, *of_script, self.status_file):
+            if path.exists():
+                path.rename(target / path.name)

@@ -1,0 +1,1 @@
+"""Keeps a script's reports, and the seals of its checkpoints."""

@@ -1,0 +1,50 @@
+"""Keeps a run's settings as they were before a resume, until the script has made a step with the new ones."""
+
+import contextlib
+import shutil
+
+from launcher.store.run.folder import RENDERED_FILES, RunFolder
+from launcher.store.run.status import Status
+
+_BACKUP = ".before-resume"
+
+
+def _names(run: RunFolder) -> list[str]:
+    # job.json is the last, as it is when a launch writes them.
+    return [*RENDERED_FILES, run.script_notes.name, run.offered_job.name, run.job_file.name]
+
+
+def keep_backup(run: RunFolder) -> None:
+    """One that is there stays, since no step has been made after it."""
+    backup, draft = run.path / _BACKUP, run.path / f"{_BACKUP}.part"
+    if (backup / run.job_file.name).exists():
+        return
+    for remains in (backup, draft):
+        shutil.rmtree(remains, ignore_errors=True)
+    draft.mkdir()
+    for name in (*_names(run), run.status_file.name):
+        if (run.path / name).exists():
+            shutil.copy2(run.path / name, draft / name)
+    draft.rename(backup)
+
+
+def drop_backup(run: RunFolder) -> None:
+    # Without job.json it is no backup any more.
+    with contextlib.suppress(OSError):
+        (run.path / _BACKUP / run.job_file.name).unlink()
+    shutil.rmtree(run.path / _BACKUP, ignore_errors=True)
+
+
+def restore_backup(run: RunFolder) -> Status | None:
+    """Return the status that the run had then, or None if there is no backup."""
+    backup = run.path / _BACKUP
+    if not (backup / run.job_file.name).exists():
+        return None
+    status = RunFolder(backup).read_status()
+    for name in _names(run):
+        if (backup / name).exists():
+            (backup / name).replace(run.path / name)
+        else:
+            (run.path / name).unlink(missing_ok=True)
+    drop_backup(run)
+    return status

@@ -1,0 +1,122 @@
+"""A seal: our manifest of a checkpoint that a script has written. It lies in the run's `seals/` folder."""
+
+import contextlib
+import json
+import os
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...problems import Refusal
+from ..files import reason
+
+SEALS = "seals"
+SEAL_FORMAT = 1
+_END_BYTES = 2**12
+# One rank reads all of this before a resume. Files beyond it are known by their size and their two ends.
+_MOST_SUMMED_BYTES = 2**31
+
+
+class SealedFile(NamedTuple):
+    size: int
+    # CRC-32 of both its ends, and of all of it. The second is added while the training goes on.
+    ends: int
+    whole: int | None = None
+
+
+class Seal(NamedTuple):
+    # Counts the trainings of a script that makes several, one after the other.
+    training: int
+    # Counts the run's saves.
+    number: int
+    step: int
+    path: Path
+    # By their paths inside it. A checkpoint that is one file has the name "".
+    files: Mapping[str, SealedFile] = {}
+    # How it was trained: its ranks, its batch, its place in the data.
+    facts: Mapping[str, Any] = {}
+    # False if it holds only weights, or if its step's loss was not finite.
+    is_resumable: bool = True
+    is_routine: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.training}-{self.number}"
+
+    def to_json(self, run: Path) -> dict[str, Any]:
+        return {"format": SEAL_FORMAT, **self._asdict(), "path": portable(self.path, run)}
+
+    @classmethod
+    def read(cls, file: Path, run: Path) -> "Seal | None":
+        """Return None if it is gone or torn. A seal is flushed only after its checkpoint."""
+        with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            saved = json.loads(file.read_bytes())
+            if saved["format"] != SEAL_FORMAT:
+                raise Refusal(f"{file} has a format that this gptlaunch does not read. Upgrade gptlaunch.")
+            saved["files"] = {name: SealedFile(*entry) for name, entry in saved["files"].items()}
+            saved["path"] = Path(os.path.abspath(run / saved["path"]))
+            return cls(*(saved[field] for field in cls._fields))
+        return None
+
+    def fault(self, at: Path | None = None, *, thorough: bool = True) -> str | None:
+        """Return how the checkpoint, or its spare `at`, differs from what was sealed."""
+        for name, sealed in self.files.items():
+            file, label = (at or self.path) / name, name or "it"
+            try:
+                # A loop's checkpoint may be a folder that also holds its log.
+                found = _describe(file, None if "engine" in self.facts or not name else sealed.size)
+                if found.size != sealed.size:
+                    return f"{label} has {found.size:,} bytes, and not {sealed.size:,}"
+                if found.ends != sealed.ends or (
+                    thorough and sealed.whole is not None and _sum(file, found.size) != sealed.whole
+                ):
+                    return f"{label} has changed since it was saved"
+            except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+                return f"{label} is missing"
+            except OSError as error:
+                raise Refusal(
+                    f"The checkpoint {self.path} cannot be read: {reason(error)}. It may be whole, so it is not "
+                    "passed over. Check the storage and your access to it, and try again."
+                ) from None
+        return None
+
+    def flushed(self, at: Path) -> "Seal":
+        """Force its files, which are `at` that path, onto the disk. Return it with their checksums."""
+        files, room = dict(self.files), _MOST_SUMMED_BYTES
+        for name, sealed in sorted(files.items(), key=lambda pair: pair[1].size):
+            with open(at / name, "rb") as file:
+                os.fsync(file.fileno())
+            room -= sealed.size
+            if room >= 0:
+                files[name] = sealed._replace(whole=_sum(at / name, sealed.size))
+        return self._replace(files=files)
+
+
+def portable(path: Path, run: Path) -> str:
+    """Return a path as it is stored. One inside the run follows it when it is moved or copied."""
+    real = path.parent.resolve() / path.name
+    return str(real.relative_to(run.resolve()) if real.is_relative_to(run.resolve()) else path)
+
+
+def describe_files(checkpoint: Path) -> dict[str, SealedFile]:
+    if not checkpoint.is_dir():
+        return {"": _describe(checkpoint)}
+    files = (Path(folder, name) for folder, _, names in os.walk(checkpoint) for name in names)
+    return {str(file.relative_to(checkpoint)): _describe(file) for file in files if file.is_file()}
+
+
+def _describe(path: Path, most: int | None = None) -> SealedFile:
+    with open(path, "rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        size = size if most is None else min(size, most)
+        ends = [os.pread(file.fileno(), min(size, _END_BYTES), start) for start in (0, max(0, size - _END_BYTES))]
+    return SealedFile(size, zlib.crc32(b"".join(ends)))
+
+
+def _sum(path: Path, size: int) -> int:
+    checksum = 0
+    with open(path, "rb", buffering=0) as file:
+        while block := file.read(min(2**22, size - file.tell())):
+            checksum = zlib.crc32(block, checksum)
+    return checksum

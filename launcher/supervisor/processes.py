@@ -1,0 +1,103 @@
+"""One node's launcher and everything that it starts."""
+
+import contextlib
+import os
+import resource
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import psutil
+
+_DEATH_LIMIT_S = 30
+_MOST_OPEN_FILES = 2**20
+_KEEPER = (sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py")))
+
+
+def allow_many_open_files() -> None:
+    """We hold two for each host, and the launcher of node 0 one for each rank. The usual limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MOST_OPEN_FILES)), hard))
+
+
+class ProcessTree:
+    """The launchers cannot be trusted to end their ranks, so we keep track of them ourselves.
+
+    Its root is `reaper.py`, whose standard input is a pipe that only we hold. If we are killed, that closes, and all
+    of them end.
+    """
+
+    def __init__(self, command: Sequence[str], log: Path, environment: Mapping[str, str]) -> None:
+        allow_many_open_files()
+        log.parent.mkdir(parents=True, exist_ok=True)
+        reading, writing = os.pipe()
+        os.set_blocking(reading, False)
+        self._report = os.fdopen(reading, "rb", buffering=0)
+        # As private as its folder is.
+        log.touch(log.parent.stat().st_mode & 0o666)
+        with log.open("ab") as output, os.fdopen(writing, "wb"):
+            # Earlier attempts wrote to the same log.
+            self.log_offset = output.tell()
+            self._root = subprocess.Popen(
+                [*_KEEPER, str(writing), *command],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                pass_fds=[writing],
+                env={**environment, "GPTLAUNCH_SUPERVISED": "1"},
+                # Ctrl-C must reach only us, or the ranks would die before they could save.
+                start_new_session=True,
+            )
+        self._code: int | None = None
+        self._known: set[psutil.Process] = set()
+        self._surveyed_at = 0.0
+
+    def poll(self) -> int | None:
+        """The command's exit code, once it has ended."""
+        if time.monotonic() - self._surveyed_at > 1:
+            self._survey()
+        if self._code is None:
+            reported = None if self._report.closed else self._report.read()
+            self._code = int(reported) if reported else self._root.poll()
+        return self._code
+
+    def _survey(self) -> None:
+        """So that they can be found even if someone kills the keeper."""
+        self._surveyed_at = time.monotonic()
+        self._known = set(filter(_is_alive, self._known))
+        if self._root.returncode is None:
+            with contextlib.suppress(psutil.Error):
+                self._known.update(filter(_is_alive, psutil.Process(self._root.pid).children(recursive=True)))
+
+    def end(self) -> None:
+        """Returns once they are gone, so that their GPUs and files are free."""
+        deadline = time.monotonic() + _DEATH_LIMIT_S
+        self._survey()
+        while self._known and time.monotonic() < deadline:
+            # The oldest first, so that no launcher outlives a rank and reports that as its failure.
+            for process in sorted(self._known, key=psutil.Process.create_time):
+                try:
+                    # psutil checks that the id still belongs to the same process.
+                    process.kill()
+                except psutil.NoSuchProcess:
+                    continue
+                except psutil.AccessDenied:
+                    deadline = 0
+            time.sleep(0.005)
+            self._survey()
+        if self._root.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._root.pid, signal.SIGKILL)
+        self._root.communicate()
+        self._report.close()
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

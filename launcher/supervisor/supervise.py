@@ -1,0 +1,285 @@
+"""Sees a run through: starts it, follows it, stops it on a signal, and starts it again after a crash."""
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from launcher.job.secrets import masked_for
+from launcher.job.spec import Job
+from launcher.problems import Refusal
+from launcher.store.checkpoints.folder import CheckpointFolder
+from launcher.store.files import afresh, write_json
+from launcher.store.run.events import Noted, Warned
+from launcher.store.run.folder import RunFolder
+from launcher.store.run.status import ExitRecord, State, Status, describe_stop, signal_name
+from launcher.store.scripts.recorder import catch_up, settle_script
+from launcher.store.scripts.resume_backup import restore_backup
+from launcher.supervisor.collect_stacks import keep_stacks, take_stacks
+from launcher.supervisor.failures import Breakdown, blaming_full_disk, first_failure
+from launcher.supervisor.nodes import Nodes
+from launcher.supervisor.relay import Listener, Relay
+from launcher.supervisor.stacks import summary
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
+_POLL_S = 0.1
+# Time for the other ranks to record their own endings, one of which may be the real cause.
+_SETTLE_S = 0.5
+# Importing a framework on many ranks is slow without being a hang.
+_STARTUP_S = 300.0
+# To end the ranks and tell the scheduler, before the time limit.
+_REQUEUING_S = 20.0
+
+
+class Outcome(NamedTuple):
+    state: State
+    exit_code: int
+    error: str | None = None
+    has_lost_nodes: bool = False
+    # A signal from outside stopped it, and neither `gptlaunch stop` nor one that only the ranks got.
+    was_signalled: bool = False
+
+    def as_status(self) -> Status:
+        stop_signal = self.exit_code - 128 if self.exit_code > 128 else None
+        may_restart = self.state != "completed" and (self.was_signalled or self.has_lost_nodes)
+        return {"state": self.state, "error": self.error, "signal": stop_signal, "may_restart": may_restart}
+
+
+class Bounds(NamedTuple):
+    # The signal by which the scheduler warns of the time limit, at our own request.
+    time_warning: int | None = None
+    # Asked at each sign of progress. True ends the ranks at once.
+    has_seen_enough: Callable[[], bool] = lambda: False
+
+
+_UNBOUNDED = Bounds()
+
+
+def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes, bounds: Bounds = _UNBOUNDED) -> Outcome:
+    """The caller holds the folder's lock."""
+    with noting_signals() as signals:
+        for restart in range(job.max_restarts + 1):
+            folder.clear_control()
+            if restart == 0:
+                folder.note_launch()
+            folder.update_status(state="running", error=None, signal=None, restarts=restart, hosts=nodes.hosts)
+            folder.keep_room_for_ending(job.world_size)
+            attempt = _Attempt(job, folder, listener, signals, bounds)
+            breakdown = attempt.watch(nodes, restart)
+            # A rank that dies after the last step was saved has cost nothing.
+            if folder.read_status().get("state") == "completed":
+                breakdown = None
+            if breakdown and not signals:
+                breakdown = blaming_full_disk(breakdown, (folder.path, folder.checkpoints(job)))
+            if breakdown is None or signals or not breakdown.may_pass or restart == job.max_restarts:
+                break
+            if breakdown.has_lost_nodes and job.min_nodes:
+                break
+            if job.program.may_report:
+                settle_script(folder, has_completed=False)
+            listener.on_event(Warned(f"{breakdown}\nRestart {restart + 1} of {job.max_restarts}."))
+        outcome = _conclude(folder.read_status(), breakdown, signals, attempt.was_asked_to_stop)
+        outcome = outcome._replace(was_signalled=bool(signals) and not attempt.has_signal_from_within)
+        if attempt.was_cut_short and not signals:
+            outcome = Outcome("interrupted", 0)
+        if outcome.error:
+            outcome = outcome._replace(error=masked_for(job, outcome.error, nodes.environment))
+        if job.saves_checkpoints:
+            with contextlib.suppress(OSError):
+                CheckpointFolder.of(folder).remove_drafts()
+        earlier = _after_script(outcome, folder) if job.program.may_report else None
+        if earlier is not None:
+            outcome = outcome._replace(
+                error=f"{outcome.error}\nNo step was made, so the run keeps its earlier settings."
+            )
+        # With --min-nodes the run is not over yet.
+        note_outcome(Outcome("running", 0) if outcome.has_lost_nodes and job.min_nodes else outcome, folder)
+        # In a queue, the status is the only way to tell of the failure.
+        if earlier and earlier["state"] == "completed" and job.launcher in ("local", "ssh"):
+            with contextlib.suppress(OSError):
+                write_json(folder.status_file, earlier)
+        nodes.finish(outcome)
+    return outcome
+
+
+def _after_script(outcome: Outcome, folder: RunFolder) -> Status | None:
+    """Return the run's earlier status, if a resume has failed before its first step and has been undone."""
+    settle_script(folder, has_completed=outcome.state == "completed")
+    earlier = None
+    with contextlib.suppress(OSError, Refusal):
+        if outcome.state == "failed" and not outcome.has_lost_nodes:
+            earlier = restore_backup(folder)
+        folder.withdraw_stand_ins()
+    return earlier
+
+
+def note_outcome(outcome: Outcome, folder: RunFolder) -> None:
+    # On a full disk the outcome still has to reach the terminal.
+    with contextlib.suppress(OSError):
+        folder.note_ending(**outcome.as_status())
+
+
+def _conclude(status: Status, breakdown: Breakdown | None, signals: list[int], was_asked_to_stop: bool) -> Outcome:
+    if status.get("state") == "completed" or not (breakdown or signals or status.get("signal")):
+        return Outcome("completed", 0)
+    if number := (signals[0] if signals else status.get("signal")):
+        stopped = describe_stop(number, was_requested=was_asked_to_stop)
+        return Outcome("interrupted", 128 + number, f"{stopped} {breakdown}" if breakdown else stopped)
+    return Outcome("failed", 1, str(breakdown), bool(breakdown and breakdown.has_lost_nodes))
+
+
+@contextlib.contextmanager
+def noting_signals() -> Iterator[list[int]]:
+    received: list[int] = []
+    # Under nohup, SIGHUP is meant to stay ignored.
+    numbers = [n for n in _STOP_SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+class _Attempt:
+    def __init__(self, job: Job, folder: RunFolder, listener: Listener, signals: list[int], bounds: Bounds) -> None:
+        self.job, self.folder, self.signals = job, folder, signals
+        self._bounds = bounds
+        self.was_cut_short = False
+        self.has_signal_from_within = self.was_asked_to_stop = False
+        self._warned_at: float | None = None
+        self.relay = Relay(job, folder, listener)
+        self._beat, self._progress_at = 0, time.monotonic()
+        self._stop_deadline: float | None = None
+        self._stops_in_its_own_way = not job.program.uses_our_checkpoints
+
+    def watch(self, nodes: Nodes, restart: int) -> Breakdown | None:
+        try:
+            breakdown = nodes.start(restart, self.signals)
+            self._take_own_signal(self.folder.stop_requested())
+            self._progress_at = time.monotonic()
+            while breakdown is None:
+                # Looked at before the records, so that a rank's own ending is never taken for its launcher's.
+                lost, ended_launcher = nodes.lost(), nodes.ended_launcher()
+                records = self.folder.exit_records()
+                has_progressed = self.relay.pass_on()
+                if has_progressed:
+                    self._progress_at = time.monotonic()
+                self._take_own_signal(self.folder.stop_requested())
+                if self._stops_in_its_own_way:
+                    self._hold_time_warning()
+                have_all_ended = len(records) == self.job.world_size
+                # After a signal, a script's ranks end at their own pace, with whatever code they like.
+                may_still_be_ending = self._stops_in_its_own_way and self.signals and not have_all_ended
+                if any(record.code for record in records) and not may_still_be_ending:
+                    return self._explain_failure(nodes)
+                if have_all_ended:
+                    self._warn_of_teardown(records)
+                    # A signal that went to the ranks, and not to us. Only now is it known to be no echo of a crash.
+                    self._take_own_signal(next((record.stopped_by for record in records if record.stopped_by), 0))
+                    return None
+                if has_progressed and self._bounds.has_seen_enough():
+                    self.was_cut_short = True
+                    return None
+                if self.signals:
+                    # A launcher that got the same signal leaves at once, while its ranks are still saving.
+                    breakdown = lost or self._heed_signals()
+                else:
+                    breakdown = lost or ended_launcher or self._notice_hang(nodes)
+                time.sleep(_POLL_S)
+            return breakdown
+        finally:
+            nodes.end()
+            catch_up(self.folder)
+            self.relay.pass_on(is_final=True)
+
+    def _take_own_signal(self, number: int) -> None:
+        if number and not self.signals:
+            self.signals.append(number)
+            self.has_signal_from_within = True
+            self.was_asked_to_stop = self.folder.was_asked_to_stop()
+
+    def _hold_time_warning(self) -> None:
+        """Let a script that cannot save at the warning run on. If it has saved by itself, it is requeued in time."""
+        warning = self._bounds.time_warning
+        if warning is None:
+            return
+        if warning in self.signals and self._warned_at is None:
+            self._warned_at = time.monotonic()
+        if self._warned_at is None or self._stop_deadline is not None:
+            return
+        self.signals[:] = [number for number in self.signals if number != warning]
+        is_late = time.monotonic() > self._warned_at + max(self.job.grace / 2, self.job.grace - _REQUEUING_S)
+        if (self.relay.has_reports and self._heeds_warning()) or (self.relay.has_saved and is_late):
+            self.signals.append(warning)
+
+    def _heeds_warning(self) -> bool:
+        return afresh(self.folder.heeds_warning).exists()
+
+    def _explain_failure(self, nodes: Nodes) -> Breakdown:
+        """If the ranks only complain of a peer that is gone, waits to learn which node that was."""
+        deadline = time.monotonic() + nodes.detection_s
+        while True:
+            time.sleep(_SETTLE_S)
+            records = self.folder.exit_records()
+            failure = first_failure([record for record in records if record.code], self.folder, nodes.place_of)
+            if failure.has_timed_out:
+                return self._with_stacks(failure, nodes)
+            if not failure.is_echo:
+                return failure
+            if (lost := nodes.lost()) or len(records) == self.job.world_size or time.monotonic() > deadline:
+                return lost or failure
+
+    def _with_stacks(self, breakdown: Breakdown, nodes: Nodes) -> Breakdown:
+        """Add where each rank is. A node that turns out to be lost is the better explanation."""
+        # On a full disk, there is only the fact.
+        with contextlib.suppress(OSError):
+            groups = take_stacks(self.job, self.folder, meanwhile=nodes.lost)
+            breakdown = breakdown._replace(error=f"{breakdown.error}\n{summary(groups)}")
+            breakdown = breakdown._replace(log=keep_stacks(self.folder, groups))
+        return nodes.lost() or breakdown
+
+    def _warn_of_teardown(self, records: list[ExitRecord]) -> None:
+        for record in records:
+            if record.teardown_signal:
+                ending = f"was ended by {signal_name(record.teardown_signal)} while Python exited"
+                self.relay.tell(Warned(f"Rank {record.rank} finished its work, and {ending}."))
+                return
+
+    def _heed_signals(self) -> Breakdown | None:
+        may_save = self.relay.has_begun and (self.job.save or self._stops_in_its_own_way)
+        if self._stops_in_its_own_way and self.signals[0] == signal.SIGUSR1 and not self._heeds_warning():
+            may_save = False
+        if not may_save or self.signals.count(signal.SIGINT) > 1:
+            return Breakdown("The ranks were ended at once.")
+        if self._stop_deadline is None:
+            self._stop_deadline = time.monotonic() + self.job.grace
+            plan = "finishing this step and saving,"
+            if self._stops_in_its_own_way:
+                plan = "passed on to the script, which must end"
+            cause = "Asked to stop" if self.was_asked_to_stop else signal_name(self.signals[0])
+            text = f"{cause}: {plan} within {self.job.grace:g} s."
+            again = " Press Ctrl-C again to stop at once." if self.signals[0] == signal.SIGINT else ""
+            self.relay.tell(Noted(text + again))
+        if not self.folder.stop_requested():
+            # If the disk does not take it now, the next turn tries again.
+            with contextlib.suppress(OSError):
+                self.folder.request_stop(self.signals[0])
+        if time.monotonic() > self._stop_deadline:
+            return Breakdown(f"The ranks had not finished within --grace {self.job.grace:g}s, and were ended.")
+        return None
+
+    def _notice_hang(self, nodes: Nodes) -> Breakdown | None:
+        # Opened, since NFS would otherwise give a time that is up to a minute old.
+        with contextlib.suppress(OSError), afresh(self.folder.heartbeat).open() as file:
+            # Only a change counts: a file server's clock need not agree with ours.
+            if (beat := os.fstat(file.fileno()).st_mtime_ns) != self._beat:
+                self._beat, self._progress_at = beat, time.monotonic()
+        limit = self.job.hang_timeout if self.relay.has_begun else max(self.job.hang_timeout, _STARTUP_S)
+        if not self.job.hang_timeout or time.monotonic() - self._progress_at < limit:
+            return None
+        error = f"The job hung: it made no progress for {limit:g} s."
+        cause = "a rank is stuck, or a step takes longer than --hang-timeout."
+        return self._with_stacks(Breakdown(error, cause, self.folder.logs), nodes)

@@ -1,0 +1,1 @@
+"""Saves and restores the built-in trainer's state."""

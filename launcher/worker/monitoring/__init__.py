@@ -1,0 +1,1 @@
+"""Records a running job's metrics, progress and profile."""

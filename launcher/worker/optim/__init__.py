@@ -1,0 +1,1 @@
+"""Holds the optimizers and the gradient clipping of the built-in trainer."""

@@ -1,0 +1,1 @@
+"""Measures the hardware, and computes the reference that backends are held to."""

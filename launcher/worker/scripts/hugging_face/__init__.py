@@ -1,0 +1,1 @@
+"""Follows a script that trains with Hugging Face's Trainer."""

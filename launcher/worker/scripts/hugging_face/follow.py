@@ -1,0 +1,140 @@
+"""Follows Hugging Face's Trainer, and so TRL's trainers, through a callback."""
+
+import functools
+import inspect
+import itertools
+import json
+import os
+from typing import Any
+
+from ..imports import Adaptation
+from ..link import Guard, Link
+from .callback import TITLE, TrainerCallback
+
+
+def adaptations(link: Link) -> dict[str, Adaptation]:
+    def guarded(adapt: Any, loss: str) -> Adaptation:
+        def adapt_safely(module: Any) -> None:
+            with Guard(link, loss)():
+                adapt(module, link)
+
+        return adapt_safely
+
+    return {
+        "transformers.trainer": guarded(_follow_trainings, f"gptlaunch cannot follow {TITLE}"),
+        "transformers.training_args": guarded(_keep_to_cpu, f"gptlaunch cannot tell {TITLE} to use the CPU"),
+        "transformers.integrations.deepspeed": guarded(_reopen_autos, f'gptlaunch cannot leave "auto" to {TITLE}'),
+    }
+
+
+def for_installed_version(arguments: list[str]) -> list[str]:
+    """A --setup command may bring transformers 4, which the launch could not see. That has a flag for a share."""
+    from importlib.metadata import version
+
+    for place, (flag, value) in enumerate(itertools.pairwise(arguments)):
+        if flag == "--warmup_steps" and not value.isdecimal() and version("transformers").startswith("4."):
+            return [*arguments[:place], "--warmup_ratio", *arguments[place + 1 :]]
+    return arguments
+
+
+def _keep_to_cpu(module: Any, link: Link) -> None:
+    """Without `use_cpu`, each rank of a CPU job would train a model of its own, and bf16 would be refused."""
+    if link.job["device"] != "cpu":
+        return
+    finish = module.TrainingArguments.__post_init__
+
+    @functools.wraps(finish)
+    def finish_for_cpu(arguments: Any) -> None:
+        arguments.use_cpu = True
+        finish(arguments)
+
+    module.TrainingArguments.__post_init__ = finish_for_cpu
+    from torch.serialization import register_package
+
+    # On several ranks, version 4 loads its optimizer onto "cpu:0", which torch does not know.
+    register_package(11, lambda _: None, lambda storage, place: storage if place.startswith("cpu:") else None)
+
+
+def _reopen_autos(module: Any, link: Link) -> None:
+    """The rendered file is resolved, as a plain DeepSpeed script needs it. The Trainer gets its "auto" values back."""
+    process = module.HfTrainerDeepSpeedConfig.trainer_config_process
+
+    @functools.wraps(process)
+    def reopen_and_process(holder: Any, arguments: Any, *rest: Any, **named: Any) -> Any:
+        with Guard(link, f'gptlaunch cannot leave "auto" to {TITLE}')():
+            if _is_the_runs_config(holder.config):
+                _reopen(holder.config, arguments, link.job)
+        return process(holder, arguments, *rest, **named)
+
+    module.HfTrainerDeepSpeedConfig.trainer_config_process = reopen_and_process
+
+
+def _is_the_runs_config(config: dict[str, Any]) -> bool:
+    with open(os.environ["GPTLAUNCH_CONFIG"], "rb") as file:
+        return bool(json.load(file) == config)
+
+
+def _reopen(config: dict[str, Any], arguments: Any, job: dict[str, Any]) -> None:
+    auto_keys = job["inputs"].get("auto_keys", {})
+    for path, rendered in auto_keys.items():
+        *blocks, key = path.split(".")
+        block = functools.reduce(lambda outer, name: outer.get(name, {}), blocks, config)
+        # Otherwise someone has edited it.
+        if block.get(key) == rendered:
+            block[key] = "auto"
+    precision = "fp32"
+    if arguments.bf16:
+        precision = "bf16"
+    elif arguments.fp16:
+        precision = "fp16"
+    if precision != job["precision"] and job["grad_dtype"] == job["precision"]:
+        # They only followed the type of the weights, as DeepSpeed does without them.
+        if config.get("data_types", {}).get("grad_accum_dtype") == job["precision"]:
+            del config["data_types"]["grad_accum_dtype"]
+        if "communication_data_type" not in job["deepspeed_keys"]:
+            config.pop("communication_data_type", None)
+
+
+def _follow_trainings(module: Any, link: Link) -> None:
+    train = module.Trainer.train
+    callback_type = type("GptlaunchCallback", (TrainerCallback, module.TrainerCallback), {})
+    signature = inspect.signature(train)
+
+    @functools.wraps(train)
+    def followed_train(trainer: Any, *given: Any, **named: Any) -> Any:
+        callback, has_ended = None, False
+        with Guard(link, f"gptlaunch cannot follow {TITLE}", guards_resume=True)():
+            call = signature.bind(trainer, *given, **named)
+            # The trials of a search for hyperparameters are no part of the run's curve.
+            if call.arguments.get("trial") is None:
+                callback = callback_type(trainer, link)
+                call.arguments["resume_from_checkpoint"] = callback.attach(call.arguments.get("resume_from_checkpoint"))
+                given, named = call.args[1:], call.kwargs
+        link.is_following = True
+        try:
+            result = train(trainer, *given, **named)
+            has_ended = True
+            return result
+        finally:
+            link.is_following = False
+            if callback:
+                callback.detach(has_ended=has_ended)
+
+    module.Trainer.train = followed_train
+    module.Trainer._save = _without_tokens(module.Trainer._save)
+
+
+def _without_tokens(save: Any) -> Any:
+    """The Trainer pickles its arguments into each checkpoint and beside the final model."""
+
+    @functools.wraps(save)
+    def save_without_tokens(trainer: Any, *given: Any, **named: Any) -> Any:
+        arguments = vars(trainer.args)
+        tokens = {name: arguments[name] for name in ("hub_token", "push_to_hub_token") if name in arguments}
+        arguments.update(dict.fromkeys(tokens))
+        try:
+            return save(trainer, *given, **named)
+        finally:
+            arguments.update(tokens)
+
+    return save_without_tokens
