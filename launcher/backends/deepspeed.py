@@ -24,10 +24,12 @@ from launcher.backends.limits import (
 )
 from launcher.backends.starters import DeepSpeedStarter
 from launcher.compat.deepspeed.optimizer import has_bf16_optimizer
+from launcher.job.deepspeed_grid import leaves_groups_to_script, ranks_sharing_a_batch
 from launcher.job.requirements import Requirement
 from launcher.job.settings import Settings
 from launcher.job.spec import Job
 from launcher.problems import Problem
+from launcher.programs import program_of
 from launcher.units import BYTES
 
 # In values. Smaller messages waste a link's time on latency, and larger ones only cost memory.
@@ -60,16 +62,14 @@ class DeepSpeed(Backend):
     def defaults(self, settings: Settings) -> dict[str, Any]:
         """Its own tensor and sequence parallelism, which a script may use, take ranks out of data parallelism."""
         keys = settings["deepspeed_keys"]
-        if not keys or settings.program.takes_whole_job:
+        if not keys or program_of(settings).takes_whole_job:
             return {}
-        from launcher.compat.deepspeed.rules import leaves_groups_to_script, ranks_sharing_a_batch
-
         if leaves_groups_to_script(keys):
             return {}
         return {"mp": ranks_sharing_a_batch(keys)}
 
     def check(self, job: Job) -> Iterator[Problem]:
-        if job.optimizer == "adamw8bit" and not (job.program.uses_our_engine or job.program.resolves_autos):
+        if job.optimizer == "adamw8bit" and job.script and not program_of(job).resolves_autos:
             message = "A DeepSpeed config cannot name 8-bit AdamW, so a --script has to create it itself."
             yield Problem(message, ({"optimizer": "adamw"},), "script optimizer")
         if job.deepspeed_config:
@@ -92,13 +92,13 @@ class DeepSpeed(Backend):
             yield Requirement("mup", "1.0", f"the {optimizer} optimizer")
         if job.precision == "bf16":
             yield Requirement("deepspeed", "0.6.0", "--precision bf16")
-        if job.program.uses_our_engine:
+        if not job.script:
             yield Requirement("deepspeed", "0.20.3", "the built-in trainer")
         else:
             yield Requirement("deepspeed", "0.3", "--backend deepspeed")
 
     def template_values(self, job: Job, *, can_build_optimizer: bool) -> dict[str, Any]:
-        would_compile_on_cpu = job.device == "cpu" and not job.program.uses_our_engine
+        would_compile_on_cpu = job.device == "cpu" and job.script
         return {
             "torch_adam": would_compile_on_cpu or not can_build_optimizer,
             "bucket_size": _bucket_size(job),
@@ -113,7 +113,7 @@ class DeepSpeed(Backend):
             from launcher.compat.deepspeed.merge import with_user_keys
 
             text = with_user_keys(job, text)
-        if job.program.resolves_autos:
+        if program_of(job).resolves_autos:
             from launcher.compat.deepspeed.autos import with_autos
 
             text = with_autos(job, text)
@@ -142,7 +142,7 @@ class DeepSpeed(Backend):
                 lasting_buffers=bucket + held.one_block * width,
                 step_buffers=min(widened_gradients(job, held), BYTES["fp32"] * _ZERO_3_GROUP),
             )
-        if has_bf16_optimizer(job) and job.pp == 1 and job.program.uses_our_engine:
+        if has_bf16_optimizer(job) and job.pp == 1 and not job.script:
             # Each gradient goes straight into its fp32 sum, and is reduced there.
             return Footprint(states._replace(gradients=held.total * BYTES["fp32"]))
         if has_bf16_optimizer(job):

@@ -39,7 +39,7 @@ OFFLOAD = _setting("offload", "offload", lambda job: job.offload != "none", "non
 OFFLOAD_ALL = _setting("parameter offload", "offload", lambda job: job.offload == "all", "optimizer", "none")
 AUTO_PLACEMENT = _setting("automatic placement", "placement", lambda job: job.placement == "auto", "static")
 EIGHT_BIT = _setting("8-bit AdamW", "optimizer", lambda job: job.optimizer == "adamw8bit", "adamw")
-COMPILING = _setting("compiling", "compile", lambda job: job.compile and job.program.uses_our_engine, False)
+COMPILING = _setting("compiling", "compile", lambda job: job.compile and not job.script, False)
 HSDP = Feature(
     "HSDP",
     ("shard_size",),
@@ -49,7 +49,7 @@ HSDP = Feature(
 WIDE_GRADIENTS = Feature(
     "fp32 gradients for a script's 16-bit weights",
     ("grad_dtype", "precision"),
-    lambda job: job.widens_gradients and not job.program.uses_our_engine,
+    lambda job: job.widens_gradients and bool(job.script),
     lambda job: [{"grad_dtype": job.precision}],
 )
 

@@ -23,7 +23,7 @@ from launcher.schedulers.run_state import current_state, shown_path, stop
 from launcher.store.checkpoints.search import checkpoints_under
 from launcher.store.run.folder import RunFolder
 from launcher.store.run.mirror import Mirror
-from launcher.supervisor.supervise import Outcome
+from launcher.supervisor.outcome import Outcome
 
 
 class Launched(NamedTuple):
@@ -114,9 +114,9 @@ def _offer_to_continue(checked: Checked, folder: RunFolder, outcome: Outcome, *,
         output.say("Requeued. The job will continue from its checkpoint.")
     elif submission and outcome.has_lost_nodes and job.save and submission.requeue_for_lost_node():
         output.say("Requeued, to go on from the last checkpoint on nodes that work.")
-    elif job.program.uses_our_checkpoints and (saved := checkpoints_under(folder.path)):
+    elif not job.script and (saved := checkpoints_under(folder.path)):
         output.say(f"Continue from {saved[0].name} with: gptlaunch run --resume {shlex.quote(job.out)}")
-    elif job.program.may_report and folder.read_status().get("state") != "completed":
+    elif job.runs_users_script and folder.read_status().get("state") != "completed":
         with contextlib.suppress(Refusal):
             if newest := folder.script_checkpoints().newest():
                 output.say(f"Continue from step {newest.step} with: gptlaunch run --resume {shlex.quote(job.out)}")
@@ -126,10 +126,10 @@ def _advise_on_missing_metrics(checked: Checked, folder: RunFolder) -> list[str]
     """On a full disk, the ranks' own warning is not written either."""
     job = checked.job
     unused = [flag(name) for name in ("tensorboard", "wandb") if getattr(job, name)]
-    if unused and job.program.may_report and not folder.metrics.exists():
+    if unused and job.runs_users_script and not folder.metrics.exists():
         return [f"The script reported no step to $GPTLAUNCH_METRICS, so {' and '.join(unused)} got nothing."]
     last_step = (folder.last_metrics() or {"step": 0})["step"]
-    if not job.program.reports_steps or max(checked.start.step, last_step) >= job.steps:
+    if job.script or max(checked.start.step, last_step) >= job.steps:
         return []
     warning = f"{folder.metrics} could not be written past step {last_step}."
     if job.save:

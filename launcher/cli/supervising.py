@@ -13,7 +13,8 @@ from launcher.render.files import render
 from launcher.runner.write_run import written
 from launcher.store.run.folder import RunFolder
 from launcher.store.run.status import describe_stop
-from launcher.supervisor.supervise import Bounds, Outcome, note_outcome, noting_signals, supervise
+from launcher.supervisor.outcome import Outcome
+from launcher.supervisor.supervise import Bounds, note_outcome, noting_signals, supervise
 
 # With no new checkpoint in between.
 _MOST_REGROUPINGS = 3

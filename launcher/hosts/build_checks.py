@@ -108,7 +108,7 @@ def check_compilers(job: Job, facts: Facts) -> Iterator[Problem]:
         if job.deepspeed_keys.get("optimizer"):
             other_way = f"name another optimizer in {job.deepspeed_config}"
         yield Problem(f"{_describe(op, lacking)}. Install that, or {other_way}.")
-    if not (job.compile and job.program.uses_our_engine):
+    if job.script or not job.compile:
         return
     without = ({"compile": False},)
     if job.device == "cpu" and "cpu" not in facts.compiles_for:

@@ -9,6 +9,7 @@ from launcher.hosts.machine import Machine
 from launcher.job.requirements import release
 from launcher.job.spec import Job
 from launcher.problems import Fix, Problem
+from launcher.programs import program_of
 from launcher.units import GIB
 
 _BF16_CAPABILITY = (8, 0)
@@ -84,7 +85,7 @@ def _is_older(version: str, lowest: str) -> bool:
 
 def check_packages(job: Job, versions: Mapping[str, str]) -> Iterator[Problem]:
     backend, missing = backend_of(job), set()
-    requirements = [*job.program.requirements(job, backend.lowest_torch), *backend.requirements(job)]
+    requirements = [*program_of(job).requirements(job, backend.lowest_torch), *backend.requirements(job)]
     for package, lowest, needed_by, installer in requirements:
         found = versions.get(package)
         if package in missing or (found is not None and not _is_older(found, lowest)):
@@ -99,7 +100,7 @@ def check_packages(job: Job, versions: Mapping[str, str]) -> Iterator[Problem]:
             state += " in the image"
             remedy = "Add it there, or name another of the image's interpreters with --python"
         yield Problem(f"{subject} needs {package} {lowest} or newer, and {state}. {remedy}.")
-    yield from job.program.check_versions(job, versions)
+    yield from program_of(job).check_versions(job, versions)
     if job.device == "cuda" and versions.get("torch", "").endswith("+cpu"):
         message = f"torch {versions['torch']} is built without CUDA. Install a CUDA build, or else train on CPUs."
         yield Problem(message, ({"device": "cpu"},))

@@ -10,6 +10,7 @@ from launcher.hosts.facts import Facts
 from launcher.job.hosts import name_some
 from launcher.job.spec import Job
 from launcher.problems import Problem
+from launcher.programs import program_of
 from launcher.store.checkpoints.reader import SAVED_BYTES_PER_PARAMETER
 from launcher.units import GIB
 
@@ -125,7 +126,7 @@ def _software(job: Job, facts: Facts, first: Facts, first_name: str) -> Iterator
     if facts.packages is None:
         return
     problems = list(checks.check_packages(job, facts.packages))
-    for name in ("torch", backend_of(job).package or "", "transformers" if job.program.resolves_autos else ""):
+    for name in ("torch", backend_of(job).package or "", "transformers" if program_of(job).resolves_autos else ""):
         ours, theirs = facts.packages.get(name), (first.packages or {}).get(name)
         if ours and theirs and ours != theirs:
             problems.append(Problem(f"{name} is {ours}, and on {first_name} it is {theirs}. Install the same on all."))

@@ -9,8 +9,6 @@ from launcher.job.spec import LENGTHS, NOT_FROM_USERS, OPTIONS, Job
 from launcher.job.suggestions import suggest_key
 from launcher.job.values import BadItem
 from launcher.problems import Fix, Problem, brief, flag
-from launcher.programs import program_for
-from launcher.programs.base import Program
 
 Origin = Literal["preset", "saved", "file", "config", "flags"]
 _ALIASES = {"tp": "mp"}
@@ -77,10 +75,6 @@ class Settings:
     def is_newly_set(self, name: str) -> bool:
         """By anything but a saved job."""
         return self.origin(name) not in (None, "saved")
-
-    @property
-    def program(self) -> Program:
-        return program_for(self["script"], self["script_args"], self["model"])
 
     def as_job(self) -> Job:
         """As it was asked for: nothing is derived or checked."""

@@ -13,9 +13,11 @@ from launcher.job.values import Kind, choice, count, whole
 if TYPE_CHECKING:
     from launcher.layout import Layout
     from launcher.models.base import ModelSpec
-    from launcher.programs.base import Program
 
 JOB_FORMAT = 1
+# These modules of ours are launched as a --script is. Run folders store their names.
+PROXY = "launcher.worker.proxy"
+CALIBRATION = "launcher.worker.calibrate"
 
 
 class Option(NamedTuple):
@@ -292,11 +294,9 @@ class Job:
         sizes = self.nodes, self.gpus, self.mp, self.pp, self.interleave, self.shard_size
         return shared_layout(*sizes, self.sequence_parallel, self.cp, self.ep)
 
-    @cached_property
-    def program(self) -> "Program":
-        from launcher.programs import program_for
-
-        return program_for(self.script, self.script_args, self.model)
+    @property
+    def runs_users_script(self) -> bool:
+        return self.script not in (None, PROXY, CALIBRATION)
 
     @property
     def world_size(self) -> int:
@@ -313,7 +313,7 @@ class Job:
 
     @property
     def saves_checkpoints(self) -> bool:
-        return self.save and self.program.uses_our_checkpoints
+        return self.save and not self.script
 
     @property
     def is_trial(self) -> bool:
@@ -389,7 +389,6 @@ MODEL_OPTIONS = tuple(name for name, option in OPTIONS.items() if option.group =
 _CACHED_FROM = {
     "model_spec": frozenset(MODEL_OPTIONS),
     "layout": frozenset(name for name, option in OPTIONS.items() if option.section == "Layout"),
-    "program": frozenset(("script", "script_args", "model")),
 }
 # gptlaunch fills these in itself.
 _OPTIONAL_TABLES = (

@@ -126,7 +126,7 @@ class Llama(ModelSpec):
         ]
 
     def _mixture_tensors(self, mixture: Mixture, ours: str, theirs: str) -> list[TensorSpec]:
-        module, their_roles = llama_config.mixture_names(self)
+        module, their_roles = llama_config.mixture_names(self.shape)
         start = StartValues(deviation=_DEVIATION)
         tensors = [mixture.router(ours, self.hidden, start, f"{theirs}.{module}.gate.weight")]
         for role, their_role in zip(("gate", "up", "down"), their_roles, strict=True):
@@ -302,9 +302,9 @@ class Llama(ModelSpec):
         return self.inner % mp == 0 and (self.kv_heads % mp == 0 or mp % self.kv_heads == 0)
 
     def huggingface_config(self, dropout: float, preferred_type: str | None = None) -> dict[str, Any]:
-        types = llama_config.types_that_hold(self)
+        types = llama_config.types_that_hold(self.shape)
         model_type = preferred_type if preferred_type and preferred_type in types else types[0]
-        return llama_config.write_config(self, model_type, dropout)
+        return llama_config.write_config(self.shape | {"ffn": self.inner}, model_type, dropout)
 
     @classmethod
     def from_huggingface_config(cls, config: Mapping[str, Any]) -> Self:

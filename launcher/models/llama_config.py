@@ -1,13 +1,10 @@
 """Hugging Face's configs of the model types that `llama` covers, as transformers 4 and 5 write them."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from launcher.models.base import whole_number_in
 from launcher.models.rope import RopeScaling
-
-if TYPE_CHECKING:
-    from launcher.models.llama import Llama
 
 CLASSES = {
     "llama": "LlamaForCausalLM",
@@ -190,51 +187,50 @@ def _window(config: Mapping[str, Any]) -> int:
     return whole_number_in(config, "sliding_window")
 
 
-def types_that_hold(model: "Llama") -> list[str]:
+def types_that_hold(shape: Mapping[str, Any]) -> list[str]:
     """The plainest first. Raises ValueError, with the reason, if none does."""
-    if model.qk_norm and model.qkv_bias:
+    if shape["qk_norm"] and shape["qkv_bias"]:
         raise ValueError("no Hugging Face model has both --qkv-bias and --qk-norm")
-    if model.mixture and model.qkv_bias:
+    if shape["experts"] and shape["qkv_bias"]:
         raise ValueError("neither Mixtral nor Qwen3-MoE has --qkv-bias")
-    if model.mixture and not (model.qk_norm or model.mixture.norm_top_k):
+    if shape["experts"] and not (shape["qk_norm"] or shape["norm_top_k"]):
         raise ValueError("only Qwen3-MoE, which needs --qk-norm, has --no-norm-top-k")
-    if model.mixture:
-        return ["qwen3_moe" if model.qk_norm else "mixtral"]
-    if model.qk_norm:
+    if shape["experts"]:
+        return ["qwen3_moe" if shape["qk_norm"] else "mixtral"]
+    if shape["qk_norm"]:
         return ["qwen3"]
-    if model.qkv_bias:
+    if shape["qkv_bias"]:
         return ["qwen2"]
     # transformers refuses a Llama whose heads do not divide its hidden size, whatever their width.
-    if model.window or model.hidden % model.heads:
+    if shape["window"] or shape["hidden"] % shape["heads"]:
         return ["mistral"]
     return ["llama", "mistral"]
 
 
-def mixture_names(model: "Llama") -> tuple[str, tuple[str, str, str]]:
+def mixture_names(shape: Mapping[str, Any]) -> tuple[str, tuple[str, str, str]]:
     """Of its module in the files, and of an expert's gate, up and down matrices."""
-    if model.qk_norm:
+    if shape["qk_norm"]:
         return "mlp", ("gate_proj", "up_proj", "down_proj")
     return "block_sparse_moe", ("w1", "w3", "w2")
 
 
-def write_config(model: "Llama", model_type: str, dropout: float) -> dict[str, Any]:
+def write_config(shape: Mapping[str, Any], model_type: str, dropout: float) -> dict[str, Any]:
     """With the keys of transformers 4, which 5 reads too."""
     config: dict[str, Any] = {"model_type": model_type, "architectures": [CLASSES[model_type]]}
-    shape = model.shape | {"ffn": model.inner}
     config |= {key: shape[option] for option, key in _SIZES.items()}
     config |= {
         "hidden_act": "silu",
-        "rms_norm_eps": model.norm_eps,
-        "rope_theta": model.rope_theta,
-        "rope_scaling": model.scaling.to_config(),
-        "tie_word_embeddings": model.tie_embeddings,
+        "rms_norm_eps": shape["norm_eps"],
+        "rope_theta": shape["rope_theta"],
+        "rope_scaling": RopeScaling.parse(shape["rope_scaling"]).to_config(),
+        "tie_word_embeddings": shape["tie_embeddings"],
         "attention_dropout": dropout,
     }
     if model_type != "llama":
-        config["sliding_window"] = model.window or None
+        config["sliding_window"] = shape["window"] or None
     if model_type in ("qwen2", "qwen3", "qwen3_moe"):
-        config["use_sliding_window"] = bool(model.window)
-        config["max_window_layers"] = 0 if model.window else model.layers
+        config["use_sliding_window"] = bool(shape["window"])
+        config["max_window_layers"] = 0 if shape["window"] else shape["layers"]
     if model_type == "mixtral":
         config |= {"num_local_experts": shape["experts"], "num_experts_per_tok": shape["top_k"]}
     if model_type == "qwen3_moe":

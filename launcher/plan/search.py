@@ -18,7 +18,8 @@ from launcher.plan.hardware import Hardware
 from launcher.plan.memory import Memory, estimate_memory
 from launcher.plan.timing import step_seconds
 from launcher.problems import Fix
-from launcher.rules.resolve import derive, resolve
+from launcher.programs import program_of
+from launcher.rules.resolve import check_program, derive, resolve
 from launcher.rules.support import is_supported, with_usable_grad_dtype
 from launcher.units import GIB
 
@@ -46,11 +47,11 @@ class Search:
         self.settings, self.hardware = settings, hardware
         self.base = derive(settings).changed(device=settings.defaults.get("device", "cuda"))
         searched: tuple[str, ...] = _SEARCHED
-        if settings.program.uses_our_engine:
+        if not settings["script"]:
             searched += _SEARCHED_FOR_OUR_ENGINES
-        elif not settings.program.takes_whole_job:
+        elif not program_of(settings).takes_whole_job:
             searched = _SEARCHED_FOR_ANY_SCRIPT
-        if settings.program.takes_whole_job:
+        if program_of(settings).takes_whole_job:
             searched += self._axes_of_this_model()
         self.open = [name for name in searched if frees_all or settings.origin(name) in (None, "saved")]
         if "ckpt_layers" in settings and "recompute" in self.open:
@@ -70,7 +71,7 @@ class Search:
             axes += ("cp",)
         if self.base.experts:
             axes += ("ep",)
-        if self.base.experts and not self.settings.program.uses_our_engine:
+        if self.base.experts and self.settings["script"]:
             # Megatron has no tensor parallelism for experts without it.
             axes += ("sequence_parallel",)
         return axes
@@ -118,7 +119,7 @@ class Search:
         ]
 
     def _recomputes(self) -> tuple[str, ...]:
-        return ("none", "selective", "full") if self.base.program.takes_whole_job else ("none", "full")
+        return ("none", "selective", "full") if program_of(self.base).takes_whole_job else ("none", "full")
 
     def _candidates(self, *, leanest: bool = False) -> Iterator[tuple[float, Job, Memory]]:
         """Each with its fullness. Larger micro-batches are not tried once one does not fit."""
@@ -226,7 +227,7 @@ class Search:
 
 
 def _can_run(job: Job) -> bool:
-    return is_supported(job) and not any(job.program.check(job))
+    return is_supported(job) and not any(check_program(job))
 
 
 def _expert_group_sizes(grid: Job) -> list[int]:

@@ -44,6 +44,7 @@ from launcher.preflight.resources.image import (
 from launcher.preflight.resources.min_nodes import advise_on_min_nodes, check_min_nodes
 from launcher.preflight.resources.probe_hosts import Probed, paths_read, probe_hosts
 from launcher.problems import Diagnostics, Problem, Refusal
+from launcher.programs import program_of
 from launcher.render.files import Site
 from launcher.rules.resolve import resolve
 from launcher.schedulers.base import Launcher
@@ -132,7 +133,7 @@ def check_job(request: Request, purpose: Purpose) -> Checked:
     resolution = resolve(settings)
     job = resolution.job.changed(device=settings.defaults["device"], out=asked.out)
     predicted = None
-    if job.program.knows_model and not (found.problems or resolution.problems):
+    if program_of(job).knows_model and not (found.problems or resolution.problems):
         predicted = estimate(job, suited.target.hardware)
     job = with_enough_grace(job, predicted, settings)
     if job.image and launcher.runtimes:
@@ -210,13 +211,13 @@ def _check_files(job: Job, start: Start, launcher: Launcher, paths: list[str], p
         yield from check_from_afar(job, start, launcher, paths)
         return
     yield from check_folders(job, start, begins_now=purpose.contacts_hosts and not launcher.is_submitted)
-    yield from job.program.check_files(job)
+    yield from program_of(job).check_files(job)
     yield from check_scripts_checkpoint(job, start, sees_ranks_files=launcher.runs_ranks_here)
 
 
 def _check_fit(job: Job, predicted: Estimate | None, target: Target, settings: Settings) -> Iterator[HostCheck]:
     # Megatron's memory is not that of our engines. Any other script has an estimate only if --model asks for one.
-    if predicted and (job.program.uses_our_engine or not job.program.takes_whole_job):
+    if predicted and (not job.script or not program_of(job).takes_whole_job):
         yield from judge_fit(predicted, target, settings)
 
 

@@ -18,6 +18,7 @@ from launcher.preflight.inputs.resume import find_start
 from launcher.preflight.inputs.start import Start
 from launcher.preflight.request import Purpose, Request
 from launcher.problems import Diagnostics, Refusal
+from launcher.programs import program_of
 from launcher.schedulers.choice import names_its_hosts, shares_files
 from launcher.store.huggingface.hub import HubAccess
 from launcher.withheld import withhold
@@ -120,7 +121,7 @@ def _with_shape_of_model(sources: list[Source], asked: Settings, hub: HubAccess)
     """It goes just beneath the source that names it. A saved job already holds the shape, and outlives the model."""
     if not asked.is_newly_set("model"):
         return sources
-    shape = shape_of_model(asked["model"], hub, is_for_script=not asked.program.takes_whole_job)
+    shape = shape_of_model(asked["model"], hub, is_for_script=not program_of(asked).takes_whole_job)
     naming = asked.setters["model"]
     # -o counts as part of the command line.
     place = next(index for index, source in enumerate(sources) if source is naming or source.origin == "flags")
@@ -136,14 +137,14 @@ def _offloads(other_args: _Read) -> bool:
 def _with_defaults(settings: Settings) -> Settings:
     if "max_positions" in settings:
         settings = settings.with_defaults(seq=min(settings["seq"], settings["max_positions"]))
-    if settings["init_from"] and settings.program.uses_our_checkpoints:
+    if settings["init_from"] and not settings["script"]:
         settings = _with_rate_for_trained_weights(settings)
     # Scaled to 1, the only expert's weight gives the router no gradient. But Mixtral is defined that way.
     is_mixtral = settings["arch"] == "llama" and not settings["qk_norm"]
     if settings["experts"] and settings["top_k"] == 1 and not is_mixtral:
         settings = settings.with_defaults(norm_top_k=False)
     backend = backend_named(settings["backend"])
-    return settings.with_defaults(**backend.defaults(settings), **settings.program.defaults(settings))
+    return settings.with_defaults(**backend.defaults(settings), **program_of(settings).defaults(settings))
 
 
 def _with_rate_for_trained_weights(settings: Settings) -> Settings:

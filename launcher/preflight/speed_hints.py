@@ -7,6 +7,7 @@ from launcher.plan.estimate import Estimate
 from launcher.plan.hardware import Hardware
 from launcher.preflight.check import Checked
 from launcher.problems import as_flags
+from launcher.programs import program_of
 from launcher.rules.support import is_supported
 
 _MUCH_FASTER = 1.25
@@ -25,9 +26,9 @@ def speed_hints(checked: Checked) -> Iterator[str]:
         )
     if not (estimate and estimate.fits and checked.target.is_known and job.device == "cuda"):
         return
-    if job.program.takes_whole_job and not job.auto:
+    if program_of(job).takes_whole_job and not job.auto:
         yield from _on_searching(estimate, checked.settings, checked.target.hardware)
-    if job.program.uses_our_engine and not (job.compile or checked.settings.is_newly_set("compile")):
+    if not job.script and not (job.compile or checked.settings.is_newly_set("compile")):
         yield from _on_compiling(estimate)
 
 

@@ -2,100 +2,97 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from launcher.job.requirements import Requirement
+from launcher.job.settings import Settings
+from launcher.job.spec import Job
 from launcher.problems import Problem
-
-if TYPE_CHECKING:
-    from launcher.job.settings import Settings
-    from launcher.job.spec import Job
 
 # The label of the settings that a search has chosen.
 SEARCH = "the search"
+USUAL_SAVE_EVERY = "1800s"
 
 
 class Program(ABC):
+    """What runs on the ranks. It is the built-in trainer unless `job.script` names another."""
+
     # The job's shape options describe its model, so it can be checked and planned.
     knows_model: bool
     # It takes the whole job as it is: its tensor and pipeline layout, its batch and its length.
     takes_whole_job: bool
-    # We prepare its data and tokenizer.
-    uses_our_data: bool
-    # It is given the paths of --data, to read by itself.
-    is_passed_data = False
-    # One of our engines drives the backend for it: the pipeline's schedule, the optimizer, --compile.
-    uses_our_engine: bool
-    # It saves our checkpoints, also when it is told to stop, and starts from them.
-    uses_our_checkpoints: bool
-    # It writes events and metrics. Otherwise, what it prints is shown and counts as progress.
-    reports_steps: bool
-    # It may report its steps, settings and checkpoints through $GPTLAUNCH_METRICS.
-    may_report = False
     # It is known to fill in a DeepSpeed config's "auto" values, and to bring its own optimizer.
     resolves_autos = False
     # False if it brings an engine that the backends' limits do not describe.
     runs_on_backend = True
 
-    def defaults(self, settings: "Settings") -> dict[str, Any]:
+    def defaults(self, settings: Settings) -> dict[str, Any]:
         """For the options that no source sets."""
         return {}
 
-    def options_left(self, job: "Job", settings: "Settings") -> dict[str, Any]:
+    def derived(self, job: Job) -> dict[str, Any]:
+        """Return the defaults that a saved job works out again at each launch."""
+        return {"save_every": USUAL_SAVE_EVERY} if job.save else {}
+
+    def options_left(self, job: Job, settings: Settings) -> dict[str, Any]:
         """For the job's `left_to_script`."""
         return {}
 
-    def options_given(self, job: "Job") -> dict[str, Any]:
+    def options_given(self, job: Job) -> dict[str, Any]:
         """Those that someone set, and that a script may take or leave."""
         return {}
 
-    def demands(self, job: "Job") -> dict[str, Any]:
+    def options_offered(self, job: Job) -> dict[str, Any]:
+        """Return those of the given options that reach the script only if it reads them."""
+        return {}
+
+    def demands(self, job: Job) -> dict[str, Any]:
         """Return those of the given options that a script must not contradict."""
         return self.options_given(job)
 
-    def options_open(self, job: "Job", derived: Collection[str]) -> set[str]:
+    def options_open(self, job: Job, derived: Collection[str]) -> set[str]:
         """Return the options whose values are only stand-ins, since a script has its own."""
         return set()
 
-    def folders_saved_into(self, job: "Job") -> list[str]:
+    def folders_saved_into(self, job: Job) -> list[str]:
         """Return the folders that a script is told to save into."""
         return []
 
-    def settings_in_effect(self, job: "Job") -> dict[str, Any]:
+    def settings_in_effect(self, job: Job) -> dict[str, Any]:
         """What is certain before it has said anything, under the names by which a script reports it."""
         return {"steps": job.steps} if self.takes_whole_job else {}
 
-    def options_shown(self, job: "Job") -> dict[str, Any]:
+    def options_shown(self, job: Job) -> dict[str, Any]:
         """For a report or a tracker."""
         return job.to_json()
 
-    def environment(self, job: "Job") -> dict[str, str]:
+    def environment(self, job: Job) -> dict[str, str]:
         return {}
 
-    @abstractmethod
-    def check(self, job: "Job") -> Iterator[Problem]: ...
+    def check(self, job: Job) -> Iterator[Problem]:
+        yield from ()
 
-    def check_files(self, job: "Job") -> Iterator[Problem]:
+    def check_files(self, job: Job) -> Iterator[Problem]:
         """Apart from `check`, which runs again for every fix that is tried."""
         yield from ()
 
-    def advise(self, job: "Job", settings: "Settings") -> Iterator[str]:
+    def advise(self, job: Job, settings: Settings) -> Iterator[str]:
         yield from ()
 
-    def paths_read(self, job: "Job") -> list[str]:
+    def paths_read(self, job: Job) -> list[str]:
         """What every host must have."""
         return []
 
     @abstractmethod
-    def requirements(self, job: "Job", lowest_torch: str) -> Iterator[Requirement]:
+    def requirements(self, job: Job, lowest_torch: str) -> Iterator[Requirement]:
         """`lowest_torch` is what our engine for the job's backend needs."""
 
-    def check_versions(self, job: "Job", versions: Mapping[str, str]) -> Iterator[Problem]:
+    def check_versions(self, job: Job, versions: Mapping[str, str]) -> Iterator[Problem]:
         """Yield what is wrong with the ranks' packages, beyond their being missing or too old."""
         yield from ()
 
     @abstractmethod
-    def boot_arguments(self, job: "Job", config_path: str, versions: Mapping[str, str]) -> list[str]:
+    def boot_arguments(self, job: Job, config_path: str, versions: Mapping[str, str]) -> list[str]:
         """Return what `worker/boot.py` is to run. `versions` are the ranks' packages, as far as they are known."""
 
     def describe(self) -> list[str]:

@@ -4,17 +4,16 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from launcher.job.deepspeed_grid import sets_tensor_size
 from launcher.job.other_names import trainer_name
 from launcher.job.requirements import Requirement, release
+from launcher.job.settings import Settings
 from launcher.job.spec import Job
 from launcher.job.values import is_url
 from launcher.problems import Fix, Problem, as_flags
 from launcher.programs.script import Script
-
-if TYPE_CHECKING:
-    from launcher.job.settings import Settings
 
 # Those whose values the Trainer takes as they are.
 _RENAMED = (
@@ -34,9 +33,12 @@ class HuggingFaceScript(Script):
 
     resolves_autos = True
 
-    def options_left(self, job: Job, settings: "Settings") -> dict[str, Any]:
+    def options_left(self, job: Job, settings: Settings) -> dict[str, Any]:
         left = super().options_left(job, settings)
         return {name: value for name, value in left.items() if name not in ("zero", "offload")}
+
+    def options_offered(self, job: Job) -> dict[str, Any]:
+        return {}
 
     def settings_in_effect(self, job: Job) -> dict[str, Any]:
         given = self.options_given(job)
@@ -50,7 +52,6 @@ class HuggingFaceScript(Script):
         return settings
 
     def check(self, job: Job) -> Iterator[Problem]:
-        yield from super().check(job)
         for fix in self._fixes_for_what_it_lacks(job):
             asked = as_flags({name: getattr(job, name) for name in fix})
             yield Problem(f"--script-args hf cannot express {asked}.", (fix,), f"script {asked}", tuple(fix))
@@ -76,8 +77,6 @@ class HuggingFaceScript(Script):
                 )
 
     def _fixes_for_what_it_lacks(self, job: Job) -> Iterator[Fix]:
-        from launcher.compat.deepspeed.rules import sets_tensor_size
-
         given = self.options_given(job)
         if job.backend not in ("deepspeed", "fsdp"):
             yield {"backend": "deepspeed"}
@@ -102,7 +101,7 @@ class HuggingFaceScript(Script):
         ):
             yield {"min_lr": 0.0}
 
-    def advise(self, job: Job, settings: "Settings") -> Iterator[str]:
+    def advise(self, job: Job, settings: Settings) -> Iterator[str]:
         yield from super().advise(job, settings)
         if job.backend == "fsdp" and job.zero and job.device == "cpu" and not job.accelerate_keys:
             yield "The Trainer has no FSDP on a CPU, so the ranks run DDP and shard nothing."

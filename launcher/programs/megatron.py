@@ -2,19 +2,18 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from launcher.divisibility import divisors, multiples_around
+from launcher.job.settings import Settings
+from launcher.job.spec import Job
 from launcher.job.values import split_weight
 from launcher.problems import Fix, Problem, as_flags
+from launcher.programs.megatron_flags import COUNTED_AS_LAYERS, has_flag, layers_to_split, megatron_arguments
 from launcher.programs.script import NEVER_PASSED, Script
 
-if TYPE_CHECKING:
-    from launcher.job.settings import Settings
-    from launcher.job.spec import Job
 
-
-def _check_experts_and_context(job: "Job") -> Iterator[Problem]:
+def _check_experts_and_context(job: Job) -> Iterator[Problem]:
     if job.cp > 1 and job.seq % (2 * job.cp):
         message = f"Megatron gives each rank of --cp {job.cp} two parts of a sequence, and --seq is {job.seq}."
         fixes = tuple({"seq": seq} for seq in multiples_around(job.seq, 2 * job.cp))
@@ -29,7 +28,6 @@ def _check_experts_and_context(job: "Job") -> Iterator[Problem]:
 
 class MegatronScript(Script):
     takes_whole_job = True
-    is_passed_data = True
 
     def __init__(self, target: str, style: str) -> None:
         super().__init__(target, knows_model=True)
@@ -38,26 +36,27 @@ class MegatronScript(Script):
         # Megatron-LM brings its own engine. The other two run on DeepSpeed.
         self.runs_on_backend = style != "megatron-lm"
 
-    def defaults(self, settings: "Settings") -> dict[str, Any]:
+    def defaults(self, settings: Settings) -> dict[str, Any]:
         defaults = super().defaults(settings)
         if self.is_of_2020:
             defaults["precision"] = "fp16"
         return defaults
 
-    def options_left(self, job: "Job", settings: "Settings") -> dict[str, Any]:
+    def derived(self, job: Job) -> dict[str, Any]:
+        """Leave timed saves out, since Megatron saves only by steps."""
+        return {"hang_timeout": 0.0}
+
+    def options_left(self, job: Job, settings: Settings) -> dict[str, Any]:
         return {}
 
-    def environment(self, job: "Job") -> dict[str, str]:
-        from launcher.compat.megatron.write_flags import has_flag
-
+    def environment(self, job: Job) -> dict[str, str]:
         # It orders a GPU's messages ahead of its arithmetic. Megatron's FSDP refuses to run with it.
         is_needed = job.sequence_parallel or (job.mp * job.cp > 1 and not self.runs_on_backend)
         if is_needed and not has_flag(job, "--use-torch-fsdp2", "--use-megatron-fsdp"):
             return {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
         return {}
 
-    def check(self, job: "Job") -> Iterator[Problem]:
-        yield from super().check(job)
+    def check(self, job: Job) -> Iterator[Problem]:
         for fix in self._fixes_for_what_it_lacks(job):
             asked = as_flags({name: getattr(job, name) for name in fix})
             ways = [fix]
@@ -80,9 +79,7 @@ class MegatronScript(Script):
         if isinstance(job.save_every, str):
             yield Problem("Megatron saves by steps, not by time.", ({"save_every": 1000},), "script saving")
 
-    def _check_stages(self, job: "Job") -> Iterator[Problem]:
-        from launcher.compat.megatron.write_flags import COUNTED_AS_LAYERS, layers_to_split
-
+    def _check_stages(self, job: Job) -> Iterator[Problem]:
         chunks = job.layout.chunks
         layers = job.layers if self.runs_on_backend else layers_to_split(job)
         if layers is None or layers % chunks == 0:
@@ -96,7 +93,7 @@ class MegatronScript(Script):
         fixes += [{"pp": pp} for pp in divisors(job.pp) if layers % (pp * job.interleave) == 0][-1:]
         yield Problem(message, tuple(fixes), "even stages", ("layers", "pp"))
 
-    def _fixes_for_what_it_lacks(self, job: "Job") -> Iterator[Fix]:
+    def _fixes_for_what_it_lacks(self, job: Job) -> Iterator[Fix]:
         if not self.runs_on_backend:
             yield from job.model_spec.fixes_for_megatron(job.mp)
             if job.experts and job.top_k == 1 and job.norm_top_k:
@@ -126,17 +123,15 @@ class MegatronScript(Script):
             if job.recompute == "selective":
                 yield {"recompute": "full"}
 
-    def paths_read(self, job: "Job") -> list[str]:
+    def paths_read(self, job: Job) -> list[str]:
         files = [split_weight(source)[0] for source in job.data]
         return [*super().paths_read(job), *(path for path in files if os.path.isfile(path))]
 
-    def options_not_passed(self, job: "Job") -> list[str]:
+    def options_not_passed(self, job: Job) -> list[str]:
         if self.is_of_2020:
             return ["vocab", "betas", "eps", "min_lr", *NEVER_PASSED]
         return list(NEVER_PASSED)
 
-    def arguments(self, job: "Job", versions: Mapping[str, str]) -> list[str]:
-        from launcher.compat.megatron.write_flags import megatron_arguments
-
+    def arguments(self, job: Job, versions: Mapping[str, str]) -> list[str]:
         # The user's come last, where they override ours.
         return [*megatron_arguments(job, self.style), *job.args]

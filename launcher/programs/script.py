@@ -7,16 +7,15 @@ import sys
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from launcher.job.deepspeed_grid import sets_tensor_size
 from launcher.job.requirements import Requirement
+from launcher.job.settings import Settings
 from launcher.job.spec import MODEL_OPTIONS, OPTIONS, Job
 from launcher.problems import Problem, flag, nearest
 from launcher.programs.base import SEARCH, Program
 from launcher.templating import built_in_names
-
-if TYPE_CHECKING:
-    from launcher.job.settings import Settings
 
 # Options that the built-in trainer acts on, and that reach a script only as the flags of --script-args.
 _PASSED_AS_FLAGS = (
@@ -49,21 +48,20 @@ SCRIPT_OPTIONS = (
 
 class Script(Program):
     takes_whole_job = False
-    uses_our_data = False
-    uses_our_engine = False
-    uses_our_checkpoints = False
-    reports_steps = False
-    may_report = True
 
     def __init__(self, target: str, *, knows_model: bool = False) -> None:
         # An absolute path, or a module's name.
         self.target = target
         self.knows_model = knows_model
 
-    def defaults(self, settings: "Settings") -> dict[str, Any]:
+    def defaults(self, settings: Settings) -> dict[str, Any]:
         return {"workdir": os.getcwd()}
 
-    def options_left(self, job: Job, settings: "Settings") -> dict[str, Any]:
+    def derived(self, job: Job) -> dict[str, Any]:
+        # A script that reports no steps may be silent for hours.
+        return super().derived(job) | {"hang_timeout": 0.0}
+
+    def options_left(self, job: Job, settings: Settings) -> dict[str, Any]:
         left = [name for name in SCRIPT_OPTIONS if not _was_set(name, settings)]
         # It is reached only through the other two.
         if "global_batch" not in left and job.script_args:
@@ -75,6 +73,9 @@ class Script(Program):
         if not job.left_to_script:
             return {}
         return {name: getattr(job, name) for name in SCRIPT_OPTIONS if name not in job.left_to_script}
+
+    def options_offered(self, job: Job) -> dict[str, Any]:
+        return self.options_given(job)
 
     def demands(self, job: Job) -> dict[str, Any]:
         demands = self.options_given(job)
@@ -110,19 +111,6 @@ class Script(Program):
         prefix = "" if self.resolves_autos else "offered "
         return shown | {prefix + name: value for name, value in self.options_given(job).items()}
 
-    def environment(self, job: Job) -> dict[str, str]:
-        if not job.accelerate_keys:
-            return {}
-        from launcher.compat.accelerate.environment import accelerate_environment
-
-        return accelerate_environment(job)
-
-    def check(self, job: Job) -> Iterator[Problem]:
-        if job.accelerate_keys:
-            from launcher.compat.accelerate.rules import check_accelerate_keys
-
-            yield from check_accelerate_keys(job)
-
     def check_files(self, job: Job) -> Iterator[Problem]:
         """Neither imports nor runs it."""
         is_our_python = not job.has_own_python
@@ -144,7 +132,7 @@ class Script(Program):
             except (SyntaxError, ValueError, OSError) as error:
                 yield Problem(f"--script {self.target} cannot be read as Python: {error}. Mend it first.")
 
-    def advise(self, job: Job, settings: "Settings") -> Iterator[str]:
+    def advise(self, job: Job, settings: Settings) -> Iterator[str]:
         unpassed = self.options_not_passed(job)
         follows_trainer = job.integrations and self._may_mention(_TRAINERS)
         if not (follows_trainer or self._may_mention("GPTLAUNCH_METRICS")):
@@ -159,11 +147,8 @@ class Script(Program):
             yield f"{', '.join(given)} can take effect only if the script reads the file in $GPTLAUNCH_JOB."
         yield from self._advise_on_config(job, settings)
 
-    def _advise_on_config(self, job: Job, settings: "Settings") -> Iterator[str]:
+    def _advise_on_config(self, job: Job, settings: Settings) -> Iterator[str]:
         if job.accelerate_keys:
-            from launcher.compat.accelerate.rules import advise_on_accelerate_keys
-
-            yield from advise_on_accelerate_keys(job, settings)
             return
         arguments = " ".join(self.arguments(job, {}))
         if job.script_args or "{config}" in arguments or "{out}/ds_config" in arguments:
@@ -190,11 +175,8 @@ class Script(Program):
             names = [name for name in names if name not in (*MODEL_OPTIONS, "recompute")]
         if "parallelism_config" in job.accelerate_keys:
             return [name for name in names if name not in ("mp", "cp")]
-        if job.deepspeed_keys:
-            from launcher.compat.deepspeed.rules import sets_tensor_size
-
-            if sets_tensor_size(job):
-                names.remove("mp")
+        if sets_tensor_size(job):
+            names.remove("mp")
         return names
 
     def paths_read(self, job: Job) -> list[str]:
@@ -219,7 +201,7 @@ class Script(Program):
         return [f"script  {self.target}"]
 
 
-def _typed(names: Iterable[str], job: Job, settings: "Settings") -> list[str]:
+def _typed(names: Iterable[str], job: Job, settings: Settings) -> list[str]:
     """By the user, without those that a template of theirs passes on."""
     typed = [name for name in names if settings.origin(name) in ("file", "flags")]
     typed = [name for name in typed if settings.setters[name].label != SEARCH]
@@ -227,7 +209,7 @@ def _typed(names: Iterable[str], job: Job, settings: "Settings") -> list[str]:
     return [flag(name) for name in typed if not any(re.search(rf"\bjob\.{name}\b", text) for text in own_files)]
 
 
-def _was_set(name: str, settings: "Settings") -> bool:
+def _was_set(name: str, settings: Settings) -> bool:
     """By someone, and not just by a default of ours or of DeepSpeed's, now or when the job was saved."""
     if name == "accum" and name not in settings:
         # A saved job derives it again.

@@ -1,25 +1,18 @@
 """The built-in trainer."""
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
 
 from launcher.job.requirements import Requirement
+from launcher.job.spec import Job
 from launcher.problems import Problem
 from launcher.programs.base import Program
-
-if TYPE_CHECKING:
-    from launcher.job.spec import Job
 
 
 class Trainer(Program):
     knows_model = True
     takes_whole_job = True
-    uses_our_data = True
-    uses_our_engine = True
-    uses_our_checkpoints = True
-    reports_steps = True
 
-    def check(self, job: "Job") -> Iterator[Problem]:
+    def check(self, job: Job) -> Iterator[Problem]:
         if job.args or job.script_args:
             given = "--script-args" if job.script_args else f"The arguments after -- ({' '.join(job.args)[:60]})"
             yield Problem(f"{given} are for your own trainer, and there is no --script. Name it, or leave them out.")
@@ -32,7 +25,7 @@ class Trainer(Program):
         if not job.integrations:
             yield Problem("--no-integrations leaves a script's trainer alone, and there is no --script. Leave it out.")
 
-    def requirements(self, job: "Job", lowest_torch: str) -> Iterator[Requirement]:
+    def requirements(self, job: Job, lowest_torch: str) -> Iterator[Requirement]:
         yield Requirement("torch", lowest_torch, f"--backend {job.backend}")
         yield Requirement("numpy", "1.20", "the trainer")
         yield Requirement("safetensors", "0.4", "the trainer")
@@ -47,5 +40,5 @@ class Trainer(Program):
         if job.compile:
             yield Requirement("torch", "2.11", "--compile")
 
-    def boot_arguments(self, job: "Job", config_path: str, versions: Mapping[str, str]) -> list[str]:
+    def boot_arguments(self, job: Job, config_path: str, versions: Mapping[str, str]) -> list[str]:
         return ["launcher.worker.trainer"]

@@ -10,7 +10,8 @@ from launcher.backends import backend_of
 from launcher.backends.starters import Torchrun
 from launcher.job.environment import stated
 from launcher.job.spec import Job
-from launcher.job.templates import fill_for
+from launcher.programs import program_of
+from launcher.programs.templates import fill_for
 from launcher.schedulers.base import Launcher
 from launcher.templating import built_in_names, in_run_folder
 
@@ -44,7 +45,7 @@ def render(job: Job, site: Site) -> Rendered:
     backend = backend_of(job)
     # accelerate starts DeepSpeed's ranks with torchrun too, and scripts rely on its variables.
     starter = Torchrun() if job.accelerate_keys else backend.starter
-    program = job.program.boot_arguments(job, f"{job.out}/{backend.config_name}", site.versions)
+    program = program_of(job).boot_arguments(job, f"{job.out}/{backend.config_name}", site.versions)
     command = starter.command(job, site.launcher.rendezvous(job), boot_command(site.python, *program))
     env = _environment(job, site)
     config = _config(job, site)
@@ -119,8 +120,12 @@ def _environment(job: Job, site: Site) -> dict[str, str]:
         "GPTLAUNCH_CONFIG": in_run_folder(job.out, backend.config_name),
         **{name: users_own.get(name, default) for name, default in _adjustable_variables(job, site).items()},
         **backend.environment(job),
-        **job.program.environment(job),
+        **program_of(job).environment(job),
     }
+    if job.accelerate_keys:
+        from launcher.compat.accelerate.environment import accelerate_environment
+
+        env |= accelerate_environment(job)
     if job.device == "cuda":
         env |= _flight_recorder(job, users_own)
     if site.side_packages:

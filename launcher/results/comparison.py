@@ -10,6 +10,7 @@ from typing import Any
 from launcher.job.secrets import masked
 from launcher.job.spec import OPTIONS, Job
 from launcher.problems import Failure, Refusal, flag
+from launcher.programs import program_of
 from launcher.results.curves import Measured, largest_loss_difference, measure, read_curves
 from launcher.results.ranking import Verdict, choose_best
 from launcher.results.variants import Variant
@@ -112,7 +113,7 @@ class Comparison:
                 row["peak_tflops"] = peak
                 job = folder.read_job().job
                 # Up to 0.3 such a run went on.
-                if actual := contradicted(demands := job.program.demands(job), folder.settings_in_effect()):
+                if actual := contradicted(demands := program_of(job).demands(job), folder.settings_in_effect()):
                     row["reason"] = f"the script's own settings were in effect: {describe_differences(demands, actual)}"
                 row["mfu"] = measured.tflops / peak if measured.tflops and peak else None
                 row["loss_difference"] = largest_loss_difference(curves, first)
@@ -135,7 +136,7 @@ class _Peaks:
         job = saved.job
         known: float | None = saved.estimate["peak_tflops"] if saved.estimate else None
         ran_on_this_cpu = job.device == "cpu" and launcher_named(job.launcher).runs_ranks_here and not job.image
-        if known or not (ran_on_this_cpu and job.program.uses_our_engine):
+        if known or job.script or not ran_on_this_cpu:
             return known
         if job.precision not in self._of_machine:
             try:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from launcher.job.spec import OPTIONS, Job
+from launcher.programs import program_of
 
 # These change how a job is computed, and not what it learns.
 _HOW_IT_RUNS = {
@@ -47,7 +48,7 @@ def choose_best(rows: Sequence[Mapping[str, Any]], jobs: Mapping[str, Job]) -> V
     # A variant whose last loss is not finite may still have an earlier validation.
     finite = [row for row in done if row["loss"] is not None]
     if finite and all(row["val_loss"] is not None for row in finite):
-        if first.program.takes_whole_job and len({_samples_judged(job) for job in jobs.values()}) > 1:
+        if program_of(first).takes_whole_job and len({_samples_judged(job) for job in jobs.values()}) > 1:
             mend = "Give them one --seq, and the same product of --eval-steps and --global-batch."
             return Verdict(obstacle=f"None is marked as the best, since their losses are on different tokens. {mend}")
         return _by(finite, "val_loss") or Verdict()

@@ -14,6 +14,7 @@ from launcher.job.secrets import is_secret, masked
 from launcher.job.sources import require_job_format
 from launcher.job.spec import Job
 from launcher.problems import Failure, Refusal
+from launcher.programs import program_of
 from launcher.results import formats
 from launcher.results.curves import Curve, Measured, measure, read_curves
 from launcher.results.plots import COLOURS, MOST_POINTS, draw_plots
@@ -114,7 +115,7 @@ def _settings(runs: Sequence[Run]) -> Iterator[tuple[str, list[str]]]:
 def _shown_settings(run: Run) -> dict[str, Any]:
     """The page is for passing on, so it has no shell commands, and nothing that looks like a secret."""
     own = {name: value for name, value in run.settings.items() if name not in (*_INCIDENTAL, *_TEXTS)}
-    prefix = "offered " if run.job.left_to_script and not run.job.program.resolves_autos else ""
+    prefix = "offered " if run.job.left_to_script and not program_of(run.job).resolves_autos else ""
     for path, value in (*leaves(run.job.deepspeed_keys), *leaves(run.job.accelerate_keys)):
         if not is_secret(path, str(value)):
             own[prefix + path] = value

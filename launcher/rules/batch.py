@@ -62,7 +62,7 @@ def _whence(settings: Settings) -> str:
 
 
 def _suits(settings: Settings, accum: int) -> bool:
-    if not settings.program.uses_our_engine:
+    if settings["script"]:
         return True
     return backend_named(settings["backend"]).accum_suits_pipeline(settings["pp"], settings["interleave"], accum)
 

@@ -7,6 +7,7 @@ from launcher.backends import all_backends, backend_of
 from launcher.divisibility import divisors, multiples_around, neighbours
 from launcher.job.spec import Job
 from launcher.problems import Fix, Problem
+from launcher.programs import program_of
 
 _LAYOUT = ("gpus", "nodes", "mp", "pp", "cp")
 
@@ -46,7 +47,7 @@ def check_layout(job: Job) -> Iterator[Problem]:
             "sequence group",
             ("sequence_parallel", "mp"),
         )
-    if job.program.knows_model:
+    if program_of(job).knows_model:
         yield from _check_sequence_parts(job)
 
 
@@ -100,7 +101,7 @@ def check_pipeline(job: Job) -> Iterator[Problem]:
 
 def check_micro_batches(job: Job) -> Iterator[Problem]:
     backend = backend_of(job)
-    if not job.program.uses_our_engine or backend.accum_suits_pipeline(job.pp, job.interleave, job.accum):
+    if job.script or backend.accum_suits_pipeline(job.pp, job.interleave, job.accum):
         return
     need = f"a multiple of {job.pp}" if job.interleave > 1 else f"at least {job.pp}"
     accum = multiples_around(job.accum, job.pp)[-1]

@@ -8,6 +8,7 @@ from typing import Any
 from launcher.job.settings import Settings
 from launcher.job.spec import LENGTHS, Job
 from launcher.problems import Fix, Problem, flag
+from launcher.programs import program_of
 
 _MOST_STEPS = 2**31 - 1
 _COOLDOWN_SHARE = 0.1
@@ -16,7 +17,7 @@ _COOLDOWN_SHARE = 0.1
 def with_length(job: Job, settings: Settings) -> Job:
     """The job's global batch has to be settled."""
     steps = job.steps
-    if "steps" not in settings and (job.tokens or job.epochs) and job.program.takes_whole_job:
+    if "steps" not in settings and (job.tokens or job.epochs) and program_of(job).takes_whole_job:
         steps = _steps_for(job, settings)
     decay_steps = job.decay_steps if "decay_steps" in settings else steps
     derived: dict[str, Any] = {"steps": steps, "decay_steps": decay_steps}
@@ -24,7 +25,7 @@ def with_length(job: Job, settings: Settings) -> Job:
         derived["warmup_steps"] = math.ceil(round(job.warmup_fraction * decay_steps, 6))
     elif "warmup_fraction" not in settings:
         derived["warmup_fraction"] = job.warmup_steps / decay_steps
-    knows_steps = job.program.takes_whole_job or "steps" in settings
+    knows_steps = program_of(job).takes_whole_job or "steps" in settings
     if job.schedule == "wsd" and "cooldown_steps" not in settings and knows_steps:
         after_warmup = decay_steps - derived.get("warmup_steps", job.warmup_steps)
         derived["cooldown_steps"] = max(1, min(after_warmup, math.ceil(round(_COOLDOWN_SHARE * decay_steps, 6))))

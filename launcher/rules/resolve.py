@@ -7,6 +7,7 @@ from launcher.backends import backend_of
 from launcher.job.settings import Settings
 from launcher.job.spec import OPTIONS, Job
 from launcher.problems import Fix, Problem
+from launcher.programs import program_of
 from launcher.rules.batch import settle_batch
 from launcher.rules.layout import (
     advise_on_layout,
@@ -19,8 +20,6 @@ from launcher.rules.length import check_length, with_length
 from launcher.rules.model import advise_on_model, check_model
 from launcher.rules.support import check_support, is_supported, with_usable_zero
 from launcher.rules.training import advise_on_training, check_training
-
-USUAL_SAVE_EVERY = "1800s"
 
 
 class Resolution(NamedTuple):
@@ -59,14 +58,14 @@ def _check(settings: Settings) -> tuple[Job, list[Problem], list[str]]:
     job = _with_scripts_say(with_usable_zero(job, settings), settings)
     if "zero" not in settings and job.zero != OPTIONS["zero"].default and is_supported(job):
         warnings.append(f"--zero is {job.zero}, the nearest stage at which this backend runs the job.")
-    if job.program.runs_on_backend:
+    if program_of(job).runs_on_backend:
         problems += check_support(job)
     problems += [*check_training(job, settings), *check_length(job, settings)]
     return job, problems, warnings
 
 
 def _with_scripts_say(job: Job, settings: Settings) -> Job:
-    left = job.program.options_left(job, settings)
+    left = program_of(job).options_left(job, settings)
     stated = job.stated_in_config if left else ()
     if (left, stated) == (job.left_to_script, job.stated_in_config):
         return job
@@ -75,11 +74,11 @@ def _with_scripts_say(job: Job, settings: Settings) -> Job:
 
 def _check_as_asked(job: Job, settings: Settings, batch_problem: Problem | None) -> Iterator[Problem]:
     """Before any setting has given way to the backend."""
-    if job.program.knows_model:
+    if program_of(job).knows_model:
         yield from check_model(job, settings)
     yield from check_layout(job)
-    yield from job.program.check(job)
-    if job.program.takes_whole_job:
+    yield from check_program(job)
+    if program_of(job).takes_whole_job:
         yield from check_pipeline(job)
     yield from backend_of(job).check(job)
     # Batch arithmetic needs dp, which a layout that does not add up lacks.
@@ -91,13 +90,25 @@ def _check_as_asked(job: Job, settings: Settings, batch_problem: Problem | None)
         yield from check_micro_batches(job)
 
 
+def check_program(job: Job) -> Iterator[Problem]:
+    if job.script and job.accelerate_keys:
+        from launcher.compat.accelerate.rules import check_accelerate_keys
+
+        yield from check_accelerate_keys(job)
+    yield from program_of(job).check(job)
+
+
 def _advise(job: Job, settings: Settings) -> Iterator[str]:
     """Warnings about a job that is legal."""
     backend = backend_of(job)
-    yield from job.program.advise(job, settings)
-    if job.program.takes_whole_job:
+    yield from program_of(job).advise(job, settings)
+    if job.accelerate_keys:
+        from launcher.compat.accelerate.rules import advise_on_accelerate_keys
+
+        yield from advise_on_accelerate_keys(job, settings)
+    if program_of(job).takes_whole_job:
         yield from advise_on_tensor_groups(job)
-    if job.program.uses_our_engine:
+    if not job.script:
         yield from advise_on_layout(job)
         yield from advise_on_model(job, settings)
         yield from advise_on_training(job, settings)
@@ -119,14 +130,11 @@ def derive(settings: Settings) -> Job:
         "max_positions": job.seq,
         "recompute": "full" if "ckpt_layers" in settings else "none",
         "min_lr": float(f"{job.lr * (0.1 if ratio == 'auto' else ratio):.12g}"),
-        # A program that reports no steps may be silent for hours.
-        "hang_timeout": job.hang_timeout if job.program.reports_steps else 0.0,
+        **program_of(job).derived(job),
     }
-    if job.save and (job.saves_checkpoints or (job.program.may_report and not job.program.takes_whole_job)):
-        derived["save_every"] = USUAL_SAVE_EVERY
-        if "save_every" in settings and job.save_every == 0:
-            # In a saved job, a bare 0 stands for the default.
-            job = job.changed(save_every="0s")
+    if "save_every" in derived and "save_every" in settings and job.save_every == 0:
+        # In a saved job, a bare 0 stands for the default.
+        job = job.changed(save_every="0s")
     return job.changed(**{name: value for name, value in derived.items() if name not in settings})
 
 

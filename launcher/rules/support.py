@@ -6,6 +6,7 @@ from launcher.backends import BACKEND_NAMES, backend_of
 from launcher.job.settings import Settings
 from launcher.job.spec import Job
 from launcher.problems import Problem, as_flags
+from launcher.programs import program_of
 
 _ZERO_STAGES_BY_PREFERENCE = (1, 0, 3)
 
@@ -40,10 +41,10 @@ def with_usable_zero(job: Job, settings: Settings) -> Job:
 def with_usable_grad_dtype(job: Job, settings: Settings) -> Job:
     if "grad_dtype" in settings:
         return job
-    if not job.program.runs_on_backend:
+    if not program_of(job).runs_on_backend:
         # Megatron-LM's own default.
         return job.changed(grad_dtype="fp16" if job.precision == "fp16" else "fp32")
     # A user's config or script was tuned with DeepSpeed's own default, the type of the weights.
-    if job.deepspeed_config or not job.program.uses_our_engine:
+    if job.deepspeed_config or job.script:
         return job.changed(grad_dtype=job.precision)
     return job

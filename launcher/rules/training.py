@@ -36,7 +36,7 @@ def check_training(job: Job, settings: Settings) -> Iterator[Problem]:
     saving = [flag(name) for name in ("save_every", "keep", "keep_every", "checkpoint_dir") if getattr(job, name)]
     if saving and not job.save:
         yield Problem(f"--no-save leaves {' and '.join(saving)} with nothing to do.", ({"save": True},), "saving")
-    if job.profile and job.program.uses_our_engine and settings.is_newly_set("profile"):
+    if job.profile and not job.script and settings.is_newly_set("profile"):
         yield from _check_profiled_steps(job, step_range(job.profile))
 
 

@@ -2,11 +2,11 @@
 
 from typing import Any, NamedTuple
 
+from launcher.job.spec import PROXY
 from launcher.preflight.check import Checked, check_job
 from launcher.preflight.merge_settings import merge_settings
 from launcher.preflight.request import Purpose, Request
 from launcher.problems import Problem, Refusal
-from launcher.programs.probe import PROXY
 from launcher.proxy.program import Op, buffer_bytes
 from launcher.proxy.spec import SHAPING, Spec, check_numbers, read_numbers
 from launcher.runner.probe_job import probe_request, refuse_unused

@@ -16,6 +16,7 @@ from launcher.preflight.check import Checked
 from launcher.preflight.inputs.continued_data import dropped_data
 from launcher.preflight.inputs.folders import checkpoint_folder, script_folders
 from launcher.problems import Failure, Refusal
+from launcher.programs import program_of
 from launcher.render.files import Rendered
 from launcher.schedulers import own_submission, submission_of
 from launcher.schedulers.base import Submission
@@ -118,7 +119,7 @@ def _fill_and_claim(folder: RunFolder, checked: Checked, rendered: Rendered, lau
         write_whole(folder.path / name, rendered.files[name].encode(errors="surrogateescape"), is_private=is_private)
     if checkpoints:
         warnings += checkpoints.claim()
-    for path in job.program.folders_saved_into(job) if launches and not job.is_trial else ():
+    for path in program_of(job).folders_saved_into(job) if launches and not job.is_trial else ():
         # It may be on the nodes' own disks, where rank 0 claims it.
         with contextlib.suppress(OSError):
             folder.script_checkpoints().claim(Path(path), time.time())
@@ -142,7 +143,7 @@ def _undo(folder: RunFolder, existed: bool) -> None:
 
 def _tokenize(folder: RunFolder, checked: Checked) -> list[Stream]:
     job, dataset = checked.job, checked.dataset
-    if not job.program.uses_our_data:
+    if job.script:
         return []
     if dataset is None:
         raise Refusal(f"Writing {folder.path} needs the tokenizer {job.tokenizer}. Download it, or leave --out out.")
@@ -157,9 +158,9 @@ def _tokenize(folder: RunFolder, checked: Checked) -> list[Stream]:
 def _carry_history_over(folder: RunFolder, checked: Checked) -> list[str]:
     """Returns warnings."""
     start = checked.start
-    if start.in_place and checked.job.program.may_report:
+    if start.in_place and checked.job.runs_users_script:
         return _prepare_scripts_resume(folder)
-    if not (start.in_place and checked.job.program.uses_our_checkpoints):
+    if checked.job.script or not start.in_place:
         if start.resumes and start.history:
             metrics.copy_through(start.history.metrics, folder.metrics, start.step)
         return []
@@ -234,8 +235,8 @@ def _write_job(folder: RunFolder, checked: Checked, rendered: Rendered, is_priva
         dropped_data=dropped_data(checked.start, checked.streams),
         config=identify(config),
         auto_keys=backend.auto_keys(job, config) if job.left_to_script else None,
-        demands=job.program.demands(job) or None,
-        script_folders=tuple(job.program.folders_saved_into(job)),
+        demands=program_of(job).demands(job) or None,
+        script_folders=tuple(program_of(job).folders_saved_into(job)),
         own_speeds_after=_own_speeds_after(folder, checked),
     )
     estimate = checked.estimate.to_json() if checked.estimate else None
@@ -245,7 +246,7 @@ def _write_job(folder: RunFolder, checked: Checked, rendered: Rendered, is_priva
     saved = SavedJob.of(checked.job, checked.derived, inputs, estimate)
     folder.offered_job.unlink(missing_ok=True)
     write_json(folder.job_file, saved.document, is_private=is_private)
-    if job.program.resolves_autos:
+    if program_of(job).resolves_autos:
         # It takes the job as flags, and has no use for them.
         folder.withdraw_stand_ins()
     folder.logs.mkdir(exist_ok=True)

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from launcher.job.portable import Asked
     from launcher.plan.estimate import Estimate
     from launcher.supervisor.nodes import Nodes
+    from launcher.supervisor.outcome import Outcome
     from launcher.supervisor.remote.container import Container
-    from launcher.supervisor.supervise import Outcome
 
 
 class Placement(NamedTuple):

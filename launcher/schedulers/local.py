@@ -16,7 +16,7 @@ from launcher.supervisor.remote.route import Connection, Route
 
 if TYPE_CHECKING:
     from launcher.supervisor.nodes import Nodes
-    from launcher.supervisor.supervise import Outcome
+    from launcher.supervisor.outcome import Outcome
 
 
 class Local(Launcher):

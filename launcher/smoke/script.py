@@ -12,6 +12,7 @@ from launcher.job.sources import saved_job_source
 from launcher.job.spec import OPTIONS, Job
 from launcher.preflight.check import Checked
 from launcher.preflight.resources.image import is_installed
+from launcher.programs import program_of
 from launcher.schedulers.local import Local
 from launcher.smoke.verdicts import Verdict
 from launcher.store.run.saved_job import RunInputs, SavedJob
@@ -57,7 +58,7 @@ def trial_source(full: Checked, scratch: Path) -> Source:
     }
     if job.accelerate_keys and "global_batch" in job.stated_in_config:
         values["env"].append(f"ACCELERATE_DEEPSPEED_CONFIG_FILE={_config_for_fewer_ranks(job, scratch)}")
-    if job.program.takes_whole_job:
+    if program_of(job).takes_whole_job:
         values["save"] = False
     return Source("the job", "saved", values)
 

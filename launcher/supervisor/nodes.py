@@ -1,15 +1,12 @@
 """A job's nodes as the supervisor sees them: it starts `launch.sh` on them, asks after them, and ends them."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from launcher.job.spec import Job
 from launcher.store.run.folder import RunFolder
 from launcher.supervisor.failures import Breakdown, launcher_failure
+from launcher.supervisor.outcome import Outcome
 from launcher.supervisor.processes import ProcessTree
-
-if TYPE_CHECKING:
-    from launcher.supervisor.supervise import Outcome
 
 
 class Nodes:
@@ -45,5 +42,5 @@ class Nodes:
         if self.tree:
             self.tree.end()
 
-    def finish(self, outcome: "Outcome") -> None:
+    def finish(self, outcome: Outcome) -> None:
         """No attempt will follow."""

@@ -17,8 +17,9 @@ from launcher.store.files import afresh, write_whole
 from launcher.store.run.folder import RunFolder
 from launcher.supervisor.failures import Breakdown, launcher_failure
 from launcher.supervisor.nodes import Nodes
+from launcher.supervisor.outcome import Outcome
 from launcher.supervisor.processes import ProcessTree
-from launcher.supervisor.supervise import Outcome, noting_signals
+from launcher.supervisor.supervise import noting_signals
 
 _BEAT_S = 0.5
 _SILENCE_S = 45

@@ -45,7 +45,7 @@ class Relay:
     def pass_on(self, is_final: bool = False) -> bool:
         """True if there was a sign of progress."""
         before = (self._events_offset, self._log_offset, self._reports.offset)
-        if not self._job.program.reports_steps:
+        if self._job.script:
             with self._surviving():
                 self._pass_on_output(is_final)
             with self._surviving():

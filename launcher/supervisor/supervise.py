@@ -14,12 +14,13 @@ from launcher.store.checkpoints.folder import CheckpointFolder
 from launcher.store.files import afresh, write_json
 from launcher.store.run.events import Noted, Warned
 from launcher.store.run.folder import RunFolder
-from launcher.store.run.status import ExitRecord, State, Status, describe_stop, signal_name
+from launcher.store.run.status import ExitRecord, Status, describe_stop, signal_name
 from launcher.store.scripts.recorder import catch_up, settle_script
 from launcher.store.scripts.resume_backup import restore_backup
 from launcher.supervisor.collect_stacks import keep_stacks, take_stacks
 from launcher.supervisor.failures import Breakdown, blaming_full_disk, first_failure
 from launcher.supervisor.nodes import Nodes
+from launcher.supervisor.outcome import Outcome
 from launcher.supervisor.relay import Listener, Relay
 from launcher.supervisor.stacks import summary
 
@@ -31,20 +32,6 @@ _SETTLE_S = 0.5
 _STARTUP_S = 300.0
 # To end the ranks and tell the scheduler, before the time limit.
 _REQUEUING_S = 20.0
-
-
-class Outcome(NamedTuple):
-    state: State
-    exit_code: int
-    error: str | None = None
-    has_lost_nodes: bool = False
-    # A signal from outside stopped it, and neither `gptlaunch stop` nor one that only the ranks got.
-    was_signalled: bool = False
-
-    def as_status(self) -> Status:
-        stop_signal = self.exit_code - 128 if self.exit_code > 128 else None
-        may_restart = self.state != "completed" and (self.was_signalled or self.has_lost_nodes)
-        return {"state": self.state, "error": self.error, "signal": stop_signal, "may_restart": may_restart}
 
 
 class Bounds(NamedTuple):
@@ -77,7 +64,7 @@ def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes, bou
                 break
             if breakdown.has_lost_nodes and job.min_nodes:
                 break
-            if job.program.may_report:
+            if job.runs_users_script:
                 settle_script(folder, has_completed=False)
             listener.on_event(Warned(f"{breakdown}\nRestart {restart + 1} of {job.max_restarts}."))
         outcome = _conclude(folder.read_status(), breakdown, signals, attempt.was_asked_to_stop)
@@ -89,7 +76,7 @@ def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes, bou
         if job.saves_checkpoints:
             with contextlib.suppress(OSError):
                 CheckpointFolder.of(folder).remove_drafts()
-        earlier = _after_script(outcome, folder) if job.program.may_report else None
+        earlier = _after_script(outcome, folder) if job.runs_users_script else None
         if earlier is not None:
             outcome = outcome._replace(
                 error=f"{outcome.error}\nNo step was made, so the run keeps its earlier settings."
@@ -153,7 +140,7 @@ class _Attempt:
         self.relay = Relay(job, folder, listener)
         self._beat, self._progress_at = 0, time.monotonic()
         self._stop_deadline: float | None = None
-        self._stops_in_its_own_way = not job.program.uses_our_checkpoints
+        self._stops_in_its_own_way = bool(job.script)
 
     def watch(self, nodes: Nodes, restart: int) -> Breakdown | None:
         try:

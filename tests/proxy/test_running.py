@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 from launcher.job.settings import Settings, Source
-from launcher.job.spec import Job
-from launcher.programs.probe import PROXY
+from launcher.job.spec import PROXY, Job
 from launcher.proxy.results import bus_bytes
 from launcher.proxy.spec import Spec, read_numbers
 from launcher.runner.probe_job import probe_request

@@ -15,6 +15,7 @@ from launcher.hosts.ports import reserve_port
 from launcher.job.parity import allowed, largest_differences
 from launcher.preflight.check import check_job
 from launcher.preflight.request import Purpose
+from launcher.programs import program_of
 from launcher.render.files import Site, render
 from launcher.runner.write_run import written
 from launcher.schedulers.local import Local
@@ -65,10 +66,10 @@ class _Server:
         # The limit only ends a hang. A busy machine takes minutes to compile.
         order = {"folder": job.out, "env": env, "before": before, "module": module, "boots": boots, "timeout": 600}
         order["script"] = None
-        if job.program.may_report:
+        if job.runs_users_script:
             # By these, libraries know that torchrun has started them.
             env |= {"LOCAL_WORLD_SIZE": str(ranks), "GROUP_RANK": "0", "TORCHELASTIC_RUN_ID": "none"}
-            arguments = job.program.boot_arguments(job, env["GPTLAUNCH_CONFIG"], {})
+            arguments = program_of(job).boot_arguments(job, env["GPTLAUNCH_CONFIG"], {})
             order["script"] = {"workdir": job.workdir, "arguments": arguments}
         print(json.dumps(order), file=self.process.stdin, flush=True)
         assert self.process.stdout.readline(), "the server of ranks has ended"
@@ -106,7 +107,7 @@ class Trainer:
 
     def _server(self, job):
         kind = ("colossalai" if job.backend == "colossalai" else "deepspeed", job.device)
-        if job.program.may_report:
+        if job.runs_users_script:
             kind = ("scripts", job.device)
         if kind not in self._servers:
             env = {}

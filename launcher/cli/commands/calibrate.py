@@ -51,9 +51,9 @@ def calibrate(request: "Request", as_json: bool) -> int:
 def _set_up(request: "Request") -> tuple[Path, "Request"]:
     """The hardware file to write, and the job that measures it."""
     from launcher.hosts.gpus import find_gpus
+    from launcher.job.spec import CALIBRATION
     from launcher.preflight.merge_settings import merge_settings
     from launcher.preflight.request import Purpose
-    from launcher.programs.probe import CALIBRATION
     from launcher.runner.probe_job import probe_request, refuse_unused
     from launcher.schedulers.choice import place_or_refuse
 

@@ -28,8 +28,8 @@ from launcher.store.run.folder import RunFolder
 from launcher.store.run.liveness import repeating
 from launcher.store.run.metrics import last_record_with
 from launcher.store.run.mirror import TOLD_TIMES, as_news
+from launcher.supervisor.outcome import Outcome
 from launcher.supervisor.peers import follow
-from launcher.supervisor.supervise import Outcome
 
 # GKE mounts NVIDIA's libraries there, and leaves it to the image to look.
 _MOUNTED_DRIVER = "/usr/local/nvidia/lib64"

@@ -7,9 +7,9 @@ import click
 from launcher.cli.terminal import output
 from launcher.job.settings import Settings
 from launcher.job.sources import preset_names, preset_path, read_preset
-from launcher.job.templates import job_values
 from launcher.job.textfile import read_small_file
 from launcher.problems import Refusal
+from launcher.programs.templates import job_values
 from launcher.rules.resolve import resolve
 
 _COLUMNS = ("parameters", "active_parameters", "layers", "hidden", "heads", "seq", "global_batch")

@@ -87,7 +87,7 @@ def _checks(
     from launcher.smoke.verdicts import Verdict
 
     with check_job(request, Purpose.SMOKE) as full:
-        is_script = not full.job.program.uses_our_engine
+        is_script = bool(full.job.script)
         if not is_script and (script_steps or script_time):
             raise Refusal("--script-steps and --script-time bound a script, and there is no --script. Leave them out.")
         limits = _script_limits(script_steps, script_time)

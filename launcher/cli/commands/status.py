@@ -37,7 +37,7 @@ def show_status(folder: RunFolder, state: RunState, as_json: bool) -> None:
     document = {"restarts": 0, **dict.fromkeys(TOLD_TIMES), **state.to_json()}
     document |= {"steps": job.steps, "last": last, "checkpoint": newest}
     document |= {"val_loss": overview.val_loss, "val_step": overview.val_step, "seconds_left": overview.seconds_left}
-    if job.program.may_report:
+    if job.runs_users_script:
         if steps or "steps" in job.left_to_script:
             document["steps"] = steps
         document |= {"settings": in_effect}
@@ -98,7 +98,7 @@ def _describe_loss(loss: Any) -> str:
 
 
 def newest_checkpoint(folder: RunFolder) -> str | None:
-    if folder.read_job().job.program.may_report and (saved := folder.script_checkpoints().newest()):
+    if folder.read_job().job.runs_users_script and (saved := folder.script_checkpoints().newest()):
         return str(saved.path)
     return next(map(str, checkpoints_under(folder.path)), folder.read_status().get("checkpoint"))
 

@@ -15,6 +15,7 @@ from launcher.job.sources import read_job_file, read_preset
 from launcher.job.spec import GROUPS, NOT_FROM_USERS, OPTIONS, describe_default
 from launcher.preflight.request import Request
 from launcher.problems import Refusal
+from launcher.programs import program_of
 
 # These stand in the file as comments if nothing sets them, each with a value to start from.
 _OFFERED: dict[str, Any] = {
@@ -101,7 +102,7 @@ def _is_needed(name: str, saved: Settings) -> bool:
     if name in NOT_FROM_USERS or name in saved["left_to_script"]:
         return False
     # It is only assumed, for a script whose model is not known.
-    if name == "vocab" and not saved.program.knows_model:
+    if name == "vocab" and not program_of(saved).knows_model:
         return False
     if saved[name] != option.default:
         return True
@@ -113,7 +114,7 @@ def _is_needed(name: str, saved: Settings) -> bool:
 def _takes_effect(name: str, saved: Settings) -> bool:
     from launcher.programs.script import SCRIPT_OPTIONS
 
-    if saved.program.takes_whole_job:
+    if program_of(saved).takes_whole_job:
         return saved[name] not in ((), None)
     return name in SCRIPT_OPTIONS and bool(saved["left_to_script"])
 

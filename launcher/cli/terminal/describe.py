@@ -8,6 +8,7 @@ from launcher.backends import backend_of
 from launcher.job.hosts import name_some
 from launcher.job.spec import Job
 from launcher.problems import as_flags
+from launcher.programs import program_of
 from launcher.store.scripts.notes import total_steps
 from launcher.units import counted
 
@@ -29,19 +30,22 @@ def duration(seconds: float) -> str:
 
 def describe_job(job: Job, in_effect: Mapping[str, Any] | None = None) -> list[str]:
     """`in_effect` is what a script is known to run with."""
-    lines = job.program.describe()
-    if job.program.knows_model:
+    lines = program_of(job).describe()
+    if program_of(job).knows_model:
         model = job.model_spec
         sizes = [counted(model.layers, "layer"), f"hidden {model.hidden}", counted(model.heads, "head")]
         sizes += model.describe_details()
-        if job.program.takes_whole_job:
+        if program_of(job).takes_whole_job:
             sizes.append(f"seq {job.seq}")
         count = f"{model.parameters:,} parameters"
         if model.mixture:
             count += f", {model.active_parameters:,} active"
         lines.append(f"model   {count}: {', '.join(sizes)}, vocab {model.vocab}; {model.title}")
-    if not job.program.takes_whole_job:
-        return [*lines, *_describe_script(job, job.program.settings_in_effect(job) if in_effect is None else in_effect)]
+    if not program_of(job).takes_whole_job:
+        return [
+            *lines,
+            *_describe_script(job, program_of(job).settings_in_effect(job) if in_effect is None else in_effect),
+        ]
     engine = [backend_of(job).title, f"ZeRO {job.zero}", job.precision]
     if job.offload != "none":
         engine.append(f"offload {job.offload}")
@@ -70,16 +74,16 @@ def _describe_ranks(job: Job) -> str:
 
 
 def _describe_script(job: Job, in_effect: Mapping[str, Any]) -> list[str]:
-    if not job.program.may_report:
+    if not job.runs_users_script:
         return [f"layout  {_describe_ranks(job)}"]
     lines = [
         f"layout  {_describe_ranks(job)}; {_describe_engine(in_effect) or f'engine and precision {_UNKNOWN}'}",
         f"batch   {_describe_batch(in_effect, _UNKNOWN)}",
     ]
-    offered = {name: value for name, value in job.program.options_given(job).items() if name not in in_effect}
+    offered = {name: value for name, value in program_of(job).options_offered(job).items() if name not in in_effect}
     # That one we apply ourselves.
     offered.pop("keep", None)
-    if offered and not job.program.resolves_autos:
+    if offered:
         lines.append(f"offered {as_flags(offered)}, for the script to take or leave")
     return lines
 
@@ -118,7 +122,7 @@ def describe_reported(settings: Mapping[str, Any]) -> str:
 
 def _describe_cooldown(checked: "Checked") -> list[str]:
     job = checked.job
-    if job.schedule != "wsd" or not job.program.takes_whole_job or checked.start.is_unseen:
+    if job.schedule != "wsd" or not program_of(job).takes_whole_job or checked.start.is_unseen:
         return []
     from launcher.compat.deepspeed.rules import keeps_scheduler
 
@@ -152,8 +156,8 @@ def _describe_stream(checked: "Checked", stream: "Stream", passes: float) -> str
 
 def _in_effect_at_launch(checked: "Checked") -> dict[str, Any]:
     job, history = checked.job, checked.start.history
-    known = job.program.settings_in_effect(job)
-    if history and job.program.may_report and not job.program.takes_whole_job and "global_batch" not in known:
+    known = program_of(job).settings_in_effect(job)
+    if history and job.runs_users_script and not program_of(job).takes_whole_job and "global_batch" not in known:
         # A resumed trainer may change both, to keep its global batch.
         return {name: value for name, value in known.items() if name not in ("batch", "accum")}
     return known
@@ -184,9 +188,9 @@ def describe_launch(checked: "Checked") -> list[str]:
         lines.append(f"srun    {' '.join([*map(shlex.quote, for_srun), *job.srun])}")
     if checked.start.label:
         lines.append(f"{'resume' if checked.start.resumes else 'weights':8}{checked.start.label}")
-    elif job.model and job.program.takes_whole_job and not checked.start.is_unseen:
+    elif job.model and program_of(job).takes_whole_job and not checked.start.is_unseen:
         lines.append("weights random, as --model gives only the shape. --init-from continues a model")
     history = checked.start.history
-    if history and job.program.may_report and (newest := history.script_checkpoints().newest()):
+    if history and job.runs_users_script and (newest := history.script_checkpoints().newest()):
         lines.append(f"resume  {newest.path}")
     return [*lines, f"out     {job.out}"]

@@ -10,6 +10,7 @@ from typing import Any
 from launcher.cli.terminal import output
 from launcher.cli.terminal.describe import describe_reported
 from launcher.job.spec import Job
+from launcher.programs import program_of
 from launcher.store.run.events import Configured, Event, Noted, Saved, Started, Tested, Warned
 from launcher.store.scripts.notes import total_steps
 from launcher.units import counted
@@ -35,7 +36,7 @@ def _figures(record: dict[str, Any], names: Iterable[str]) -> list[str]:
 class Lines:
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.steps = total_steps(job.program.settings_in_effect(job))
+        self.steps = total_steps(program_of(job).settings_in_effect(job))
         self.first: dict[str, Any] | None = None
         self.last: dict[str, Any] | None = None
         self.checkpoint: str | None = None
@@ -91,7 +92,7 @@ class Lines:
         is_shown, self._script_shows_next = self._script_shows_next or self._steps_shown_by_script > 1, False
         if is_shown or (step % self.job.log_every and step != steps):
             return
-        if self.job.log_format == "megatron" and self.job.program.reports_steps:
+        if self.job.log_format == "megatron" and not self.job.script:
             loss = math.nan if record["loss"] is None else record["loss"]
             self.say(
                 f" iteration {step:8}/{steps:8} | "
@@ -171,8 +172,8 @@ def showing_progress(job: Job) -> Iterator[Lines]:
     if not output.stream().isatty() or job.log_format != "plain":
         yield Lines(job)
         return
-    shown = _Bar(job) if job.program.reports_steps else _ScriptBar(job)
-    if job.program.reports_steps:
+    shown = _ScriptBar(job) if job.script else _Bar(job)
+    if not job.script:
         shown.bar.start()
     try:
         yield shown

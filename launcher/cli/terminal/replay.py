@@ -17,7 +17,7 @@ class Replay(Lines):
     def __init__(self, job: Job, *, keeps_other_output: bool) -> None:
         """The frameworks' chatter is left out of a healthy run, as it was then. A script's output always stays."""
         super().__init__(job)
-        self._keeps_other_output = keeps_other_output or not job.program.reports_steps
+        self._keeps_other_output = keeps_other_output or job.script
         self._said: list[str] = []
         self.has_left_out = False
         # The end of what was left out.
@@ -43,7 +43,7 @@ class Replay(Lines):
 
     def _retell(self, line: str) -> bool:
         """False for a line that the trainer did not write."""
-        if not (self.job.program.reports_steps and line.lstrip("\0").startswith('{"')):
+        if self.job.script or not line.lstrip("\0").startswith('{"'):
             return False
         record = parse_json_line(line.encode()) or {}
         with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):

@@ -5,6 +5,7 @@ from typing import Any
 
 from launcher.compat.accelerate.rules import engine_settings, grid_sizes
 from launcher.job.spec import Job
+from launcher.programs import program_of
 
 # Where accelerate's launcher has a default, the script gets that, and not the library's own.
 _FSDP_DEFAULTS = {
@@ -99,7 +100,7 @@ def _deepspeed_variables(job: Job) -> dict[str, str]:
 
 
 def _changed_by_flags(job: Job, block: Mapping[str, Any]) -> dict[str, Any]:
-    given = job.program.options_given(job)
+    given = program_of(job).options_given(job)
     renamed = {"zero": "zero_stage", "accum": "gradient_accumulation_steps", "clip": "gradient_clipping"}
     changed = {key: given[name] for name, key in renamed.items() if name in given}
     if "offload" in given and job.offload != engine_settings(job.accelerate_keys).get("offload", "none"):

@@ -8,6 +8,7 @@ from launcher.compat.accelerate.schema import AXES, STRATEGIES
 from launcher.job.settings import Settings
 from launcher.job.spec import Job
 from launcher.problems import Problem, as_flags, flag
+from launcher.programs import program_of
 
 _STAGES = dict(zip(STRATEGIES, (3, 2, 0, 3, 2), strict=True))
 # FSDP's strategies also go by their numbers.
@@ -82,7 +83,7 @@ def check_accelerate_keys(job: Job) -> Iterator[Problem]:
         )
     if job.pp > 1:
         yield Problem("An accelerate config has no pipeline.", ({"pp": 1},), "accelerate pipeline")
-    if job.program.takes_whole_job:
+    if program_of(job).takes_whole_job:
         yield Problem(f"--script-args {job.script_args} does not go with --accelerate-config. Leave one of them out.")
 
 

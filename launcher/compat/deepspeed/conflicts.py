@@ -117,11 +117,7 @@ def _optimizer_and_scheduler(job: Job, keys: _Keys) -> Iterator[str]:
     if is_nesterov and not keys.values.get("optimizer.params.momentum"):
         yield "SGD's nesterov needs a momentum"
     stands_in = job.device == "cpu" and keys.values.get("optimizer.params.torch_adam") is not False
-    if (
-        not job.program.uses_our_engine
-        and needs_cpu_adam(job)
-        and (stands_in or keys.is_on("optimizer.params.torch_adam"))
-    ):
+    if job.script and needs_cpu_adam(job) and (stands_in or keys.is_on("optimizer.params.torch_adam")):
         yield "this kind of offload needs DeepSpeed's own Adam, so set optimizer.params.torch_adam = false"
     is_torchs = job.device == "cpu" or keys.is_on("optimizer.params.torch_adam")
     if is_torchs and keys.values.get("optimizer.params.bias_correction") is False:

@@ -4,8 +4,10 @@ import json
 from typing import Any
 
 from launcher.compat.deepspeed.optimizer import ADAM_SETTINGS, is_plain_adam
-from launcher.compat.deepspeed.rules import autotp_size, keeps_scheduler
+from launcher.compat.deepspeed.rules import keeps_scheduler
+from launcher.job.deepspeed_grid import autotp_size
 from launcher.job.spec import Job
+from launcher.programs import program_of
 
 
 def _auto_values(job: Job) -> dict[str, Any]:
@@ -19,7 +21,7 @@ def _auto_values(job: Job) -> dict[str, Any]:
         "scheduler.params.total_num_steps": job.decay_steps,
         "scheduler.params.cos_min_ratio": float(f"{job.min_lr / job.lr:.10g}"),
     }
-    if job.program.knows_model:
+    if program_of(job).knows_model:
         values["zero_optimization.reduce_bucket_size"] = job.hidden**2
         values["zero_optimization.stage3_prefetch_bucket_size"] = 9 * job.hidden**2 // 10
         values["zero_optimization.stage3_param_persistence_threshold"] = 10 * job.hidden
@@ -67,7 +69,7 @@ def _choose_optimizer(job: Job, config: dict[str, Any], keys: dict[str, Any]) ->
     own = keys.get("optimizer")
     if job.optimizer == "adamw8bit":
         keys.pop("optimizer", None)
-    elif own is None and not job.program.uses_our_engine and job.offload == "none":
+    elif own is None and job.script and job.offload == "none":
         # The config never had one, so the script creates its own.
         del config["optimizer"]
     elif own and not is_plain_adam(own):

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from launcher.job.spec import Job
+from launcher.programs import program_of
 
 ADAM_SETTINGS = ("lr", "betas", "eps", "weight_decay")
 # Adam's parameters that leave its arithmetic as ours, with the values at which they do.
@@ -50,7 +51,7 @@ def compiled_op(job: Job) -> str | None:
     """The extension that DeepSpeed builds for a GPU job's optimizer at first use."""
     if job.backend != "deepspeed" or job.device != "cuda":
         return None
-    if job.program.uses_our_engine and not other_optimizer(job):
+    if not job.script and not other_optimizer(job):
         return None
     optimizer = job.deepspeed_keys.get("optimizer", {})
     leaves_it_to_script = job.deepspeed_config and not optimizer and job.offload == "none"
@@ -65,7 +66,7 @@ def compiled_op(job: Job) -> str | None:
 
 
 def _takes_scripts_optimizer(job: Job) -> bool:
-    return bool(job.program.resolves_autos or job.accelerate_keys) and not job.deepspeed_keys.get("optimizer")
+    return bool(program_of(job).resolves_autos or job.accelerate_keys) and not job.deepspeed_keys.get("optimizer")
 
 
 def may_use_torch_adam(job: Job) -> bool:

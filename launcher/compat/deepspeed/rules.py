@@ -1,7 +1,6 @@
 """What becomes of the keys kept from a user's DeepSpeed config: applied, refused, or listed as having no effect."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 from launcher.compat.deepspeed.config import SCHEDULES
 from launcher.compat.deepspeed.conflicts import conflicts_in
@@ -9,9 +8,11 @@ from launcher.compat.deepspeed.optimizer import ADAM_SETTINGS, can_save_state, i
 from launcher.compat.deepspeed.schema import TOP_LEVEL, leaves
 from launcher.compat.deepspeed.trainer import advise_on_trainer_keys, check_trainer_keys
 from launcher.compat.deepspeed.values import faults_in, unknown_parameters
+from launcher.job.deepspeed_grid import autotp_size, leaves_groups_to_script, ranks_sharing_a_batch, stated_size
 from launcher.job.settings import Settings
 from launcher.job.spec import Job
 from launcher.problems import Problem, flag
+from launcher.programs import program_of
 
 _TRANSLATED = (
     *("optimizer.", "scheduler.", "fp16.initial_scale_power", "fp16.loss_scale_window"),
@@ -25,31 +26,6 @@ def keeps_scheduler(job: Job) -> bool:
     return scheduler is not None and SCHEDULES.get(scheduler["type"], job.schedule) == job.schedule
 
 
-def _size(value: Any) -> int:
-    return value if type(value) is int and value > 1 else 1
-
-
-def autotp_size(keys: Mapping[str, Any]) -> int:
-    return _size(keys.get("tensor_parallel", {}).get("autotp_size"))
-
-
-def ranks_sharing_a_batch(keys: Mapping[str, Any]) -> int:
-    """DeepSpeed's own tensor and sequence parallelism take this many ranks for one of its data-parallel ranks."""
-    return autotp_size(keys) * _size(keys.get("sequence_parallel_size"))
-
-
-def leaves_groups_to_script(keys: Mapping[str, Any]) -> bool:
-    """By itself, sequence_parallel_size enters DeepSpeed's batch arithmetic, and makes no groups."""
-    passes = keys.get("compile", {}).get("passes")
-    makes_groups = "data_parallel_size" in keys or (isinstance(passes, list) and "autosp" in passes)
-    return _size(keys.get("sequence_parallel_size")) > 1 and not makes_groups
-
-
-def sets_tensor_size(job: Job) -> bool:
-    """True where --mp reaches a script through the config."""
-    return job.backend == "deepspeed" and ranks_sharing_a_batch(job.deepspeed_keys) > 1
-
-
 def _rejections(job: Job) -> list[str]:
     """Why DeepSpeed would not take the rendered config."""
     faults = [*faults_in(job.deepspeed_keys), *unknown_parameters(job.deepspeed_keys)]
@@ -57,16 +33,16 @@ def _rejections(job: Job) -> list[str]:
 
 
 def _may_have_older_deepspeed(job: Job) -> bool:
-    return not job.program.uses_our_engine and job.has_own_python
+    return bool(job.script) and job.has_own_python
 
 
 def _check_data_parallel_size(job: Job) -> Iterator[Problem]:
     keys, source = job.deepspeed_keys, job.deepspeed_config
     sharing = ranks_sharing_a_batch(keys)
-    if sharing > 1 and job.cp > 1 and not job.program.takes_whole_job:
+    if sharing > 1 and job.cp > 1 and not program_of(job).takes_whole_job:
         message = f"The ranks that share a batch by {source} are counted as --mp, and --cp would count them again."
         yield Problem(message, ({"cp": 1},), "DeepSpeed's own parallelism twice", ("cp",))
-    elif sharing > 1 and job.mp != sharing and not job.program.takes_whole_job:
+    elif sharing > 1 and job.mp != sharing and not program_of(job).takes_whole_job:
         yield Problem(
             f"With the autotp_size and sequence_parallel_size of {source}, {sharing} ranks share each batch, "
             f"and --mp is {job.mp}.",
@@ -77,7 +53,7 @@ def _check_data_parallel_size(job: Job) -> Iterator[Problem]:
     elif "sequence_parallel_size" in keys and keys.get("data_parallel_size", job.dp) not in (job.dp, "auto"):
         yield Problem(f"data_parallel_size is {keys['data_parallel_size']} in {source}, and the job's dp is {job.dp}.")
     tensor_size = keys.get("tensor_parallel", {}).get("tp", {})
-    tensor_size = _size(tensor_size.get("tp_size")) if isinstance(tensor_size, dict) else 1
+    tensor_size = stated_size(tensor_size.get("tp_size")) if isinstance(tensor_size, dict) else 1
     if autotp_size(keys) > 1 and tensor_size not in (1, autotp_size(keys)):
         yield Problem(f"In {source}, tensor_parallel.tp.tp_size differs from autotp_size. Take it out.")
 
@@ -92,14 +68,14 @@ def check_deepspeed_keys(job: Job) -> Iterator[Problem]:
     name = optimizer.get("type")
     if job.device == "cpu" and (name == "Lamb" or (name == "Lion" and job.offload == "none")):
         yield Problem(f"The {name} optimizer in {job.deepspeed_config} runs only on GPUs. Name Adam for a CPU run.")
-    if not job.program.uses_our_engine:
+    if job.script:
         yield from _check_data_parallel_size(job)
     elif not any(faults_in(job.deepspeed_keys)):
         yield from check_trainer_keys(job)
 
 
 def advise_on_precision(job: Job, settings: Settings) -> Iterator[str]:
-    if job.precision == "fp32" and settings.origin("precision") == "preset" and not job.program.resolves_autos:
+    if job.precision == "fp32" and settings.origin("precision") == "preset" and not program_of(job).resolves_autos:
         yield (
             f"{job.deepspeed_config} enables neither bf16 nor fp16, so the job runs in fp32, "
             "as it would under DeepSpeed."
@@ -110,7 +86,7 @@ def advise_on_deepspeed_keys(job: Job, settings: Settings) -> Iterator[str]:
     """For a job that runs on DeepSpeed."""
     keys, source = job.deepspeed_keys, job.deepspeed_config
     optimizer, scheduler = keys.get("optimizer", {}), keys.get("scheduler", {}).get("type")
-    is_ours = job.program.uses_our_engine
+    is_ours = not job.script
     if leaves_groups_to_script(keys):
         yield (
             f"With sequence_parallel_size alone in {source}, the script has to give DeepSpeed its groups. If it does "
@@ -126,7 +102,7 @@ def advise_on_deepspeed_keys(job: Job, settings: Settings) -> Iterator[str]:
         yield f"overlap_comm from {source} is off: a pipeline must sum its tied gradients before ZeRO reduces them."
     if optimizer:
         takes = optimizer.get("params", ())
-    elif not is_ours and job.offload == "none" and not job.program.resolves_autos:
+    elif not is_ours and job.offload == "none" and not program_of(job).resolves_autos:
         takes = ()
     else:
         takes = ADAM_SETTINGS

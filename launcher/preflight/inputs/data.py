@@ -9,6 +9,8 @@ from launcher.job.settings import Settings
 from launcher.preflight.inputs.remote_paths import describe_unseen, unseen_data
 from launcher.preflight.inputs.start import Start
 from launcher.problems import Diagnostics, Refusal
+from launcher.programs import program_of
+from launcher.programs.megatron import MegatronScript
 from launcher.store.huggingface.hub import GPT2, HubAccess, NotDownloaded
 
 
@@ -21,7 +23,7 @@ class Inspected(NamedTuple):
 
 
 def inspect_data(settings: Settings, start: Start, hub: HubAccess) -> Inspected:
-    if not settings.program.uses_our_data:
+    if settings["script"]:
         return _for_script(settings.with_defaults(vocab=GPT2_VOCAB))
     warnings = []
     if settings.origin("tokenizer") == "preset" and not settings["data"]:
@@ -47,7 +49,7 @@ def inspect_data_from_afar(settings: Settings, start: Start, hub: HubAccess) -> 
         if not (inspected.diagnostics.problems and name and _is_on_hub(name, hub)):
             return inspected
     warnings = [describe_unseen(unseen)] if unseen else []
-    if "vocab" not in settings and settings.program.uses_our_data:
+    if "vocab" not in settings and not settings["script"]:
         warnings.append(
             f"The vocabulary is not known here, so the plan takes it to be {GPT2_VOCAB}. --vocab states it."
         )
@@ -64,7 +66,7 @@ def _is_on_hub(tokenizer: str, hub: HubAccess) -> bool:
 
 
 def _for_script(settings: Settings) -> Inspected:
-    if not (settings["data"] and settings.program.is_passed_data):
+    if not (settings["data"] and isinstance(program_of(settings), MegatronScript)):
         return Inspected(settings)
     from launcher.preflight.inputs.megatron_data import data_for_megatron
 

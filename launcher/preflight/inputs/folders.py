@@ -9,6 +9,7 @@ from launcher.job.settings import Settings
 from launcher.job.spec import Job
 from launcher.preflight.inputs.start import Start
 from launcher.problems import Problem
+from launcher.programs import program_of
 from launcher.store.checkpoints.folder import CheckpointFolder, loaded_by
 from launcher.store.checkpoints.search import checkpoints_under
 from launcher.store.run.folder import RunFolder, new_run_path
@@ -38,8 +39,8 @@ def checkpoint_folder(job: Job, start: Start, *, begins_now: bool) -> Checkpoint
 
 def script_folders(job: Job, start: Start) -> list[ScriptFolder]:
     """Return the folders that a script is known to save into, before it has run."""
-    paths = dict.fromkeys(map(Path, job.program.folders_saved_into(job)))
-    if start.in_place and start.history and job.program.may_report:
+    paths = dict.fromkeys(map(Path, program_of(job).folders_saved_into(job)))
+    if start.in_place and start.history and job.runs_users_script:
         paths |= {seal.path.parent: None for seal in itertools.islice(start.history.script_checkpoints().seals(), 1)}
     return [ScriptFolder(path, Path(job.out), str(start.inputs.run_id)) for path in paths]
 
@@ -51,7 +52,7 @@ def check_folders(job: Job, start: Start, *, begins_now: bool) -> Iterator[Probl
     folder = RunFolder(job.out)
     if start.in_place:
         before = folder.checkpoints(folder.read_job().job)
-        may_have_saved = not job.program.uses_our_checkpoints
+        may_have_saved = job.script
         if folder.checkpoints(job) != before and (may_have_saved or checkpoints_under(folder.path)):
             yield Problem(f"The run keeps its checkpoints in {before}. To move, give a new --out.")
             return

@@ -31,7 +31,7 @@ def with_first_weights(start: Start, asked: Settings, hub: HubAccess, *, may_fet
     """`may_fetch_shape` allows a model's config.json to be downloaded even if the hub is otherwise offline."""
     saved = Settings(start.sources)
     name = asked["init_from"] or saved["init_from"]
-    takes_weights = asked.program.uses_our_checkpoints and saved.program.uses_our_checkpoints
+    takes_weights = not asked["script"] and not saved["script"]
     if start.resumes or not (name and takes_weights):
         return start
     start = start.with_inputs(init_checkpoint=None, init_files=())

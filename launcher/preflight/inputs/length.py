@@ -21,7 +21,7 @@ def measure_length(data: Inspected, start: Start) -> Inspected:
     settings, dataset = _with_split(with_cooldown(data.settings, start), start), data.dataset
     yardstick = Yardstick(start.step, start.tokens)
     problems: list[Problem] = []
-    if settings["epochs"] and settings.program.uses_our_data and not data.diagnostics.problems:
+    if settings["epochs"] and not settings["script"] and not data.diagnostics.problems:
         try:
             counted = _counted(dataset, start)
         except Refusal as refusal:
@@ -36,7 +36,7 @@ def measure_length(data: Inspected, start: Start) -> Inspected:
 
 def _with_split(settings: Settings, start: Start) -> Settings:
     """With --val-data all of --data is trained on. A run that gets it later keeps its split, and so its samples."""
-    if not (settings["val_data"] and settings.program.uses_our_data):
+    if settings["script"] or not settings["val_data"]:
         return settings
     return settings.with_defaults(split=start.resumes.job.split if start.resumes else "1,0,0")
 

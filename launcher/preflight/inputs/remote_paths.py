@@ -11,6 +11,7 @@ from launcher.job.values import split_weight
 from launcher.preflight.inputs.resume import in_place
 from launcher.preflight.inputs.start import Start
 from launcher.problems import Problem, Refusal, flag
+from launcher.programs import program_of
 from launcher.schedulers.base import Launcher
 from launcher.schedulers.choice import shares_files
 from launcher.schedulers.run_state import current_state
@@ -61,7 +62,7 @@ def _from_mirror(mirror: Mirror, asked: Settings, may_ask: bool) -> Start | None
 
 
 def _require_shape(name: str, asked: Settings) -> None:
-    if asked.program.uses_our_checkpoints and not all(size in asked for size in ("layers", "hidden", "heads")):
+    if not asked["script"] and not all(size in asked for size in ("layers", "hidden", "heads")):
         raise Refusal(
             f"{flag(name)} {asked[name]} is not on this machine, and the Pods' memory follows from the model's shape. "
             "Give that with --model, a --preset, or --layers, --hidden and --heads. If the path is wrong, mend it."
@@ -83,7 +84,7 @@ def check_from_afar(job: Job, start: Start, launcher: Launcher, paths: Sequence[
     if job.resume != "auto" and not start.in_place and (mirror.has_begun() or mirror.real.holds_run()):
         yield Problem(f"{job.out} already holds a run. Continue it with --resume auto, or give another --out.")
     if job.script and os.path.isfile(job.script):
-        yield from job.program.check_files(job)
+        yield from program_of(job).check_files(job)
     for path in _out_of_reach(job, launcher, paths):
         if os.path.exists(path) and not job.force:
             yield Problem(

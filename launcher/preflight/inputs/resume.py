@@ -28,7 +28,7 @@ def find_start(asked: Settings) -> Start:
         start = _resume(asked)
     if not asked["load"]:
         return start
-    if start.resumes is None and asked.program.uses_our_checkpoints:
+    if start.resumes is None and not asked["script"]:
         return _load(start, Path(asked["load"]), asked["checkpoint_dir"])
     if start.resumes and asked["resume"] != "auto":
         raise Refusal("--resume and --load both name a checkpoint to continue from. Give only one.")
@@ -78,7 +78,7 @@ def _resume_if_begun(asked: Settings) -> Start:
         return Start.afresh()
     start = in_place(run)
     job = run.read_job().job
-    if not job.program.uses_our_checkpoints:
+    if job.script:
         return start
     if checkpoints_under(run.path):
         return _from_own_newest(start, run)
@@ -113,7 +113,7 @@ def _resume(asked: Settings) -> Start:
     run = _run_around(path)
     if run is None:
         return _branch(path, None)
-    if not run.read_job().job.program.uses_our_checkpoints:
+    if run.read_job().job.script:
         return _resume_script(run, path, asked)
     own = checkpoints_under(run.path)
     if not own and not checkpoints_under(path):

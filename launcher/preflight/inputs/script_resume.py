@@ -6,6 +6,7 @@ from typing import Any
 from launcher.job.spec import Job
 from launcher.preflight.inputs.start import Start
 from launcher.problems import Fix, Problem, Refusal
+from launcher.programs import program_of
 from launcher.store.run.folder import RunFolder
 from launcher.store.scripts.continuation import obstacle_to_loading
 from launcher.store.scripts.notes import total_steps
@@ -15,7 +16,7 @@ from launcher.store.scripts.trainings import Trainings
 
 def check_scripts_checkpoint(job: Job, start: Start, *, sees_ranks_files: bool) -> Iterator[Problem]:
     """One that lies on a node's own disk is looked into there, as the script starts."""
-    if not (start.history and job.program.may_report) or is_complete(job, start):
+    if not (start.history and job.runs_users_script) or is_complete(job, start):
         return
     checkpoints = start.history.script_checkpoints()
     try:
@@ -31,7 +32,7 @@ def check_scripts_checkpoint(job: Job, start: Start, *, sees_ranks_files: bool) 
 
 
 def _check_layout(job: Job, run: RunFolder, seal: Seal) -> Iterator[Problem]:
-    before, demands = run.read_job().job, job.program.demands(job)
+    before, demands = run.read_job().job, program_of(job).demands(job)
     now: dict[str, Any] = {"ranks": job.world_size}
     if job.script_args or job.accelerate_keys:
         changed = [name for name in ("backend", "zero") if getattr(job, name) != getattr(before, name)]
@@ -48,7 +49,7 @@ def _check_layout(job: Job, run: RunFolder, seal: Seal) -> Iterator[Problem]:
 
 
 def advise_on_scripts_batch(job: Job, start: Start) -> Iterator[str]:
-    seal = start.history.script_checkpoints().newest() if start.history and job.program.may_report else None
+    seal = start.history.script_checkpoints().newest() if start.history and job.runs_users_script else None
     if seal and "global_batch" not in seal.facts and seal.facts.get("ranks", job.world_size) != job.world_size:
         yield (
             f"The run was saved on {seal.facts['ranks']} ranks, and the script has not reported its global batch. "
@@ -59,7 +60,7 @@ def advise_on_scripts_batch(job: Job, start: Start) -> Iterator[str]:
 def is_complete(job: Job, start: Start) -> bool:
     """Return whether the script has run to its end, and is asked for nothing more."""
     run = start.history
-    if not (run and start.in_place and job.program.may_report and run.read_status().get("state") == "completed"):
+    if not (run and start.in_place and job.runs_users_script and run.read_status().get("state") == "completed"):
         return False
     # A script may end itself before its last step, as at a time limit of its own.
     steps, last = total_steps(run.read_script_notes().settings), run.last_metrics()
@@ -69,5 +70,5 @@ def is_complete(job: Job, start: Start) -> bool:
 
 
 def _length_of(job: Job) -> tuple[Any, ...]:
-    steps = job.steps if job.program.takes_whole_job else job.program.options_given(job).get("steps")
+    steps = job.steps if program_of(job).takes_whole_job else program_of(job).options_given(job).get("steps")
     return steps, job.epochs, job.script, job.args

@@ -125,7 +125,7 @@ def check_start(job: Job, start: Start) -> Iterator[Problem]:
 
 
 def check_profile(job: Job, start: Start, settings: Settings) -> Iterator[Problem]:
-    if not (job.profile and job.program.uses_our_engine and settings.origin("profile") == "flags"):
+    if job.script or not job.profile or settings.origin("profile") != "flags":
         return
     steps = step_range(job.profile)
     # With --resume auto, the same command is given again for each part of the run.

@@ -9,6 +9,7 @@ from launcher.plan.estimate import Estimate, fullness
 from launcher.preflight.request import Purpose
 from launcher.preflight.resources.hardware import Target
 from launcher.problems import Problem, Refusal, as_flags
+from launcher.programs import program_of
 from launcher.programs.base import SEARCH
 from launcher.units import GIB
 
@@ -35,7 +36,7 @@ def describe_need(estimate: Estimate, *, is_machine_known: bool = True) -> str:
 
 def describe_assumptions(job: Job) -> str:
     """What an estimate takes for granted about a script."""
-    if job.program.takes_whole_job:
+    if program_of(job).takes_whole_job:
         return ""
     options = as_flags({name: getattr(job, name) for name in ("seq", "batch", "zero", "precision", "recompute")})
     return f"that the script trains every weight with AdamW, at {options}"
@@ -76,9 +77,9 @@ def search_if_asked(settings: Settings, target: Target, purpose: Purpose) -> Sea
     lists_layouts = purpose is Purpose.SEARCH
     if not (settings["auto"] or lists_layouts):
         return Searched(settings)
-    if not settings.program.knows_model:
+    if not program_of(settings).knows_model:
         raise Refusal("The script brings its own model, so no layout can be chosen for it. Name it with --model.")
-    takes_choice = settings.program.takes_whole_job or settings.program.resolves_autos
+    takes_choice = program_of(settings).takes_whole_job or program_of(settings).resolves_autos
     if settings["auto"] and not takes_choice:
         raise Refusal(
             "The script would not get the layout that --auto chooses. Add --script-args, or leave --auto out."

@@ -28,7 +28,7 @@ def check_min_nodes(job: Job, launcher: Launcher) -> Iterator[Problem]:
     elif job.min_nodes > job.nodes:
         message = f"--min-nodes {job.min_nodes} is more than the job's --nodes {job.nodes}."
         yield Problem(message, ({"min_nodes": job.nodes},), reads=("nodes",))
-    elif job.min_nodes < job.nodes and not job.program.uses_our_checkpoints:
+    elif job.min_nodes < job.nodes and job.script:
         message = "A script's checkpoints may not load on fewer ranks, so it can only go on with a spare host."
         yield Problem(message, ({"min_nodes": job.nodes},), reads=("nodes",))
 

@@ -19,6 +19,7 @@ from launcher.preflight.inputs.start import Start
 from launcher.preflight.request import Purpose
 from launcher.preflight.resources.image import check_image, check_image_from_here, container_for
 from launcher.problems import Problem
+from launcher.programs import program_of
 from launcher.schedulers.base import Launcher
 from launcher.supervisor.remote.container import OURS
 from launcher.supervisor.remote.route import Route
@@ -72,7 +73,7 @@ def paths_read(job: Job, dataset: Dataset | None, start: Start) -> list[str]:
         paths.append(str(start.resumes.path.parent))
     else:
         paths += start.inputs.first_weights
-    paths += job.program.paths_read(job)
+    paths += program_of(job).paths_read(job)
     return [path for path in paths if path.startswith("/")]
 
 

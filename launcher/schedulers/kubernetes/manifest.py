@@ -10,8 +10,8 @@ from launcher.job.cluster_values import volume_holding, volumes_of
 from launcher.job.portable import Asked
 from launcher.job.settings import Source
 from launcher.job.spec import Job
-from launcher.job.templates import fill_for
 from launcher.problems import Refusal
+from launcher.programs.templates import fill_for
 from launcher.schedulers.kubernetes import state
 from launcher.schedulers.kubernetes.job import ENDING_S
 from launcher.schedulers.kubernetes.request import resources

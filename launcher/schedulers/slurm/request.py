@@ -31,7 +31,7 @@ def with_request(job: Job, request: NodeRequest) -> Settled:
         return Settled(job.changed(memory=as_memory(request.memory_mib)), warnings)
     if job.nodes > 1 and not job.cpus:
         return Settled(job.changed(memory=ALL_MEMORY), warnings)
-    if job.program.may_report:
+    if job.runs_users_script:
         warnings.append("How much memory the script needs is not known, so it gets Slurm's default. Give --memory.")
     return Settled(job, warnings)
 

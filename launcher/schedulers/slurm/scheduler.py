@@ -14,8 +14,8 @@ from launcher.job.cluster_values import ALL_MEMORY, slurm_seconds
 from launcher.job.hosts import Host, expand_node_list
 from launcher.job.settings import Settings
 from launcher.job.spec import Job
-from launcher.job.templates import fill_for
 from launcher.problems import Failure, Fix, Problem, Refusal, brief, flag
+from launcher.programs.templates import fill_for
 from launcher.schedulers.agents import AgentLauncher
 from launcher.schedulers.base import Launcher, Placement, QueueLauncher, Settled
 from launcher.schedulers.slurm import rules
@@ -224,7 +224,7 @@ def _saves_before_limit(job: Job) -> bool:
     if job.saves_checkpoints:
         return True
     limit = slurm_seconds(job.time) if job.time else 0
-    return job.save and job.program.may_report and not 0 < limit < job.grace + _SLACK_S
+    return job.save and job.runs_users_script and not 0 < limit < job.grace + _SLACK_S
 
 
 def is_in_allocation(environment: Mapping[str, str]) -> bool:

@@ -17,6 +17,7 @@ from launcher.job.sources import parse_json, with_stand_ins
 from launcher.job.spec import Job
 from launcher.job.textfile import MAX_STORED_BYTES, read_small_file
 from launcher.problems import Refusal
+from launcher.programs import program_of
 from launcher.store.files import afresh, first_free, read_json_lines, write_json, write_whole
 from launcher.store.huggingface.base_model import BASE_MODEL
 from launcher.store.locks import lock_if_possible
@@ -218,14 +219,16 @@ class RunFolder:
     def settings_in_effect(self) -> dict[str, Any]:
         """What a script has said of itself, over what is certain without its word."""
         job = self.read_job().job
-        reported = self.read_script_notes().settings if job.program.may_report else {}
+        reported = self.read_script_notes().settings if job.runs_users_script else {}
         # Earlier releases noted them with their secrets.
-        return job.program.settings_in_effect(job) | (masked_settings(job, reported, os.environ) if reported else {})
+        return program_of(job).settings_in_effect(job) | (
+            masked_settings(job, reported, os.environ) if reported else {}
+        )
 
     def settings_to_show(self) -> dict[str, Any]:
         """The job without the options that never reached its script, and with what the script has said."""
         job = self.read_job().job
-        return job.program.options_shown(job) | self.settings_in_effect()
+        return program_of(job).options_shown(job) | self.settings_in_effect()
 
     def read_metrics(self) -> list[dict[str, Any]]:
         return read_json_lines(self.metrics)[0]
@@ -246,7 +249,7 @@ class RunFolder:
 
     def newest_saved_step(self) -> int:
         """By our trainer, or by a script."""
-        if not self.read_job().job.program.may_report:
+        if not self.read_job().job.runs_users_script:
             return self.last_saved_step()
         return next((seal.step for seal in self.script_checkpoints().resumable()), 0)
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from launcher.job.secrets import FREE_TEXT, masked, secrets_in
 from launcher.job.spec import JOB_FORMAT, MODEL_OPTIONS, OPTIONS, Job
 from launcher.problems import Refusal
+from launcher.programs import program_of
 from launcher.store.run.streams import Stream
 
 # Even describing a job computes with these, and a file can be edited by hand.
@@ -132,7 +133,7 @@ class SavedJob:
     @property
     def open_options(self) -> set[str]:
         """Those whose values are only stand-ins, since a script has its own."""
-        return self.job.program.options_open(self.job, self.document.get("derived", {}))
+        return program_of(self.job).options_open(self.job, self.document.get("derived", {}))
 
     def without_stand_ins(self) -> dict[str, Any]:
         """Return the document as `job.json` holds it, with null for what only a script can say."""

@@ -3,6 +3,7 @@
 from typing import Any
 
 from launcher.job.spec import NOT_FROM_USERS, OPTIONS, Job
+from launcher.programs import program_of
 from launcher.templating import fill
 
 
@@ -10,8 +11,8 @@ def fill_for(job: Job, name: str, /, **own_values: Any) -> str:
     values = {
         "job": job_values(job),
         "on_gpu": job.device == "cuda",
-        "is_script": not job.program.uses_our_engine,
-        "knows_model": job.program.knows_model,
+        "is_script": bool(job.script),
+        "knows_model": program_of(job).knows_model,
         **own_values,
     }
     if not job.template_texts:
