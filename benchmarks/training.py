@@ -16,7 +16,7 @@ from launcher.backends import BACKEND_NAMES
 from launcher.hosts.machine import look_at_machine
 from launcher.hosts.ports import reserve_port
 from launcher.plan.hardware import load_hardware
-from launcher.results.curves import Measured, measure, read_curves
+from launcher.results.curves import Measurements, measure, read_curves
 
 BIN = Path(sys.executable).parent
 MACHINE = look_at_machine()
@@ -68,7 +68,7 @@ def command(name: str, case: Case, ranks: int) -> list[str]:
     return [str(BIN / "torchrun"), *place.split(), str(script), *f"{job} {PEERS[name]}".split()]
 
 
-def run(name: str, case: Case, ranks: int) -> Measured:
+def run(name: str, case: Case, ranks: int) -> Measurements:
     # torchrun would leave the peer one thread for each rank.
     env = os.environ | {"OMP_NUM_THREADS": str(max(1, MACHINE.cores // ranks))}
     with tempfile.TemporaryDirectory() as folder:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from launcher.backends.footprint import Footprint, Held
+from launcher.backends.footprint import Footprint, Holdings
 from launcher.backends.limits import Limit
 from launcher.backends.starters import Starter, Torchrun
 from launcher.job.requirements import Requirement
@@ -100,7 +100,7 @@ class Backend(ABC):
     overlaps_weight_gather = False
 
     @abstractmethod
-    def footprint(self, job: Job, held: Held) -> Footprint: ...
+    def footprint(self, job: Job, held: Holdings) -> Footprint: ...
 
     def state_shards(self, job: Job) -> int:
         """Over how many ranks the optimizer's state is divided."""

@@ -4,7 +4,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from launcher.backends.base import Backend
-from launcher.backends.footprint import Footprint, Held, states_with_masters, widened_gradients, with_sums_of_our_own
+from launcher.backends.footprint import (
+    Footprint,
+    Holdings,
+    states_with_masters,
+    widened_gradients,
+    with_sums_of_our_own,
+)
 from launcher.backends.limits import (
     AUTO_PLACEMENT,
     BELOW_ZERO_3,
@@ -83,7 +89,7 @@ class ColossalAI(Backend):
             zero = 3
         return {"precision": arguments["precision"], "zero": zero}
 
-    def footprint(self, job: Job, held: Held) -> Footprint:
+    def footprint(self, job: Job, held: Holdings) -> Footprint:
         states, width = states_with_masters(job, held), BYTES[job.precision]
         if job.zero < 3:
             buckets = 2 * min(held.total, _ZERO_BUCKET) if job.zero else 0

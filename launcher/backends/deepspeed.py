@@ -5,7 +5,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from launcher.backends.base import Backend
-from launcher.backends.footprint import Footprint, Held, states_with_masters, widened_gradients, with_sums_of_our_own
+from launcher.backends.footprint import (
+    Footprint,
+    Holdings,
+    states_with_masters,
+    widened_gradients,
+    with_sums_of_our_own,
+)
 from launcher.backends.limits import (
     BELOW_ZERO_3,
     COMPILING,
@@ -131,7 +137,7 @@ class DeepSpeed(Backend):
     def environment(self, job: Job) -> dict[str, str]:
         return {"DS_ACCELERATOR": job.device}
 
-    def footprint(self, job: Job, held: Held) -> Footprint:
+    def footprint(self, job: Job, held: Holdings) -> Footprint:
         states, width = states_with_masters(job, held), BYTES[job.precision]
         # A tensor that is larger than a bucket is reduced whole.
         bucket = max(_bucket_size(job), held.ends) * BYTES[job.grad_dtype]

@@ -6,7 +6,7 @@ from launcher.job.spec import Job
 from launcher.units import BYTES
 
 
-class Held(NamedTuple):
+class Holdings(NamedTuple):
     """In parameters: what one rank of a stage holds of the model, before ZeRO divides it."""
 
     total: int
@@ -56,7 +56,7 @@ def zero_states(count: float, stage: int, shards: float, widths: States) -> Stat
     )
 
 
-def states_with_masters(job: Job, held: Held) -> States:
+def states_with_masters(job: Job, held: Holdings) -> States:
     """For a framework that keeps fp32 master weights beside the ones that compute."""
     optimizer_bytes = moment_bytes(job)
     if job.precision != "fp32" or job.zero > 0:
@@ -68,14 +68,14 @@ def states_with_masters(job: Job, held: Held) -> States:
     return zero_states(held.total, stage, held.shards, widths)
 
 
-def widened_gradients(job: Job, held: Held) -> float:
+def widened_gradients(job: Job, held: Holdings) -> float:
     """The fp32 copy that the optimizer's step makes of its share of 16-bit gradients."""
     if job.grad_dtype == "fp32":
         return 0
     return BYTES["fp32"] * held.total / held.shards
 
 
-def with_sums_of_our_own(job: Job, held: Held, states: States) -> tuple[States, float]:
+def with_sums_of_our_own(job: Job, held: Holdings, states: States) -> tuple[States, float]:
     """Return the states and the step's buffers where the trainer keeps fp32 sums only between micro-batches."""
     if job.precision == "fp32":
         return states, 0

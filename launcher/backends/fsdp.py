@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from launcher.backends.base import Backend, Replacement
-from launcher.backends.footprint import Footprint, Held, States, moment_bytes, zero_states
+from launcher.backends.footprint import Footprint, Holdings, States, moment_bytes, zero_states
 from launcher.backends.limits import HSDP, LACKS_GEMINI, ZERO_0, Limit
 from launcher.job.spec import Job
 from launcher.units import BYTES
@@ -37,7 +37,7 @@ class Fsdp(Backend):
     def settings_in_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
         return {"precision": config["mixed_precision"]["param_dtype"]}
 
-    def footprint(self, job: Job, held: Held) -> Footprint:
+    def footprint(self, job: Job, held: Holdings) -> Footprint:
         width, grad_width = BYTES[job.precision], BYTES[job.grad_dtype]
         # Its sharded fp32 parameters are the master weights.
         states = zero_states(held.total, 3, held.shards, States(4, 4, moment_bytes(job)))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from launcher.data.foreign import TOKENS_WITH_HEADER, head_of
 from launcher.data.names import TOKEN_SUFFIXES, parts_named, require_clear_parts
-from launcher.data.tokens.finding import Found, find_token_files
+from launcher.data.tokens.finding import FileMatches, find_token_files
 from launcher.job.values import split_weight
 from launcher.problems import Problem, Refusal
 
@@ -63,7 +63,7 @@ def locate(value: str, reading: Reading) -> DataSource:
         if path.is_file() and not name.endswith(TOKEN_SUFFIXES):
             if _is_text(path, reading.token_dtype):
                 return DataSource(name, weight, text=path)
-            found = Found([path])
+            found = FileMatches([path])
         else:
             found = find_token_files(path, reading.option)
         return _opened(DataSource(name, weight), found, reading)
@@ -89,7 +89,7 @@ def _is_text(path: Path, token_dtype: str | None) -> bool:
     return True
 
 
-def _opened(source: DataSource, found: Found, reading: Reading) -> DataSource:
+def _opened(source: DataSource, found: FileMatches, reading: Reading) -> DataSource:
     from launcher.data.tokens.formats import open_tokens
 
     if len(found.files) > MOST_SHARDS:

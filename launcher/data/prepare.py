@@ -26,7 +26,7 @@ _SEAM_CHARS = 128
 _WORD_START = re.compile(r"(?<=\S)\s")
 
 
-class Prepared(NamedTuple):
+class Preparation(NamedTuple):
     documents: int
     empty_documents: int
     tokens: int
@@ -48,7 +48,7 @@ def prepare(
     tokenizer: Tokenizer,
     prefix: Path,
     on_batch: Callable[[int], None] | None = None,
-) -> Prepared:
+) -> Preparation:
     """Writes all of its files beside `prefix`, or none. `on_batch` hears the tokens written so far."""
     if tokenizer.end_id is None:
         raise Refusal(
@@ -71,7 +71,7 @@ def prepare(
 
 def _write_tokens(
     documents: Iterable[Iterator[str]], tokenizer: Tokenizer, draft: Path, on_batch: Callable[[int], None] | None
-) -> Prepared:
+) -> Preparation:
     assert tokenizer.end_id is not None
     writer = TokenWriter(draft, tokenizer.vocab)
     begin, end = writer.packed(tokenizer.begin_ids), writer.packed([tokenizer.end_id])
@@ -92,7 +92,7 @@ def _write_tokens(
                 on_batch(writer.tokens)
     if not writer.documents:
         raise NoText("The input holds no text. Name files that do.")
-    return Prepared(writer.documents, pieces.empty_documents, writer.tokens, writer.dtype)
+    return Preparation(writer.documents, pieces.empty_documents, writer.tokens, writer.dtype)
 
 
 def _spells_beginning(encoding: Any, tokenizer: Tokenizer) -> bool:

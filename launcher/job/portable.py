@@ -11,7 +11,7 @@ from launcher.problems import Refusal
 ASKED_FORMAT = 1
 
 
-class Asked(NamedTuple):
+class PortableJob(NamedTuple):
     sources: Sequence[Source] = ()
     # What a framework's config implies. It lies beneath a run that is resumed, and the sources lie above that.
     implied: Sequence[Source] = ()
@@ -19,10 +19,10 @@ class Asked(NamedTuple):
     # It was planned with the settings of the run that it continues beneath these.
     needs_run: bool = False
 
-    def with_source(self, source: Source) -> "Asked":
+    def with_source(self, source: Source) -> "PortableJob":
         return self._replace(sources=[*self.sources, source])
 
-    def without(self, names: Container[str]) -> "Asked":
+    def without(self, names: Container[str]) -> "PortableJob":
         return self._replace(sources=[without_keys(source, names) for source in self.sources])
 
     def to_text(self) -> str:
@@ -34,7 +34,7 @@ class Asked(NamedTuple):
         return json.dumps(document, separators=(",", ":"))
 
     @classmethod
-    def from_text(cls, text: str) -> "Asked":
+    def from_text(cls, text: str) -> "PortableJob":
         document = json.loads(text)
         if document["format"] != ASKED_FORMAT:
             raise Refusal(

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from launcher.job import cluster_values as cluster
 from launcher.job import values as kinds
+from launcher.job.scheduler_names import scheduler_names
 from launcher.job.values import Kind, choice, count, whole
 
 # Help and completion need only the options, so these are imported when they are first asked for.
@@ -248,7 +249,7 @@ class Job:
     env: tuple[str, ...] = _launch(kinds.VARIABLES, (), "Set a variable for the ranks, or pass one on. Repeatable.")
     setup: tuple[str, ...] = _launch(kinds.COMMANDS, (), "A shell command to run first, such as module load. "
                                      "Repeatable.")
-    launcher: str = _launch(choice("local", "ssh", "slurm", "kubernetes"), "local", "How the nodes are reached.",
+    launcher: str = _launch(choice(*scheduler_names()), "local", "How the nodes are reached.",
                             derived="from the options below")
     hostfile: str | None = _launch(kinds.PATH, None, "Hosts to reach over ssh.")
     node_rank: int | None = _launch(whole(0), None, "Run only this node's part, under another scheduler.")

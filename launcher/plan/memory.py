@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from launcher.backends import backend_of
-from launcher.backends.footprint import Held, States
+from launcher.backends.footprint import Holdings, States
 from launcher.divisibility import divide_rounding_up
 from launcher.job.loss_chunks import chunk_count, slice_rows
 from launcher.job.spec import Job
@@ -102,7 +102,7 @@ def _logits(job: Job) -> float:
     return size
 
 
-def _largest_fresh_gradient(job: Job, held: Held) -> float:
+def _largest_fresh_gradient(job: Job, held: Holdings) -> float:
     """Each gradient is made whole before it is added to the sum."""
     values: float = held.ends
     if job.accum > 1:
@@ -110,7 +110,7 @@ def _largest_fresh_gradient(job: Job, held: Held) -> float:
     return BYTES[job.precision] * values
 
 
-def _offloaded(job: Job, held: Held, states: States) -> tuple[States, States]:
+def _offloaded(job: Job, held: Holdings, states: States) -> tuple[States, States]:
     """What stays on the GPU, and what the host holds."""
     parameters = 0 if job.offload == "optimizer" else states.parameters
     on_host = States(parameters, BYTES["fp32"] * held.total / held.shards, states.optimizer)

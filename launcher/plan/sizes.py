@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 from launcher.backends import backend_of
-from launcher.backends.footprint import Held
+from launcher.backends.footprint import Holdings
 from launcher.job.spec import Job
 from launcher.layout import Layout, Stage
 
@@ -21,7 +21,7 @@ def _kinds_of_stage(layout: Layout, layers: int) -> dict[Stage, int]:
     return {stages[0]: len(stages) for stages in alike.values()}
 
 
-def held_by(job: Job, stage: Stage) -> Held:
+def held_by(job: Job, stage: Stage) -> Holdings:
     model = job.model_spec
     experts = model.expert_parameters(job.layout)
     one_block, ends = model.block_parameters(job.mp) + experts, model.end_parameters(job.mp, stage)
@@ -30,7 +30,7 @@ def held_by(job: Job, stage: Stage) -> Held:
     if job.ep > 1:
         all_experts = stage.layers * experts
         shards = total / ((total - all_experts) / shards + all_experts / state_layout(job).expert_shard.size)
-    return Held(total, one_block, ends, stage.layers, shards)
+    return Holdings(total, one_block, ends, stage.layers, shards)
 
 
 def expert_rows(job: Job) -> float:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from launcher.backends import backend_named
 from launcher.job.environment import withhold_secrets
-from launcher.job.portable import Asked, without_keys
+from launcher.job.portable import PortableJob, without_keys
 from launcher.job.secrets import FREE_TEXT, known_secrets, secrets_in
 from launcher.job.settings import Settings, Source, option_name
 from launcher.job.sources import is_built_in_preset, read_job_file, read_preset
@@ -16,31 +16,31 @@ from launcher.preflight.inputs.init_from import shape_of_model, with_first_weigh
 from launcher.preflight.inputs.remote_paths import unseen_start
 from launcher.preflight.inputs.resume import find_start
 from launcher.preflight.inputs.start import Start
+from launcher.preflight.placement import names_its_hosts, shares_files
 from launcher.preflight.request import Purpose, Request
 from launcher.problems import Diagnostics, Refusal
 from launcher.programs import program_of
-from launcher.schedulers.choice import names_its_hosts, shares_files
 from launcher.store.huggingface.hub import HubAccess
 from launcher.withheld import withhold
 
 _RATE_FOR_TRAINED_WEIGHTS = 5e-5
 
 
-class Merged(NamedTuple):
+class MergedSettings(NamedTuple):
     settings: Settings
     start: Start
     # The values of --env that may not be stored.
     secrets: Mapping[str, str]
     hub: HubAccess
     warnings: Sequence[str]
-    asked: Asked
+    asked: PortableJob
 
     @property
     def environment(self) -> dict[str, str]:
         return {**os.environ, **self.secrets}
 
 
-class _Read(NamedTuple):
+class _Reading(NamedTuple):
     sources: Sequence[Source] = ()
     diagnostics: Diagnostics = Diagnostics()
     # What a framework's config implies. It lies beneath every other source.
@@ -49,14 +49,14 @@ class _Read(NamedTuple):
     presumes_llama: bool = False
 
 
-def merge_settings(request: Request, purpose: Purpose) -> Merged:
+def merge_settings(request: Request, purpose: Purpose) -> MergedSettings:
     """Refuses if a source cannot be read: without it, the rules would judge a job that nobody asked for."""
     if request.asked:
         hub = HubAccess(offline=False, secrets={})
         settings, start = _beneath_start(request.asked, hub, purpose)
         if request.asked.requires_zero:
             settings = settings.with_zero_required()
-        return Merged(_with_defaults(settings), start, {}, hub, (), request.asked)
+        return MergedSettings(_with_defaults(settings), start, {}, hub, (), request.asked)
     files = _read_files(request)
     typed = Source("the command line", "flags", request.flags)
     for source in (*files.sources, typed):
@@ -82,7 +82,7 @@ def merge_settings(request: Request, purpose: Purpose) -> Merged:
         sources = _with_shape_of_model(sources, asked, hub._replace(offline=purpose is Purpose.DRY_RUN))
     except Refusal as refusal:
         raise Refusal(*refusal.problems, *asked.problems) from None
-    whole = Asked(sources, [*accelerate.implied, *config.implied])
+    whole = PortableJob(sources, [*accelerate.implied, *config.implied])
     settings, start = _beneath_start(whole, hub, purpose)
     if other_args.presumes_llama and settings["arch"] != "llama":
         from launcher.compat.megatron.read_shape import NEITHER_FAMILY
@@ -96,14 +96,14 @@ def merge_settings(request: Request, purpose: Purpose) -> Merged:
         settings = settings.with_zero_required()
     needs_run = start.in_place and bool(start.sources)
     whole = whole._replace(requires_zero=settings.least_zero > 0, needs_run=needs_run)
-    return Merged(_with_defaults(settings), start, secrets, hub, warnings, whole)
+    return MergedSettings(_with_defaults(settings), start, secrets, hub, warnings, whole)
 
 
 def _may_hold_secret(key: str, value: object) -> bool:
     return option_name(key) in FREE_TEXT or "://" in str(value)
 
 
-def _beneath_start(whole: Asked, hub: HubAccess, purpose: Purpose) -> tuple[Settings, Start]:
+def _beneath_start(whole: PortableJob, hub: HubAccess, purpose: Purpose) -> tuple[Settings, Start]:
     """The settings, with those of the run or the weights that they name put beneath them."""
     asked = Settings(whole.sources)
     try:
@@ -130,7 +130,7 @@ def _with_shape_of_model(sources: list[Source], asked: Settings, hub: HubAccess)
     return [*earlier, shape, *sources[place:]]
 
 
-def _offloads(other_args: _Read) -> bool:
+def _offloads(other_args: _Reading) -> bool:
     return any("offload" in source.values for source in other_args.sources)
 
 
@@ -161,7 +161,7 @@ def _with_rate_for_trained_weights(settings: Settings) -> Settings:
     return settings.with_defaults(lr=_RATE_FOR_TRAINED_WEIGHTS)
 
 
-def _read_files(request: Request) -> _Read:
+def _read_files(request: Request) -> _Reading:
     files, presets, problems = [], [], []
     for name in request.job_files:
         try:
@@ -177,10 +177,10 @@ def _read_files(request: Request) -> _Read:
     saved = [request.saved] if request.saved else []
     empty = [file.source.label for file in files if not file.source.values and not file.presets]
     warnings = [f"{label} sets nothing. Is it the file that you meant?" for label in empty]
-    return _Read([*saved, *presets, *(file.source for file in files)], Diagnostics(problems, warnings))
+    return _Reading([*saved, *presets, *(file.source for file in files)], Diagnostics(problems, warnings))
 
 
-def _without_secrets(sources: Sequence[Source]) -> tuple[_Read, dict[str, str]]:
+def _without_secrets(sources: Sequence[Source]) -> tuple[_Reading, dict[str, str]]:
     public, warnings = [], []
     secrets: dict[str, str] = {}
     for source in sources:
@@ -189,64 +189,66 @@ def _without_secrets(sources: Sequence[Source]) -> tuple[_Read, dict[str, str]]:
         secrets |= own
         if own:
             warnings.append(f"{', '.join(own)} may be secret, and no secret is stored. Export it to resume the run.")
-    return _Read(public, Diagnostics(warnings=warnings)), secrets
+    return _Reading(public, Diagnostics(warnings=warnings)), secrets
 
 
-def _without(names: Sequence[str], sources: Sequence[Source]) -> _Read:
+def _without(names: Sequence[str], sources: Sequence[Source]) -> _Reading:
     kept, warnings = [], []
     for source in sources:
         keys = [key for key in source.values if option_name(key) in names]
         if lost := [key for key in keys if source.values[key] and option_name(key) != "save"]:
             warnings.append(f"This command does not use {', '.join(lost)} from {source.label}.")
         kept.append(without_keys(source, names))
-    return _Read(kept, Diagnostics(warnings=warnings))
+    return _Reading(kept, Diagnostics(warnings=warnings))
 
 
-def _read_other_args(asked: Settings) -> _Read:
+def _read_other_args(asked: Settings) -> _Reading:
     if not asked["other_args"]:
-        return _Read()
+        return _Reading()
     from launcher.compat.megatron.read_flags import read_other_args
 
     try:
         source, asks_for_zero, presumes_llama, warnings = read_other_args(asked["other_args"], asked)
     except Refusal as refusal:
-        return _Read(diagnostics=Diagnostics(refusal.problems))
-    return _Read([source], Diagnostics(warnings=warnings), asks_for_zero=asks_for_zero, presumes_llama=presumes_llama)
+        return _Reading(diagnostics=Diagnostics(refusal.problems))
+    return _Reading(
+        [source], Diagnostics(warnings=warnings), asks_for_zero=asks_for_zero, presumes_llama=presumes_llama
+    )
 
 
-def _read_accelerate_config(asked: Settings) -> _Read:
+def _read_accelerate_config(asked: Settings) -> _Reading:
     if not asked.is_newly_set("accelerate_config"):
-        return _Read()
+        return _Reading()
     from launcher.compat.accelerate.config import read_accelerate_config
 
     try:
         places_nodes = not names_its_hosts(asked, os.environ)
         config = read_accelerate_config(Path(asked["accelerate_config"]), places_nodes=places_nodes)
     except Refusal as refusal:
-        return _Read(diagnostics=Diagnostics(refusal.problems))
-    return _Read([config.stated], Diagnostics(warnings=config.warnings), implied=[config.implied])
+        return _Reading(diagnostics=Diagnostics(refusal.problems))
+    return _Reading([config.stated], Diagnostics(warnings=config.warnings), implied=[config.implied])
 
 
-def _read_templates(asked: Settings) -> _Read:
+def _read_templates(asked: Settings) -> _Reading:
     if not asked.is_newly_set("templates"):
-        return _Read()
+        return _Reading()
     from launcher.preflight.template_folder import read_template_folder
 
     try:
         texts, warnings = read_template_folder(Path(asked["templates"]))
     except Refusal as refusal:
-        return _Read(diagnostics=Diagnostics(refusal.problems))
-    return _Read([Source(asked["templates"], "config", {"template_texts": texts})], Diagnostics(warnings=warnings))
+        return _Reading(diagnostics=Diagnostics(refusal.problems))
+    return _Reading([Source(asked["templates"], "config", {"template_texts": texts})], Diagnostics(warnings=warnings))
 
 
-def _read_deepspeed_config(asked: Settings) -> _Read:
+def _read_deepspeed_config(asked: Settings) -> _Reading:
     # A saved job already holds all that its config said, and outlives that file.
     if not asked.is_newly_set("deepspeed_config"):
-        return _Read()
+        return _Reading()
     from launcher.compat.deepspeed.config import read_deepspeed_config
 
     try:
         config = read_deepspeed_config(Path(asked["deepspeed_config"]))
     except Refusal as refusal:
-        return _Read(diagnostics=Diagnostics(refusal.problems))
-    return _Read([config.stated], Diagnostics(warnings=config.warnings), implied=[config.implied])
+        return _Reading(diagnostics=Diagnostics(refusal.problems))
+    return _Reading([config.stated], Diagnostics(warnings=config.warnings), implied=[config.implied])

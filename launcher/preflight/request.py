@@ -5,7 +5,7 @@ from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from launcher.job.portable import Asked
+    from launcher.job.portable import PortableJob
     from launcher.job.settings import Source
 
 
@@ -21,7 +21,7 @@ class Request(NamedTuple):
     # A job that was resolved before. It lies beneath the presets.
     saved: "Source | None" = None
     # In place of all the above: a job whose files were read on another machine.
-    asked: "Asked | None" = None
+    asked: "PortableJob | None" = None
 
 
 class Purpose(Enum):

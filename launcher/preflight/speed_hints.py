@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from launcher.job.settings import Settings
 from launcher.plan.estimate import Estimate
 from launcher.plan.hardware import Hardware
-from launcher.preflight.check import Checked
+from launcher.preflight.check import CheckedJob
 from launcher.problems import as_flags
 from launcher.programs import program_of
 from launcher.rules.support import is_supported
@@ -17,7 +17,7 @@ _WORTH_COMPILING_S = 600
 _UNFUSED_TRAFFIC = 2.5
 
 
-def speed_hints(checked: Checked) -> Iterator[str]:
+def speed_hints(checked: CheckedJob) -> Iterator[str]:
     estimate, job = checked.estimate, checked.job
     if job.launcher == "kubernetes" and job.device == "cuda" and job.nodes > 1 and not job.resource:
         yield (

@@ -7,7 +7,7 @@ from pathlib import Path
 from launcher.job.sandbox import faults_of_syntax
 from launcher.job.textfile import read_text_file
 from launcher.problems import Refusal
-from launcher.store.run.folder import OWN_NAMES, RENDERED_FILES
+from launcher.store.run.folder import OWN_NAMES, rendered_files
 from launcher.templating import built_in_names
 
 # They are stored in job.json, which has a limit of its own.
@@ -44,7 +44,9 @@ def _faults_of_names(paths: list[Path]) -> Iterator[str]:
             yield f"The template {path} is not a file. Remove it."
         elif path.name == "report.html.j2":
             yield f"{path} would not change `gptlaunch report`, which has its own page. Remove or rename it."
-        elif path.name not in built_in_names() and (path.stem.lower() in OWN_NAMES or not path.name.isprintable()):
+        elif path.name not in built_in_names() and (
+            path.stem.lower() in (*OWN_NAMES, *rendered_files()) or not path.name.isprintable()
+        ):
             yield f"{path} would be rendered as {path.stem}, a name that a run folder cannot spare. Rename it."
 
 
@@ -52,5 +54,5 @@ def _passed_over(entries: list[Path]) -> Iterator[str]:
     for path in entries:
         if path.is_dir() and any(path.glob("*.j2")):
             yield f"The templates in {path} are not used: --templates reads no subfolders."
-        elif path.suffix != ".j2" and path.name.lower().startswith(RENDERED_FILES):
+        elif path.suffix != ".j2" and path.name.lower().startswith(rendered_files()):
             yield f"{path} is not used: a template's name ends in .j2."

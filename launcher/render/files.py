@@ -12,7 +12,9 @@ from launcher.job.environment import stated
 from launcher.job.spec import Job
 from launcher.programs import program_of
 from launcher.programs.templates import fill_for
-from launcher.schedulers.base import Launcher
+from launcher.schedulers.base.batch import BatchQueue
+from launcher.schedulers.base.scheduler import Scheduler
+from launcher.schedulers.local import Local
 from launcher.templating import built_in_names, in_run_folder
 
 _WORKER = Path(launcher.__file__).parent / "worker"
@@ -23,7 +25,7 @@ class Site(NamedTuple):
 
     python: str
     cores: int
-    launcher: Launcher
+    scheduler: Scheduler
     side_packages: str | None = None
     port_is_fixed: bool = False
     # False if a host lacks the compilers for the framework's own Adam.
@@ -32,7 +34,7 @@ class Site(NamedTuple):
     versions: Mapping[str, str] = {}
 
 
-class Rendered(NamedTuple):
+class Rendering(NamedTuple):
     command: list[str]
     env: dict[str, str]
     files: dict[str, str]
@@ -40,36 +42,36 @@ class Rendered(NamedTuple):
     warnings: tuple[str, ...] = ()
 
 
-def render(job: Job, site: Site) -> Rendered:
+def render(job: Job, site: Site) -> Rendering:
     """Refuses if a template of the user's is at fault."""
     backend = backend_of(job)
     # accelerate starts DeepSpeed's ranks with torchrun too, and scripts rely on its variables.
     starter = Torchrun() if job.accelerate_keys else backend.starter
     program = program_of(job).boot_arguments(job, f"{job.out}/{backend.config_name}", site.versions)
-    command = starter.command(job, site.launcher.rendezvous(job), boot_command(site.python, *program))
+    command = starter.command(job, site.scheduler.rendezvous(job), boot_command(site.python, *program))
     env = _environment(job, site)
     config = _config(job, site)
+    queue = site.scheduler.queue
     launch_script = fill_for(
         job,
         "launch.sh",
         config_name=backend.config_name,
-        setup=site.launcher.setup_commands(job),
+        # A batch script runs them itself, where they also serve gptlaunch's own start.
+        setup=() if isinstance(queue, BatchQueue) else job.setup,
         env=env,
         starter={name: getattr(starter, name) for name in ("name", "module", "overwrites_visible_devices")},
         python=site.python,
         beside_python=os.path.join(os.path.dirname(site.python), starter.name) if "/" in site.python else "",
         loopback_starter=str(_WORKER / "torchrun.py") if isinstance(starter, Torchrun) and job.nodes == 1 else "",
-        entrance=site.launcher.container.entrance() if site.launcher.container else [],
+        entrance=site.scheduler.container.entrance() if site.scheduler.container else [],
         command=command,
     )
-    files = {
-        "launch.sh": launch_script,
-        **starter.files(job),
-        **site.launcher.files(job, port_is_fixed=site.port_is_fixed),
-        **{name: fill_for(job, name) for name in _further_files(job)},
-    }
+    files = {"launch.sh": launch_script, **starter.files(job)}
+    if queue:
+        files[queue.file_name] = queue.render(job, port_is_fixed=site.port_is_fixed)
+    files |= {name: fill_for(job, name) for name in _further_files(job)}
     warnings = _check_own_templates(job, site, config, files) if job.template_texts else ()
-    return Rendered(command, env, {backend.config_name: backend.finish_config(job, config), **files}, warnings)
+    return Rendering(command, env, {backend.config_name: backend.finish_config(job, config), **files}, warnings)
 
 
 def _config(job: Job, site: Site) -> str:
@@ -113,9 +115,9 @@ def boot_command(python: str, *target: str) -> list[str]:
 
 def _environment(job: Job, site: Site) -> dict[str, str]:
     backend = backend_of(job)
-    users_own = site.launcher.environment
+    users_own = site.scheduler.environment
     env = {
-        **site.launcher.exported(job),
+        **site.scheduler.exported(job),
         "GPTLAUNCH_JOB": in_run_folder(job.out, "job.json"),
         "GPTLAUNCH_CONFIG": in_run_folder(job.out, backend.config_name),
         **{name: users_own.get(name, default) for name, default in _adjustable_variables(job, site).items()},
@@ -132,7 +134,7 @@ def _environment(job: Job, site: Site) -> dict[str, str]:
         env["GPTLAUNCH_SIDE_PACKAGES"] = site.side_packages
     if job.device == "cpu":
         env["CUDA_VISIBLE_DEVICES"] = ""
-    elif site.launcher.is_local and job.nodes == 1 and "CUDA_VISIBLE_DEVICES" in users_own:
+    elif isinstance(site.scheduler, Local) and job.nodes == 1 and "CUDA_VISIBLE_DEVICES" in users_own:
         env["CUDA_VISIBLE_DEVICES"] = users_own["CUDA_VISIBLE_DEVICES"]
     return env | stated(job)
 

@@ -11,12 +11,11 @@ from launcher.job.secrets import masked
 from launcher.job.spec import OPTIONS, Job
 from launcher.problems import Failure, Refusal, flag
 from launcher.programs import program_of
-from launcher.results.curves import Measured, largest_loss_difference, measure, read_curves
+from launcher.results.curves import Measurements, largest_loss_difference, measure, read_curves
 from launcher.results.ranking import Verdict, choose_best
 from launcher.results.variants import Variant
+from launcher.run_state import current_state
 from launcher.runner.single_process import run_single_process
-from launcher.schedulers import launcher_named
-from launcher.schedulers.run_state import current_state
 from launcher.store.files import write_json
 from launcher.store.run.comparison_file import COMPARISON_FILE, COMPARISON_FORMAT, read_comparison
 from launcher.store.run.folder import RunFolder, new_run_path
@@ -104,7 +103,7 @@ class Comparison:
         for variant in self.variants:
             folder, (state, reason) = self.folder_of(variant), self._outcome(variant)
             row: dict[str, Any] = {"name": variant.name, "settings": variant.settings, "state": state, "reason": reason}
-            row |= {"out": str(folder.path) if folder.holds_run() else None, **Measured()._asdict()}
+            row |= {"out": str(folder.path) if folder.holds_run() else None, **Measurements()._asdict()}
             row |= dict.fromkeys(("global_batch", "peak_tflops", "mfu", "loss_difference"))
             if state == "completed":
                 curves = read_curves(folder.metrics, folder.own_speeds_after())
@@ -135,7 +134,7 @@ class _Peaks:
         saved = folder.read_job()
         job = saved.job
         known: float | None = saved.estimate["peak_tflops"] if saved.estimate else None
-        ran_on_this_cpu = job.device == "cpu" and launcher_named(job.launcher).runs_ranks_here and not job.image
+        ran_on_this_cpu = job.device == "cpu" and job.launcher == "local" and not job.image
         if known or job.script or not ran_on_this_cpu:
             return known
         if job.precision not in self._of_machine:

@@ -77,7 +77,7 @@ def _parse(lines: list[bytes], path: Path, lines_before: int) -> Curve:
     return rows[:count]
 
 
-class Measured(NamedTuple):
+class Measurements(NamedTuple):
     """None stands for what a run did not record."""
 
     steps: int | None = None
@@ -89,14 +89,14 @@ class Measured(NamedTuple):
     peak_memory_bytes: int | None = None
 
 
-def measure(curves: dict[str, Curve]) -> Measured:
+def measure(curves: dict[str, Curve]) -> Measurements:
     """Speeds are medians without the first step, which pays for allocating and compiling."""
     if not len(curves["step"]):
-        return Measured()
+        return Measurements()
     step_time_s, tokens_per_s, tflops = (_typical(curves[key]) for key in ("step_time_s", "tokens_per_s", "tflops"))
     validations, peaks = _known(curves["val_loss"]), _known(curves["peak_memory_bytes"])
     losses = curves["loss"][has_value(curves, "loss")]
-    return Measured(
+    return Measurements(
         steps=int(curves["step"][-1]),
         loss=float(losses[-1]) if len(losses) and not np.isnan(losses[-1]) else None,
         val_loss=float(validations[-1]) if len(validations) else None,

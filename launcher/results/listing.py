@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from launcher.data.names import in_counting_order
 from launcher.problems import Failure, Refusal
 from launcher.results.overview import overview_of
+from launcher.run_state import shown_path, state_with
 from launcher.schedulers import submission_of
-from launcher.schedulers.base import Submission
-from launcher.schedulers.run_state import shown_path, state_with
+from launcher.schedulers.base.submission import Submission
 from launcher.store.files import reason
 from launcher.store.run.comparison_file import COMPARISON_FILE
 from launcher.store.run.folder import OWN_NAMES, RunFolder
@@ -25,15 +25,15 @@ MOST_DEPTH = 8
 _AT_ONCE = 32
 
 
-class Found(NamedTuple):
+class RunSearch(NamedTuple):
     runs: list[RunFolder]
     comparisons: list[Path]
     warnings: list[str]
 
 
-def find_runs(top: Path) -> Found:
+def find_runs(top: Path) -> RunSearch:
     """Links are followed, since runs/ so often is one."""
-    found = Found([], [], [])
+    found = RunSearch([], [], [])
     seen = set()
     too_deep = []
     waiting = deque([(top, 0)] if top.is_dir() else [])
@@ -56,7 +56,7 @@ def find_runs(top: Path) -> Found:
     return found._replace(runs=_with_mirrors(found.runs, top))
 
 
-def _take_in(path: Path, entries: Sequence[os.DirEntry[str]], found: Found) -> list[str]:
+def _take_in(path: Path, entries: Sequence[os.DirEntry[str]], found: RunSearch) -> list[str]:
     """Returns the folders in it that may hold runs."""
     names = {entry.name for entry in entries}
     if "pyvenv.cfg" in names or "conda-meta" in names:

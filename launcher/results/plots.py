@@ -48,23 +48,23 @@ _EXPERT_PANELS = (
 )
 
 
-class Thinned(NamedTuple):
+class ThinCurve(NamedTuple):
     steps: Curve
     mean: Curve
     # None where every step is drawn.
     extremes: tuple[Curve, Curve] | None
 
 
-def thin(steps: Curve, values: Curve) -> Thinned:
+def thin(steps: Curve, values: Curve) -> ThinCurve:
     """Keeps each stretch's extremes beside its mean, so that a spike of one step in a million still shows."""
     if len(steps) <= MOST_POINTS:
-        return Thinned(steps, values, None)
+        return ThinCurve(steps, values, None)
     starts = np.linspace(0, len(steps), MOST_POINTS, endpoint=False).astype(int)
     is_known = ~np.isnan(values)
     with np.errstate(invalid="ignore"):
         mean = np.add.reduceat(np.where(is_known, values, 0), starts) / np.add.reduceat(is_known, starts, dtype=int)
     ends = np.append(starts[1:], len(steps)) - 1
-    return Thinned(steps[ends], mean, (np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)))
+    return ThinCurve(steps[ends], mean, (np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)))
 
 
 class Plots(NamedTuple):

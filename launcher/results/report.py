@@ -16,9 +16,9 @@ from launcher.job.spec import Job
 from launcher.problems import Failure, Refusal
 from launcher.programs import program_of
 from launcher.results import formats
-from launcher.results.curves import Curve, Measured, measure, read_curves
+from launcher.results.curves import Curve, Measurements, measure, read_curves
 from launcher.results.plots import COLOURS, MOST_POINTS, draw_plots
-from launcher.schedulers.run_state import current_state, open_run, public_status
+from launcher.run_state import current_state, open_run, public_status
 from launcher.store.run.comparison_file import read_comparison
 from launcher.store.run.folder import RunFolder
 from launcher.store.run.profile import PARTS, Profile
@@ -37,7 +37,7 @@ class Run(NamedTuple):
     job: Job
     status: Status
     curves: dict[str, Curve]
-    measured: Measured
+    measured: Measurements
     # None for a script, and for a run of gptlaunch 0.1.
     estimate: dict[str, Any] | None
     settings: dict[str, Any]

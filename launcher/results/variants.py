@@ -16,6 +16,9 @@ from launcher.job.spec import Job
 from launcher.preflight.check import check_job
 from launcher.preflight.request import Purpose, Request
 from launcher.problems import Refusal, brief, flag
+from launcher.schedulers.base.remote import RemoteQueue
+from launcher.schedulers.base.scheduler import Queue
+from launcher.schedulers.local import NodeRank
 from launcher.store.run.saved_job import SavedJob
 
 _MOST_VARIANTS = 256
@@ -178,13 +181,15 @@ def with_flags(variant: Variant, **flags: Any) -> Variant:
 def _check(variant: Variant, purpose: Purpose) -> Variant:
     try:
         with check_job(variant.request, purpose) as checked:
-            if not checked.launcher.starts_every_node:
+            if isinstance(checked.scheduler, NodeRank):
                 raise Refusal("compare starts every node itself. Use --hostfile or Slurm in place of --node-rank.")
-            if not checked.launcher.shares_files:
-                raise Refusal(f"compare reads its runs' folders, so it cannot submit them to {checked.launcher.title}.")
+            if isinstance(checked.scheduler, RemoteQueue):
+                raise Refusal(
+                    f"compare reads its runs' folders, so it cannot submit them to {checked.scheduler.title}."
+                )
     except Refusal as refusal:
         return refused(variant, refusal)
-    if checked.launcher.is_submitted:
+    if isinstance(checked.scheduler, Queue):
         # It has to end before the next one's turn.
         variant = with_flags(variant, wait=True)._replace(is_submitted=True)
     job = checked.job

@@ -8,15 +8,15 @@ from typing import Any
 import launcher
 from launcher.job.settings import Settings
 from launcher.job.spec import OPTIONS
+from launcher.preflight.placement import shares_files
 from launcher.preflight.request import Request
 from launcher.problems import Problem, Refusal, flag
-from launcher.schedulers import all_launchers
-from launcher.schedulers.choice import shares_files
+from launcher.schedulers import all_queues
 
 LAUNCH_OPTIONS = (
     *("gpus", "nodes", "hang_timeout", "grace"),
     *(name for name, option in OPTIONS.items() if option.section in ("Launch", "Containers")),
-    *(name for kind in all_launchers() for name in kind.submission_options),
+    *(name for kind in all_queues() for name in kind.submission_options),
 )
 
 

@@ -3,14 +3,14 @@
 from typing import Any, NamedTuple
 
 from launcher.job.spec import PROXY
-from launcher.preflight.check import Checked, check_job
+from launcher.preflight.check import CheckedJob, check_job
 from launcher.preflight.merge_settings import merge_settings
+from launcher.preflight.placement import place_or_refuse
 from launcher.preflight.request import Purpose, Request
 from launcher.problems import Problem, Refusal
 from launcher.proxy.program import Op, buffer_bytes
 from launcher.proxy.spec import SHAPING, Spec, check_numbers, read_numbers
 from launcher.runner.probe_job import probe_request, refuse_unused
-from launcher.schedulers.choice import place_or_refuse
 from launcher.units import GIB
 
 _JOB_RUNS = {"warmup": 2, "iterations": 10}
@@ -68,7 +68,7 @@ def bytes_needed(ops: list[Op], spec: Spec) -> int:
     return needed
 
 
-def check_buffers(checked: Checked, spec: Spec, needed: int) -> list[Problem]:
+def check_buffers(checked: CheckedJob, spec: Spec, needed: int) -> list[Problem]:
     job, machine = checked.job, checked.machine
     cards = [gpu.memory_bytes for gpu in machine.gpus.visible if gpu.memory_bytes]
     if job.device != "cpu" and not cards:

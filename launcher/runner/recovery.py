@@ -8,11 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from launcher.job.hosts import Host, name_some
 from launcher.job.settings import Settings
 from launcher.job.sources import saved_job_source
-from launcher.preflight.check import Checked, check_job
+from launcher.job.spec import Job
+from launcher.preflight.check import CheckedJob, check_job
 from launcher.preflight.request import Purpose, Request
 from launcher.preflight.resources.min_nodes import largest_layout
 from launcher.problems import Fix, Problem, Refusal
-from launcher.schedulers.base import Launcher
+from launcher.schedulers.base.agents import AgentScheduler
 from launcher.store.run.folder import RunFolder
 
 _ANSWER_S = 30
@@ -22,13 +23,18 @@ _AT_ONCE = 8
 _RETURN_S = 120
 
 
-def regrouped(first: Checked, is_stopped: Callable[[], bool]) -> Checked | None:
-    """`first` is the job as it was launched. None if it is stopped meanwhile; a Refusal if it cannot go on."""
-    hosts = [*first.launcher.hosts, *first.launcher.spares]
+def check_for_remaining_hosts(first: CheckedJob, is_stopped: Callable[[], bool]) -> CheckedJob | None:
+    """Return the job that `first` becomes on the hosts that still answer, or None if it is stopped meanwhile.
+
+    Raise a Refusal if it cannot go on.
+    """
+    scheduler = first.scheduler
+    assert isinstance(scheduler, AgentScheduler)
+    hosts = [*scheduler.hosts, *scheduler.spares]
     deadline = time.monotonic() + _RETURN_S
     while not is_stopped():
         with ThreadPoolExecutor(_AT_ONCE) as pool:
-            answers = list(pool.map(lambda host: _is_usable(host, first), hosts))
+            answers = list(pool.map(lambda host: _is_usable(host, first.job, scheduler), hosts))
         lost = [host.label for host, is_up in zip(hosts, answers, strict=True) if not is_up]
         try:
             return _checked_without(lost, first, len(hosts))
@@ -39,14 +45,14 @@ def regrouped(first: Checked, is_stopped: Callable[[], bool]) -> Checked | None:
     return None
 
 
-def _is_usable(host: Host, first: Checked) -> bool:
-    return (host.slots or first.job.gpus) >= first.job.gpus and _answers(host, first.launcher)
+def _is_usable(host: Host, job: Job, scheduler: AgentScheduler) -> bool:
+    return (host.slots or job.gpus) >= job.gpus and _answers(host, scheduler)
 
 
-def _answers(host: Host, launcher: Launcher) -> bool:
+def _answers(host: Host, scheduler: AgentScheduler) -> bool:
     quiet = subprocess.DEVNULL
     with subprocess.Popen(
-        launcher.knock(host), env=launcher.environment, stdin=quiet, stdout=quiet, stderr=quiet
+        scheduler.knock(host), env=scheduler.environment, stdin=quiet, stdout=quiet, stderr=quiet
     ) as knock:
         try:
             return knock.wait(_ANSWER_S) == 0
@@ -55,7 +61,7 @@ def _answers(host: Host, launcher: Launcher) -> bool:
             return False
 
 
-def _checked_without(lost: list[str], first: Checked, listed: int) -> Checked:
+def _checked_without(lost: list[str], first: CheckedJob, listed: int) -> CheckedJob:
     """A host that answers, and fails its checks, is lost too."""
     job = first.job
     saved = Settings([saved_job_source(RunFolder(job.out).read_job().document, "the saved job", ("vocab",))])
@@ -67,7 +73,7 @@ def _checked_without(lost: list[str], first: Checked, listed: int) -> Checked:
         if not failures:
             return checked
         at_fault = {name for check in failures for name in check.hosts}
-        own = {host.label for host in checked.launcher.hosts}
+        own = {host.label for host in checked.scheduler.hosts}
         problems += [check.as_problem() for check in failures]
         if not at_fault <= own:
             raise Refusal(*problems)
@@ -75,7 +81,7 @@ def _checked_without(lost: list[str], first: Checked, listed: int) -> Checked:
     raise Refusal(_describe_shortage(first, lost, listed - len(lost)), *problems)
 
 
-def _request(first: Checked, saved: Settings, layout: Fix, lost: Collection[str]) -> Request:
+def _request(first: CheckedJob, saved: Settings, layout: Fix, lost: Collection[str]) -> Request:
     job = first.job
     changed = {**layout, "gpus": job.gpus}
     flags = {"resume": "auto", "out": job.out, "launcher": job.launcher, "device": job.device, **changed}
@@ -83,13 +89,13 @@ def _request(first: Checked, saved: Settings, layout: Fix, lost: Collection[str]
     flags["before_loss"] = {name: saved.values.get(name) for name in (*changed, "device")}
     if first.site.port_is_fixed:
         flags["port"] = job.port
-    if first.launcher.hosts[0].label not in lost:
+    if first.scheduler.hosts[0].label not in lost:
         flags["master_addr"] = job.master_addr
-    environment = first.launcher.environment
+    environment = first.scheduler.environment
     return Request(flags, secrets={name: environment[name] for name in job.env if name in environment})
 
 
-def _describe_shortage(first: Checked, lost: list[str], left: int) -> str:
+def _describe_shortage(first: CheckedJob, lost: list[str], left: int) -> str:
     job = first.job
     reason = f"--min-nodes is {job.min_nodes}"
     if left >= (job.min_nodes or 0):

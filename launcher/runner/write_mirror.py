@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 
-from launcher.preflight.check import Checked
+from launcher.preflight.check import CheckedJob
 from launcher.problems import Failure, Refusal
-from launcher.render.files import Rendered
+from launcher.render.files import Rendering
 from launcher.runner.write_run import refuse_if_in_queue
 from launcher.schedulers import submission_of
-from launcher.schedulers.base import QueueLauncher
+from launcher.schedulers.base.remote import RemoteQueue
 from launcher.store.files import reason, write_json, write_whole
 from launcher.store.run.mirror import Mirror
 from launcher.store.run.saved_job import RunInputs, SavedJob
@@ -17,10 +17,11 @@ from launcher.store.run.status import ACTIVE
 
 
 @contextlib.contextmanager
-def mirrored(checked: Checked, rendered: Rendered, *, launches: bool = True) -> Iterator[Checked]:
-    """As `written`. The run folder itself is written where the job runs."""
-    job, launcher = checked.job, checked.launcher
-    assert isinstance(launcher, QueueLauncher)
+def mirrored(
+    checked: CheckedJob, queue: RemoteQueue, rendered: Rendering, *, launches: bool = True
+) -> Iterator[CheckedJob]:
+    """Write the job's mirror. The run folder itself is written where the job runs."""
+    job = checked.job
     mirror = Mirror(job.out)
     earlier = submission_of(mirror)
     if earlier and launches:
@@ -36,13 +37,12 @@ def mirrored(checked: Checked, rendered: Rendered, *, launches: bool = True) -> 
     try:
         mirror.logs.mkdir(parents=True, exist_ok=True)
         mirror.control.mkdir(exist_ok=True)
-        launcher.queue_log(mirror).touch()
-        for name, text in launcher.files(job, port_is_fixed=checked.site.port_is_fixed).items():
-            write_whole(mirror.path / name, text.encode())
+        queue.queue_log(mirror).touch()
+        write_whole(mirror.path / queue.file_name, rendered.files[queue.file_name].encode())
         write_json(mirror.job_file, SavedJob.of(job, checked.derived, RunInputs()).document)
         mirror.update_status(state="not started", error=None, signal=None, may_restart=False)
-        if expected := launcher.expected_submission(mirror):
-            expected.note.write_text(expected.noted)
+        expected = queue.expected_submission(mirror)
+        expected.note.write_text(expected.noted)
     except OSError as error:
         fault = f"Cannot write to {error.filename or mirror.path}: {reason(error)}."
         raise Refusal(f"{fault} Set XDG_STATE_HOME to a folder for the notes of submitted jobs.") from None

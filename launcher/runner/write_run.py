@@ -12,24 +12,25 @@ from launcher.data.lengths import check_lengths
 from launcher.data.tokens.fingerprints import identify
 from launcher.job.secrets import options_with_secrets
 from launcher.job.spec import LENGTHS, OPTIONS
-from launcher.preflight.check import Checked
+from launcher.preflight.check import CheckedJob
 from launcher.preflight.inputs.continued_data import dropped_data
 from launcher.preflight.inputs.folders import checkpoint_folder, script_folders
 from launcher.problems import Failure, Refusal
 from launcher.programs import program_of
-from launcher.render.files import Rendered
+from launcher.render.files import Rendering
+from launcher.run_state import current_state
 from launcher.schedulers import own_submission, submission_of
-from launcher.schedulers.base import Submission
-from launcher.schedulers.run_state import current_state
+from launcher.schedulers.base.scheduler import Queue
+from launcher.schedulers.base.submission import Submission
 from launcher.store.checkpoints.folder import CheckpointFolder
 from launcher.store.files import reason, write_json, write_whole
 from launcher.store.run import metrics
-from launcher.store.run.folder import RENDERED_FILES, RunFolder
+from launcher.store.run.folder import RunFolder, rendered_files
+from launcher.store.run.resume_backup import keep_backup
 from launcher.store.run.saved_job import SavedJob
+from launcher.store.run.script_recorder import catch_up
 from launcher.store.run.status import ACTIVE
 from launcher.store.run.streams import Stream
-from launcher.store.scripts.recorder import catch_up
-from launcher.store.scripts.resume_backup import keep_backup
 
 # What decides how fast a step is, and how much memory it takes.
 _SPEED_GROUPS = ("layout", "batch", "model", "backend")
@@ -40,7 +41,7 @@ _SPEED_OPTIONS = (
 
 
 @contextlib.contextmanager
-def written(checked: Checked, rendered: Rendered, *, launches: bool = True) -> Iterator[Checked]:
+def written(checked: CheckedJob, rendered: Rendering, *, launches: bool = True) -> Iterator[CheckedJob]:
     """Holds the folder's lock throughout. If writing fails, a new folder is left as it was found.
 
     Yields the job with what only writing tells: the lengths of its tokenized text, and further warnings.
@@ -67,11 +68,11 @@ def written(checked: Checked, rendered: Rendered, *, launches: bool = True) -> I
         yield checked
 
 
-def _forget_ended_submission(folder: RunFolder, checked: Checked) -> None:
+def _forget_ended_submission(folder: RunFolder, checked: CheckedJob) -> None:
     submission = submission_of(folder)
-    if submission and submission.surrounds(checked.launcher.environment):
+    if submission and submission.surrounds(checked.scheduler.environment):
         return
-    own = own_submission(checked.launcher.environment)
+    own = own_submission(checked.scheduler.environment)
     if submission:
         refuse_if_in_queue(folder, submission)
         submission.note.unlink()
@@ -93,11 +94,11 @@ def refuse_if_in_queue(folder: RunFolder, submission: Submission) -> None:
         raise Refusal(f"{submission} is queued or running for {folder.path}. End it with `gptlaunch stop` first.")
 
 
-def _fill_and_claim(folder: RunFolder, checked: Checked, rendered: Rendered, launches: bool) -> Checked:
+def _fill_and_claim(folder: RunFolder, checked: CheckedJob, rendered: Rendering, launches: bool) -> CheckedJob:
     job, start = checked.job, checked.start
     checkpoints = None
     if launches:
-        checkpoints = checkpoint_folder(job, start, begins_now=not checked.launcher.is_submitted)
+        checkpoints = checkpoint_folder(job, start, begins_now=not isinstance(checked.scheduler, Queue))
     if checkpoints and (obstacle := checkpoints.obstacle(lambda run: current_state(run).is_active)):
         raise Refusal(obstacle)
     for script_folder in script_folders(job, start) if launches else ():
@@ -115,7 +116,7 @@ def _fill_and_claim(folder: RunFolder, checked: Checked, rendered: Rendered, lau
     warnings += _write_rendered(folder, checked, rendered, is_private)
     _write_job(folder, checked, rendered, is_private)
     # Only now, since a folder with these and no job.json would count as someone else's.
-    for name in rendered.files.keys() - set(RENDERED_FILES):
+    for name in rendered.files.keys() - set(rendered_files()):
         write_whole(folder.path / name, rendered.files[name].encode(errors="surrogateescape"), is_private=is_private)
     if checkpoints:
         warnings += checkpoints.claim()
@@ -123,7 +124,7 @@ def _fill_and_claim(folder: RunFolder, checked: Checked, rendered: Rendered, lau
         # It may be on the nodes' own disks, where rank 0 claims it.
         with contextlib.suppress(OSError):
             folder.script_checkpoints().claim(Path(path), time.time())
-    if checked.launcher.container and job.checkpoint_dir:
+    if checked.scheduler.container and job.checkpoint_dir:
         # Only what exists can be mounted.
         folder.checkpoints(job).mkdir(parents=True, exist_ok=True)
     return replace(checked, warnings=(*checked.warnings, *warnings))
@@ -141,7 +142,7 @@ def _undo(folder: RunFolder, existed: bool) -> None:
             folder.path.rmdir()
 
 
-def _tokenize(folder: RunFolder, checked: Checked) -> list[Stream]:
+def _tokenize(folder: RunFolder, checked: CheckedJob) -> list[Stream]:
     job, dataset = checked.job, checked.dataset
     if job.script:
         return []
@@ -155,7 +156,7 @@ def _tokenize(folder: RunFolder, checked: Checked) -> list[Stream]:
     return streams
 
 
-def _carry_history_over(folder: RunFolder, checked: Checked) -> list[str]:
+def _carry_history_over(folder: RunFolder, checked: CheckedJob) -> list[str]:
     """Returns warnings."""
     start = checked.start
     if start.in_place and checked.job.runs_users_script:
@@ -165,7 +166,7 @@ def _carry_history_over(folder: RunFolder, checked: Checked) -> list[str]:
             metrics.copy_through(start.history.metrics, folder.metrics, start.step)
         return []
     # Inside a submitted job, nobody would see a warning.
-    if own_submission(checked.launcher.environment) and not checked.launcher.is_first_start:
+    if own_submission(checked.scheduler.environment) and not checked.scheduler.is_first_start:
         _require_submitted_data(folder, checked)
     status = folder.read_status()
     is_finished = status.get("state") == "completed" and start.step < status.get("step", 0)
@@ -193,7 +194,7 @@ def _prepare_scripts_resume(folder: RunFolder) -> list[str]:
     return [f"The run had finished without a checkpoint, so it starts over. Its metrics are now in {earlier}."]
 
 
-def _require_submitted_data(folder: RunFolder, checked: Checked) -> None:
+def _require_submitted_data(folder: RunFolder, checked: CheckedJob) -> None:
     for before, now in zip(folder.read_job().inputs.data, checked.streams, strict=False):
         if not now.has_content_of(before):
             raise Refusal(
@@ -202,11 +203,11 @@ def _require_submitted_data(folder: RunFolder, checked: Checked) -> None:
             )
 
 
-def _write_rendered(folder: RunFolder, checked: Checked, rendered: Rendered, is_private: bool) -> list[str]:
+def _write_rendered(folder: RunFolder, checked: CheckedJob, rendered: Rendering, is_private: bool) -> list[str]:
     """An edit by hand outlives a resume that would render the same config. Otherwise it is kept, with a warning."""
-    for name in set(RENDERED_FILES) - set(rendered.files):
+    for name in set(rendered_files()) - set(rendered.files):
         (folder.path / name).unlink(missing_ok=True)
-    files = {name: text for name, text in rendered.files.items() if name in RENDERED_FILES}
+    files = {name: text for name, text in rendered.files.items() if name in rendered_files()}
     warnings = list(rendered.warnings)
     config = folder.path / backend_of(checked.job).config_name
     if checked.start.in_place and config.exists():
@@ -226,7 +227,7 @@ def _write_rendered(folder: RunFolder, checked: Checked, rendered: Rendered, is_
     return warnings
 
 
-def _write_job(folder: RunFolder, checked: Checked, rendered: Rendered, is_private: bool) -> None:
+def _write_job(folder: RunFolder, checked: CheckedJob, rendered: Rendering, is_private: bool) -> None:
     """This makes the folder a run."""
     job, backend = checked.job, backend_of(checked.job)
     config = rendered.files[backend.config_name]
@@ -258,7 +259,7 @@ def _write_job(folder: RunFolder, checked: Checked, rendered: Rendered, is_priva
         folder.update_status(state="queued", saved_step=folder.newest_saved_step())
 
 
-def _own_speeds_after(folder: RunFolder, checked: Checked) -> int:
+def _own_speeds_after(folder: RunFolder, checked: CheckedJob) -> int:
     start = checked.start
     if not (start.in_place and start.resumes and CheckpointFolder.of(folder).has_written(start.resumes)):
         return start.step

@@ -1,34 +1,41 @@
-"""The ways of reaching a job's nodes. Each value of `--launcher` is a module here that offers a `LAUNCHER`."""
+"""Holds the ways to reach a job's nodes.
+
+Each module here is a value of `--launcher`, and sets `SCHEDULER` to its class. A package does so in `scheduler.py`.
+"""
 
 from collections.abc import Mapping
 from importlib import import_module
 
 from launcher.job.spec import OPTIONS
-from launcher.schedulers.base import Launcher, Submission
+from launcher.schedulers.base.scheduler import Queue, Scheduler
+from launcher.schedulers.base.submission import Submission
 from launcher.store.run.folder import RunFolder
 
 
-def launcher_named(name: str) -> type[Launcher]:
-    module = f"{name}.scheduler" if name in ("slurm", "kubernetes") else name
-    kind: type[Launcher] = import_module(f"{__name__}.{module}").LAUNCHER
+def scheduler_named(name: str) -> type[Scheduler]:
+    module = import_module(f"{__name__}.{name}")
+    if hasattr(module, "__path__"):
+        module = import_module(f"{module.__name__}.scheduler")
+    kind: type[Scheduler] = module.SCHEDULER
     return kind
 
 
-def all_launchers() -> list[type[Launcher]]:
-    return [launcher_named(name) for name in OPTIONS["launcher"].kind.choices]
+def all_queues() -> list[type[Queue]]:
+    kinds = map(scheduler_named, OPTIONS["launcher"].kind.choices)
+    return [kind for kind in kinds if issubclass(kind, Queue)]
 
 
 def submission_of(folder: RunFolder) -> Submission | None:
-    """None if the run was not handed to a queue."""
-    for kind in all_launchers():
+    """Return the run's job, if the run was handed to a queue."""
+    for kind in all_queues():
         if submission := kind.submission_of(folder):
             return submission
     return None
 
 
 def own_submission(environment: Mapping[str, str]) -> Submission | None:
-    """The one that started this very process, if a queue did."""
-    for kind in all_launchers():
+    """Return the job that has started this process, if a queue has started it."""
+    for kind in all_queues():
         if submission := kind.own_submission(environment):
             return submission
     return None

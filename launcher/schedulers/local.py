@@ -1,4 +1,4 @@
-"""`--launcher local`: the ranks run on this machine, as the whole job or as one node of it."""
+"""`--launcher local` runs the ranks on this machine, as the whole job or as one node of it."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -9,8 +9,8 @@ from launcher.job.hosts import Host
 from launcher.job.settings import Settings
 from launcher.job.spec import Job
 from launcher.problems import Problem, flag
-from launcher.schedulers.agents import AgentLauncher
-from launcher.schedulers.base import Launcher, Placement
+from launcher.schedulers.base.agents import AgentScheduler
+from launcher.schedulers.base.scheduler import DirectScheduler, Placement
 from launcher.store.run.folder import RunFolder
 from launcher.supervisor.remote.route import Connection, Route
 
@@ -19,9 +19,18 @@ if TYPE_CHECKING:
     from launcher.supervisor.outcome import Outcome
 
 
-class Local(Launcher):
+class ThisMachine(DirectScheduler):
+    """Starts ranks on the machine that gptlaunch runs on."""
+
     title = "this machine"
-    runs_ranks_here = True
+
+    def rendezvous(self, job: Job) -> Rendezvous:
+        return super().rendezvous(job)._replace(port=str(job.port))
+
+
+class Local(ThisMachine):
+    """Runs the whole job here."""
+
     runtimes: ClassVar[tuple[str, ...]] = ("docker", "apptainer")
 
     @classmethod
@@ -32,13 +41,11 @@ class Local(Launcher):
             return Placement(LocalInImage(environment), settings)
         return Placement(Local(environment), settings)
 
-    def check_hosts(self, job: Job) -> Iterator[Problem]:
+    def check_here(self, job: Job) -> Iterator[Problem]:
         if job.nodes > 1:
             ways = "--hostfile FILE, --launcher slurm, or --node-rank on each node"
             yield Problem(f"--nodes {job.nodes} needs hosts. Give {ways}.")
-
-    def rendezvous(self, job: Job) -> Rendezvous:
-        return super().rendezvous(job)._replace(port=str(job.port))
+        yield from super().check_here(job)
 
     def nodes(self, job: Job, folder: RunFolder, *, port_is_fixed: bool) -> "Nodes":
         from launcher.supervisor.nodes import Nodes
@@ -46,7 +53,7 @@ class Local(Launcher):
         return Nodes(job, folder, self.environment)
 
 
-class LocalInImage(AgentLauncher, Local):
+class LocalInImage(AgentScheduler, Local):
     """The container is a host of its own, with an agent in it."""
 
     def route(self, job: Job) -> Route:
@@ -58,17 +65,11 @@ class LocalInImage(AgentLauncher, Local):
         return super().nodes(job, folder, port_is_fixed=True)
 
 
-class NodeRank(Local):
-    """`--node-rank`: another scheduler starts one gptlaunch on each node."""
+class NodeRank(ThisMachine):
+    """Runs one node of the job. With `--node-rank`, another scheduler starts one gptlaunch on each node."""
 
-    starts_every_node = False
-    runtimes: ClassVar[tuple[str, ...]] = ()
     # How long the nodes wait for one another, if not for the usual time.
     join_s: ClassVar[float | None] = None
-
-    @property
-    def is_scheduled(self) -> bool:
-        return True
 
     def fixes_port(self, settings: Settings) -> bool:
         return "port" in settings
@@ -79,18 +80,16 @@ class NodeRank(Local):
             message = f"With --node-rank, every node needs the same {', '.join(map(flag, missing))}."
             yield Problem(message, reads=missing)
 
-    def check_hosts(self, job: Job) -> Iterator[Problem]:
-        yield from ()
-
     def nodes(self, job: Job, folder: RunFolder, *, port_is_fixed: bool) -> "Nodes":
         from launcher.supervisor.peers import PeerNodes, join_limit
 
         return PeerNodes(job, folder, self.environment, self.join_s or join_limit(job))
 
     def follow(self, job: Job, folder: RunFolder) -> "Outcome":
+        """Play the part of a node other than the first."""
         from launcher.supervisor.peers import follow, join_limit
 
         return follow(job, folder, self.environment, join_limit(job))
 
 
-LAUNCHER = Local
+SCHEDULER = Local

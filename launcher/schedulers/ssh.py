@@ -1,4 +1,4 @@
-"""`--launcher ssh`: one connection to each host of a hostfile."""
+"""`--launcher ssh` opens one connection to each host of a hostfile."""
 
 import re
 import shlex
@@ -11,8 +11,8 @@ from launcher.job.secrets import is_secret
 from launcher.job.settings import Settings
 from launcher.job.spec import Job
 from launcher.problems import Problem
-from launcher.schedulers.agents import AgentLauncher
-from launcher.schedulers.base import Placement
+from launcher.schedulers.base.agents import AgentScheduler
+from launcher.schedulers.base.scheduler import Placement
 from launcher.supervisor.remote.route import Connection, Route
 
 _CONNECT_S = 20
@@ -21,7 +21,7 @@ _FOR_PYTHON = re.compile("LD_LIBRARY_PATH|PYTHONPATH")
 _FOR_RUNTIMES = re.compile(r"PATH|APPTAINER_\w+")
 
 
-class Ssh(AgentLauncher):
+class Ssh(AgentScheduler):
     title = "ssh"
     runtimes = ("docker", "apptainer")
     can_lose_hosts = True
@@ -33,9 +33,10 @@ class Ssh(AgentLauncher):
         hosts = read_hostfile(Path(settings["hostfile"]))
         return cls.place_on(hosts, settings["hostfile"], settings, environment)
 
-    def check_hosts(self, job: Job) -> Iterator[Problem]:
+    def check_here(self, job: Job) -> Iterator[Problem]:
         if not self.hosts:
             yield Problem("--launcher ssh needs hosts. Give --hostfile FILE.")
+        yield from super().check_here(job)
 
     def exported(self, job: Job) -> dict[str, str]:
         passed_on = forwarded(job, self.environment)
@@ -72,4 +73,4 @@ class Ssh(AgentLauncher):
         return [*self._ssh(host), remote]
 
 
-LAUNCHER = Ssh
+SCHEDULER = Ssh

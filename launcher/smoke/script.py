@@ -10,7 +10,7 @@ from launcher.compat.deepspeed.config import parse_config
 from launcher.job.settings import Source
 from launcher.job.sources import saved_job_source
 from launcher.job.spec import OPTIONS, Job
-from launcher.preflight.check import Checked
+from launcher.preflight.check import CheckedJob
 from launcher.preflight.resources.image import is_installed
 from launcher.programs import program_of
 from launcher.schedulers.local import Local
@@ -28,14 +28,14 @@ _OF_THE_REAL_RUN = (
 )
 
 
-def trial_source(full: Checked, scratch: Path) -> Source:
+def trial_source(full: CheckedJob, scratch: Path) -> Source:
     """The job as it would be saved, so that its config files are not read again, and what nobody set stays unset."""
     job = full.job
     document = SavedJob.of(job, full.derived, RunInputs()).document
     values = {**saved_job_source(document, "the job").values}
     for name in _OF_THE_REAL_RUN:
         values.pop(name, None)
-    if job.image and not _can_enter_image(job, full.launcher.environment):
+    if job.image and not _can_enter_image(job, full.scheduler.environment):
         for name in ("image", "container", "mount", "python"):
             values.pop(name, None)
     elif job.image:

@@ -18,7 +18,7 @@ _POLL_S = 0.1
 
 
 def take_stacks(job: Job, folder: RunFolder, meanwhile: Callable[[], object] = lambda: None) -> list[Group]:
-    request = folder.control / "stacks"
+    request = folder.messages.folder / "stacks"
     tokens = {os.urandom(8).hex()}
     write_whole(request, next(iter(tokens)).encode(), durably=False)
     answers: dict[int, dict[str, Any]] = {}
@@ -31,7 +31,7 @@ def take_stacks(job: Job, folder: RunFolder, meanwhile: Callable[[], object] = l
         with contextlib.suppress(OSError):
             tokens.add(request.read_text())
         answers |= _new_answers(folder, tokens, answers)
-        codes = {int(record.rank): record.code for record in folder.exit_records()}
+        codes = {int(record.rank): record.code for record in folder.messages.exit_records()}
     hosts = folder.read_status().get("hosts")
     stacks = []
     for rank in range(job.world_size):
@@ -47,7 +47,7 @@ def take_stacks(job: Job, folder: RunFolder, meanwhile: Callable[[], object] = l
 
 def _new_answers(folder: RunFolder, tokens: set[str], known: dict[int, dict[str, Any]]) -> dict[int, dict[str, Any]]:
     found = {}
-    for path in folder.control.glob("stack-*.json"):
+    for path in folder.messages.folder.glob("stack-*.json"):
         with contextlib.suppress(OSError, ValueError):
             rank = int(path.stem.removeprefix("stack-"))
             answer = None if rank in known else parse_json_line(path.read_bytes())

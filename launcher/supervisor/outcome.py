@@ -12,6 +12,8 @@ class Outcome(NamedTuple):
     has_lost_nodes: bool = False
     # A signal from outside stopped it, and neither `gptlaunch stop` nor one that only the ranks got.
     was_signalled: bool = False
+    # This launch has made a checkpoint.
+    has_saved: bool = False
 
     def as_status(self) -> Status:
         stop_signal = self.exit_code - 128 if self.exit_code > 128 else None

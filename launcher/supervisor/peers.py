@@ -31,7 +31,7 @@ class _Pulses:
     """A node is alive while its file keeps changing. One that is merely there may be left from an earlier run."""
 
     def __init__(self, folder: RunFolder, node: int) -> None:
-        self._folder, self._node = folder.peers, node
+        self._folder, self._node = folder.messages.peers, node
         self._life = os.urandom(8).hex()
         self._beat_at = 0.0
         self._seen: dict[int, tuple[dict[str, Any], float | None]] = {}
@@ -98,8 +98,8 @@ class PeerNodes(Nodes):
 
     def start(self, restart: int, signals: list[int]) -> Breakdown | None:
         self._signals = signals
-        absent = self._await_idle_peers(self._join_s, lambda: signals or self.folder.stop_requested())
-        if signals or self.folder.stop_requested():
+        absent = self._await_idle_peers(self._join_s, lambda: signals or self.folder.messages.stop_requested())
+        if signals or self.folder.messages.stop_requested():
             return Breakdown("The ranks had not been started.")
         if absent:
             cause = f"it was not started, or {self.folder.path} is not on storage that it shares."

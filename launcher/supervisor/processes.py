@@ -14,7 +14,7 @@ import psutil
 
 _DEATH_LIMIT_S = 30
 _MOST_OPEN_FILES = 2**20
-_KEEPER = (sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py")))
+_REAPER = (sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py")))
 
 
 def allow_many_open_files() -> None:
@@ -43,7 +43,7 @@ class ProcessTree:
             # Earlier attempts wrote to the same log.
             self.log_offset = output.tell()
             self._root = subprocess.Popen(
-                [*_KEEPER, str(writing), *command],
+                [*_REAPER, str(writing), *command],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=subprocess.STDOUT,
@@ -66,7 +66,7 @@ class ProcessTree:
         return self._code
 
     def _survey(self) -> None:
-        """So that they can be found even if someone kills the keeper."""
+        """So that they can be found even if someone kills the reaper."""
         self._surveyed_at = time.monotonic()
         self._known = set(filter(_is_alive, self._known))
         if self._root.returncode is None:

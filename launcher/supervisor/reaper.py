@@ -19,7 +19,7 @@ _LAST_WORDS_S = 3
 _DEATH_LIMIT_S = 30
 
 
-class Keeper:
+class Reaper:
     def __init__(self, report: int, command: list[str]) -> None:
         os.set_inheritable(report, False)
         self._report = report
@@ -86,10 +86,10 @@ def main() -> None:
         import ctypes
 
         ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    keeper = Keeper(int(sys.argv[1]), sys.argv[2:])
-    keeper.wait_until_abandoned()
+    reaper = Reaper(int(sys.argv[1]), sys.argv[2:])
+    reaper.wait_until_abandoned()
     if sys.platform == "linux":
-        keeper.end_all()
+        reaper.end_all()
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from launcher.job.secrets import masked_settings
 from launcher.job.spec import Job
 from launcher.store.files import afresh, read_json_lines, read_on
-from launcher.store.run.events import Configured, Event, Started, Warned
+from launcher.store.run.events import Configured, Event, Saved, Started, Warned
 from launcher.store.run.folder import RunFolder
 from launcher.store.run.metrics import as_json
 from launcher.store.scripts.reports import ReportReader
@@ -30,9 +30,10 @@ class Relay:
         # Unknown until the ranks have begun, and have cut the file back to their checkpoint.
         self._metrics_offset: int | None = None
         self._log_offset = folder.rank_log(0).stat().st_size if folder.rank_log(0).exists() else 0
-        self._reports = ReportReader(folder.reports)
+        self._reports = ReportReader(folder.messages.reports)
         self._has_warned = False
-        self.has_saved = False
+        # The first is a script's own word, and the second means a checkpoint that counts.
+        self.has_reported_save = self.has_saved = False
 
     @property
     def has_reports(self) -> bool:
@@ -57,7 +58,7 @@ class Relay:
     def _pass_on_reports(self, is_final: bool) -> None:
         """As the script wrote them: `metrics.jsonl` has its last line written again when a step is added to."""
         for report in self._reports.read_on(is_final):
-            self.has_saved = self.has_saved or bool(report.checkpoint)
+            self.has_reported_save |= bool(report.checkpoint)
             if report.settings:
                 self.tell(Configured(masked_settings(self._job, report.settings, os.environ)))
             if report.record:
@@ -65,9 +66,10 @@ class Relay:
                     self._listener.on_step(as_json(report.record))
 
     def _pass_on_events(self) -> None:
-        events, self._events_offset = self._folder.read_events(self._events_offset)
+        events, self._events_offset = self._folder.messages.read_events(self._events_offset)
         for event in events:
             self._pass_on_steps()
+            self.has_saved |= isinstance(event, Saved)
             with self._surviving():
                 if isinstance(event, Started):
                     self._metrics_offset = event.metrics_offset
@@ -87,7 +89,7 @@ class Relay:
     def _pass_on_output(self, is_final: bool) -> None:
         """What a script's first rank prints is shown, and counts as progress."""
         # The log may be an earlier attempt's, but the heartbeat is cleared before each.
-        self.has_begun = self.has_begun or afresh(self._folder.heartbeat).exists()
+        self.has_begun = self.has_begun or afresh(self._folder.messages.heartbeat).exists()
         log = self._folder.rank_log(0)
         # A progress bar ends its lines with a carriage return.
         if fresh := read_on(log, self._log_offset, up_to_last_of=b"" if is_final else b"\r\n"):

@@ -14,9 +14,9 @@ from launcher.store.checkpoints.folder import CheckpointFolder
 from launcher.store.files import afresh, write_json
 from launcher.store.run.events import Noted, Warned
 from launcher.store.run.folder import RunFolder
+from launcher.store.run.resume_backup import restore_backup
+from launcher.store.run.script_recorder import catch_up, settle_script
 from launcher.store.run.status import ExitRecord, Status, describe_stop, signal_name
-from launcher.store.scripts.recorder import catch_up, settle_script
-from launcher.store.scripts.resume_backup import restore_backup
 from launcher.supervisor.collect_stacks import keep_stacks, take_stacks
 from launcher.supervisor.failures import Breakdown, blaming_full_disk, first_failure
 from launcher.supervisor.nodes import Nodes
@@ -46,6 +46,7 @@ _UNBOUNDED = Bounds()
 
 def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes, bounds: Bounds = _UNBOUNDED) -> Outcome:
     """The caller holds the folder's lock."""
+    has_saved = False
     with noting_signals() as signals:
         for restart in range(job.max_restarts + 1):
             folder.clear_control()
@@ -55,6 +56,7 @@ def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes, bou
             folder.keep_room_for_ending(job.world_size)
             attempt = _Attempt(job, folder, listener, signals, bounds)
             breakdown = attempt.watch(nodes, restart)
+            has_saved |= attempt.relay.has_saved
             # A rank that dies after the last step was saved has cost nothing.
             if folder.read_status().get("state") == "completed":
                 breakdown = None
@@ -88,7 +90,7 @@ def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes, bou
             with contextlib.suppress(OSError):
                 write_json(folder.status_file, earlier)
         nodes.finish(outcome)
-    return outcome
+    return outcome._replace(has_saved=has_saved)
 
 
 def _after_script(outcome: Outcome, folder: RunFolder) -> Status | None:
@@ -145,16 +147,16 @@ class _Attempt:
     def watch(self, nodes: Nodes, restart: int) -> Breakdown | None:
         try:
             breakdown = nodes.start(restart, self.signals)
-            self._take_own_signal(self.folder.stop_requested())
+            self._take_own_signal(self.folder.messages.stop_requested())
             self._progress_at = time.monotonic()
             while breakdown is None:
                 # Looked at before the records, so that a rank's own ending is never taken for its launcher's.
                 lost, ended_launcher = nodes.lost(), nodes.ended_launcher()
-                records = self.folder.exit_records()
+                records = self.folder.messages.exit_records()
                 has_progressed = self.relay.pass_on()
                 if has_progressed:
                     self._progress_at = time.monotonic()
-                self._take_own_signal(self.folder.stop_requested())
+                self._take_own_signal(self.folder.messages.stop_requested())
                 if self._stops_in_its_own_way:
                     self._hold_time_warning()
                 have_all_ended = len(records) == self.job.world_size
@@ -186,7 +188,7 @@ class _Attempt:
         if number and not self.signals:
             self.signals.append(number)
             self.has_signal_from_within = True
-            self.was_asked_to_stop = self.folder.was_asked_to_stop()
+            self.was_asked_to_stop = self.folder.messages.was_asked_to_stop()
 
     def _hold_time_warning(self) -> None:
         """Let a script that cannot save at the warning run on. If it has saved by itself, it is requeued in time."""
@@ -199,18 +201,18 @@ class _Attempt:
             return
         self.signals[:] = [number for number in self.signals if number != warning]
         is_late = time.monotonic() > self._warned_at + max(self.job.grace / 2, self.job.grace - _REQUEUING_S)
-        if (self.relay.has_reports and self._heeds_warning()) or (self.relay.has_saved and is_late):
+        if (self.relay.has_reports and self._heeds_warning()) or (self.relay.has_reported_save and is_late):
             self.signals.append(warning)
 
     def _heeds_warning(self) -> bool:
-        return afresh(self.folder.heeds_warning).exists()
+        return afresh(self.folder.messages.heeds_warning).exists()
 
     def _explain_failure(self, nodes: Nodes) -> Breakdown:
         """If the ranks only complain of a peer that is gone, waits to learn which node that was."""
         deadline = time.monotonic() + nodes.detection_s
         while True:
             time.sleep(_SETTLE_S)
-            records = self.folder.exit_records()
+            records = self.folder.messages.exit_records()
             failure = first_failure([record for record in records if record.code], self.folder, nodes.place_of)
             if failure.has_timed_out:
                 return self._with_stacks(failure, nodes)
@@ -250,17 +252,17 @@ class _Attempt:
             text = f"{cause}: {plan} within {self.job.grace:g} s."
             again = " Press Ctrl-C again to stop at once." if self.signals[0] == signal.SIGINT else ""
             self.relay.tell(Noted(text + again))
-        if not self.folder.stop_requested():
+        if not self.folder.messages.stop_requested():
             # If the disk does not take it now, the next turn tries again.
             with contextlib.suppress(OSError):
-                self.folder.request_stop(self.signals[0])
+                self.folder.messages.request_stop(self.signals[0])
         if time.monotonic() > self._stop_deadline:
             return Breakdown(f"The ranks had not finished within --grace {self.job.grace:g}s, and were ended.")
         return None
 
     def _notice_hang(self, nodes: Nodes) -> Breakdown | None:
         # Opened, since NFS would otherwise give a time that is up to a minute old.
-        with contextlib.suppress(OSError), afresh(self.folder.heartbeat).open() as file:
+        with contextlib.suppress(OSError), afresh(self.folder.messages.heartbeat).open() as file:
             # Only a change counts: a file server's clock need not agree with ours.
             if (beat := os.fstat(file.fileno()).st_mtime_ns) != self._beat:
                 self._beat, self._progress_at = beat, time.monotonic()

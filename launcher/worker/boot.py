@@ -39,7 +39,7 @@ def _load_module(name: str, file: Path) -> ModuleType:
     return sys.modules[name]
 
 
-_lookout = _load_module("_gptlaunch_lookout", Path(__file__).with_name("control_watcher.py"))
+_watching = _load_module("_gptlaunch_watching", Path(__file__).with_name("control_watcher.py"))
 
 
 class Rank:
@@ -56,7 +56,7 @@ class Rank:
         # Bytes that parent and child share: whether the work is done, and at which signal a script stopped.
         self.has_finished = mmap.mmap(-1, 1)
         self.stopped_by = mmap.mmap(-1, 1)
-        self.stack_line = _lookout.StackLine()
+        self.stack_line = _watching.StackLine()
         self.terminal = 2
         self._draft = self.record.with_suffix(".part")
         if self.is_supervised:
@@ -78,7 +78,7 @@ class Rank:
                 draft.replace(status)
 
     def is_run_locked(self) -> bool:
-        return bool(_stdlib_module("store.run.liveness").is_claimed(self.record.parent))
+        return bool(_stdlib_module("store.liveness").is_claimed(self.record.parent))
 
     def fail(self, message: str) -> NoReturn:
         """End the work with an error that the message fully explains."""
@@ -221,7 +221,7 @@ def watch(rank: Rank, child: int, copier: Any = None) -> int:
     def pass_on(number: int, *_: Any) -> None:
         trainer = note_of_grandchild().get("pid", child)
         # SIGUSR1 only warns of the time limit, and would kill a process that has no handler.
-        if number != signal.SIGUSR1 or _lookout.catches(trainer, number):
+        if number != signal.SIGUSR1 or _watching.catches(trainer, number):
             passed_on.append(number)
             _signal(os.kill, trainer, number)
 
@@ -231,10 +231,10 @@ def watch(rank: Rank, child: int, copier: Any = None) -> int:
     # The supervisor holds the other end of standard input and never writes, so it is readable only once that is gone.
     lifeline = [0] if rank.is_supervised else []
     # The built-in trainer looks for a stop request itself. A script gets it as the signal that it was.
-    lookout = _lookout.Lookout(rank.record.parent, ["stop", "stacks"] if copier else ["stacks"])
+    watcher = _watching.ControlWatcher(rank.record.parent, ["stop", "stacks"] if copier else ["stacks"])
     if copier and not rank.is_supervised:
         # Nobody has cleared an earlier launch's away.
-        lookout.pass_over("stop")
+        watcher.pass_over("stop")
     if copier:
         copier.start()
     if copier and rank.number == "0":
@@ -249,9 +249,9 @@ def watch(rank: Rank, child: int, copier: Any = None) -> int:
             break
         if copier and copier.verdict:
             _signal(os.killpg, child, signal.SIGKILL)
-        if copier and not heeds_warning and (heeds_warning := _lookout.catches(child, signal.SIGUSR1)):
+        if copier and not heeds_warning and (heeds_warning := _watching.catches(child, signal.SIGUSR1)):
             rank.leave_sign("heeds-warning")
-        requests = lookout.requests()
+        requests = watcher.requests()
         if "stop" in requests and not is_asked_to_stop:
             is_asked_to_stop = True
             pass_on(int(requests["stop"] or signal.SIGTERM))

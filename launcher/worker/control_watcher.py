@@ -23,7 +23,7 @@ _ANSWER_S = 2.0
 _END = b"\0"
 
 
-class Lookout:
+class ControlWatcher:
     """A thousand ranks share one file server, so each node's first rank watches it, and wakes the others."""
 
     def __init__(self, control: Path, names: list[str]) -> None:

@@ -13,7 +13,7 @@ _LOSS_ROWS = 256
 _USUAL_TOKENS = 64
 
 
-class Generated(NamedTuple):
+class Generation(NamedTuple):
     text: str
     tokens: int
 
@@ -59,7 +59,7 @@ class LoadedModel:
 
     def generate(
         self, prompt: str, max_tokens: int | None, temperature: float, seed: int, *, as_chat: bool
-    ) -> Generated:
+    ) -> Generation:
         try:
             # AutoTokenizer gives some model types their own tokenizer, whatever tokenizer.json says.
             tokenizer: Any = transformers.PreTrainedTokenizerFast.from_pretrained(self._source)
@@ -82,8 +82,8 @@ class LoadedModel:
         # Decoded alone, the first new token would lose the space before it in some tokenizers.
         before, after = (tokenizer.decode(tokens, skip_special_tokens=True) for tokens in (given, whole))
         if as_chat or not after.startswith(before):
-            return Generated(tokenizer.decode(added, skip_special_tokens=True), len(added))
-        return Generated(after.removeprefix(before), len(added))
+            return Generation(tokenizer.decode(added, skip_special_tokens=True), len(added))
+        return Generation(after.removeprefix(before), len(added))
 
     def _as_chat(self, tokenizer: Any, prompt: str) -> list[int]:
         if not tokenizer.chat_template:

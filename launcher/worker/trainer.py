@@ -36,7 +36,7 @@ from launcher.worker.monitoring.expert_metrics import step_tally
 from launcher.worker.monitoring.heartbeat import Heartbeat
 from launcher.worker.monitoring.profiler import Profiler
 from launcher.worker.monitoring.recorder import Recorder, mean_over_replicas, peak_memory
-from launcher.worker.monitoring.stragglers import Pace
+from launcher.worker.monitoring.stragglers import StragglerWatch
 from launcher.worker.optim import adam
 from launcher.worker.ranks import Ranks
 from launcher.worker.read_config import read_config
@@ -67,7 +67,7 @@ class Trainer:
         self.saver = Saver(self.state, checkpoints, saved.with_job(self.job), self.position.step, self.training.order)
         unwritten = rewind(checkpoints, checkpoint, self._validates()) if self.ranks.rank == 0 else None
         self.recorder = Recorder(self.job, self.ranks, folder, self.position.step, self.ranks.from_first(unwritten))
-        self.pace, self.profiler = Pace(self.ranks, folder), Profiler(self.ranks, folder)
+        self.stragglers, self.profiler = StragglerWatch(self.ranks, folder), Profiler(self.ranks, folder)
 
     def _require_same_data(self, streams: list[Stream]) -> None:
         # Once every rank has its files open, replacing them can no longer reach the job. A shard is
@@ -102,7 +102,7 @@ class Trainer:
             step = self.position.step + 1
             with self.profiler.step(step):
                 self._make_step(step, batches)
-            self.pace.end_step()
+            self.stragglers.end_step()
             if self.profiler.has_all_steps:
                 with self.recorder.clock_stopped():
                     self.profiler.finish()
@@ -121,10 +121,10 @@ class Trainer:
 
     def _make_step(self, step: int, batches: Iterator[NDArray[np.int64]]) -> None:
         job, engine = self.job, self.engine
-        with self.pace.getting_batch(), self.profiler.getting_batch():
+        with self.stragglers.getting_batch(), self.profiler.getting_batch():
             rate = engine.set_learning_rate(step)
             share = next(batches)
-        engine.chunks[0].stopwatch = self.pace.running_block()
+        engine.chunks[0].stopwatch = self.stragglers.running_block()
         engine.begin_step(seed_from(job.seed, "dropout", step, self.ranks.data_rank))
         self.recorder.add(step, rate, *engine.train(self._on_device(share)))
         if job.experts:
@@ -179,7 +179,7 @@ class Trainer:
         if self.ranks.rank > 0:
             return self.signal_received
         self.heartbeat.beat_now()
-        return self.signal_received or self.folder.stop_requested()
+        return self.signal_received or self.folder.messages.stop_requested()
 
     def _save(self, *, is_routine: bool = False) -> None:
         """A diverged model must not be published, nor push a good checkpoint out of --keep."""
@@ -188,7 +188,7 @@ class Trainer:
             return
         if self.recorder.divergence.bad_losses:
             if self.job.save and self.ranks.rank == 0:
-                self.folder.announce(Warned(f"Step {step} is not saved, as its loss is not finite."))
+                self.folder.messages.announce(Warned(f"Step {step} is not saved, as its loss is not finite."))
             return
         # Only one copy is held at a time.
         self.saver.wait()
@@ -222,7 +222,7 @@ class Trainer:
             return True
         loss = self._evaluate(held_out)
         if loss is not None and self.ranks.rank == 0:
-            self.folder.announce(Tested(loss=loss))
+            self.folder.messages.announce(Tested(loss=loss))
         return loss is not None
 
     @torch.no_grad()

@@ -29,7 +29,7 @@ def arguments(mp, gpus, batch, other_args="", config=None):
 def final_loss(train, *options):
     # Tests that run side by side would otherwise share the preset's port.
     folder = train(*options, "-p", free_port())
-    return next(event["loss"] for event in read_json_lines(folder.events)[0] if event["kind"] == "tested")
+    return next(event["loss"] for event in read_json_lines(folder.messages.events)[0] if event["kind"] == "tested")
 
 
 def free_port():

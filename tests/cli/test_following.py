@@ -214,7 +214,7 @@ def test_a_follower_gets_the_traceback_of_a_run_that_fails_meanwhile(monkeypatch
     with folder.lock():
         stuck = call("logs -n 20 run")
         assert (stuck.out, "--raw shows it" in stuck.err) == ("", True)
-        monkeypatch.setattr("launcher.cli.commands.logs.time.sleep", fail)
+        monkeypatch.setattr("launcher.cli.terminal.follow.time.sleep", fail)
         assert call("logs -f run").out.endswith("Traceback: no luck\nerror: Rank 0 failed.\n")
 
 

@@ -98,7 +98,7 @@ def test_a_stop_through_the_folder_is_not_taken_for_an_eviction(kubernetes):
     kubernetes.set_image_variables(slowed(0.4))
     submit(kubernetes, JOB, "-n 2 -s 500")
     wait_until(lambda: has_reached(kubernetes, 2))
-    RunFolder(kubernetes.claim / "run").ask_to_stop()
+    RunFolder(kubernetes.claim / "run").messages.ask_to_stop()
     assert final_status(kubernetes)["state"] == "interrupted"
 
 

@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 import yaml
 
-from launcher.job.portable import Asked
+from launcher import run_state
+from launcher.job.portable import PortableJob
 from launcher.job.settings import Settings
 from launcher.problems import Failure
-from launcher.schedulers import run_state
-from launcher.schedulers.base import QueueState
+from launcher.schedulers.base.submission import QueueState
 from launcher.schedulers.kubernetes.job import Address
 from launcher.schedulers.kubernetes.state import standing
 from launcher.store.run.folder import RunFolder
@@ -31,7 +31,7 @@ def manifest(*options):
 
 def carried(pod):
     text = pod["containers"][0]["env"][-1]["value"].replace("$$", "$")
-    return Settings(Asked.from_text(text).sources)
+    return Settings(PortableJob.from_text(text).sources)
 
 
 def test_the_request_follows_the_plan_and_the_options():

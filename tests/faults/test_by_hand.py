@@ -42,7 +42,7 @@ def test_it_does_not_disturb_a_live_run(train):
     run.update_status(state="running")
 
     def all_but_the_pulse():
-        control = contents(run.control) | {run.pulse.path: None}
+        control = contents(run.control) | {run.liveness.path: None}
         return run.read_status(), control, contents("run/checkpoints"), curve("run")
 
     with run.lock():

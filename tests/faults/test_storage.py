@@ -56,10 +56,10 @@ def test_a_checkpoint_that_cannot_be_read_is_not_called_damaged(train, saved, nu
 def test_damage_that_only_one_node_sees_is_not_believed(train, saved):
     before = contents("run/checkpoints")
     stale_view = """
-from launcher.store.checkpoints.reader import Checkpoint, Damaged
+from launcher.store.checkpoints.reader import Checkpoint, CheckpointDamage
 
 def miss(checkpoint, name):
-    raise Damaged(f"{name} is missing")
+    raise CheckpointDamage(f"{name} is missing")
 
 if is_rank(1):
     replace(Checkpoint, "check_size", miss)

@@ -35,7 +35,7 @@ def test_settings_are_left_as_they_were_by_all_that_derives_from_them():
 def test_a_secret_is_in_the_launchers_environment_and_never_in_ours():
     before = dict(os.environ)
     with check_job(Request({"env": ["MY_TOKEN=s3cr3t-v4lue"]}), Purpose.DRY_RUN) as checked:
-        assert checked.launcher.environment["MY_TOKEN"] == "s3cr3t-v4lue"
+        assert checked.scheduler.environment["MY_TOKEN"] == "s3cr3t-v4lue"
         assert os.environ == before
 
 

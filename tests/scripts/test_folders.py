@@ -83,7 +83,7 @@ def test_runs_may_share_their_working_folder_but_not_a_checkpoints_name(train):
 
 @full
 def test_a_script_that_wants_an_empty_folder_gets_one_where_the_note_is_a_file(train, monkeypatch):
-    monkeypatch.setattr("launcher.store.checkpoints.ownership.note_owner_unseen", lambda *_: False)
+    monkeypatch.setattr("launcher.store.ownership.note_owner_unseen", lambda *_: False)
     done(train.command("--checkpoint-dir outside", script("assert not os.listdir('outside')")))
 
 

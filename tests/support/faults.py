@@ -45,7 +45,7 @@ def is_rank(number):
 
 def stop():
     """What `gptlaunch stop` does."""
-    own_run().ask_to_stop()
+    own_run().messages.ask_to_stop()
 
 
 def kill():

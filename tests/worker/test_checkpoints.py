@@ -180,7 +180,7 @@ def test_a_continuation_that_has_not_saved_yet_still_starts_from_its_origin(trai
     dry_run("--resume run/checkpoints/step-4 --out next")
     folder = train("--resume auto --out next")
     assert losses(folder) == losses(finished)
-    assert '"started", "step": 4' in folder.events.read_text()
+    assert '"started", "step": 4' in folder.messages.events.read_text()
 
 
 def test_init_from_a_checkpoint_takes_only_the_weights(train, finished):

@@ -24,7 +24,8 @@ SMALL_BUCKETS = fault(
 BREAKAGES = {
     "a tensor-parallel gradient is not summed": (
         "--backend fsdp -g 2 -m 2",
-        "from launcher.worker.parallel.tensor import TensorParallel as T\nT.summing_gradients = lambda self, x: x",
+        "from launcher.worker.model.tensor_parallel import TensorParallel as T\n"
+        "T.summing_gradients = lambda self, x: x",
     ),
     "a pipeline's tied gradient is not summed": (
         "--backend fsdp -g 2 --pp 2",
@@ -33,7 +34,7 @@ BREAKAGES = {
     "the vocabulary's padding joins the loss": (
         "--backend fsdp -g 2 -m 2 --precision fp32",
         # Only instances have the attribute.
-        "from launcher.worker.parallel.tensor import TensorParallel as T\n"
+        "from launcher.worker.model.tensor_parallel import TensorParallel as T\n"
         "setattr(T, 'real_rows', property(lambda s: s.rows, lambda s, v: 0))",
     ),
     "DeepSpeed's hidden first step is kept": (

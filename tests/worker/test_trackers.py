@@ -101,7 +101,7 @@ def test_without_a_login_wandb_is_kept_offline_and_that_is_said_before_and_durin
 def test_a_tracker_that_fails_costs_only_a_warning(train):
     folder = train(QUICK, "-s 3 --tensorboard", edit=lambda folder: folder.tensorboard.touch())
     assert len(losses(folder)) == 3
-    (warning,) = [event["text"] for event in read_json_lines(folder.events)[0] if event["kind"] == "warning"]
+    (warning,) = [event["text"] for event in read_json_lines(folder.messages.events)[0] if event["kind"] == "warning"]
     assert "--tensorboard has failed" in warning
 
 
@@ -114,7 +114,7 @@ t._Wandb.__init__ = lambda self, *_: setattr(self, "_run", Fake(log=len, finish=
 """
     folder = train(QUICK, "-s 2 --wandb trial", before=stuck)
     assert folder.read_status()["state"] == "completed"
-    assert "wandb sync" in folder.events.read_text()
+    assert "wandb sync" in folder.messages.events.read_text()
 
 
 def test_trackers_are_checked_before_launch():

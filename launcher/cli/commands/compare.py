@@ -117,14 +117,15 @@ def _run_all(comparison: "Comparison", warned: list[str]) -> int:
 
 
 def _run_one(variant: "Variant", path: Path, warned: Iterable[str]) -> int:
-    from launcher.cli.launching import launch
+    from launcher.cli.terminal.display import Terminal
     from launcher.preflight.check import check_job
     from launcher.preflight.request import Purpose
     from launcher.results.variants import with_flags
+    from launcher.runner.launch import launch
 
     with check_job(with_flags(variant, out=str(path), resume="auto").request, Purpose.RUN) as checked:
         new_warnings = tuple(warning for warning in checked.warnings if warning not in warned)
-        return launch(replace(checked, warnings=new_warnings), describes=False).outcome.exit_code
+        return launch(replace(checked, warnings=new_warnings), Terminal(is_brief=True)).outcome.exit_code
 
 
 def _show(rows: list[dict[str, Any]], verdict: "Verdict") -> None:

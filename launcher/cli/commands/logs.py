@@ -1,10 +1,8 @@
 """`gptlaunch logs`."""
 
-import io
 import os
-import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
@@ -12,19 +10,17 @@ import click
 from launcher.cli.options.paths import LocalPath
 from launcher.cli.terminal import output
 from launcher.cli.terminal.describe import describe_job
+from launcher.cli.terminal.follow import Reader, as_it_is, follow_log
 from launcher.cli.terminal.replay import Replay
 from launcher.job.secrets import known_secrets
 from launcher.problems import Refusal
-from launcher.schedulers import all_launchers
-from launcher.schedulers.run_state import Watch, current_state, find_run, run_beside
-from launcher.store.files import read_on
+from launcher.run_state import current_state, find_run, run_beside
+from launcher.schedulers import all_queues
 from launcher.store.run.folder import RunFolder
 from launcher.store.run.mirror import Mirror
 from launcher.store.run.status import is_plain_stop
 from launcher.withheld import withhold
 
-# Turns a line of a log into the lines to show for it.
-Reader = Callable[[str], Iterable[str]]
 _FIRST_TAIL_BYTES = 2**16
 
 
@@ -53,13 +49,13 @@ def logs(run: str, rank: int | None, lines: int | None, follow: bool, raw: bool)
         replay = Replay(job, keeps_other_output=has_had_trouble)
         if lines is None:
             output.say("\n".join(describe_job(job, folder.settings_in_effect())))
-    read: Reader = replay.read if replay else _as_it_is
+    read: Reader = replay.read if replay else as_it_is
     if not (path.exists() or follow):
         output.say(f"There is no {path} yet. The run is {current_state(folder).status['state']}.")
         return 0
     offset = 0
     if lines is not None and path.exists():
-        counting = Replay(job, keeps_other_output=has_had_trouble).read if replay else _as_it_is
+        counting = Replay(job, keeps_other_output=has_had_trouble).read if replay else as_it_is
         offset = _start_of_tail(path, counting, lines + 1)
     offset = _show_stored(path, offset, read, lines, holds_unfinished_line=follow)
     if follow:
@@ -92,7 +88,7 @@ def _fetch_log(mirror: Mirror, follows: bool) -> None:
 def _log_to_show(folder: RunFolder, rank: int | None) -> Path:
     choices = [folder.rank_log(rank or 0)]
     if rank is None:
-        choices += filter(None, (kind.queue_log(folder) for kind in all_launchers()))
+        choices += [kind.queue_log(folder) for kind in all_queues()]
         choices.append(folder.launcher_log)
     return next((path for path in choices if path.exists()), choices[0])
 
@@ -100,10 +96,6 @@ def _log_to_show(folder: RunFolder, rank: int | None) -> Path:
 def _has_had_trouble(folder: RunFolder) -> bool:
     status = current_state(folder).status
     return bool(status.get("restarts") or (status["error"] and not is_plain_stop(status["error"])))
-
-
-def _as_it_is(line: str) -> list[str]:
-    return output.without_colours(line).splitlines()
 
 
 def _start_of_tail(path: Path, read: Reader, count: int) -> int:
@@ -146,27 +138,3 @@ def _show_ending(folder: RunFolder) -> None:
         output.say("Done.", bold=True)
     elif status["error"]:
         output.say(status["error"] if is_plain_stop(status["error"]) else f"error: {status['error']}")
-
-
-def follow_log(
-    folder: RunFolder,
-    path: Path,
-    offset: int,
-    read: Reader = _as_it_is,
-    is_unwanted: Callable[[], bool] = lambda: False,
-) -> None:
-    watch = Watch(lambda: current_state(folder))
-    is_active = True
-    reason = None
-    while is_active and not is_unwanted():
-        state = watch.state()
-        is_active = state.is_active
-        if state.in_queue and state.in_queue.patience_s and state.in_queue.text != reason:
-            reason = state.in_queue.text
-            output.say(f"{state.submission}: {reason}")
-        time.sleep(0.3)
-        fresh = read_on(path, offset, up_to_last_of=b"\n" if is_active else b"")
-        offset += len(fresh)
-        for stored in io.BytesIO(fresh):
-            for line in read(stored.decode(errors="replace")):
-                output.say(line)

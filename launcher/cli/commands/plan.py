@@ -14,7 +14,7 @@ from launcher.units import GIB, counted
 
 if TYPE_CHECKING:
     from launcher.plan.estimate import Estimate
-    from launcher.preflight.check import Checked
+    from launcher.preflight.check import CheckedJob
     from launcher.preflight.request import Request
 
 _BAR_WIDTH = 40
@@ -73,7 +73,7 @@ def plan(request: "Request", search: bool, top: int, as_json: bool) -> None:
         _show_advice(found)
 
 
-def _search(checked: "Checked", request: "Request", top: int) -> dict[str, Any]:
+def _search(checked: "CheckedJob", request: "Request", top: int) -> dict[str, Any]:
     assert checked.search is not None
     layouts = checked.search.ranked[0]
     listed = [

@@ -39,10 +39,11 @@ def proxy(
     gpt2-large, cosmoflow, dlrm, gpt3, gpt3-moe, gpt3-one-step and gpt3-moe-one-step. Those take --pp, --mp, --layers,
     --experts and --accum where they have them, and the options that say where to launch.
     """
-    from launcher.cli.launching import launch
+    from launcher.cli.terminal.display import Terminal
     from launcher.preflight.check import check_job
     from launcher.preflight.request import Purpose
     from launcher.proxy.program import tally
+    from launcher.runner.launch import launch
     from launcher.runner.proxy_setup import ProxyOptions, bytes_needed, check_buffers, set_up_proxy
 
     options = ProxyOptions(**own)
@@ -70,7 +71,7 @@ def proxy(
         if too_large:
             raise Refusal(*too_large)
         output.say(f"proxy   {spec.name} at scale {spec.scale:g}: {counted(spec.iterations, 'iteration')}")
-        launched = launch(checked, describes=False)
+        launched = launch(checked, Terminal(is_brief=True))
     results = launched.folder.path / "proxy.json"
     found = json.loads(results.read_text()) if launched.outcome.state == "completed" else {}
     output.result({**summary, **launched.to_json(), **found})

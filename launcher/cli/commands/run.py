@@ -1,6 +1,5 @@
 """`gptlaunch run`."""
 
-import os
 import shlex
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -14,9 +13,9 @@ from launcher.problems import Refusal
 from launcher.templating import shell_word
 
 if TYPE_CHECKING:
-    from launcher.preflight.check import Checked
+    from launcher.preflight.check import CheckedJob
     from launcher.preflight.request import Request
-    from launcher.render.files import Rendered
+    from launcher.render.files import Rendering
 
 
 _COMMON = {
@@ -52,17 +51,10 @@ def run(request: "Request", dry_run: bool, as_json: bool) -> int:
         return _run(request, dry_run, as_json)
     except Refusal as refusal:
         if not dry_run:
-            _note_in_own_submission(refusal)
+            from launcher.runner.submit import note_refusal
+
+            note_refusal(refusal)
         raise
-
-
-def _note_in_own_submission(refusal: Refusal) -> None:
-    """Inside a submitted job nobody is watching, so the run's status has to say it."""
-    from launcher.schedulers import own_submission
-
-    submission = own_submission(os.environ)
-    if submission and not submission.folder.is_locked():
-        submission.folder.update_status(state="failed", error=str(refusal))
 
 
 def _run(request: "Request", dry_run: bool, as_json: bool) -> int:
@@ -75,30 +67,26 @@ def _run(request: "Request", dry_run: bool, as_json: bool) -> int:
         if dry_run:
             _dry_run(checked, as_json)
             return 0
-        from launcher.cli.launching import launch
+        from launcher.cli.terminal.display import Terminal
+        from launcher.runner.launch import launch
 
-        launched = launch(checked)
+        launched = launch(checked, Terminal())
         output.result(launched.to_json())
         return launched.outcome.exit_code
 
 
-def _dry_run(checked: "Checked", as_json: bool) -> None:
+def _dry_run(checked: "CheckedJob", as_json: bool) -> None:
     from launcher.job.secrets import masked_job, options_with_secrets
     from launcher.preflight.speed_hints import speed_hints
     from launcher.render.files import render
-    from launcher.store.run.folder import RunFolder
-    from launcher.store.run.mirror import Mirror
 
     rendered = render(checked.job, checked.site)
     # Looking at how a run would resume must not change it.
     writes = "out" not in checked.derived and not checked.start.in_place
-    folder = RunFolder(checked.job.out) if checked.launcher.shares_files else Mirror(checked.job.out)
     if writes:
-        from launcher.runner.write_mirror import mirrored
-        from launcher.runner.write_run import written
+        from launcher.runner.stage import command_by_hand, folder_for, staged
 
-        write = written if checked.launcher.shares_files else mirrored
-        with write(checked, rendered, launches=False) as as_written:
+        with staged(checked, rendered, launches=False) as as_written:
             checked = as_written
     else:
         checked = replace(checked, warnings=(*checked.warnings, *rendered.warnings))
@@ -114,30 +102,33 @@ def _dry_run(checked: "Checked", as_json: bool) -> None:
     for hint in hints:
         output.say(f"\nhint: {hint}")
     if writes and checked.misfit:
-        output.say(f"\nWritten to {folder.path}, but the job does not fit in memory: see the warning above.")
+        output.say(
+            f"\nWritten to {folder_for(checked).path}, but the job does not fit in memory: see the warning above."
+        )
     elif writes:
-        command = checked.launcher.command_by_hand(folder)
-        output.say(f"\nWritten. Start it with: {shlex.join(command)}")
+        output.say(f"\nWritten. Start it with: {shlex.join(command_by_hand(checked))}")
     else:
         output.say("\nDry run: nothing was written or started.")
 
 
-def _as_json(checked: "Checked", rendered: "Rendered") -> dict[str, Any]:
+def _as_json(checked: "CheckedJob", rendered: "Rendering") -> dict[str, Any]:
     document = {"job": checked.job.to_json(), "command": rendered.command, "env": rendered.env, "files": rendered.files}
-    if checked.launcher.hosts:
-        document["hosts"] = [host.name for host in checked.launcher.hosts]
+    if checked.scheduler.hosts:
+        document["hosts"] = [host.name for host in checked.scheduler.hosts]
     return document | {"estimate": checked.estimate and checked.estimate.to_json(), "warnings": checked.warnings}
 
 
-def _show(checked: "Checked", rendered: "Rendered") -> None:
+def _show(checked: "CheckedJob", rendered: "Rendering") -> None:
     output.say("\n".join(describe_launch(checked)))
     for title, text in _sections(checked, rendered).items():
         output.say(f"\n--- {title}", bold=True)
         output.say(text.rstrip())
 
 
-def _sections(checked: "Checked", rendered: "Rendered") -> dict[str, str]:
-    if not checked.launcher.shares_files:
+def _sections(checked: "CheckedJob", rendered: "Rendering") -> dict[str, str]:
+    from launcher.schedulers.base.remote import RemoteQueue
+
+    if isinstance(checked.scheduler, RemoteQueue):
         files = {name: text for name, text in rendered.files.items() if name not in ("launch.sh", "hostfile")}
         return {
             "Command": "The first Pod renders it and launch.sh, with the image's own paths.",

@@ -5,7 +5,7 @@ import click
 from launcher.cli.options.paths import LocalPath
 from launcher.cli.terminal import output
 from launcher.problems import Refusal
-from launcher.schedulers.run_state import current_state, find_run, run_beside, shown_path
+from launcher.run_state import current_state, find_run, run_beside, shown_path
 from launcher.store.run.mirror import Mirror
 from launcher.supervisor.collect_stacks import keep_stacks, take_stacks
 from launcher.supervisor.stacks import in_full, summary

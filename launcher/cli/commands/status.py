@@ -12,8 +12,7 @@ from launcher.cli.terminal.describe import describe_job
 from launcher.cli.terminal.times import local_time, rounded, seconds_between
 from launcher.job.hosts import name_some
 from launcher.results.overview import overview_of
-from launcher.schedulers.run_state import RunState, current_state, find_run, shown_path
-from launcher.store.checkpoints.search import checkpoints_under
+from launcher.run_state import RunState, current_state, find_run, newest_checkpoint, shown_path
 from launcher.store.run.folder import RunFolder
 from launcher.store.run.mirror import TOLD_TIMES
 from launcher.store.run.status import Status, as_time, is_plain_stop
@@ -95,12 +94,6 @@ def _describe_times(status: Status) -> str:
 
 def _describe_loss(loss: Any) -> str:
     return f"loss {loss:.4f}" if isinstance(loss, int | float) else "loss not finite"
-
-
-def newest_checkpoint(folder: RunFolder) -> str | None:
-    if folder.read_job().job.runs_users_script and (saved := folder.script_checkpoints().newest()):
-        return str(saved.path)
-    return next(map(str, checkpoints_under(folder.path)), folder.read_status().get("checkpoint"))
 
 
 def _describe_step(record: dict[str, Any], steps: int | None, *, has_own_speed: bool) -> str:

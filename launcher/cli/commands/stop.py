@@ -2,10 +2,10 @@
 
 import click
 
+from launcher import run_state
 from launcher.cli.commands.status import show_status
 from launcher.cli.options.paths import LocalPath
 from launcher.cli.terminal import output
-from launcher.schedulers import run_state
 
 
 @click.command()

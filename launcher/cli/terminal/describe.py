@@ -13,7 +13,7 @@ from launcher.store.scripts.notes import total_steps
 from launcher.units import counted
 
 if TYPE_CHECKING:
-    from launcher.preflight.check import Checked
+    from launcher.preflight.check import CheckedJob
     from launcher.store.run.streams import Stream
 
 _UNKNOWN = "decided by the script"
@@ -120,7 +120,7 @@ def describe_reported(settings: Mapping[str, Any]) -> str:
     return "; ".join(filter(None, parts))
 
 
-def _describe_cooldown(checked: "Checked") -> list[str]:
+def _describe_cooldown(checked: "CheckedJob") -> list[str]:
     job = checked.job
     if job.schedule != "wsd" or not program_of(job).takes_whole_job or checked.start.is_unseen:
         return []
@@ -132,7 +132,7 @@ def _describe_cooldown(checked: "Checked") -> list[str]:
     return [f"rate    {steady}, then falling to {job.min_lr:g} at step {job.decay_steps:,}"]
 
 
-def _describe_stream(checked: "Checked", stream: "Stream", passes: float) -> str:
+def _describe_stream(checked: "CheckedJob", stream: "Stream", passes: float) -> str:
     job = checked.job
     if not stream.spans:
         return f"data    {stream.label}"
@@ -154,7 +154,7 @@ def _describe_stream(checked: "Checked", stream: "Stream", passes: float) -> str
     return f"data    {stream.label}: {size}" + (f", tokenizer {job.tokenizer}" if job.tokenizer else "")
 
 
-def _in_effect_at_launch(checked: "Checked") -> dict[str, Any]:
+def _in_effect_at_launch(checked: "CheckedJob") -> dict[str, Any]:
     job, history = checked.job, checked.start.history
     known = program_of(job).settings_in_effect(job)
     if history and job.runs_users_script and not program_of(job).takes_whole_job and "global_batch" not in known:
@@ -163,7 +163,7 @@ def _in_effect_at_launch(checked: "Checked") -> dict[str, Any]:
     return known
 
 
-def describe_launch(checked: "Checked") -> list[str]:
+def describe_launch(checked: "CheckedJob") -> list[str]:
     from launcher.data.lengths import epochs
 
     job = checked.job
@@ -179,11 +179,11 @@ def describe_launch(checked: "Checked") -> list[str]:
         lines.append(f"plan    {verdict} {need}; roughly {duration(estimate.step_time_s)} a step")
         if assumed := describe_assumptions(job):
             lines.append(f"        assuming {assumed}")
-    if hosts := checked.launcher.hosts:
-        lines.append(f"hosts   {name_some([host.name for host in hosts])}, through {checked.launcher.title}")
+    if hosts := checked.scheduler.hosts:
+        lines.append(f"hosts   {name_some([host.name for host in hosts])}, through {checked.scheduler.title}")
     if job.image:
         lines.append(f"image   {job.image}" + (f", under {job.container}" if job.container else ""))
-    for_srun = checked.launcher.container.srun_options() if checked.launcher.container else []
+    for_srun = checked.scheduler.container.srun_options() if checked.scheduler.container else []
     if for_srun or (job.srun and job.launcher == "slurm"):
         lines.append(f"srun    {' '.join([*map(shlex.quote, for_srun), *job.srun])}")
     if checked.start.label:

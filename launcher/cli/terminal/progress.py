@@ -39,7 +39,6 @@ class Lines:
         self.steps = total_steps(program_of(job).settings_in_effect(job))
         self.first: dict[str, Any] | None = None
         self.last: dict[str, Any] | None = None
-        self.checkpoint: str | None = None
         self._steps_shown_by_script = 0
         self._script_shows_next = False
 
@@ -55,7 +54,6 @@ class Lines:
         elif isinstance(event, Noted):
             self.say(event.text)
         elif isinstance(event, Saved):
-            self.checkpoint = event.path
             self.say(f"saved {event.path}")
         elif isinstance(event, Tested):
             loss = event.loss
@@ -168,8 +166,8 @@ class _ScriptBar(_Bar):
 
 
 @contextlib.contextmanager
-def showing_progress(job: Job) -> Iterator[Lines]:
-    if not output.stream().isatty() or job.log_format != "plain":
+def showing_progress(job: Job, *, has_bar: bool = True) -> Iterator[Lines]:
+    if not (has_bar and output.stream().isatty()) or job.log_format != "plain":
         yield Lines(job)
         return
     shown = _ScriptBar(job) if job.script else _Bar(job)

@@ -21,7 +21,7 @@ from launcher.data.corpus.files import (
 )
 from launcher.data.corpus.json_records import json_documents, looks_like_json
 from launcher.data.corpus.records import NOT_UNICODE, BadRecords, Records
-from launcher.data.corpus.unpacking import NotText, Packed, as_text, unpacked
+from launcher.data.corpus.unpacking import NotText, PackedFile, as_text, unpacked
 from launcher.data.foreign import ARROW, HEAD_BYTES, PARQUET, describe_if_no_text
 from launcher.problems import Refusal
 
@@ -46,7 +46,7 @@ class Corpus:
         # 0 if a pipe is among the inputs.
         self.total_bytes = 0 if None in self._sizes else sum(filter(None, self._sizes))
         self._finished_bytes = 0
-        self._packed: Packed | None = None
+        self._packed: PackedFile | None = None
         # Of a file that is not read from its start to its end.
         self._bytes_by_share = 0
 
@@ -78,7 +78,7 @@ class Corpus:
 
     def _in_file(self, file: io.BufferedReader, size: int | None, records: Records) -> Iterator[Document]:
         path = records.path
-        self._packed = Packed(file)
+        self._packed = PackedFile(file)
         content, is_compressed = unpacked(self._packed, path)
         head, suffix = content.peek(HEAD_BYTES), plain_suffix(path)
         if re.match(PARQUET, head) or re.match(ARROW, head, re.DOTALL):
@@ -177,7 +177,7 @@ def _text_blocks(text: IO[str], records: Records) -> Document:
 def _is_all_text(records: Records) -> bool:
     """A file is skipped whole, so it is read through before any of it is tokenized."""
     with records.path.open("rb") as file:
-        content, _ = unpacked(Packed(file), records.path)
+        content, _ = unpacked(PackedFile(file), records.path)
         text, _ = as_text(content, content.peek(HEAD_BYTES), records.path)
         try:
             for _block in _text_blocks(text, records):

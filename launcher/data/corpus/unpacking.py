@@ -22,7 +22,7 @@ class NotText(Refusal):
     pass
 
 
-class Packed(io.BufferedIOBase):
+class PackedFile(io.BufferedIOBase):
     """A file as it is stored. It gives out little at a time, so that `position` is near to what has been unpacked."""
 
     def __init__(self, file: io.BufferedReader) -> None:
@@ -49,8 +49,8 @@ class Packed(io.BufferedIOBase):
         return content
 
 
-class _Unpacked(io.RawIOBase):
-    def __init__(self, packed: Packed, path: Path) -> None:
+class _UnpackedFile(io.RawIOBase):
+    def __init__(self, packed: PackedFile, path: Path) -> None:
         self._packed, self._path, self._size = packed, path, 0
         source: Any = packed
         mark = packed.peek(7)
@@ -82,9 +82,9 @@ class _Unpacked(io.RawIOBase):
         return len(content)
 
 
-def unpacked(packed: Packed, path: Path) -> tuple[io.BufferedReader, bool]:
+def unpacked(packed: PackedFile, path: Path) -> tuple[io.BufferedReader, bool]:
     """The content, and whether it was compressed. Reading raises EOFError where it is cut short or damaged."""
-    raw = _Unpacked(packed, path)
+    raw = _UnpackedFile(packed, path)
     return io.BufferedReader(raw, 2**16), raw.is_compressed
 
 

@@ -22,17 +22,17 @@ from launcher.data.numbering import require_all_shards
 from launcher.problems import Refusal
 
 
-class Found(NamedTuple):
+class FileMatches(NamedTuple):
     files: list[Path]
     passed_over: Sequence[Path] = ()
 
 
-def find_token_files(path: Path, option: str) -> Found:
+def find_token_files(path: Path, option: str) -> FileMatches:
     if path.suffix in (".npy", ".ds") and path.is_file():
-        return Found([path])
+        return FileMatches([path])
     stem = path.with_suffix("") if path.suffix in (".bin", ".idx") else path
     if any(Path(f"{stem}{suffix}").is_file() for suffix in (".bin", ".idx")):
-        return Found([Path(f"{stem}.bin")])
+        return FileMatches([Path(f"{stem}.bin")])
     if is_pattern(path):
         return _matching(path, option)
     folder, start = (path, "") if path.is_dir() else (path.parent, f"{path.name}_")
@@ -53,7 +53,7 @@ def find_token_files(path: Path, option: str) -> Found:
     return found._replace(passed_over=[*found.passed_over, *map(Path, elsewhere)])
 
 
-def _matching(pattern: Path, option: str) -> Found:
+def _matching(pattern: Path, option: str) -> FileMatches:
     matched = matches(pattern)
     if not matched:
         raise Refusal(f"No file matches {option} {pattern}. Check the pattern.")
@@ -78,13 +78,13 @@ def _has_training_data(paths: list[str]) -> bool:
     return any(part_named(os.path.basename(path)) in (None, "training") for path in paths)
 
 
-def _among(paths: list[str]) -> Found:
+def _among(paths: list[str]) -> FileMatches:
     """Beside another kind of training data, an .npy is taken for something else, such as the documents' offsets."""
     paths = _token_paths(paths)
     others = [path for path in paths if not path.endswith(".npy")]
     if _has_training_data(others):
-        return Found([*map(Path, others)], [Path(path) for path in paths if path.endswith(".npy")])
-    return Found([*map(Path, paths)])
+        return FileMatches([*map(Path, others)], [Path(path) for path in paths if path.endswith(".npy")])
+    return FileMatches([*map(Path, paths)])
 
 
 def _require_one_corpus(path: Path, files: list[Path], option: str) -> None:

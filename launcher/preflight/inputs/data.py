@@ -14,7 +14,7 @@ from launcher.programs.megatron import MegatronScript
 from launcher.store.huggingface.hub import GPT2, HubAccess, NotDownloaded
 
 
-class Inspected(NamedTuple):
+class DataInspection(NamedTuple):
     # With the data's vocabulary and tokenizer as defaults.
     settings: Settings
     # None for a script, for data that is refused, and in a dry run whose tokenizer is not downloaded.
@@ -22,7 +22,7 @@ class Inspected(NamedTuple):
     diagnostics: Diagnostics = Diagnostics()
 
 
-def inspect_data(settings: Settings, start: Start, hub: HubAccess) -> Inspected:
+def inspect_data(settings: Settings, start: Start, hub: HubAccess) -> DataInspection:
     if settings["script"]:
         return _for_script(settings.with_defaults(vocab=GPT2_VOCAB))
     warnings = []
@@ -36,11 +36,11 @@ def inspect_data(settings: Settings, start: Start, hub: HubAccess) -> Inspected:
     try:
         inspected = _open(settings, start.tokenizer, hub)
     except Refusal as refusal:
-        return Inspected(settings, None, Diagnostics(refusal.problems, warnings))
+        return DataInspection(settings, None, Diagnostics(refusal.problems, warnings))
     return inspected._replace(diagnostics=Diagnostics(warnings=warnings) + inspected.diagnostics)
 
 
-def inspect_data_from_afar(settings: Settings, start: Start, hub: HubAccess) -> Inspected:
+def inspect_data_from_afar(settings: Settings, start: Start, hub: HubAccess) -> DataInspection:
     """As far as this machine has it."""
     unseen = unseen_data(settings)
     name = settings["tokenizer"]
@@ -53,7 +53,7 @@ def inspect_data_from_afar(settings: Settings, start: Start, hub: HubAccess) -> 
         warnings.append(
             f"The vocabulary is not known here, so the plan takes it to be {GPT2_VOCAB}. --vocab states it."
         )
-    return Inspected(settings.with_defaults(vocab=GPT2_VOCAB), None, Diagnostics(warnings=warnings))
+    return DataInspection(settings.with_defaults(vocab=GPT2_VOCAB), None, Diagnostics(warnings=warnings))
 
 
 def _is_on_hub(tokenizer: str, hub: HubAccess) -> bool:
@@ -65,20 +65,20 @@ def _is_on_hub(tokenizer: str, hub: HubAccess) -> bool:
     return False
 
 
-def _for_script(settings: Settings) -> Inspected:
+def _for_script(settings: Settings) -> DataInspection:
     if not (settings["data"] and isinstance(program_of(settings), MegatronScript)):
-        return Inspected(settings)
+        return DataInspection(settings)
     from launcher.preflight.inputs.megatron_data import data_for_megatron
 
     try:
         resolved = data_for_megatron(settings["data"], settings["script_args"], settings["token_dtype"])
     except Refusal as refusal:
-        return Inspected(settings, None, Diagnostics(refusal.problems))
+        return DataInspection(settings, None, Diagnostics(refusal.problems))
     source = settings.setters["data"]._replace(values={"data": resolved})
-    return Inspected(settings.without("data").with_source(source))
+    return DataInspection(settings.without("data").with_source(source))
 
 
-def _open(settings: Settings, inherited: Tokenizer | None, hub: HubAccess) -> Inspected:
+def _open(settings: Settings, inherited: Tokenizer | None, hub: HubAccess) -> DataInspection:
     name = settings["tokenizer"]
     is_inherited = inherited is not None and name == inherited.name
     # A preset's tokenizer gives way to the one that prepared data names.
@@ -106,7 +106,7 @@ def _open(settings: Settings, inherited: Tokenizer | None, hub: HubAccess) -> In
         settings = settings.without("tokenizer")
     settings = settings.with_defaults(vocab=dataset.vocab, tokenizer=dataset.tokenizer and dataset.tokenizer.name)
     if dataset.tokenizer or "vocab" in settings:
-        return Inspected(settings, dataset)
+        return DataInspection(settings, dataset)
     warning = (
         f"The token files do not name their tokenizer, so the vocabulary is GPT-2's {dataset.vocab}. "
         "Give --tokenizer, which an export will carry too, or --vocab."
@@ -116,10 +116,10 @@ def _open(settings: Settings, inherited: Tokenizer | None, hub: HubAccess) -> In
             f"The token files name the tokenizer {named_by_files}. Give it, or a copy, with --tokenizer. "
             f"Until then the vocabulary is GPT-2's {dataset.vocab}, and an export will have no tokenizer."
         )
-    return Inspected(settings, dataset, Diagnostics(warnings=(warning,)))
+    return DataInspection(settings, dataset, Diagnostics(warnings=(warning,)))
 
 
-def _without_tokenizer(settings: Settings) -> Inspected:
+def _without_tokenizer(settings: Settings) -> DataInspection:
     locate_all(settings["data"], Reading("--data", settings["token_dtype"]))
     locate_all(settings["val_data"], Reading("--val-data", settings["token_dtype"], wants_held_out=True))
     name = settings["tokenizer"]
@@ -131,4 +131,4 @@ def _without_tokenizer(settings: Settings) -> Inspected:
             f"it. Give --vocab, or run `hf download {name} tokenizer.json tokenizer_config.json` first."
         )
     warning = f"The tokenizer {name} is not downloaded, so this dry run cannot check the data."
-    return Inspected(settings, None, Diagnostics(warnings=(warning,)))
+    return DataInspection(settings, None, Diagnostics(warnings=(warning,)))

@@ -10,13 +10,13 @@ from launcher.data.locate import SYNTHETIC
 from launcher.job.learning_rate import learning_rate
 from launcher.job.settings import Settings, Source, Yardstick
 from launcher.job.spec import LENGTHS, Job
-from launcher.preflight.inputs.data import Inspected
+from launcher.preflight.inputs.data import DataInspection
 from launcher.preflight.inputs.start import Start
 from launcher.problems import Diagnostics, Problem, Refusal
 from launcher.store.run.streams import Stream
 
 
-def measure_length(data: Inspected, start: Start) -> Inspected:
+def measure_length(data: DataInspection, start: Start) -> DataInspection:
     with_cooldown = _with_unseen_cooldown if start.is_unseen else _with_cooldown
     settings, dataset = _with_split(with_cooldown(data.settings, start), start), data.dataset
     yardstick = Yardstick(start.step, start.tokens)
@@ -31,7 +31,7 @@ def measure_length(data: Inspected, start: Start) -> Inspected:
             yardstick = yardstick._replace(
                 samples_in_epoch=lambda job: samples_in_epoch(job, counted.streams(job, use_held_out, None))
             )
-    return Inspected(settings.with_yardstick(yardstick), dataset, data.diagnostics + Diagnostics(problems))
+    return DataInspection(settings.with_yardstick(yardstick), dataset, data.diagnostics + Diagnostics(problems))
 
 
 def _with_split(settings: Settings, start: Start) -> Settings:

@@ -10,11 +10,11 @@ from launcher.job.spec import Job
 from launcher.job.values import split_weight
 from launcher.preflight.inputs.resume import in_place
 from launcher.preflight.inputs.start import Start
+from launcher.preflight.placement import shares_files
 from launcher.problems import Problem, Refusal, flag
 from launcher.programs import program_of
-from launcher.schedulers.base import Launcher
-from launcher.schedulers.choice import shares_files
-from launcher.schedulers.run_state import current_state
+from launcher.run_state import current_state
+from launcher.schedulers.base.remote import RemoteQueue
 from launcher.store.run.folder import RunFolder
 from launcher.store.run.mirror import Mirror
 
@@ -78,14 +78,14 @@ def unseen_data(settings: Settings) -> list[str]:
     return list(filter(is_unseen, paths))
 
 
-def check_from_afar(job: Job, start: Start, launcher: Launcher, paths: Sequence[str]) -> Iterator[Problem]:
+def check_from_afar(job: Job, start: Start, queue: RemoteQueue, paths: Sequence[str]) -> Iterator[Problem]:
     """`paths` are what the job reads."""
     mirror = Mirror(job.out)
     if job.resume != "auto" and not start.in_place and (mirror.has_begun() or mirror.real.holds_run()):
         yield Problem(f"{job.out} already holds a run. Continue it with --resume auto, or give another --out.")
     if job.script and os.path.isfile(job.script):
         yield from program_of(job).check_files(job)
-    for path in _out_of_reach(job, launcher, paths):
+    for path in _out_of_reach(job, queue, paths):
         if os.path.exists(path) and not job.force:
             yield Problem(
                 f"{path} is on this machine, and in no --volume, so the Pods would not find it. Copy it to a volume. "
@@ -93,15 +93,15 @@ def check_from_afar(job: Job, start: Start, launcher: Launcher, paths: Sequence[
             )
 
 
-def advise_from_afar(job: Job, launcher: Launcher, paths: Sequence[str]) -> Iterator[str]:
-    for path in _out_of_reach(job, launcher, paths):
+def advise_from_afar(job: Job, queue: RemoteQueue, paths: Sequence[str]) -> Iterator[str]:
+    for path in _out_of_reach(job, queue, paths):
         if not os.path.exists(path):
             yield f"{path} is in no --volume, so the image has to hold it. A relative path counts from this folder."
 
 
-def _out_of_reach(job: Job, launcher: Launcher, paths: Sequence[str]) -> list[str]:
+def _out_of_reach(job: Job, queue: RemoteQueue, paths: Sequence[str]) -> list[str]:
     data = [split_weight(source)[0] for source in (*job.data, *job.val_data)]
     named = [*data, job.tokenizer, job.init_from, job.load, job.resume]
     # Unless it is given, the Pods work in the image's own folder.
     read = [path for path in (*paths, *named) if path and path.startswith("/") and path != os.getcwd()]
-    return [path for path in dict.fromkeys(read) if job.volume and launcher.is_out_of_reach(job, path)]
+    return [path for path in dict.fromkeys(read) if job.volume and queue.is_out_of_reach(job, path)]

@@ -66,17 +66,17 @@ def _verdict(level: Level, problem: Problem) -> list[HostCheck]:
     return [HostCheck((THIS_MACHINE,), "fit", level, problem)]
 
 
-class Searched(NamedTuple):
+class SearchResult(NamedTuple):
     # With the best layout. Without a legal one they are as they were, and the rules then say why.
     settings: Settings
     search: "Search | None" = None
     warnings: tuple[str, ...] = ()
 
 
-def search_if_asked(settings: Settings, target: Target, purpose: Purpose) -> Searched:
+def search_if_asked(settings: Settings, target: Target, purpose: Purpose) -> SearchResult:
     lists_layouts = purpose is Purpose.SEARCH
     if not (settings["auto"] or lists_layouts):
-        return Searched(settings)
+        return SearchResult(settings)
     if not program_of(settings).knows_model:
         raise Refusal("The script brings its own model, so no layout can be chosen for it. Name it with --model.")
     takes_choice = program_of(settings).takes_whole_job or program_of(settings).resolves_autos
@@ -98,4 +98,4 @@ def search_if_asked(settings: Settings, target: Target, purpose: Purpose) -> Sea
         settings = settings.with_source(Source(SEARCH, "flags", best.choices))
     if not (target.is_known or lists_layouts):
         warnings.append(f"--auto chose for a {target.hardware.name}. Name the cluster's GPU with --hardware.")
-    return Searched(settings, search, tuple(warnings))
+    return SearchResult(settings, search, tuple(warnings))

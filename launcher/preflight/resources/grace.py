@@ -26,14 +26,14 @@ def seconds_to_stop(job: Job, estimate: Estimate) -> float:
     return estimate.step_time_s + SAVED_BYTES_PER_PARAMETER * job.model_spec.parameters / rate
 
 
-def with_enough_grace(job: Job, estimate: Estimate | None, settings: Settings) -> Job:
+def enough_grace(job: Job, estimate: Estimate | None, settings: Settings) -> float:
     if "grace" in settings or estimate is None or not job.saves_checkpoints:
-        return job
+        return job.grace
     grace = 60 * math.ceil(_MARGIN * seconds_to_stop(job, estimate) / 60)
     if job.time and (limit := slurm_seconds(job.time)):
         # The rest of the time is for training.
         grace = min(grace, limit // 2)
-    return job.changed(grace=max(job.grace, float(grace)))
+    return max(job.grace, float(grace))
 
 
 def advise_on_stopping(job: Job, estimate: Estimate | None) -> Iterator[str]:

@@ -9,7 +9,8 @@ from launcher.job.settings import Settings
 from launcher.plan.hardware import Hardware, load_hardware
 from launcher.preflight.request import Purpose
 from launcher.problems import Diagnostics, Problem, Refusal
-from launcher.schedulers.base import Launcher
+from launcher.schedulers.base.scheduler import Scheduler
+from launcher.schedulers.local import Local
 from launcher.units import GIB
 
 _ASSUMED = "a100-80gb"
@@ -26,21 +27,25 @@ class Target(NamedTuple):
     has_own_speeds: bool = False
 
 
-class Suited(NamedTuple):
+class HardwareChoice(NamedTuple):
     # With the device, and the precision that it has, as defaults.
     settings: Settings
     target: Target
     diagnostics: Diagnostics
 
 
-def suit_hardware(settings: Settings, launcher: Launcher, machine: Machine | None, purpose: Purpose) -> Suited:
+def suit_hardware(
+    settings: Settings, scheduler: Scheduler, machine: Machine | None, purpose: Purpose
+) -> HardwareChoice:
     """`machine` is one that will run ranks, if one was looked at."""
     named, problems = _named_hardware(settings)
     warnings = []
     asked = settings["device"]
     if asked == "auto" and named and named.is_cpu:
         asked = "cpu"
-    is_elsewhere = settings["nodes"] > 1 or not launcher.is_local or (named is not None and not purpose.contacts_hosts)
+    is_elsewhere = (
+        settings["nodes"] > 1 or not isinstance(scheduler, Local) or (named is not None and not purpose.contacts_hosts)
+    )
     device = checks.choose_device(asked, is_elsewhere, machine)
     settings = settings.with_defaults(device=device)
     if device == "cpu" and asked != "cpu":
@@ -71,7 +76,7 @@ def suit_hardware(settings: Settings, launcher: Launcher, machine: Machine | Non
     if device != "cpu":
         settings, on_precision = _suit_precision(settings, named, machine)
         diagnostics += on_precision
-    return Suited(settings, target, diagnostics)
+    return HardwareChoice(settings, target, diagnostics)
 
 
 def _named_hardware(settings: Settings) -> tuple[Hardware | None, list[Problem]]:

@@ -3,16 +3,20 @@
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 import launcher as our_package
 from launcher.job.cluster_values import Mount
 from launcher.job.settings import Settings, option_name
 from launcher.job.spec import Job
 from launcher.problems import Problem, flag
-from launcher.schedulers.base import Launcher
+from launcher.schedulers.base.remote import RemoteQueue
+from launcher.schedulers.base.scheduler import Queue, Scheduler
+from launcher.schedulers.local import ThisMachine
+from launcher.schedulers.slurm.job import ask_slurm
 from launcher.supervisor.remote.container import IMAGES_PYTHON, OURS, Container
 
 # The host's would hide the image's own.
@@ -22,20 +26,44 @@ _LENT = ("psutil", "pynvml")
 _FOR_APPTAINER = re.compile(r"/.*|(oras|library|shub|docker-\w+|oci(-archive)?|https?)://.*")
 
 
+class Image(NamedTuple):
+    """What `--image` comes to under a scheduler."""
+
+    # This is None unless we start the container ourselves. It lacks the folders that the job writes to.
+    container: Container | None
+    problems: Sequence[Problem]
+    # These prevent a launch from this machine, and so are only warnings in a dry run.
+    obstacles_here: Sequence[Problem]
+
+    def around(self, scheduler: Scheduler, job: Job) -> Scheduler:
+        """Return the scheduler that starts this job's ranks in the container, if there is one."""
+        if self.container is None:
+            return scheduler
+        return scheduler.inside(_with_run_folders(self.container, job)._replace(on_gpu=job.device == "cuda"))
+
+
+def plan_image(job: Job, scheduler: Scheduler, paths: Iterable[str]) -> Image:
+    """Work out the container that sees these paths, and check it."""
+    if not (job.image and scheduler.runtimes):
+        return Image(None, list(_check_image(job, scheduler, None)), ())
+    container = _container_for(job, paths, scheduler.environment)
+    problems = list(_check_image(job, scheduler, _with_run_folders(container, job)))
+    return Image(container, problems, list(_check_here(job, scheduler, container)))
+
+
 def runtime_for(image: str, usual: str) -> str:
     if image.endswith(".sqsh") or ("#" in image and not image.startswith("/")):
         return "pyxis"
     return "apptainer" if _FOR_APPTAINER.fullmatch(image) else usual
 
 
-def with_runtime(settings: Settings, launcher: Launcher) -> Settings:
-    if not (settings["image"] and launcher.runtimes):
+def with_runtime(settings: Settings, scheduler: Scheduler) -> Settings:
+    if not (settings["image"] and scheduler.runtimes):
         return settings
-    return settings.with_defaults(container=runtime_for(settings["image"], launcher.runtimes[0]))
+    return settings.with_defaults(container=runtime_for(settings["image"], scheduler.runtimes[0]))
 
 
-def container_for(job: Job, paths: Iterable[str], environment: Mapping[str, str], *, on_gpu: bool) -> Container:
-    """Without the folders that the job writes to, which may not exist yet."""
+def _container_for(job: Job, paths: Iterable[str], environment: Mapping[str, str]) -> Container:
     own = [Mount.parse(text) for text in job.mount]
     folders = {folder for path in paths if os.path.exists(path) for folder in _holding(path)}
     if os.path.isdir(cache := environment.get("HF_HOME", "")):
@@ -46,10 +74,10 @@ def container_for(job: Job, paths: Iterable[str], environment: Mapping[str, str]
     if not any(Path(package).is_relative_to(mount.target) and mount.source == mount.target for mount in mounts):
         mounts.append(Mount(package, package, True))
     passed_on = [name for name in job.env if "=" not in name]
-    return Container(str(job.container), str(job.image), job.python or IMAGES_PYTHON, mounts, on_gpu, passed_on)
+    return Container(str(job.container), str(job.image), job.python or IMAGES_PYTHON, mounts, variables=passed_on)
 
 
-def with_run_folders(container: Container, job: Job) -> Container:
+def _with_run_folders(container: Container, job: Job) -> Container:
     written = {
         path for folder in (job.out, job.checkpoint_dir) if folder for path in (folder, os.path.realpath(folder))
     }
@@ -81,21 +109,21 @@ def _with_folders(mounts: list[Mount], folders: Iterable[str]) -> list[Mount]:
     return mounts
 
 
-def check_image(job: Job, launcher: Launcher) -> Iterator[Problem]:
+def _check_image(job: Job, scheduler: Scheduler, container: Container | None) -> Iterator[Problem]:
     given = [flag(name) for name in ("container", "mount") if getattr(job, name)]
     if given and not job.image:
         yield Problem(f"{' and '.join(given)} can take effect only with an --image. Name it.", reads=("image",))
-    if not job.image or launcher.brings_image:
+    if not job.image or scheduler.is_in_image or isinstance(scheduler, RemoteQueue):
         return
-    if not launcher.runtimes:
+    if not scheduler.runtimes:
         yield Problem("Here, whatever starts gptlaunch has to start it inside the image. Leave --image out.")
-    elif job.container not in launcher.runtimes:
+    elif job.container not in scheduler.runtimes:
         yield Problem("Pyxis is a part of Slurm, and this job does not go through that.", ({"launcher": "slurm"},))
     elif not _can_run(str(job.container), job.image):
         message = f"--container {job.container} cannot run {job.image}."
         yield Problem(message, ({"container": runtime_for(job.image, "apptainer")},))
-    elif job.container == "pyxis" and launcher.container:
-        for mount in launcher.container.mounts:
+    elif job.container == "pyxis" and container:
+        for mount in container.mounts:
             if re.search(r"[,:\s]", mount.source + mount.target):
                 yield Problem(f"Pyxis cannot mount {mount.source}, which has a comma, a colon or a space. Move it.")
 
@@ -118,34 +146,37 @@ def _can_run(runtime: str, image: str) -> bool:
     return runtime == "apptainer" or not _FOR_APPTAINER.fullmatch(image)
 
 
-def check_image_from_here(job: Job, launcher: Launcher) -> Iterator[Problem]:
-    """On other hosts, starting the container is the check."""
-    if not launcher.container or not (launcher.runs_ranks_here or launcher.is_scheduled) or job.force:
+def _check_here(job: Job, scheduler: Scheduler, container: Container) -> Iterator[Problem]:
+    # On other hosts, starting the container is the check.
+    if job.force or not (isinstance(scheduler, ThisMachine) or _is_on_cluster(scheduler)):
         return
-    if launcher.container.image.startswith("/") and not os.path.exists(launcher.container.image):
+    is_submitted = isinstance(scheduler, Queue)
+    if container.image.startswith("/") and not os.path.exists(container.image):
         yield Problem(f"--image {job.image} does not exist. Check the path.")
     for mount in map(Mount.parse, job.mount):
         if not os.path.exists(mount.source):
             yield Problem(f"--mount names {mount.source}, which is not here. If only the nodes have it, add --force.")
-    may_be_loaded = launcher.is_submitted and job.setup and job.container != "pyxis"
-    if not (may_be_loaded or is_installed(launcher.container.runtime, launcher.environment)):
-        others = [name for name in launcher.runtimes if is_installed(name, launcher.environment)]
-        fixes = tuple({"container": name} for name in others if _can_run(name, launcher.container.image))
-        remedy = " Add --force if only the nodes have it." if launcher.is_submitted else ""
-        if launcher.is_submitted and job.container != "pyxis":
+    may_be_loaded = is_submitted and job.setup and job.container != "pyxis"
+    if not (may_be_loaded or is_installed(container.runtime, scheduler.environment)):
+        others = [name for name in scheduler.runtimes if is_installed(name, scheduler.environment)]
+        fixes = tuple({"container": name} for name in others if _can_run(name, container.image))
+        remedy = " Add --force if only the nodes have it." if is_submitted else ""
+        if is_submitted and job.container != "pyxis":
             remedy = " Load it with --setup, or add --force if only the nodes have it."
         yield Problem(f"--image needs {job.container}, which is not installed here.{remedy}", fixes)
+
+
+def _is_on_cluster(scheduler: Scheduler) -> bool:
+    return isinstance(scheduler, Queue) or "SLURM_JOB_ID" in scheduler.environment
 
 
 def is_installed(runtime: str, environment: Mapping[str, str]) -> bool:
     if runtime != "pyxis":
         return shutil.which(runtime, path=environment.get("PATH")) is not None
-    from launcher.schedulers.slurm.job import ask_slurm
-
     has_srun = shutil.which("srun", path=environment.get("PATH"))
     return bool(has_srun) and "--container-image" in ask_slurm("srun", "--help", environment=environment).stdout
 
 
-def advise_on_image(job: Job, launcher: Launcher) -> Iterator[str]:
-    if job.container == "docker" and job.device == "cuda" and launcher.is_scheduled:
+def advise_on_image(job: Job, scheduler: Scheduler) -> Iterator[str]:
+    if job.container == "docker" and job.device == "cuda" and _is_on_cluster(scheduler):
         yield "Docker runs outside Slurm's control, and sees every GPU of a node. Use it only on whole nodes."

@@ -9,7 +9,8 @@ from launcher.plan.estimate import estimate
 from launcher.preflight.resources.hardware import Target
 from launcher.problems import Fix, Problem
 from launcher.rules.resolve import resolve
-from launcher.schedulers.base import Launcher
+from launcher.schedulers.base.agents import AgentScheduler
+from launcher.schedulers.base.scheduler import Scheduler
 
 # What may change. The backend stays, since the hosts may have no other.
 _LAYOUT = (
@@ -18,10 +19,10 @@ _LAYOUT = (
 )
 
 
-def check_min_nodes(job: Job, launcher: Launcher) -> Iterator[Problem]:
+def check_min_nodes(job: Job, scheduler: Scheduler) -> Iterator[Problem]:
     if not job.min_nodes:
         return
-    if not launcher.can_lose_hosts:
+    if not scheduler.can_lose_hosts:
         yield Problem("--min-nodes needs the hosts of a --hostfile or of a Slurm job. Leave it out.")
     elif not job.save:
         yield Problem("--min-nodes goes on from a checkpoint, and --no-save makes none.", ({"save": True},))
@@ -33,10 +34,11 @@ def check_min_nodes(job: Job, launcher: Launcher) -> Iterator[Problem]:
         yield Problem(message, ({"min_nodes": job.nodes},), reads=("nodes",))
 
 
-def advise_on_min_nodes(job: Job, launcher: Launcher, settings: Settings, target: Target) -> Iterator[str]:
+def advise_on_min_nodes(job: Job, scheduler: Scheduler, settings: Settings, target: Target) -> Iterator[str]:
     if not job.min_nodes or job.before_loss:
         return
-    if job.min_nodes == job.nodes and not launcher.spares:
+    has_spares = isinstance(scheduler, AgentScheduler) and scheduler.spares
+    if job.min_nodes == job.nodes and not has_spares:
         yield f"With --min-nodes {job.nodes} and no spare host, the job can only wait for a lost node to come back."
     elif job.min_nodes < job.nodes and not largest_layout(job, settings, target, job.nodes - 1):
         yield (

@@ -16,11 +16,12 @@ from launcher.job.cluster_values import Mount
 from launcher.job.environment import stated
 from launcher.job.spec import Job
 from launcher.preflight.inputs.start import Start
-from launcher.preflight.request import Purpose
-from launcher.preflight.resources.image import check_image, check_image_from_here, container_for
+from launcher.preflight.resources.image import Image
 from launcher.problems import Problem
 from launcher.programs import program_of
-from launcher.schedulers.base import Launcher
+from launcher.schedulers.base.agents import AgentScheduler
+from launcher.schedulers.base.scheduler import Queue, Scheduler
+from launcher.schedulers.local import Local, ThisMachine
 from launcher.supervisor.remote.container import OURS
 from launcher.supervisor.remote.route import Route
 
@@ -43,7 +44,7 @@ _REMEDIES = (
 )
 
 
-class Probed(NamedTuple):
+class HostSurvey(NamedTuple):
     here: Facts
     # The machines that were looked at.
     hosts: Mapping[str, Facts]
@@ -77,32 +78,36 @@ def paths_read(job: Job, dataset: Dataset | None, start: Start) -> list[str]:
     return [path for path in paths if path.startswith("/")]
 
 
-def probe_hosts(job: Job, launcher: Launcher, paths: list[str], purpose: Purpose, *, port_is_fixed: bool) -> Probed:
+def probe_hosts(
+    job: Job, scheduler: Scheduler, image: Image, paths: list[str], *, contacts_hosts: bool, port_is_fixed: bool
+) -> HostSurvey:
     side = None
-    is_our_python = not job.has_own_python or launcher.is_in_image
+    is_our_python = not job.has_own_python or scheduler.is_in_image
     if backend_of(job).uses_side_folder and is_our_python and side_packages.is_installed():
         side = str(side_packages.side_folder())
     folders = [nearest_existing(path) for path in (job.out, job.checkpoint_dir) if path]
     # In an image, the agent itself runs on --python.
     questions = Questions(None if job.image else job.python, side, paths, folders, markers=[])
-    here = gather_facts(questions, {**launcher.environment, **stated(job)}, may_start_python=purpose.contacts_hosts)
-    will_run_ranks = launcher.runs_ranks_here or (purpose.contacts_hosts and not launcher.is_submitted)
-    if job.image and not launcher.is_in_image:
+    here = gather_facts(questions, {**scheduler.environment, **stated(job)}, may_start_python=contacts_hosts)
+    will_run_ranks = isinstance(scheduler, ThisMachine) or (contacts_hosts and not isinstance(scheduler, Queue))
+    if job.image and not scheduler.is_in_image:
         here = here._replace(packages=None, toolchain=Toolchain(), compiles_for=["cpu", "cuda"])
-    if job.image and launcher.runtimes:
-        has_gpus = not launcher.is_local or bool(here.machine.gpus.visible)
+    only_here = HostSurvey(here, {THIS_MACHINE: here}, will_run_ranks, side)
+    if not (contacts_hosts and isinstance(scheduler, AgentScheduler)):
+        return only_here
+    if image.container:
+        if image.problems or image.obstacles_here:
+            return only_here
+        has_gpus = not isinstance(scheduler, Local) or bool(here.machine.gpus.visible)
         on_gpu = job.device == "cuda" or (job.device == "auto" and has_gpus)
-        container = container_for(job, paths, launcher.environment, on_gpu=on_gpu)
         # At its own path, a folder such as /opt would hide the image's.
         mounted_at = {folder: f"{OURS}/folder-{number}" for number, folder in enumerate(folders)}
         questions = questions._replace(mounted_at=mounted_at)
-        mounts = [*container.mounts, *(Mount(folder, inside) for folder, inside in mounted_at.items())]
-        launcher = launcher.inside(container._replace(mounts=mounts))
-        if purpose.contacts_hosts and any([*check_image(job, launcher), *check_image_from_here(job, launcher)]):
-            return Probed(here, {THIS_MACHINE: here}, will_run_ranks, side)
-    route = launcher.route(job)
-    if not (purpose.contacts_hosts and route and route.hosts):
-        return Probed(here, {THIS_MACHINE: here}, will_run_ranks, side)
+        mounts = [*image.container.mounts, *(Mount(folder, inside) for folder, inside in mounted_at.items())]
+        scheduler = scheduler.inside(image.container._replace(mounts=mounts, on_gpu=on_gpu))
+    route = scheduler.route(job)
+    if not route.hosts:
+        return only_here
     with contextlib.ExitStack() as stack:
         markers = [
             stack.enter_context(tempfile.NamedTemporaryFile(prefix=".gptlaunch-", dir=folder)).name
@@ -110,7 +115,7 @@ def probe_hosts(job: Job, launcher: Launcher, paths: list[str], purpose: Purpose
             if here.free_bytes[folder]
         ]
         hosts, checks = _ask_hosts(job, route, questions._replace(markers=markers), job.port if port_is_fixed else 0)
-    return Probed(here, hosts, will_run_ranks, side, checks)
+    return HostSurvey(here, hosts, will_run_ranks, side, checks)
 
 
 def _ask_hosts(job: Job, route: Route, questions: Questions, port: int) -> tuple[dict[str, Facts], list[HostCheck]]:

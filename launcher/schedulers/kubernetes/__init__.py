@@ -1,1 +1,7 @@
 """Runs a job on Kubernetes."""
+
+from launcher.job.spec import OPTIONS
+
+# These choose Kubernetes, since no other scheduler takes them.
+OWN_OPTIONS = tuple(name for name, option in OPTIONS.items() if option.section == "Kubernetes")
+SUBMISSION_OPTIONS = (*OWN_OPTIONS, "name", "cpus", "memory", "wait")

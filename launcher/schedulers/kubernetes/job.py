@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from launcher.problems import Failure, Refusal
-from launcher.schedulers.base import QueueState, Submission
+from launcher.schedulers.base.submission import QueueState, Submission
 from launcher.schedulers.kubernetes import state
 from launcher.schedulers.kubernetes.kubectl import Kubectl
 from launcher.schedulers.kubernetes.log import copy_log, keep_log, log_arguments

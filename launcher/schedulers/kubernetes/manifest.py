@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from launcher.job.cluster_values import volume_holding, volumes_of
-from launcher.job.portable import Asked
+from launcher.job.portable import PortableJob
 from launcher.job.settings import Source
 from launcher.job.spec import Job
 from launcher.problems import Refusal
@@ -27,7 +27,7 @@ _MOST_LOST_NODES = 6
 _RDMA = re.compile(r"rdma|infiniband|roce|mlnx|mellanox|hostdev|(?<![a-z])(ib|efa|hca)(?![a-z])", re.IGNORECASE)
 
 
-def manifest(job: Job, asked: Asked, passed_on: Mapping[str, str]) -> str:
+def manifest(job: Job, asked: PortableJob, passed_on: Mapping[str, str]) -> str:
     labels = {"app.kubernetes.io/managed-by": "gptlaunch", RUN_LABEL: _run_key(job)}
     return fill_for(
         job,
@@ -49,7 +49,7 @@ def manifest(job: Job, asked: Asked, passed_on: Mapping[str, str]) -> str:
     )
 
 
-def _carried(job: Job, asked: Asked) -> str:
+def _carried(job: Job, asked: PortableJob) -> str:
     # The Pods were made for these.
     fixed = {name: getattr(job, name) for name in ("launcher", "out", "nodes", "gpus", "device", "grace", "port")}
     carried = asked.without(fixed).with_source(Source("the manifest", "preset", fixed)).to_text()

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 
 from launcher.job.settings import Settings
-from launcher.schedulers.base import Placement
+from launcher.schedulers.base.scheduler import Placement
+from launcher.schedulers.kubernetes import SUBMISSION_OPTIONS
 from launcher.schedulers.kubernetes.job import NAME_VARIABLE, Address, KubernetesJob
-from launcher.schedulers.kubernetes.scheduler import Kubernetes
-from launcher.schedulers.local import Local, NodeRank
+from launcher.schedulers.local import Local, NodeRank, ThisMachine
 from launcher.store.run.folder import RunFolder
 
 # A Pod may have to wait for room, and the first one may have a model to download.
@@ -14,30 +14,26 @@ JOIN_S = 3600
 
 
 class OnlyPod(Local):
-    title = Kubernetes.title
-    submission_options = Kubernetes.submission_options
-    brings_image = True
+    title = KubernetesJob.title
+    submission_options = SUBMISSION_OPTIONS
+    is_in_image = True
     runtimes = ()
-
-    @property
-    def is_scheduled(self) -> bool:
-        return True
 
 
 class FirstPod(NodeRank):
-    title = Kubernetes.title
-    submission_options = Kubernetes.submission_options
-    brings_image = True
+    title = KubernetesJob.title
+    submission_options = SUBMISSION_OPTIONS
+    is_in_image = True
     join_s = JOIN_S
 
 
 def place_in_pod(settings: Settings, environment: Mapping[str, str]) -> Placement:
-    launcher: Local = OnlyPod(environment)
+    scheduler: ThisMachine = OnlyPod(environment)
     if settings["nodes"] > 1:
-        launcher = FirstPod(environment)
+        scheduler = FirstPod(environment)
         settings = settings.with_defaults(node_rank=0, master_addr=first_pod(environment))
-    launcher.is_first_start = not is_restart(submission_around(environment))
-    return Placement(launcher, settings)
+    scheduler.is_first_start = not is_restart(submission_around(environment))
+    return Placement(scheduler, settings)
 
 
 def is_restart(own: KubernetesJob) -> bool:

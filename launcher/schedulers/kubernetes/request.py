@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from launcher.job.cluster_values import Volume, as_memory
 from launcher.job.spec import Job
 from launcher.problems import Problem, Refusal
-from launcher.schedulers.base import Settled
+from launcher.schedulers.base.node_request import USABLE_SHARE, NodeRequest
+from launcher.schedulers.base.scheduler import ResourceRequest
 from launcher.schedulers.kubernetes.kubectl import Kubectl
-from launcher.schedulers.node_request import USABLE_SHARE, NodeRequest
 
 GPU = "nvidia.com/gpu"
 _FACTORS = {
@@ -35,17 +35,17 @@ def amount(quantity: str) -> float:
     return float(found[1]) * _FACTORS.get(found[2], 0) if found else 0
 
 
-def with_request(job: Job, request: NodeRequest) -> Settled:
+def with_request(job: Job, request: NodeRequest) -> ResourceRequest:
     warnings = request.advise_on(job.memory)
     job = job.changed(cpus=job.cpus or request.cpus)
     if not job.memory and request.memory_mib:
         job = job.changed(memory=as_memory(request.memory_mib))
     if not job.memory:
         warnings.append("How much memory the script needs is not known, so its Pods ask for none. Give --memory.")
-    return Settled(job, warnings)
+    return ResourceRequest(job, warnings)
 
 
-def with_acceptable_request(job: Job, request: NodeRequest, kubectl: Kubectl) -> Settled:
+def with_acceptable_request(job: Job, request: NodeRequest, kubectl: Kubectl) -> ResourceRequest:
     listed = kubectl.listed_if_allowed("nodes") or []
     nodes = [node.get("status", {}).get("allocatable", {}) for node in listed]
     suitable = [node for node in nodes if _pods_on(node, resources(job))]
@@ -62,7 +62,9 @@ def with_acceptable_request(job: Job, request: NodeRequest, kubectl: Kubectl) ->
     problems = [*_check_references(job, kubectl), *_check_nodes(job, nodes)]
     if problems and not job.force:
         raise Refusal(*problems)
-    return Settled(job, [*warnings, *(problem.message for problem in problems), *_advise_on_claims(job, kubectl)])
+    return ResourceRequest(
+        job, [*warnings, *(problem.message for problem in problems), *_advise_on_claims(job, kubectl)]
+    )
 
 
 def _pods_on(node: Mapping[str, str], asked: Mapping[str, str]) -> int:

@@ -1,4 +1,4 @@
-"""`--launcher kubernetes`: an Indexed Job with a Pod for each node, submitted with the user's `kubectl`."""
+"""`--launcher kubernetes` submits an Indexed Job with a Pod for each node, through the user's `kubectl`."""
 
 import os
 import re
@@ -8,30 +8,33 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from launcher.job.cluster_values import ALL_MEMORY, Volume, volume_holding, volumes_of
+from launcher.job.portable import PortableJob
 from launcher.job.secrets import is_secret, options_with_secrets
 from launcher.job.settings import Settings, Source
 from launcher.job.spec import Job
 from launcher.problems import Failure, Problem, Refusal, flag
 from launcher.programs.base import SEARCH
-from launcher.schedulers.base import Placement, QueueLauncher, Settled, Submission
-from launcher.store.run.folder import RunFolder
+from launcher.schedulers.base.node_request import NodeRequest
+from launcher.schedulers.base.remote import RemoteQueue
+from launcher.schedulers.base.scheduler import Placement, ResourceRequest
+from launcher.schedulers.base.submission import Submission
+from launcher.schedulers.kubernetes import SUBMISSION_OPTIONS
+from launcher.store.run.folder import RunFolder, new_run_path
 
 if TYPE_CHECKING:
     from subprocess import CompletedProcess
 
-    from launcher.job.portable import Asked
     from launcher.plan.estimate import Estimate
     from launcher.schedulers.kubernetes.kubectl import Kubectl
 
 MANIFEST = "job.yaml"
-OWN_OPTIONS = ("namespace", "volume", "queue", "resource", "secret")
 
 
-class Kubernetes(QueueLauncher):
+class Kubernetes(RemoteQueue):
     title = "Kubernetes"
-    submission_options = (*OWN_OPTIONS, "name", "cpus", "memory", "wait")
-    brings_image = True
-    shares_files = False
+    file_name = MANIFEST
+    submission_options = SUBMISSION_OPTIONS
+    _asked: PortableJob
 
     @classmethod
     def place(cls, settings: Settings, environment: Mapping[str, str]) -> Placement:
@@ -40,19 +43,17 @@ class Kubernetes(QueueLauncher):
 
             return place_in_pod(settings, environment)
         if settings["volume"]:
-            from launcher.store.run.folder import new_run_path
-
             runs = Path(Volume.parse(settings["volume"][0]).path, "runs")
             settings = settings.with_defaults(out=str(runs / new_run_path().name))
         return Placement(cls(environment), settings)
 
-    def carrying(self, asked: "Asked", settings: Settings) -> "Kubernetes":
+    def carrying(self, asked: PortableJob, settings: Settings) -> "Kubernetes":
         carrier = Kubernetes(self.environment)
         chosen = {name: settings[name] for name, source in settings.setters.items() if source.label == SEARCH}
         # A hardware file stays behind, and the Pods see their own cards.
         is_file = str(settings["hardware"]).startswith("/")
         asked = asked.without(("auto", "wait", "hardware") if is_file else ("auto", "wait"))
-        carrier.asked = asked.with_source(Source(SEARCH, "flags", chosen))
+        carrier._asked = asked.with_source(Source(SEARCH, "flags", chosen))
         return carrier
 
     def check(self, job: Job, settings: Settings) -> Iterator[Problem]:
@@ -92,11 +93,11 @@ class Kubernetes(QueueLauncher):
         values = {name: self.environment[name] for name in job.env if name in self.environment}
         return {name: value for name, value in values.items() if not is_secret(name, value)}
 
-    def has_variable(self, name: str) -> bool:
-        """The first Pod looks, among the keys of the Secrets too."""
-        return True
+    def check_here(self, job: Job) -> Iterator[Problem]:
+        """Leave the variables of --env to the first Pod, which also looks among the keys of the Secrets."""
+        yield from ()
 
-    def check_program(self, settings: Settings) -> Iterator[Problem]:
+    def check_installed(self, settings: Settings) -> Iterator[Problem]:
         from launcher.schedulers.kubernetes.kubectl import NOT_INSTALLED
 
         if not shutil.which("kubectl"):
@@ -105,9 +106,8 @@ class Kubernetes(QueueLauncher):
     def is_out_of_reach(self, job: Job, path: str) -> bool:
         return volume_holding(path, job.volume) is None
 
-    def settle(self, job: Job, estimate: "Estimate | None", *, may_ask: bool) -> Settled:
+    def request_resources(self, job: Job, estimate: "Estimate | None", *, may_ask: bool) -> ResourceRequest:
         from launcher.schedulers.kubernetes.request import with_acceptable_request, with_request
-        from launcher.schedulers.node_request import NodeRequest
 
         request = NodeRequest.planned(job, estimate)
         if not (may_ask and shutil.which("kubectl")):
@@ -119,21 +119,20 @@ class Kubernetes(QueueLauncher):
                 raise Refusal(f"{failure} Check that `kubectl get pods` reaches your cluster.") from None
         if withheld := [name for name in job.env if name in self.environment and name not in self._passed_on(job)]:
             warnings = [*warnings, f"The Pods take {', '.join(withheld)} from --secret, and not from here."]
-        return Settled(job, warnings)
+        return ResourceRequest(job, warnings)
 
-    def files(self, job: Job, *, port_is_fixed: bool) -> dict[str, str]:
+    def render(self, job: Job, *, port_is_fixed: bool) -> str:
         from launcher.schedulers.kubernetes.manifest import manifest
 
-        assert self.asked
-        return {MANIFEST: manifest(job, self.asked, self._passed_on(job))}
+        return manifest(job, self._asked, self._passed_on(job))
 
     def command_by_hand(self, folder: RunFolder) -> list[str]:
         return ["kubectl", "create", "--filename", str(folder.path / MANIFEST)]
 
-    def try_out(self, job: Job, files: Mapping[str, str]) -> None:
+    def try_out(self, job: Job, text: str) -> None:
         kubectl = _kubectl(job)
         _ended_jobs(job, kubectl)
-        answer = kubectl.ask("create", "--dry-run=server", "--filename=-", text=files[MANIFEST])
+        answer = kubectl.ask("create", "--dry-run=server", "--filename=-", text=text)
         # An earlier Job that has ended makes way later.
         if objection := _objection(answer, "services|jobs"):
             raise Refusal(f"Kubernetes would reject this job: {objection}")
@@ -237,4 +236,4 @@ def _check_volumes(job: Job) -> Iterator[Problem]:
             yield Problem(message, ({name: os.path.join(paths[0], os.path.basename(path))},), reads=("volume",))
 
 
-LAUNCHER = Kubernetes
+SCHEDULER = Kubernetes

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from launcher.schedulers.base import QueueState
+from launcher.schedulers.base.submission import QueueState
 from launcher.store.run.mirror import MARK
 
 Object = Mapping[str, Any]

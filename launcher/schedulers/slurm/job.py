@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Self
 
 from launcher.problems import Failure, Refusal
-from launcher.schedulers.base import QueueState, Submission
+from launcher.schedulers.base.submission import BatchJob, QueueState
 
 if TYPE_CHECKING:
     from subprocess import CompletedProcess
@@ -47,11 +47,12 @@ def complaint(answer: "CompletedProcess[str]") -> str:
     return " ".join(answer.stderr.split())
 
 
-class SlurmJob(Submission):
+class SlurmJob(BatchJob):
     """Its note is what `sbatch --parsable` prints: JOB_ID, or JOB_ID;CLUSTER."""
 
     name = "slurm"
     title = "Slurm"
+    id_variable = "SLURM_JOB_ID"
     # What `look_up_together` has learnt.
     _answer: str | Failure | Refusal | None = None
 
@@ -111,9 +112,6 @@ class SlurmJob(Submission):
         answer = ask_slurm("scancel", *self._on_cluster, self.job_id)
         if answer.returncode and self.queue_state():
             raise Failure(f"scancel failed: {complaint(answer)}")
-
-    def surrounds(self, environment: Mapping[str, str]) -> bool:
-        return environment.get("SLURM_JOB_ID") == self.job_id
 
     def requeue_if_due(self, stop_signal: int) -> bool:
         """SIGUSR1 warns of the time limit. SIGTERM is preemption or `scancel`, which only Slurm can tell apart."""

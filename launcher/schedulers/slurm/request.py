@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from launcher.job.cluster_values import ALL_MEMORY, MEMORY, as_memory, mebibytes
 from launcher.job.spec import Job
 from launcher.problems import Problem, Refusal
-from launcher.schedulers.base import Settled
-from launcher.schedulers.node_request import NodeRequest
+from launcher.schedulers.base.node_request import NodeRequest
+from launcher.schedulers.base.scheduler import ResourceRequest
 from launcher.schedulers.slurm.job import ask_slurm
 from launcher.schedulers.slurm.options import options_in, value_of
 from launcher.schedulers.slurm.rules import CPU_OPTIONS, MEMORY_OPTIONS
@@ -20,20 +20,20 @@ def has_own_line(job: Job, names: tuple[str, ...]) -> bool:
     return any(option.name in names for option in options_in(job.sbatch))
 
 
-def with_request(job: Job, request: NodeRequest) -> Settled:
+def with_request(job: Job, request: NodeRequest) -> ResourceRequest:
     """Only what the user has not asked for. A job on several nodes takes them whole."""
     warnings = request.advise_on(job.memory) + request.advise_on(_memory_in_lines(job), "--mem in --sbatch")
     if not (job.cpus or has_own_line(job, CPU_OPTIONS) or job.nodes > 1):
         job = job.changed(cpus=request.cpus)
     if job.memory or has_own_line(job, MEMORY_OPTIONS):
-        return Settled(job, warnings)
+        return ResourceRequest(job, warnings)
     if request.memory_mib:
-        return Settled(job.changed(memory=as_memory(request.memory_mib)), warnings)
+        return ResourceRequest(job.changed(memory=as_memory(request.memory_mib)), warnings)
     if job.nodes > 1 and not job.cpus:
-        return Settled(job.changed(memory=ALL_MEMORY), warnings)
+        return ResourceRequest(job.changed(memory=ALL_MEMORY), warnings)
     if job.runs_users_script:
         warnings.append("How much memory the script needs is not known, so it gets Slurm's default. Give --memory.")
-    return Settled(job, warnings)
+    return ResourceRequest(job, warnings)
 
 
 def _memory_in_lines(job: Job) -> str | None:
@@ -46,12 +46,12 @@ def _memory_in_lines(job: Job) -> str | None:
 
 def with_acceptable_request(
     job: Job, request: NodeRequest, environment: Mapping[str, str], complaint_about: Callable[[Job], str | None]
-) -> Settled:
+) -> ResourceRequest:
     """What we ask for on the user's behalf must never be why Slurm turns a job down."""
     if largest := _largest_node(job, environment):
         cpus, memory_mib = largest
         if memory_mib == _UNSTATED_MIB:
-            return Settled(with_request(job, request.within(cpus, memory_mib)).job.changed(memory=job.memory))
+            return ResourceRequest(with_request(job, request.within(cpus, memory_mib)).job.changed(memory=job.memory))
         if request.needed_mib and request.needed_mib > memory_mib and not (job.force or job.memory):
             raise Refusal(
                 f"{request.describe_need()}, and the partition's largest has {memory_mib / 2**10:,.1f}. Use more "
@@ -67,7 +67,7 @@ def with_acceptable_request(
         _refuse_if_too_large(job, largest, complaint)
         return settled
     warning = f"Slurm rejects the request that follows the plan ({complaint}), so the job gets its default memory."
-    return Settled(modest, [f"{warning} Give --memory and --cpus if the site allows them."])
+    return ResourceRequest(modest, [f"{warning} Give --memory and --cpus if the site allows them."])
 
 
 def _refuse_if_too_large(job: Job, largest: tuple[int, int] | None, complaint: str) -> None:

@@ -1,31 +1,27 @@
-"""`--launcher slurm`: `sbatch` from a login node, and `srun` inside an allocation."""
+"""`--launcher slurm` uses `sbatch` from a login node, and `srun` inside an allocation."""
 
 import math
 import re
 import shlex
-import shutil
 import signal
-import sys
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from launcher.job.cluster_values import ALL_MEMORY, slurm_seconds
 from launcher.job.hosts import Host, expand_node_list
 from launcher.job.settings import Settings
 from launcher.job.spec import Job
-from launcher.problems import Failure, Fix, Problem, Refusal, brief, flag
-from launcher.programs.templates import fill_for
-from launcher.schedulers.agents import AgentLauncher
-from launcher.schedulers.base import Launcher, Placement, QueueLauncher, Settled
+from launcher.plan.estimate import Estimate
+from launcher.problems import Failure, Fix, Problem, Refusal, brief
+from launcher.schedulers.base.agents import AgentScheduler
+from launcher.schedulers.base.batch import BatchQueue
+from launcher.schedulers.base.node_request import NodeRequest
+from launcher.schedulers.base.scheduler import Placement, ResourceRequest
 from launcher.schedulers.slurm import rules
 from launcher.schedulers.slurm.job import BATCH_SCRIPT, SlurmJob, ask_slurm, complaint
 from launcher.schedulers.slurm.options import options_in, with_quoted_value
 from launcher.store.run.folder import RunFolder
 from launcher.supervisor.remote.route import Connection, Route
-
-if TYPE_CHECKING:
-    from launcher.plan.estimate import Estimate
 
 # Slurm checks time limits only every so often, and may send its warning this much early.
 _SLACK_S = 60
@@ -44,23 +40,11 @@ _GPUS_FOR_PYXIS = {"NVIDIA_VISIBLE_DEVICES": "all", "NVIDIA_DRIVER_CAPABILITIES"
 _RUNTIMES = ("pyxis", "apptainer", "docker")
 
 
-class WithBatchScript(Launcher):
-    def setup_commands(self, job: Job) -> tuple[str, ...]:
-        """The batch script runs them, where they also serve gptlaunch's own start."""
-        return ()
-
-    def files(self, job: Job, *, port_is_fixed: bool) -> dict[str, str]:
-        return {BATCH_SCRIPT: _batch_script(job, port_is_fixed)}
-
-    def command_by_hand(self, folder: RunFolder) -> list[str]:
-        script = folder.path / BATCH_SCRIPT
-        overriding = rules.overriding_variables(script.read_text(errors="replace"), self.environment)
-        unset = ["env", *(f"-u{name}" for name in overriding)] if overriding else []
-        return [*unset, "sbatch", str(script)]
-
-
-class Sbatch(WithBatchScript, QueueLauncher):
-    title = "Slurm"
+class Sbatch(BatchQueue):
+    title = SlurmJob.title
+    command = "sbatch"
+    file_name = BATCH_SCRIPT
+    job_class = SlurmJob
     submission_options = ("partition", "account", "time", "sbatch", "srun", "name", "cpus", "memory", "wait")
     runtimes = _RUNTIMES
     can_lose_hosts = True
@@ -68,11 +52,38 @@ class Sbatch(WithBatchScript, QueueLauncher):
     @classmethod
     def place(cls, settings: Settings, environment: Mapping[str, str]) -> Placement:
         settings, warnings = rules.with_container_on_srun(settings)
-        if not is_in_allocation(environment):
-            return Placement(cls(environment), settings, warnings=warnings)
-        kind = SrunInBatch if cls.own_submission(environment) else Srun
-        placement = kind.place_on(allocated_hosts(environment), "this Slurm allocation", settings, environment)
-        return placement._replace(warnings=warnings)
+        return super().place(settings, environment)._replace(warnings=warnings)
+
+    @classmethod
+    def place_in_allocation(cls, settings: Settings, environment: Mapping[str, str]) -> Placement:
+        return Srun.place_on(allocated_hosts(environment), "this Slurm allocation", settings, environment)
+
+    def template_values(self, job: Job) -> dict[str, Any]:
+        log = f"{job.out.replace('%', '%%')}/logs/slurm.log"
+        # Slurm's file name patterns cannot spell a backslash or a control character. The script redirects itself too.
+        if re.search(r"[\\\x00-\x1f\x7f]", job.out):
+            log = "/dev/null"
+        own_options = options_in(job.sbatch)
+        return {
+            "log": log,
+            "own_lines": [with_quoted_value(line) for line in job.sbatch],
+            "asks_for_gpus": job.device == "cuda" and not rules.asks_for_gpus(own_options),
+            "asks_for_cpus": not any(option.name in rules.CPU_OPTIONS for option in own_options),
+            "memory": "0" if job.memory == ALL_MEMORY else job.memory,
+            "saves_before_limit": _saves_before_limit(job),
+            "warning_s": min(_LONGEST_WARNING_S, max(1, math.ceil(job.grace))),
+        }
+
+    def time_warning(self, job: Job) -> int | None:
+        is_users_own = any(option.name == "signal" for option in options_in(job.sbatch))
+        return signal.SIGUSR1 if _saves_before_limit(job) and not is_users_own else None
+
+    def command_by_hand(self, folder: RunFolder) -> list[str]:
+        command = super().command_by_hand(folder)
+        script = (folder.path / BATCH_SCRIPT).read_text(errors="replace")
+        if overriding := rules.overriding_variables(script, self.environment):
+            return ["env", *(f"-u{name}" for name in overriding), *command]
+        return command
 
     def check(self, job: Job, settings: Settings) -> Iterator[Problem]:
         yield from rules.check_sbatch_lines(job)
@@ -87,22 +98,11 @@ class Sbatch(WithBatchScript, QueueLauncher):
         message = f"--time {job.time} is too short: the job saves up to {saves_ahead:g} s before it."
         yield Problem(message, tuple(fixes))
 
-    def check_program(self, settings: Settings) -> Iterator[Problem]:
-        if shutil.which("sbatch", path=self.environment.get("PATH")):
-            return
-        choosing = [flag(name) for name in self.submission_options if settings[name]]
-        chooser = "--launcher" if "launcher" in settings else " and ".join(choosing)
-        yield Problem(
-            f"{chooser} chose Slurm, and sbatch is not installed here. Run this on a login node, or on this machine "
-            "with --launcher local. A run's folder is named by --out."
-        )
-
-    def settle(self, job: Job, estimate: "Estimate | None", *, may_ask: bool) -> Settled:
-        from launcher.schedulers.node_request import NodeRequest
+    def request_resources(self, job: Job, estimate: Estimate | None, *, may_ask: bool) -> ResourceRequest:
         from launcher.schedulers.slurm.request import with_acceptable_request, with_request
 
         def complaint_about(asking: Job) -> str | None:
-            return self._test(_batch_script(asking, port_is_fixed=False))
+            return self._test(self.render(asking, port_is_fixed=False))
 
         request = NodeRequest.planned(job, estimate)
         if may_ask:
@@ -110,12 +110,12 @@ class Sbatch(WithBatchScript, QueueLauncher):
         else:
             job, warnings = with_request(job, request)
         warnings = [*warnings, *rules.advise_on_sbatch_lines(job)]
-        if overriding := rules.overriding_variables(_batch_script(job, port_is_fixed=False), self.environment):
+        if overriding := rules.overriding_variables(self.render(job, port_is_fixed=False), self.environment):
             warnings.append(f"The job's own options take the place of {', '.join(overriding)} from your shell.")
-        return Settled(job, warnings)
+        return ResourceRequest(job, warnings)
 
-    def try_out(self, job: Job, files: Mapping[str, str]) -> None:
-        if objection := self._test(files[BATCH_SCRIPT]):
+    def try_out(self, job: Job, text: str) -> None:
+        if objection := self._test(text):
             raise Refusal(f"Slurm would reject this job: {objection}. Check it against `sinfo`.")
 
     def _test(self, script: str) -> str | None:
@@ -135,23 +135,9 @@ class Sbatch(WithBatchScript, QueueLauncher):
         # A site's wrapper may print before it.
         return SlurmJob(folder, answer.stdout.split()[-1])
 
-    @classmethod
-    def queue_log(cls, folder: RunFolder) -> Path:
-        return folder.logs / "slurm.log"
 
-    @classmethod
-    def submission_of(cls, folder: RunFolder) -> SlurmJob | None:
-        return SlurmJob.noted_in(folder)
-
-    @classmethod
-    def own_submission(cls, environment: Mapping[str, str]) -> SlurmJob | None:
-        if not (is_in_allocation(environment) and environment.get("GPTLAUNCH_BATCH")):
-            return None
-        return SlurmJob(RunFolder(environment["GPTLAUNCH_BATCH"]), environment["SLURM_JOB_ID"])
-
-
-class Srun(AgentLauncher):
-    """Inside an allocation."""
+class Srun(AgentScheduler):
+    """Starts the nodes of an allocation that this process runs in."""
 
     title = "srun"
     submission_options = ("srun",)
@@ -189,21 +175,6 @@ class Srun(AgentLauncher):
             environment.pop(name, None)
         # Only NVIDIA's own images ask for the GPUs themselves.
         return (_GPUS_FOR_PYXIS if self.container.on_gpu else {}) | environment
-
-
-class SrunInBatch(WithBatchScript, Srun):
-    """A submitted job writes its files again as it begins, and the batch script must stay among them."""
-
-    def settle(self, job: Job, estimate: "Estimate | None", *, may_ask: bool) -> Settled:
-        folder = RunFolder(job.out)
-        if not folder.holds_run():
-            return Settled(job)
-        submitted = folder.read_job().job
-        return Settled(job.changed(cpus=submitted.cpus, memory=submitted.memory))
-
-    def time_warning(self, job: Job) -> int | None:
-        is_users_own = any(option.name == "signal" for option in options_in(job.sbatch))
-        return signal.SIGUSR1 if _saves_before_limit(job) and not is_users_own else None
 
 
 def _task_on_each(hosts: Sequence[Host]) -> list[str]:
@@ -245,30 +216,4 @@ def allocated_hosts(environment: Mapping[str, str]) -> list[Host]:
         raise Refusal(f"SLURM_JOB_NODELIST={brief(listed)} cannot be used: {fault}.") from None
 
 
-def _batch_script(job: Job, port_is_fixed: bool) -> str:
-    job = job.changed(nodes=job.before_loss.get("nodes") or job.nodes)
-    command = [sys.executable, "-P", "-m", "launcher", "run", "--resume", "auto", "--out", job.out]
-    command += ["--launcher", "slurm"]
-    if port_is_fixed:
-        command += ["--port", str(job.port)]
-    log = f"{job.out.replace('%', '%%')}/logs/slurm.log"
-    # Slurm's file name patterns cannot spell a backslash or a control character. The script redirects itself anyway.
-    if re.search(r"[\\\x00-\x1f\x7f]", job.out):
-        log = "/dev/null"
-    own_options = options_in(job.sbatch)
-    return fill_for(
-        job,
-        BATCH_SCRIPT,
-        name=job.name or Path(job.out).name,
-        log=log,
-        own_lines=[with_quoted_value(line) for line in job.sbatch],
-        asks_for_gpus=job.device == "cuda" and not rules.asks_for_gpus(own_options),
-        asks_for_cpus=not any(option.name in rules.CPU_OPTIONS for option in own_options),
-        memory="0" if job.memory == ALL_MEMORY else job.memory,
-        saves_before_limit=_saves_before_limit(job),
-        warning_s=min(_LONGEST_WARNING_S, max(1, math.ceil(job.grace))),
-        command=command,
-    )
-
-
-LAUNCHER = Sbatch
+SCHEDULER = Sbatch

@@ -14,17 +14,17 @@ from typing import NamedTuple
 from launcher.job.spec import Job
 from launcher.problems import Refusal
 from launcher.store.checkpoints.manifest import MANIFEST
-from launcher.store.checkpoints.ownership import OWNER_FILE, Owner, is_same, locked, note_owner, noted_owner
-from launcher.store.checkpoints.reader import STEP_TRACKER, Checkpoint, Damaged, list_checkpoints, step_of
-from launcher.store.checkpoints.retention import Keeping, remove, set_aside
+from launcher.store.checkpoints.reader import STEP_TRACKER, Checkpoint, CheckpointDamage, list_checkpoints, step_of
 from launcher.store.files import first_free, write_whole
 from launcher.store.locks import lock_if_possible
+from launcher.store.ownership import OWNER_FILE, Owner, is_same, locked, note_owner, noted_owner
+from launcher.store.retention import Retention, remove, set_aside
 from launcher.store.run import metrics
 from launcher.store.run.folder import RunFolder
 from launcher.store.run.saved_job import RunInputs
 
 
-class _Listed(NamedTuple):
+class _Entry(NamedTuple):
     path: Path
     step: int
     is_routine: bool = False
@@ -148,11 +148,11 @@ class CheckpointFolder:
 
     def prune(self, keep: int, keep_every: int, *, only_routine: bool = False) -> Iterator[Path]:
         """Yields each as it is removed. Call it only after a save, so that the newest, which stays, is a good one."""
-        listed = [_Listed(path, step_of(path)) for path in list_checkpoints(self.path)] if keep else []
+        listed = [_Entry(path, step_of(path)) for path in list_checkpoints(self.path)] if keep else []
         if only_routine:
-            listed = [_Listed(one.path, one.step, one.manifest.get("is_routine", False)) for one in self._readable()]
+            listed = [_Entry(one.path, one.step, one.manifest.get("is_routine", False)) for one in self._readable()]
         owner = noted_owner(self.path)
-        for path, *_ in Keeping(keep, keep_every, owner.shared_step if owner else 0).surplus(listed):
+        for path, *_ in Retention(keep, keep_every, owner.shared_step if owner else 0).surplus(listed):
             try:
                 with _unless_held(path):
                     # Renamed first, so that an interruption cannot leave half a checkpoint under its own name.
@@ -226,7 +226,7 @@ class CheckpointFolder:
 
     def _readable(self) -> Iterator[Checkpoint]:
         for path in list_checkpoints(self.path):
-            with contextlib.suppress(Damaged):
+            with contextlib.suppress(CheckpointDamage):
                 yield Checkpoint(path)
 
     def has_written(self, checkpoint: Checkpoint) -> bool:

@@ -34,7 +34,7 @@ _PACKING_KEYS = ("round_robin_gradients", "parameter_alignment")
 STEP_TRACKER = "latest_checkpointed_iteration.txt"
 
 
-class Damaged(Exception):
+class CheckpointDamage(Exception):
     """What is proven to be wrong with a checkpoint. An error in reading proves nothing, and stays an OSError."""
 
 
@@ -73,9 +73,9 @@ def read_manifest(path: Path) -> Manifest:
     try:
         manifest = dict(json.loads((path / MANIFEST).read_bytes()))
     except (FileNotFoundError, NotADirectoryError):
-        raise Damaged(f"its {MANIFEST} is missing") from None
+        raise CheckpointDamage(f"its {MANIFEST} is missing") from None
     except (ValueError, TypeError, RecursionError):
-        raise Damaged(f"its {MANIFEST} is cut short or is not JSON") from None
+        raise CheckpointDamage(f"its {MANIFEST} is cut short or is not JSON") from None
     version = manifest.get("format")
     if isinstance(version, int) and version > CHECKPOINT_FORMAT:
         raise Refusal(
@@ -83,7 +83,7 @@ def read_manifest(path: Path) -> Manifest:
             "Upgrade gptlaunch."
         )
     if manifest.get("sha256") != manifest_checksum(manifest):
-        raise Damaged(f"its {MANIFEST} does not match its checksum")
+        raise CheckpointDamage(f"its {MANIFEST} does not match its checksum")
     return cast(Manifest, manifest)
 
 
@@ -125,19 +125,19 @@ class Checkpoint:
 
     def check_size(self, name: str) -> None:
         if Path(name).name != name:
-            raise Damaged(f"{name} is not a file's name")
+            raise CheckpointDamage(f"{name} is not a file's name")
         try:
             size = (self.path / name).stat().st_size
         except FileNotFoundError:
-            raise Damaged(f"{name} is missing") from None
+            raise CheckpointDamage(f"{name} is missing") from None
         if size != self.files[name]["bytes"]:
-            raise Damaged(f"{name} has {size:,} bytes and should have {self.files[name]['bytes']:,}")
+            raise CheckpointDamage(f"{name} has {size:,} bytes and should have {self.files[name]['bytes']:,}")
 
     def check_file(self, name: str) -> None:
         self.check_size(name)
         with (self.path / name).open("rb") as file:
             if hashlib.file_digest(file, "sha256").hexdigest() != self.files[name]["sha256"]:
-                raise Damaged(f"{name} does not match its checksum")
+                raise CheckpointDamage(f"{name} does not match its checksum")
 
     def verify(self) -> None:
         for name in self.files:
@@ -170,5 +170,5 @@ class Checkpoint:
                     values[low - start : high - start] = stored[low - first : high - first]
                 filled += high - low
         if filled != length:
-            raise Damaged(f"it holds {filled:,} of {length:,} values that are needed from {name}")
+            raise CheckpointDamage(f"it holds {filled:,} of {length:,} values that are needed from {name}")
         return values

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from launcher.problems import Refusal
 from launcher.store.checkpoints.folder import CheckpointFolder
-from launcher.store.checkpoints.reader import Checkpoint, Damaged, held, is_checkpoint, list_checkpoints
+from launcher.store.checkpoints.reader import Checkpoint, CheckpointDamage, held, is_checkpoint, list_checkpoints
 from launcher.store.files import reason
 from launcher.store.run.folder import RunFolder
 from launcher.store.run.saved_job import Parent
@@ -73,7 +73,7 @@ def best_checkpoint(
             with held(candidate):
                 try:
                     checkpoint = _open_whole(candidate, thorough)
-                except Damaged as fault:
+                except CheckpointDamage as fault:
                     if has_vanished := not candidate.exists():
                         break
                     faults[candidate] = f"The checkpoint {candidate} is damaged: {fault}."

@@ -43,12 +43,14 @@ def from_theirs(model: ModelSpec, spec: TensorSpec, tensor: Any) -> Any:
     return tensor
 
 
-class Described(NamedTuple):
+class ModelDescription(NamedTuple):
     model: ModelSpec
     config: dict[str, Any]
 
 
-def read_model(source: str, hub: HubAccess, option: str = "--init-from", *, is_for_script: bool = False) -> Described:
+def read_model(
+    source: str, hub: HubAccess, option: str = "--init-from", *, is_for_script: bool = False
+) -> ModelDescription:
     """`source` is a name, a folder or a config's own path. Refuses what is not an architecture that we train."""
     is_file = source.startswith("/") and Path(source).is_file()
     path = Path(source) if is_file else find_file(source, CONFIG, hub)
@@ -64,7 +66,7 @@ def read_model(source: str, hub: HubAccess, option: str = "--init-from", *, is_f
         known = ", ".join(families)
         raise Refusal(f"{option} {source} has the model_type {brief(model_type)}, and gptlaunch has {known}. {way_out}")
     try:
-        return Described(families[model_type].from_huggingface_config(config), config)
+        return ModelDescription(families[model_type].from_huggingface_config(config), config)
     except ValueError as variation:
         raise Refusal(f"{option} {source} {variation}. {way_out}") from None
 
@@ -82,7 +84,7 @@ def fetch_weights(source: str, hub: HubAccess) -> list[Path]:
     return [file for file in files if file]
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
     """A tensor in a file."""
 
     file: str
@@ -91,7 +93,7 @@ class Stored(NamedTuple):
     dtype: str
 
 
-def list_weights(files: Iterable[Path | str], model: ModelSpec) -> dict[str, Stored]:
+def list_weights(files: Iterable[Path | str], model: ModelSpec) -> dict[str, StoredTensor]:
     """By their bare names. Only the files' headers are read."""
     from safetensors import SafetensorError, safe_open
 
@@ -101,7 +103,9 @@ def list_weights(files: Iterable[Path | str], model: ModelSpec) -> dict[str, Sto
             with safe_open(file, "numpy") as tensors:
                 for key in tensors.keys():  # noqa: SIM118
                     header = tensors.get_slice(key)
-                    found[bare_name(model, key)] = Stored(str(file), key, tuple(header.get_shape()), header.get_dtype())
+                    found[bare_name(model, key)] = StoredTensor(
+                        str(file), key, tuple(header.get_shape()), header.get_dtype()
+                    )
         except SafetensorError as error:
             raise Refusal(f"{file} is damaged ({error}). Download or copy it again.") from None
     # Of a tied pair, a file may hold either one.

@@ -1,12 +1,12 @@
-"""The run folder: where each file lives, and the small files through which ranks and supervisor talk."""
+"""Knows where each file of a run folder lives, and reads and writes the records that last."""
 
 import contextlib
 import fcntl
+import functools
 import json
 import os
 import re
 import shutil
-import signal
 import time
 from pathlib import Path
 from typing import IO, Any, Unpack
@@ -18,28 +18,36 @@ from launcher.job.spec import Job
 from launcher.job.textfile import MAX_STORED_BYTES, read_small_file
 from launcher.problems import Refusal
 from launcher.programs import program_of
-from launcher.store.files import afresh, first_free, read_json_lines, write_json, write_whole
+from launcher.store.files import afresh, first_free, read_json_lines, write_json
 from launcher.store.huggingface.base_model import BASE_MODEL
+from launcher.store.liveness import Liveness, is_claimed
 from launcher.store.locks import lock_if_possible
-from launcher.store.run.events import Event, Saved, Started, event_as_json, parse_event
-from launcher.store.run.liveness import Pulse, is_claimed
+from launcher.store.run.events import Saved, Started
+from launcher.store.run.messages import LiveMessages
 from launcher.store.run.metrics import last_record
 from launcher.store.run.profile import PROFILE_SUMMARY
 from launcher.store.run.saved_job import SavedJob
-from launcher.store.run.status import ACTIVE, STATUS_FORMAT, ExitRecord, Status, as_time, without_damage
+from launcher.store.run.status import ACTIVE, STATUS_FORMAT, Status, as_time, without_damage
 from launcher.store.scripts.checkpoints import ScriptCheckpoints
 from launcher.store.scripts.notes import SCRIPT_NOTES, ScriptNotes, read_script_notes
 from launcher.store.scripts.seals import SEALS
+from launcher.templating import built_in_names
 
-# All that a launch may render. A later one removes those that it does not render again.
-RENDERED_FILES = (*(backend.config_name for backend in all_backends()), "hostfile", "job.sbatch", "launch.sh")
-# No file of a user's templates may have these.
+# No file of a user's templates may have one of these names, nor that of a file that we render.
 OWN_NAMES = (
-    *(*RENDERED_FILES, "job.json", "status.json", "metrics.jsonl", "tokenizer.json", BASE_MODEL, SCRIPT_NOTES),
-    *("comparison.json", "logs", "data", "checkpoints", "model", "earlier", "tensorboard", "wandb", "profile", SEALS),
+    *("job.json", "status.json", "metrics.jsonl", "tokenizer.json", BASE_MODEL, SCRIPT_NOTES, "comparison.json"),
+    *("logs", "data", "checkpoints", "model", "earlier", "tensorboard", "wandb", "profile", SEALS),
 )
 # Beside the rendered files, what a launch writes before job.json makes the folder a run.
 _STAGED = re.compile(r"(tokenizer|base_model)\.json|metrics\.jsonl|\..+\.\d+\.part|data/\.?[0-9a-f]{16}[.-].+")
+
+
+@functools.cache
+def rendered_files() -> tuple[str, ...]:
+    """Return all that a launch may render. A later launch removes those that it does not render again."""
+    configs = [backend.config_name for backend in all_backends()]
+    batch_scripts = [name.removesuffix(".j2") for name in built_in_names() if name.startswith("job.")]
+    return (*configs, *batch_scripts, "hostfile", "launch.sh")
 
 
 def new_run_path() -> Path:
@@ -76,17 +84,10 @@ class RunFolder:
         self.logs = self.path / "logs"
         self.launcher_log = self.logs / "launcher.log"
         self.control = self.path / ".control"
-        self.events = self.control / "events.jsonl"
-        self.reports = self.control / "reports.jsonl"
-        self.reports_copied = self.control / "reports-copied"
-        self.heartbeat = self.control / "heartbeat"
-        # A rank's parent makes it once its script has a handler for SIGUSR1.
-        self.heeds_warning = self.control / "heeds-warning"
-        self.pulse = Pulse(self.control / "pulse")
-        self.peers = self.control / "peers"
+        self.messages = LiveMessages(self.control)
+        self.liveness = Liveness(self.control / "pulse")
         self._room_for_ending = self.control / "room"
         self._lock = self.control / "lock"
-        self._stop_request = self.control / "stop"
 
     def holds_run(self) -> bool:
         return self.job_file.is_file()
@@ -102,7 +103,7 @@ class RunFolder:
         entries = self._entries()
         if not self._lock.exists():
             return not entries
-        return all(entry in (*RENDERED_FILES, "data") or _STAGED.fullmatch(entry) for entry in entries)
+        return all(entry in (*rendered_files(), "data") or _STAGED.fullmatch(entry) for entry in entries)
 
     def _entries(self) -> list[str]:
         # A fresh file system's mount point holds lost+found.
@@ -155,9 +156,9 @@ class RunFolder:
         """Claim the folder until the returned stack is closed."""
         self.control.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as held:
-            if not _take_lock(held.enter_context(self._lock.open("ab"))) or self.pulse.is_anothers():
+            if not _take_lock(held.enter_context(self._lock.open("ab"))) or self.liveness.is_anothers():
                 raise Refusal(f"Another job is writing to {self.path}. Stop it first, or give another --out.")
-            held.enter_context(self.pulse.beating())
+            held.enter_context(self.liveness.beating())
             return held.pop_all()
 
     def is_locked(self) -> bool:
@@ -242,7 +243,7 @@ class RunFolder:
         if "saved_step" in status:
             return int(status["saved_step"])
         # Before 0.3 it was not noted. But a job always saved as it ended, and told its supervisor of each save.
-        steps = [event.step for event in self.read_events()[0] if isinstance(event, Saved)]
+        steps = [event.step for event in self.messages.read_events()[0] if isinstance(event, Saved)]
         if self.read_job().job.save:
             steps.append(status.get("step", 0))
         return int(max(steps, default=0))
@@ -259,56 +260,16 @@ class RunFolder:
         if inputs.own_speeds_after is not None:
             return inputs.own_speeds_after
         # Before 0.3 it was not noted, so only the last attempt's steps are known to be this layout's.
-        starts = [event.step for event in self.read_events()[0] if isinstance(event, Started)]
+        starts = [event.step for event in self.messages.read_events()[0] if isinstance(event, Started)]
         return starts[-1] if starts and inputs.resume else 0
 
-    def read_events(self, offset: int = 0) -> tuple[list[Event], int]:
-        """Also the offset to go on from."""
-        lines, offset = read_json_lines(self.events, offset)
-        return [event for event in map(parse_event, lines) if event], offset
-
-    def announce(self, event: Event, *, prints: bool = True) -> None:
-        """Tells the supervisor, if there is one, and the rank's log. Failing to must not end the job."""
-        line = json.dumps(event_as_json(event))
-        if prints:
-            with contextlib.suppress(OSError):
-                print(line, flush=True)
-        with contextlib.suppress(OSError), self.events.open("a") as file:
-            file.write(line + "\n")
-
-    def request_stop(self, signal_number: int) -> None:
-        try:
-            write_whole(self._stop_request, str(signal_number).encode())
-        except OSError:
-            # A full disk still takes an empty file.
-            self._stop_request.touch()
-
-    def ask_to_stop(self) -> None:
-        """Leave the request of `gptlaunch stop`. It names no signal, and reaches a script as SIGTERM."""
-        self._stop_request.touch()
-
-    def was_asked_to_stop(self) -> bool:
-        with contextlib.suppress(OSError):
-            return not self._stop_request.read_bytes()
-        return False
-
-    def stop_requested(self) -> int:
-        """The number of the signal that asked for a stop, or 0."""
-        try:
-            return int(afresh(self._stop_request).read_bytes() or signal.SIGTERM)
-        except OSError:
-            return 0
-
-    def exit_records(self) -> list[ExitRecord]:
-        records = []
-        for path in self.control.glob("exit-*.json"):
-            # One that cannot be read just now is read at the next look.
-            with contextlib.suppress(OSError, ValueError):
-                records.append(ExitRecord.from_json(json.loads(path.read_text())))
-        return records
-
     def clear_control(self) -> None:
-        lasting = (self._lock, self.pulse.path, self.peers, *self.control.glob(self.submission_note("*").name))
+        lasting = (
+            self._lock,
+            self.liveness.path,
+            self.messages.peers,
+            *self.control.glob(self.submission_note("*").name),
+        )
         for path in self.control.iterdir():
             if path not in lasting:
                 path.unlink(missing_ok=True)

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from ...problems import Refusal
-from ..checkpoints.ownership import Owner, note_owner_unseen, noted_owner
-from ..checkpoints.retention import Keeping, remove, set_aside
 from ..files import sync_folder, write_whole
+from ..ownership import Owner, note_owner_unseen, noted_owner
+from ..retention import Retention, remove, set_aside
 from .folders import ScriptFolder
 from .notes import fault_of_noted, noted_checkpoints
 from .seals import SEALS, Seal, describe_files
@@ -274,7 +274,7 @@ class ScriptCheckpoints:
                 if old.path == seal.path or not os.path.exists(old.path):
                     self._file_of(old).unlink(missing_ok=True)
 
-    def prune(self, newest: Seal, keeping: Keeping, is_needed: Callable[[Seal], bool]) -> None:
+    def prune(self, newest: Seal, keeping: Retention, is_needed: Callable[[Seal], bool]) -> None:
         """Remove the surplus in a new checkpoint's folder. Call it once that one is secure."""
         folder = self.folder(newest.path.parent)
         # Names that differ in more than their numbers, such as best.pt, are no part of one series.

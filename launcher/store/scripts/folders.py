@@ -7,17 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ...problems import Refusal
-from ..checkpoints.ownership import (
-    OWNER_FILE,
-    Owner,
-    is_same,
-    locked,
-    note_owner,
-    note_owner_unseen,
-    noted_owner,
-    run_at,
-)
-from ..run.liveness import is_claimed
+from ..liveness import is_claimed
+from ..ownership import OWNER_FILE, Owner, is_same, locked, note_owner, note_owner_unseen, noted_owner, run_at
 from .seals import SEALS
 
 

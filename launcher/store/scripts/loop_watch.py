@@ -14,8 +14,8 @@ from typing import Any
 
 from ...divergence import Divergence, describe_bad_state, describe_scripts_divergence
 from ...problems import Refusal
-from ..checkpoints.ownership import locked
 from ..files import reason, write_whole
+from ..ownership import locked
 from .checkpoints import ScriptCheckpoints
 from .demands import demands_in, describe_contradiction
 from .reports import Report, ReportReader, SavedCheckpoint

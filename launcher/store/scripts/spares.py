@@ -7,7 +7,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from ..checkpoints.retention import remove, set_aside
+from ..retention import remove, set_aside
 from .seals import SEALS, Seal
 
 

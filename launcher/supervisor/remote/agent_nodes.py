@@ -39,7 +39,7 @@ class AgentNodes(Nodes):
                 return None
             except NodesFailed as failed:
                 self.end()
-                if signals or self.folder.stop_requested() or time.monotonic() > deadline:
+                if signals or self.folder.messages.stop_requested() or time.monotonic() > deadline:
                     return Breakdown(str(failed), has_lost_nodes=failed.has_lost_nodes)
                 time.sleep(2)
 

@@ -29,7 +29,7 @@ class Container(NamedTuple):
     image: str
     python: str
     mounts: Sequence[Mount]
-    on_gpu: bool
+    on_gpu: bool = False
     # The names of further variables to pass on.
     variables: Sequence[str] = ()
 

@@ -16,7 +16,7 @@ _MOST_RETRIES = 5
 _DROPPED = re.compile(r"_exchange_identification|MaxStartups|Connection (closed|reset) by")
 
 
-class Pacing:
+class LoginThrottle:
     """Each success allows one more at a time, until a server drops one."""
 
     def __init__(self, connections: Iterable[Connection]) -> None:

@@ -14,7 +14,7 @@ from launcher.hosts.network import address_for_all
 from launcher.job.hosts import name_some
 from launcher.supervisor.processes import allow_many_open_files
 from launcher.supervisor.remote.framing import Joiner
-from launcher.supervisor.remote.login_throttle import Pacing
+from launcher.supervisor.remote.login_throttle import LoginThrottle
 from launcher.supervisor.remote.route import BEAT_S, SILENCE_S, Connection, Route
 
 _ANSWER_S = 90
@@ -82,7 +82,7 @@ class Session:
 
     def _connect(self, route: Route) -> None:
         """Returns once every connection has answered or failed."""
-        pacing = Pacing(route.connections)
+        pacing = LoginThrottle(route.connections)
         opening: list[_Channel] = []
         while pacing.has_waiting or opening:
             for connection in pacing.due([channel.opened_at for channel in opening]):

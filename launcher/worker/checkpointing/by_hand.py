@@ -19,7 +19,7 @@ def claim_run(checkpoints: CheckpointFolder, job: Job) -> ExitStack:
     run.clear_control()
     if job.save:
         for warning in checkpoints.claim():
-            run.announce(Warned(warning))
+            run.messages.announce(Warned(warning))
     if run.read_status().get("state") == "completed":
         _start_again(checkpoints, job)
     else:
@@ -38,7 +38,7 @@ def _start_again(checkpoints: CheckpointFolder, job: Job) -> None:
     text = f"The finished run's results are now in {earlier}."
     if moved_to and moved_to.parent != earlier:
         text += f" Its checkpoints are in {moved_to}."
-    run.announce(Noted(text))
+    run.messages.announce(Noted(text))
 
 
 def _lost_beginning(checkpoints: CheckpointFolder, job: Job) -> str | None:

@@ -8,10 +8,10 @@ from typing import TypeVar
 
 from launcher.problems import Failure, PassingFailure
 from launcher.store.checkpoints.folder import CheckpointFolder
-from launcher.store.checkpoints.reader import Checkpoint, Damaged, held, read_manifest
-from launcher.store.checkpoints.retention import set_aside
+from launcher.store.checkpoints.reader import Checkpoint, CheckpointDamage, held, read_manifest
 from launcher.store.checkpoints.search import Origin, describe_missing
 from launcher.store.files import reason
+from launcher.store.retention import set_aside
 from launcher.store.run.events import Warned
 from launcher.store.run.saved_job import RunInputs
 from launcher.worker.checkpointing.start_weights import checkpoint_values, huggingface_weights, seeded_weights
@@ -32,7 +32,7 @@ def restore(state: State, checkpoints: CheckpointFolder, inputs: RunInputs) -> C
                 holds.enter_context(held(path))
             try:
                 checkpoint = _open_together(path, state)
-            except Damaged as fault:
+            except CheckpointDamage as fault:
                 if search:
                     search.pass_over(path, fault)
                 continue
@@ -71,13 +71,13 @@ class _Search:
             self._tried.add(path)
         return path
 
-    def pass_over(self, path: Path, fault: Damaged) -> None:
+    def pass_over(self, path: Path, fault: CheckpointDamage) -> None:
         if not path.exists():
             return
         text = f"Passing over the checkpoint {path}, which is damaged: {fault}."
         if path in self._own and self._checkpoints.is_ours():
             text += f" It is now {set_aside(path, 'damaged').name}."
-        self._checkpoints.run.announce(Warned(text))
+        self._checkpoints.run.messages.announce(Warned(text))
 
 
 def _load_first_weights(state: State, inputs: RunInputs) -> None:
@@ -87,7 +87,7 @@ def _load_first_weights(state: State, inputs: RunInputs) -> None:
         with held(path):
             try:
                 state.load_weights(checkpoint_values(_open_together(path, state)))
-            except Damaged as fault:
+            except CheckpointDamage as fault:
                 raise Failure(f"The checkpoint {path} of --init-from is gone or damaged: {fault}.") from None
     elif inputs.init_files:
         state.load_weights(huggingface_weights(job, inputs.init_files))
@@ -114,7 +114,7 @@ def _open_together(path: Path, state: State) -> Checkpoint:
         name, error, rank = complaint
         # One node's view of a file server can be stale or broken, so rank 0 has to see the damage too.
         confirmed = ranks.from_first(_check_file(checkpoint, name) if ranks.rank == 0 else None)
-        if isinstance(error, Damaged) and not isinstance(confirmed, Damaged):
+        if isinstance(error, CheckpointDamage) and not isinstance(confirmed, CheckpointDamage):
             error = OSError(f"{error}, but only as seen from there")
         raise _verdict(path, error, rank)
     return checkpoint
@@ -124,13 +124,13 @@ def _check_file(checkpoint: Checkpoint, name: str) -> Exception | None:
     return _tried_patiently(lambda: checkpoint.check_file(name))
 
 
-def _tried_patiently(read: Callable[[], T]) -> T | Damaged | OSError:
+def _tried_patiently(read: Callable[[], T]) -> T | CheckpointDamage | OSError:
     """Returns the error in place of raising it, so that the other ranks can be told."""
     pauses = list(_PAUSES_S)
     while True:
         try:
             return read()
-        except Damaged as fault:
+        except CheckpointDamage as fault:
             return fault
         except OSError as error:
             if not pauses:

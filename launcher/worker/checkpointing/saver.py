@@ -126,7 +126,7 @@ class Saver:
         with contextlib.suppress(OSError):
             checkpoints.run.update_status(saved_step=step)
         self._tidy_up(step)
-        checkpoints.run.announce(Saved(step=step, path=str(path)))
+        checkpoints.run.messages.announce(Saved(step=step, path=str(path)))
 
     def _tidy_up(self, step: int) -> None:
         job, checkpoints = self._state.job, self._checkpoints
@@ -136,7 +136,7 @@ class Saver:
                 self._state.heartbeat.beat()
         except OSError as error:
             text = f"Step {step} is saved, but {error.filename} cannot be tidied up: {reason(error)}."
-            checkpoints.run.announce(Warned(text))
+            checkpoints.run.messages.announce(Warned(text))
 
 
 def _files_or_error(writer: RankWriter) -> dict[str, FileEntry] | OSError:

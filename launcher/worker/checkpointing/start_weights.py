@@ -13,7 +13,7 @@ from launcher.models.base import ModelSpec
 from launcher.models.tensors import TensorSpec
 from launcher.problems import Failure
 from launcher.store.checkpoints.reader import Checkpoint
-from launcher.store.huggingface.model_folder import OUTPUT_LAYER, Stored, bare_name, from_theirs, list_weights
+from launcher.store.huggingface.model_folder import OUTPUT_LAYER, StoredTensor, bare_name, from_theirs, list_weights
 
 # name, start, length
 Reader = Callable[[str, int, int], Tensor]
@@ -67,7 +67,7 @@ def huggingface_weights(job: Job, files: Sequence[str]) -> Reader:
     return read
 
 
-def _read_rows(model: ModelSpec, spec: TensorSpec, stored: Stored, rows: slice) -> Tensor:
+def _read_rows(model: ModelSpec, spec: TensorSpec, stored: StoredTensor, rows: slice) -> Tensor:
     """Rows of our tensor, without reading the rest of theirs."""
     with safe_open(stored.file, "pt") as tensors:
         values: Tensor

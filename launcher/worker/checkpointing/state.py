@@ -12,9 +12,10 @@ from launcher.store.checkpoints.manifest import OtherOptimizer, SavedState
 from launcher.store.checkpoints.reader import KINDS, Checkpoint
 from launcher.store.checkpoints.writer import RankWriter
 from launcher.worker.checkpointing.start_weights import Reader, checkpoint_values
-from launcher.worker.engines.base import Engine, LossScale, Piece, Slab
+from launcher.worker.engines.base import Engine, LossScale
 from launcher.worker.monitoring.heartbeat import Heartbeat
 from launcher.worker.optim import adam, other_optimizers
+from launcher.worker.slabs import Piece, Slab
 
 _STRETCH_VALUES = 2**24
 

@@ -12,31 +12,14 @@ from launcher.job.spec import Job
 from launcher.worker.model import make_decoder
 from launcher.worker.model.decoder import Decoder
 from launcher.worker.model.layers import LayerFactory
+from launcher.worker.model.tensor_parallel import TensorParallel
 from launcher.worker.optim.adam import updates_made
 from launcher.worker.parallel.context import ContextParallel
 from launcher.worker.parallel.expert import ExpertParallel
-from launcher.worker.parallel.tensor import TensorParallel
 from launcher.worker.ranks import Ranks
+from launcher.worker.slabs import Slab
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-
-
-class Piece(NamedTuple):
-    """`length` values of this rank's tensor shard `name`, from `start` on, lie in a slab at `offset`."""
-
-    name: str
-    start: int
-    length: int
-    offset: int = 0
-
-
-class Slab(NamedTuple):
-    """A tensor of fp32 master weights, however the framework has packed them."""
-
-    # The key under which the optimizer keeps the slab's moments.
-    owner: Tensor
-    values: Tensor
-    pieces: list[Piece]
 
 
 class LossScale(NamedTuple):

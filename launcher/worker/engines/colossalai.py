@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from launcher.job.spec import Job
 from launcher.worker.engines import colossalai_fixes as fixes
 from launcher.worker.engines import colossalai_wide as wide
-from launcher.worker.engines.base import DTYPES, Engine, LossScale, Piece, Slab
+from launcher.worker.engines.base import DTYPES, Engine, LossScale
 from launcher.worker.optim.adam import make_adamw
 from launcher.worker.ranks import Ranks
+from launcher.worker.slabs import Piece, Slab
 from launcher.worker.wide_sums import sum_in_fp32
 
 

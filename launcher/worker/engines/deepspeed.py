@@ -14,12 +14,13 @@ from torch import Tensor, nn
 from launcher.compat.deepspeed.optimizer import can_save_state, is_plain_adam
 from launcher.job.spec import Job
 from launcher.worker.engines import deepspeed_fixes as fixes
-from launcher.worker.engines.base import DTYPES, Engine, LossScale, Slab
+from launcher.worker.engines.base import DTYPES, Engine, LossScale
 from launcher.worker.engines.deepspeed_experts import declare_experts
 from launcher.worker.engines.deepspeed_masters import by_deepspeeds_own_map, masters_of
 from launcher.worker.engines.deepspeed_reduction import EarlyReduction
 from launcher.worker.optim.adam import adamw_over, decay_groups
 from launcher.worker.ranks import Ranks
+from launcher.worker.slabs import Slab
 from launcher.worker.wide_sums import sum_in_fp32
 
 

@@ -16,7 +16,7 @@ from launcher.worker.optim.gradients import clip_gradients, scaling_backward
 from launcher.worker.ranks import Ranks
 
 if TYPE_CHECKING:
-    from launcher.worker.engines.base import Slab
+    from launcher.worker.slabs import Slab
 
 
 def skip_compiler_start() -> None:

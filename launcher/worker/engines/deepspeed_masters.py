@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from launcher.worker.engines.base import Piece, Slab
+from launcher.worker.slabs import Piece, Slab
 
 
 class Masters(NamedTuple):

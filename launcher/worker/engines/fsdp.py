@@ -11,10 +11,11 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from launcher.divisibility import divide_rounding_up
 from launcher.job.spec import Job
 from launcher.layout import Axis
-from launcher.worker.engines.base import DTYPES, Engine, LossScale, Piece, Slab
+from launcher.worker.engines.base import DTYPES, Engine, LossScale
 from launcher.worker.optim.adam import make_adamw
 from launcher.worker.optim.gradients import LossScaler, clip_gradients, scaling_backward
 from launcher.worker.ranks import Ranks
+from launcher.worker.slabs import Piece, Slab
 
 
 def make_engine(job: Job, config: dict[str, Any], ranks: Ranks) -> Engine:

@@ -12,7 +12,7 @@ _BEATS_PER_TIMEOUT = 10
 
 class Heartbeat:
     def __init__(self, folder: RunFolder, job: Job) -> None:
-        self._file = folder.heartbeat
+        self._file = folder.messages.heartbeat
         self._pause_s = (job.hang_timeout or 3600) / _BEATS_PER_TIMEOUT
         self._beat_at = time.monotonic()
 

@@ -72,7 +72,7 @@ class Profiler:
         if ranks := list(filter(None, self._ranks.gather(own))):
             summary = Profile(self._steps[0], self._steps[-1], ranks)
             for line in (*summary.describe(), f"The traces are in {self._folder.profile}, for Perfetto to open."):
-                self._folder.announce(Noted(line))
+                self._folder.messages.announce(Noted(line))
             with self._warning_of_failure():
                 summary.write(self._folder.profile)
         self._steps = []
@@ -84,7 +84,7 @@ class Profiler:
             yield
         except Exception as error:
             cause = reason(error) if isinstance(error, OSError) else repr(error)
-            self._folder.announce(Warned(f"Cannot write the profile in {self._folder.profile}: {cause}."))
+            self._folder.messages.announce(Warned(f"Cannot write the profile in {self._folder.profile}: {cause}."))
 
     def _write_trace(self) -> RankProfile | None:
         taken, self._profile = self._profile, None

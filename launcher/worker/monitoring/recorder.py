@@ -53,7 +53,7 @@ class Recorder:
         self._tracked_step = after_step - len(unwritten)
         self._trackers = Trackers(job, folder, self._tracked_step) if ranks.rank == 0 else None
         if ranks.rank == 0:
-            folder.announce(Started(step=after_step, metrics_offset=folder.metrics.stat().st_size))
+            folder.messages.announce(Started(step=after_step, metrics_offset=folder.metrics.stat().st_size))
         self.restart_clock()
 
     def restart_clock(self) -> None:
@@ -115,7 +115,7 @@ class Recorder:
         except OSError as error:
             if not self._has_warned:
                 text = f"Cannot write {self._folder.metrics}: {reason(error)}. The steps are kept until it can be."
-                self._folder.announce(Warned(text))
+                self._folder.messages.announce(Warned(text))
             self._has_warned = True
             return False
         return True

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from launcher.store.run.folder import RunFolder
 from launcher.store.run.metrics import Record
-from launcher.store.scripts.recorder import Scribe
+from launcher.store.run.script_recorder import ScriptRecorder
 from launcher.worker.monitoring.trackers import Trackers
 
 
@@ -20,11 +20,11 @@ class ScriptRecords:
         self._has_failed = False
         self._tracking = threading.Thread(target=self._track, daemon=True)
         self._tracking.start()
-        self.scribe = Scribe(folder, metrics_size, self._untracked.put)
+        self.recorder = ScriptRecorder(folder, metrics_size, self._untracked.put)
 
     def close(self, *, has_failed: bool, has_completed: bool) -> None:
-        self.scribe.close(has_completed=has_completed)
-        self._has_failed = has_failed or bool(self.scribe.verdict)
+        self.recorder.close(has_completed=has_completed)
+        self._has_failed = has_failed or bool(self.recorder.verdict)
         self._untracked.put(None)
         self._tracking.join()
 

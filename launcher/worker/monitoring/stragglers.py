@@ -51,7 +51,7 @@ def _low(seconds: list[float]) -> float:
     return sorted(seconds)[len(seconds) // 10] if seconds else 0.0
 
 
-class Pace:
+class StragglerWatch:
     def __init__(self, ranks: Ranks, folder: RunFolder) -> None:
         self._ranks, self._folder = ranks, folder
         self._batch_s: list[float] = []
@@ -106,4 +106,4 @@ class Pace:
             f"{subject} been slower than the rest for {WINDOW_STEPS} steps, by about {max(slow.values()):.2f} s in a "
             f"step of {step_s:.2f} s. Look there for a throttled GPU, another process, or slow storage."
         )
-        self._folder.announce(Warned(text))
+        self._folder.messages.announce(Warned(text))

@@ -62,7 +62,7 @@ class _Wandb:
             wandb.teardown()
             self._run = wandb.init(mode="offline", **arguments)
             mend = f"The metrics are kept for `wandb sync {folder.wandb}/offline-*`."
-            folder.announce(Warned(f"Weights & Biases is offline: {str(error).rstrip('.')}. {mend}"))
+            folder.messages.announce(Warned(f"Weights & Biases is offline: {str(error).rstrip('.')}. {mend}"))
         # Its own counter cannot go back, as ours does after a restart.
         self._run.define_metric("*", step_metric="step")
 
@@ -114,4 +114,4 @@ class Trackers:
         except Exception as error:
             self._open.pop(name, None)
             text = f"--{name} has failed: {error}. The run is not affected, and metrics.jsonl has every step."
-            self._folder.announce(Warned(text))
+            self._folder.messages.announce(Warned(text))

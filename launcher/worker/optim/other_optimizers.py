@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from launcher.worker.engines.base import Slab
+from launcher.worker.slabs import Slab
 
 
 def read_state(optimizer: Optimizer, slab: Slab) -> tuple[dict[str, Tensor], dict[str, Any]]:

@@ -85,12 +85,12 @@ class Copier:
             records = recording.ScriptRecords(folder, self._metrics_size)
             self._is_claiming[0] = 0
             while not self._has_ended.wait(_POLL_S):
-                records.scribe.copy()
-                self.verdict = records.scribe.verdict
+                records.recorder.copy()
+                self.verdict = records.recorder.verdict
             records.close(has_failed=self._has_failed, has_completed=self._has_completed)
-            self.verdict = records.scribe.verdict
+            self.verdict = records.recorder.verdict
             if self._has_completed and not (self._rank.is_supervised or self.verdict):
-                importlib.import_module("launcher.store.scripts.recorder").settle_script(folder, has_completed=True)
+                importlib.import_module("launcher.store.run.script_recorder").settle_script(folder, has_completed=True)
 
     def _wait_for_report(self) -> bool:
         while not _size(self._reports):

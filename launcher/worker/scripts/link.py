@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ...problems import Refusal
-from ...store.checkpoints.retention import Keeping
 from ...store.files import afresh, reason
+from ...store.retention import Retention
 from ...store.scripts.checkpoints import ScriptCheckpoints
 from ...store.scripts.seals import Seal
 from ...store.scripts.trainings import Trainings
@@ -152,11 +152,11 @@ class Link:
     def tidy_after(self, seal: Seal, keep: int = 0, is_needed: Callable[[Seal], bool] = lambda _: False) -> None:
         """Secure a new checkpoint and then remove older ones, while the training goes on."""
         self.finish_tidying()
-        keeping = Keeping(self.job["keep"] or keep, self.job["keep_every"])
+        keeping = Retention(self.job["keep"] or keep, self.job["keep_every"])
         self._tidying = threading.Thread(target=self._tidy, args=(seal, keeping, is_needed), name="gptlaunch-tidying")
         self._tidying.start()
 
-    def _tidy(self, seal: Seal, keeping: Keeping, is_needed: Callable[[Seal], bool]) -> None:
+    def _tidy(self, seal: Seal, keeping: Retention, is_needed: Callable[[Seal], bool]) -> None:
         try:
             with self.own_work():
                 self.checkpoints.secure(seal)

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ...problems import Refusal
-from ...store.checkpoints.ownership import noted_owner, run_at
+from ...store.ownership import noted_owner, run_at
 from ...store.scripts.checkpoints import ScriptCheckpoints
 from ...store.scripts.loop_watch import LoopWatch
 from ...store.scripts.seals import Seal

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from launcher.job.secrets import masked_for
 from launcher.problems import Failure, Refusal
 from launcher.schedulers import submission_of
-from launcher.schedulers.base import QueueState, Submission
+from launcher.schedulers.base.submission import QueueState, Submission
+from launcher.store.checkpoints.search import checkpoints_under
 from launcher.store.run.folder import RunFolder
 from launcher.store.run.mirror import Mirror
 from launcher.store.run.status import ACTIVE, Status, is_plain_stop
@@ -180,6 +181,12 @@ def stop(folder: RunFolder) -> RunState:
             raise Failure(f"{state.submission} could not be stopped. {state.unanswered}")
         else:
             # Asked anew each time, since a restart clears the request.
-            folder.ask_to_stop()
+            folder.messages.ask_to_stop()
             time.sleep(1)
     return state
+
+
+def newest_checkpoint(folder: RunFolder) -> str | None:
+    if folder.read_job().job.runs_users_script and (saved := folder.script_checkpoints().newest()):
+        return str(saved.path)
+    return next(map(str, checkpoints_under(folder.path)), folder.read_status().get("checkpoint"))

@@ -3,7 +3,7 @@
 import contextlib
 import shutil
 
-from launcher.store.run.folder import RENDERED_FILES, RunFolder
+from launcher.store.run.folder import RunFolder, rendered_files
 from launcher.store.run.status import Status
 
 _BACKUP = ".before-resume"
@@ -11,7 +11,7 @@ _BACKUP = ".before-resume"
 
 def _names(run: RunFolder) -> list[str]:
     # job.json is the last, as it is when a launch writes them.
-    return [*RENDERED_FILES, run.script_notes.name, run.offered_job.name, run.job_file.name]
+    return [*rendered_files(), run.script_notes.name, run.offered_job.name, run.job_file.name]
 
 
 def keep_backup(run: RunFolder) -> None:

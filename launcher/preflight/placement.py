@@ -1,13 +1,13 @@
-"""Chooses a job's launcher, from its options and from a Slurm allocation around us."""
+"""Chooses a job's scheduler, from its options and from a Slurm allocation around us."""
 
 from collections.abc import Iterator, Mapping
 
 from launcher.job.settings import Settings
 from launcher.job.spec import Job
 from launcher.problems import Problem, Refusal, flag
-from launcher.schedulers import all_launchers, launcher_named
-from launcher.schedulers.base import Launcher, Placement
-from launcher.schedulers.kubernetes import scheduler as kubernetes
+from launcher.schedulers import all_queues, kubernetes, scheduler_named
+from launcher.schedulers.base.remote import RemoteQueue
+from launcher.schedulers.base.scheduler import Placement, Scheduler
 from launcher.schedulers.local import Local
 from launcher.schedulers.slurm import scheduler as slurm
 
@@ -16,18 +16,18 @@ _OWNERS = {"hostfile": "ssh", "node_rank": "local"}
 
 
 def place(settings: Settings, environment: Mapping[str, str]) -> Placement:
-    """If it has problems, this machine stands in, so that the rest of the job can still be checked."""
+    """Choose the scheduler. If that fails, this machine stands in, so that the rest of the job can be checked."""
     try:
-        name = settings.values.get("launcher") or _infer(settings, environment)
+        name = _scheduler_name(settings, environment)
         settings = settings.with_defaults(launcher=name)
         settings = _without_saved_rivals(settings, name)
         _refuse_rivals(settings, name)
-        placement = launcher_named(name).place(settings, environment)
+        placement = scheduler_named(name).place(settings, environment)
     except Refusal as refusal:
         return Placement(Local(environment), settings, tuple(refusal.problems))
     if placement.problems:
-        return placement._replace(launcher=Local(environment))
-    return placement._replace(settings=_without_saved_min_nodes(placement.settings, placement.launcher))
+        return placement._replace(scheduler=Local(environment))
+    return placement._replace(settings=_without_saved_min_nodes(placement.settings, placement.scheduler))
 
 
 def place_or_refuse(settings: Settings, environment: Mapping[str, str]) -> Placement:
@@ -38,19 +38,21 @@ def place_or_refuse(settings: Settings, environment: Mapping[str, str]) -> Place
 
 
 def names_its_hosts(settings: Settings, environment: Mapping[str, str]) -> bool:
-    """Through a hostfile or a scheduler."""
-    return (settings.values.get("launcher") or _infer(settings, environment)) != "local"
+    """Return whether a hostfile or a queue gives the job its hosts."""
+    return _scheduler_name(settings, environment) != "local"
 
 
 def shares_files(settings: Settings, environment: Mapping[str, str]) -> bool:
-    """False where the job is only submitted, to machines that may have other files than this one."""
-    name = settings.values.get("launcher") or _infer(settings, environment)
-    return launcher_named(name).shares_files or launcher_named(name).own_submission(environment) is not None
+    """Return False if the job is only submitted, to machines that may have other files than this one."""
+    kind = scheduler_named(_scheduler_name(settings, environment))
+    return not issubclass(kind, RemoteQueue) or kind.own_submission(environment) is not None
 
 
-def _infer(settings: Settings, environment: Mapping[str, str]) -> str:
+def _scheduler_name(settings: Settings, environment: Mapping[str, str]) -> str:
+    if "launcher" in settings:
+        return str(settings["launcher"])
     for_sbatch = slurm.Sbatch.submission_options
-    only_for_sbatch = set(for_sbatch) - set(kubernetes.Kubernetes.submission_options)
+    only_for_sbatch = set(for_sbatch) - set(kubernetes.SUBMISSION_OPTIONS)
     if "node_rank" in settings:
         return "local"
     if settings.is_newly_set("hostfile"):
@@ -84,8 +86,8 @@ def _without_saved_rivals(settings: Settings, name: str) -> Settings:
     return settings
 
 
-def _without_saved_min_nodes(settings: Settings, launcher: Launcher) -> Settings:
-    still_applies = launcher.can_lose_hosts and (settings["min_nodes"] or 0) <= settings["nodes"]
+def _without_saved_min_nodes(settings: Settings, scheduler: Scheduler) -> Settings:
+    still_applies = scheduler.can_lose_hosts and (settings["min_nodes"] or 0) <= settings["nodes"]
     return settings.without("min_nodes") if settings.origin("min_nodes") == "saved" and not still_applies else settings
 
 
@@ -97,25 +99,17 @@ def _refuse_rivals(settings: Settings, name: str) -> None:
             raise Refusal(Problem(f"{flag(option)} does not go with --launcher {name}.", ({"launcher": owner},)))
 
 
-def check_placement(job: Job, launcher: Launcher, settings: Settings) -> Iterator[Problem]:
+def check_placement(job: Job, scheduler: Scheduler, settings: Settings) -> Iterator[Problem]:
     if job.node_rank is not None and job.node_rank >= job.nodes:
         message = f"--node-rank {job.node_rank} counts from 0, and --nodes is {job.nodes}."
         yield Problem(message, ({"nodes": job.node_rank + 1},), reads=("nodes",))
-    yield from launcher.check(job, settings)
+    yield from scheduler.check(job, settings)
 
 
-def check_launch_from_here(job: Job, launcher: Launcher) -> Iterator[Problem]:
-    """Only warnings in a dry run."""
-    yield from launcher.check_hosts(job)
-    for name in job.env:
-        if "=" not in name and not launcher.has_variable(name):
-            yield Problem(f"--env {name} passes on that variable, and it is not set here. Export it first.")
-
-
-def advise_on_placement(job: Job, launcher: Launcher, settings: Settings) -> Iterator[str]:
+def advise_on_placement(job: Job, scheduler: Scheduler, settings: Settings) -> Iterator[str]:
     # Queues can share an option, and it is named once.
-    settled = set(launcher.submission_options)
-    for other in all_launchers():
+    settled = set(scheduler.submission_options)
+    for other in all_queues():
         given = [name for name in other.submission_options if settings[name] and settings.is_newly_set(name)]
         unused = [flag(name) for name in given if name not in settled]
         settled.update(given)

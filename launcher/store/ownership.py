@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ...problems import Refusal
-from ..files import write_json
-from ..locks import lock_if_possible
+from ..problems import Refusal
+from .files import write_json
+from .locks import lock_if_possible
 
 OWNER_FORMAT = 1
 OWNER_FILE = ".owner.json"

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypeVar
 
-from ..files import first_free
+from .files import first_free
 
 # The second is there to go back to if the newest is damaged.
 _KEPT_ROUTINE_SAVES = 2
 
 
-class Kept(Protocol):
+class Retainable(Protocol):
     @property
     def step(self) -> int: ...
 
@@ -19,17 +19,17 @@ class Kept(Protocol):
     def is_routine(self) -> bool: ...
 
 
-_Kept = TypeVar("_Kept", bound=Kept)
+_Retainable = TypeVar("_Retainable", bound=Retainable)
 
 
-class Keeping(NamedTuple):
+class Retention(NamedTuple):
     # 0 keeps all, apart from routine saves.
     keep: int = 0
     keep_every: int = 0
     # Steps up to this one may be needed by the run that this one is a copy of.
     shared_step: int = 0
 
-    def surplus(self, newest_first: Sequence[_Kept]) -> list[_Kept]:
+    def surplus(self, newest_first: Sequence[_Retainable]) -> list[_Retainable]:
         older = newest_first[self.keep :]
         if not self.keep:
             older = [saved for saved in newest_first[_KEPT_ROUTINE_SAVES:] if saved.is_routine]

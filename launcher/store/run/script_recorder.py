@@ -11,28 +11,28 @@ from launcher.store.run import metrics
 from launcher.store.run.events import Saved, Warned
 from launcher.store.run.folder import RunFolder
 from launcher.store.run.metrics import Record
+from launcher.store.run.resume_backup import drop_backup
 from launcher.store.scripts.loop_watch import LoopWatch
 from launcher.store.scripts.reports import Report, ReportReader
-from launcher.store.scripts.resume_backup import drop_backup
 from launcher.store.scripts.trainings import Trainings
 
 _SOURCE = "$GPTLAUNCH_METRICS"
 
 
-class Scribe:
+class ScriptRecorder:
     def __init__(self, folder: RunFolder, metrics_size: int | None, track: Callable[[Record], None]) -> None:
         """`metrics_size` is that of `metrics.jsonl` before the script began; None if there was none."""
         self._folder = folder
         saved, self._checkpoints = folder.read_job(), folder.script_checkpoints()
         self._job = saved.job
         self._watch = LoopWatch(self._checkpoints, saved.document, lambda text: self._warn_once(text, text))
-        self._reader = ReportReader(folder.reports)
+        self._reader = ReportReader(folder.messages.reports)
         self._notes = folder.read_script_notes()
         self._written_notes = self._notes if folder.script_notes.exists() else None
         self._track = track
         self._has_loss = self._has_made_step = False
-        # A scribe before this one may have given them.
-        self._warned = {event.text for event in folder.read_events()[0] if isinstance(event, Warned)}
+        # A recorder before this one may have given them.
+        self._warned = {event.text for event in folder.messages.read_events()[0] if isinstance(event, Warned)}
         # The newest step stays here once it is written, since a later line may add to it.
         self._held: list[Record] = []
         self._is_held_written = True
@@ -64,7 +64,7 @@ class Scribe:
 
     def _announce(self, saved: list[Saved]) -> None:
         for event in saved:
-            self._folder.announce(event, prints=False)
+            self._folder.messages.announce(event, prints=False)
         if saved:
             with contextlib.suppress(OSError):
                 self._folder.update_status(saved_step=saved[-1].step)
@@ -81,11 +81,11 @@ class Scribe:
                 )
         if self._is_held_written and self._notes == self._written_notes and self._watch.has_sealed_all:
             with contextlib.suppress(OSError):
-                self._folder.reports_copied.touch()
+                self._folder.messages.reports_copied.touch()
 
     def _warn_once(self, kind: str, text: str) -> None:
         if kind not in self._warned and text not in self._warned:
-            self._folder.announce(Warned(text), prints=False)
+            self._folder.messages.announce(Warned(text), prints=False)
         self._warned.add(kind)
 
     def _warn_of(self, report: Report) -> None:
@@ -173,11 +173,11 @@ class Scribe:
 
 
 def catch_up(folder: RunFolder) -> None:
-    """For when the ranks are gone. Their own scribe may have been ended with them, before it had read all."""
+    """For when the ranks are gone. Their own recorder may have been ended with them, before it had read all."""
     with contextlib.suppress(OSError, Refusal):
-        if folder.reports.exists() and not folder.reports_copied.exists():
+        if folder.messages.reports.exists() and not folder.messages.reports_copied.exists():
             size = folder.metrics.stat().st_size if folder.metrics.exists() else None
-            Scribe(folder, size, track=lambda _: None).close()
+            ScriptRecorder(folder, size, track=lambda _: None).close()
 
 
 def settle_script(folder: RunFolder, *, has_completed: bool) -> None:

@@ -1,25 +1,23 @@
 """Runs a user's script for `smoke`, until it has made a few steps or has had its time."""
 
+import contextlib
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import click
-
-from launcher.cli.terminal import output
-from launcher.cli.terminal.progress import Lines
-from launcher.job.settings import Source
-from launcher.job.spec import Job
-from launcher.preflight.check import Checked, check_job
+from launcher.preflight.check import CheckedJob, check_job
 from launcher.preflight.request import Purpose, Request
 from launcher.render.files import render
+from launcher.runner.display import Display
+from launcher.runner.supervision import supervise_nodes
 from launcher.runner.write_run import written
+from launcher.smoke.report import Report, end_if_signalled
 from launcher.smoke.script import judge_losses, trial_source, untested
 from launcher.smoke.verdicts import Verdict
-from launcher.store.run.folder import RunFolder
-from launcher.supervisor.supervise import Bounds, supervise
+from launcher.store.run.events import Event
+from launcher.supervisor.relay import Listener
 from launcher.units import counted
 
 RUNS = "the script runs"
@@ -30,18 +28,26 @@ class Limits(NamedTuple):
     seconds: float
 
 
-class _Watched(Lines):
-    def __init__(self, job: Job, limits: Limits) -> None:
-        super().__init__(job)
+class _Tally:
+    """Counts a script's steps on their way to the listener that shows them."""
+
+    def __init__(self, shown: Listener, limits: Limits) -> None:
         self.records: list[dict[str, Any]] = []
+        self._shown = shown
         self._steps_seen: set[int] = set()
         self._limits = limits
         self._began = time.monotonic()
 
+    def on_event(self, event: Event) -> None:
+        self._shown.on_event(event)
+
+    def on_output(self, text: str) -> None:
+        self._shown.on_output(text)
+
     def on_step(self, record: dict[str, Any]) -> None:
         self.records.append(record)
         self._steps_seen.add(record["step"])
-        super().on_step(record)
+        self._shown.on_step(record)
 
     def has_seen_enough(self) -> bool:
         is_not_finite = any(record.get("loss", 0) is None for record in self.records)
@@ -53,34 +59,30 @@ class _Watched(Lines):
         return f"{counted(len(self._steps_seen), 'reported step')} in {seconds}"
 
 
-def try_script(full: Checked, request: Request, limits: Limits, report: dict[str, Any]) -> Iterator[Verdict]:
-    with tempfile.TemporaryDirectory() as scratch:
-        yield from _try(full, request, limits, report, trial_source(full, Path(scratch)))
-
-
-def _try(full: Checked, request: Request, limits: Limits, report: dict[str, Any], saved: Source) -> Iterator[Verdict]:
-    secrets = {name: value for name, value in full.launcher.environment.items() if name in full.job.env}
-    asked = Request({"out": request.flags.get("out")}, secrets=secrets, saved=saved)
-    with check_job(asked, Purpose.RUN) as trial:
+def try_script(
+    full: CheckedJob, request: Request, limits: Limits, report: Report, display: Display
+) -> Iterator[Verdict]:
+    secrets = {name: value for name, value in full.scheduler.environment.items() if name in full.job.env}
+    with contextlib.ExitStack() as held:
+        saved = trial_source(full, Path(held.enter_context(tempfile.TemporaryDirectory())))
+        asked = Request({"out": request.flags.get("out")}, secrets=secrets, saved=saved)
+        trial = held.enter_context(check_job(asked, Purpose.RUN))
         job = trial.job
         shrunk = []
         if job.world_size < full.job.world_size:
             shrunk.append(f"world size {full.job.world_size:,} -> {job.world_size}")
         report.update(job=full.job.to_json(), miniature=job.to_json(), warnings=full.warnings, out=job.out)
         report.update(shrunk=shrunk, untested=list(untested(full.job, job)))
-        folder, shown = RunFolder(job.out), _Watched(job, limits)
-        with written(trial, render(job, trial.site)):
-            nodes = trial.launcher.nodes(job, folder, port_is_fixed=False)
-            outcome = supervise(job, folder, shown, nodes, Bounds(has_seen_enough=shown.has_seen_enough))
-    if outcome.exit_code > 128:
-        output.ending(str(outcome.error))
-        raise click.exceptions.Exit(outcome.exit_code)
+        with written(trial, render(job, trial.site)), display.progress(job, has_bar=False) as listener:
+            shown = _Tally(listener, limits)
+            outcome = supervise_nodes(trial, shown, shown.has_seen_enough)
+    end_if_signalled(outcome, display)
     if outcome.state == "completed":
         del report["untested"][0]
     if not any("loss" in record for record in shown.records):
         report["untested"].append("the loss: the script reported none to $GPTLAUNCH_METRICS")
     if report["untested"]:
-        output.say("\n".join(["Not tested:", *(f"  - {item}" for item in report["untested"])]))
+        display.say("\n".join(["Not tested:", *(f"  - {item}" for item in report["untested"])]))
     ending = "to its end" if outcome.state == "completed" else "until it was cut short"
     detail = outcome.error or f"{shown.describe()} on {counted(job.gpus, 'rank')}, {ending}"
     yield Verdict(RUNS, not outcome.error, detail)

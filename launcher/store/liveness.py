@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..locks import lock_if_possible
+from .locks import lock_if_possible
 
 _BEAT_S = 1.0
 # How long we watch for the next beat.
@@ -37,7 +37,7 @@ def repeating(action: Callable[[], None], pause_s: float) -> Iterator[None]:
         thread.join()
 
 
-class Pulse:
+class Liveness:
     def __init__(self, path: Path) -> None:
         self.path = path
 
@@ -53,7 +53,7 @@ class Pulse:
 
     def _beat(self) -> None:
         beat = {"host": os.uname().nodename, "pid": os.getpid(), "time": time.time()}
-        draft = self.path.with_name(f".pulse.{os.getpid()}.part")
+        draft = self.path.with_name(f".liveness.{os.getpid()}.part")
         with contextlib.suppress(OSError):
             draft.write_text(json.dumps(beat))
             draft.replace(self.path)
@@ -88,7 +88,7 @@ def is_claimed(control: Path) -> bool:
         return True
     except OSError:
         pass
-    return Pulse(control / "pulse").is_anothers()
+    return Liveness(control / "pulse").is_anothers()
 
 
 def _is_another_process(pid: int) -> bool:

@@ -1,0 +1,77 @@
+"""Launches a checked job: it supervises the job, follows node 0, or submits the job to a queue."""
+
+from launcher.preflight.check import CheckedJob
+from launcher.preflight.inputs.script_resume import is_complete
+from launcher.runner.aftermath import advise_on_missing_metrics, continue_or_advise
+from launcher.runner.display import Display
+from launcher.runner.result import LaunchResult
+from launcher.runner.submit import submit
+from launcher.runner.supervision import see_through
+from launcher.schedulers.base.remote import RemoteQueue
+from launcher.schedulers.base.scheduler import Queue
+from launcher.schedulers.local import NodeRank
+from launcher.store.run.folder import RunFolder
+from launcher.supervisor.outcome import Outcome
+
+
+def launch(checked: CheckedJob, display: Display) -> LaunchResult:
+    job, scheduler = checked.job, checked.scheduler
+    folder = RunFolder(job.out)
+    if _is_finished(checked, folder):
+        if not (job.node_rank or isinstance(scheduler, RemoteQueue)):
+            with folder.lock():
+                folder.update_status(state="completed", error=None, step=job.steps)
+        display.say(f"{job.out} has already made its {job.steps} steps. A larger --steps extends it.")
+        return _nothing_to_do(checked, folder)
+    if is_complete(job, checked.start):
+        display.say(f"{job.out} is complete. Another --steps, or other arguments after --, would extend it.")
+        return _nothing_to_do(checked, folder)
+    if isinstance(scheduler, NodeRank) and job.node_rank:
+        return _follow(checked, folder, scheduler, display)
+    if isinstance(scheduler, Queue):
+        return submit(checked, scheduler, display)
+    return _supervise(checked, folder, display)
+
+
+def _is_finished(checked: CheckedJob, folder: RunFolder) -> bool:
+    job, resumes = checked.job, checked.start.resumes
+    if not (resumes and resumes.step == job.steps and checked.start.in_place):
+        return False
+    # The last step is saved before it is validated and recorded, and a stop or a kill can come in between.
+    last = folder.last_metrics() or {}
+    if resumes.unwritten_metrics and last.get("step") != job.steps:
+        return False
+    owes_validation = resumes.unwritten_metrics and "val_loss" not in last
+    owes_test_loss = job.log_format == "megatron" and job.eval_steps
+    return folder.read_status().get("state") == "completed" or not (owes_validation or owes_test_loss)
+
+
+def _nothing_to_do(checked: CheckedJob, folder: RunFolder) -> LaunchResult:
+    submission = None
+    if isinstance(checked.scheduler, Queue):
+        submission = checked.scheduler.submission_of(folder)
+    return LaunchResult(folder, Outcome("completed", 0), checked.warnings, submission)
+
+
+def _supervise(checked: CheckedJob, folder: RunFolder, display: Display) -> LaunchResult:
+    checked, outcome = see_through(checked, display)
+    if outcome.error:
+        # Requeueing ends this very process, so the error is shown first.
+        display.error(outcome.error)
+        if next_step := continue_or_advise(checked, folder, outcome):
+            display.say(next_step)
+        return LaunchResult(folder, outcome, checked.warnings)
+    late_warnings = advise_on_missing_metrics(checked, folder)
+    display.warn(*late_warnings)
+    display.done(checked)
+    return LaunchResult(folder, outcome, [*checked.warnings, *late_warnings])
+
+
+def _follow(checked: CheckedJob, folder: RunFolder, node: NodeRank, display: Display) -> LaunchResult:
+    job = checked.job
+    display.warn(*checked.warnings)
+    display.say(f"Node {job.node_rank} of {job.nodes}. Node 0 writes {job.out}, and shows the progress.")
+    outcome = node.follow(job, folder)
+    if outcome.error:
+        display.error(outcome.error)
+    return LaunchResult(folder, outcome, checked.warnings)

@@ -1,0 +1,187 @@
+"""Runs one Pod of a Kubernetes Job. The exit code tells the Job what to do next."""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from launcher.job.portable import PortableJob
+from launcher.job.secrets import masked
+from launcher.job.settings import Settings, Source
+from launcher.job.spec import Job
+from launcher.preflight.check import check_job
+from launcher.preflight.request import Purpose, Request
+from launcher.problems import Failure, Problem, Refusal
+from launcher.run_state import newest_checkpoint
+from launcher.runner.display import Display
+from launcher.runner.launch import launch
+from launcher.schedulers.kubernetes import state as codes
+from launcher.schedulers.kubernetes.job import KubernetesJob
+from launcher.schedulers.kubernetes.pod import JOIN_S, first_pod, is_restart, submission_around
+from launcher.store.files import afresh
+from launcher.store.liveness import repeating
+from launcher.store.run.folder import RunFolder
+from launcher.store.run.metrics import last_record_with
+from launcher.store.run.mirror import TOLD_TIMES, as_news
+from launcher.supervisor.outcome import Outcome
+from launcher.supervisor.peers import follow
+
+# GKE mounts NVIDIA's libraries there, and leaves it to the image to look.
+_MOUNTED_DRIVER = "/usr/local/nvidia/lib64"
+_NEWS_EVERY_S = 20
+# The Pod before this one may be on a node that is cut off, whose lock the file server keeps for a while.
+_LOCK_S = 300
+# The first Pod to fail ends the others, and the first Pod's log is the one to keep.
+_AFTER_FIRST_POD_S = 2
+
+
+def run_pod(display: Display) -> int:
+    """Run one node of the job that a Kubernetes manifest carries, and return the exit code."""
+    if "GPTLAUNCH_ASKED" not in os.environ:
+        raise Refusal("Only a Pod runs this. Submit a job with `gptlaunch run --launcher kubernetes`.")
+    _find_mounted_driver()
+    asked = PortableJob.from_text(os.environ.pop("GPTLAUNCH_ASKED"))
+    job = Settings(asked.sources).as_job()
+    os.environ.update(GPTLAUNCH_IN_IMAGE="1", GPTLAUNCH_RUN_FOLDER=job.out)
+    submission = submission_around(os.environ)
+    index = int(os.environ.get("JOB_COMPLETION_INDEX", 0))
+    if index:
+        outcome = _follow(job.changed(node_rank=index, master_addr=first_pod(os.environ)), submission, display)
+    else:
+        outcome = _lead(asked, submission, display)
+    display.say(as_news(**outcome.as_status()))
+    return _exit_code(outcome)
+
+
+def _find_mounted_driver() -> None:
+    """Start this process again with the driver on its library path, which is read only as a process starts."""
+    folders = [folder for folder in os.environ.get("LD_LIBRARY_PATH", "").split(":") if folder]
+    if os.path.isdir(_MOUNTED_DRIVER) and _MOUNTED_DRIVER not in folders:
+        os.environ["LD_LIBRARY_PATH"] = ":".join([*folders, _MOUNTED_DRIVER])
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+
+
+def _exit_code(outcome: Outcome) -> int:
+    if outcome.state == "interrupted":
+        return codes.EVICTED if outcome.was_signalled else codes.STOPPED
+    return codes.LOST_NODE if outcome.has_lost_nodes else outcome.exit_code
+
+
+def _done_file(folder: RunFolder) -> Path:
+    return folder.messages.peers / "done"
+
+
+def _is_done(submission: KubernetesJob) -> bool:
+    """A Pod that was lost at the very end is started again, and the others are not."""
+    with contextlib.suppress(OSError):
+        return afresh(_done_file(submission.folder)).read_text() == submission.noted
+    return False
+
+
+def _follow(job: Job, submission: KubernetesJob, display: Display) -> Outcome:
+    display.say(f"Node {job.node_rank} of {job.nodes}. The first Pod writes {job.out}, and shows the progress.")
+    outcome = follow(job, submission.folder, os.environ, JOIN_S, lambda: _is_done(submission))
+    if outcome.error:
+        display.error(outcome.error)
+    if _exit_code(outcome) not in (0, codes.EVICTED):
+        time.sleep(_AFTER_FIRST_POD_S)
+    return outcome
+
+
+def _lead(asked: PortableJob, submission: KubernetesJob, display: Display) -> Outcome:
+    folder = submission.folder
+    if _is_done(submission):
+        return Outcome("completed", 0)
+    display.say(as_news(state="running", error=None, signal=None))
+    restarts = is_restart(submission)
+    if restarts and not _becomes_free(folder):
+        error = f"The Pod before this one still holds {folder.path}."
+        display.error(error)
+        return Outcome("failed", 1, error, has_lost_nodes=True)
+    try:
+        if restarts:
+            asked = asked.without(("resume",)).with_source(Source("the restart", "flags", {"resume": "auto"}))
+        else:
+            _require_run_as_planned(asked, folder, display)
+        with check_job(Request({}, asked=asked), Purpose.RUN) as checked, _telling_progress(folder, display):
+            # It is an earlier Job's, and that had to make way for this one.
+            if not restarts:
+                submission.note.unlink(missing_ok=True)
+            outcome = launch(checked, display).outcome
+    except (Refusal, Failure) as error:
+        display.error(str(error))
+        return Outcome("failed", 2 if isinstance(error, Refusal) else 1, str(error))
+    if outcome.state == "completed":
+        folder.messages.peers.mkdir(exist_ok=True)
+        _done_file(folder).write_text(submission.noted)
+    return outcome
+
+
+def _require_run_as_planned(asked: PortableJob, folder: RunFolder, display: Display) -> None:
+    """The Pods were sized on a machine that may have had a wrong idea of the folder."""
+    if asked.needs_run and not folder.holds_run():
+        display.say(as_news(has_begun=False))
+        raise Refusal(f"{folder.path} holds no run to continue. Give the whole job again, without --resume.")
+    # The last source is the manifest's own.
+    given, planned = Settings(asked.sources[:-1]), Settings(asked.sources)
+    if asked.needs_run or not (given["resume"] and folder.holds_run()):
+        return
+    saved = folder.read_job().job
+    sizes = ["nodes", "gpus"] if given["init_from"] or given["memory"] else ["nodes", "gpus", "layers", "hidden"]
+    unstated = {name: getattr(saved, name) for name in sizes if name not in given}
+    if any(planned[name] != value for name, value in unstated.items()):
+        message = f"The Pods were sized without knowing the run in {folder.path}, and are too small for it."
+        raise Refusal(Problem(message, (unstated,)))
+
+
+def _becomes_free(folder: RunFolder) -> bool:
+    deadline = time.monotonic() + _LOCK_S
+    while folder.is_locked():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(1)
+    return True
+
+
+@contextlib.contextmanager
+def _telling_progress(folder: RunFolder, display: Display) -> Iterator[None]:
+    """Tell whoever cannot see the folder. Each line tells all, since Kubernetes keeps only the end of a log."""
+    told_at = 0.0
+    told: dict[str, Any] = {}
+
+    def tell() -> None:
+        nonlocal told, told_at
+        with contextlib.suppress(OSError, Refusal):
+            facts = _facts(folder)
+            if facts != told or time.monotonic() - told_at > _NEWS_EVERY_S:
+                display.say(as_news(**facts))
+                told, told_at = facts, time.monotonic()
+
+    def tell_if_due() -> None:
+        # Often until the first step, so that a short job is seen too.
+        is_due = not told.get("last") or time.monotonic() - told_at > _NEWS_EVERY_S
+        if is_due and folder.liveness.path.exists():
+            tell()
+
+    with repeating(tell_if_due, 1):
+        yield
+    tell()
+
+
+def _facts(folder: RunFolder) -> dict[str, Any]:
+    job = {key: value for key, value in folder.read_job().document.items() if key != "template_texts"}
+    status: dict[str, Any] = {**folder.read_status()}
+    return {
+        # The Pod's last line tells how the run has ended.
+        **Outcome("running", 0).as_status(),
+        **{key: status.get(key) for key in TOLD_TIMES},
+        "job": masked(job) | {"inputs": {}, "estimate": None},
+        "restarts": status.get("restarts", 0),
+        "last": folder.last_metrics(),
+        "validated": last_record_with(folder.metrics, "val_loss"),
+        "checkpoint": newest_checkpoint(folder),
+        "settings": folder.settings_in_effect(),
+    }

@@ -1,0 +1,63 @@
+"""Submits a job to a queue, and waits for it if asked to."""
+
+import os
+import shlex
+import signal
+from pathlib import Path
+
+from launcher.preflight.check import CheckedJob
+from launcher.problems import Refusal
+from launcher.render.files import render
+from launcher.run_state import current_state, stop
+from launcher.runner.display import Display
+from launcher.runner.result import LaunchResult
+from launcher.runner.stage import folder_for, staged
+from launcher.schedulers import own_submission
+from launcher.schedulers.base.scheduler import Queue
+from launcher.store.run.folder import RunFolder
+from launcher.supervisor.outcome import Outcome
+
+
+def submit(checked: CheckedJob, queue: Queue, display: Display) -> LaunchResult:
+    job, folder = checked.job, folder_for(checked)
+    rendered = render(job, checked.site)
+    queue.try_out(job, rendered.files[queue.file_name])
+    with staged(checked, rendered) as checked:
+        display.warn(*checked.warnings)
+        folder.update_status(state="queued", error=None, signal=None)
+    log = queue.queue_log(folder)
+    offset = log.stat().st_size if log.exists() else 0
+    submission = queue.submit(folder)
+    submission.note.write_text(submission.noted)
+    if not job.wait:
+        display.describe_launch(checked)
+    display.say(f"Submitted as {submission}.", bold=True)
+    if job.wait:
+        return LaunchResult(folder, _wait_for(folder, log, offset, display), checked.warnings, submission)
+    display.say(f"Follow it with: gptlaunch status {shlex.quote(job.out)}")
+    return LaunchResult(folder, Outcome("queued", 0), checked.warnings, submission)
+
+
+def _wait_for(folder: RunFolder, log: Path, offset: int, display: Display) -> Outcome:
+    try:
+        display.follow_log(folder, log, offset)
+    except (KeyboardInterrupt, SystemExit):
+        display.say("Stopping the job. Press Ctrl-C again to leave it to itself.")
+        stop(folder)
+        raise
+    status = current_state(folder).status
+    if status["error"]:
+        display.error(status["error"])
+    exit_code = 1
+    if status["state"] == "completed":
+        exit_code = 0
+    elif status["state"] == "interrupted":
+        exit_code = 128 + (status.get("signal") or signal.SIGTERM)
+    return Outcome(status["state"], exit_code, status["error"])
+
+
+def note_refusal(refusal: Refusal) -> None:
+    """Put a refusal into the run's status if a queue has started this process, since nobody is watching then."""
+    submission = own_submission(os.environ)
+    if submission and not submission.folder.is_locked():
+        submission.folder.update_status(state="failed", error=str(refusal))

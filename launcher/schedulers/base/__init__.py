@@ -1,0 +1,1 @@
+"""Holds the classes that every scheduler is made from."""
