@@ -9,9 +9,10 @@ from pathlib import Path
 from statistics import mean, median
 from typing import NamedTuple
 
+from launcher.job.options import OPTIONS
 from launcher.job.settings import Settings, Source
 from launcher.job.sources import read_preset
-from launcher.job.spec import OPTIONS, Job
+from launcher.job.spec import Job
 from launcher.plan.estimate import ROOMY, Estimate, estimate
 from launcher.plan.hardware import Hardware, load_hardware
 from launcher.plan.search import place_of_best

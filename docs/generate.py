@@ -10,8 +10,9 @@ import click
 from launcher.backends import all_backends
 from launcher.cli.main import COMMANDS, gptlaunch
 from launcher.cli.options.job_help import JobFlag
+from launcher.job.declaration import describe_default
+from launcher.job.options import OPTIONS, WITHOUT_FLAG
 from launcher.job.other_names import TABLE
-from launcher.job.spec import OPTIONS, WITHOUT_FLAG, describe_default
 from launcher.problems import as_flags, flag
 
 _CLICKS_RANGE = re.compile(r" +\[\S*x[<>]=\d+\]$")

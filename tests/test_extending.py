@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from launcher.job.spec import OPTIONS, Job
+from launcher.job.options import OPTIONS
+from launcher.job.spec import Job
 from launcher.job.values import choice
 from launcher.models import FAMILIES
 from launcher.models.gpt2 import Gpt2

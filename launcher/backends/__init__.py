@@ -4,7 +4,8 @@ from functools import cache
 from importlib import import_module
 
 from launcher.backends.base import Backend
-from launcher.job.spec import OPTIONS, Job
+from launcher.job.options import OPTIONS
+from launcher.job.spec import Job
 
 BACKEND_NAMES = OPTIONS["backend"].kind.choices
 

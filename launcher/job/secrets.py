@@ -4,12 +4,14 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from launcher.job.declaration import Trait
+from launcher.job.options import options_with
 from launcher.job.spec import Job
 from launcher.problems import flag
 from launcher.withheld import MASK, without
 
 # The options that hold free text, which has to be stored for the job to run.
-FREE_TEXT = ("args", "sbatch", "srun", "setup", "other_args", "env", "deepspeed_keys", "template_texts")
+FREE_TEXT = options_with(Trait.FREE_TEXT)
 
 _SECRET_VARIABLE = re.compile(
     r"TOKEN(?!IZER)|SECRET|PASS|CREDENTIAL|AUTH|COOKIE|PRIVATE|KEY|WEBHOOK|(^|_)(PAT|PWD)$", re.IGNORECASE

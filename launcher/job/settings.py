@@ -5,7 +5,9 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
-from launcher.job.spec import LENGTHS, NOT_FROM_USERS, OPTIONS, Job
+from launcher.job.declaration import Trait
+from launcher.job.options import LENGTHS, NOT_FROM_USERS, OPTIONS, options_with
+from launcher.job.spec import Job
 from launcher.job.suggestions import suggest_key
 from launcher.job.values import BadItem
 from launcher.problems import Fix, Problem, brief, flag
@@ -17,8 +19,7 @@ _RIVALS = {name: names for names in (("warmup_steps", "warmup_fraction"), LENGTH
 # Of a list's entries, in a message.
 _MOST_SHOWN = 3
 
-# A site preset's lines stay when the user adds one.
-ADD_UP = ("env", "setup", "sbatch", "srun", "mount", "volume", "resource", "secret")
+ADD_UP = options_with(Trait.ADDS_UP)
 TAKE_TABLES = (*NOT_FROM_USERS, "rope_scaling")
 _DEFAULT_JOB = Job()
 

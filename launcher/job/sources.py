@@ -6,28 +6,15 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from launcher.job.declaration import Trait
+from launcher.job.options import OPTIONS, options_with
 from launcher.job.settings import Source
-from launcher.job.spec import COMPUTED, JOB_FORMAT, OPTIONS
+from launcher.job.spec import COMPUTED, JOB_FORMAT
 from launcher.job.tables import flattened
 from launcher.job.textfile import MAX_STORED_BYTES, read_small_file
 from launcher.problems import Refusal, brief, nearest
 
-# Where a run lived and how it began say nothing about a new launch of the same job, and -o is already applied.
-_NEVER_REUSED = (
-    "out",
-    "port",
-    "resume",
-    "load",
-    "checkpoint_dir",
-    "accum",
-    "other_args",
-    "node_rank",
-    "master_addr",
-    "wait",
-    "auto",
-    "lost_hosts",
-    "before_loss",
-)
+_NEVER_REUSED = options_with(Trait.ONE_LAUNCH)
 
 
 def presets_folder() -> Path:

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from launcher.job.options import OPTIONS
 from launcher.job.other_names import known_elsewhere
 from launcher.job.settings import TAKE_TABLES, option_name
-from launcher.job.spec import OPTIONS
 from launcher.problems import Refusal, brief
 
 _VALIDATION = ("eval", "evaluation", "val", "valid", "validation", "test")

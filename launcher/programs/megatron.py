@@ -5,12 +5,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from launcher.divisibility import divisors, multiples_around
+from launcher.job.declaration import Reach
+from launcher.job.options import options_reaching
 from launcher.job.settings import Settings
 from launcher.job.spec import Job
 from launcher.job.values import split_weight
 from launcher.problems import Fix, Problem, as_flags
 from launcher.programs.megatron_flags import COUNTED_AS_LAYERS, has_flag, layers_to_split, megatron_arguments
-from launcher.programs.script import NEVER_PASSED, Script
+from launcher.programs.script import Script
 
 
 def _check_experts_and_context(job: Job) -> Iterator[Problem]:
@@ -128,9 +130,10 @@ class MegatronScript(Script):
         return [*super().paths_read(job), *(path for path in files if os.path.isfile(path))]
 
     def options_not_passed(self, job: Job) -> list[str]:
+        names = list(options_reaching(Reach.TRAINER))
         if self.is_of_2020:
-            return ["vocab", "betas", "eps", "min_lr", *NEVER_PASSED]
-        return list(NEVER_PASSED)
+            return ["vocab", "betas", "eps", "min_lr", *names]
+        return names
 
     def arguments(self, job: Job, versions: Mapping[str, str]) -> list[str]:
         # The user's come last, where they override ours.

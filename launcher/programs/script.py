@@ -9,25 +9,16 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from launcher.job.declaration import Reach, Trait
 from launcher.job.deepspeed_grid import sets_tensor_size
+from launcher.job.options import LAYOUT_OPTIONS, MODEL_OPTIONS, OPTIONS, options_reaching, options_with
 from launcher.job.requirements import Requirement
 from launcher.job.settings import Settings
-from launcher.job.spec import MODEL_OPTIONS, OPTIONS, Job
+from launcher.job.spec import Job
 from launcher.problems import Problem, flag, nearest
 from launcher.programs.base import SEARCH, Program
 from launcher.templating import built_in_names
 
-# Options that the built-in trainer acts on, and that reach a script only as the flags of --script-args.
-_PASSED_AS_FLAGS = (
-    *("layers", "hidden", "heads", "seq", "max_positions", "dropout", "recompute", "ckpt_layers", "steps", "schedule"),
-    *("warmup_steps", "warmup_fraction", "decay_steps", "min_lr", "seed", "data", "tokenizer", "split", "log_every"),
-    *("eval_every", "eval_steps", "save", "save_every", "checkpoint_dir", "load", "mp"),
-    *("pp", "cp", "ep", "interleave", "sequence_parallel", "vocab", "tokens", "epochs", "cooldown_steps"),
-)
-NEVER_PASSED = (
-    *("attention", "keep", "keep_every", "init_from", "log_format", "compile", "tf32"),
-    *("val_data", "token_dtype", "profile"),
-)
 # These act on what a script reports, and through the trainers that we follow.
 _FOR_REPORTS = ("tensorboard", "wandb")
 _FOR_SEALS = ("keep", "keep_every")
@@ -35,15 +26,9 @@ _FOR_TRAINERS = ("save", "save_every")
 _TRAINERS = r"transformers|\btrl\b|lightning"
 _MOST_BYTES = 16 * 2**20
 _BATCH = ("batch", "accum", "global_batch")
-# The rendered config holds these.
-_IN_CONFIG = (*_BATCH, "precision", "grad_dtype", "zero", "offload", "lr", "betas", "eps", "weight_decay", "clip")
-_LAYOUT = ("mp", "pp", "cp", "ep", "interleave", "sequence_parallel")
+_IN_CONFIG = options_reaching(Reach.CONFIG)
 _BOOKKEEPING = ("left_to_script", "stated_in_config", "dp", "shard_size", "placement")
-# A script has its own say in these.
-SCRIPT_OPTIONS = (
-    *(*_IN_CONFIG, "steps", "seq", "recompute", "compile", "tf32", "optimizer", "min_lr", "schedule", "warmup_steps"),
-    *("warmup_fraction", "decay_steps", "seed", "eval_every", "log_every", "keep"),
-)
+SCRIPT_OPTIONS = (*_IN_CONFIG, *(name for name in options_with(Trait.SCRIPTS_OWN) if name not in _IN_CONFIG))
 
 
 class Script(Program):
@@ -91,7 +76,7 @@ class Script(Program):
     def options_open(self, job: Job, derived: Collection[str]) -> set[str]:
         if self.takes_whole_job or not job.left_to_script:
             return set()
-        unpassed = set(self.options_not_passed(job)) - {*_FOR_TRAINERS, *_LAYOUT, *SCRIPT_OPTIONS}
+        unpassed = set(self.options_not_passed(job)) - {*_FOR_TRAINERS, *LAYOUT_OPTIONS, *SCRIPT_OPTIONS}
         unset = {name for name in unpassed if name in derived or getattr(job, name) == OPTIONS[name].default}
         if not self.knows_model:
             unset |= {"parameters", "active_parameters"}
@@ -168,8 +153,7 @@ class Script(Program):
         return True
 
     def options_not_passed(self, job: Job) -> list[str]:
-        names = [*_PASSED_AS_FLAGS, *NEVER_PASSED]
-        names += [name for name in MODEL_OPTIONS if name not in names]
+        names = list(options_reaching(Reach.FLAGS, Reach.TRAINER))
         if self.knows_model:
             # They are for the plan.
             names = [name for name in names if name not in (*MODEL_OPTIONS, "recompute")]

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from launcher.job.spec import NOT_FROM_USERS, OPTIONS, Job
+from launcher.job.options import NOT_FROM_USERS, OPTIONS
+from launcher.job.spec import Job
 from launcher.programs import program_of
 from launcher.templating import fill
 

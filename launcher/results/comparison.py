@@ -7,8 +7,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from launcher.job.options import OPTIONS
 from launcher.job.secrets import masked
-from launcher.job.spec import OPTIONS, Job
+from launcher.job.spec import Job
 from launcher.problems import Failure, Refusal, flag
 from launcher.programs import program_of
 from launcher.results.curves import Measurements, largest_loss_difference, measure, read_curves

@@ -3,17 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from launcher.job.spec import OPTIONS, Job
+from launcher.job.declaration import Trait
+from launcher.job.options import OPTIONS, options_with
+from launcher.job.spec import Job
 from launcher.programs import program_of
 
-# These change how a job is computed, and not what it learns.
-_HOW_IT_RUNS = {
-    *(name for name, option in OPTIONS.items() if option.group in ("layout", "backend", "planning", "cluster")),
-    *(name for name, option in OPTIONS.items() if option.group in ("tracking", "checkpoints", "launch")),
-    *("batch", "accum", "attention", "log_every", "log_format", "eval_every", "left_to_script", "other_args"),
-    *("deepspeed_config", "stated_in_config", "accelerate_config", "accelerate_keys"),
-} - {"init_from", "load", "env", "setup", "deepspeed_keys"}
-# The same, of the keys of a DeepSpeed config.
+_HOW_IT_RUNS = set(options_with(Trait.SAME_LEARNING))
+# These keys of a DeepSpeed config change how a job is computed, and not what it learns.
 _HOW_DEEPSPEED_RUNS = {
     *("zero_optimization", "bf16", "fp16", "data_types", "communication_data_type", "activation_checkpointing", "aio"),
     *("steps_per_print", "wall_clock_breakdown", "flops_profiler", "comms_logger", "tensorboard", "wandb"),

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any
 
+from launcher.job.options import LENGTHS
 from launcher.job.settings import Settings
-from launcher.job.spec import LENGTHS, Job
+from launcher.job.spec import Job
 from launcher.problems import Fix, Problem, flag
 from launcher.programs import program_of
 

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Iterator
 
+from launcher.job.options import OPTIONS
 from launcher.job.settings import Settings
-from launcher.job.spec import OPTIONS, Job
+from launcher.job.spec import Job
 from launcher.models import options_of_other_families
 from launcher.models.experts import EXPERT_OPTIONS
 from launcher.problems import Problem, as_flags

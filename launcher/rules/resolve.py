@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from launcher.backends import backend_of
+from launcher.job.options import OPTIONS
 from launcher.job.settings import Settings
-from launcher.job.spec import OPTIONS, Job
+from launcher.job.spec import Job
 from launcher.problems import Fix, Problem
 from launcher.programs import program_of
 from launcher.rules.batch import settle_batch

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from launcher.job.learning_rate import learning_rate
+from launcher.job.options import LENGTHS
 from launcher.job.settings import Settings
-from launcher.job.spec import LENGTHS, Job
+from launcher.job.spec import Job
 from launcher.job.values import step_range
 from launcher.problems import Problem, flag
 

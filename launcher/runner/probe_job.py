@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import launcher
+from launcher.job.options import OPTIONS
 from launcher.job.settings import Settings
-from launcher.job.spec import OPTIONS
 from launcher.preflight.placement import shares_files
 from launcher.preflight.request import Request
 from launcher.problems import Problem, Refusal, flag

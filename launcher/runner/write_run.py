@@ -10,8 +10,8 @@ from pathlib import Path
 from launcher.backends import backend_of
 from launcher.data.lengths import check_lengths
 from launcher.data.tokens.fingerprints import identify
+from launcher.job.options import LENGTHS, OPTIONS
 from launcher.job.secrets import options_with_secrets
-from launcher.job.spec import LENGTHS, OPTIONS
 from launcher.preflight.check import CheckedJob
 from launcher.preflight.inputs.continued_data import dropped_data
 from launcher.preflight.inputs.folders import checkpoint_folder, script_folders

@@ -6,7 +6,7 @@ Each module here is a value of `--launcher`, and sets `SCHEDULER` to its class. 
 from collections.abc import Mapping
 from importlib import import_module
 
-from launcher.job.spec import OPTIONS
+from launcher.job.options import OPTIONS
 from launcher.schedulers.base.scheduler import Queue, Scheduler
 from launcher.schedulers.base.submission import Submission
 from launcher.store.run.folder import RunFolder

@@ -4,13 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from launcher.backends import backend_of
+from launcher.job.declaration import Trait
+from launcher.job.options import options_with
 from launcher.job.spec import Job
 
-_KEPT = (
-    *("backend", "precision", "grad_dtype", "zero", "offload", "placement", "optimizer", "sequence_parallel"),
-    *("recompute", "attention", "lr", "min_lr", "betas", "eps", "weight_decay", "clip", "schedule", "seed"),
-    *("compile", "arch"),
-)
+_KEPT = options_with(Trait.IN_MINIATURE)
 STEPS = 10
 
 

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from launcher.compat.deepspeed.config import parse_config
+from launcher.job.declaration import Trait
+from launcher.job.options import options_with
 from launcher.job.settings import Source
 from launcher.job.sources import saved_job_source
-from launcher.job.spec import OPTIONS, Job
+from launcher.job.spec import Job
 from launcher.preflight.check import CheckedJob
 from launcher.preflight.resources.image import is_installed
 from launcher.programs import program_of
@@ -19,13 +21,7 @@ from launcher.store.run.saved_job import RunInputs, SavedJob
 
 HANG_S = 90.0
 _MOST_REPLICAS = 2
-# Where the real job runs, saves and reports to.
-_SECTIONS_OF_THE_REAL_RUN = ("Slurm and Kubernetes", "Slurm", "Kubernetes", "Tracking", "Planning")
-_OF_THE_REAL_RUN = (
-    *(name for name, option in OPTIONS.items() if option.section in _SECTIONS_OF_THE_REAL_RUN),
-    "min_nodes",
-    *("hostfile", "setup", "global_batch", "shard_size", "max_restarts", "save_every", "keep", "keep_every", "device"),
-)
+_OF_THE_REAL_RUN = options_with(Trait.REAL_RUN)
 
 
 def trial_source(full: CheckedJob, scratch: Path) -> Source:

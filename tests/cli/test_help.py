@@ -1,7 +1,7 @@
 import pytest
 
 from launcher.cli.main import COMMANDS
-from launcher.job.spec import GROUPS, OPTIONS, WITHOUT_FLAG
+from launcher.job.options import GROUPS, OPTIONS, WITHOUT_FLAG
 from launcher.problems import flag
 from tests.support.commands import call, dry_run
 

@@ -3,9 +3,9 @@ import json
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from launcher.job.options import OPTIONS
 from launcher.job.settings import Settings, Source
 from launcher.job.sources import saved_job_source
-from launcher.job.spec import OPTIONS
 from launcher.render.files import Site, render
 from launcher.rules.resolve import resolve
 from launcher.schedulers.local import Local

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from launcher.job.options import OPTIONS
 from launcher.job.other_names import TABLE, spellings
-from launcher.job.spec import OPTIONS
 from launcher.problems import near_words
 from tests.support.commands import refusal
 

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import tomlkit
 
+from launcher.job.declaration import describe_default
 from launcher.job.environment import withhold_secrets
+from launcher.job.options import GROUPS, NOT_FROM_USERS, OPTIONS
 from launcher.job.secrets import FREE_TEXT, secrets_in
 from launcher.job.settings import ADD_UP, Settings, Source, option_name
 from launcher.job.sources import read_job_file, read_preset
-from launcher.job.spec import GROUPS, NOT_FROM_USERS, OPTIONS, describe_default
 from launcher.preflight.request import Request
 from launcher.problems import Refusal
 from launcher.programs import program_of

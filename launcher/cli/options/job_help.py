@@ -5,7 +5,7 @@ from itertools import groupby
 
 import click
 
-from launcher.job.spec import GROUPS
+from launcher.job.options import GROUPS
 from launcher.problems import nearest
 
 _NEEDED_BY = {"kubernetes": ("--image",)}

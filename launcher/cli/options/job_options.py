@@ -10,7 +10,8 @@ from launcher.cli.options import job_help
 from launcher.cli.options.paths import LocalPath
 from launcher.cli.terminal import output
 from launcher.data.names import TOKEN_SUFFIXES
-from launcher.job.spec import OPTIONS, WITHOUT_FLAG, Option, describe_default
+from launcher.job.declaration import Option, describe_default
+from launcher.job.options import OPTIONS, WITHOUT_FLAG
 from launcher.job.values import SWITCH
 from launcher.problems import flag
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from launcher.compat.megatron.read_shape import PRESUMES_LLAMA, SHAPE_FLAGS, read_shape_flags
+from launcher.job.options import NOT_FROM_USERS, OPTIONS
 from launcher.job.other_names import renamed_by, switches_of
 from launcher.job.settings import Settings, Source
-from launcher.job.spec import NOT_FROM_USERS, OPTIONS
 from launcher.job.suggestions import suggest_flag
 from launcher.job.values import SWITCH
 from launcher.problems import Refusal, brief, flag, nearest

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from launcher.job.spec import OPTIONS
+from launcher.job.options import OPTIONS
 from launcher.problems import Refusal, brief
 
 # Each with its number of values.

@@ -8,8 +8,9 @@ from launcher.data.dataset import Dataset
 from launcher.data.lengths import samples_in_epoch
 from launcher.data.locate import SYNTHETIC
 from launcher.job.learning_rate import learning_rate
+from launcher.job.options import LENGTHS
 from launcher.job.settings import Settings, Source, Yardstick
-from launcher.job.spec import LENGTHS, Job
+from launcher.job.spec import Job
 from launcher.preflight.inputs.data import DataInspection
 from launcher.preflight.inputs.start import Start
 from launcher.problems import Diagnostics, Problem, Refusal

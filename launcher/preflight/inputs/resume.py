@@ -4,6 +4,8 @@ import functools
 import itertools
 from pathlib import Path
 
+from launcher.job.declaration import Trait
+from launcher.job.options import options_with
 from launcher.job.settings import Settings
 from launcher.job.sources import saved_job_source
 from launcher.job.spec import Job
@@ -16,8 +18,7 @@ from launcher.store.run.folder import RunFolder
 from launcher.store.run.mirror import Mirror
 from launcher.store.run.saved_job import Parent, RunInputs
 
-# Derived when the run began, and not to be derived again from other steps, data or sequence length.
-_KEPT_ON_RESUME = ("vocab", "max_positions", "kv_heads", "head_dim", "ffn", "decay_steps", "warmup_steps", "tokenizer")
+_KEPT_ON_RESUME = options_with(Trait.PINNED)
 
 
 def find_start(asked: Settings) -> Start:

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from launcher.compat.deepspeed.optimizer import other_optimizer
 from launcher.data.tokenizer import Tokenizer, saved_tokenizer
+from launcher.job.options import LENGTHS
 from launcher.job.settings import Settings, Source
-from launcher.job.spec import LENGTHS, Job
+from launcher.job.spec import Job
 from launcher.job.values import step_range
 from launcher.problems import Problem, flag
 from launcher.store.checkpoints.reader import Checkpoint

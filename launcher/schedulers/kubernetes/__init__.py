@@ -1,6 +1,6 @@
 """Runs a job on Kubernetes."""
 
-from launcher.job.spec import OPTIONS
+from launcher.job.options import OPTIONS
 
 # These choose Kubernetes, since no other scheduler takes them.
 OWN_OPTIONS = tuple(name for name, option in OPTIONS.items() if option.section == "Kubernetes")

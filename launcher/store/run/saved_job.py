@@ -4,15 +4,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from launcher.job.options import LAYOUT_OPTIONS, MODEL_OPTIONS, OPTIONS
 from launcher.job.secrets import FREE_TEXT, masked, secrets_in
-from launcher.job.spec import JOB_FORMAT, MODEL_OPTIONS, OPTIONS, Job
+from launcher.job.spec import JOB_FORMAT, Job
 from launcher.problems import Refusal
 from launcher.programs import program_of
 from launcher.store.run.streams import Stream
 
 # Even describing a job computes with these, and a file can be edited by hand.
-_DESCRIBED = [name for name, option in OPTIONS.items() if option.section == "Layout" or name in MODEL_OPTIONS]
-_DESCRIBED += ["steps", "log_every", "backend"]
+_DESCRIBED = (*LAYOUT_OPTIONS, *MODEL_OPTIONS, "steps", "log_every", "backend")
 
 
 class Parent(NamedTuple):

@@ -7,14 +7,15 @@ import threading
 from collections.abc import Iterator
 from typing import Any, Protocol
 
+from launcher.job.declaration import Trait
+from launcher.job.options import options_with
 from launcher.job.secrets import masked
 from launcher.job.spec import Job
 from launcher.store.files import write_whole
 from launcher.store.run.events import Warned
 from launcher.store.run.folder import RunFolder
 
-# These may hold what the user would not upload.
-_PRIVATE_SETTINGS = ("env", "setup", "other_args", "deepspeed_keys", "accelerate_keys", "template_texts")
+_PRIVATE_SETTINGS = options_with(Trait.PRIVATE)
 _UPLOAD_S = 45
 
 
