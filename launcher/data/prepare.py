@@ -14,7 +14,8 @@ import numpy as np
 
 from launcher.data.names import PREPARED_SUFFIXES
 from launcher.data.tokenizer import Tokenizer
-from launcher.data.tokens.megatron import NOTES_FORMAT, TokenWriter, beside
+from launcher.data.tokens.megatron import TokenWriter, beside
+from launcher.migrations import Format
 from launcher.problems import Refusal
 from launcher.store.files import write_durably
 
@@ -58,7 +59,12 @@ def prepare(
     with tempfile.TemporaryDirectory(prefix=f".{prefix.name}-", dir=prefix.parent) as scratch:
         draft = Path(scratch, "draft")
         result = _write_tokens(documents, tokenizer, draft, on_batch)
-        notes = {"format": NOTES_FORMAT, "tokenizer": tokenizer.name, "vocab": tokenizer.vocab, **result._asdict()}
+        notes = {
+            "format": Format.TOKEN_NOTES.version,
+            "tokenizer": tokenizer.name,
+            "vocab": tokenizer.vocab,
+            **result._asdict(),
+        }
         notes |= {"tokenizer_identity": tokenizer.identity, "end_id": tokenizer.end_id}
         notes |= {"begin_ids": tokenizer.begin_ids, "special_tokens": tokenizer.takes_special_tokens}
         write_durably(beside(draft, ".gptlaunch.json"), json.dumps(notes, indent=2).encode())

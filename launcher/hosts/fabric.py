@@ -1,6 +1,7 @@
 """A host's InfiniBand, RoCE and EFA devices, and what would make NCCL fall back to TCP without a word."""
 
 import contextlib
+import ctypes
 import os
 import re
 import resource
@@ -88,8 +89,6 @@ def _plugin_names(chosen: str) -> list[str]:
 
 
 def _has_library(names: Sequence[str], environment: Mapping[str, str]) -> bool:
-    import ctypes
-
     folders = filter(None, environment.get("LD_LIBRARY_PATH", "").split(":"))
     if any(os.path.isfile(os.path.join(folder, name)) for folder in folders for name in names):
         return True

@@ -1,6 +1,9 @@
 """The side folder that holds ColossalAI, which pip cannot resolve beside a current torch."""
 
+import fcntl
+import importlib.util
 import os
+import shutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -28,9 +31,7 @@ def is_installed() -> bool:
 
 def install(on_line: Callable[[str], None]) -> None:
     """Builds the folder under another name and renames it, so an interruption leaves nothing half done."""
-    import fcntl
     import glob
-    import shutil
 
     folder = side_folder()
     draft = folder.with_name(f".{folder.name}.draft-{os.urandom(4).hex()}")
@@ -61,8 +62,6 @@ def install(on_line: Callable[[str], None]) -> None:
 
 
 def _fill(draft: Path, on_line: Callable[[str], None], lock: int) -> None:
-    import shutil
-
     _pip_install(["--target", str(draft), *_WITH_DEPENDENCIES], on_line, lock)
     _pip_install(["--target", str(draft), "--no-deps", *_WITHOUT_DEPENDENCIES], on_line, lock)
     # The workers must keep the numpy that their torch was installed with.
@@ -72,8 +71,6 @@ def _fill(draft: Path, on_line: Callable[[str], None], lock: int) -> None:
 
 
 def _pip_install(arguments: list[str], on_line: Callable[[str], None], lock: int) -> None:
-    import importlib.util
-    import shutil
     import subprocess
 
     command = [sys.executable, "-P", "-m", "pip", "install", "--no-input", "--no-warn-conflicts", "--no-user"]

@@ -1,5 +1,6 @@
 """Hostfiles in their several dialects, and Slurm's node lists."""
 
+import ipaddress
 import itertools
 import math
 import re
@@ -31,7 +32,6 @@ def is_host_name(name: str) -> bool:
     """Never true of anything that a shell, or ssh's options, could take for more than a name."""
     if ":" not in name:
         return _NAME.fullmatch(name) is not None
-    import ipaddress
 
     try:
         ipaddress.IPv6Address(name)

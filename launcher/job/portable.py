@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import launcher
 from launcher.job.settings import Settings, Source, option_name
+from launcher.migrations import Format
 from launcher.problems import Refusal
-
-ASKED_FORMAT = 1
 
 
 class PortableJob(NamedTuple):
@@ -27,7 +26,7 @@ class PortableJob(NamedTuple):
 
     def to_text(self) -> str:
         """Its paths are absolute."""
-        document = {"format": ASKED_FORMAT, "gptlaunch": launcher.__version__, **self._asdict()}
+        document = {"format": Format.PORTABLE_JOB.version, "gptlaunch": launcher.__version__, **self._asdict()}
         for key in ("sources", "implied"):
             parsed = [source._replace(values=Settings([source]).values) for source in getattr(self, key)]
             document[key] = [source._asdict() for source in parsed if source.values]
@@ -36,7 +35,7 @@ class PortableJob(NamedTuple):
     @classmethod
     def from_text(cls, text: str) -> "PortableJob":
         document = json.loads(text)
-        if document["format"] != ASKED_FORMAT:
+        if document["format"] != Format.PORTABLE_JOB.version:
             raise Refusal(
                 f"The job comes from gptlaunch {document['gptlaunch']}, and the image has {launcher.__version__}. "
                 "Build the image with the same one."

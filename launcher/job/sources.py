@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from launcher.job.declaration import Trait
 from launcher.job.options import OPTIONS, options_with
 from launcher.job.settings import Source
-from launcher.job.spec import COMPUTED, JOB_FORMAT
+from launcher.job.spec import COMPUTED
 from launcher.job.tables import flattened
 from launcher.job.textfile import MAX_STORED_BYTES, read_small_file
+from launcher.migrations import Format, has_old_default_of_save_every
 from launcher.problems import Refusal, brief, nearest
 
 _NEVER_REUSED = options_with(Trait.ONE_LAUNCH)
@@ -75,14 +76,6 @@ def _preset_names_in(value: Any, path: Path) -> tuple[str, ...]:
     return tuple(names)
 
 
-def require_job_format(document: Mapping[str, Any], label: str) -> None:
-    if document.get("format") != JOB_FORMAT:
-        raise Refusal(
-            f"{label} has format {brief(document.get('format'))}, and this gptlaunch reads format {JOB_FORMAT}. "
-            "Upgrade gptlaunch."
-        )
-
-
 def with_stand_ins(document: dict[str, Any]) -> dict[str, Any]:
     """Fill in the options that a script's `job.json` leaves open."""
     left, derived = document.get("left_to_script"), document.get("derived", {})
@@ -94,7 +87,7 @@ def with_stand_ins(document: dict[str, Any]) -> dict[str, Any]:
 
 def saved_job_source(document: Mapping[str, Any], label: str, pinned: Iterable[str] = ()) -> Source:
     """A saved job as settings. What was derived is left out to be derived again, unless `pinned` or edited."""
-    require_job_format(document, label)
+    Format.JOB.require(document.get("format"), label)
     derived = document.get("derived", {})
     if not isinstance(derived, dict):
         raise Refusal(f'"derived" in {label} must be an object. Restore it or remove it.')
@@ -105,8 +98,7 @@ def saved_job_source(document: Mapping[str, Any], label: str, pinned: Iterable[s
         dropped.add("global_batch")
     if "warmup_steps" not in dropped:
         dropped.add("warmup_steps" if "warmup_fraction" in edited else "warmup_fraction")
-    # Up to 0.3 that was the default. Whoever now asks for no saves gets "0s".
-    if document.get("save_every") == 0 and "save_every" not in edited:
+    if has_old_default_of_save_every(document) and "save_every" not in edited:
         dropped.add("save_every")
     if "steps" in edited:
         dropped |= {"tokens", "epochs"}

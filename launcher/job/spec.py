@@ -10,7 +10,6 @@ from launcher.layout import Layout, shared_layout
 from launcher.models import FAMILIES, options_of_other_families, shared_spec
 from launcher.models.base import ModelSpec
 
-JOB_FORMAT = 1
 # These modules of ours are launched as a --script is. Run folders store their names.
 PROXY = "launcher.worker.proxy"
 CALIBRATION = "launcher.worker.calibrate"

@@ -3,7 +3,8 @@
 from typing import Any
 
 from launcher.job.spec import Job
-from launcher.plan.hardware import HARDWARE_FORMAT, Hardware
+from launcher.migrations import Format
+from launcher.plan.hardware import Hardware
 
 
 def calibrated(nearest: Hardware, job: Job, measured: dict[str, Any]) -> tuple[Hardware, list[str]]:
@@ -42,7 +43,7 @@ def hardware_file(hardware: Hardware, not_measured: list[str]) -> str:
     kept = ", ".join([*not_measured, "host", "overlap", "runtime"])
     lines = [
         f"# Written by gptlaunch calibrate. The {kept} figures are those of {hardware.name}.",
-        f"format = {HARDWARE_FORMAT}",
+        f"format = {Format.HARDWARE.version}",
     ]
     for name, value in list(hardware._asdict().items())[1:]:
         lines.append(f"{name} = {str(value).lower() if isinstance(value, int) else format(value, '.4g')}")

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from launcher.job.sources import parse_toml, presets_folder
 from launcher.job.spec import Job
 from launcher.job.textfile import read_small_file
+from launcher.migrations import Format
 from launcher.problems import Refusal, brief, nearest
 
-HARDWARE_FORMAT = 1
 _SHARES = (
     "matmul_efficiency",
     "attention_efficiency",
@@ -83,8 +83,7 @@ def _read(name: str) -> dict[str, Any]:
     path = Path(name) if name.startswith("/") else presets_folder() / "hardware" / f"{name}.toml"
     written = parse_toml(read_small_file(path, "hardware file"), path)
     values = {key.replace("-", "_"): value for key, value in written.items()}
-    if values.pop("format", HARDWARE_FORMAT) != HARDWARE_FORMAT:
-        raise Refusal(f"{path} is not in hardware format {HARDWARE_FORMAT}. Upgrade gptlaunch.")
+    Format.HARDWARE.require(values.pop("format", Format.HARDWARE.version), path)
     base = values.pop("base", None)
     if base is not None and base not in hardware_names():
         raise Refusal(f"base in {path} must be one of {', '.join(hardware_names())}, not {brief(base)}.")

@@ -6,6 +6,8 @@ import re
 import sys
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -214,8 +216,6 @@ def _as_stored(value: Any) -> Any:
 def _missing_module(name: str, job: Job) -> str | None:
     """Return the end of a sentence if `python -m` would not find the module. Nothing is imported."""
     import pkgutil
-    from importlib.machinery import PathFinder
-    from importlib.util import find_spec
 
     package, *parts = name.split(".")
     spec = PathFinder.find_spec(package, [job.workdir or ""])

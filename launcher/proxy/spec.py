@@ -1,6 +1,5 @@
 """A proxy, fully described: it travels to the ranks as the job's `probe`, and gives each of them its program."""
 
-import json
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -33,10 +32,7 @@ class Spec(NamedTuple):
 
     @classmethod
     def of(cls, job: Job) -> "Spec":
-        if job.probe:
-            return cls(**job.probe)
-        # Before 0.3 it was a script's argument, and such a job may still wait in a queue.
-        return cls(*json.loads(job.args[0]))
+        return cls(**job.probe)
 
     def program(self, rank: int) -> list[Op]:
         program = Program(self.scale)

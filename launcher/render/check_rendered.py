@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from launcher.backends import backend_of
+from launcher.compat.deepspeed.config import read_keys
+from launcher.compat.deepspeed.rules import check_deepspeed_keys
 from launcher.compat.deepspeed.schema import leaves, put
 from launcher.job.sources import without_duplicates
 from launcher.job.spec import Job
@@ -132,9 +134,6 @@ def _judge_as_deepspeed_config(
     job: Job, config: dict[str, Any], theirs: dict[str, Any], ours: dict[str, Any]
 ) -> tuple[list[str], list[str]]:
     """The keys that the template has added or changed, as if they stood in the file of -d."""
-    from launcher.compat.deepspeed.config import read_keys
-    from launcher.compat.deepspeed.rules import check_deepspeed_keys
-
     changed = {path: value for path, value in theirs.items() if path not in ours or ours[path] != value}
     faults = [f'{path} is "auto", which only the file of -d may hold' for path in changed if changed[path] == "auto"]
     if "scheduler" in config:

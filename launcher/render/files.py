@@ -166,7 +166,7 @@ def _adjustable_variables(job: Job, site: Site) -> dict[str, str]:
         # The pages that it still has to fault in come 2 MB at a time.
         variables["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
     if job.nodes == 1:
-        variables["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
+        variables["GLOO_SOCKET_IFNAME"] = "lo"
         if job.device == "cuda":
             variables["NCCL_SOCKET_IFNAME"] = "lo"
     return variables

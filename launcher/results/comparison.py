@@ -10,6 +10,7 @@ from typing import Any
 from launcher.job.options import OPTIONS
 from launcher.job.secrets import masked
 from launcher.job.spec import Job
+from launcher.migrations import Format
 from launcher.problems import Failure, Refusal, flag
 from launcher.programs import program_of
 from launcher.results.curves import Measurements, largest_loss_difference, measure, read_curves
@@ -18,7 +19,7 @@ from launcher.results.variants import Variant
 from launcher.run_state import current_state
 from launcher.runner.single_process import run_single_process
 from launcher.store.files import write_json
-from launcher.store.run.comparison_file import COMPARISON_FILE, COMPARISON_FORMAT, read_comparison
+from launcher.store.run.comparison_file import COMPARISON_FILE, read_comparison
 from launcher.store.run.folder import RunFolder, new_run_path
 from launcher.store.run.status import ACTIVE
 from launcher.store.scripts.demands import contradicted, describe_differences
@@ -85,7 +86,7 @@ class Comparison:
             yield
 
     def save(self, state: str, **results: Any) -> None:
-        document = {"format": COMPARISON_FORMAT, "state": state, "folders": self._folders, "jobs": self._jobs}
+        document = {"format": Format.COMPARISON.version, "state": state, "folders": self._folders, "jobs": self._jobs}
         write_json(self.path / COMPARISON_FILE, document | results)
 
     def is_due(self, variant: Variant) -> bool:

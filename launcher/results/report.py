@@ -11,8 +11,8 @@ import jinja2
 import launcher
 from launcher.compat.deepspeed.schema import leaves
 from launcher.job.secrets import is_secret, masked
-from launcher.job.sources import require_job_format
 from launcher.job.spec import Job
+from launcher.migrations import Format
 from launcher.problems import Failure, Refusal
 from launcher.programs import program_of
 from launcher.results import formats
@@ -85,7 +85,7 @@ def _folders_in(path: str) -> list[RunFolder]:
 
 def _read_run(name: str, folder: RunFolder) -> Run:
     saved = folder.read_job()
-    require_job_format(saved.document, str(folder.job_file))
+    Format.JOB.require(saved.document.get("format"), folder.job_file)
     job, curves = saved.job, read_curves(folder.metrics, folder.own_speeds_after())
     readable = name.encode(errors="backslashreplace").decode()
     settings, profile = folder.settings_to_show(), Profile.read(folder.profile)

@@ -4,16 +4,15 @@ import contextlib
 import fcntl
 import json
 import os
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from ..migrations import Format, run_id_of
 from ..problems import Refusal
 from .files import write_json
 from .locks import lock_if_possible
 
-OWNER_FORMAT = 1
 OWNER_FILE = ".owner.json"
 _ATTRIBUTE = "user.gptlaunch.owner"
 
@@ -44,11 +43,10 @@ class Owner(NamedTuple):
 
 
 def run_id_at(run: Path) -> str | None:
-    """Return the id of the run in that folder. Before 0.3 runs had none, and their path stands in."""
+    """Return the id of the run in that folder."""
     try:
-        job = json.loads((run / "job.json").read_bytes())
-        return str(job.get("inputs", {}).get("run_id") or job["out"])
-    except (FileNotFoundError, NotADirectoryError, PermissionError, ValueError, KeyError, AttributeError):
+        return run_id_of(json.loads((run / "job.json").read_bytes()))
+    except (FileNotFoundError, NotADirectoryError, PermissionError, ValueError, AttributeError):
         return None
 
 
@@ -65,9 +63,9 @@ def noted_owner(folder: Path) -> Owner | None:
         return None
     with contextlib.suppress(ValueError, KeyError, TypeError):
         noted = {"is_script": False, **json.loads(content)}
-        if noted["format"] == OWNER_FORMAT:
-            return Owner(*(noted[field] for field in Owner._fields))
-    raise Refusal(f"{path} is not in format {OWNER_FORMAT}. Upgrade gptlaunch, or remove the file.")
+        Format.OWNER.require(noted["format"], path)
+        return Owner(*(noted[field] for field in Owner._fields))
+    raise Refusal(f"{path} is not as gptlaunch wrote it. Restore it, or remove it.")
 
 
 def note_owner(folder: Path, owner: Owner) -> None:
@@ -81,22 +79,20 @@ def note_owner(folder: Path, owner: Owner) -> None:
 
 def note_owner_unseen(folder: Path, owner: Owner) -> bool:
     """Write the note as an extended attribute. Return False where the file system has none."""
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError):
-            os.setxattr(folder, _ATTRIBUTE, json.dumps(_as_json(owner)).encode())
-            return True
+    with contextlib.suppress(OSError):
+        os.setxattr(folder, _ATTRIBUTE, json.dumps(_as_json(owner)).encode())
+        return True
     return False
 
 
 def _read_attribute(folder: Path) -> bytes | None:
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError):
-            return os.getxattr(folder, _ATTRIBUTE)
+    with contextlib.suppress(OSError):
+        return os.getxattr(folder, _ATTRIBUTE)
     return None
 
 
 def _as_json(owner: Owner) -> dict[str, object]:
-    return {"format": OWNER_FORMAT, **owner._asdict()}
+    return {"format": Format.OWNER.version, **owner._asdict()}
 
 
 def is_same(one: Path, other: Path) -> bool:

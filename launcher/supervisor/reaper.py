@@ -7,6 +7,7 @@ It is run by path, with only the standard library, so that it starts in a few mi
 """
 
 import contextlib
+import ctypes
 import os
 import select
 import signal
@@ -82,14 +83,10 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
-    if sys.platform == "linux":
-        import ctypes
-
-        ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     reaper = Reaper(int(sys.argv[1]), sys.argv[2:])
     reaper.wait_until_abandoned()
-    if sys.platform == "linux":
-        reaper.end_all()
+    reaper.end_all()
 
 
 if __name__ == "__main__":

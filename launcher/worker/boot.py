@@ -160,11 +160,10 @@ def work(rank: Rank, target: list[str], copier: Any = None) -> None:
 
 
 def _die_with_parent() -> None:
-    if sys.platform == "linux":
-        import ctypes
+    import ctypes
 
-        set_parent_death_signal = 1
-        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
+    set_parent_death_signal = 1
+    ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
 
 
 def _prepare_environment() -> None:

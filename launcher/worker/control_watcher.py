@@ -29,7 +29,7 @@ class ControlWatcher:
     def __init__(self, control: Path, names: list[str]) -> None:
         self._control = control
         self._seen: dict[str, int | None] = dict.fromkeys(names)
-        self._watches = os.environ.get("LOCAL_RANK", "0") == "0" or sys.platform != "linux"
+        self._watches = os.environ.get("LOCAL_RANK", "0") == "0"
         self._due_at = 0.0
         signal.signal(_NUDGE, self._wake)
 

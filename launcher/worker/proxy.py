@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
+from launcher.migrations import Format
 from launcher.proxy.program import MESSAGES, Op, tally
 from launcher.proxy.results import summarise, timeline
 from launcher.proxy.spec import Spec
@@ -15,7 +16,6 @@ from launcher.store.files import write_json, write_whole
 from launcher.worker.probes.executor import Executor
 from launcher.worker.probes.probe_ranks import join
 
-PROXY_FORMAT = 1
 _TIMELINE_RANKS = 128
 _TIMELINE_SPANS = 20_000
 
@@ -81,7 +81,8 @@ def main() -> None:
     if reports := ranks.gather(report):
         verified = sum(report["checked"] for report in reports) if spec.checks_values else None
         write_json(
-            folder.path / "proxy.json", {"format": PROXY_FORMAT, **summarise(reports), "messages_checked": verified}
+            folder.path / "proxy.json",
+            {"format": Format.PROXY.version, **summarise(reports), "messages_checked": verified},
         )
         write_whole(folder.path / "timeline.json", json.dumps(timeline(reports)).encode())
     ranks.barrier()

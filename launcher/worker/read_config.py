@@ -7,9 +7,9 @@ from typing import Any
 from launcher.backends import backend_of
 from launcher.compat.deepspeed.optimizer import ADAM_SETTINGS, is_plain_adam
 from launcher.job.spec import Job
+from launcher.migrations import Format
 from launcher.problems import Failure, nearest
 
-CONFIG_FORMAT = 1
 _SHARED_KEYS = {
     "format",
     "train_micro_batch_size_per_gpu",
@@ -33,8 +33,8 @@ def read_config(path: Path, job: Job) -> tuple[dict[str, Any], Job]:
 
 
 def _check_our_format(config: dict[str, Any], own_keys: frozenset[str]) -> None:
-    if config["format"] != CONFIG_FORMAT:
-        raise ValueError(f"it has format {config['format']}, and this gptlaunch reads format {CONFIG_FORMAT}")
+    if config["format"] != Format.CONFIG.version:
+        raise ValueError(f"it has format {config['format']}, and this gptlaunch reads format {Format.CONFIG.version}")
     known = _SHARED_KEYS | own_keys
     for key in config.keys() - known:
         raise ValueError(f"it has the unknown key {key!r}{nearest(key, known)}")

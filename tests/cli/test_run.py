@@ -74,14 +74,19 @@ def test_one_replica_of_eight_tensor_ranks_has_the_single_process_gradient(train
     assert found.grad_norm <= allowed(job_of(RUN)).grad_norm
 
 
+def run_by_hand(folder):
+    done = subprocess.run(["bash", folder.launch_script], capture_output=True, text=True, timeout=200)
+    assert done.returncode == 0, done.stderr + "".join(log.read_text() for log in folder.logs.iterdir())
+
+
 def test_launch_sh_runs_by_hand_from_a_copy_and_keeps_earlier_results():
     out = Path('it\'s a "run" $(mkdir evaluated)')
     dry_run(TINY, "-s 2 --backend fsdp --out original")
     copy = RunFolder(shutil.copytree("original", out))
-    subprocess.run(["bash", copy.launch_script], check=True, capture_output=True, timeout=200)
+    run_by_hand(copy)
     first = losses(copy)
     (out / "fsdp.json").write_text((out / "fsdp.json").read_text().replace('"lr": 0.001', '"lr": 0.01'))
-    subprocess.run(["bash", copy.launch_script], check=True, capture_output=True, timeout=200)
+    run_by_hand(copy)
     assert (losses(copy)[0], copy.read_status()["state"]) == (first[0], "completed")
     assert losses(copy)[1] != first[1]
     assert losses(RunFolder(out / "earlier/1")) == first

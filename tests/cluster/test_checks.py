@@ -103,6 +103,12 @@ def test_a_busy_port_is_refused_and_reserved_ports_differ():
         holder.close()
 
 
+def test_a_port_that_is_written_down_for_later_is_none_that_the_system_hands_to_other_programs():
+    ports = [dry_run(f"--out run-{number}")["job"]["port"] for number in range(10)]
+    assert all(1024 <= port < 32768 for port in ports)
+    assert len(set(ports)) > 5
+
+
 @pytest.mark.parametrize(
     ("selection", "expected"),
     [("1,0", [V100, A100]), ("GPU-v", [V100]), ("0,7,1", [A100]), ("GPU-", []), ("0,0", [A100])],

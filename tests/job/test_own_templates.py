@@ -8,7 +8,6 @@ from pathlib import Path
 import jinja2.meta
 import pytest
 
-from launcher.job import sandbox
 from launcher.templating import built_in_folder, built_in_names, new_environment
 from tests.support.commands import ROOT, TINY, call, dry_run, real, refusal
 from tests.support.runs import recorded
@@ -72,15 +71,14 @@ def test_ones_own_launch_script_starts_the_job():
         ("{% include '../secret' %}", "there is no template"),
         ("{% include 'notes.txt.j2' %}", "without end"),
         ("{{ 1 / 0 }}", "division by zero"),
-        ("{{ job.backend * 10**10 }}", "more than the limit of 256 MiB"),
-        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "longer than the limit"),
+        ("{{ job.backend * 10**18 }}", "more memory than there is"),
+        ("{% for a in range(10**9) %}{% endfor %}", "Range too big"),
         ("{{ " + "(" * 500 + "1" + ")" * 500 + " }}", "nests deeper"),
         ("{% if 1 %}" * 20 + "{% endif %}" * 20, "nests deeper"),
     ],
     ids=lambda value: value[:24],
 )
-def test_an_error_names_the_file_and_the_line(text, expected, monkeypatch):
-    monkeypatch.setattr(sandbox, "MOST_SECONDS", 1)
+def test_an_error_names_the_file_and_the_line(text, expected):
     write("notes.txt.j2", f"one\ntwo\n{text}\n")
     error = refusal(OWN, "--out run")
     assert "mine/notes.txt.j2, line 3" in error and expected in error

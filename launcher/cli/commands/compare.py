@@ -11,6 +11,7 @@ import click
 from launcher.cli.options.job_options import JobCommand
 from launcher.cli.options.usage import describe_usage_error
 from launcher.cli.terminal import output
+from launcher.job.values import PATH
 from launcher.problems import Refusal, brief
 from launcher.units import counted
 
@@ -44,7 +45,6 @@ def compare(request: "Request", axes: tuple[str, ...], listed: tuple[str, ...], 
     With neither option, it tries each backend. If it is interrupted, the same command continues it.
     Exits 0 if any variant completes, 1 if none does, and 2 if all are refused.
     """
-    from launcher.job.values import PATH
     from launcher.preflight.request import Purpose
     from launcher.results.comparison import Comparison, default_path
     from launcher.results.variants import check_all, expand

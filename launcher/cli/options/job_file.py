@@ -17,6 +17,7 @@ from launcher.job.sources import read_job_file, read_preset
 from launcher.preflight.request import Request
 from launcher.problems import Refusal
 from launcher.programs import program_of
+from launcher.programs.script import SCRIPT_OPTIONS
 
 # These stand in the file as comments if nothing sets them, each with a value to start from.
 _OFFERED: dict[str, Any] = {
@@ -113,8 +114,6 @@ def _is_needed(name: str, saved: Settings) -> bool:
 
 
 def _takes_effect(name: str, saved: Settings) -> bool:
-    from launcher.programs.script import SCRIPT_OPTIONS
-
     if program_of(saved).takes_whole_job:
         return saved[name] not in ((), None)
     return name in SCRIPT_OPTIONS and bool(saved["left_to_script"])

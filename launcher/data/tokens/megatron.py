@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from launcher.migrations import Format
 from launcher.problems import Refusal
 
-NOTES_FORMAT = 1
 _MAGIC = b"MMIDIDX\x00\x00"
 _HEADER = struct.Struct("<9sQBQQ")
 _DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
@@ -93,8 +93,7 @@ def _read_notes(path: Path) -> dict[str, Any]:
         return {}
     except (ValueError, TypeError):
         raise Refusal(f"{path} is damaged. Remove it and give --tokenizer, or prepare the data again.") from None
-    if notes.get("format") != NOTES_FORMAT:
-        raise Refusal(f"{path} has format {notes.get('format')}, not {NOTES_FORMAT}. Upgrade gptlaunch.")
+    Format.TOKEN_NOTES.require(notes.get("format"), path)
     return notes
 
 

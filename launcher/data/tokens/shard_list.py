@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from launcher.migrations import Format
 from launcher.problems import Failure
 from launcher.store.files import write_whole
 
-SHARD_LIST_FORMAT = 1
 SUFFIX = ".shards.json"
 
 
@@ -27,15 +27,14 @@ class Shard(NamedTuple):
 
 def write_shard_list(path: Path, shards: Sequence[Shard]) -> None:
     path.parent.mkdir(exist_ok=True)
-    document = {"format": SHARD_LIST_FORMAT, "columns": Shard._fields, "shards": shards}
+    document = {"format": Format.SHARD_LIST.version, "columns": Shard._fields, "shards": shards}
     write_whole(path, json.dumps(document).encode())
 
 
 def read_shard_list(path: Path) -> list[Shard]:
     try:
         document = json.loads(path.read_bytes())
-        if document["format"] != SHARD_LIST_FORMAT:
-            raise Failure(f"{path} has format {document['format']}, not {SHARD_LIST_FORMAT}. Upgrade gptlaunch.")
+        Format.SHARD_LIST.require(document["format"], path)
         return [Shard(*row) for row in document["shards"]]
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         raise Failure(f"{path} is gone or damaged. `gptlaunch run --resume auto` writes it again.") from None

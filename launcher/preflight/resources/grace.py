@@ -7,6 +7,7 @@ from launcher.job.cluster_values import slurm_seconds
 from launcher.job.settings import Settings
 from launcher.job.spec import Job
 from launcher.plan.estimate import Estimate
+from launcher.save_interval import SaveInterval
 from launcher.store.checkpoints.reader import SAVED_BYTES_PER_PARAMETER
 
 # A slow core's hashing and writing. The other two are assumed of shared storage.
@@ -68,7 +69,9 @@ def advise_on_whole_run(job: Job, estimate: Estimate | None, steps_made: int, se
 
 
 def _number_of_saves(job: Job, steps: int, total_s: float) -> int:
-    if isinstance(job.save_every, int):
-        return steps // job.save_every if job.save_every else 0
-    interval_s = float(job.save_every.removesuffix("s"))
-    return min(steps, int(total_s / interval_s)) if interval_s else 0
+    every = SaveInterval.of(job.save_every)
+    if every.steps:
+        return steps // every.steps
+    if every.seconds:
+        return min(steps, int(total_s / every.seconds))
+    return 0

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
+from launcher.migrations import Format
 from launcher.problems import Failure, Refusal
 from launcher.schedulers.base.submission import QueueState, Submission
 from launcher.schedulers.kubernetes import state
@@ -20,7 +21,6 @@ from launcher.store.run.mirror import Mirror
 from launcher.store.run.status import STOPPED_ON_REQUEST, is_plain_stop
 from launcher.supervisor.remote.container import IMAGES_PYTHON
 
-NOTE_FORMAT = 1
 # The manifest sets it in each Pod.
 NAME_VARIABLE = "GPTLAUNCH_KUBERNETES_JOB"
 # Beyond --grace, for the ranks to be ended and the status to be written.
@@ -35,7 +35,7 @@ class Address(NamedTuple):
     uid: str = ""
 
     def to_text(self) -> str:
-        return json.dumps({"format": NOTE_FORMAT, **self._asdict()})
+        return json.dumps({"format": Format.KUBERNETES_NOTE.version, **self._asdict()})
 
 
 class KubernetesJob(Submission):

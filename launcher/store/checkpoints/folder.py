@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from launcher.job.spec import Job
+from launcher.migrations import is_path_for_id
 from launcher.problems import Refusal
 from launcher.store.checkpoints.manifest import MANIFEST
 from launcher.store.checkpoints.reader import STEP_TRACKER, Checkpoint, CheckpointDamage, list_checkpoints, step_of
@@ -232,8 +233,7 @@ class CheckpointFolder:
     def has_written(self, checkpoint: Checkpoint) -> bool:
         if checkpoint.run_id == self.run_id:
             return True
-        # Before 0.3 a path stood in for the id, and each resume noted the path by which it was given the run.
-        if not (os.path.isabs(checkpoint.run_id) and os.path.isabs(self.run_id)):
+        if not (is_path_for_id(checkpoint.run_id) and is_path_for_id(self.run_id)):
             return False
         then = RunFolder(checkpoint.run_id)
         return is_same(then.path, self.run.path) or (not then.holds_run() and self._has_recorded(checkpoint))

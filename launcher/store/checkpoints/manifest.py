@@ -7,7 +7,6 @@ from typing import Any, NotRequired, TypedDict
 
 from launcher.store.run.metrics import Record
 
-CHECKPOINT_FORMAT = 1
 MANIFEST = "manifest.json"
 
 

@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Any, cast
 
 from launcher.compat.deepspeed.optimizer import has_bf16_optimizer
 from launcher.job.spec import Job
+from launcher.migrations import Format, may_have_mislabelled_weights, tokens_of_checkpoint
 from launcher.problems import Refusal
-from launcher.store.checkpoints.manifest import CHECKPOINT_FORMAT, MANIFEST, Manifest, manifest_checksum
+from launcher.store.checkpoints.manifest import MANIFEST, Manifest, manifest_checksum
 from launcher.store.run.saved_job import SavedJob
 
 if TYPE_CHECKING:
@@ -77,11 +78,8 @@ def read_manifest(path: Path) -> Manifest:
     except (ValueError, TypeError, RecursionError):
         raise CheckpointDamage(f"its {MANIFEST} is cut short or is not JSON") from None
     version = manifest.get("format")
-    if isinstance(version, int) and version > CHECKPOINT_FORMAT:
-        raise Refusal(
-            f"{path} has checkpoint format {version}, and this gptlaunch reads format {CHECKPOINT_FORMAT}. "
-            "Upgrade gptlaunch."
-        )
+    if isinstance(version, int) and version > Format.CHECKPOINT.version:
+        Format.CHECKPOINT.require(version, path)
     if manifest.get("sha256") != manifest_checksum(manifest):
         raise CheckpointDamage(f"its {MANIFEST} does not match its checksum")
     return cast(Manifest, manifest)
@@ -107,11 +105,9 @@ class Checkpoint:
 
     @property
     def has_mislabelled_weights(self) -> bool:
-        """Before 0.3, DeepSpeed's round_robin_gradients had weights saved under one another's names."""
         job = self.job
-        is_round_robin = job.deepspeed_keys.get("zero_optimization", {}).get("round_robin_gradients") is True
         is_affected = job.backend == "deepspeed" and job.zero in (1, 2) and job.dp > 1 and not has_bf16_optimizer(job)
-        return is_round_robin and is_affected and self.saved_job.inputs.run_id is None
+        return is_affected and may_have_mislabelled_weights(self.saved_job.document)
 
     def describe_mislabelling(self) -> str:
         return (
@@ -153,8 +149,7 @@ class Checkpoint:
 
     @property
     def tokens(self) -> int:
-        """Those that have been trained on. Before 0.3 they were not noted."""
-        return self.manifest.get("tokens", self.manifest["samples"] * self.job.seq)
+        return tokens_of_checkpoint(self.manifest, self.job.seq)
 
     def read(self, name: str, start: int, length: int, kind: str = "weight") -> "NDArray[Any]":
         """A stretch of a flattened tensor, in fp32, gathered from whichever files hold it."""

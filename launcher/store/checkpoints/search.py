@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from launcher.migrations import names_itself_as_origin
 from launcher.problems import Refusal
 from launcher.store.checkpoints.folder import CheckpointFolder
 from launcher.store.checkpoints.reader import Checkpoint, CheckpointDamage, held, is_checkpoint, list_checkpoints
@@ -41,8 +42,7 @@ class Origin(NamedTuple):
     @classmethod
     def of(cls, run: RunFolder) -> "Origin | None":
         inputs = run.read_job().inputs
-        # Before 0.3, a run that was resumed in its own folder named itself.
-        if not inputs.resume or Path(inputs.resume).resolve().is_relative_to(run.path.resolve()):
+        if not inputs.resume or names_itself_as_origin(inputs.resume, run.path):
             return None
         return cls(Path(inputs.resume), inputs.parent)
 

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from launcher.store.checkpoints.manifest import CHECKPOINT_FORMAT, MANIFEST, FileEntry, Manifest, manifest_checksum
+from launcher.migrations import Format
+from launcher.store.checkpoints.manifest import MANIFEST, FileEntry, Manifest, manifest_checksum
 from launcher.store.checkpoints.reader import tensor_key
 from launcher.store.checkpoints.safetensors_layout import header
 from launcher.store.files import sync_folder, write_durably
@@ -91,7 +92,7 @@ class RankWriter:
 
 
 def publish(draft: Path, manifest: Manifest) -> Path:
-    document = {"format": CHECKPOINT_FORMAT, **manifest}
+    document = {"format": Format.CHECKPOINT.version, **manifest}
     document["sha256"] = manifest_checksum(document)
     write_durably(draft / MANIFEST, json.dumps(document).encode())
     sync_folder(draft)

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, Self
 
 from launcher.job.sources import parse_json
 from launcher.job.textfile import read_text_file
+from launcher.migrations import Format
 from launcher.problems import Refusal
 
 BASE_MODEL = "base_model.json"
-BASE_MODEL_FORMAT = 1
 # They mean something only beside the model's own tokenizer.
 COMPANIONS = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 _LARGEST_BYTES = 16 * 2**20
@@ -52,11 +52,10 @@ class BaseModel(NamedTuple):
             return None
         try:
             document = json.loads(path.read_bytes())
-            if document["format"] != BASE_MODEL_FORMAT:
-                raise Refusal(f"{path} is not in format {BASE_MODEL_FORMAT}. Upgrade gptlaunch.")
+            Format.BASE_MODEL.require(document["format"], path)
             return cls(**{field: document[field] for field in cls._fields if field in document})
         except (ValueError, KeyError, TypeError):
             raise Refusal(f"{path} is not as gptlaunch wrote it. Restore it, or use an earlier checkpoint.") from None
 
     def to_bytes(self) -> bytes:
-        return json.dumps({"format": BASE_MODEL_FORMAT, **self._asdict()}, indent=2).encode()
+        return json.dumps({"format": Format.BASE_MODEL.version, **self._asdict()}, indent=2).encode()

@@ -16,6 +16,7 @@ from launcher.job.secrets import masked_settings
 from launcher.job.sources import parse_json, with_stand_ins
 from launcher.job.spec import Job
 from launcher.job.textfile import MAX_STORED_BYTES, read_small_file
+from launcher.migrations import Format, own_speeds_after_before_it_was_noted, saved_step_before_it_was_noted
 from launcher.problems import Refusal
 from launcher.programs import program_of
 from launcher.store.files import afresh, first_free, read_json_lines, write_json
@@ -27,7 +28,7 @@ from launcher.store.run.messages import LiveMessages
 from launcher.store.run.metrics import last_record
 from launcher.store.run.profile import PROFILE_SUMMARY
 from launcher.store.run.saved_job import SavedJob
-from launcher.store.run.status import ACTIVE, STATUS_FORMAT, Status, as_time, without_damage
+from launcher.store.run.status import ACTIVE, Status, as_time, without_damage
 from launcher.store.scripts.checkpoints import ScriptCheckpoints
 from launcher.store.scripts.notes import SCRIPT_NOTES, ScriptNotes, read_script_notes
 from launcher.store.scripts.seals import SEALS
@@ -193,7 +194,13 @@ class RunFolder:
         self._room_for_ending.unlink(missing_ok=True)
 
     def _changed_status(self, changes: Status) -> Status:
-        blank: Status = {"format": STATUS_FORMAT, "state": "running", "error": None, "versions": {}, "ranks": []}
+        blank: Status = {
+            "format": Format.STATUS.version,
+            "state": "running",
+            "error": None,
+            "versions": {},
+            "ranks": [],
+        }
         before = self.read_status()
         return blank | before | self._times_of_change(before, changes) | changes
 
@@ -242,11 +249,8 @@ class RunFolder:
         status = self.read_status()
         if "saved_step" in status:
             return int(status["saved_step"])
-        # Before 0.3 it was not noted. But a job always saved as it ended, and told its supervisor of each save.
-        steps = [event.step for event in self.messages.read_events()[0] if isinstance(event, Saved)]
-        if self.read_job().job.save:
-            steps.append(status.get("step", 0))
-        return int(max(steps, default=0))
+        announced = [event.step for event in self.messages.read_events()[0] if isinstance(event, Saved)]
+        return saved_step_before_it_was_noted(status, announced, saves=self.read_job().job.save)
 
     def newest_saved_step(self) -> int:
         """By our trainer, or by a script."""
@@ -259,9 +263,8 @@ class RunFolder:
         inputs = self.read_job().inputs
         if inputs.own_speeds_after is not None:
             return inputs.own_speeds_after
-        # Before 0.3 it was not noted, so only the last attempt's steps are known to be this layout's.
         starts = [event.step for event in self.messages.read_events()[0] if isinstance(event, Started)]
-        return starts[-1] if starts and inputs.resume else 0
+        return own_speeds_after_before_it_was_noted(starts, has_resumed=bool(inputs.resume))
 
     def clear_control(self) -> None:
         lasting = (

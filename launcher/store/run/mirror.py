@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
 
+from launcher.migrations import Format
 from launcher.store.files import parse_json_line, write_json, write_whole
 from launcher.store.run.folder import RunFolder
 from launcher.store.run.metrics import Record, last_record_with
@@ -18,7 +19,6 @@ from launcher.store.run.saved_job import SavedJob
 from launcher.store.run.status import ACTIVE, Status
 
 MARK = "@gptlaunch "
-NEWS_FORMAT = 1
 TOLD_TIMES = ("started_at", "resumed_at", "ended_at")
 _TOLD = ("state", "error", "signal", "may_restart", "restarts", "checkpoint", "settings", "has_begun", *TOLD_TIMES)
 
@@ -64,7 +64,7 @@ class Mirror(RunFolder):
     def take_in(self, line: str) -> bool:
         """False for a line that is not news."""
         news = parse_json_line(line.removeprefix(MARK).encode()) if line.startswith(MARK) else None
-        if not news or news.get("format") != NEWS_FORMAT:
+        if not news or news.get("format") != Format.NEWS.version:
             return False
         told = cast(Status, {key: news[key] for key in _TOLD if key in news})
         if "job" in news:
@@ -97,4 +97,4 @@ def all_mirrors() -> Iterator[Mirror]:
 
 
 def as_news(**facts: Any) -> str:
-    return MARK + json.dumps({"format": NEWS_FORMAT, **facts}, separators=(",", ":"))
+    return MARK + json.dumps({"format": Format.NEWS.version, **facts}, separators=(",", ":"))

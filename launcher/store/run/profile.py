@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from launcher.migrations import Format
 from launcher.problems import Refusal
 from launcher.store.files import write_json
 
-PROFILE_FORMAT = 1
 PARTS = {
     "products": "matrix products",
     "attention": "attention",
@@ -44,7 +44,7 @@ class Profile(NamedTuple):
 
     def write(self, folder: Path) -> None:
         ranks = [rank._asdict() for rank in self.ranks]
-        write_json(folder / PROFILE_SUMMARY, {"format": PROFILE_FORMAT, **self._asdict(), "ranks": ranks})
+        write_json(folder / PROFILE_SUMMARY, {"format": Format.PROFILE.version, **self._asdict(), "ranks": ranks})
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
@@ -53,8 +53,7 @@ class Profile(NamedTuple):
             return None
         try:
             document = json.loads(path.read_bytes())
-            if document["format"] != PROFILE_FORMAT:
-                raise Refusal(f"{path} is not in format {PROFILE_FORMAT}. Upgrade gptlaunch.")
+            Format.PROFILE.require(document["format"], path)
             ranks = [
                 RankProfile(rank["rank"], {part: float(rank["seconds"][part]) for part in PARTS})
                 for rank in document["ranks"]

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from launcher.job.options import LAYOUT_OPTIONS, MODEL_OPTIONS, OPTIONS
 from launcher.job.secrets import FREE_TEXT, masked, secrets_in
-from launcher.job.spec import JOB_FORMAT, Job
+from launcher.job.spec import Job
+from launcher.migrations import Format, run_id_of
 from launcher.problems import Refusal
 from launcher.programs import program_of
 from launcher.store.run.streams import Stream
@@ -85,7 +86,7 @@ class SavedJob:
         settings = job.to_json()
         return cls(
             {
-                "format": JOB_FORMAT,
+                "format": Format.JOB.version,
                 **settings,
                 "derived": {name: settings[name] for name in sorted(derived) if name in settings},
                 "inputs": inputs.to_json(),
@@ -122,8 +123,7 @@ class SavedJob:
 
     @property
     def run_id(self) -> str:
-        """Before 0.3 runs had no id, and their path stands in."""
-        return self.inputs.run_id or str(self.document.get("out"))
+        return self.inputs.run_id or run_id_of(self.document)
 
     @property
     def saves_by_default(self) -> bool:

@@ -133,7 +133,7 @@ class ScriptRecorder:
             self._size_before_held = self._expected_size or 0
 
     def _owns_metrics(self) -> bool:
-        """Scripts had the name to themselves before we wrote such a file for them."""
+        """Return False if the script writes a `metrics.jsonl` of its own there, which must not be cut or added to."""
         path = self._folder.metrics
         size = path.stat().st_size if path.exists() else None
         if size != self._expected_size and size is not None:

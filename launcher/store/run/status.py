@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple, TypedDict, cast, get_args
 
-STATUS_FORMAT = 1
-
 State = Literal["not started", "queued", "running", "completed", "failed", "interrupted"]
 ACTIVE: tuple[State, ...] = ("queued", "running")
 STOPPED_ON_REQUEST = "Stopped on request."

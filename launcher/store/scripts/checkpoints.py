@@ -12,12 +12,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from ...migrations import fault_of_noted_checkpoint
 from ...problems import Refusal
 from ..files import sync_folder, write_whole
 from ..ownership import Owner, note_owner_unseen, noted_owner
 from ..retention import Retention, remove, set_aside
 from .folders import ScriptFolder
-from .notes import fault_of_noted, noted_checkpoints
+from .notes import noted_as_seals
 from .seals import SEALS, Seal, describe_files
 from .spares import Spare
 
@@ -59,7 +60,7 @@ class ScriptCheckpoints:
     def seals(self) -> Iterator[Seal]:
         """Yield them from the newest to the oldest."""
         if not self.path.exists():
-            yield from reversed(noted_checkpoints(self.run))
+            yield from reversed(noted_as_seals(self.run))
             return
         named = [re.fullmatch(r"(\d+)-(\d+)\.json", name) for name in os.listdir(self.path)]
         for found in sorted(filter(None, named), key=lambda found: (int(found[1]), int(found[2])), reverse=True):
@@ -95,7 +96,11 @@ class ScriptCheckpoints:
     def _first_whole(self, seals: Iterator[Seal]) -> tuple[Seal | None, list[tuple[Seal, str]]]:
         faults: list[tuple[Seal, str]] = []
         for seal in seals:
-            fault = (seal.fault() or fault_of_noted(seal)) if os.path.exists(seal.path) else "gone"
+            fault = (
+                (seal.fault() or fault_of_noted_checkpoint(seal.path, seal.facts.get("stamp")))
+                if os.path.exists(seal.path)
+                else "gone"
+            )
             if not fault or self._can_be_restored(seal):
                 return seal, faults
             state = fault if fault == "gone" else f"damaged: {fault}"

@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ...migrations import Format
 from ...problems import Refusal
 from ..files import reason
 
 SEALS = "seals"
-SEAL_FORMAT = 1
 _END_BYTES = 2**12
 # One rank reads all of this before a resume. Files beyond it are known by their size and their two ends.
 _MOST_SUMMED_BYTES = 2**31
@@ -45,15 +45,14 @@ class Seal(NamedTuple):
         return f"{self.training}-{self.number}"
 
     def to_json(self, run: Path) -> dict[str, Any]:
-        return {"format": SEAL_FORMAT, **self._asdict(), "path": portable(self.path, run)}
+        return {"format": Format.SEAL.version, **self._asdict(), "path": portable(self.path, run)}
 
     @classmethod
     def read(cls, file: Path, run: Path) -> "Seal | None":
         """Return None if it is gone or torn. A seal is flushed only after its checkpoint."""
         with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
             saved = json.loads(file.read_bytes())
-            if saved["format"] != SEAL_FORMAT:
-                raise Refusal(f"{file} has a format that this gptlaunch does not read. Upgrade gptlaunch.")
+            Format.SEAL.require(saved["format"], file)
             saved["files"] = {name: SealedFile(*entry) for name, entry in saved["files"].items()}
             saved["path"] = Path(os.path.abspath(run / saved["path"]))
             return cls(*(saved[field] for field in cls._fields))

@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ...migrations import Format
 from ...problems import Refusal
 from ..files import write_json
 from .checkpoints import ScriptCheckpoints
 
-TRAININGS_FORMAT = 1
 # What is known of a training as it begins, with how a message names each.
 MARKS = {
     "model": "its model",
@@ -54,8 +54,7 @@ class Trainings:
         self._has_completed = False
         try:
             saved = json.loads(self._path.read_bytes())
-            if saved["format"] != TRAININGS_FORMAT:
-                raise Refusal(f"{self._path} has a format that this gptlaunch does not read. Upgrade gptlaunch.")
+            Format.TRAININGS.require(saved["format"], self._path)
             self._records = [TrainingRecord(**record) for record in saved["trainings"]]
             self._has_completed = saved["has_completed"]
         except FileNotFoundError:
@@ -137,4 +136,6 @@ class Trainings:
     def _write(self) -> None:
         self._path.parent.mkdir(exist_ok=True)
         records = [record._asdict() for record in self._records]
-        write_json(self._path, {"format": TRAININGS_FORMAT, "has_completed": self._has_completed, "trainings": records})
+        write_json(
+            self._path, {"format": Format.TRAININGS.version, "has_completed": self._has_completed, "trainings": records}
+        )

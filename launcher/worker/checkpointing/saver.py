@@ -14,6 +14,7 @@ from launcher.control_groups import usable_memory
 from launcher.data.order import Order
 from launcher.plan.saving import buffer_bytes
 from launcher.problems import Failure, PassingFailure
+from launcher.save_interval import SaveInterval
 from launcher.store.checkpoints.folder import CheckpointFolder, draft_path
 from launcher.store.checkpoints.manifest import FileEntry, Manifest, SavedState
 from launcher.store.checkpoints.writer import RankWriter, publish
@@ -59,13 +60,13 @@ class Saver:
         return buffer_bytes(job, usable_memory() - job.gpus * peak_memory(torch.device("cpu")))
 
     def is_due(self, step: int) -> bool:
-        every = self._state.job.save_every
-        if not isinstance(every, str):
-            return every > 0 and step % every == 0
+        every = SaveInterval.of(self._state.job.save_every)
+        if not every.seconds:
+            return every.is_due_at(step)
         # Rank 0's clock decides, and counts from the end of the last save.
         if self._state.ranks.rank > 0 or (self._saving and not self._saving.done()):
             return False
-        return 0 < float(every.removesuffix("s")) <= time.monotonic() - self._saved_at
+        return every.is_due_after(time.monotonic() - self._saved_at)
 
     def begin(self, position: Position, unwritten_metrics: list[Record], *, is_routine: bool) -> None:
         """Every rank calls it, after `wait` and once `State.is_finite` has said yes."""

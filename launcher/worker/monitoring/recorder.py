@@ -4,7 +4,6 @@ import contextlib
 import json
 import math
 import resource
-import sys
 import time
 from collections.abc import Iterator
 
@@ -27,7 +26,7 @@ from launcher.worker.ranks import Ranks
 def peak_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 def mean_over_replicas(losses: list[Tensor], ranks: Ranks) -> list[float]:

@@ -81,7 +81,7 @@ def read_note(control: Path, rank_pid: int) -> dict[str, Any]:
 def _is_alive(pid: int) -> bool:
     try:
         stat = Path(f"/proc/{pid}/stat")
-        is_zombie = sys.platform == "linux" and stat.read_bytes().rpartition(b")")[2].split()[0] == b"Z"
+        is_zombie = stat.read_bytes().rpartition(b")")[2].split()[0] == b"Z"
         os.kill(pid, 0)
         return not is_zombie
     except OSError:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ...divergence import Divergence, describe_bad_state, describe_scripts_divergence
+from ...save_interval import SaveInterval
 from ...store.scripts.continuation import obstacle_to_loading
 from ...store.scripts.demands import demands_in, describe_contradiction
 from ...store.scripts.seals import Seal, portable
@@ -169,16 +170,15 @@ class Training:
 
     def end_step(self, step: int, numbers: dict[str, float], *, was_skipped: bool = False) -> bool:
         """Every rank calls it. True, on all of them, if a checkpoint is due."""
-        every = self._link.job["save_every"]
-        is_late = isinstance(every, str) and 0 < _seconds(every) <= time.perf_counter() - self._saved_at
+        every = SaveInterval.of(self._link.job["save_every"])
+        is_late = every.is_due_after(time.perf_counter() - self._saved_at)
         record, total = self.measure_step(step, {"late": is_late, "skipped": was_skipped})
         self.report(step, record | numbers)
         self._divergence.note_gradients(self.steps_before + step, are_finite=not total["skipped"])
         self.fail_if_diverged()
         self.stop_signal = _first_signal(total)
         self.is_routine = bool(total["late"] and not self.stop_signal and self._link.saves_by_default)
-        is_due = isinstance(every, int) and every > 0 and step % every == 0
-        return bool(self.stop_signal or total["late"] or is_due)
+        return bool(self.stop_signal or total["late"] or every.is_due_at(step))
 
     def measure_step(self, step: int, flags: dict[str, float]) -> tuple[dict[str, float], dict[str, float]]:
         """Return the step's metrics, and the flags' sums over the ranks. That is a step's one extra message."""
@@ -209,7 +209,7 @@ class Training:
     def _peak_memory(self) -> int:
         if self.peers.device.type == "cuda":
             return int(sys.modules["torch"].cuda.max_memory_allocated(self.peers.device))
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
     def report(self, step: int, numbers: Mapping[str, Any]) -> None:
         if numbers and not self.is_repeated:
@@ -320,10 +320,6 @@ def _own_signals() -> dict[str, float]:
 
 def _first_signal(total: Mapping[str, float]) -> int:
     return next((number for number in STOP_SIGNALS if total[number.name]), 0)
-
-
-def _seconds(text: str) -> float:
-    return float(text.removesuffix("s"))
 
 
 def length_of(data: Any) -> int | None:
