@@ -112,6 +112,8 @@ def main() -> None:
     # Unwinding lets commands remove their unfinished files.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    # Imports make many objects that live for ever, and at the usual threshold they are searched again and again.
+    gc.set_threshold(100_000)
     code = run_command(sys.argv[1:])
     # Python would search all that was imported for garbage as it exits, which is a tenth of a dry run's time.
     gc.freeze()

@@ -48,7 +48,8 @@ _slurm = section("Slurm", "cluster", LAUNCH, REAL_RUN | SAME_LEARNING)
 _kubernetes = section("Kubernetes", "cluster", LAUNCH, SPARSE | REAL_RUN | SAME_LEARNING)
 
 
-@dataclass(frozen=True, repr=False, eq=False)
+# `Job` has the constructor, since generating one for this many fields takes 5 ms at each start.
+@dataclass(frozen=True, init=False, repr=False, eq=False)
 class JobOptions:
     # fmt: off
     gpus: int = _layout(

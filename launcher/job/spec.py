@@ -1,5 +1,6 @@
 """Defines the Job: the values of all options, and what follows from them."""
 
+import copy
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -16,6 +17,10 @@ CALIBRATION = "launcher.worker.calibrate"
 
 
 class Job(JobOptions):
+    def __init__(self, **values: Any) -> None:
+        _require_options(values)
+        vars(self).update({name: copy.copy(option.default) for name, option in OPTIONS.items()}, **values)
+
     @cached_property
     def model_spec(self) -> ModelSpec:
         shape = [getattr(self, name) for name in FAMILIES[self.arch].options]
@@ -82,9 +87,8 @@ class Job(JobOptions):
         return self.global_batch * self.seq * self.model_spec.flops_per_token(self.seq)
 
     def changed(self, **changes: Any) -> "Job":
-        """`dataclasses.replace`, twenty times as fast, which matters when thousands of layouts are tried."""
-        if not changes.keys() <= OPTIONS.keys():
-            raise TypeError(f"A job has no option {', '.join(changes.keys() - OPTIONS.keys())}.")
+        """Return a copy with these changes. It is quick, since a search tries thousands of layouts."""
+        _require_options(changes)
         changed = object.__new__(Job)
         values = vars(changed)
         values.update(vars(self), **changes)
@@ -110,6 +114,11 @@ class Job(JobOptions):
         known: dict[str, Any] = {name: saved[name] for name in OPTIONS if name in saved}
         known.update({name: tuple(value) for name, value in known.items() if isinstance(value, list)})
         return cls(**known)
+
+
+def _require_options(values: Mapping[str, Any]) -> None:
+    if not values.keys() <= OPTIONS.keys():
+        raise TypeError(f"A job has no option {', '.join(values.keys() - OPTIONS.keys())}.")
 
 
 # A job works these out once, and again only if one of their options changes.

@@ -2,7 +2,6 @@
 
 import socket
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from launcher.data.dataset import Dataset
@@ -56,8 +55,7 @@ class Port(NamedTuple):
     checks: tuple[HostCheck, ...] = ()
 
 
-@dataclass(frozen=True)
-class ResolvedJob:
+class ResolvedJob(NamedTuple):
     """A job with all that was found out on the way to it. It may still have problems."""
 
     job: Job

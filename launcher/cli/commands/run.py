@@ -8,7 +8,6 @@ import click
 
 from launcher.cli.options.job_options import JobCommand
 from launcher.cli.terminal import output
-from launcher.cli.terminal.describe import describe_launch
 from launcher.problems import Refusal
 from launcher.templating import shell_word
 
@@ -119,6 +118,8 @@ def _as_json(checked: "CheckedJob", rendered: "Rendering") -> dict[str, Any]:
 
 
 def _show(checked: "CheckedJob", rendered: "Rendering") -> None:
+    from launcher.cli.terminal.describe import describe_launch
+
     output.say("\n".join(describe_launch(checked)))
     for title, text in _sections(checked, rendered).items():
         output.say(f"\n--- {title}", bold=True)
