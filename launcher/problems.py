@@ -1,4 +1,4 @@
-"""What is wrong with a job, and what would mend it."""
+"""What is wrong with a job, and what would fix it."""
 
 import re
 import shlex

@@ -113,7 +113,7 @@ def state_with(folder: RunFolder, submission: Submission | None) -> RunState:
     elif status["state"] in ACTIVE and is_gone:
         owner = submission or "The process that ran it"
         status["state"] = "interrupted"
-        status["error"] = f"{owner} ended without a word: it was cancelled or killed."
+        status["error"] = f"{owner} ended silently: it was cancelled or killed."
     elif in_queue and in_queue.is_waiting:
         status["state"] = "queued"
         status["error"] = None
@@ -154,7 +154,7 @@ class Watch:
         if now - self._waiting_since.setdefault(patience_s, now) > patience_s:
             raise Failure(
                 f"{state.submission} has been {state.in_queue.text} for {patience_s / 60:,.0f} minutes. It is left as "
-                "it is: mend the cause, or end it with `gptlaunch stop`."
+                "it is: fix the cause, or end it with `gptlaunch stop`."
             )
 
 

@@ -23,7 +23,7 @@ class Tokenizer:
     ) -> None:
         notes = definition["model"].get(_NOTES, {})
         self.name: str = notes.get("name", name)
-        # Either would change the text without a word.
+        # Either would change the text silently.
         self._definition: dict[str, Any] = {**definition, "truncation": None, "padding": None}
         self._wanted_end = end_token or notes.get("end_token")
         self._wanted_begin = begin_token

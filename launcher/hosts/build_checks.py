@@ -30,7 +30,7 @@ def check_torch_build(job: Job, facts: Facts) -> Iterator[Problem]:
     elif card := next((card for card in cards if not _has_code_for(card, toolchain.torch, built_for)), None):
         capability = ".".join(map(str, card.capability))
         yield Problem(
-            f"{build}, and has no code for a {card.name} (compute capability {capability}). To mend it, {wheel}."
+            f"{build}, and has no code for a {card.name} (compute capability {capability}). To fix it, {wheel}."
         )
 
 

@@ -1,4 +1,4 @@
-"""A host's InfiniBand, RoCE and EFA devices, and what would make NCCL fall back to TCP without a word."""
+"""A host's InfiniBand, RoCE and EFA devices, and what would make NCCL fall back to TCP silently."""
 
 import contextlib
 import ctypes
@@ -69,7 +69,7 @@ def obstacles(devices: Mapping[str, str], environment: Mapping[str, str]) -> Ite
     if environment.get("NCCL_IB_DISABLE", "0") not in ("", "0"):
         yield "NCCL_IB_DISABLE is set. Unset it."
     if not any(_is_chosen(name, environment.get("NCCL_IB_HCA", "")) for name in devices):
-        yield f"NCCL_IB_HCA={environment['NCCL_IB_HCA']} leaves none of them. Mend or unset it."
+        yield f"NCCL_IB_HCA={environment['NCCL_IB_HCA']} leaves none of them. Fix or unset it."
     if not _has_library(["libibverbs.so", "libibverbs.so.1"], environment):
         yield "libibverbs is not installed. Install it with its providers, as rdma-core has them."
 

@@ -53,7 +53,7 @@ def _check_nesting(templates: jinja2.Environment, text: str) -> None:
 
 def _describe(folder: str, name: str, line: int | None, fault: str) -> str:
     place = f", line {line}" if line else ""
-    return f"In the template {os.path.join(folder, name)}{place}: {fault.rstrip('.')}. Mend it there."
+    return f"In the template {os.path.join(folder, name)}{place}: {fault.rstrip('.')}. Fix it there."
 
 
 def fill_in_sandbox(name: str, texts: Mapping[str, str], folder: str, values: Mapping[str, Any]) -> str:

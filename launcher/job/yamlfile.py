@@ -23,9 +23,9 @@ def read_yaml(path: Path, what: str) -> dict[str, Any]:
         document = yaml.load(text, Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise Refusal(f"Line {line} of {path} is not plain YAML: {error.problem}. Mend that line.") from None
+        raise Refusal(f"Line {line} of {path} is not plain YAML: {error.problem}. Fix that line.") from None
     except (yaml.YAMLError, ValueError, TypeError, KeyError, AttributeError) as error:
-        raise Refusal(f"{path} is not plain YAML: {str(error).splitlines()[0][:200]}. Mend that value.") from None
+        raise Refusal(f"{path} is not plain YAML: {str(error).splitlines()[0][:200]}. Fix that value.") from None
     if not isinstance(document, dict) or not document:
         raise Refusal(f"{path} holds no settings. The {what} has one `key: value` on each line.")
     return document

@@ -117,7 +117,7 @@ class Script(Program):
                 with warnings.catch_warnings(action="ignore"):
                     compile(Path(self.target).read_bytes(), self.target, "exec")
             except (SyntaxError, ValueError, OSError) as error:
-                yield Problem(f"--script {self.target} cannot be read as Python: {error}. Mend it first.")
+                yield Problem(f"--script {self.target} cannot be read as Python: {error}. Fix it first.")
 
     def advise(self, job: Job, settings: Settings) -> Iterator[str]:
         unpassed = self.options_not_passed(job)

@@ -62,7 +62,7 @@ def _parse(lines: list[bytes], path: Path, lines_before: int) -> Curve:
     count = 0
     for number, line in enumerate(lines, lines_before + 1):
         if line.endswith(b"\n") and not line.isspace():
-            # A crash leaves NULs in place of lines, and there is nothing in them to mend.
+            # A crash leaves NULs in place of lines, and there is nothing in them to fix.
             _, has_nuls, line = line.rpartition(b"\0")
             try:
                 record = orjson.loads(line)
@@ -72,7 +72,7 @@ def _parse(lines: list[bytes], path: Path, lines_before: int) -> Curve:
             except (ValueError, TypeError, KeyError):
                 if has_nuls:
                     continue
-                raise Refusal(f"Line {number:,} of {path} is not a step's metrics. Mend or remove it.") from None
+                raise Refusal(f"Line {number:,} of {path} is not a step's metrics. Fix or remove it.") from None
             count += 1
     return rows[:count]
 

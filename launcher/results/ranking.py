@@ -39,14 +39,14 @@ def choose_best(rows: Sequence[Mapping[str, Any]], jobs: Mapping[str, Job]) -> V
         return _by(done, "tokens_per_s", sign=-1) or _by(done, "step_time_s") or Verdict()
     sources = ("val_data",) if all(job.val_data for job in jobs.values()) else ("data", "val_data", "split")
     if unlike := varied.intersection((*sources, *_MEANING_OF_A_TOKEN)):
-        mend = " Give them one --val-data." if unlike.isdisjoint(_MEANING_OF_A_TOKEN) else ""
-        return Verdict(obstacle=f"None is marked as the best, since their losses are on different tokens.{mend}")
+        remedy = " Give them one --val-data." if unlike.isdisjoint(_MEANING_OF_A_TOKEN) else ""
+        return Verdict(obstacle=f"None is marked as the best, since their losses are on different tokens.{remedy}")
     # A variant whose last loss is not finite may still have an earlier validation.
     finite = [row for row in done if row["loss"] is not None]
     if finite and all(row["val_loss"] is not None for row in finite):
         if program_of(first).takes_whole_job and len({_samples_judged(job) for job in jobs.values()}) > 1:
-            mend = "Give them one --seq, and the same product of --eval-steps and --global-batch."
-            return Verdict(obstacle=f"None is marked as the best, since their losses are on different tokens. {mend}")
+            remedy = "Give them one --seq, and the same product of --eval-steps and --global-batch."
+            return Verdict(obstacle=f"None is marked as the best, since their losses are on different tokens. {remedy}")
         return _by(finite, "val_loss") or Verdict()
     if varied & {"data", "global_batch", "seq"}:
         return Verdict(obstacle="None is marked as the best, since not all have a validation loss.")

@@ -68,7 +68,7 @@ def first_failure(records: list[ExitRecord], folder: RunFolder, place_of: Callab
 
 
 def _own_module_at_fault(error: str, job: Job) -> str | None:
-    """Explain an import of the user's own code, which no installation of a library would mend."""
+    """Explain an import of the user's own code, which no installation of a library would fix."""
     if "relative import" in error:
         return "the script uses relative imports. Give --script its module's name, such as pkg.train, and not its path."
     named = re.search(r"(?:No module named|cannot import name '\w+' from[ a-z]*) '(\w+)([\w.]*)'", error)

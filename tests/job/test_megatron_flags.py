@@ -158,7 +158,7 @@ def test_flags_that_agree_are_accepted():
 def test_a_stock_scripts_flags_are_passed_over_or_sent_after_the_dashes():
     stock = "--vocab-file v.json --merge-file m.txt --data-impl mmap --tensorboard-dir tb"
     result = dry_run(["-o", stock])
-    assert result["job"]["tensorboard"] and sum("passed over" in warning for warning in result["warnings"]) == 4
+    assert result["job"]["tensorboard"] and sum("skipped" in warning for warning in result["warnings"]) == 4
     for flags in (stock, "--swiglu", "--init-method-std 0.006"):
         error = refusal(megatron_job("megatron"), ["-o", flags])
         assert "after --" in error and "did you mean" not in error

@@ -174,7 +174,7 @@ def test_several_machines_are_placed_by_the_file_or_by_a_scheduler():
         29500,
     ]
     queued = dry_run(job, "--partition big")
-    assert queued["job"]["node_rank"] is None and any("passed over" in text for text in queued["warnings"])
+    assert queued["job"]["node_rank"] is None and any("skipped" in text for text in queued["warnings"])
 
 
 def test_a_file_as_people_save_it_gives_the_same_job():
@@ -229,7 +229,7 @@ def test_smoke_scales_the_batch_of_the_file_that_accelerate_reads(train):
 
 def test_a_file_for_one_gpu_runs_one_process_whatever_else_it_says():
     result = dry_run(job_with("distributed_type: 'NO'\nnum_processes: 8"))
-    assert result["job"]["gpus"] == 1 and any("passed over" in text for text in result["warnings"])
+    assert result["job"]["gpus"] == 1 and any("skipped" in text for text in result["warnings"])
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ _STYLES = {"ok": "green", "warning": "yellow", "failure": "bold red"}
 @click.command(cls=JobCommand)
 @output.json_option
 def doctor(request: "Request", as_json: bool) -> int:
-    """Show what this machine, or each of a job's hosts, can run, and how to mend what it cannot.
+    """Show what this machine, or each of a job's hosts, can run, and how to fix what it cannot.
 
     It makes the checks that `run` makes before a launch. Exits 1 if any fails.
     """

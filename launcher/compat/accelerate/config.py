@@ -33,7 +33,7 @@ def read_accelerate_config(path: Path, *, places_nodes: bool) -> AccelerateConfi
     if faults:
         raise Refusal(*(f"In {path}, {fault}." for fault in faults))
     if keys["distributed_type"] == "NO" and keys.get("num_processes", 1) > 1:
-        warnings.append("num_processes is passed over, as distributed_type NO runs one process")
+        warnings.append("num_processes is skipped, as distributed_type NO runs one process")
         keys |= {"num_processes": 1, "num_machines": 1}
     stated = engine_settings(keys) | _sizes(keys) | {"accelerate_keys": keys}
     implied: dict[str, Any] = {} if "deepspeed_config" in stated else {"precision": "fp32"}
@@ -48,7 +48,7 @@ def read_accelerate_config(path: Path, *, places_nodes: bool) -> AccelerateConfi
     elif port:
         implied["port"] = port
     if is_spread and not places_nodes and keys.get("main_process_ip"):
-        warnings.append("machine_rank and main_process_ip are passed over, as gptlaunch starts every node itself")
+        warnings.append("machine_rank and main_process_ip are skipped, as gptlaunch starts every node itself")
     return AccelerateConfig(
         Source(str(path), "config", stated),
         Source(f"accelerate's defaults for {path}", "preset", implied, holds_defaults=True),

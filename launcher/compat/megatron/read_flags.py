@@ -108,7 +108,7 @@ def read_other_args(text: str, others: Settings) -> OtherArgs:
                     raise ValueError("is not an option of the job")
                 if name == "tensorboard-dir":
                     values["tensorboard"] = True
-                warnings.append(f"{written} in -o is passed over: {why}.")
+                warnings.append(f"{written} in -o is skipped: {why}.")
             elif name in _COMPUTED:
                 computed[name] = _require_count(operands, 1)[0]
             elif name in SHAPE_FLAGS:

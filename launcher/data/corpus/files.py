@@ -85,7 +85,7 @@ class CorpusFiles:
 
     def _walk(self, path: Path, ancestors: set[Path]) -> Iterator[Path]:
         if not path.exists():
-            raise Refusal(f"{path} is a broken link. Mend or remove it.")
+            raise Refusal(f"{path} is a broken link. Fix or remove it.")
         if not path.is_dir():
             yield path
         elif saved := _saved_to_disk(path):

@@ -77,7 +77,7 @@ def _from_array(text: IO[str], records: Records) -> Iterator[str | None]:
 
 
 def _broken(records: Records, cause: str) -> Refusal:
-    return Refusal(f"{records.place}: the JSON array is cut short or broken ({cause}). Mend it, or copy it again.")
+    return Refusal(f"{records.place}: the JSON array is cut short or broken ({cause}). Fix it, or copy it again.")
 
 
 class _Window:

@@ -87,7 +87,7 @@ class Records:
             raise Refusal(f'{self.place}: this is a table by columns. In pandas, write it with orient="records".')
         if not isinstance(value, str):
             shown = "null" if value is None else brief(value)
-            self.reject("whose field is not text", f"{self.field!r} is {shown}, not text. Mend or remove it.")
+            self.reject("whose field is not text", f"{self.field!r} is {shown}, not text. Fix or remove it.")
             return None
         try:
             value.encode()

@@ -65,7 +65,7 @@ def _require_shape(name: str, asked: Settings) -> None:
     if not asked["script"] and not all(size in asked for size in ("layers", "hidden", "heads")):
         raise Refusal(
             f"{flag(name)} {asked[name]} is not on this machine, and the Pods' memory follows from the model's shape. "
-            "Give that with --model, a --preset, or --layers, --hidden and --heads. If the path is wrong, mend it."
+            "Give that with --model, a --preset, or --layers, --hidden and --heads. If the path is wrong, fix it."
         )
 
 

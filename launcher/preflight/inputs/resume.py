@@ -198,5 +198,5 @@ def _chosen_by_tracker(folder: Path) -> list[Path]:
     named = folder / f"step-{read_small_file(folder / STEP_TRACKER, 'step tracker').strip()}"
     saved = list_checkpoints(folder)
     if named not in saved:
-        raise Refusal(f"{folder / STEP_TRACKER} names {named}, which does not exist. Mend or remove that file.")
+        raise Refusal(f"{folder / STEP_TRACKER} names {named}, which does not exist. Fix or remove that file.")
     return [path for path in saved if step_of(path) <= step_of(named)]

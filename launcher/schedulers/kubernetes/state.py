@@ -19,7 +19,7 @@ EVICTED = 143
 
 _INDEX = "batch.kubernetes.io/job-completion-index"
 _ON_ITS_WAY = ("ContainerCreating", "PodInitializing")
-# How long --wait waits for what will hardly mend itself, and for room on the cluster.
+# How long --wait waits for what will hardly fix itself, and for room on the cluster.
 _STUCK_S = 600
 _QUEUED_S = 86400
 _OVERDUE_S = 60

@@ -65,7 +65,7 @@ class Origin(NamedTuple):
 def best_checkpoint(
     path: Path, candidates: Callable[[], list[Path]] | None = None, *, thorough: bool = False
 ) -> Iterator[tuple[Checkpoint, list[str]]]:
-    """The first whole one under `path`, held against pruning, and a warning for each that was passed over."""
+    """The first whole one under `path`, held against pruning, and a warning for each that was skipped."""
     faults: dict[Path, str] = {}
     for _ in range(_LISTINGS):
         has_vanished = False
@@ -103,7 +103,7 @@ def _open_whole(path: Path, thorough: bool) -> Checkpoint:
                 checkpoint.check_size(name)
     except OSError as error:
         raise Refusal(
-            f"The checkpoint {path} cannot be read: {reason(error)}. It may be whole, so it is not passed over. "
+            f"The checkpoint {path} cannot be read: {reason(error)}. It may be whole, so it is not skipped. "
             "Check the storage and your access to it, and try again."
         ) from None
     return checkpoint

@@ -104,7 +104,7 @@ class SavedJob:
             try:
                 parsed = OPTIONS[name].kind.parse(value)
             except ValueError as wanted:
-                raise Refusal(f"{name} in {self._label} must be {wanted}. Mend that file.") from None
+                raise Refusal(f"{name} in {self._label} must be {wanted}. Fix that file.") from None
             if isinstance(value, str) and parsed != value:
                 job = job.changed(**{name: parsed})
         return job

@@ -93,7 +93,7 @@ class ScriptRecorder:
             self._warn_once(report.warning, masked_for(self._job, report.warning, os.environ))
         if report.fault:
             shown = f" ({brief(masked(report.line))})" if report.line else ""
-            self._warn_once("line", f"A line of {_SOURCE} {report.fault}{shown}. Such lines are passed over.")
+            self._warn_once("line", f"A line of {_SOURCE} {report.fault}{shown}. Such lines are skipped.")
         if report.not_numbers:
             names = ", ".join(map(ascii, report.not_numbers[:5]))
             self._warn_once("value", f"{_SOURCE} takes only numbers beside the step, so these are left out: {names}.")
@@ -106,7 +106,7 @@ class ScriptRecorder:
             self._write_notes()
         if self._held and step < self._held[-1]["step"]:
             text = f"{_SOURCE} goes back from step {self._held[-1]['step']} to {step}."
-            self._warn_once("order", f"{text} Such lines are passed over: let the steps count on.")
+            self._warn_once("order", f"{text} Such lines are skipped: let the steps count on.")
             return
         self._track(dict(record))
         if not self._held and self._owns_metrics():

@@ -27,7 +27,7 @@ class Report(NamedTuple):
     warning: str | None = None
     # Keys that were left out.
     not_numbers: tuple[str, ...] = ()
-    # Why the whole line was passed over.
+    # Why the whole line was skipped.
     fault: str | None = None
     line: str = ""
     # We write these two ourselves. One is the script's working folder from here on. The other marks what the

@@ -76,7 +76,7 @@ class Seal(NamedTuple):
             except OSError as error:
                 raise Refusal(
                     f"The checkpoint {self.path} cannot be read: {reason(error)}. It may be whole, so it is not "
-                    "passed over. Check the storage and your access to it, and try again."
+                    "skipped. Check the storage and your access to it, and try again."
                 ) from None
         return None
 

@@ -74,7 +74,7 @@ class _Search:
     def pass_over(self, path: Path, fault: CheckpointDamage) -> None:
         if not path.exists():
             return
-        text = f"Passing over the checkpoint {path}, which is damaged: {fault}."
+        text = f"Skipping the checkpoint {path}, which is damaged: {fault}."
         if path in self._own and self._checkpoints.is_ours():
             text += f" It is now {set_aside(path, 'damaged').name}."
         self._checkpoints.run.messages.announce(Warned(text))

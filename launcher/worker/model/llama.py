@@ -85,7 +85,7 @@ class Attention(nn.Module):
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: Dropout) -> Tensor:
         query, key = self.positions.rotate(query), self.positions.rotate(key)
-        # Not every fused kernel takes grouped heads, and torch would then store the scores without a word.
+        # Not every fused kernel takes grouped heads, and torch would then store the scores silently.
         key, value = (_repeated(heads, query.shape[2]) for heads in (key, value))
         dropout.seed_attention(query.device, self.factory.head_share)
         query, key, value = (heads.transpose(1, 2) for heads in (query, key, value))

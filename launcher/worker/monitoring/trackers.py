@@ -62,8 +62,8 @@ class _Wandb:
         except wandb.Error as error:
             wandb.teardown()
             self._run = wandb.init(mode="offline", **arguments)
-            mend = f"The metrics are kept for `wandb sync {folder.wandb}/offline-*`."
-            folder.messages.announce(Warned(f"Weights & Biases is offline: {str(error).rstrip('.')}. {mend}"))
+            remedy = f"The metrics are kept for `wandb sync {folder.wandb}/offline-*`."
+            folder.messages.announce(Warned(f"Weights & Biases is offline: {str(error).rstrip('.')}. {remedy}"))
         # Its own counter cannot go back, as ours does after a restart.
         self._run.define_metric("*", step_metric="step")
 
