@@ -1,3 +1,3 @@
-"""The internals of the `gptlaunch` command. Only the command and its files are a public interface."""
+"""Implements the `gptlaunch` command. Only the command and its files are a public interface."""
 
 __version__ = "0.3.0"

@@ -1,4 +1,7 @@
-"""The memory and the cores that this process may use. The host's totals hide a container's or a Slurm job's limits."""
+"""Finds the memory and the cores that this process may use.
+
+The host's totals hide the limits of a container or a Slurm job, so the control groups are read too.
+"""
 
 import contextlib
 import os
@@ -18,7 +21,7 @@ def usable_memory() -> int:
 
 
 def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else (os.cpu_count() or 1)
     for group in _control_groups():
         with contextlib.suppress(OSError, ValueError):
             quota, period = map(int, (group / "cpu.max").read_text().split())
@@ -27,7 +30,7 @@ def usable_cores() -> int:
 
 
 def _control_groups() -> list[Path]:
-    """This process's own and all above them, in both versions of the kernel's layout."""
+    """Return this process's control groups and all their ancestors, for both cgroup v1 and v2."""
     groups = [CONTROL_GROUPS, CONTROL_GROUPS / "memory"]
     with contextlib.suppress(OSError, ValueError):
         for line in OWN_GROUPS.read_text().splitlines():

@@ -3,7 +3,7 @@
 import math
 
 NON_FINITE_STEPS = 3
-# Enough for any loss scale to be halved down to 1.
+# This many overflows halve any loss scale down to 1.
 FP16_OVERFLOWS = 200
 
 
@@ -28,7 +28,7 @@ class Divergence:
         self._overflows = _streak(self._overflows, step, goes_on=not are_finite)
 
     def finding(self, *, is_last: bool = False) -> str | None:
-        """Return the sign by which the training has diverged, if it has."""
+        """Return a sentence that says how the training has diverged, or None if it has not."""
         if len(self._bad_losses) >= (1 if is_last else NON_FINITE_STEPS):
             return f"The loss has been {self._loss} since step {self._bad_losses[0]}."
         if len(self._overflows) >= self._most_overflows:

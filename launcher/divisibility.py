@@ -15,7 +15,7 @@ def multiples_around(number: int, unit: int) -> list[int]:
 
 
 def neighbours(target: int, candidates: list[int]) -> list[int]:
-    """The nearest below the target and the nearest above it, of candidates in rising order."""
+    """Return the nearest candidates below and above the target. The candidates must be in rising order."""
     below = [candidate for candidate in candidates if candidate < target]
     above = [candidate for candidate in candidates if candidate > target]
     return below[-1:] + above[:1]

@@ -1,4 +1,4 @@
-"""The rank grid: its axes, each rank's place on them, the groups along them, and the pipeline's share of the layers."""
+"""Defines the rank grid: its axes, the groups along them, and each pipeline stage's share of the layers."""
 
 import math
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ from launcher.divisibility import divide_rounding_up, divisors
 
 
 class Axis(NamedTuple):
-    """One axis of the grid. A group along it is `size` ranks that lie `stride` apart."""
+    """Describes one axis of the grid. A group along it is `size` ranks that lie `stride` apart."""
 
     size: int
     stride: int
@@ -22,12 +22,12 @@ class Axis(NamedTuple):
         return range(first, first + self.size * self.stride, self.stride)
 
     def neighbour(self, rank: int, steps: int) -> int:
-        """The axis wraps around, as an interleaved pipeline does."""
+        """Return the rank `steps` further along the axis, which wraps around as an interleaved pipeline does."""
         return self.group_of(rank)[(self.coordinate(rank) + steps) % self.size]
 
 
 class Stage(NamedTuple):
-    """A pipeline stage's share of the model."""
+    """Describes a pipeline stage's share of the model."""
 
     number: int
     layers: int
@@ -37,9 +37,10 @@ class Stage(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """Ranks are numbered stage by stage, then replica by replica, so that a tensor group stays within a node.
+    """Places a job's ranks on the grid.
 
-    The replicas of a context group, and those of an expert group, are neighbours, for the same reason.
+    Ranks are numbered stage by stage, then replica by replica, so that a tensor group stays within a node. The replicas
+    of a context group, and those of an expert group, are neighbours for the same reason.
     """
 
     nodes: int = 1
@@ -58,17 +59,20 @@ class Layout:
 
     @property
     def ranks_per_replica(self) -> int:
-        """So many ranks hold one copy of the model between them."""
+        """Return how many ranks hold one copy of the model between them."""
         return self.mp * self.pp
 
     @property
     def ranks_per_batch(self) -> int:
-        """So many ranks work on the same sequences."""
+        """Return how many ranks work on the same sequences."""
         return self.ranks_per_replica * self.cp
 
     @property
     def adds_up(self) -> bool:
-        """A layout that does not is refused. Until then, its dp is rounded down."""
+        """Return whether mp x pp x cp divides the world size.
+
+        A layout that does not add up is refused. Until then, its dp is rounded down.
+        """
         return self.world_size % self.ranks_per_batch == 0
 
     @cached_property
@@ -77,7 +81,10 @@ class Layout:
 
     @cached_property
     def data_ranks(self) -> int:
-        """Those that a backend takes for data-parallel: each has its own tokens, and their gradients are averaged."""
+        """Return how many ranks a backend treats as data-parallel.
+
+        Each has its own tokens, and their gradients are averaged.
+        """
         return self.dp * self.cp
 
     def mp_sizes_that_add_up(self) -> list[int]:
@@ -99,22 +106,22 @@ class Layout:
 
     @cached_property
     def context(self) -> Axis:
-        """The ranks of the data axis that each hold one part of the same sequences."""
+        """Return the part of the data axis whose ranks each hold one piece of the same sequences."""
         return Axis(self.cp, self.data.stride)
 
     @cached_property
     def expert(self) -> Axis:
-        """The ranks of the data axis that divide the experts among them."""
+        """Return the part of the data axis whose ranks divide the experts among them."""
         return Axis(self.ep, self.data.stride)
 
     @cached_property
     def expert_data(self) -> Axis:
-        """The ranks of the data axis that hold the same experts."""
+        """Return the part of the data axis whose ranks hold the same experts."""
         return Axis(max(1, self.data_ranks // self.ep), self.data.stride * self.ep)
 
     @cached_property
     def expert_shard(self) -> Axis:
-        """What `shard` is to the other weights."""
+        """Return the axis whose ranks divide the experts' optimizer state, as `shard` does for the other weights."""
         return Axis(self.shard_size // math.gcd(self.shard_size, self.ep), self.expert_data.stride)
 
     @cached_property
@@ -124,12 +131,12 @@ class Layout:
 
     @cached_property
     def shard(self) -> Axis:
-        """The inner part of the data axis: the ranks that divide the optimizer's state among them."""
+        """Return the inner part of the data axis, whose ranks divide the optimizer's state among them."""
         return Axis(self.shard_size, self.data.stride)
 
     @cached_property
     def replica(self) -> Axis:
-        """The outer part of the data axis: the ranks that hold the same shard."""
+        """Return the outer part of the data axis, whose ranks hold the same shard."""
         return Axis(self.data_ranks // self.shard_size, self.data.stride * self.shard_size)
 
     def shard_axis(self, *, of_experts: bool) -> Axis:
@@ -156,24 +163,24 @@ class Layout:
 
     @property
     def token_shares(self) -> int:
-        """Into how many shares the tokens are split between the blocks."""
+        """Return the number of shares that the tokens are split into between the blocks."""
         return self.mp if self.sequence_parallel else 1
 
     def node_of(self, rank: int) -> int:
         return self.across_nodes.coordinate(rank)
 
     def groups(self, axis: Axis) -> list[list[int]]:
-        """Every group along an axis. Each rank is in one of them."""
+        """Return every group along an axis. Each rank is in exactly one."""
         firsts = [rank for rank in range(self.world_size) if axis.coordinate(rank) == 0]
         return [list(axis.group_of(first)) for first in firsts]
 
     def pipeline_ends(self, rank: int) -> range:
-        """The first and the last stage of a rank's pipeline, which both hold a tied table."""
+        """Return the first and the last rank of this rank's pipeline, which both hold a tied embedding table."""
         stages = self.pipeline.group_of(rank)
         return stages[:: max(1, self.pp - 1)]
 
     def nodes_crossed(self, axis: Axis) -> int:
-        """Over how many nodes a group along the axis reaches."""
+        """Return how many nodes a group along the axis spans."""
         if self.nodes == 1:
             return 1
         return min(axis.size, divide_rounding_up(axis.size * axis.stride, self.gpus))
@@ -187,7 +194,7 @@ class Layout:
 
     @property
     def chunks(self) -> int:
-        """The pieces into which the pipeline cuts the model. Chunk `i` runs on stage `i % pp`."""
+        """Return how many pieces the pipeline cuts the model into. Chunk `i` runs on stage `i % pp`."""
         return self.pp * self.interleave
 
     def chunk_layers(self, layers: int) -> list[range]:
@@ -215,5 +222,5 @@ class Layout:
         return stages
 
 
-# The search tries thousands of jobs on a few grids. They share what has been worked out for each.
+# The search tries thousands of jobs on a few grids, so jobs on the same grid share its cached properties.
 shared_layout = lru_cache(maxsize=1024)(Layout)

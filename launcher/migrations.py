@@ -17,7 +17,7 @@ _STAMPED_BYTES = 2**16
 
 
 class Format(Enum):
-    """Each stored document names its version under the key `format`."""
+    """Lists the stored formats with their versions. Each stored document names its version under the key `format`."""
 
     JOB = ("job", 1)
     STATUS = ("status", 1)
@@ -34,7 +34,7 @@ class Format(Enum):
     COMPARISON = ("comparison", 1)
     HARDWARE = ("hardware", 1)
     PROXY = ("proxy", 1)
-    # Kubernetes carries the first of these to its Pods. The other two make up a mirror.
+    # Kubernetes carries the portable job to its Pods. The note and the news make up a mirror.
     PORTABLE_JOB = ("portable job", 1)
     KUBERNETES_NOTE = ("Kubernetes note", 1)
     NEWS = ("news", 1)
@@ -57,17 +57,20 @@ def run_id_of(job: Mapping[str, Any]) -> str:
 
 
 def is_path_for_id(run_id: str) -> bool:
-    """Return whether the id is from before 0.3. Each resume then noted the path by which it was given the run."""
+    """Return whether the run id is a path, as it was before 0.3.
+
+    Each resume then recorded the path by which it was given the run.
+    """
     return os.path.isabs(run_id)
 
 
 def names_itself_as_origin(resume: str, run: Path) -> bool:
-    """Return whether the path lies in the run. Before 0.3, a run that was resumed in its own folder noted that."""
+    """Return whether the resume path lies in the run itself, as an in-place resume recorded it before 0.3."""
     return Path(resume).resolve().is_relative_to(run.resolve())
 
 
 def has_old_default_of_save_every(job: Mapping[str, Any]) -> bool:
-    """Return whether it has the 0 that was the default up to 0.3. A job that now asks for no saves has "0s"."""
+    """Return whether `save_every` is 0, the default up to 0.3. A job that now asks for no saves has "0s"."""
     return bool(job.get("save_every") == 0)
 
 
@@ -92,7 +95,7 @@ def tokens_of_checkpoint(manifest: Mapping[str, Any], seq: int) -> int:
 def may_have_mislabelled_weights(job: Mapping[str, Any]) -> bool:
     """Return whether a checkpoint's job is from before 0.3, and has DeepSpeed's round_robin_gradients.
 
-    At ZeRO 1 and 2, that had the weights saved under one another's names.
+    At ZeRO 1 and 2, that setting saved the weights under one another's names.
     """
     zero = job.get("deepspeed_keys", {}).get("zero_optimization", {})
     return zero.get("round_robin_gradients") is True and job.get("inputs", {}).get("run_id") is None
@@ -108,7 +111,10 @@ def noted_checkpoints(script_notes: Mapping[str, Any]) -> tuple[dict[str, Any], 
 
 
 def fault_of_noted_checkpoint(path: Path, stamp: int | None) -> str | None:
-    """Return what is wrong with such a checkpoint. One outside the run has a stamp, made from one file's two ends."""
+    """Return what is wrong with a checkpoint that 0.3 listed, or None.
+
+    A checkpoint outside the run has a stamp: a checksum of the two ends of one of its files.
+    """
     if stamp is None:
         return None
     file = path

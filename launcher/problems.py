@@ -1,4 +1,4 @@
-"""What is wrong with a job, and what would fix it."""
+"""Defines how to report what is wrong with a job, and what would fix it."""
 
 import re
 import shlex
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 # Option names and the values that would clear a problem.
 Fix = Mapping[str, Any]
-# Of a word and the one that is offered for it. Below this, p100 would get v100.
+# The least similarity between a word and a suggestion for it. Any lower, and p100 would get v100.
 _LIKENESS = 0.8
 _MOST_OFFERED = 3
 
@@ -27,7 +27,7 @@ class Problem(NamedTuple):
 
 
 class Diagnostics:
-    """What a step of checking has to say. They are added up, so that all that is wrong is reported together."""
+    """Holds the problems and warnings of one check. They add up, so that all that is wrong is reported together."""
 
     def __init__(self, problems: Iterable[Problem] = (), warnings: Iterable[str] = ()) -> None:
         self.problems = tuple(problems)
@@ -38,7 +38,7 @@ class Diagnostics:
 
 
 class Refusal(Exception):
-    """The command is refused before anything starts."""
+    """Refuses the command before anything starts."""
 
     def __init__(self, *problems: Problem | str) -> None:
         self.problems = [Problem(problem) if isinstance(problem, str) else problem for problem in problems]
@@ -46,11 +46,11 @@ class Refusal(Exception):
 
 
 class Failure(Exception):
-    """Work that had started went wrong in a way that the message fully explains."""
+    """Reports that work went wrong after it had started, in a way that the message fully explains."""
 
 
 class PassingFailure(Failure):
-    """One that may not happen again, so that a restart is worth trying."""
+    """Reports a failure that may not happen again, so that a restart is worth trying."""
 
     may_pass = True
 
@@ -70,7 +70,10 @@ def as_flags(settings: Fix) -> str:
 
 
 def near_words(word: str, known: Iterable[str], *, whole: bool = False, likeness: float = _LIKENESS) -> list[str]:
-    """The few that it is a slip for, or unless `whole`, a part of. A word with another number names something else."""
+    """Return the few known words that `word` is a typo for or, unless `whole` is set, a part of.
+
+    A similar word with another number in it names something else, and is not offered.
+    """
     import difflib
 
     word = word[:100].lower()
@@ -106,7 +109,7 @@ def did_you_mean(words: Sequence[str]) -> str:
 
 
 def nearest(word: str, known: Iterable[str], likeness: float = _LIKENESS) -> str:
-    """A hint to append to a message, or nothing if no known word is close."""
+    """Return a "did you mean" hint to append to a message, or "" if no known word is close."""
     return did_you_mean(near_words(word, known, likeness=likeness))
 
 

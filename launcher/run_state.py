@@ -16,7 +16,7 @@ from launcher.store.run.folder import RunFolder
 from launcher.store.run.mirror import Mirror
 from launcher.store.run.status import ACTIVE, Status, is_plain_stop
 
-# Beyond the job's --grace: time to notice the request, and to end the ranks on every node.
+# Added to the job's --grace, as time to notice the request and to end the ranks on every node.
 _STOP_SLACK_S = 90
 _SHORTEST_PAUSE_S = 2
 _LONGEST_PAUSE_S = 30
@@ -35,7 +35,7 @@ def open_run(path: str) -> RunFolder:
 
 
 def find_run(path: str) -> RunFolder:
-    """Or its mirror, if it was submitted from here and its folder is out of sight or not yet written."""
+    """Return the run's folder, or its mirror if it was submitted from here and is out of sight or not yet written."""
     mirror = Mirror(path)
     return mirror if mirror.is_fresher() else open_run(path)
 
@@ -45,7 +45,7 @@ def shown_path(folder: RunFolder) -> Path:
 
 
 def run_beside(mirror: Mirror, command: str, *options: str) -> int:
-    """Runs a command of ours where the real folder is, and returns its exit code."""
+    """Run a gptlaunch command where the real folder is, and return its exit code."""
     submission = submission_of(mirror)
     if submission is None:
         raise Refusal(f"{mirror.real.path} has not been submitted.")
@@ -54,23 +54,23 @@ def run_beside(mirror: Mirror, command: str, *options: str) -> int:
 
 class RunState(NamedTuple):
     status: Status
-    # For a run that was handed to a queue: its job, and how that stands while it is there.
+    # For a submitted run: its job, and that job's state while the queue holds it.
     submission: Submission | None = None
     in_queue: QueueState | None = None
     # Why the queue could not be asked.
     unanswered: str | None = None
-    # False if its command is not even installed here.
+    # False if the queue's command is not even installed here.
     may_answer_later: bool = False
 
     @property
     def is_in_doubt(self) -> bool:
-        """It has ended, and only the queue could tell whether it will start again."""
+        """Return whether the run has ended and may restart, but its queue cannot be asked whether it will."""
         has_ended = self.status["state"] not in ACTIVE
         return self.unanswered is not None and has_ended and self.status.get("may_restart", False)
 
     @property
     def is_active(self) -> bool:
-        """Also while the queue still holds a job that has stopped, and may yet start it again."""
+        """Return whether the run is active, or has stopped while its queue may still start it again."""
         is_waited_for = self.is_in_doubt and self.may_answer_later
         return self.status["state"] in ACTIVE or self.in_queue is not None or is_waited_for
 
@@ -78,12 +78,12 @@ class RunState(NamedTuple):
         document = {**self.status, "stopped": is_plain_stop(self.status["error"])}
         if self.submission:
             document[f"{self.submission.name}_job"] = self.submission.job_id
-            document[f"{self.submission.name}_state"] = self.in_queue and self.in_queue.text
+            document[f"{self.submission.name}_state"] = self.in_queue.text if self.in_queue else None
         return document
 
 
 def public_status(folder: RunFolder) -> Status:
-    """Earlier releases stored an error as the rank gave it, secrets and all."""
+    """Return the status with secrets masked in its error, which earlier releases stored as the rank gave it."""
     status: Status = {"state": "not started", "error": None}
     status.update(folder.read_status())
     if status["error"] and folder.holds_run():
@@ -96,7 +96,7 @@ def current_state(folder: RunFolder) -> RunState:
 
 
 def state_with(folder: RunFolder, submission: Submission | None) -> RunState:
-    """`status.json`, corrected where its writer was ended before it could say so."""
+    """Return the state in `status.json`, corrected where its writer was ended before it could update it."""
     in_queue = unanswered = None
     may_answer_later = False
     try:
@@ -121,14 +121,14 @@ def state_with(folder: RunFolder, submission: Submission | None) -> RunState:
 
 
 class Watch:
-    """Looks at a run again and again. Each look is a question to its scheduler, so they become rarer."""
+    """Polls a run's state. Each poll asks the scheduler, so polls become rarer over time."""
 
     def __init__(self, look: Callable[[], RunState]) -> None:
         self._look = look
         self._began = self._answered_at = time.monotonic()
         self._due_at = 0.0
         self._state: RunState | None = None
-        # By how long each kind of wait may last: when it was first seen.
+        # When each kind of wait was first seen, keyed by how long it may last.
         self._waiting_since: dict[float, float] = {}
 
     def state(self) -> RunState:
@@ -159,7 +159,7 @@ class Watch:
 
 
 def stop(folder: RunFolder) -> RunState:
-    """Asks for a save and a stop, and returns once it has happened."""
+    """Ask the run to save and stop, and return its state once it has."""
     deadline = time.monotonic() + folder.read_job().job.grace + _STOP_SLACK_S
     while (state := current_state(folder)).is_active:
         is_queued = state.status["state"] == "queued"
@@ -180,7 +180,7 @@ def stop(folder: RunFolder) -> RunState:
         elif isinstance(folder, Mirror):
             raise Failure(f"{state.submission} could not be stopped. {state.unanswered}")
         else:
-            # Asked anew each time, since a restart clears the request.
+            # Ask again each time, since a restart clears the request.
             folder.messages.ask_to_stop()
             time.sleep(1)
     return state

@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 
 class SaveInterval(NamedTuple):
-    """At most one of the two is set, and 0 means never."""
+    """Says how often to save, in steps or in seconds. At most one of the two is set, and 0 means never."""
 
     steps: int = 0
     seconds: float = 0.0
 
     @classmethod
     def of(cls, save_every: int | str) -> "SaveInterval":
-        """A job holds a number of steps, or a time such as "1800s"."""
+        """Parse a job's `save_every`, which is a number of steps or a time such as "1800s"."""
         if isinstance(save_every, str):
             return cls(seconds=float(save_every.removesuffix("s")))
         return cls(steps=save_every)

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class FromShell(str):
-    """A word that `launch.sh` works out as it runs. It reads as its value where that is known in advance."""
+    """Stands for a word that `launch.sh` works out as it runs. As a string, it is the value where that is known."""
 
     expression: str
 
@@ -28,7 +28,7 @@ def variable(name: str, known: object) -> FromShell:
 
 
 def in_run_folder(out: str, name: str) -> FromShell:
-    """Follows the script, so that a copied run folder never writes to the original."""
+    """Return a path that `launch.sh` resolves from its own folder, so a copied run never writes to the original."""
     return FromShell(f"{out}/{name}", f'"$run/{name}"')
 
 
@@ -37,7 +37,7 @@ def shell_word(word: object) -> str:
 
 
 def sbatch_word(word: object) -> str:
-    """#SBATCH lines are not read by a shell, but have quotes and backslashes of their own."""
+    """Quote a word for an #SBATCH line, which no shell reads, and which has its own quotes and backslashes."""
     text = re.sub(r"[\x00-\x1f\x7f]", "_", str(word))
     if re.fullmatch(r"[\w./:,@%+=-]+", text):
         return text
@@ -52,7 +52,7 @@ def built_in_folder() -> Path:
 
 
 def built_in_names() -> list[str]:
-    """Those that a user's own can replace."""
+    """Return the names of the built-in templates that a user's own can replace."""
     return sorted(path.name for path in built_in_folder().glob("*.j2") if not path.name.startswith("report"))
 
 
@@ -77,7 +77,7 @@ def new_environment(kind: type["jinja2.Environment"], loader: "jinja2.BaseLoader
 
 
 def _as_yaml(value: Any) -> str:
-    """JSON is YAML, but for its surrogate pairs and the control characters that it leaves bare."""
+    """Return the value as JSON that is also valid YAML, which takes no surrogate pairs or bare control characters."""
     text = json.dumps(value, allow_nan=False, default=str, ensure_ascii=False)
     return re.sub(r"[^ -~]", lambda found: f"\\U{ord(found[0]):08x}", text)
 

@@ -1,7 +1,7 @@
-"""Sizes in bytes, and counts in words."""
+"""Defines sizes in bytes, and puts counts into words."""
 
 GIB = 2**30
-# Of one value, by the name of its precision.
+# The size of one value in each precision.
 BYTES = {"bf16": 2, "fp16": 2, "fp32": 4}
 
 

@@ -1,4 +1,4 @@
-"""The secrets that this process has come across, and that it keeps out of all that it prints."""
+"""Remembers the secrets that this process has come across, to keep them out of all that it prints."""
 
 import re
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ def forget_all() -> None:
 
 
 def without(secrets: Iterable[str], text: str) -> str:
-    """Return the text with a mask wherever one of these stands as a word of its own."""
+    """Return the text with a mask wherever one of the secrets stands as a word of its own."""
     for secret in sorted(secrets, key=len, reverse=True):
         if secret in text:
             text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(secret)}(?![A-Za-z0-9])", MASK, text)

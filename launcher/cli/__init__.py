@@ -1,1 +1,1 @@
-"""The commands, and all terminal output."""
+"""Holds the commands and all terminal output."""

@@ -1,4 +1,4 @@
-"""The root command. Subcommands are imported only when they are used."""
+"""Defines the root command. Subcommands are imported only when they are used."""
 
 import gc
 import os
@@ -86,8 +86,9 @@ def gptlaunch() -> None:
 
 
 def run_command(arguments: list[str]) -> int:
-    """Runs a command line and returns its exit code. Expected errors end here, without a traceback."""
-    output.reset(as_json="--json" in arguments[: arguments.index("--") if "--" in arguments else None])
+    """Run a command line and return its exit code. Expected errors end here, without a traceback."""
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    output.reset(as_json="--json" in arguments[:end])
     try:
         return int(gptlaunch.main(arguments, "gptlaunch", standalone_mode=False) or 0)
     except click.exceptions.NoArgsIsHelpError as error:
@@ -112,7 +113,7 @@ def main() -> None:
     # Unwinding lets commands remove their unfinished files.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    # Imports make many objects that live for ever, and at the usual threshold they are searched again and again.
+    # Imports make many long-lived objects, which the garbage collector would rescan often at its usual threshold.
     gc.set_threshold(100_000)
     code = run_command(sys.argv[1:])
     # Python would search all that was imported for garbage as it exits, which is a tenth of a dry run's time.

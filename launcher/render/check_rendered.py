@@ -18,7 +18,7 @@ from launcher.job.sources import without_duplicates
 from launcher.job.spec import Job
 from launcher.problems import Refusal, brief, nearest
 
-# They say what the job is, so a template may pass them on but not change them.
+# These config keys define the job, so a template may pass them on but not change them.
 _JOBS_OWN = re.compile(
     r"format|train_(micro_)?batch_size.*|gradient_(accumulation_steps|clipping)|optimizer\.(type|params\.(lr|betas|eps"
     r"|weight_decay))|(bf|fp)16\.enabled|data_types\..*|zero_optimization\.(stage|offload_.*\.device)|mesh\..*"
@@ -28,12 +28,12 @@ _JOBS_OWN = re.compile(
 
 class _Fault(NamedTuple):
     text: str
-    # In the rendered file.
+    # The line number in the rendered file.
     line: int | None = None
 
 
 def check_file(job: Job, name: str, text: str) -> None:
-    """That it is well formed, by the ending of its name."""
+    """Refuse a rendered file that is not well formed for the format that its suffix names."""
     if fault := _fault_of_form(name, text):
         raise Refusal(_describe(job, name, text, fault))
 
@@ -67,7 +67,7 @@ def _fault_in_shell(text: str) -> _Fault | None:
 
 
 def check_manifest(job: Job, name: str, text: str, built_in: str) -> None:
-    """The API server checks its form."""
+    """Refuse a manifest that does not carry the job. The API server checks its form."""
     carried = re.search(r"name: GPTLAUNCH_ASKED\n *value: (.*)", built_in)
     assert carried
     if carried[1] not in text:
@@ -79,7 +79,7 @@ def check_start_script(job: Job, name: str, text: str, built_in: str) -> None:
     check_file(job, name, text)
     if not text.startswith("#!"):
         raise Refusal(_describe(job, name, text, _Fault("it does not begin with a #! line", 1)))
-    # What follows the program's name. A template may put a wrapper of its own before that.
+    # Compare only what follows the program's name, since a template may put its own wrapper before that.
     arguments = built_in[built_in.rindex("\nexec ") :].split(" ", 2)[2].rstrip()
     if arguments not in text:
         fault = _Fault("it does not start the job. Keep the command of the built-in template's last line")
@@ -87,7 +87,10 @@ def check_start_script(job: Job, name: str, text: str, built_in: str) -> None:
 
 
 def check_config(job: Job, text: str, built_in: str) -> list[str]:
-    """Both are as the templates render them, before the keys of -d are laid over. Returns warnings."""
+    """Refuse a config that departs from the job, and return any warnings.
+
+    `text` and `built_in` are both as the templates render them, before the keys of -d are laid over.
+    """
     backend = backend_of(job)
     name = backend.config_name
     check_file(job, name, text)
@@ -133,7 +136,7 @@ def _unknown_keys(theirs: dict[str, Any], ours: dict[str, Any]) -> Iterator[str]
 def _judge_as_deepspeed_config(
     job: Job, config: dict[str, Any], theirs: dict[str, Any], ours: dict[str, Any]
 ) -> tuple[list[str], list[str]]:
-    """The keys that the template has added or changed, as if they stood in the file of -d."""
+    """Return the faults and warnings of the keys that the template added or changed, as if the file of -d held them."""
     changed = {path: value for path, value in theirs.items() if path not in ours or ours[path] != value}
     faults = [f'{path} is "auto", which only the file of -d may hold' for path in changed if changed[path] == "auto"]
     if "scheduler" in config:
@@ -154,7 +157,7 @@ def _judge_as_deepspeed_config(
 
 
 def _line_of(fault: str, text: str) -> int | None:
-    """Of the first key that the fault names."""
+    """Return the line number of the first key that the fault names."""
     for word in re.findall(r"[\w.]+", fault):
         *blocks, key = word.strip(".").split(".")
         start = 0
@@ -166,7 +169,7 @@ def _line_of(fault: str, text: str) -> int | None:
 
 
 def _describe(job: Job, name: str, text: str, fault: _Fault) -> str:
-    """A rendered line is traced to the line of the user's templates that is most like it."""
+    """Describe a fault, and trace its rendered line to the most similar line of the user's templates."""
     template, place = f"{name}.j2", ""
     if name == "job.yaml" and template not in job.template_texts:
         template = "kubernetes.yaml.j2"

@@ -1,4 +1,4 @@
-"""Renders a job's files, command and environment. A pure function of the job and its `Site`."""
+"""Renders a job's files, command and environment, as a pure function of the job and its `Site`."""
 
 import os
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ _WORKER = Path(launcher.__file__).parent / "worker"
 
 
 class Site(NamedTuple):
-    """The facts about where a job runs that end up in its files."""
+    """Holds the facts about where a job runs that end up in its files."""
 
     python: str
     cores: int
@@ -30,7 +30,7 @@ class Site(NamedTuple):
     port_is_fixed: bool = False
     # False if a host lacks the compilers for the framework's own Adam.
     can_build_optimizer: bool = True
-    # Of the ranks' packages, where those can be seen from here.
+    # The versions of the ranks' packages, where those can be seen from here.
     versions: Mapping[str, str] = {}
 
 
@@ -38,12 +38,12 @@ class Rendering(NamedTuple):
     command: list[str]
     env: dict[str, str]
     files: dict[str, str]
-    # About what a user's templates have rendered.
+    # Warnings about what a user's templates have rendered.
     warnings: tuple[str, ...] = ()
 
 
 def render(job: Job, site: Site) -> Rendering:
-    """Refuses if a template of the user's is at fault."""
+    """Render the job's command, environment and files. Refuse if one of the user's templates is at fault."""
     backend = backend_of(job)
     # accelerate starts DeepSpeed's ranks with torchrun too, and scripts rely on its variables.
     starter = Torchrun() if job.accelerate_keys else backend.starter
@@ -56,7 +56,7 @@ def render(job: Job, site: Site) -> Rendering:
         job,
         "launch.sh",
         config_name=backend.config_name,
-        # A batch script runs them itself, where they also serve gptlaunch's own start.
+        # A batch script runs the setup commands itself, where they also serve gptlaunch's own start.
         setup=() if isinstance(queue, BatchQueue) else job.setup,
         env=env,
         starter={name: getattr(starter, name) for name in ("name", "module", "overwrites_visible_devices")},
@@ -81,7 +81,7 @@ def _config(job: Job, site: Site) -> str:
 
 
 def _further_files(job: Job) -> list[str]:
-    """A template whose name begins with _ is only for others to include."""
+    """Return the files that the user's templates add. A template whose name begins with _ is only there to include."""
     names = [name for name in job.template_texts if name not in built_in_names() and not name.startswith("_")]
     return [name.removesuffix(".j2") for name in names]
 
@@ -102,7 +102,7 @@ def _check_own_templates(job: Job, site: Site, config: str, files: dict[str, str
 
 
 def _loss_scale(job: Job) -> dict[str, int]:
-    """Every backend starts from the same fp16 loss scale, so that all skip the same steps."""
+    """Return the fp16 loss scale's settings. Every backend starts from them, so that all skip the same steps."""
     own = {key: value for key, value in job.deepspeed_keys.get("fp16", {}).items() if value != "auto"}
     power = min(64, own.get("initial_scale_power", 12))
     return {"power": power, "initial": 2**power, "window": own.get("loss_scale_window", 500)}
@@ -140,7 +140,10 @@ def _environment(job: Job, site: Site) -> dict[str, str]:
 
 
 def _flight_recorder(job: Job, users_own: Mapping[str, str]) -> dict[str, str]:
-    """NCCL's last collectives on each rank, written out when one times out. Two of the variables have had two names."""
+    """Return the variables that have each rank write out its last NCCL collectives when one times out.
+
+    Two of the variables have had two names, so both names are set.
+    """
     env = {"TORCH_NCCL_DUMP_ON_TIMEOUT": users_own.get("TORCH_NCCL_DUMP_ON_TIMEOUT", "1")}
     chosen = {**users_own, **stated(job)}
     for new, old, default in (
@@ -152,7 +155,7 @@ def _flight_recorder(job: Job, users_own: Mapping[str, str]) -> dict[str, str]:
 
 
 def _adjustable_variables(job: Job, site: Site) -> dict[str, str]:
-    """Those for which the user's own value wins."""
+    """Return the defaults of the variables for which the user's own value wins."""
     variables = {
         "OMP_NUM_THREADS": str(max(1, site.cores // job.gpus)),
         # torchrun would otherwise kill ranks that are still saving, 30 seconds after a signal.
@@ -163,7 +166,7 @@ def _adjustable_variables(job: Job, site: Site) -> dict[str, str]:
     if job.device == "cpu":
         # glibc would hand every freed activation back to the system, and fault its pages in again at the next step.
         variables |= {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
-        # The pages that it still has to fault in come 2 MB at a time.
+        # The pages that glibc still has to fault in then come 2 MB at a time.
         variables["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
     if job.nodes == 1:
         variables["GLOO_SOCKET_IFNAME"] = "lo"

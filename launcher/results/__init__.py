@@ -1,1 +1,1 @@
-"""What finished runs show: their figures, comparisons and reports."""
+"""Turns runs into figures, listings, comparisons, reports and exports."""

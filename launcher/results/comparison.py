@@ -1,4 +1,4 @@
-"""A comparison's folder: a run for each variant, and `comparison.json`, by which it is continued."""
+"""Manages a comparison's folder: a run for each variant, and `comparison.json`, by which it is continued."""
 
 import contextlib
 import shlex
@@ -36,11 +36,11 @@ def _changes(before: Job, now: Job) -> str:
     was, now_is = masked(asdict(before)), masked(asdict(now))
     changed = [name for name in names if getattr(before, name) != getattr(now, name)][:3]
     listed = ", ".join(f"{flag(name)} was {was[name]} and is {now_is[name]}" for name in changed)
-    return listed and f": {listed}"
+    return f": {listed}" if listed else ""
 
 
 def default_path(variants: Sequence[Variant]) -> Path:
-    """An unfinished comparison of the same jobs, or else a new folder."""
+    """Return the folder of an unfinished comparison of the same jobs, or else a new one."""
     fresh = new_run_path()
     for path in sorted(fresh.parent.glob("compare-*"), reverse=True):
         with contextlib.suppress(Refusal):
@@ -57,7 +57,7 @@ class Comparison:
         if saved is None and path.exists() and not (path.is_dir() and RunFolder(path).is_unused()):
             raise Refusal(f"--out {path} holds something other than a comparison. Name a new folder.")
         self.is_new = saved is None
-        # Going on does not repeat a failure. Asking for a finished comparison again does.
+        # Continuing a comparison skips its failed variants. Running a finished one again retries them.
         self._retries = saved is None or saved.get("state") == "completed"
         self._jobs: dict[str, str] = (saved or {}).get("jobs", {})
         self._folders = [*dict.fromkeys([*(saved or {}).get("folders", ()), *(v.folder_name for v in variants)])]
@@ -100,7 +100,7 @@ class Comparison:
         return status["state"], status["error"]
 
     def rows(self) -> list[dict[str, Any]]:
-        """Only a variant that completed has figures. Losses are compared with the first that did."""
+        """Return a row for each variant. Only completed ones have figures. Losses compare with the first of those."""
         rows, first, peaks = [], None, _Peaks()
         for variant in self.variants:
             folder, (state, reason) = self.folder_of(variant), self._outcome(variant)
@@ -109,12 +109,15 @@ class Comparison:
             row |= dict.fromkeys(("global_batch", "peak_tflops", "mfu", "loss_difference"))
             if state == "completed":
                 curves = read_curves(folder.metrics, folder.own_speeds_after())
-                first, measured, peak = first or curves, measure(curves), peaks.per_rank(folder)
+                if not first:
+                    first = curves
+                measured, peak = measure(curves), peaks.per_rank(folder)
                 row |= measured._asdict() | {"global_batch": folder.settings_to_show().get("global_batch")}
                 row["peak_tflops"] = peak
                 job = folder.read_job().job
-                # Up to 0.3 such a run went on.
-                if actual := contradicted(demands := program_of(job).demands(job), folder.settings_in_effect()):
+                demands = program_of(job).demands(job)
+                # Up to 0.3, a run went on even if its script contradicted the job's settings.
+                if actual := contradicted(demands, folder.settings_in_effect()):
                     row["reason"] = f"the script's own settings were in effect: {describe_differences(demands, actual)}"
                 row["mfu"] = measured.tflops / peak if measured.tflops and peak else None
                 row["loss_difference"] = largest_loss_difference(curves, first)
@@ -127,7 +130,7 @@ class Comparison:
 
 
 class _Peaks:
-    """A card's peak is its maker's figure. A CPU has none, so it is timed, once for each precision."""
+    """Finds a rank's peak TFLOP/s. A card has its maker's figure. A CPU has none, so it is timed once per precision."""
 
     def __init__(self) -> None:
         self._of_machine: dict[str, float] = {}

@@ -1,4 +1,4 @@
-"""A run's metrics as arrays, and the few figures that sum them up."""
+"""Reads a run's metrics as arrays, and sums them up in a few figures."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -20,7 +20,7 @@ _CHUNK_BYTES = 2**20
 
 
 def read_curves(path: Path, own_speeds_after: int = 0) -> dict[str, Curve]:
-    """One array for each key, with NaN where a step has no finite value. The run may still be writing.
+    """Return one array for each key, with NaN where a step has no finite value. The run may still be writing.
 
     A script need not report every key at every step, so "not_finite" is 1 where the loss or the norm really was not.
 
@@ -42,7 +42,7 @@ def read_curves(path: Path, own_speeds_after: int = 0) -> dict[str, Curve]:
 
 
 def gaps_before(steps: Curve) -> Curve:
-    """How many steps each line stands for, since a script may report only every tenth."""
+    """Return how many steps each line stands for, since a script may report only every tenth."""
     gaps = np.diff(steps, prepend=0)
     if len(gaps) > 1:
         gaps[0] = min(gaps[0], gaps[1])
@@ -78,7 +78,7 @@ def _parse(lines: list[bytes], path: Path, lines_before: int) -> Curve:
 
 
 class Measurements(NamedTuple):
-    """None stands for what a run did not record."""
+    """Holds the figures that sum up a run. None stands for what the run did not record."""
 
     steps: int | None = None
     loss: float | None = None
@@ -90,7 +90,7 @@ class Measurements(NamedTuple):
 
 
 def measure(curves: dict[str, Curve]) -> Measurements:
-    """Speeds are medians without the first step, which pays for allocating and compiling."""
+    """Sum up the curves. Speeds are medians without the first step, which pays for allocating and compiling."""
     if not len(curves["step"]):
         return Measurements()
     step_time_s, tokens_per_s, tflops = (_typical(curves[key]) for key in ("step_time_s", "tokens_per_s", "tflops"))
@@ -108,7 +108,7 @@ def measure(curves: dict[str, Curve]) -> Measurements:
 
 
 def has_value(curves: dict[str, Curve], key: str) -> NDArray[np.bool_]:
-    """The steps that recorded it, and those whose value is missing because the training was not finite."""
+    """Return a mask of the steps that recorded `key`, or that lack it because the training was not finite."""
     return np.asarray(~np.isnan(curves[key]) | (curves["not_finite"] > 0))
 
 
@@ -124,7 +124,7 @@ def _known(values: Curve) -> Curve:
 
 
 def largest_loss_difference(ours: dict[str, Curve], theirs: dict[str, Curve]) -> float | None:
-    """Over the steps at which both have a loss."""
+    """Return the largest difference between two runs' losses, over the steps at which both have one."""
     _, own, other = np.intersect1d(ours["step"], theirs["step"], return_indices=True)
     gaps = _known(np.abs(ours["loss"][own] - theirs["loss"][other]))
     return float(gaps.max()) if len(gaps) else None

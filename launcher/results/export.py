@@ -34,7 +34,7 @@ _Shards = dict[str, list[TensorSpec]]
 
 
 def is_free(out: Path) -> bool:
-    """A mount point holds lost+found, and an export that was killed leaves its draft."""
+    """Return whether `out` is new or empty, apart from a mount point's lost+found and a killed export's draft."""
     if not out.is_dir():
         return not out.exists()
     return all(name == "lost+found" or name.startswith(_DRAFT) for name in os.listdir(out))
@@ -47,7 +47,7 @@ def export(
     on_tensor: Callable[[], None],
     dtype_name: str = "fp32",
 ) -> None:
-    """The model appears only once all of it has been read back and found equal to the checkpoint."""
+    """Write the model to `out`. It appears only once all of it has been read back and matches the checkpoint."""
     dtype = _DTYPES[dtype_name]
     texts = describing_files(checkpoint, tokenizer, dtype.name)
     # A folder that is there already may be a mount point or someone's working folder, and so cannot be replaced.
@@ -70,7 +70,7 @@ def export(
         if not is_there:
             draft.replace(out)
             return
-        # Without its config, nothing takes the folder for a model.
+        # Move the config last, since nothing takes the folder for a model without it.
         for path in sorted(draft.iterdir(), key=lambda path: path.name == "config.json"):
             path.rename(out / path.name)
 
@@ -109,13 +109,13 @@ def _write_shard(
 def _check(
     folder: Path, checkpoint: Checkpoint, tokenizer: Tokenizer | None, shards: _Shards, dtype: np.dtype[Any]
 ) -> None:
-    """Reads the folder as `--init-from` would."""
+    """Read the folder as `--init-from` would, and fail if it differs from the checkpoint or is not finite."""
     model = checkpoint.job.model_spec
     read_back = model_folder.read_model(str(folder), OFFLINE).model
     faults = [f"{name} in config.json" for name, value in model.shape.items() if read_back.shape[name] != value]
     for file, specs in shards.items():
         for spec in specs:
-            # Opened anew each time, so that the pages already compared are let go.
+            # Reopen the file for each tensor, so that the pages already compared are released.
             with safe_open(folder / file, "numpy") as tensors:
                 written = model_folder.from_theirs(model, spec, tensors.get_tensor(spec.huggingface_name))
             if not (np.isfinite(written).all() and np.array_equal(written, _read(checkpoint, spec, dtype))):

@@ -1,4 +1,4 @@
-"""The files of an export beside its weights: the config, the tokenizer, and what came with the base model."""
+"""Builds an export's files other than the weights: the config, the tokenizer, and what came with the base model."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -34,7 +34,7 @@ def describing_files(checkpoint: Checkpoint, tokenizer: Tokenizer | None, dtype:
         files["tokenizer.json"] = tokenizer.to_bytes()
         stated = json.loads(files.get(_TOKENIZER_CONFIG, b"{}"))
         if base and base.tokenizer is None:
-            # That class was for other files than a tokenizer.json.
+            # The base model's tokenizer class reads other files than a tokenizer.json.
             stated.pop("tokenizer_class", None)
         files[_TOKENIZER_CONFIG] = _as_json(_tokenizer_config(tokenizer, stated, job.max_positions))
     return files
@@ -56,7 +56,7 @@ def advise_on_export(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> Ite
 
 
 def _first_to_read_yarn(config: Mapping[str, Any]) -> str | None:
-    """Return the version of transformers from which on all read the config's scaling as it was trained.
+    """Return the version from which every transformers reads the config's YaRN scaling as it was trained.
 
     Up to 4.50 they ignore the original length, and up to 4.55 they take the factor from the two lengths. A config that
     suits them all lacks that length, which vLLM and llama.cpp require.
@@ -81,7 +81,7 @@ def _model_config(checkpoint: Checkpoint, base: BaseModel | None) -> dict[str, A
 
 def _has_same_tokens(base: BaseModel, tokenizer: Tokenizer | None) -> bool:
     if base.tokenizer is None:
-        # It came without a tokenizer.json. It is taken to have been given its own, unless the run fell back on bytes.
+        # The base had no tokenizer.json. Assume that the run was given the base's tokenizer, unless it uses bytes.
         return tokenizer is None or not tokenizer.is_bytes
     return tokenizer is not None and base.tokenizer == tokenizer.identity
 
@@ -89,14 +89,14 @@ def _has_same_tokens(base: BaseModel, tokenizer: Tokenizer | None) -> bool:
 def _tokenizer_config(tokenizer: Tokenizer, stated: Mapping[str, Any], positions: int) -> Mapping[str, Any]:
     if "tokenizer_class" in stated:
         return stated
+    begin_ids = tokenizer.begin_ids
+    begin_token = tokenizer.library.id_to_token(begin_ids[0]) if begin_ids else tokenizer.end_token
     return {
-        # A family's own class would rebuild the tokenizer in its image, whatever tokenizer.json says.
+        # A family's own class would rebuild the tokenizer its own way, whatever tokenizer.json says.
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_max_length": positions,
         "model_input_names": ["input_ids", "attention_mask"],
-        "bos_token": tokenizer.library.id_to_token(tokenizer.begin_ids[0])
-        if tokenizer.begin_ids
-        else tokenizer.end_token,
+        "bos_token": begin_token,
         "eos_token": tokenizer.end_token,
         **stated,
     }

@@ -1,4 +1,4 @@
-"""How a figure is written, in the terminal's tables and the report's alike."""
+"""Formats figures, for the terminal's tables and the report's alike."""
 
 from launcher.units import GIB
 

@@ -32,11 +32,13 @@ class RunSearch(NamedTuple):
 
 
 def find_runs(top: Path) -> RunSearch:
-    """Links are followed, since runs/ so often is one."""
+    """Find the runs and comparisons below `top`. Links are followed, since runs/ so often is one."""
     found = RunSearch([], [], [])
     seen = set()
     too_deep = []
-    waiting = deque([(top, 0)] if top.is_dir() else [])
+    waiting: deque[tuple[Path, int]] = deque()
+    if top.is_dir():
+        waiting.append((top, 0))
     while waiting:
         path, depth = waiting.popleft()
         try:
@@ -57,24 +59,24 @@ def find_runs(top: Path) -> RunSearch:
 
 
 def _take_in(path: Path, entries: Sequence[os.DirEntry[str]], found: RunSearch) -> list[str]:
-    """Returns the folders in it that may hold runs."""
+    """Add the folder to `found` if it is a run or a comparison, and return its subfolders that may hold runs."""
     names = {entry.name for entry in entries}
     if "pyvenv.cfg" in names or "conda-meta" in names:
         return []
-    passed_over = {"node_modules", "__pycache__", "site-packages", "lost+found"}
+    skipped = {"node_modules", "__pycache__", "site-packages", "lost+found"}
     # Other tools have a job.json too.
     if "job.json" in names and not names.isdisjoint(("launch.sh", "status.json", ".control")):
         found.runs.append(RunFolder(path))
-        passed_over.update(OWN_NAMES)
+        skipped.update(OWN_NAMES)
     elif COMPARISON_FILE in names:
         found.comparisons.append(path)
     # A folder is listed under its own name, and not under that of a link beside it.
     inner = sorted((entry.is_symlink(), entry.name) for entry in entries if os.path.isdir(entry))
-    return [name for _, name in inner if name not in passed_over and not name.startswith(".")]
+    return [name for _, name in inner if name not in skipped and not name.startswith(".")]
 
 
 def _with_mirrors(runs: list[RunFolder], top: Path) -> list[RunFolder]:
-    """A job that was submitted from here may have its folder on a volume that is out of sight."""
+    """Add the mirrors of jobs that were submitted from here, whose folders may be on a volume that is out of sight."""
     by_path = {os.path.abspath(run.path): run for run in runs}
     for mirror in all_mirrors():
         if mirror.real.path.is_relative_to(os.path.abspath(top)) and mirror.is_fresher():
@@ -93,7 +95,7 @@ def list_runs(folders: Sequence[RunFolder]) -> Listing:
         kind.look_up_together([submission for submission in submissions if isinstance(submission, kind)])
     warnings: list[str] = []
     with ThreadPoolExecutor(_AT_ONCE) as pool:
-        # Threads would only slow the others down.
+        # Only the runs that may have to wait get a thread. Threads would slow the others down.
         waits = {
             index: pool.submit(_row, folder, submission, warnings)
             for index, (folder, submission) in enumerate(zip(folders, submissions, strict=True))
@@ -107,7 +109,7 @@ def list_runs(folders: Sequence[RunFolder]) -> Listing:
 
 
 def _open_submission(folder: RunFolder) -> Submission | None:
-    """A queue is not asked about a run that has completed."""
+    """Return the run's submission, or None if the run has completed, so that its queue is not asked."""
     with contextlib.suppress(OSError):
         if (submission := submission_of(folder)) and folder.read_status().get("state") != "completed":
             return submission

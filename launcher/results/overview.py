@@ -1,4 +1,4 @@
-"""How far a run has come, from the ends of its files, so that it is quick however long the run is."""
+"""Tells how far a run has come. It reads only the ends of the run's files, so it is quick however long the run is."""
 
 import math
 import statistics
@@ -14,13 +14,13 @@ _STEPS_FOR_PACE = 50
 
 
 class Overview(NamedTuple):
-    """None stands for what is not known."""
+    """Holds how far a run has come. None stands for what is not known."""
 
     last: dict[str, Any] | None
     steps: int | None
     val_loss: float | None
     val_step: int | None
-    # At the pace of the last steps, without validating and saving. Only while it runs.
+    # Estimated from the last steps, without validating and saving. It is set only while the run is running.
     seconds_left: float | None
 
 
@@ -36,7 +36,7 @@ def overview_of(folder: RunFolder, status: Status) -> Overview:
 
 
 def _finite(record: dict[str, Any]) -> dict[str, Any]:
-    """Python reads a NaN from a file, and JSON has none."""
+    """Replace values that are not finite with None. Python reads a NaN from a file, but JSON has none."""
     lost = [key for key, value in record.items() if isinstance(value, float) and not math.isfinite(value)]
     return record | dict.fromkeys(lost)
 

@@ -1,4 +1,4 @@
-"""The report's plots: one Plotly figure, whose panels zoom together and share a legend."""
+"""Draws the report's plots as one Plotly figure, whose panels zoom together and share a legend."""
 
 import html
 from collections.abc import Iterator, Mapping
@@ -11,14 +11,14 @@ from launcher.results.curves import Curve, has_value
 from launcher.results.scales import positions, window_for
 from launcher.units import GIB
 
-# About as many as a wide screen has pixels.
+# A curve has about as many points as a wide screen has pixels.
 MOST_POINTS = 1500
 COLOURS = colors.qualitative.D3 + colors.qualitative.Dark24
 # Runs that agree lie on top of one another, and show through each other's gaps.
 _DASHES = ("solid", "12px,5px", "6px,6px", "2px,5px")
-# Above and below a panel's values, as a share of their span.
+# The space above and below a panel's values, as a share of their span.
 _MARGIN = 0.08
-# Learning rates that lie further apart always have a log scale.
+# Peak learning rates that differ by more than this factor always get a log scale.
 _MOST_LINEAR_SPREAD = 20
 
 
@@ -43,7 +43,7 @@ _LOSS_PANEL, _RATE_PANEL = _PANELS[:2]
 _EXPERT_PANELS = (
     _Panel("Router loss; 1 is even", "router_loss", {"row": 4, "col": 1}, ".4f"),
     _Panel("Load of the busiest and the idlest expert; 1 is even", "expert_load_max", {"row": 4, "col": 2}, ".2f"),
-    # It shares the panel before it.
+    # This curve shares the panel before it.
     _Panel("", "expert_load_min", {"row": 4, "col": 2}, ".2f"),
 )
 
@@ -56,7 +56,7 @@ class ThinCurve(NamedTuple):
 
 
 def thin(steps: Curve, values: Curve) -> ThinCurve:
-    """Keeps each stretch's extremes beside its mean, so that a spike of one step in a million still shows."""
+    """Thin a curve to `MOST_POINTS` means. Keep each one's extremes, so that a one-step spike in a million shows."""
     if len(steps) <= MOST_POINTS:
         return ThinCurve(steps, values, None)
     starts = np.linspace(0, len(steps), MOST_POINTS, endpoint=False).astype(int)
@@ -68,9 +68,9 @@ def thin(steps: Curve, values: Curve) -> ThinCurve:
 
 
 class Plots(NamedTuple):
-    # With the library's own script inside it.
+    # The figure, with Plotly's own script inside it.
     html: str
-    # For the page's controls.
+    # The data that the page's controls need.
     axes: dict[str, Any]
     # By a panel's title, the runs that rise above its top.
     leaving: dict[str, list[str]]
@@ -124,7 +124,7 @@ def draw_plots(runs: Mapping[str, dict[str, Curve]]) -> Plots:
 
 
 def _narrow_panels(figure: Any, runs: Mapping[str, dict[str, Curve]]) -> tuple[dict[str, Any], dict[str, list[str]]]:
-    """Keeps a diverged run from flattening the others. Returns the windows by axis, and the runs that are cut off."""
+    """Keep a diverged run from flattening the others. Return the windows by axis, and the runs that are cut off."""
     windows: dict[str, Any] = {}
     leaving = {}
     rates = figure.get_subplot(**_RATE_PANEL.place).yaxis

@@ -1,4 +1,4 @@
-"""Which of a comparison's variants is the best, and by what."""
+"""Decides which of a comparison's variants is the best, and by what figure."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -22,12 +22,12 @@ class Verdict(NamedTuple):
     best: str | None = None
     # The key of a row that decided it.
     by: str | None = None
-    # Why there is none, if that is not obvious.
+    # Why no variant is the best, if that is not obvious.
     obstacle: str | None = None
 
 
 def choose_best(rows: Sequence[Mapping[str, Any]], jobs: Mapping[str, Job]) -> Verdict:
-    """`jobs` has those of the variants that completed, by name."""
+    """Choose the best variant, if they can be compared. `jobs` holds the jobs of those that completed, by name."""
     done = [row for row in rows if row["name"] in jobs]
     if not done or len(rows) < 2:
         return Verdict()
@@ -37,7 +37,9 @@ def choose_best(rows: Sequence[Mapping[str, Any]], jobs: Mapping[str, Job]) -> V
         varied.discard("deepspeed_keys")
     if others and varied <= _HOW_IT_RUNS:
         return _by(done, "tokens_per_s", sign=-1) or _by(done, "step_time_s") or Verdict()
-    sources = ("val_data",) if all(job.val_data for job in jobs.values()) else ("data", "val_data", "split")
+    sources = ["val_data"]
+    if not all(job.val_data for job in jobs.values()):
+        sources += ["data", "split"]
     if unlike := varied.intersection((*sources, *_MEANING_OF_A_TOKEN)):
         remedy = " Give them one --val-data." if unlike.isdisjoint(_MEANING_OF_A_TOKEN) else ""
         return Verdict(obstacle=f"None is marked as the best, since their losses are on different tokens.{remedy}")
@@ -58,7 +60,7 @@ def _learning_keys(job: Job) -> dict[str, Any]:
 
 
 def _samples_judged(job: Job) -> tuple[int, int]:
-    """Their length and number. A validation always takes the first ones."""
+    """Return the length and the number of the samples in a validation, which always takes the first ones."""
     return job.seq, job.eval_steps * job.global_batch
 
 

@@ -1,4 +1,4 @@
-"""One HTML page for one run or several. It needs no other file, and no network."""
+"""Builds one HTML page for one run or several. The page needs no other file, and no network."""
 
 import json
 import os
@@ -57,7 +57,7 @@ class Run(NamedTuple):
 
     @property
     def predicted_bytes(self) -> int:
-        """Of what the metrics count: on a GPU only torch's tensors, and on a CPU the whole process."""
+        """Return the predicted memory that the metrics count: torch's tensors on a GPU, the whole process on a CPU."""
         assert self.estimate
         parts = self.estimate["memory_bytes"]
         if self.job.device == "cuda":
@@ -67,7 +67,10 @@ class Run(NamedTuple):
 
 
 def read_runs(paths: Sequence[str]) -> list[Run]:
-    """A comparison's folder stands for its runs. Each is named by as much of its path as tells it from the others."""
+    """Read the runs at these paths. A comparison's folder stands for its runs.
+
+    Each run is named by as much of its path as tells it from the others.
+    """
     folders = list({os.path.abspath(folder.path): folder for path in paths for folder in _folders_in(path)}.items())
     shared = os.path.commonpath([os.path.dirname(path) for path, _ in folders])
     return [_read_run(os.path.relpath(path, shared), folder) for path, folder in folders]
@@ -96,7 +99,7 @@ def _status(folder: RunFolder) -> Status:
     try:
         return current_state(folder).status
     except (Refusal, Failure):
-        # A submitted run that was copied to a machine from which its scheduler cannot be asked.
+        # A submitted run may have been copied to a machine from which its scheduler cannot be asked.
         return public_status(folder)
 
 
@@ -109,11 +112,13 @@ def _settings(runs: Sequence[Run]) -> Iterator[tuple[str, list[str]]]:
         used = [own.get(package) for own in versions]
         # That only some runs use a package is no difference of versions.
         only = set(used) - {None}
-        yield f"{package} version", [*map(_spelt, used if len(only) > 1 else [*only] * len(runs))]
+        if len(only) <= 1:
+            used = [*only] * len(runs)
+        yield f"{package} version", [*map(_spelt, used)]
 
 
 def _shown_settings(run: Run) -> dict[str, Any]:
-    """The page is for passing on, so it has no shell commands, and nothing that looks like a secret."""
+    """Return the run's settings without shell commands or anything like a secret, since the page is for sharing."""
     own = {name: value for name, value in run.settings.items() if name not in (*_INCIDENTAL, *_TEXTS)}
     prefix = "offered " if run.job.left_to_script and not program_of(run.job).resolves_autos else ""
     for path, value in (*leaves(run.job.deepspeed_keys), *leaves(run.job.accelerate_keys)):

@@ -1,4 +1,4 @@
-"""The report's axes: where a step lies in tokens and in time, and how much of a plot's height a run may take."""
+"""Works out the report's axes: where a step lies in tokens and in time, and how much height a run may take."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -11,13 +11,15 @@ from launcher.results.curves import Curve, gaps_before
 class Window(NamedTuple):
     low: float
     high: float
-    # The runs that rise above it.
+    # The runs that rise above the window.
     leaving: list[str]
 
 
 def window_for(values_by_run: Mapping[str, Curve], leeway: float) -> Window | None:
-    """None if all can be shown. A value is off the scale if it is over `leeway` times both its own run's first value
-    and the highest value of the calmest run.
+    """Return the range of values that a panel shows, or None if it can show all.
+
+    A value is off the scale if it is over `leeway` times both its own run's first value and the highest value of the
+    calmest run.
     """
     finite = {name: values[np.isfinite(values)] for name, values in values_by_run.items()}
     finite = {name: values for name, values in finite.items() if len(values)}
@@ -30,7 +32,7 @@ def window_for(values_by_run: Mapping[str, Curve], leeway: float) -> Window | No
     leaving = [name for name, values in finite.items() if values.max() > limits[name]]
     if not leaving:
         return None
-    # Of a run that leaves, the start and the lowest point stay in view.
+    # A run that leaves the window keeps its start and its lowest point in view.
     tops = [values[0] if name in leaving else values.max() for name, values in finite.items()]
     high = float(max(tops))
     low = float(min(values.min() for values in finite.values()))
@@ -38,7 +40,7 @@ def window_for(values_by_run: Mapping[str, Curve], leeway: float) -> Window | No
 
 
 def positions(curves: Mapping[str, Curve], most: int) -> dict[str, list[float] | None]:
-    """Up to `most` steps, with the tokens and the seconds of training up to each. The page interpolates between."""
+    """Return up to `most` steps, with the tokens and seconds of training up to each. The page interpolates the rest."""
     steps = curves["step"]
     if not len(steps):
         return {"step": None, "tokens": None, "seconds": None}

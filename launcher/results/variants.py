@@ -1,4 +1,4 @@
-"""The variants of a comparison: what each changes in the job, and what all of them keep."""
+"""Builds and checks the variants of a comparison: what each changes in the job, and what all of them keep."""
 
 import hashlib
 import itertools
@@ -33,7 +33,7 @@ class Variant(NamedTuple):
     name: str
     settings: dict[str, Any]
     request: Request
-    # One of these is set, once the variant has been checked.
+    # Once the variant has been checked, either `job` or `refusal` is set.
     job: Job | None = None
     refusal: str | None = None
     warnings: Sequence[str] = ()
@@ -48,7 +48,7 @@ class Variant(NamedTuple):
 
     @property
     def fingerprint(self) -> str | None:
-        """Of the settings that are not at their defaults, so that it outlives a release with more options."""
+        """Return a digest of the settings that are not at their defaults, so that new options do not change it."""
         if self.job is None:
             return None
         # As JSON, the default job lacks the options of other families.
@@ -57,7 +57,7 @@ class Variant(NamedTuple):
         return _digest(repr(sorted(changed)))
 
     def as_begun(self, saved: SavedJob) -> "Variant":
-        """Return it with the type of gradients that its run was given, where nobody has chosen one then or now."""
+        """Return the variant with its saved run's `grad_dtype`, if nobody has chosen one then or now."""
         if self.job and "grad_dtype" in self.derived.intersection(saved.document.get("derived", ())):
             return self._replace(job=self.job.changed(grad_dtype=saved.job.grad_dtype))
         return self
@@ -68,7 +68,10 @@ def _digest(text: str) -> str:
 
 
 def expand(base: Request, axes: Sequence[str], listed: Sequence[Request]) -> tuple[list[Variant], list[str]]:
-    """Each listed variant with each combination of the axes' values; with neither, each backend. And warnings."""
+    """Return the variants, and any warnings.
+
+    Each listed variant is crossed with each combination of the axes' values. With neither, each backend is a variant.
+    """
     if not axes and not listed:
         if "backend" in base.flags:
             raise Refusal("With --backend given, say what to compare, as in --vary zero=1,3.")
@@ -145,7 +148,10 @@ def _variant(base: Request, own: Request) -> Variant:
         left_out,
     )
     public = masked(withhold_secrets(own.flags)[0])
-    shown = {"preset": own.presets, "job": own.job_files, "z": own.at_least_zero_1 or (), **public}
+    shown: dict[str, Any] = {"preset": own.presets, "job": own.job_files}
+    if own.at_least_zero_1:
+        shown["z"] = own.at_least_zero_1
+    shown.update(public)
     words = [f"{name}={_spelt(value)}" for name, values in shown.items() for value in _listed(values)]
     return Variant(" ".join(words) or "unchanged", _as_settings(public, "").values, request)
 
@@ -159,7 +165,10 @@ def _spelt(value: Any) -> str:
 
 
 def check_all(variants: Sequence[Variant], purpose: Purpose) -> tuple[list[Variant], list[str]]:
-    """Losses compare only at one global batch, so variants whose own would differ accumulate up to a common one."""
+    """Check each variant, and return them with any warnings.
+
+    Losses compare only at one global batch, so variants whose own would differ accumulate up to a common one.
+    """
     checked = [_check(variant, purpose) for variant in variants]
     jobs = [variant.job for variant in checked if variant.job]
     sizes = {job.global_batch for job in jobs if "global_batch" not in job.left_to_script}
@@ -190,10 +199,10 @@ def _check(variant: Variant, purpose: Purpose) -> Variant:
     except Refusal as refusal:
         return refused(variant, refusal)
     if isinstance(checked.scheduler, Queue):
-        # It has to end before the next one's turn.
+        # A submitted variant has to end before the next one starts.
         variant = with_flags(variant, wait=True)._replace(is_submitted=True)
     job = checked.job
-    # Their defaults may change between releases, and leave the loss alone, so they are no part of the fingerprint.
+    # These defaults may change between releases and do not affect the loss, so keep them out of the fingerprint.
     job = job.changed(**{name: getattr(Job(), name) for name in checked.derived & {"grace", "save_every"}})
     return variant._replace(job=job, warnings=checked.warnings, derived=checked.derived)
 

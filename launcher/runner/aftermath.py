@@ -47,7 +47,7 @@ def _newest_checkpoint(job: Job, folder: RunFolder) -> str | None:
 
 
 def advise_on_missing_metrics(checked: CheckedJob, folder: RunFolder) -> list[str]:
-    """Warn of steps that were not recorded. On a full disk, the ranks' own warning is not written either."""
+    """Return warnings about steps that were not recorded. On a full disk, the ranks' own warning is lost too."""
     job = checked.job
     unused = [flag(name) for name in ("tensorboard", "wandb") if getattr(job, name)]
     if unused and job.runs_users_script and not folder.metrics.exists():

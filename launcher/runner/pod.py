@@ -75,7 +75,10 @@ def _done_file(folder: RunFolder) -> Path:
 
 
 def _is_done(submission: KubernetesJob) -> bool:
-    """A Pod that was lost at the very end is started again, and the others are not."""
+    """Return whether this Job has already completed the run.
+
+    A Pod that was lost at the very end is started again, and the others are not.
+    """
     with contextlib.suppress(OSError):
         return afresh(_done_file(submission.folder)).read_text() == submission.noted
     return False
@@ -107,7 +110,7 @@ def _lead(asked: PortableJob, submission: KubernetesJob, display: Display) -> Ou
         else:
             _require_run_as_planned(asked, folder, display)
         with check_job(Request({}, asked=asked), Purpose.RUN) as checked, _telling_progress(folder, display):
-            # It is an earlier Job's, and that had to make way for this one.
+            # The note is from an earlier Job, which had to make way for this one.
             if not restarts:
                 submission.note.unlink(missing_ok=True)
             outcome = launch(checked, display).outcome
@@ -121,7 +124,10 @@ def _lead(asked: PortableJob, submission: KubernetesJob, display: Display) -> Ou
 
 
 def _require_run_as_planned(asked: PortableJob, folder: RunFolder, display: Display) -> None:
-    """The Pods were sized on a machine that may have had a wrong idea of the folder."""
+    """Refuse if the folder does not hold the run that the Pods were sized for.
+
+    They were sized on a machine that may have had a wrong idea of the folder.
+    """
     if asked.needs_run and not folder.holds_run():
         display.say(as_news(has_begun=False))
         raise Refusal(f"{folder.path} holds no run to continue. Give the whole job again, without --resume.")
@@ -130,7 +136,9 @@ def _require_run_as_planned(asked: PortableJob, folder: RunFolder, display: Disp
     if asked.needs_run or not (given["resume"] and folder.holds_run()):
         return
     saved = folder.read_job().job
-    sizes = ["nodes", "gpus"] if given["init_from"] or given["memory"] else ["nodes", "gpus", "layers", "hidden"]
+    sizes = ["nodes", "gpus"]
+    if not (given["init_from"] or given["memory"]):
+        sizes += ["layers", "hidden"]
     unstated = {name: getattr(saved, name) for name in sizes if name not in given}
     if any(planned[name] != value for name, value in unstated.items()):
         message = f"The Pods were sized without knowing the run in {folder.path}, and are too small for it."
@@ -148,7 +156,10 @@ def _becomes_free(folder: RunFolder) -> bool:
 
 @contextlib.contextmanager
 def _telling_progress(folder: RunFolder, display: Display) -> Iterator[None]:
-    """Tell whoever cannot see the folder. Each line tells all, since Kubernetes keeps only the end of a log."""
+    """Log the run's progress, for whoever cannot see its folder.
+
+    Each line holds all the facts, since Kubernetes keeps only the end of a log.
+    """
     told_at = 0.0
     told: dict[str, Any] = {}
 
@@ -161,7 +172,7 @@ def _telling_progress(folder: RunFolder, display: Display) -> Iterator[None]:
                 told, told_at = facts, time.monotonic()
 
     def tell_if_due() -> None:
-        # Often until the first step, so that a short job is seen too.
+        # Report often until the first step, so that a short job is seen too.
         is_due = not told.get("last") or time.monotonic() - told_at > _NEWS_EVERY_S
         if is_due and folder.liveness.path.exists():
             tell()

@@ -1,4 +1,4 @@
-"""The job that launches a probe: one of our own modules, on a job's ranks, without a model."""
+"""Builds the job that launches a probe: one of our own modules, on a job's ranks, without a model."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -35,16 +35,19 @@ def refuse_unused(settings: Settings, command: str, also_used: Iterable[str]) ->
 
 
 def probe_request(settings: Settings, secrets: Mapping[str, str], module: str, **more: Any) -> Request:
-    """It gets the same checks, launchers and supervision as any other job. `module` is one of `PROBES`."""
+    """Return the request that runs `module`, which is one of `PROBES`.
+
+    A probe gets the same checks, schedulers and supervision as any other job.
+    """
     flags = {
-        # Its backend only decides that torchrun starts it.
+        # A probe's backend only decides that torchrun starts it.
         "backend": "fsdp",
         "precision": "fp32",
         **{name: settings[name] for name in LAUNCH_OPTIONS if name in settings},
         "script": module,
         # The folder above our package, so that a user's own launcher.py cannot shadow it.
         "workdir": str(Path(launcher.__file__).parents[1]),
-        # The warnings that torch prints would drown its few lines.
+        # torch's warnings would drown the probe's few lines.
         "env": [*settings["env"], "PYTHONWARNINGS=ignore"],
     }
     return Request(flags | more, secrets=secrets)

@@ -1,4 +1,4 @@
-"""From a proxy's name and options to what its ranks will play, and whether their buffers fit."""
+"""Turns a proxy's name and options into what its ranks will play, and checks that their buffers fit."""
 
 from typing import Any, NamedTuple
 
@@ -14,12 +14,12 @@ from launcher.runner.probe_job import probe_request, refuse_unused
 from launcher.units import GIB
 
 _JOB_RUNS = {"warmup": 2, "iterations": 10}
-# The rest is left to torch, and to the libraries' own buffers.
+# The share of memory that a proxy's buffers may take. The rest is left to torch and the libraries' own buffers.
 _USABLE_MEMORY = 0.6
 
 
 class ProxyOptions(NamedTuple):
-    """The command's own. None stands for the proxy's own value."""
+    """Holds the options that only `gptlaunch proxy` has. None stands for the proxy's own value."""
 
     scale: float
     iterations: int | None
@@ -28,7 +28,7 @@ class ProxyOptions(NamedTuple):
 
 
 def set_up_proxy(request: Request, name: str, own: ProxyOptions) -> tuple[Spec, Request]:
-    """What the ranks will play, and the job that launches them."""
+    """Return what the ranks will play, and the job that launches them."""
     merged = merge_settings(request, Purpose.PLAN)
     if name == "job":
         numbers = _numbers_of_job(request)
@@ -73,7 +73,8 @@ def check_buffers(checked: CheckedJob, spec: Spec, needed: int) -> list[Problem]
     cards = [gpu.memory_bytes for gpu in machine.gpus.visible if gpu.memory_bytes]
     if job.device != "cpu" and not cards:
         return []
-    room = _USABLE_MEMORY * (machine.memory_bytes / job.gpus if job.device == "cpu" else min(cards))
+    per_rank = machine.memory_bytes / job.gpus if job.device == "cpu" else min(cards)
+    room = _USABLE_MEMORY * per_rank
     if needed <= room:
         return []
     scale = float(f"{0.9 * spec.scale * room / needed:.2g}")

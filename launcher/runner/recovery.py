@@ -1,4 +1,4 @@
-"""After a node is lost: finds the hosts that are left, and checks the job anew for them."""
+"""Finds the hosts that are left after a node is lost, and checks the job again for them."""
 
 import subprocess
 import time
@@ -19,7 +19,7 @@ from launcher.store.run.folder import RunFolder
 _ANSWER_S = 30
 # Fewer than the 10 logins at once at which sshd begins to drop them.
 _AT_ONCE = 8
-# How long too few hosts are asked again.
+# How long to keep asking while too few hosts answer.
 _RETURN_S = 120
 
 
@@ -62,7 +62,7 @@ def _answers(host: Host, scheduler: AgentScheduler) -> bool:
 
 
 def _checked_without(lost: list[str], first: CheckedJob, listed: int) -> CheckedJob:
-    """A host that answers, and fails its checks, is lost too."""
+    """Return the job as checked without the lost hosts. A host that answers but fails its checks is lost too."""
     job = first.job
     saved = Settings([saved_job_source(RunFolder(job.out).read_job().document, "the saved job", ("vocab",))])
     problems: list[Problem] = []

@@ -16,7 +16,7 @@ _LIMIT_S = 600
 
 
 def run_single_process(folder: RunFolder, python: str | None, name: str) -> Any:
-    """The content of `NAME.json`, which `launcher.worker.NAME` writes unless it is there already."""
+    """Return the content of the run's `NAME.json`. If it is missing, run `launcher.worker.probes.NAME` to write it."""
     result = folder.path / f"{name}.json"
     if not result.exists():
         env = {"GPTLAUNCH_JOB": str(folder.job_file), "RANK": name, "CUDA_VISIBLE_DEVICES": ""}

@@ -17,7 +17,7 @@ from launcher.supervisor.outcome import Outcome
 from launcher.supervisor.relay import Listener
 from launcher.supervisor.supervise import Bounds, note_outcome, noting_signals, supervise
 
-# This many are tried with no new checkpoint in between.
+# The most recoveries that are tried without a new checkpoint in between.
 _MOST_RECOVERIES = 3
 
 
@@ -59,7 +59,7 @@ def _go_on_after_losses(first: CheckedJob, outcome: Outcome, display: Display) -
             return outcome._replace(error=f"{outcome.error}\nThat is {tries[step]} losses with no new checkpoint.")
         display.warn(f"{outcome.error}\nLooking for hosts to go on with.")
         try:
-            # The beat keeps the folder ours while the job is checked for other hosts.
+            # The liveness heartbeat keeps the folder ours while the job is checked for other hosts.
             with folder.liveness.beating(), noting_signals() as signals:
                 checked = check_for_remaining_hosts(first, lambda: bool(signals or folder.messages.stop_requested()))
             if checked is None or signals or folder.messages.stop_requested():

@@ -32,7 +32,7 @@ from launcher.store.run.script_recorder import catch_up
 from launcher.store.run.status import ACTIVE
 from launcher.store.run.streams import Stream
 
-# What decides how fast a step is, and how much memory it takes.
+# These options decide how fast a step is, and how much memory it takes.
 _SPEED_GROUPS = ("layout", "batch", "model", "backend")
 _SPEED_OPTIONS = (
     *(name for name, option in OPTIONS.items() if option.group in _SPEED_GROUPS and name not in LENGTHS),
@@ -42,9 +42,9 @@ _SPEED_OPTIONS = (
 
 @contextlib.contextmanager
 def written(checked: CheckedJob, rendered: Rendering, *, launches: bool = True) -> Iterator[CheckedJob]:
-    """Holds the folder's lock throughout. If writing fails, a new folder is left as it was found.
+    """Write the run folder, and hold its lock throughout. If writing fails, a new folder is left as it was found.
 
-    Yields the job with what only writing tells: the lengths of its tokenized text, and further warnings.
+    Yield the job with what only writing tells: the lengths of its tokenized text, and further warnings.
     """
     folder = RunFolder(checked.job.out)
     existed = folder.path.exists()
@@ -76,7 +76,7 @@ def _forget_ended_submission(folder: RunFolder, checked: CheckedJob) -> None:
     if submission:
         refuse_if_in_queue(folder, submission)
         submission.note.unlink()
-    # It was submitted by hand, or has begun before its id was noted.
+    # The job was submitted by hand, or has begun before its id was noted.
     if own and own.folder.path == folder.path:
         own.note.write_text(own.noted)
 
@@ -101,9 +101,10 @@ def _fill_and_claim(folder: RunFolder, checked: CheckedJob, rendered: Rendering,
         checkpoints = checkpoint_folder(job, start, begins_now=not isinstance(checked.scheduler, Queue))
     if checkpoints and (obstacle := checkpoints.obstacle(lambda run: current_state(run).is_active)):
         raise Refusal(obstacle)
-    for script_folder in script_folders(job, start) if launches else ():
-        if obstacle := script_folder.obstacle(time.time(), lambda run: current_state(RunFolder(run)).is_active):
-            raise Refusal(obstacle)
+    if launches:
+        for script_folder in script_folders(job, start):
+            if obstacle := script_folder.obstacle(time.time(), lambda run: current_state(RunFolder(run)).is_active):
+                raise Refusal(obstacle)
     if not start.in_place:
         folder.remove_unfinished_staging()
     checked = replace(checked, streams=_tokenize(folder, checked))
@@ -115,15 +116,16 @@ def _fill_and_claim(folder: RunFolder, checked: CheckedJob, rendered: Rendering,
     is_private = bool(options_with_secrets(job))
     warnings += _write_rendered(folder, checked, rendered, is_private)
     _write_job(folder, checked, rendered, is_private)
-    # Only now, since a folder with these and no job.json would count as someone else's.
+    # Write the extra files only now, since a folder with them and no job.json would count as someone else's.
     for name in rendered.files.keys() - set(rendered_files()):
         write_whole(folder.path / name, rendered.files[name].encode(errors="surrogateescape"), is_private=is_private)
     if checkpoints:
         warnings += checkpoints.claim()
-    for path in program_of(job).folders_saved_into(job) if launches and not job.is_trial else ():
-        # It may be on the nodes' own disks, where rank 0 claims it.
-        with contextlib.suppress(OSError):
-            folder.script_checkpoints().claim(Path(path), time.time())
+    if launches and not job.is_trial:
+        for path in program_of(job).folders_saved_into(job):
+            # The path may be on the nodes' own disks, where rank 0 claims it.
+            with contextlib.suppress(OSError):
+                folder.script_checkpoints().claim(Path(path), time.time())
     if checked.scheduler.container and job.checkpoint_dir:
         # Only what exists can be mounted.
         folder.checkpoints(job).mkdir(parents=True, exist_ok=True)
@@ -131,7 +133,7 @@ def _fill_and_claim(folder: RunFolder, checked: CheckedJob, rendered: Rendering,
 
 
 def _undo(folder: RunFolder, existed: bool) -> None:
-    """The folder itself stays if it was there: it may be a mount point, or someone's working folder."""
+    """Remove what was written. A folder that existed stays: it may be a mount point, or someone's working folder."""
     with contextlib.suppress(OSError):
         folder.job_file.unlink(missing_ok=True)
         shutil.rmtree(folder.logs, ignore_errors=True)
@@ -157,7 +159,7 @@ def _tokenize(folder: RunFolder, checked: CheckedJob) -> list[Stream]:
 
 
 def _carry_history_over(folder: RunFolder, checked: CheckedJob) -> list[str]:
-    """Returns warnings."""
+    """Carry a resumed run's metrics over, or set aside the results that it would overwrite. Return any warnings."""
     start = checked.start
     if start.in_place and checked.job.runs_users_script:
         return _prepare_scripts_resume(folder)
@@ -179,8 +181,8 @@ def _carry_history_over(folder: RunFolder, checked: CheckedJob) -> list[str]:
 
 
 def _prepare_scripts_resume(folder: RunFolder) -> list[str]:
-    """Return warnings."""
-    # The last launch may have been killed whole.
+    """Prepare the folder for a script that resumes in place, and return any warnings."""
+    # The last launch's recorder may have been killed with its ranks, before it had read everything.
     catch_up(folder)
     if any(folder.script_checkpoints().resumable()):
         keep_backup(folder)
@@ -204,7 +206,11 @@ def _require_submitted_data(folder: RunFolder, checked: CheckedJob) -> None:
 
 
 def _write_rendered(folder: RunFolder, checked: CheckedJob, rendered: Rendering, is_private: bool) -> list[str]:
-    """An edit by hand outlives a resume that would render the same config. Otherwise it is kept, with a warning."""
+    """Write the built-in rendered files, and return any warnings.
+
+    A config that was edited by hand stays if a resume would render the same config as before. Otherwise the edited one
+    is set aside, with a warning.
+    """
     for name in set(rendered_files()) - set(rendered.files):
         (folder.path / name).unlink(missing_ok=True)
     files = {name: text for name, text in rendered.files.items() if name in rendered_files()}
@@ -228,7 +234,7 @@ def _write_rendered(folder: RunFolder, checked: CheckedJob, rendered: Rendering,
 
 
 def _write_job(folder: RunFolder, checked: CheckedJob, rendered: Rendering, is_private: bool) -> None:
-    """This makes the folder a run."""
+    """Write `job.json`, which makes the folder a run."""
     job, backend = checked.job, backend_of(checked.job)
     config = rendered.files[backend.config_name]
     inputs = checked.start.inputs._replace(
@@ -242,13 +248,13 @@ def _write_job(folder: RunFolder, checked: CheckedJob, rendered: Rendering, is_p
     )
     estimate = checked.estimate.to_json() if checked.estimate else None
     if estimate and not checked.target.has_own_speeds:
-        # No measured MFU may be reckoned against it.
+        # The peak is guessed or borrowed from another card, so no measured MFU may be based on it.
         estimate["peak_tflops"] = None
     saved = SavedJob.of(checked.job, checked.derived, inputs, estimate)
     folder.offered_job.unlink(missing_ok=True)
     write_json(folder.job_file, saved.document, is_private=is_private)
     if program_of(job).resolves_autos:
-        # It takes the job as flags, and has no use for them.
+        # Such a script takes the job as flags, and has no use for the stand-in values of unset options.
         folder.withdraw_stand_ins()
     folder.logs.mkdir(exist_ok=True)
     if is_private:

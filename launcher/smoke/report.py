@@ -10,7 +10,7 @@ Report = dict[str, Any]
 
 
 class Interruption(Exception):
-    """A signal has ended the test, which so has no verdict."""
+    """Reports that a signal has ended the smoke test, which therefore has no verdict."""
 
     def __init__(self, exit_code: int) -> None:
         self.exit_code = exit_code

@@ -1,4 +1,4 @@
-"""Smoke tests of a user's script: the job cut down to a few ranks here, and the verdicts on what it then does."""
+"""Cuts a script's job down to a few local ranks for a smoke test, and judges what the script then does."""
 
 import json
 import math
@@ -25,7 +25,7 @@ _OF_THE_REAL_RUN = options_with(Trait.REAL_RUN)
 
 
 def trial_source(full: CheckedJob, scratch: Path) -> Source:
-    """The job as it would be saved, so that its config files are not read again, and what nobody set stays unset."""
+    """Return the trial's settings as a saved job, so that config files are not read again and unset options stay so."""
     job = full.job
     document = SavedJob.of(job, full.derived, RunInputs()).document
     values = {**saved_job_source(document, "the job").values}
@@ -49,7 +49,7 @@ def trial_source(full: CheckedJob, scratch: Path) -> Source:
         "device": "cuda" if has_gpus else "cpu",
         "env": [*(entry for entry in job.env if _suits_here(entry, has_gpus)), "GPTLAUNCH_SMOKE=1"],
         "hang_timeout": job.hang_timeout or HANG_S,
-        # Whether it fits is what the trial finds out.
+        # The trial itself finds out whether the job fits.
         "force": True,
     }
     if job.accelerate_keys and "global_batch" in job.stated_in_config:
@@ -64,7 +64,10 @@ def _can_enter_image(job: Job, environment: Mapping[str, str]) -> bool:
 
 
 def _config_for_fewer_ranks(job: Job, scratch: Path) -> Path:
-    """accelerate reads the user's own file, whose train_batch_size counts all of the real job's ranks."""
+    """Write a copy of the DeepSpeed config for the trial's ranks, and return its path.
+
+    accelerate reads the user's own file, whose train_batch_size counts all of the real job's ranks.
+    """
     config = parse_config(Path(str(job.deepspeed_config)))
     config["train_batch_size"] = job.batch * job.accum * min(_MOST_REPLICAS, job.dp)
     copy = scratch / "ds_config.json"

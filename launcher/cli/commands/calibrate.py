@@ -1,4 +1,4 @@
-"""`gptlaunch calibrate`."""
+"""Implements `gptlaunch calibrate`."""
 
 import json
 import shutil
@@ -41,7 +41,7 @@ def calibrate(request: "Request", as_json: bool) -> int:
     measured = json.loads((launched.folder.path / "calibration.json").read_text())
     hardware, left = calibrated(checked.target.hardware, checked.job, measured)
     write_whole(path, hardware_file(hardware, left).encode())
-    # The other nodes of a --node-rank launch may still be reading it.
+    # The other nodes of a --node-rank launch may still be reading the run folder.
     if not isinstance(checked.scheduler, NodeRank):
         shutil.rmtree(launched.folder.path)
     output.result({"out": str(path), "hardware": hardware._asdict(), "not_measured": left})

@@ -1,4 +1,4 @@
-"""`gptlaunch compare`."""
+"""Implements `gptlaunch compare`."""
 
 import shlex
 from collections.abc import Iterable
@@ -53,7 +53,9 @@ def compare(request: "Request", axes: tuple[str, ...], listed: tuple[str, ...], 
     variants, held = check_all(variants, Purpose.DRY_RUN if dry_run else Purpose.RUN)
     if all(variant.refusal for variant in variants):
         reasons = {variant.refusal: f"{variant.name}: {variant.refusal}" for variant in variants}
-        raise Refusal(*(reasons.values() if len(reasons) > 1 else map(str, reasons)))
+        if len(reasons) > 1:
+            raise Refusal(*reasons.values())
+        raise Refusal(*map(str, reasons))
     warnings += dict.fromkeys([*held, *(warning for variant in variants for warning in variant.warnings)])
     output.warn(*warnings)
     try:
@@ -96,7 +98,7 @@ def _read_variant(text: str) -> "Request":
 
 
 def _run_all(comparison: "Comparison", warned: list[str]) -> int:
-    """Returns the exit code of the signal that stopped it, or 0."""
+    """Run each variant that is due. Return the exit code of the signal that stopped the comparison, or 0."""
     from launcher.results.variants import refused
 
     count = len(comparison.variants)
@@ -110,7 +112,7 @@ def _run_all(comparison: "Comparison", warned: list[str]) -> int:
         except Refusal as refusal:
             comparison.variants[index] = refused(variant, refusal)
             continue
-        # A submitted variant that its scheduler ends, as at its time limit, is only a row: nobody asked us to stop.
+        # A scheduler may end a submitted variant, as at its time limit. That is no request to stop the comparison.
         if code > 128 and not variant.is_submitted:
             return code
     return 0

@@ -1,4 +1,4 @@
-"""`gptlaunch completion`."""
+"""Implements `gptlaunch completion`."""
 
 import click
 from click.shell_completion import get_completion_class

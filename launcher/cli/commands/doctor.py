@@ -1,4 +1,4 @@
-"""`gptlaunch doctor`."""
+"""Implements `gptlaunch doctor`."""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,4 @@
-"""`gptlaunch eval`."""
+"""Implements `gptlaunch eval`."""
 
 import math
 import tempfile

@@ -1,4 +1,4 @@
-"""`gptlaunch export`."""
+"""Implements `gptlaunch export`."""
 
 import contextlib
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""`gptlaunch generate`."""
+"""Implements `gptlaunch generate`."""
 
 import click
 

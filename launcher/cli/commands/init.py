@@ -1,4 +1,4 @@
-"""`gptlaunch init`."""
+"""Implements `gptlaunch init`."""
 
 import os
 import shlex
@@ -48,7 +48,10 @@ def init(request: "Request", as_json: bool) -> None:
 
 
 def _objections_to(path: Path) -> list[str]:
-    """Only warnings, since a job file may be a part of a job, or be meant for another machine."""
+    """Return what a dry run of the file objects to.
+
+    These are only warnings, since a job file may be a part of a job, or be meant for another machine.
+    """
     from launcher.preflight.check import check_job
     from launcher.preflight.request import Purpose, Request
 

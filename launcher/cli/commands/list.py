@@ -1,4 +1,4 @@
-"""`gptlaunch list`."""
+"""Implements `gptlaunch list`."""
 
 import os
 from pathlib import Path
@@ -34,7 +34,7 @@ def list_command(folder: Path, as_json: bool) -> None:
         try:
             saved = read_comparison(path) or {}
         except Refusal as refusal:
-            # Without runs beside it, it is another tool's file of that name.
+            # With no runs beside it, the file is another tool's that has the same name.
             if any(run.path.parent == path for run in found.runs):
                 warnings.append(str(refusal))
             continue
@@ -54,7 +54,10 @@ def list_command(folder: Path, as_json: bool) -> None:
 
 
 def _state_of(comparison: dict[str, Any]) -> str | None:
-    """The file says "completed" once every variant has had its turn, however those ended."""
+    """Return the state to show for a comparison, which has failed if it ended and no variant completed.
+
+    Its file says "completed" once every variant has had its turn, however those ended.
+    """
     outcomes = [variant.get("state") for variant in comparison.get("variants", ())]
     has_failed = comparison.get("state") == "completed" and "completed" not in outcomes
     return "failed" if has_failed else comparison.get("state")
@@ -78,7 +81,7 @@ def _table(rows: list[dict[str, Any]], comparisons: dict[str, dict[str, Any]]) -
 
 
 def _near(path: str) -> str:
-    """As short as it can be typed from here."""
+    """Return the path relative to the working folder if it lies inside it, or else unchanged."""
     return os.path.relpath(path) if Path(path).is_relative_to(os.getcwd()) else path
 
 

@@ -1,4 +1,4 @@
-"""`gptlaunch logs`."""
+"""Implements `gptlaunch logs`."""
 
 import os
 from collections import deque
@@ -39,7 +39,11 @@ def logs(run: str, rank: int | None, lines: int | None, follow: bool, raw: bool)
         raise Refusal(f"The run has ranks 0 to {job.world_size - 1}, so there is no --rank {rank}.")
     if isinstance(folder, Mirror):
         if rank is not None:
-            options = [f"--rank={rank}", *([] if lines is None else [f"--lines={lines}"]), *(["-f"] if follow else [])]
+            options = [f"--rank={rank}"]
+            if lines is not None:
+                options.append(f"--lines={lines}")
+            if follow:
+                options.append("-f")
             return run_beside(folder, "logs", *options)
         _fetch_log(folder, follow)
     path = _log_to_show(folder, rank)
@@ -68,7 +72,10 @@ def logs(run: str, rank: int | None, lines: int | None, follow: bool, raw: bool)
 
 
 def _account_for_left_out(folder: RunFolder, replay: Replay) -> None:
-    """Trouble may have begun while the log was followed, or be why a run makes no step."""
+    """Print the end of the output that was left out if the run has had trouble, or else point to --raw while it runs.
+
+    Trouble may have begun while the log was followed, or be why a run makes no step.
+    """
     if _has_had_trouble(folder):
         for line in replay.last_words:
             output.say(line)
@@ -99,7 +106,7 @@ def _has_had_trouble(folder: RunFolder) -> bool:
 
 
 def _start_of_tail(path: Path, read: Reader, count: int) -> int:
-    """Return the offset of a line from which on the log shows at least so many lines."""
+    """Return the offset of a line from which the rest of the log shows at least `count` lines."""
     with path.open("rb") as file:
         length = _FIRST_TAIL_BYTES
         while (start := path.stat().st_size - length) > 0:
@@ -112,7 +119,7 @@ def _start_of_tail(path: Path, read: Reader, count: int) -> int:
 
 
 def _show_stored(path: Path, offset: int, read: Reader, count: int | None, *, holds_unfinished_line: bool) -> int:
-    """Returns the offset to go on from."""
+    """Print the log from `offset`, or only its last `count` lines, and return the offset to go on from."""
 
     def shown() -> Iterator[str]:
         nonlocal offset
@@ -125,7 +132,8 @@ def _show_stored(path: Path, offset: int, read: Reader, count: int | None, *, ho
                 yield from read(line.decode(errors="replace"))
 
     if path.exists():
-        for line in shown() if count is None else deque(shown(), count):
+        lines = shown() if count is None else deque(shown(), count)
+        for line in lines:
             output.say(line)
             if output.reader_has_left():
                 break

@@ -1,4 +1,4 @@
-"""`gptlaunch plan`."""
+"""Implements `gptlaunch plan`."""
 
 import shlex
 from collections.abc import Callable, Mapping
@@ -88,9 +88,12 @@ def _search(checked: "CheckedJob", request: "Request", top: int) -> dict[str, An
     found: dict[str, Any] = {"layouts": listed, "layouts_that_fit": len(layouts)}
     if not layouts:
         fewest = checked.search.on_fewest_gpus()
-        found["fewest_nodes"] = fewest and fewest["nodes"]
-        found["fewest_gpus"] = fewest and fewest["nodes"] * fewest.get("gpus", checked.job.gpus)
-        found["args"] = fewest and _arguments(request, fewest)
+        if fewest is None:
+            found.update(fewest_nodes=None, fewest_gpus=None, args=None)
+        else:
+            found["fewest_nodes"] = fewest["nodes"]
+            found["fewest_gpus"] = fewest["nodes"] * fewest.get("gpus", checked.job.gpus)
+            found["args"] = _arguments(request, fewest)
     return found
 
 
@@ -115,7 +118,7 @@ def _chosen(estimate: "Estimate") -> dict[str, Any]:
 
 
 def _arguments(request: "Request", choices: Fix) -> list[str]:
-    """All that `run` needs: what was given, and what was chosen."""
+    """Return the arguments for `gptlaunch run`: what was given, and what the search chose."""
     from launcher.job.environment import withhold_secrets
 
     flags = withhold_secrets({**request.flags, **choices})[0]
@@ -126,7 +129,8 @@ def _arguments(request: "Request", choices: Fix) -> list[str]:
     flags.pop("auto", None)
     after_dashes = flags.pop("args", ())
     for name, given in flags.items():
-        for value in given if isinstance(given, list | tuple) else [given]:
+        values = given if isinstance(given, list | tuple) else [given]
+        for value in values:
             words += shlex.split(as_flags({name: value}))
     if after_dashes:
         words += ["--", *after_dashes]
@@ -149,7 +153,8 @@ def _show_estimate(estimate: "Estimate") -> None:
         return f"{size / GIB:,.2f} GiB"
 
     job, figures = estimate.job, estimate.to_json()
-    unit, total = "rank" if job.device == "cpu" else "GPU", figures["memory_bytes"]["total"]
+    unit = "rank" if job.device == "cpu" else "GPU"
+    total = figures["memory_bytes"]["total"]
     output.say("\n".join(describe_job(job)))
     _bars(f"Memory of the fullest {unit}: {gib(total)}", estimate.memory.parts, total, gib)
     if job.offload != "none":

@@ -1,4 +1,4 @@
-"""`gptlaunch pod`, which each Pod of a Kubernetes Job runs."""
+"""Implements `gptlaunch pod`, which each Pod of a Kubernetes Job runs."""
 
 import click
 

@@ -1,4 +1,4 @@
-"""`gptlaunch prepare`."""
+"""Implements `gptlaunch prepare`."""
 
 import contextlib
 import shlex
@@ -83,7 +83,10 @@ def prepare(
     output.say(f"{counted(result.documents, 'document')}, {result.tokens:,} tokens ({loaded.name}) in {prefix}.bin")
     beginning = f"begins with {loaded.describe_beginning()} and " if loaded.begin_ids else ""
     output.say(f"Each document {beginning}ends with {loaded.describe_end()}.")
-    use, option = ("Validate", "--val-data") if part_named(prefix.name) == "validation" else ("Train", "--data")
+    if part_named(prefix.name) == "validation":
+        use, option = "Validate", "--val-data"
+    else:
+        use, option = "Train", "--data"
     output.say(f"{use} on them with: gptlaunch run {option} {shlex.quote(str(prefix))}")
     details = {"prefix": str(prefix.absolute()), "tokenizer": loaded.name, "vocab": loaded.vocab}
     details |= {"begin_ids": loaded.begin_ids, "end_token": loaded.end_token, "end_id": loaded.end_id}

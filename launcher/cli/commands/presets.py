@@ -1,4 +1,4 @@
-"""`gptlaunch presets`."""
+"""Implements `gptlaunch presets`."""
 
 from typing import Any
 

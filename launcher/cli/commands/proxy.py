@@ -1,4 +1,4 @@
-"""`gptlaunch proxy`."""
+"""Implements `gptlaunch proxy`."""
 
 import json
 import math
@@ -112,15 +112,14 @@ def _show_results(found: dict[str, Any], path: Path) -> None:
     )
     rows = [
         [
-            *(
-                row["kind"],
-                row["group"],
-                f"{row['ranks']:,}",
-                f"{row['count']:,}",
-                _size(row["bytes"]),
-                duration(row["exposed_s"]),
-            ),
-            *(duration(row["time_s"]) if row["time_s"] else "-", f"{row['bus_gb_s']:.3g}" if row["bus_gb_s"] else "-"),
+            row["kind"],
+            row["group"],
+            f"{row['ranks']:,}",
+            f"{row['count']:,}",
+            _size(row["bytes"]),
+            duration(row["exposed_s"]),
+            duration(row["time_s"]) if row["time_s"] else "-",
+            f"{row['bus_gb_s']:.3g}" if row["bus_gb_s"] else "-",
         ]
         for row in found["messages"]
     ]

@@ -1,4 +1,4 @@
-"""`gptlaunch report`."""
+"""Implements `gptlaunch report`."""
 
 from pathlib import Path
 

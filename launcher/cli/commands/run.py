@@ -1,4 +1,4 @@
-"""`gptlaunch run`."""
+"""Implements `gptlaunch run`."""
 
 import shlex
 from dataclasses import replace
@@ -80,7 +80,7 @@ def _dry_run(checked: "CheckedJob", as_json: bool) -> None:
     from launcher.render.files import render
 
     rendered = render(checked.job, checked.site)
-    # Looking at how a run would resume must not change it.
+    # A dry run of a resume must not change the run.
     writes = "out" not in checked.derived and not checked.start.in_place
     if writes:
         from launcher.runner.stage import command_by_hand, folder_for, staged
@@ -114,7 +114,8 @@ def _as_json(checked: "CheckedJob", rendered: "Rendering") -> dict[str, Any]:
     document = {"job": checked.job.to_json(), "command": rendered.command, "env": rendered.env, "files": rendered.files}
     if checked.scheduler.hosts:
         document["hosts"] = [host.name for host in checked.scheduler.hosts]
-    return document | {"estimate": checked.estimate and checked.estimate.to_json(), "warnings": checked.warnings}
+    estimate = checked.estimate.to_json() if checked.estimate else None
+    return document | {"estimate": estimate, "warnings": checked.warnings}
 
 
 def _show(checked: "CheckedJob", rendered: "Rendering") -> None:

@@ -1,4 +1,4 @@
-"""`gptlaunch setup`."""
+"""Implements `gptlaunch setup`."""
 
 import click
 

@@ -1,4 +1,4 @@
-"""`gptlaunch smoke`."""
+"""Implements `gptlaunch smoke`."""
 
 import shutil
 import time

@@ -1,4 +1,4 @@
-"""`gptlaunch stacks`."""
+"""Implements `gptlaunch stacks`."""
 
 import click
 
@@ -22,7 +22,9 @@ def stacks(run: str, as_json: bool) -> int:
         logs = shown_path(folder) / folder.logs.name
         raise Refusal(f"The run's state is {state}, so it has no stacks. Those of a hang are kept in {logs}.")
     if isinstance(folder, Mirror):
-        return run_beside(folder, "stacks", *(["--json"] if as_json else []))
+        if as_json:
+            return run_beside(folder, "stacks", "--json")
+        return run_beside(folder, "stacks")
     groups = take_stacks(folder.read_job().job, folder)
     file = keep_stacks(folder, groups)
     output.result({"summary": summary(groups), "groups": [group.to_json() for group in groups], "file": str(file)})

@@ -1,4 +1,4 @@
-"""`gptlaunch status`."""
+"""Implements `gptlaunch status`."""
 
 import shlex
 import time

@@ -1,4 +1,4 @@
-"""`gptlaunch stop`."""
+"""Implements `gptlaunch stop`."""
 
 import click
 

@@ -1,4 +1,4 @@
-"""`gptlaunch templates`."""
+"""Implements `gptlaunch templates`."""
 
 import os
 import shlex

@@ -19,7 +19,7 @@ from launcher.problems import Refusal
 from launcher.programs import program_of
 from launcher.programs.script import SCRIPT_OPTIONS
 
-# These stand in the file as comments if nothing sets them, each with a value to start from.
+# If nothing sets these options, the file has them commented out, each with a value to start from.
 _OFFERED: dict[str, Any] = {
     "gpus": 8,
     "nodes": 2,
@@ -56,7 +56,7 @@ class Draft(NamedTuple):
 
 
 def draft_job_file(request: Request, command: str) -> Draft:
-    """`command` is the one that will start it."""
+    """Draft the job file for a request. Its header names `command` as the way to start it."""
     if request.at_least_zero_1:
         raise Refusal("A job file has no -z. Give the stage, as in --zero 1.")
     files = [read_job_file(Path(name).expanduser()) for name in request.job_files]
@@ -86,11 +86,13 @@ def draft_job_file(request: Request, command: str) -> Draft:
         content = "\n".join(_lines(values, presets, beneath, command)).encode()
     except UnicodeEncodeError:
         raise Refusal("A job file is UTF-8 text, and one of these values is not. Rename what it names.") from None
-    return Draft(content, {"preset": presets, **values} if presets else values, warnings, holds_secret)
+    if presets:
+        values = {"preset": presets, **values}
+    return Draft(content, values, warnings, holds_secret)
 
 
 def _as_typed(source: Source) -> Source:
-    """A saved job holds every option. Only those that someone has chosen are of interest."""
+    """Cut a saved job, which holds every option, down to those that someone chose. Leave other sources unchanged."""
     if source.origin != "saved":
         return source
     saved = Settings([source])
@@ -103,12 +105,12 @@ def _is_needed(name: str, saved: Settings) -> bool:
     option = OPTIONS[name]
     if name in NOT_FROM_USERS or name in saved["left_to_script"]:
         return False
-    # It is only assumed, for a script whose model is not known.
+    # The vocabulary size is only assumed for a script whose model is not known.
     if name == "vocab" and not program_of(saved).knows_model:
         return False
     if saved[name] != option.default:
         return True
-    # Without the key, a preset, a model or a script would have its say.
+    # Without the key, a preset, a model or a script could set another value.
     may_differ = option.derived or saved["script"] or saved["deepspeed_config"] or option.group == "model"
     return bool(may_differ) and _takes_effect(name, saved)
 
@@ -120,7 +122,7 @@ def _takes_effect(name: str, saved: Settings) -> bool:
 
 
 def _as_written(settings: Settings, sources: Sequence[Source]) -> dict[str, Any]:
-    """A relative path stays relative, and 10B stays 10B."""
+    """Return the values as they were typed: a relative path stays relative, and 10B stays 10B."""
     typed: dict[str, Any] = {}
     for source in sources:
         for key, raw in source.values.items():

@@ -1,4 +1,4 @@
-"""The help of the commands that take a job. There are too many options for a screen, so they come a group at a time."""
+"""Writes the help of the commands that take a job, a group of options at a time, since all would overflow a screen."""
 
 from collections.abc import Mapping, Sequence
 from itertools import groupby
@@ -12,14 +12,14 @@ _NEEDED_BY = {"kubernetes": ("--image",)}
 
 
 class JobFlag(click.Option):
-    """It belongs to the job, and not to one command."""
+    """Marks an option that belongs to the job, and not to one command."""
 
     section = ""
     group = ""
 
 
 def flags_on(topic: str, flags: Sequence[JobFlag]) -> list[JobFlag]:
-    """A topic is a group, all, an option, or a word of a section's title, such as slurm."""
+    """Return the flags on a topic: a group, "all", an option, or a word of a section's title, such as "slurm"."""
     name = topic.lower().replace("-", "_")
     if name == "all" or name in GROUPS:
         return [flag for flag in flags if name in ("all", flag.group)]
@@ -42,7 +42,7 @@ def write_sections(flags: Sequence[JobFlag], context: click.Context, formatter: 
 
 
 def write_summary(common: Mapping[str, str], context: click.Context, formatter: click.HelpFormatter) -> None:
-    """`common` has a few of the job's flags, each with a description that fits one line."""
+    """Write the short help. `common` maps a few of the job's flags to descriptions that fit one line."""
     own = [parameter for parameter in context.command.params if not isinstance(parameter, JobFlag)]
     rows = [*common.items()]
     rows += [row for option in own if isinstance(option, click.Option) and (row := option.get_help_record(context))]

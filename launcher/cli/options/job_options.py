@@ -1,4 +1,4 @@
-"""The job's options as command-line flags, generated from their declarations."""
+"""Generates the command-line flags from the declarations of the job's options."""
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from launcher.preflight.request import Request
 
 _SOURCES = "Where settings come from (later ones win, and flags win over all)"
-# Ours take a number, so a word after one of them was meant for another tool.
+# Here these flags take a number, so a word after one of them was meant for another tool.
 _LETTERS_ELSEWHERE = {
     "-p": "-p is the rendezvous port. For Slurm's partition, use --partition.",
     "-m": "-m is the tensor-parallel size. To run a Python module, give its name to --script.",
@@ -47,8 +47,10 @@ class _JobFlag(job_help.JobFlag):
         from launcher.job.sources import preset_names
         from launcher.plan.hardware import hardware_names
 
-        if self.name in ("presets", "hardware"):
-            return preset_names() if self.name == "presets" else hardware_names()
+        if self.name == "presets":
+            return preset_names()
+        if self.name == "hardware":
+            return hardware_names()
         return OPTIONS[self.name].kind.choices if self.name in OPTIONS else ()
 
 
@@ -87,7 +89,7 @@ class JobCommand(click.Command):
         common: Mapping[str, str] | None = None,
         **settings: Any,
     ) -> None:
-        """`common` has the job's flags that its help shows, each with a few words."""
+        """Add the job's flags to `params`. `common` maps those that the short help shows to their descriptions."""
 
         def with_request(**values: Any) -> Any:
             return callback(_take_request(values), **values)
@@ -121,7 +123,8 @@ class JobCommand(click.Command):
         after_dashes = len(args) - args.index("--") - 1 if "--" in args else 0
         own = args[: len(args) - after_dashes]
         rest = super().parse_args(ctx, args)
-        if len(words := list(ctx.params.get("args") or ())) > after_dashes and not ctx.resilient_parsing:
+        words = list(ctx.params.get("args") or ())
+        if len(words) > after_dashes and not ctx.resilient_parsing:
             if str(ctx.params.get("hidden")).startswith("-"):
                 raise click.BadOptionUsage("-h", "", ctx)
             hint = "an option"

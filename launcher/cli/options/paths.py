@@ -1,4 +1,4 @@
-"""The types of the commands' own paths. A job's options have theirs in `job/values.py`."""
+"""Defines the type of the commands' own paths. The types of a job's options are in `job/values.py`."""
 
 from typing import Any
 

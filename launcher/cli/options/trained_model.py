@@ -1,4 +1,4 @@
-"""The RUN_OR_MODEL that `eval` and `generate` take."""
+"""Opens the RUN_OR_MODEL that `eval` and `generate` take."""
 
 import contextlib
 import os
@@ -40,14 +40,18 @@ class TrainedModel(NamedTuple):
 
 @contextlib.contextmanager
 def opened(source: str) -> Iterator[TrainedModel]:
-    """A run's newest checkpoint is exported to a temporary folder, so that what is tried is what `export` gives."""
+    """Yield the model that `source` names.
+
+    A run's newest checkpoint is exported to a temporary folder, so that what is tried is what `export` gives.
+    """
     from launcher.data.tokenizer import find_tokenizer
     from launcher.store.checkpoints.search import is_run_or_checkpoint
 
     if find_spec("transformers") is None:
         raise Refusal("This command needs transformers. Install it with `pip install 'transformers>=4.56'`.")
     try:
-        name = (PATH if os.path.exists(source) else PATH_OR_NAME).parse(source)
+        kind = PATH if os.path.exists(source) else PATH_OR_NAME
+        name = kind.parse(source)
     except ValueError as wanted:
         raise Refusal(f"RUN_OR_MODEL must be {wanted}.") from None
     if Path(name).is_file():

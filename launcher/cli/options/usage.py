@@ -8,7 +8,7 @@ import click
 
 from launcher.problems import did_you_mean, near_words
 
-# What people type who know other tools.
+# For each of our commands, what people who know other tools type in its place.
 _COMMANDS_ELSEWHERE = {
     "run": "launch start submit train finetune",
     "run --resume": "resume continue restart",
@@ -31,7 +31,7 @@ _COMMANDS_ELSEWHERE = {
     "--help": "help",
     "--version": "version",
 }
-# The table of names has the long names of a job's options. These are sbatch's letters, and other commands' flags.
+# Other tools' long names for a job's options are in `job/other_names.py`. These are sbatch's letters and other flags.
 _FLAGS_ELSEWHERE = {
     "--account": "-A",
     "--nodes": "-N",
@@ -61,7 +61,7 @@ def explain_usage(error: click.UsageError, arguments: list[str]) -> list[str]:
 
 
 def _all_unknown(first: click.NoSuchOption, arguments: list[str]) -> list[click.NoSuchOption]:
-    """click stops at the first."""
+    """Return an error for every unknown option, since click stops at the first."""
     context = first.ctx
     if context is None or isinstance(context.command, click.Group):
         return [first]
@@ -88,10 +88,13 @@ def describe_usage_error(error: click.UsageError) -> str:
     names = {flag[2:].replace("-", "_") for flag in flags}
     typed = error.option_name
     negations = [flag for parameter in parameters for flag in parameter.secondary_opts]
-    hint = did_you_mean(near_words(typed, negations, whole=True)) if typed.startswith(("--no-", "--no_")) else ""
+    hint = ""
+    if typed.startswith(("--no-", "--no_")):
+        hint = did_you_mean(near_words(typed, negations, whole=True))
     meant = [ours for ours, theirs in _FLAGS_ELSEWHERE.items() if typed.replace("_", "-") in theirs.split()]
-    hint = hint or did_you_mean([ours for ours in meant if ours in flags])
+    if not hint:
+        hint = did_you_mean([ours for ours in meant if ours in flags])
     # One letter says too little, and is all that click reports of a word with a single dash.
-    if typed.startswith("--"):
-        hint = hint or suggest_flag(typed, names)
+    if typed.startswith("--") and not hint:
+        hint = suggest_flag(typed, names)
     return f"No such option: {typed}{hint}."

@@ -1,4 +1,4 @@
-"""A job in a few lines."""
+"""Describes a job in a few lines."""
 
 import shlex
 from collections.abc import Mapping
@@ -21,15 +21,16 @@ _UNKNOWN = "decided by the script"
 
 def duration(seconds: float) -> str:
     name, length = "ms", 1e-3
-    # A unit is used from this many of it on.
+    # Each unit takes over once the time reaches `least` of it.
     for unit, unit_s, least in (("s", 1, 1), ("min", 60, 2), ("h", 3600, 2), ("days", 86400, 2)):
         if seconds >= least * unit_s:
             name, length = unit, unit_s
-    return f"{seconds / length:,.{2 if seconds < 10 * length else 1}f} {name}"
+    decimals = 2 if seconds < 10 * length else 1
+    return f"{seconds / length:,.{decimals}f} {name}"
 
 
 def describe_job(job: Job, in_effect: Mapping[str, Any] | None = None) -> list[str]:
-    """`in_effect` is what a script is known to run with."""
+    """Return the lines that describe a job. `in_effect` holds the settings that a script is known to run with."""
     lines = program_of(job).describe()
     if program_of(job).knows_model:
         model = job.model_spec
@@ -42,10 +43,9 @@ def describe_job(job: Job, in_effect: Mapping[str, Any] | None = None) -> list[s
             count += f", {model.active_parameters:,} active"
         lines.append(f"model   {count}: {', '.join(sizes)}, vocab {model.vocab}; {model.title}")
     if not program_of(job).takes_whole_job:
-        return [
-            *lines,
-            *_describe_script(job, program_of(job).settings_in_effect(job) if in_effect is None else in_effect),
-        ]
+        if in_effect is None:
+            in_effect = program_of(job).settings_in_effect(job)
+        return [*lines, *_describe_script(job, in_effect)]
     engine = [backend_of(job).title, f"ZeRO {job.zero}", job.precision]
     if job.offload != "none":
         engine.append(f"offload {job.offload}")
@@ -81,7 +81,7 @@ def _describe_script(job: Job, in_effect: Mapping[str, Any]) -> list[str]:
         f"batch   {_describe_batch(in_effect, _UNKNOWN)}",
     ]
     offered = {name: value for name, value in program_of(job).options_offered(job).items() if name not in in_effect}
-    # That one we apply ourselves.
+    # gptlaunch applies --keep itself.
     offered.pop("keep", None)
     if offered:
         lines.append(f"offered {as_flags(offered)}, for the script to take or leave")
@@ -103,7 +103,8 @@ def _describe_batch(in_effect: Mapping[str, Any], if_unknown: str = "") -> str:
     if "batch" in in_effect and "global_batch" not in in_effect:
         text = f"micro-{text}"
     if "global_batch" in in_effect:
-        text = f"{in_effect['global_batch']} samples" + (f" ({text})" if text else "")
+        samples = f"{in_effect['global_batch']} samples"
+        text = f"{samples} ({text})" if text else samples
     text = text or if_unknown
     if steps := total_steps(in_effect):
         text = f"{text}, for {counted(steps, 'step')}" if text else counted(steps, "step")
@@ -111,7 +112,7 @@ def _describe_batch(in_effect: Mapping[str, Any], if_unknown: str = "") -> str:
 
 
 def describe_reported(settings: Mapping[str, Any]) -> str:
-    """A script's own word, in one line."""
+    """Describe in one line the settings that a script has reported."""
     parts = [str(settings.get("trainer", "")), _describe_engine(settings), _describe_batch(settings)]
     total, trained = settings.get("parameters"), settings.get("trained_parameters")
     if isinstance(total, int):
@@ -151,14 +152,17 @@ def _describe_stream(checked: "CheckedJob", stream: "Stream", passes: float) -> 
         size += f", of which a validation takes {taken:,}"
     if stream.held_out_identity and not job.val_data:
         size += f", {stream.spans[1].stop:,} validation tokens of its own"
-    return f"data    {stream.label}: {size}" + (f", tokenizer {job.tokenizer}" if job.tokenizer else "")
+    line = f"data    {stream.label}: {size}"
+    if job.tokenizer:
+        line += f", tokenizer {job.tokenizer}"
+    return line
 
 
 def _in_effect_at_launch(checked: "CheckedJob") -> dict[str, Any]:
     job, history = checked.job, checked.start.history
     known = program_of(job).settings_in_effect(job)
     if history and job.runs_users_script and not program_of(job).takes_whole_job and "global_batch" not in known:
-        # A resumed trainer may change both, to keep its global batch.
+        # A resumed trainer may change batch and accum, to keep its global batch.
         return {name: value for name, value in known.items() if name not in ("batch", "accum")}
     return known
 
@@ -182,7 +186,8 @@ def describe_launch(checked: "CheckedJob") -> list[str]:
     if hosts := checked.scheduler.hosts:
         lines.append(f"hosts   {name_some([host.name for host in hosts])}, through {checked.scheduler.title}")
     if job.image:
-        lines.append(f"image   {job.image}" + (f", under {job.container}" if job.container else ""))
+        runtime = f", under {job.container}" if job.container else ""
+        lines.append(f"image   {job.image}{runtime}")
     for_srun = checked.scheduler.container.srun_options() if checked.scheduler.container else []
     if for_srun or (job.srun and job.launcher == "slurm"):
         lines.append(f"srun    {' '.join([*map(shlex.quote, for_srun), *job.srun])}")

@@ -1,4 +1,4 @@
-"""The verdicts of `smoke` as JUnit XML, for CI."""
+"""Writes the verdicts of `smoke` as JUnit XML, for CI."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +12,7 @@ _SUITE = "gptlaunch smoke"
 
 
 def check_junit_path(path: Path) -> None:
-    """An empty file holds nothing to lose, and mktemp makes one."""
+    """Refuse to overwrite any file but an earlier smoke test's or an empty one, such as mktemp makes."""
     if path.is_file() and path.stat().st_size and not _is_ours(path):
         raise Refusal(f"--junit {path} exists, and only an earlier smoke test's is ever overwritten. Name a new file.")
 

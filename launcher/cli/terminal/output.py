@@ -1,4 +1,4 @@
-"""Terminal output. With --json, standard output holds one object and all else goes to standard error."""
+"""Writes to the terminal. With --json, standard output holds one object and all else goes to standard error."""
 
 import contextlib
 import json
@@ -30,7 +30,7 @@ def reset(*, as_json: bool) -> None:
 
 
 def printable(text: str) -> str:
-    """Users' text must not be able to steer the terminal, and their secrets are not shown."""
+    """Mask secrets, and escape control characters so that a user's text cannot steer the terminal."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], withheld.printed(text))
 
 
@@ -40,7 +40,7 @@ def stream() -> TextIO:
 
 @contextlib.contextmanager
 def aside() -> Iterator[None]:
-    """Sends progress to standard error, so that standard output holds only the command's result."""
+    """Send progress to standard error, so that standard output holds only the command's result."""
     global _is_aside
     _is_aside = True
     try:
@@ -61,7 +61,10 @@ def _write(text: str, file: TextIO) -> None:
 
 
 def reader_has_left() -> bool:
-    """Of standard output, as `head` does. A pipe tells also while nothing is written to it."""
+    """Return whether the reader of standard output has gone, as `head` does.
+
+    Polling a pipe shows this even while nothing is written to it.
+    """
     with contextlib.suppress(OSError, ValueError):
         watch = select.poll()
         watch.register(sys.stdout, 0)
@@ -70,17 +73,20 @@ def reader_has_left() -> bool:
 
 
 def say(text: str = "", *, bold: bool = False) -> None:
-    _write(click.style(printable(text), bold=True) if bold else printable(text), stream())
+    text = printable(text)
+    if bold:
+        text = click.style(text, bold=True)
+    _write(text, stream())
 
 
 def say_log(text: str) -> None:
-    """Another program's output. A progress bar's redrawn lines come one below the other, without their colours."""
+    """Print another program's output without its colours. Each redraw of a progress bar gets a line of its own."""
     for line in without_colours(text).splitlines():
         say(line)
 
 
 def as_last_drawn(line: str) -> str:
-    """What stays on a terminal of a line that is drawn again and again."""
+    """Return what stays on a terminal of a line that is redrawn with carriage returns."""
     return without_colours(line.rstrip("\r\n").rpartition("\r")[2])
 
 
@@ -98,7 +104,7 @@ def error(text: str) -> None:
 
 
 def ending(text: str) -> None:
-    """Why a run has ended early. A stop that was asked for is no error."""
+    """Print why a run has ended early. A stop that was asked for is not shown as an error."""
     from launcher.store.run.status import is_plain_stop
 
     if is_plain_stop(text):
@@ -108,7 +114,7 @@ def ending(text: str) -> None:
 
 
 def result(document: dict[str, Any]) -> None:
-    """The one JSON object, if it was asked for."""
+    """Print the command's one JSON object, if --json was given."""
     if _as_json:
         _write(json.dumps(_without_secrets(document), indent=2, allow_nan=False), sys.stdout)
 
@@ -127,8 +133,11 @@ def fail(text: str) -> None:
 
 
 def refuse(problems: Sequence[str]) -> None:
-    listed = "".join(f"\n  - {problem}" for problem in problems)
-    error(problems[0] if len(problems) == 1 else f"{len(problems)} problems; nothing was started.{listed}")
+    if len(problems) == 1:
+        error(problems[0])
+    else:
+        listed = "".join(f"\n  - {problem}" for problem in problems)
+        error(f"{len(problems)} problems; nothing was started.{listed}")
     result({"errors": list(problems)})
 
 
@@ -139,7 +148,7 @@ def console() -> "Console":
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """Columns of numbers are aligned to the right."""
+    """Print a table, with columns of numbers aligned to the right."""
     columns = list(zip(header, *rows, strict=True))
     widths = [max(map(len, column)) for column in columns]
     numeric = [all(_FIGURE.fullmatch(cell) for cell in column[1:]) for column in columns]

@@ -29,7 +29,7 @@ def _number(value: float | None, form: str) -> str:
 
 
 def _figures(record: dict[str, Any], names: Iterable[str]) -> list[str]:
-    """A script reports what it likes."""
+    """Format those of the named figures that the record has, since a script may leave any out."""
     return [_FIGURES[name][0].format(_number(record[name], _FIGURES[name][1])) for name in names if name in record]
 
 
@@ -70,7 +70,7 @@ class Lines:
 
     def on_output(self, text: str) -> None:
         output.say_log(text)
-        # A loss, or a progress bar over the job's steps.
+        # Look for signs that the script shows its own steps: a loss, or a progress bar over the job's steps.
         if found := re.findall(rf"(?i)(?<!val )(?<!validation )\bloss['\":= ]+\d|\d/{self.steps} \[", text):
             self._steps_shown_by_script += len(found)
             self._script_shows_next = True
@@ -79,15 +79,18 @@ class Lines:
         if "start_val_loss" in record:
             self.say(f"step 0: val loss {_number(record['start_val_loss'], '.4f')}")
         if "loss" in record:
-            self.first, self.last = self.first or record, record
+            if not self.first:
+                self.first = record
+            self.last = record
             self.show(record)
         if "val_loss" in record:
             self.say(f"step {record['step']}: val loss {_number(record['val_loss'], '.4f')}")
 
     def show(self, record: dict[str, Any]) -> None:
         step, steps = record["step"], self.steps
-        # One such line may be no habit.
-        is_shown, self._script_shows_next = self._script_shows_next or self._steps_shown_by_script > 1, False
+        # Skip a step that the script has shown itself. After two such lines, assume that it shows them all.
+        is_shown = self._script_shows_next or self._steps_shown_by_script > 1
+        self._script_shows_next = False
         if is_shown or (step % self.job.log_every and step != steps):
             return
         if self.job.log_format == "megatron" and not self.job.script:
@@ -134,12 +137,15 @@ class _Bar(Lines):
     def _seconds_a_step(self, record: dict[str, Any]) -> float | None:
         seconds: float = record["step_time_s"]
         # The first step includes warm-up costs, so it does not enter the running mean.
-        self._step_s = None if record is self.first else 0.9 * (self._step_s or seconds) + 0.1 * seconds
+        if record is self.first:
+            self._step_s = None
+        else:
+            self._step_s = 0.9 * (self._step_s or seconds) + 0.1 * seconds
         return self._step_s or seconds
 
 
 class _ScriptBar(_Bar):
-    """It appears with the script's first step, and then takes the place of the script's own bar."""
+    """Shows a bar from the script's first step on, in place of the script's own bar."""
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)

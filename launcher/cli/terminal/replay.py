@@ -15,12 +15,15 @@ _KEPT_LINES = 200
 
 class Replay(Lines):
     def __init__(self, job: Job, *, keeps_other_output: bool) -> None:
-        """The frameworks' chatter is left out of a healthy run, as it was then. A script's output always stays."""
+        """Leave out the frameworks' output, as the live run did, unless `keeps_other_output` is set.
+
+        A script's output always stays.
+        """
         super().__init__(job)
         self._keeps_other_output = keeps_other_output or job.script
         self._said: list[str] = []
         self.has_left_out = False
-        # The end of what was left out.
+        # The last lines that were left out.
         self.last_words: deque[str] = deque(maxlen=_KEPT_LINES)
 
     def say(self, text: str) -> None:
@@ -42,7 +45,7 @@ class Replay(Lines):
         return self._said
 
     def _retell(self, line: str) -> bool:
-        """False for a line that the trainer did not write."""
+        """Replay a line that the trainer wrote, and return whether it was one."""
         if self.job.script or not line.lstrip("\0").startswith('{"'):
             return False
         record = parse_json_line(line.encode()) or {}

@@ -1,4 +1,4 @@
-"""Moments and lengths of time, for people to read."""
+"""Formats moments and lengths of time for people to read."""
 
 from datetime import datetime
 
@@ -12,7 +12,7 @@ def seconds_between(first: str, last: str) -> float:
 
 
 def rounded(seconds: float) -> str:
-    """To its two largest units."""
+    """Format a length of time in its two largest units."""
     minutes, rest = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     days, hours = divmod(hours, 24)
