@@ -1,1 +1,1 @@
-"""What runs on a rank. Nothing outside this package imports torch."""
+"""Holds the code that runs on a rank. Nothing outside this package imports torch."""

@@ -1,4 +1,4 @@
-"""The program that `deepspeed` and `torchrun` start for each rank: `boot.py MODULE` or `boot.py script FILE -- ARGS`.
+"""Runs one rank. `deepspeed` and `torchrun` start it as `boot.py MODULE` or `boot.py script FILE -- ARGS`.
 
 It forks. The child does the work, with its output in the rank's log. The parent stays tiny, so it can always
 write down how the child ended, and end the child when the supervisor is gone.
@@ -23,7 +23,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 _FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
-# How native code dies while Python exits, and how we end a wait to close process groups.
+# Native code may abort or segfault while Python exits. SIGALRM is our time limit on closing the process groups.
 _TEARDOWN_SIGNALS = (signal.SIGABRT, signal.SIGSEGV, signal.SIGALRM)
 CLOSING_S = 60
 _LINGERING_S = 30
@@ -61,13 +61,13 @@ class Rank:
         self._draft = self.record.with_suffix(".part")
         if self.is_supervised:
             self.record.unlink(missing_ok=True)
-            # Room for the record is taken now, since a full disk is one of the things that it has to tell.
+            # Reserve room for the record now, since it may have to report a full disk.
             with contextlib.suppress(OSError):
                 self._draft.touch(0o600)
                 self._draft.write_bytes(bytes(_RECORD_BYTES))
 
     def note_ending(self, state: str, error: str | None) -> None:
-        """For when there is no supervisor to do it."""
+        """Write the run's final state to `status.json`, for when there is no supervisor to do it."""
         status = self.folder / "status.json"
         draft = status.with_name(f".status.{os.getpid()}.part")
         with contextlib.suppress(OSError, ValueError):
@@ -85,7 +85,7 @@ class Rank:
         self.end_with_error(message, explained=True)
 
     def end_with_error(self, message: str, error: Exception | None = None, *, explained: bool) -> NoReturn:
-        # Before the traceback, and so before the other ranks see this one's connections close.
+        # Write the record before the traceback, and so before the other ranks see this one's connections close.
         self.write_record(code=1, error=message[:4000], explained=explained, may_pass=hasattr(error, "may_pass"))
         with contextlib.suppress(OSError):
             if not self.is_supervised:
@@ -99,13 +99,13 @@ class Rank:
         os._exit(1)
 
     def leave_sign(self, name: str) -> None:
-        """Tell the supervisor something by the mere existence of a file."""
+        """Create an empty file whose existence tells the supervisor something."""
         if self.is_supervised:
             with contextlib.suppress(OSError):
                 self.record.with_name(name).touch()
 
     def close_process_groups(self) -> None:
-        """Close them within a time limit, since NCCL may wait here for ever."""
+        """Close the process groups within a time limit, since NCCL may wait here for ever."""
         distributed = sys.modules.get("torch.distributed")
         if distributed and distributed.is_available() and distributed.is_initialized():
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
@@ -114,7 +114,10 @@ class Rank:
             signal.alarm(0)
 
     def write_record(self, **details: Any) -> None:
-        """Only for our own supervisor. By hand, the folder may be a live job's, which would take it for its rank's."""
+        """Write this rank's exit record, but only if a supervisor launched it.
+
+        When `launch.sh` is run by hand, the folder may belong to a live job, which would take the record for its own.
+        """
         if not self.is_supervised:
             return
         record = {"rank": self.number, "time": time.time(), "log_offset": self.log_offset, **details}
@@ -126,10 +129,12 @@ class Rank:
 
 
 def run(target: list[str]) -> int:
-    """Returns in both processes, with the code to exit with."""
+    """Fork, and return the exit code in both the parent and the child."""
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _FORWARDED)
     rank = Rank()
-    copier = _stdlib_module("worker.scripts.copier").Copier(rank, _load_our_package) if target[0] == "script" else None
+    copier = None
+    if target[0] == "script":
+        copier = _stdlib_module("worker.scripts.copier").Copier(rank, _load_our_package)
     if child := os.fork():
         return watch(rank, child, copier)
     work(rank, target, copier)
@@ -139,7 +144,7 @@ def run(target: list[str]) -> int:
 def work(rank: Rank, target: list[str], copier: Any = None) -> None:
     _die_with_parent()
     rank.stack_line.serve()
-    # Its own group, so that whatever it starts can be ended with it.
+    # The child gets its own process group, so that whatever it starts can be killed with it.
     os.setpgid(0, 0)
     rank.terminal = os.dup(2)
     log = os.open(rank.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, rank.log.parent.stat().st_mode & 0o666)
@@ -183,12 +188,15 @@ def _prepare_environment() -> None:
 
 
 def _load_our_package(name: str = "launcher") -> None:
-    """Only that package is taken from there. Its neighbours may belong to another interpreter."""
+    """Load our package by path, without its neighbours, which may belong to another interpreter."""
     _load_module(name, Path(__file__).parents[1] / "__init__.py")
 
 
 def _stdlib_module(name: str) -> ModuleType:
-    """Return one of our modules that need only the standard library. A script may have a `launcher` of its own."""
+    """Import one of our modules that need only the standard library.
+
+    It is loaded under `_gptlaunch`, since a script may have a `launcher` package of its own.
+    """
     if "_gptlaunch" not in sys.modules:
         _load_our_package("_gptlaunch")
     return importlib.import_module(f"_gptlaunch.{name}")
@@ -208,13 +216,16 @@ def _run_our_module(rank: Rank, module: str) -> None:
 
 
 def watch(rank: Rank, child: int, copier: Any = None) -> int:
-    """Only a script has a `copier`."""
+    """Pass signals and requests on to the child until it ends, and return the exit code.
+
+    Only a script has a `copier`.
+    """
     passed_on: list[int] = []
 
     children = _stdlib_module("worker.scripts.children") if copier else None
 
     def note_of_grandchild() -> dict[str, Any]:
-        """A script may train in a process that it has started."""
+        """Return the note of a process that the script has started to train in, or {} if there is none."""
         return children.read_note(rank.record.parent, child) if children else {}
 
     def pass_on(number: int, *_: Any) -> None:
@@ -227,12 +238,15 @@ def watch(rank: Rank, child: int, copier: Any = None) -> int:
     for number in _FORWARDED:
         signal.signal(number, pass_on)
     parent = os.getppid()
-    # The supervisor holds the other end of standard input and never writes, so it is readable only once that is gone.
+    # The supervisor holds the other end of stdin and never writes, so stdin is readable only once it is gone.
     lifeline = [0] if rank.is_supervised else []
-    # The built-in trainer looks for a stop request itself. A script gets it as the signal that it was.
-    watcher = _watching.ControlWatcher(rank.record.parent, ["stop", "stacks"] if copier else ["stacks"])
+    # The built-in trainer looks for a stop request itself. A script is sent the signal that the request names.
+    request_names = ["stacks"]
+    if copier:
+        request_names = ["stop", "stacks"]
+    watcher = _watching.ControlWatcher(rank.record.parent, request_names)
     if copier and not rank.is_supervised:
-        # Nobody has cleared an earlier launch's away.
+        # Without a supervisor, an earlier launch's stop request may still be there.
         watcher.pass_over("stop")
     if copier:
         copier.start()
@@ -241,14 +255,19 @@ def watch(rank: Rank, child: int, copier: Any = None) -> int:
     is_asked_to_stop = heeds_warning = False
     code = None
     while True:
-        if code is None and (ended := os.waitpid(child, os.WNOHANG))[0]:
-            code = os.waitstatus_to_exitcode(ended[1])
-        # A scheduler's signal ends a script at once, while the process that it has started is still saving.
-        if code is not None and not ((passed_on or -code in _FORWARDED) and "pid" in note_of_grandchild()):
-            break
+        if code is None:
+            ended_pid, status = os.waitpid(child, os.WNOHANG)
+            if ended_pid:
+                code = os.waitstatus_to_exitcode(status)
+        if code is not None:
+            # A scheduler's signal ends a script at once, while the process that it has started is still saving.
+            is_still_saving = (passed_on or -code in _FORWARDED) and "pid" in note_of_grandchild()
+            if not is_still_saving:
+                break
         if copier and copier.verdict:
             _signal(os.killpg, child, signal.SIGKILL)
-        if copier and not heeds_warning and (heeds_warning := _watching.catches(child, signal.SIGUSR1)):
+        if copier and not heeds_warning and _watching.catches(child, signal.SIGUSR1):
+            heeds_warning = True
             rank.leave_sign("heeds-warning")
         requests = watcher.requests()
         if "stop" in requests and not is_asked_to_stop:
@@ -273,7 +292,10 @@ def watch(rank: Rank, child: int, copier: Any = None) -> int:
     if copier:
         has_completed = not stopped_by and bool(code == 0 or rank.has_finished[0])
         copier.finish(has_failed=not (has_completed or stopped_by), has_completed=has_completed)
-    if error := told.get("error") or (copier and copier.verdict):
+    error = told.get("error")
+    if copier and not error:
+        error = copier.verdict
+    if error:
         code, stopped_by = 1, 0
         rank.write_record(code=1, error=error, explained=True)
         if not rank.is_supervised:

@@ -1,4 +1,4 @@
-"""A calibration's ranks. All measure at once, as they would train, and rank 0 writes `calibration.json`."""
+"""Runs a rank of a calibration. All measure at once, as they would train, and rank 0 writes `calibration.json`."""
 
 import time
 from collections.abc import Callable
@@ -26,7 +26,7 @@ class _Bench:
         self.dtype = DTYPES[ranks.job.precision]
 
     def seconds(self, work: Callable[[], Any], repeats: int = 3) -> float:
-        """The slowest rank's, in the median round."""
+        """Return the seconds that one call of `work` takes on the slowest rank, in the median round."""
         rounds = []
         for _ in range(_ROUNDS + 1):
             self.ranks.barrier()
@@ -66,7 +66,10 @@ class _Bench:
         return {"matmul_flops": 1 / cost, "matmul_knee": slope / cost, "attention_flops": attention_flops / attention_s}
 
     def memory_bytes_s(self) -> float:
-        """From a block's own norms, sums and activation, so that the planner's count of their traffic holds."""
+        """Measure memory bandwidth on a block's own norms, sums and activation.
+
+        These are the operations whose traffic the planner counts.
+        """
         tokens, hidden = (16384, 4096) if self.is_gpu else (1024, 384)
 
         def elementwise(stream: Tensor, wide: Tensor, weight: Tensor) -> Tensor:
@@ -80,7 +83,10 @@ class _Bench:
         return ELEMENTWISE_VALUES * tokens * hidden * self.dtype.itemsize / seconds
 
     def optimizer_bytes_s(self) -> float:
-        """From all that a step does to each parameter. That waits for memory, where an activation may not."""
+        """Measure the bandwidth of everything that an optimizer step does to each parameter.
+
+        It is measured separately because that work waits for memory, where an activation may not.
+        """
         weight = self.tensor(2**27 if self.is_gpu else 2**23).detach()
         master = torch.nn.Parameter(weight.to(torch.float32, copy=True))
         total = master.grad = torch.zeros_like(master)
@@ -95,11 +101,10 @@ class _Bench:
         return OPTIMIZER_BYTES * len(weight) / self.seconds(update)
 
     def link(self, axis: Axis) -> dict[str, float]:
-        """Per hop of a ring all-reduce, and per rank."""
+        """Measure the latency per hop of a ring all-reduce, and the bandwidth per rank."""
         group, size = self.ranks.group_along(axis), axis.size
-        tiny, large = (
-            torch.zeros(values, device=self.ranks.device) for values in (size, 2**26 if self.is_gpu else 2**21)
-        )
+        tiny = torch.zeros(size, device=self.ranks.device)
+        large = torch.zeros(2**26 if self.is_gpu else 2**21, device=self.ranks.device)
         empty_s = self.seconds(lambda: dist.all_reduce(tiny, group=group), 20)
         full_s = self.seconds(lambda: dist.all_reduce(large, group=group))
         moved = 2 * large.nbytes * (size - 1) / size

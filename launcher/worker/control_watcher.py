@@ -1,4 +1,4 @@
-"""How a rank's parent process learns of requests in the run folder, and takes its child's Python stack.
+"""Lets a rank's parent process notice requests in the run folder, and take its child's Python stack.
 
 `boot.py` loads it by path, so it imports only the standard library.
 """
@@ -14,17 +14,20 @@ import sys
 import time
 from pathlib import Path
 
-# A process that has no handler for it ignores it.
+# SIGURG is safe to send, since a process without a handler ignores it.
 _NUDGE = signal.SIGURG
 _FIRST_RANKS_PAUSE_S = 0.2
-# The others look only in case their node's first rank has ended.
+# The other ranks poll only in case their node's first rank has ended.
 _OTHERS_PAUSE_S = 10.0
 _ANSWER_S = 2.0
 _END = b"\0"
 
 
 class ControlWatcher:
-    """A thousand ranks share one file server, so each node's first rank watches it, and wakes the others."""
+    """Polls the run's control folder for requests.
+
+    A thousand ranks share one file server, so each node's first rank watches it, and wakes the others.
+    """
 
     def __init__(self, control: Path, names: list[str]) -> None:
         self._control = control
@@ -37,11 +40,11 @@ class ControlWatcher:
         self._due_at = 0.0
 
     def pass_over(self, name: str) -> None:
-        """A request that is already there."""
+        """Skip the request of this name that is already there."""
         self._seen[name] = self._written_at(name)
 
     def requests(self) -> dict[str, str]:
-        """The texts of those that are new."""
+        """Return the text of each new request, by name."""
         if time.monotonic() < self._due_at:
             return {}
         self._due_at = time.monotonic() + (_FIRST_RANKS_PAUSE_S if self._watches else _OTHERS_PAUSE_S)
@@ -83,7 +86,7 @@ def catches(pid: int, number: int) -> bool:
 
 def _state_and_parent(pid: int) -> tuple[str, int]:
     try:
-        # They follow a name that may hold anything.
+        # These fields follow the process's name, which may contain any character.
         state, parent = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[:2]
     except (OSError, ValueError):
         return "", -1
@@ -91,16 +94,16 @@ def _state_and_parent(pid: int) -> tuple[str, int]:
 
 
 class StackLine:
-    """Two pipes between the parent and its child. It is made before the fork."""
+    """Carries stack dumps from the child to its parent over two pipes. Create it before the fork."""
 
     def __init__(self) -> None:
         self._asked, self._asking = os.pipe()
         self._answered, self._answering = os.pipe()
 
     def serve(self) -> None:
-        """In the child."""
+        """Start answering requests for the stack. Call this in the child."""
         faulthandler.register(_NUDGE, self._answering, all_threads=True)
-        # `threading` would list it among the script's own.
+        # `threading` would list this thread among the script's own.
         _thread.start_new_thread(self._answer_each_request, ())
 
     def _answer_each_request(self) -> None:
@@ -113,7 +116,7 @@ class StackLine:
                 _keep_flight_record()
 
     def report(self, child: int, token: str, path: Path) -> None:
-        """In the parent."""
+        """Take the child's stack and write it to `path`. Call this in the parent."""
         host = os.environ.get("GPTLAUNCH_HOST") or os.uname().nodename
         answer = {"token": token, "host": host, "text": self._take(child), "state": _state_and_parent(child)[0]}
         draft = path.with_suffix(".part")
@@ -135,11 +138,16 @@ class StackLine:
         return text.partition(_END)[0].decode(errors="replace")
 
     def _read(self, seconds: float) -> bytes:
-        return os.read(self._answered, 2**16) if select.select([self._answered], [], [], seconds)[0] else b""
+        if select.select([self._answered], [], [], seconds)[0]:
+            return os.read(self._answered, 2**16)
+        return b""
 
 
 def _keep_flight_record() -> None:
-    """Where torch itself would write it. It does so only once a collective has timed out, which comes later."""
+    """Write torch's flight record where torch itself would.
+
+    torch writes it only once a collective has timed out, which comes later.
+    """
     prefix = os.environ.get("TORCH_FR_DUMP_TEMP_FILE")
     bindings = sys.modules.get("torch._C._distributed_c10d")
     dump = getattr(bindings, "_dump_nccl_trace", None) or getattr(bindings, "_dump_fr_trace", None)

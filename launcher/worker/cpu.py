@@ -1,4 +1,4 @@
-"""Makes ranks that are CPU processes quick. Never imported on a GPU."""
+"""Speeds up ranks that are CPU processes. It is never imported on a GPU."""
 
 import contextlib
 import os
@@ -23,18 +23,22 @@ _libraries: list[Any] = []
 
 
 def avoid_wakeup_preemption() -> None:
-    """Gloo's network thread otherwise preempts the thread whose lock it then spins on, which triples its latency."""
+    """Switch this process to batch scheduling.
+
+    Gloo's network thread otherwise preempts the thread whose lock it then spins on, which triples its latency.
+    """
     with contextlib.suppress(AttributeError, OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def speed_up_16_bit_math(precision: str) -> None:
-    """Without native 16-bit instructions, torch falls back to loops that are ten times slower than fp32.
+    """Compute 16-bit products and attention in fp32 on a CPU that has no native 16-bit instructions.
 
-    Widening the inputs, computing in fp32 and rounding the result is what a GPU's matrix units do.
+    There torch falls back to loops that are ten times slower than fp32. Widening the inputs, computing in fp32 and
+    rounding the result is what a GPU's matrix units do.
     """
     is_native = getattr(torch.ops.mkldnn, f"_is_mkldnn_{precision}_supported", lambda: False)()
-    # Older torch, as ColossalAI's own pins bring it, cannot wrap a kernel. It is only slower there.
+    # The older torch that ColossalAI pins cannot wrap a kernel. That only makes it slower.
     if is_native or _libraries or not hasattr(torch.library, "get_kernel"):
         return
     library = torch.library.Library("aten", "IMPL")
@@ -72,14 +76,16 @@ def _widened(name: str) -> Any:
 
 
 def _widened_into(name: str) -> Any:
-    """Compiled code calls these forms, which write into a tensor that it has made."""
+    """Return a widened kernel for a product's `out=` form, which compiled code calls."""
     original = torch.library.get_kernel(f"aten::{name}.out", "CPU")
 
     def kernel(keys: Any, *args: Any, out: Tensor, **kwargs: Any) -> Any:
         if args[0].dtype not in _NARROW:
             return original.call_boxed(keys, *args, out=out, **kwargs)
         product = getattr(torch, name)(*args, **kwargs)
-        return (out if out.shape == product.shape else out.resize_(product.shape)).copy_(product)
+        if out.shape != product.shape:
+            out.resize_(product.shape)
+        return out.copy_(product)
 
     return kernel
 
@@ -99,7 +105,7 @@ def _widened_in_place() -> Any:
 
 
 def _tiled_product(left: Tensor, right: Tensor) -> Tensor:
-    """Cuts along the longest of the three sides."""
+    """Multiply in fp32 a tile at a time, cutting along the longest of the three sides."""
     (rows, inner), columns = left.shape, right.shape[1]
     _, middle, longest = sorted((rows, inner, columns))
     width = max(_NARROWEST_TILE, _TILE_VALUES // middle)
@@ -109,7 +115,8 @@ def _tiled_product(left: Tensor, right: Tensor) -> Tensor:
         for tile in tiles:
             total.addmm_(left[:, tile].float(), right[tile].float())
         return total.to(left.dtype)
-    product, whole = left.new_empty(rows, columns), (right if longest == rows else left).float()
+    product = left.new_empty(rows, columns)
+    whole = right.float() if longest == rows else left.float()
     for tile in tiles:
         if longest == rows:
             product[tile] = left[tile].float() @ whole

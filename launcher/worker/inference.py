@@ -1,4 +1,4 @@
-"""`eval` and `generate`: a Hugging Face model folder, run by transformers in the command's own process."""
+"""Runs a Hugging Face model folder with transformers for `eval` and `generate`, in the command's own process."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ class Generation(NamedTuple):
 
 class LoadedModel:
     def __init__(self, source: str, label: str, device: str) -> None:
-        """Neither pickled weights nor a repository's own code are loaded."""
+        """Load the model. Pickled weights and a repository's own code are never loaded."""
         if device == "cuda" and not torch.cuda.is_available():
             raise Refusal(f"--device is cuda, and torch {torch.__version__} sees no GPU. Use --device cpu.")
         if device == "auto":
@@ -32,7 +32,7 @@ class LoadedModel:
             model, report = transformers.AutoModelForCausalLM.from_pretrained(
                 source, dtype=torch.float32, use_safetensors=True, trust_remote_code=False, output_loading_info=True
             )
-        except Exception as error:  # transformers lets the errors of all that it reads through.
+        except Exception as error:  # transformers passes on any error of the files that it reads.
             raise Refusal(f"transformers cannot load {label}: {_first_line(error)}") from None
         if missing := sorted(report["missing_keys"]):
             raise Refusal(f"{label} lacks the weights {missing[0]}. Download or save it again.")
@@ -48,7 +48,7 @@ class LoadedModel:
 
     @torch.no_grad()
     def total_loss(self, windows: Iterable[Any]) -> float:
-        """Over all but the first token of each window."""
+        """Return the loss summed over all but the first token of each window."""
         total = 0.0
         for window in windows:
             tokens = torch.from_numpy(window).to(self._device)

@@ -1,4 +1,4 @@
-"""A proxy's ranks: they play their programs, and rank 0 writes `proxy.json` and `timeline.json`."""
+"""Runs a rank of a proxy. Each plays its program, and rank 0 writes `proxy.json` and `timeline.json`."""
 
 import json
 import socket
@@ -21,7 +21,7 @@ _TIMELINE_SPANS = 20_000
 
 
 def _messages(ops: Sequence[Op], spent: list[float], alone: list[float]) -> list[dict[str, Any]]:
-    """By kind and group. A wait's time is shared among the messages that it waited for."""
+    """Total the messages by kind and group. A wait's time is shared among the messages that it waited for."""
     rows: dict[tuple[str, str], dict[str, Any]] = {}
     waiting = defaultdict(list)
     for op, seconds, alone_s in zip(ops, spent, alone, strict=True):
@@ -32,7 +32,8 @@ def _messages(ops: Sequence[Op], spent: list[float], alone: list[float]) -> list
                 row[key] = row.get(key, 0) + amount
             waiting[op.handle].append(row)
         elif op.kind == "wait":
-            for row in (awaited := waiting.pop(op.handle, [])):
+            awaited = waiting.pop(op.handle, [])
+            for row in awaited:
                 row["exposed_s"] += seconds / len(awaited)
     return list(rows.values())
 

@@ -1,4 +1,4 @@
-"""This process's place in the job, and the groups that every backend shares."""
+"""Holds this process's place in the job, and the process groups that every backend shares."""
 
 import os
 from datetime import timedelta
@@ -19,7 +19,8 @@ class Ranks:
         self.job = job
         self.device = _choose_device(job)
         # The supervisor notices a hang first and explains it better; this limit is for launch.sh run by hand.
-        self.timeout = timedelta(seconds=max(1800, 2 * job.hang_timeout) if job.hang_timeout else 10**7)
+        timeout_s = max(1800, 2 * job.hang_timeout) if job.hang_timeout else 10**7
+        self.timeout = timedelta(seconds=timeout_s)
         # DeepSpeed, ColossalAI and FSDP's mesh make groups without a limit, which then get torch's 10 minutes.
         vars(distributed_c10d).update(default_pg_timeout=self.timeout, default_pg_nccl_timeout=self.timeout)
         keep_to_loopback(dist)
@@ -31,7 +32,7 @@ class Ranks:
         self.data_rank = job.layout.data.coordinate(self.rank)
         self.tensor_rank = job.layout.tensor.coordinate(self.rank)
         self.is_last_stage = self.stage == job.pp - 1
-        # Decisions travel between hosts, so that taking one never waits for a GPU.
+        # Control messages use a gloo group, so that a decision never waits for a GPU.
         self._control = self.new_host_group() if job.device == "cuda" else None
 
     def new_host_group(self) -> dist.ProcessGroup:
@@ -46,7 +47,7 @@ class Ranks:
         return self.own_group(self.job.layout.groups(axis))
 
     def data_rank_for(self, name: str) -> int:
-        """Its place among the ranks over which a tensor's gradient is reduced."""
+        """Return this rank's index among the ranks over which the named tensor's gradient is reduced."""
         if self.job.model_spec.is_of_experts(name):
             return self.job.layout.expert_data.coordinate(self.rank)
         return self.data_rank
@@ -55,7 +56,7 @@ class Ranks:
         return name == self.job.model_spec.tied_tensor and self.stage > 0
 
     def is_original(self, name: str) -> bool:
-        """False for a copy of a tensor that another rank of this replica holds too."""
+        """Return whether this rank holds the original of a tensor, not a copy of another rank's in its replica."""
         if self.is_tied_copy(name):
             return False
         return self.tensor_rank == 0 or self.job.model_spec.tensors[name].is_split
@@ -69,12 +70,14 @@ class Ranks:
         self.largest(0)
 
     def first_found(self, item: Any) -> Any:
-        """On every rank, the item of the first rank that has one."""
+        """Return, on every rank, the item of the first rank that has one."""
         return self.from_first(next(filter(None, self.gather(item)), None))
 
     def gather(self, item: Any, group: dist.ProcessGroup | None = None) -> list[Any]:
-        """Every rank's item on rank 0, and nothing on the others."""
-        items: list[Any] = [None] * self.size if self.rank == 0 else []
+        """Return every rank's item on rank 0, and an empty list on the others."""
+        items: list[Any] = []
+        if self.rank == 0:
+            items = [None] * self.size
         dist.gather_object(item, items or None, dst=0, group=group or self._control)
         return items
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 class Piece(NamedTuple):
-    """`length` values of this rank's tensor shard `name`, from `start` on, lie in a slab at `offset`."""
+    """Places `length` values of this rank's tensor shard `name`, from `start` on, at `offset` in a slab."""
 
     name: str
     start: int
@@ -15,7 +15,7 @@ class Piece(NamedTuple):
 
 
 class Slab(NamedTuple):
-    """A tensor of fp32 master weights, however the framework has packed them."""
+    """Holds a tensor of fp32 master weights, however the framework has packed them."""
 
     # The key under which the optimizer keeps the slab's moments.
     owner: Tensor

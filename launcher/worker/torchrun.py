@@ -13,7 +13,7 @@ _FIRST_ARGUMENTS = ("host_name", "port", "world_size", "is_master")
 
 
 def keep_to_loopback(distributed: Any) -> None:
-    """Have a store that is to be reached at 127.0.0.1 listen only there. Before torch 2.1 that is not possible."""
+    """Make a TCPStore that is reached at 127.0.0.1 listen only there. Before torch 2.1 that is not possible."""
     if not distributed.is_available() or "master_listen_fd" not in distributed.TCPStore.__init__.__doc__:
         return
     start = distributed.TCPStore.__init__

@@ -1,4 +1,4 @@
-"""The one training loop."""
+"""Runs the training loop, which all backends share."""
 
 import contextlib
 import os
@@ -93,7 +93,9 @@ class Trainer:
         for number in (signal.SIGTERM, signal.SIGUSR1):
             signal.signal(number, lambda received, _: setattr(self, "signal_received", received))
         # The launch that saved this step may have ended before it had validated and recorded it.
-        is_step_done = self._finish_step() if self.recorder.unwritten else True
+        is_step_done = True
+        if self.recorder.unwritten:
+            is_step_done = self._finish_step()
         if self.position.step == 0 and job.init_from and job.eval_steps and self.validation:
             self.recorder.start_val_loss = self._evaluate(self.validation)
             self.recorder.restart_clock()
@@ -132,10 +134,12 @@ class Trainer:
 
     def _on_device(self, share: NDArray[np.int64]) -> Tensor:
         tokens = torch.from_numpy(share)
-        return tokens.pin_memory().to(self.ranks.device, non_blocking=True) if self.job.device == "cuda" else tokens
+        if self.job.device == "cuda":
+            return tokens.pin_memory().to(self.ranks.device, non_blocking=True)
+        return tokens
 
     def _after_step(self, is_first: bool) -> bool:
-        """Reports, saves and validates as due. False if a stop cut that short."""
+        """Report, save and validate as due. Return False if a stop cut that short."""
         job, step, recorder = self.job, self.position.step, self.recorder
         self.saver.check()
         self.stop_signal, save_is_due, peak = self.ranks.largest(
@@ -149,7 +153,7 @@ class Trainer:
         if is_first:
             self._report_ranks()
         self._fail_if_diverged(is_last)
-        # Before validating, which can take longer than a signal leaves us.
+        # Save first, since validating can take longer than a signal leaves us.
         if must_keep:
             self._save(is_routine=self.saver.saves_by_default and not (is_last or self.stop_signal))
         if is_last or self.stop_signal:
@@ -182,7 +186,10 @@ class Trainer:
         return self.signal_received or self.folder.messages.stop_requested()
 
     def _save(self, *, is_routine: bool = False) -> None:
-        """A diverged model must not be published, nor push a good checkpoint out of --keep."""
+        """Start saving this step, unless the model has diverged.
+
+        A diverged model must not be published, nor push a good checkpoint out of --keep.
+        """
         step = self.position.step
         if step == self.saver.saved_step:
             return
@@ -190,7 +197,7 @@ class Trainer:
             if self.job.save and self.ranks.rank == 0:
                 self.folder.messages.announce(Warned(f"Step {step} is not saved, as its loss is not finite."))
             return
-        # Only one copy is held at a time.
+        # Only one copy of the state is held in host memory at a time.
         self.saver.wait()
         if not self.state.is_finite():
             self._diverged(describe_bad_state(step))
@@ -206,7 +213,7 @@ class Trainer:
         self.recorder.write()
         self.recorder.close(has_failed=True)
         self.saver.wait()
-        # No rank may end the job before rank 0 has published the last good step, and written those that explain this.
+        # No rank may end the job before rank 0 has published the last good step and written the diverged steps.
         self.ranks.barrier()
         remedies = [f"Lower --lr {self.job.lr:g}", "lengthen the warm-up"]
         if not self.job.clip:
@@ -216,7 +223,7 @@ class Trainer:
         raise Failure(f"{finding} {', '.join(remedies[:-1])}, or {remedies[-1]}.")
 
     def _test(self) -> bool:
-        """The final loss that Megatron's callers read. False if a stop cut it short."""
+        """Report the final loss that Megatron's callers read. Return False if a stop cut it short."""
         held_out = self.test or self.validation
         if self.job.log_format != "megatron" or not (self.job.eval_steps and held_out):
             return True
@@ -227,7 +234,10 @@ class Trainer:
 
     @torch.no_grad()
     def _evaluate(self, samples: Samples) -> float | None:
-        """Always the same samples, so that one validation can be compared with the next. None after a stop."""
+        """Return the mean loss, or None if a stop cut the evaluation short.
+
+        It always reads the same samples, so that one validation can be compared with the next.
+        """
         for chunk in self.engine.chunks:
             chunk.eval()
         losses = []

@@ -1,4 +1,4 @@
-"""What gptlaunch would have done before the launch, for `launch.sh` run by hand. Rank 0 does it."""
+"""Prepares the run folder as gptlaunch would have, when `launch.sh` is run by hand. Rank 0 does this."""
 
 import os
 from contextlib import ExitStack
@@ -12,7 +12,7 @@ from launcher.store.run.events import Noted, Warned
 
 
 def claim_run(checkpoints: CheckpointFolder, job: Job) -> ExitStack:
-    """Returns the run's lock, which lasts until it is closed."""
+    """Lock the run and prepare its folder for this launch. Return the lock, which lasts until it is closed."""
     run = checkpoints.run
     lock = run.lock()
     saved_step = run.last_saved_step()
@@ -47,7 +47,9 @@ def _lost_beginning(checkpoints: CheckpointFolder, job: Job) -> str | None:
         newest = next((path for path in origin.checkpoints() if path not in own), None)
         if newest is None:
             return f"the checkpoint under {origin.path} that it began from is gone"
-        return f"{origin.path} has gone on to its end" if Checkpoint(newest).step >= job.steps else None
+        if Checkpoint(newest).step >= job.steps:
+            return f"{origin.path} has gone on to its end"
+        return None
     first_weights = checkpoints.run.read_job().inputs.first_weights
     if job.init_from and not (first_weights and all(map(os.path.exists, first_weights))):
         return f"the weights of --init-from {job.init_from} are not at hand"

@@ -22,12 +22,12 @@ T = TypeVar("T")
 
 
 def restore(state: State, checkpoints: CheckpointFolder, inputs: RunInputs) -> Checkpoint | None:
-    """Returns the checkpoint that the job continues from, if there is one."""
+    """Load the state that the job starts from. Return the checkpoint that it continues from, if there is one."""
     run, ranks = checkpoints.run, state.ranks
     origin = Origin.of(run)
     search = _Search(checkpoints, origin) if ranks.rank == 0 else None
     with contextlib.ExitStack() as holds:
-        while path := ranks.from_first(search and search.next_candidate()):
+        while path := ranks.from_first(search.next_candidate() if search else None):
             if ranks.rank == 0:
                 holds.enter_context(held(path))
             try:
@@ -39,19 +39,19 @@ def restore(state: State, checkpoints: CheckpointFolder, inputs: RunInputs) -> C
             if checkpoint.step > state.job.steps:
                 raise Failure(f"--steps {state.job.steps} counts the whole job, and {path} has already made more.")
             state.load(checkpoint)
-            # It stays held until every rank has read its share.
+            # Hold the checkpoint until every rank has read its share.
             ranks.barrier()
             return checkpoint
     if origin:
         raise Failure(origin.describe_loss())
-    if ranks.from_first(search and search.has_saved):
+    if ranks.from_first(search.has_saved if search else None):
         raise Failure(describe_missing(run))
     _load_first_weights(state, inputs)
     return None
 
 
 class _Search:
-    """Rank 0's part: which checkpoint to try next."""
+    """Chooses, on rank 0, which checkpoint to try next."""
 
     def __init__(self, checkpoints: CheckpointFolder, origin: Origin | None) -> None:
         self._checkpoints, self._origin = checkpoints, origin
@@ -65,7 +65,7 @@ class _Search:
     def next_candidate(self) -> Path | None:
         path = next((path for path in self._own if path not in self._tried), None)
         if path is None and self._origin:
-            # Listed anew each time, since that run may be saving and pruning.
+            # List them again each time, since the origin run may be saving and pruning.
             path = next((path for path in self._origin.checkpoints() if path not in self._tried), None)
         if path:
             self._tried.add(path)
@@ -98,7 +98,10 @@ def _load_first_weights(state: State, inputs: RunInputs) -> None:
 
 
 def _open_together(path: Path, state: State) -> Checkpoint:
-    """Rank 0 reads the manifest, and each file is checked by one rank. All of them return or raise alike."""
+    """Open and check a checkpoint, with the same result or error on every rank.
+
+    Rank 0 reads the manifest, and each file is checked by one rank.
+    """
     ranks = state.ranks
     manifest = ranks.from_first(_tried_patiently(lambda: read_manifest(path)) if ranks.rank == 0 else None)
     if isinstance(manifest, Exception):
@@ -125,7 +128,7 @@ def _check_file(checkpoint: Checkpoint, name: str) -> Exception | None:
 
 
 def _tried_patiently(read: Callable[[], T]) -> T | CheckpointDamage | OSError:
-    """Returns the error in place of raising it, so that the other ranks can be told."""
+    """Call `read`, retrying after an OSError. Return an error instead of raising it, so other ranks can be told."""
     pauses = list(_PAUSES_S)
     while True:
         try:

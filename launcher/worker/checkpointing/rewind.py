@@ -9,9 +9,10 @@ from launcher.store.run.metrics import Record
 
 
 def rewind(checkpoints: CheckpointFolder, checkpoint: Checkpoint | None, validates: bool) -> list[Record]:
-    """Steps after the checkpoint are about to be run again. Returns those before it that are still to be written.
+    """Cut the metrics back to the checkpoint, and return the records up to it that are still to be written.
 
-    `validates` says that the checkpoint's own step is one that has a validation loss.
+    The steps after the checkpoint are about to be run again. `validates` says whether the checkpoint's own step has a
+    validation loss.
     """
     run = checkpoints.run
     origin = Origin.of(run)
@@ -21,15 +22,15 @@ def rewind(checkpoints: CheckpointFolder, checkpoint: Checkpoint | None, validat
         metrics.copy_through(RunFolder(origin.parent.out).metrics, run.metrics, step)
     else:
         metrics.cut_back(run.metrics, step)
-        if not is_own and (run.last_metrics() or {"step": step})["step"] < step:
-            # What it starts from has moved on since an attempt that saved nothing, whose steps lead nowhere now.
+        if not is_own and (kept := run.last_metrics()) and kept["step"] < step:
+            # The origin has moved on since an attempt that saved nothing, so that attempt's steps are obsolete.
             metrics.cut_back(run.metrics, 0)
     run.update_status(state="running", error=None, saved_step=step if is_own else 0)
     if checkpoint is None or not (is_own or (origin and origin.parent)):
         return []
     last = run.last_metrics() or {"step": 0}
     if validates and checkpoint.unwritten_metrics and last["step"] == step and "val_loss" not in last:
-        # A stop ended that validation. It is made up for now, and the line is written anew.
+        # A stop cut that validation short. It runs again now, and the line is rewritten.
         metrics.cut_back(run.metrics, step - 1)
         return [last]
     return [record for record in checkpoint.unwritten_metrics if record["step"] > last["step"]]

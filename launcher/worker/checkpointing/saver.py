@@ -33,7 +33,7 @@ class _Draft(NamedTuple):
     step: int
     path: Path
     writer: RankWriter
-    # Only rank 0 has it, and it still lacks the files.
+    # Only rank 0 has the manifest, which still lacks the files.
     manifest: Manifest | None
 
 
@@ -41,7 +41,7 @@ class Saver:
     def __init__(
         self, state: State, checkpoints: CheckpointFolder, saved_job: SavedJob, step: int, order: Order
     ) -> None:
-        """`step` is the one that the launch began at, which needs no saving."""
+        """Start at `step`, the one that the launch began at, which needs no saving."""
         self._state, self._checkpoints, self._saved_job = state, checkpoints, saved_job
         self._order, self.saves_by_default = order, saved_job.saves_by_default
         self.saved_step, self._saved_at = step, time.monotonic()
@@ -69,7 +69,10 @@ class Saver:
         return every.is_due_after(time.monotonic() - self._saved_at)
 
     def begin(self, position: Position, unwritten_metrics: list[Record], *, is_routine: bool) -> None:
-        """Every rank calls it, after `wait` and once `State.is_finite` has said yes."""
+        """Copy the state and start writing it in the background.
+
+        Every rank must call this, after `wait` and once `State.is_finite` has returned True.
+        """
         state, run = self._state, self._checkpoints.run
         path = draft_path(self._checkpoints.path, position.step)
         writer = RankWriter(path, state.ranks.rank, self._buffer_bytes, state.heartbeat.beat)
@@ -82,13 +85,13 @@ class Saver:
         self._saving = self._thread.submit(self._finish, _Draft(position.step, path, writer, manifest), self._group)
 
     def check(self) -> None:
-        """Raises a save's failure. An overdue save is waited for, so that one which is stuck shows as a hang."""
+        """Raise the error of a failed save. Wait for an overdue save, so that a stuck one shows as a hang."""
         is_overdue = time.monotonic() - self._begun_at > (self._state.job.hang_timeout or _LONGEST_SAVE_S)
         if self._saving and (self._saving.done() or is_overdue):
             self.wait()
 
     def wait(self) -> None:
-        """For the save that is under way, whose failure it raises."""
+        """Wait for the save that is under way, and raise its error if it failed."""
         saving, self._saving = self._saving, None
         if saving:
             saving.result()
@@ -157,7 +160,10 @@ def _joined(parts: list[dict[str, FileEntry] | OSError]) -> dict[str, FileEntry]
 
 
 def _last_written_metrics(run: RunFolder) -> Record | None:
-    """They only tell a run from its copies, which is not worth failing a save for."""
+    """Return the last metrics record, or None if it cannot be read.
+
+    The record only tells a run from its copies, which is not worth failing a save for.
+    """
     try:
         return run.last_metrics()
     except OSError:

@@ -1,4 +1,4 @@
-"""Where a job's first weights come from. Each source gives any stretch of any flattened tensor, in fp32."""
+"""Reads a job's first weights. Each source gives any stretch of any flattened tensor, in fp32."""
 
 from collections.abc import Callable, Sequence
 
@@ -15,13 +15,13 @@ from launcher.problems import Failure
 from launcher.store.checkpoints.reader import Checkpoint
 from launcher.store.huggingface.model_folder import OUTPUT_LAYER, StoredTensor, bare_name, from_theirs, list_weights
 
-# name, start, length
+# A reader takes a tensor's name, a start and a length.
 Reader = Callable[[str, int, int], Tensor]
 _BLOCK = 2**16
 
 
 def seeded_weights(job: Job) -> Reader:
-    """Each block of each tensor has its own seed, so a rank draws only what it holds."""
+    """Return a reader of initial weights. Each block has its own seed, so a rank draws only what it holds."""
 
     def read(name: str, start: int, length: int) -> Tensor:
         constant, deviation = job.model_spec.tensors[name].start
@@ -68,11 +68,11 @@ def huggingface_weights(job: Job, files: Sequence[str]) -> Reader:
 
 
 def _read_rows(model: ModelSpec, spec: TensorSpec, stored: StoredTensor, rows: slice) -> Tensor:
-    """Rows of our tensor, without reading the rest of theirs."""
+    """Read some rows of our tensor from a Hugging Face file, without the rest of theirs where possible."""
     with safe_open(stored.file, "pt") as tensors:
         values: Tensor
         if spec.fused_projections > 1:
-            # Our rows lie all over it.
+            # Our rows are scattered over their fused tensor, so all of it is read.
             values = from_theirs(model, spec, tensors.get_tensor(stored.key))[rows]
         elif spec.is_transposed:
             values = tensors.get_slice(stored.key)[:, rows].T

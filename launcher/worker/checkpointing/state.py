@@ -27,7 +27,7 @@ class Position(NamedTuple):
 
 
 def _kind_of(key: str) -> str:
-    """Keeps another optimizer's `exp_avg` apart from AdamW's."""
+    """Prefix a key, to keep another optimizer's `exp_avg` apart from AdamW's."""
     return f"other.{key}"
 
 
@@ -40,9 +40,9 @@ class State:
         self.engine, self.job, self.ranks, self.heartbeat = engine, engine.job, engine.ranks, heartbeat
 
     def _stretches(self, slab: Slab, *, only_own_share: bool = False) -> Iterator[Piece]:
-        """The slab's pieces as stretches of whole tensors, without padding, and none of them huge.
+        """Yield the slab's pieces as stretches of whole tensors, without padding and of limited size.
 
-        The ranks that hold the same values can each take a share.
+        With `only_own_share`, the ranks that hold the same values each take a share.
         """
         for name, start, length, offset in self._in_whole_tensors(slab):
             share, shares = 0, 1
@@ -109,7 +109,7 @@ class State:
 
     @torch.no_grad()
     def is_finite(self) -> bool:
-        """All that a checkpoint would hold. Every rank calls it, and gets the same answer."""
+        """Return whether all that a checkpoint would hold is finite. Every rank calls it and gets the same answer."""
         extremes = [
             torch.stack(torch.aminmax(values)).to(self.ranks.device)
             for _, _, kinds in self._own_stretches()
@@ -120,7 +120,10 @@ class State:
 
     @torch.no_grad()
     def copy_to(self, writer: RankWriter, position: Position) -> SavedState | None:
-        """Every rank copies its share to host memory. Rank 0 gets the description of the whole, without the files."""
+        """Copy this rank's share of the state to host memory. Every rank must call this.
+
+        Return the description of the whole state, without the files, on rank 0, and None on the others.
+        """
         engine = self.engine
         for name, start, kinds in self._own_stretches():
             writer.add(name, start, _on_host(kinds))
@@ -156,7 +159,7 @@ class State:
         return None
 
     def _own_stretches(self) -> Iterator[tuple[str, int, dict[str, Tensor]]]:
-        """What this rank saves: a tensor's name, a place in it, and the values from there on of each kind."""
+        """Yield what this rank saves: a tensor's name, a start in it, and each kind's values from there on."""
         engine = self.engine
         for slab in engine.slabs():
             state = engine.optimizer.state.get(slab.owner) if engine.is_adam else None
@@ -171,7 +174,7 @@ class State:
 
     @property
     def _first_with_same_slabs(self) -> int:
-        # Each rank of an expert group has other experts. Without one, this axis is that of all the weights.
+        # Each rank of an expert group has different experts. Without such a group, this is the usual replica axis.
         return self.engine.layout.expert_replica.group_of(self.ranks.rank)[0]
 
     @property

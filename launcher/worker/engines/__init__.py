@@ -1,4 +1,4 @@
-"""One engine per backend, each behind the same small interface."""
+"""Provides one engine per backend, each behind the same small interface."""
 
 import gc
 from importlib import import_module
@@ -13,9 +13,9 @@ from launcher.worker.ranks import Ranks
 
 
 def make_engine(job: Job, config: dict[str, Any], ranks: Ranks) -> Engine:
-    """Imports only the job's own framework."""
+    """Build the job's engine, importing only its own framework."""
     module = import_module(f"{__name__}.{job.backend}")
-    # The imports are done, so collection, which `boot.py` turned off for them, can pass over what they made.
+    # `boot.py` turned garbage collection off for the imports. Turn it back on, and have it skip their objects.
     gc.freeze()
     gc.enable()
     engine: Engine = module.make_engine(job, config, ranks)

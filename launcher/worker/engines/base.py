@@ -1,4 +1,4 @@
-"""What the training loop and the checkpoints need from a backend."""
+"""Defines what the training loop and the checkpoints need from a backend."""
 
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
@@ -50,7 +50,7 @@ class Engine(ABC):
             # An expert's gradient is already the sum over the tokens of its whole group.
             scale = 1 / job.ep if self.averages_experts_apart else 1.0
             self.factory.experts = ExpertParallel(ranks.group_along(job.layout.expert), scale)
-        # Its replicas hold the same slabs.
+        # The replicas of this layout hold the same slabs.
         self.layout = job.layout.sharded_over(job.layout.data_ranks)
         self.chunks: list[Decoder] = []
 
@@ -59,7 +59,10 @@ class Engine(ABC):
         self.chunks = [make_decoder(self.job, self.factory, span) for span in spans]
 
     def build_chunks_on_device(self) -> None:
-        """Left to the framework, every rank of a node would first hold its part in host memory."""
+        """Allocate the chunks directly on the device.
+
+        Left to the framework, every rank of a node would first hold its part in host memory.
+        """
         with torch.device("meta"):
             self.build_chunks()
         for chunk in self.chunks:
@@ -86,22 +89,22 @@ class Engine(ABC):
         return rate
 
     def updates_made(self) -> int:
-        """Fewer than the job's steps if overflows made it skip some."""
+        """Return the number of optimizer updates, which leaves out the steps that overflowed."""
         return updates_made(self.optimizer)
 
     def continue_schedule(self, updates: int) -> None:  # noqa: B027
-        """For a framework that moves the learning rate itself, by one step for each update."""
+        """Resume the schedule of a framework that moves the learning rate itself, by one step for each update."""
 
     @abstractmethod
     def train(self, batch: Tensor) -> tuple[Tensor, Tensor | float]:
-        """One optimizer step on [accum, batch, seq / cp + 1] tokens.
+        """Run one optimizer step on [accum, batch, seq / cp + 1] tokens.
 
-        Returns the replica's mean loss, which only the last stage must know, and the gradient norm before clipping.
+        Return the replica's mean loss, which only the last stage must know, and the gradient norm before clipping.
         """
 
     @abstractmethod
     def evaluate(self, batch: Tensor) -> Tensor:
-        """The loss, as `train` gives it. Called without gradients and with the chunks in evaluation mode."""
+        """Return the loss as `train` does. It is called without gradients and with the chunks in evaluation mode."""
 
     def mean_loss(self, model: Any, batch: Tensor) -> Tensor:
         return torch.stack([self.micro_loss(model, tokens) for tokens in batch]).mean()
@@ -112,26 +115,26 @@ class Engine(ABC):
         return loss
 
     def queue_targets(self, batch: Tensor) -> None:
-        """The last chunk then gives the loss of each of these micro-batches in turn."""
+        """Give the last chunk its targets, so that it returns the loss of each of these micro-batches in turn."""
         self.chunks[-1].targets = iter(batch[:, :, 1:])
 
     @abstractmethod
     def slabs(self) -> list[Slab]: ...
 
     def mislabelled_slabs(self) -> list[Slab]:
-        """The same slabs, under the names that a checkpoint has for which `has_mislabelled_weights` holds."""
+        """Return the slabs under the names that a checkpoint with `has_mislabelled_weights` uses for them."""
         return self.slabs()
 
     @abstractmethod
     def publish_weights(self) -> None:
-        """Brings the weights that compute in line with master weights that were written from outside."""
+        """Update the working weights from master weights that were written from outside."""
 
     def parameters_held(self) -> int:
         return sum(parameter.numel() for parameter in self.named_parameters().values())
 
     @abstractmethod
     def loss_scale(self) -> LossScale:
-        """Only called in fp16."""
+        """Return the state of the loss scale. It is called only in fp16."""
 
     @abstractmethod
     def set_loss_scale(self, saved: LossScale) -> None: ...

@@ -1,4 +1,4 @@
-"""ColossalAI through its Booster: the hybrid plugins, low-level ZeRO and Gemini."""
+"""Trains with ColossalAI through its Booster: the hybrid plugins, low-level ZeRO and Gemini."""
 
 import contextlib
 import math
@@ -34,8 +34,8 @@ def make_engine(job: Job, config: dict[str, Any], ranks: Ranks) -> Engine:
     return Colossal(job, config, ranks)
 
 
-class _AlreadySplit(Policy):  # type: ignore[misc]
-    """Each rank builds only its own shards and stages, so the sharder has nothing to replace or release."""
+class _PresplitPolicy(Policy):  # type: ignore[misc]
+    """Tells the sharder to replace and release nothing, since each rank builds only its own shards and stages."""
 
     def __init__(self, tied: list[dict[int, Any]]) -> None:
         super().__init__()
@@ -73,7 +73,7 @@ class Colossal(Engine):
             for parameter in self.expert_parameters():
                 set_moe_tensor_ep_group(parameter, self.factory.experts.group)
         self.optimizer = self._make_optimizer()
-        # It reports the gradient norm only while it clips.
+        # ColossalAI reports the gradient norm only while it clips.
         arguments = {**config["plugin_args"], "max_norm": job.clip or math.inf}
         if job.widens_gradients and job.zero < 2:
             sum_in_fp32(self.named.values(), job.accum)
@@ -89,7 +89,7 @@ class Colossal(Engine):
             fixes.silence_needless_ddp(self.model)
         if job.zero == 0:
             self.layout = job.layout.sharded_over(1)
-        # Only then does it reduce during the backward pass.
+        # ZeRO reduces during the backward pass only if it has gradient hooks and no pipeline.
         if getattr(self.wrapper, "grad_handles", None) and job.pp == 1:
             fixes.reduce_vectors_last(self.wrapper)
         if job.ep > 1:
@@ -109,7 +109,7 @@ class Colossal(Engine):
         if self.job.pp > 1 and (name := self.job.model_spec.tied_tensor):
             tied.append(dict.fromkeys((0, self.job.pp - 1), self.named.get(name)))
         plugin = MoeHybridParallelPlugin if self.config["plugin"] == "moe_hybrid" else HybridParallelPlugin
-        return plugin(custom_policy=_AlreadySplit(tied), **arguments)
+        return plugin(custom_policy=_PresplitPolicy(tied), **arguments)
 
     def train(self, batch: Tensor) -> tuple[Tensor, Tensor | float]:
         loss = self._forward_backward(batch)
@@ -147,7 +147,10 @@ class Colossal(Engine):
             master = self._master(parameter)
             start = self.ranks.data_rank_for(name) * master.numel() if self.job.zero else 0
             length = min(master.numel(), parameter.numel() - start)
-            slabs.append(Slab(master, master.data, [Piece(name, start, length)] if length > 0 else []))
+            pieces = []
+            if length > 0:
+                pieces.append(Piece(name, start, length))
+            slabs.append(Slab(master, master.data, pieces))
         return slabs
 
     def publish_weights(self) -> None:
@@ -164,7 +167,7 @@ class Colossal(Engine):
         return next(getattr(self.wrapper, name) for name in names if hasattr(self.wrapper, name)).grad_scaler
 
     def current_loss_scale(self) -> Tensor | float:
-        # A copy, which the next update leaves alone. Reading the number would wait for the GPU.
+        # Return a copy, which the next update leaves alone. Reading the number would wait for the GPU.
         return self._scaler().scale.squeeze().clone() if self.job.precision == "fp16" else 1.0
 
     def loss_scale(self) -> LossScale:
@@ -177,7 +180,7 @@ class Colossal(Engine):
 
 
 class _Stage(nn.Module):
-    """This rank's chunks, behind the calling convention of ColossalAI's schedules."""
+    """Wraps this rank's chunks in the calling convention of ColossalAI's schedules."""
 
     def __init__(self, chunks: list[Any]) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Lets ColossalAI, which assumes a GPU, run on the CPU. Never imported on a GPU."""
+"""Lets ColossalAI, which assumes a GPU, run on the CPU. It is never imported on a GPU."""
 
 import contextlib
 import functools
@@ -62,14 +62,14 @@ def _tier(device: Any) -> Any:
 @functools.cache
 def adapt_to_cpu() -> None:
     set_accelerator(_Accelerator())
-    # It asks torch about Huawei's backend, which torch does not know.
+    # ColossalAI asks torch about Huawei's backend, which torch does not know.
     p2p._check_for_nccl_hccl_backend = lambda group: False
     _measure_host_memory()
     _add_device_tier()
 
 
 def _measure_host_memory() -> None:
-    """Automatic placement asks CUDA how much memory there is, and how much is in use."""
+    """Report host memory where automatic placement asks CUDA how much memory there is, and how much is in use."""
     memory.colo_device_memory_capacity = lambda device: psutil.virtual_memory().total
     SyncCudaMemoryMonitor.start = lambda monitor: None
     SyncCudaMemoryMonitor.finish = lambda monitor: psutil.Process().memory_info().rss

@@ -1,4 +1,4 @@
-"""Workarounds for ColossalAI's bugs on any device. Each has a test that fails without it."""
+"""Works around ColossalAI's bugs on any device. Each workaround has a test that fails without it."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from torch.optim.adamw import adamw
 
 
 class _GeminiAdamW(torch.optim.AdamW):
-    """torch's fused AdamW with Gemini's conventions: 16-bit gradients, still to be divided by `div_scale`.
+    """Runs torch's fused AdamW with Gemini's conventions: 16-bit gradients, still to be divided by `div_scale`.
 
     Gemini's own HybridAdam compiles C++ at first use, and forgets `div_scale`, and with it the clipping,
     for bf16 state on the host.
@@ -44,17 +44,23 @@ class _GeminiAdamW(torch.optim.AdamW):
 
 
 def forget_accumulated_gradients(wrapper: Any) -> None:
-    """After an fp16 overflow Gemini goes on adding to the infinite gradients, and so never takes another step."""
+    """Make Gemini start the next step's gradients afresh.
+
+    After an fp16 overflow it would go on adding to the infinite gradients, and so never take another step.
+    """
     wrapper.chunk_manager.accumulating_grads = False
 
 
 @contextlib.contextmanager
 def allowing_early_validation(manager: Any) -> Iterator[None]:
-    """Automatic placement learns from the first training step, and refuses to validate before that."""
+    """Allow a validation before the first training step.
+
+    Automatic placement learns from that step, and refuses to validate before it.
+    """
     if not (manager.need_warmup and manager.is_warmup()):
         yield
         return
-    # Only that refusal goes by the name. Chunks are evicted as in the first step.
+    # Only that refusal checks the policy's name. Chunks are evicted as in the first step.
     policy_name, manager.policy_name = manager.policy_name, "static"
     try:
         yield
@@ -64,19 +70,28 @@ def allowing_early_validation(manager: Any) -> Iterator[None]:
 
 
 def silence_needless_ddp(model: Any) -> None:
-    """With one replica, the hybrid plugin adds DDP even to ZeRO, and DDP hands back gradients that ZeRO has counted."""
+    """Turn off the gradient sync of the DDP that the hybrid plugin adds even to ZeRO when there is one replica.
+
+    That DDP hands back gradients that ZeRO has already counted.
+    """
     if isinstance(model.module, DistributedDataParallel):
         model.module.require_backward_grad_sync = False
 
 
 def count_all_experts_in_norm(wrapper: Any, plugin: Any) -> None:
-    """The MoE plugin takes the gradient norm of only each rank's own experts, so every rank clips differently."""
+    """Take the gradient norm over the experts of all ranks.
+
+    The MoE plugin counts only each rank's own experts, so every rank would clip differently.
+    """
     norm_over = wrapper._compute_grad_norm
     wrapper._compute_grad_norm = lambda dp_pg, gradients: norm_over(plugin.mixed_dp_group, gradients)
 
 
 def reduce_vectors_last(wrapper: Any) -> None:
-    """ZeRO sends its bucket whenever the optimizer's group changes, and matrices and vectors come in turn."""
+    """Hold the vectors' gradients back until the matrices' have been added to ZeRO's buckets.
+
+    ZeRO sends its bucket whenever the optimizer's group changes, and matrices and vectors come in turn.
+    """
     add_to_bucket, finish = wrapper._add_to_bucket, wrapper._reduce_grad
     vectors: list[tuple[torch.Tensor, int]] = []
 

@@ -32,7 +32,7 @@ def _mean_of_bucket(group: Any, bucket: dist.GradBucket) -> Future[Tensor]:  # t
 
 
 def keep_shards_in_fp32(wrapper: Any) -> None:
-    """At ZeRO 2, each micro-batch's reduced shard is added to the first one's."""
+    """Keep ZeRO 2's gradient shards in fp32, since each micro-batch's reduced shard is added to the first one's."""
     add = wrapper._add_grad
     wrapper._add_grad = lambda gradient, *rest: add(gradient.float(), *rest)
 

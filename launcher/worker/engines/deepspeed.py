@@ -1,4 +1,4 @@
-"""DeepSpeed: its ZeRO engine, and its pipeline engine."""
+"""Trains with DeepSpeed's ZeRO engine or its pipeline engine."""
 
 import math
 from functools import partial
@@ -47,7 +47,7 @@ class DeepSpeed(Engine):
             # DeepSpeed reads these marks to count each value once in the gradient norm.
             vars(parameter)["tensor_model_parallel"] = job.mp > 1 and job.model_spec.tensors[name].is_split
             vars(parameter)["ds_pipe_replicated"] = ranks.is_tied_copy(name)
-        # Its timer waits for the GPU twice in each micro-batch.
+        # DeepSpeed's throughput timer waits for the GPU twice in each micro-batch.
         config = {"timers": {"throughput": {"enabled": False}}, **config}
         self.without_zero = fixes.WithoutZero(ranks) if fixes.runs_without_zero(job) else None
         if self.without_zero:
@@ -63,7 +63,7 @@ class DeepSpeed(Engine):
         expert_keys = {}
         if expert_group := self.factory.experts.group:
             expert_keys = declare_experts(model, self.expert_parameters(), ranks, expert_group)
-        # Any other optimizer in a user's config is DeepSpeed's to build.
+        # DeepSpeed itself builds any optimizer other than plain Adam that a user's config names.
         groups = decay_groups(job, named, expert_keys, partial(fixes.groups_on_every_stage, ranks))
         ours: dict[str, Any] = {"model_parameters": groups}
         if self.is_adam:
@@ -121,7 +121,9 @@ class DeepSpeed(Engine):
         loss = self._train(batch)
         if getattr(self.engine.optimizer, "overflow", False):
             return loss, math.inf
-        return loss, self.without_zero.norm if self.without_zero else self.engine.get_global_grad_norm()
+        if self.without_zero:
+            return loss, self.without_zero.norm
+        return loss, self.engine.get_global_grad_norm()
 
     def _train(self, batch: Tensor) -> Tensor:
         losses = []
@@ -156,7 +158,8 @@ class DeepSpeed(Engine):
     def loss_scale(self) -> LossScale:
         scaler = self._scaler()
         is_dynamic = getattr(scaler, "last_overflow_iter", None) is not None
-        return LossScale(float(scaler.cur_scale), scaler.cur_iter - scaler.last_overflow_iter - 1 if is_dynamic else 0)
+        steady_steps = scaler.cur_iter - scaler.last_overflow_iter - 1 if is_dynamic else 0
+        return LossScale(float(scaler.cur_scale), steady_steps)
 
     def set_loss_scale(self, saved: LossScale) -> None:
         scaler = self._scaler()

@@ -12,22 +12,22 @@ from launcher.worker.ranks import Ranks
 
 
 class _Mark(MoE):  # type: ignore[misc]
-    """DeepSpeed heeds expert parameters only in a model that has a layer of this class."""
+    """Marks a model as having experts. DeepSpeed heeds expert parameters only if it finds a layer of this class."""
 
     def __init__(self, experts: int) -> None:
         nn.Module.__init__(self)
         self.num_experts = experts
 
     def set_deepspeed_parallelism(self, *_: Any) -> None:
-        """The groups are made already."""
+        """Do nothing, since the process groups exist already."""
 
 
 def declare_experts(
     model: nn.Module, experts: Iterable[nn.Parameter], ranks: Ranks, expert_group: dist.ProcessGroup
 ) -> dict[str, Any]:
-    """Returns the keys by which DeepSpeed knows the optimizer's groups of experts."""
+    """Register the experts with DeepSpeed. Return the keys by which it knows the optimizer's groups of experts."""
     job = ranks.job
-    # It reads the size from this name.
+    # DeepSpeed reads the group's size from this name.
     name = f"ep_size_{job.ep}"
     groups._EXPERT_PARALLEL_GROUP[name] = expert_group
     groups._EXPERT_DATA_PARALLEL_GROUP[name] = ranks.group_along(job.layout.expert_data)

@@ -1,4 +1,4 @@
-"""Workarounds for DeepSpeed's bugs on any device. Each has a test that fails without it."""
+"""Works around DeepSpeed's bugs on any device. Each workaround has a test that fails without it."""
 
 import math
 from types import SimpleNamespace
@@ -20,7 +20,10 @@ if TYPE_CHECKING:
 
 
 def skip_compiler_start() -> None:
-    """ZeRO imports the Muon optimizer only to look at it, and its decorators take seconds to start the compiler."""
+    """Import DeepSpeed's Muon optimizer with `torch.compile` disabled.
+
+    ZeRO imports it only to look at it, and its decorators take seconds to start the compiler.
+    """
     real_compile = torch.compile
     vars(torch)["compile"] = _leave_uncompiled
     try:
@@ -30,7 +33,7 @@ def skip_compiler_start() -> None:
 
 
 def _leave_uncompiled(function: Any = None, **options: Any) -> Any:
-    """Stands in for `torch.compile`, as a decorator with or without options."""
+    """Stand in for `torch.compile`, as a decorator with or without options."""
     if function is None:
         return _leave_uncompiled
     return function
@@ -56,7 +59,10 @@ class WithoutZero:
 
 
 def groups_on_every_stage(ranks: Ranks, own_groups: int) -> int:
-    """The stages reduce the norm of each of the optimizer's groups together, and hang unless they have as many."""
+    """Return how many optimizer groups this stage may have.
+
+    Pipeline stages that reduce each group's norm together hang unless they all have the same number.
+    """
     job = ranks.job
     reduces_once = has_bf16_optimizer(job) or (job.zero == 0 and is_sharded_anyway(job))
     if job.pp == 1 or reduces_once:
@@ -65,9 +71,10 @@ def groups_on_every_stage(ranks: Ranks, own_groups: int) -> int:
 
 
 def keep_tensor_ranks_copies_equal(optimizer: Optimizer, slabs: "list[Slab]", ranks: Ranks) -> None:
-    """ZeRO packs them beside each rank's own shards, with which their 8-bit moments then share scales.
+    """After each step, broadcast the first tensor rank's values of the tensors that are not split.
 
-    Copies of a router that drift apart would send one token to different experts.
+    ZeRO packs these copies beside each rank's own shards, with which their 8-bit moments then share scales. Copies of a
+    router that drift apart would send one token to different experts.
     """
     job = ranks.job
     group = ranks.group_along(job.layout.tensor)
@@ -90,17 +97,20 @@ def keep_tensor_ranks_copies_equal(optimizer: Optimizer, slabs: "list[Slab]", ra
 
 
 def forget_hidden_step(optimizer: Optimizer) -> None:
-    """At stage 0 in 16 bits, DeepSpeed takes a step while it starts, from weights that are not set yet."""
+    """Clear the optimizer state of the step that DeepSpeed takes while it starts.
+
+    It takes that step at stage 0 in 16 bits, from weights that are not set yet.
+    """
     optimizer.state.clear()
 
 
 def scale_loss(loss: Tensor, scale: float) -> Tensor:
-    """At stage 0, DeepSpeed divides fp16 gradients by a loss scale that it never multiplied the loss by."""
+    """Apply the fp16 loss scale. At stage 0, DeepSpeed divides the gradients by a scale that it never applied."""
     return scaling_backward(loss, scale)
 
 
 def reduce_tied_wide_gradients(engine: Any) -> None:
-    """ZeRO 1 keeps fp32 gradients in `grad_accum`, where the pipeline's sum over tied weights does not look."""
+    """Make the pipeline's sum over tied weights use `grad_accum`, where ZeRO 1 keeps fp32 gradients."""
     if not getattr(engine.optimizer, "use_grad_accum_attribute", False):
         return
     tied = engine.module.get_tied_weights_and_groups()

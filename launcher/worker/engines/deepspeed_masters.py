@@ -1,4 +1,4 @@
-"""Where each of DeepSpeed's optimizer wrappers keeps the fp32 master weights."""
+"""Finds the fp32 master weights in each of DeepSpeed's optimizer wrappers."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -36,7 +36,7 @@ def _unsharded(wrapper: Any, named: Mapping[str, Tensor]) -> Masters:
 
 
 def _zero_1_2(wrapper: Any, named: Mapping[str, Any]) -> Masters:
-    """DeepSpeed's own map of these partitions overlooks the order that round_robin_gradients gives them."""
+    """Map the partitions of ZeRO 1 and 2. DeepSpeed's own map overlooks the order of `round_robin_gradients`."""
     names = {id(parameter): name for name, parameter in named.items()}
     slabs = []
     for group, partition in enumerate(wrapper.single_partition_of_fp32_groups):

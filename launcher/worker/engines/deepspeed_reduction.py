@@ -14,7 +14,7 @@ from torch import Tensor
 
 @dataclass
 class _Bucket:
-    """Neighbouring parameters' stretch of DeepSpeed's own fp32 gradients."""
+    """Holds the stretch of DeepSpeed's own fp32 gradients that belongs to some neighbouring parameters."""
 
     gradients: Tensor
     group: dist.ProcessGroup
@@ -77,6 +77,6 @@ class EarlyReduction:
             if bucket.sending is not None:
                 bucket.sending.wait()
             if self._engine.dp_world_size > 1:
-                # The experts' too, as DeepSpeed does.
+                # The experts' gradients are divided by this size too, as DeepSpeed does.
                 bucket.gradients.div_(self._engine.dp_world_size)
             bucket.arrived, bucket.sending = 0, None

@@ -1,4 +1,4 @@
-"""FSDP2, with torch's own pipeline schedules."""
+"""Trains with FSDP2 and torch's own pipeline schedules."""
 
 from typing import Any
 
@@ -137,7 +137,7 @@ class Fsdp(Engine):
         return slabs
 
     def publish_weights(self) -> None:
-        """FSDP casts the master weights each time that it gathers them."""
+        """Do nothing, since FSDP casts the master weights each time that it gathers them."""
 
     def parameters_held(self) -> int:
         return sum(master.numel() for master in self.masters.values())
@@ -161,12 +161,17 @@ class FsdpPipeline(Fsdp):
         self.tied_group = ranks.own_group([list(job.layout.pipeline_ends(rank)) for rank in first_stage])
         stages = [self._stage(chunk, index * job.pp + ranks.stage) for index, chunk in enumerate(self.chunks)]
         settings: dict[str, Any] = {"n_microbatches": job.accum, "loss_fn": self._loss, "scale_grads": False}
-        self.schedule = (
-            ScheduleInterleaved1F1B(stages, **settings) if job.interleave > 1 else Schedule1F1B(stages[0], **settings)
-        )
+        self.schedule: ScheduleInterleaved1F1B | Schedule1F1B
+        if job.interleave > 1:
+            self.schedule = ScheduleInterleaved1F1B(stages, **settings)
+        else:
+            self.schedule = Schedule1F1B(stages[0], **settings)
 
     def _stage(self, chunk: Any, index: int) -> Any:
-        """Stating the shapes spares torch a trial pass, which would use up a micro-batch's dropout masks."""
+        """Wrap a chunk in a pipeline stage.
+
+        Stating the shapes spares torch a trial pass, which would use up a micro-batch's dropout masks.
+        """
         from torch.distributed.pipelining import PipelineStage
 
         job, tokens = self.job, self.job.micro_batch_tokens
@@ -190,10 +195,15 @@ class FsdpPipeline(Fsdp):
     def _run(self, method: Any, batch: Tensor) -> Tensor:
         self.queue_targets(batch)
         tokens = batch.flatten(0, 1)
-        inputs = [tokens[:, :-1].contiguous()] if self.ranks.stage == 0 else []
+        inputs = []
+        if self.ranks.stage == 0:
+            inputs.append(tokens[:, :-1].contiguous())
+        target = tokens[:, 1:] if self.ranks.is_last_stage else None
         losses: list[Tensor] = []
-        method(*inputs, target=tokens[:, 1:] if self.ranks.is_last_stage else None, losses=losses, return_outputs=False)
-        return torch.stack(losses).detach().mean() if losses else batch.new_zeros((), dtype=torch.float32)
+        method(*inputs, target=target, losses=losses, return_outputs=False)
+        if losses:
+            return torch.stack(losses).detach().mean()
+        return batch.new_zeros((), dtype=torch.float32)
 
     def _forward_backward(self, batch: Tensor) -> Tensor:
         return self._run(self.schedule.step, batch)

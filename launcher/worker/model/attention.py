@@ -1,4 +1,4 @@
-"""Causal attention, fused or plain."""
+"""Computes causal attention, fused or plain."""
 
 import math
 
@@ -8,7 +8,7 @@ from torch.nn import functional
 
 
 def window_mask(seq: int, window: int, like: Tensor) -> Tensor:
-    """To be added to the scores. Each token sees itself and those just before it, `window` in all."""
+    """Return a mask to add to the scores. Each token sees itself and those just before it, `window` in all."""
     is_seen = torch.ones(seq, seq, dtype=torch.bool, device=like.device).tril().triu(1 - window)
     return torch.zeros(seq, seq, dtype=like.dtype, device=like.device).masked_fill_(~is_seen, -math.inf)
 
@@ -16,7 +16,10 @@ def window_mask(seq: int, window: int, like: Tensor) -> Tensor:
 def causal_attention(
     query: Tensor, key: Tensor, value: Tensor, dropout_rate: float, *, is_fused: bool, mask: Tensor | None = None
 ) -> Tensor:
-    """All three, and the result, are [batch, heads, seq, head width]. A `mask` has to hide the future too."""
+    """Attend over tensors of [batch, heads, seq, head width], and return that shape.
+
+    A `mask` has to hide the future too.
+    """
     if is_fused:
         return functional.scaled_dot_product_attention(query, key, value, mask, dropout_rate, is_causal=mask is None)
     seq, width = query.shape[-2:]

@@ -1,4 +1,4 @@
-"""`--compile`. The blocks are alike, so compiling one serves all of them, however deep the model is."""
+"""Implements `--compile`. The blocks are alike, so compiling one serves all of them, however deep the model is."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ def compile_model(chunks: Sequence[Decoder]) -> None:
     compiled = torch.compile(dynamic=False, options={"fallback_random": True})
     for chunk in chunks:
         for block in chunk.blocks.values():
-            # Only the forward method, so that the framework's hooks around the block stay as they are.
+            # Compile only `forward`, so that the framework's hooks around the block stay as they are.
             block.forward = compiled(block.forward)
         if chunk.is_last:
             chunk.loss.to_probabilities = compiled(to_probabilities_for_compiler)

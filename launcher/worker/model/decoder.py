@@ -1,4 +1,4 @@
-"""What every family's model does alike: being cut into a pipeline's chunks, seeding dropout, and recomputing."""
+"""Defines what every family's model shares: the cut into a pipeline's chunks, dropout seeds, and recomputing."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ class Decoder(nn.Module, ABC):
         self.is_first = layers.start == 0
         self.is_last = layers.stop == job.model_spec.layers
         self.reentrant_recompute = False
-        # Those of the micro-batches to come. The pipeline engines cannot hand them to the model.
+        # The targets of the coming micro-batches. The pipeline engines cannot hand them to the model.
         self.targets: Iterator[Tensor] | None = None
         self.loss = factory.output_loss(job)
         self._step_seed = 0
@@ -47,38 +47,38 @@ class Decoder(nn.Module, ABC):
         if self.is_last:
             self.add_output_layers()
         self.mixtures = [module for module in self.modules() if isinstance(module, Mixture)]
-        # Their tallies, summed over the step's micro-batches.
+        # The mixtures' tallies, summed over the step's micro-batches.
         self.tally: Tensor | float = 0.0
 
     @abstractmethod
     def add_input_layers(self) -> None:
-        """Those that hold the spec's `input_tensors`."""
+        """Add the layers that hold the spec's `input_tensors`."""
 
     def add_tied_copy(self) -> None:
-        """The layer that holds the spec's `tied_tensor`. A family without one is never asked for it."""
+        """Add the layer that holds the spec's `tied_tensor`. A family without one is never asked for it."""
         raise NotImplementedError
 
     @abstractmethod
     def make_block(self) -> nn.Module:
-        """A module that is called with the activations and a `Dropout`."""
+        """Return a module that is called with the activations and a `Dropout`."""
 
     @abstractmethod
     def add_output_layers(self) -> None:
-        """Those that hold the spec's `output_tensors`."""
+        """Add the layers that hold the spec's `output_tensors`."""
 
     @abstractmethod
     def embed(self, tokens: Tensor) -> Tensor:
-        """From [batch, seq] to [batch, seq, hidden]."""
+        """Map [batch, seq] tokens to [batch, seq, hidden] activations."""
 
     @abstractmethod
     def output(self, x: Tensor, head: Head) -> Tensor:
-        """Runs the output layers. The last of them is an `Embedding`, which takes `head`."""
+        """Run the output layers. The last of them is an `Embedding`, which takes `head`."""
 
     def before_blocks(self, x: Tensor) -> None:
-        """A place to make what the blocks share, of the type and on the device of their input."""
+        """Make what the blocks share, with the type and on the device of their input `x`."""
 
     def begin_step(self, seed: int, loss_gradient: Tensor | float = 1.0) -> None:
-        """`loss_gradient` is what each micro-batch's backward pass will begin with."""
+        """Reset for a new step. `loss_gradient` is what each micro-batch's backward pass will begin with."""
         self._step_seed = seed
         self._micro_batch = 0
         self.tally = 0.0
@@ -98,7 +98,7 @@ class Decoder(nn.Module, ABC):
         else:
             x = self._run(self.layers, x, dropout)
         if self.mixtures and self.training:
-            # Here, and not in the blocks, which run again when they are recomputed.
+            # Tally here, since the blocks run again when they are recomputed.
             self.tally = self.tally + torch.stack([mixture.tally for mixture in self.mixtures])
         if not self.is_last:
             return x

@@ -1,4 +1,4 @@
-"""Dropout whose masks are seeded by their place, and so are the same when recomputed, resumed or run elsewhere."""
+"""Seeds each dropout mask by its place, so that it is the same when recomputed, resumed or run elsewhere."""
 
 from typing import Any
 
@@ -26,7 +26,10 @@ class Dropout:
         return functional.dropout(x, self.rate)
 
     def seed_attention(self, device: torch.device, head_share: int) -> None:
-        """A compiled block cannot seed. Attention is its first draw, so the decoder also calls this before each."""
+        """Seed the generator for attention's dropout.
+
+        A compiled block cannot seed. Attention is its first draw, so the decoder also calls this before each block.
+        """
         if self.rate and not torch.compiler.is_compiling():
             _seed_generator(device, self._seed, 0, head_share)
 
@@ -38,7 +41,7 @@ def _seed_generator(device: torch.device, *place: int) -> None:
 
 @torch.library.custom_op("gptlaunch::seeded_dropout", mutates_args=())
 def _seeded_dropout(x: Tensor, rate: float, seed: Tensor, site: list[int]) -> tuple[Tensor, Tensor]:
-    """Seeding and drawing as one operator, which leaves a compiled block in one piece. Returns the mask too."""
+    """Seed and draw in one operator, which leaves a compiled block in one piece. Return the output and the mask."""
     _seed_generator(x.device, int(seed), *site)
     return torch.native_dropout(x, rate, True)
 

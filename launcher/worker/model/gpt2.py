@@ -1,4 +1,4 @@
-"""GPT-2. Its parameters have the names and shapes that `models/gpt2.py` lists."""
+"""Implements GPT-2. Its parameters have the names and shapes that `models/gpt2.py` lists."""
 
 import torch
 from torch import Tensor, nn

@@ -1,4 +1,4 @@
-"""Rows that are sorted by expert: how tokens become such rows and back, and their product with each one's matrix."""
+"""Turns tokens into rows sorted by expert and back, and multiplies the rows by their experts' matrices."""
 
 from typing import Any
 
@@ -9,19 +9,22 @@ from torch.overrides import wrap_torch_function
 
 
 def spread(tokens: Tensor, order: Tensor, top_k: int) -> Tensor:
-    """A row for each choice in `order`. Choice `i` is one of token `i // top_k`."""
+    """Return a row for each choice in `order`. Choice `i` belongs to token `i // top_k`."""
     rows: Tensor = _Spread.apply(tokens, order, top_k)
     return rows
 
 
 def collect(rows: Tensor, order: Tensor, top_k: int, token_count: int) -> Tensor:
-    """The sum of each token's rows."""
+    """Return the sum of each token's rows."""
     tokens: Tensor = _Collect.apply(rows, order, top_k, token_count)
     return tokens
 
 
 def _summed_by_token(rows: Tensor, order: Tensor, top_k: int, token_count: int) -> Tensor:
-    """`index_add` would sum in another order each time, and a resumed run would not repeat the losses."""
+    """Sum each token's rows in a fixed order.
+
+    `index_add` would sum in another order each time, and a resumed run would not repeat the losses.
+    """
     by_choice = rows.new_zeros(token_count * top_k, rows.shape[1]).index_copy_(0, order, rows)
     return by_choice.view(token_count, top_k, -1).sum(1)
 
@@ -55,7 +58,10 @@ class _Collect(torch.autograd.Function):
 # ColossalAI's Gemini gathers a weight only for the operators that it can see.
 @wrap_torch_function(lambda rows, weight, *_, **__: (rows, weight))
 def grouped_product(rows: Tensor, weight: Tensor, ends: Tensor, *, is_down: bool, gradient_scale: float) -> Tensor:
-    """`weight` is [experts x inner width, hidden]. Expert `i` has the rows up to `ends[i]`, and may have none."""
+    """Multiply each row by its expert's matrix.
+
+    `weight` is [experts x inner width, hidden]. Expert `i` has the rows up to `ends[i]`, and may have none.
+    """
     product: Tensor = _GroupedProduct.apply(rows, weight, ends, is_down, gradient_scale)
     return product
 
@@ -73,7 +79,7 @@ def _product(rows: Tensor, weight: Tensor, ends: Tensor, is_down: bool) -> Tenso
 
 
 class _GroupedProduct(torch.autograd.Function):
-    """It saves the weight itself. A view would keep alive the gathered copy that ZeRO 3 means to free."""
+    """Saves the weight itself for the backward pass. A view would keep alive the gathered copy that ZeRO 3 frees."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, ends: Tensor, is_down: bool, gradient_scale: float) -> Tensor:

@@ -1,4 +1,4 @@
-"""The layers that decoders are made of, and the factory through which tensor parallelism replaces them."""
+"""Defines the layers of a decoder, and the factory through which tensor parallelism replaces them."""
 
 from collections.abc import Callable, Mapping
 
@@ -18,7 +18,7 @@ Head = Callable[[Tensor, Tensor], Tensor]
 
 
 class Embedding(nn.Module):
-    """A table of tokens or positions, which can serve as the output layer too."""
+    """Holds a table of tokens or positions, which can serve as the output layer too."""
 
     def __init__(self, rows: int, hidden: int, padding: int = 0) -> None:
         super().__init__()
@@ -33,7 +33,7 @@ class Embedding(nn.Module):
 
 
 class ColumnLinear(nn.Module):
-    """A linear layer whose weight is [out, in]. Tensor parallelism splits its outputs."""
+    """Applies a linear layer whose weight is [out, in]. Tensor parallelism splits its outputs."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -45,7 +45,7 @@ class ColumnLinear(nn.Module):
 
 
 class Projections(nn.Module):
-    """Column layers that have the same input, so that tensor parallelism sends it only once. Each has a name."""
+    """Groups named column layers that have the same input, so that tensor parallelism sends it only once."""
 
     def __init__(self, inputs: int, outputs: Mapping[str, int], has_bias: bool) -> None:
         super().__init__()
@@ -62,7 +62,7 @@ class Projections(nn.Module):
 
 
 class RowLinear(nn.Module):
-    """A linear layer whose weight is [in, out]. Tensor parallelism splits its inputs, along the first axis."""
+    """Applies a linear layer whose weight is [in, out]. Tensor parallelism splits its inputs, the first axis."""
 
     def __init__(self, inputs: int, outputs: int, has_bias: bool) -> None:
         super().__init__()
@@ -86,7 +86,7 @@ class RmsNorm(nn.Module):
 
 
 class LayerFactory:
-    """The layers of an unsharded model. Tensor parallelism supplies others."""
+    """Makes the layers of an unsharded model. Tensor parallelism supplies others."""
 
     # Which share of the heads, and of the tokens, this rank holds. Different shares get different dropout masks.
     head_share = 0
@@ -97,7 +97,7 @@ class LayerFactory:
     experts = ExpertParallel()
 
     def __init__(self, padding: int = 0) -> None:
-        """The logits get `padding` more columns, which the loss leaves out."""
+        """Give the logits `padding` more columns, which the loss leaves out."""
         self.padding = padding
 
     def embedding(self, vocab: int, hidden: int) -> Embedding:
@@ -122,26 +122,29 @@ class LayerFactory:
         return RmsNorm(head_width, eps)
 
     def own_keys_and_values(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """From this rank's outputs of their projections, the heads that its queries attend with."""
+        """Return the key and value heads that this rank's queries attend with, given its projections' outputs."""
         return key, value
 
     def own_tokens(self, x: Tensor) -> Tensor:
         return x
 
     def own_positions(self, seq: int) -> int:
-        """How many of a sequence's tokens this rank's tensor group holds."""
+        """Return how many of a sequence's tokens this rank's tensor group holds."""
         return seq // self.context.size
 
     def enter_split(self, x: Tensor) -> Tensor:
-        """All of the tensor group's tokens, for work of which each of its ranks does a share."""
+        """Return all of the tensor group's tokens, for work that its ranks share."""
         return x
 
     def leave_split(self, partial: Tensor) -> Tensor:
-        """The sum of the shares. It may be written over `partial`."""
+        """Return the sum of the ranks' shares, which may be written over `partial`."""
         return partial
 
     def summing_gradients(self, x: Tensor) -> Tensor:
-        """For a tensor that every tensor rank holds whole but uses on its own share of the work."""
+        """Return `x`, with its gradient summed over the tensor ranks.
+
+        Use it for a tensor that every tensor rank holds whole but uses on its own share of the work.
+        """
         return x
 
     def output_loss(self, job: Job) -> OutputLoss:

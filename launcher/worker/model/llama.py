@@ -1,4 +1,4 @@
-"""Llama. Its parameters have the names and shapes that `models/llama.py` lists."""
+"""Implements Llama. Its parameters have the names and shapes that `models/llama.py` lists."""
 
 import math
 from functools import cached_property
@@ -23,7 +23,7 @@ def _spec_of(job: Job) -> llama.Llama:
 
 
 class Positions:
-    """What the blocks know of each token's place. These are not buffers, which the frameworks would cast or clear."""
+    """Holds the rotary tables and the attention mask. They are not buffers, which frameworks would cast or clear."""
 
     def __init__(self, job: Job) -> None:
         self._spec, self._seq = _spec_of(job), job.seq
@@ -35,7 +35,7 @@ class Positions:
             return
         spec = self._spec
         frequencies = torch.tensor(spec.scaling.frequencies(spec.rope_theta, spec.head_width))
-        # In fp32 whatever the job's precision, which could not even count the positions.
+        # Always use fp32, since 16 bits could not even count the positions.
         angles = torch.outer(torch.arange(self._seq, dtype=torch.float32), frequencies).unsqueeze(1)
         cos, sin = angles.cos() * spec.scaling.amplitude, angles.sin() * spec.scaling.amplitude
         self._cos = torch.cat([cos, cos], -1).to(like.device, like.dtype)
@@ -45,7 +45,7 @@ class Positions:
         self._is_made = True
 
     def rotate(self, heads: Tensor) -> Tensor:
-        """[batch, seq, heads, head width]. A value of a head's first half turns with the same one of its second."""
+        """Rotate [batch, seq, heads, head width] by position. Value `i` of a head's two halves forms a pair."""
         first, second = heads.chunk(2, -1)
         return heads * self._cos + torch.cat([second, first], -1) * self._sin
 
@@ -73,7 +73,7 @@ class Attention(nn.Module):
         if self.has_norms:
             query, key = self.query_norm(query), self.key_norm(key)
         if context.size > 1:
-            # No more often than gives each context rank whole ones.
+            # Repeat the key and value heads just enough to give each context rank whole ones.
             key, value = (_repeated(heads, math.lcm(heads.shape[2], context.size)) for heads in (key, value))
             query, key, value = (context.to_own_heads(heads) for heads in (query, key, value))
         if self.job.recompute == "selective" and torch.is_grad_enabled():
@@ -95,7 +95,7 @@ class Attention(nn.Module):
 
 
 def _repeated(heads: Tensor, count: int) -> Tensor:
-    """[batch, seq, heads, head width], with each head as often in a row as makes `count`."""
+    """Repeat each head of [batch, seq, heads, head width] consecutively, so that there are `count` heads."""
     return heads.unsqueeze(3).expand(-1, -1, -1, count // heads.shape[2], -1).flatten(2, 3).contiguous()
 
 

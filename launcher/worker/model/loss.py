@@ -1,4 +1,4 @@
-"""The output layer and the cross-entropy in one, a chunk of tokens at a time, so that the logits never exist whole.
+"""Fuses the output layer and the cross-entropy, a chunk of tokens at a time, so that the logits never exist whole.
 
 A chunk's gradients are taken in the forward pass, while its logits are there. So no product is done twice.
 """
@@ -18,7 +18,7 @@ from launcher.worker.parallel.collectives import all_gather
 
 
 def _to_probabilities(logits: Tensor, scale: Tensor) -> Tensor:
-    """Overwrites the logits with their softmax times `scale`. Returns the log of each row's sum of exponentials."""
+    """Overwrite the logits with their softmax times `scale`. Return the log of each row's sum of exponentials."""
     wide = logits.float()
     probabilities = wide.softmax(1)
     log_total = wide.amax(1, keepdim=True) - probabilities.amax(1, keepdim=True).log()
@@ -27,7 +27,7 @@ def _to_probabilities(logits: Tensor, scale: Tensor) -> Tensor:
 
 
 def to_probabilities_for_compiler(logits: Tensor, scale: Tensor) -> Tensor:
-    """The same, in a form of which the compiler stores no fp32 copy."""
+    """Do what `_to_probabilities` does, in a form for which the compiler stores no fp32 copy."""
     log_total = logits.float().logsumexp(1, keepdim=True)
     logits.copy_((logits.float() - log_total).exp() * scale)
     return log_total
@@ -40,7 +40,7 @@ class _Gradients(NamedTuple):
 
 class OutputLoss:
     def __init__(self, job: Job, token_ids: range, group: dist.ProcessGroup | None = None) -> None:
-        """The table's rows are those of `token_ids`, and then padding. The ranks of `group` hold the others."""
+        """Set up the loss for a table with the rows of `token_ids`, then padding. `group`'s ranks hold the rest."""
         self._token_ids, self._group = token_ids, group
         self._chunks, self._slice_rows = chunk_count(job), slice_rows(job)
         # What the backward pass is expected to begin with. In fp16 it keeps small gradients from vanishing.
@@ -49,7 +49,7 @@ class OutputLoss:
         self.to_probabilities: Callable[[Tensor, Tensor], Tensor] = self._in_slices
 
     def __call__(self, x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-        """The mean over the tokens, in fp32."""
+        """Return the mean loss over the tokens, in fp32."""
         loss: Tensor = _as_one_operator(self, as_autocast(x), as_autocast(weight), targets.reshape(-1, 1))
         return loss
 
@@ -57,7 +57,7 @@ class OutputLoss:
         return torch.cat([_to_probabilities(rows, scale) for rows in logits.split(self._slice_rows)])
 
     def run(self, x: Tensor, weight: Tensor, targets: Tensor, gradients: _Gradients | None = None) -> Tensor:
-        """Returns the loss, and fills `gradients`."""
+        """Return the loss, and fill `gradients`."""
         scale = x.new_ones((), dtype=torch.float32) * self.gradient / len(x)
         losses = []
         for chunk in range(self._chunks):
@@ -72,12 +72,12 @@ class OutputLoss:
         return torch.cat(losses).mean()
 
     def _to_errors(self, logits: Tensor, targets: Tensor, scale: Tensor) -> Tensor:
-        """Overwrites the logits with their gradient, and returns each token's loss."""
+        """Overwrite the logits with their gradient, and return each token's loss."""
         is_held = (targets >= self._token_ids.start) & (targets < self._token_ids.stop)
         places = (targets - self._token_ids.start) * is_held
         target_score = logits.gather(1, places).float() * is_held
         if logits.shape[1] > len(self._token_ids):
-            # Not minus infinity, since a rank may hold only padding.
+            # Avoid minus infinity, since a rank may hold only padding.
             logits[:, len(self._token_ids) :].fill_(torch.finfo(logits.dtype).min)
         log_total = self.to_probabilities(logits, scale)
         if self._group is not None:
@@ -86,7 +86,7 @@ class OutputLoss:
             log_total, target_score = shares[:, 0].logsumexp(0), shares[:, 1].sum(0)
             logits.mul_((own_log_total - log_total).exp().to(logits.dtype))
         losses = log_total - target_score
-        # In fp32, because a probability near 1 would lose its distance from 1 in 16 bits.
+        # Compute this in fp32, because a probability near 1 would lose its distance from 1 in 16 bits.
         at_target = (torch.expm1(-losses) * scale).to(logits.dtype)
         logits.scatter_(1, places, torch.where(is_held, at_target, logits.gather(1, places)))
         return losses

@@ -1,4 +1,4 @@
-"""A mixture of experts. Every token goes to its top k, however many others go there too."""
+"""Implements a mixture of experts. Every token goes to its top k, however many others go there too."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from launcher.worker.model.layers import LayerFactory
 
 
 class Experts(nn.Module):
-    """This rank's. Their matrices lie one below the other, so that a backend can shard them by rows."""
+    """Holds this rank's experts. Their matrices lie one below the other, so that a backend can shard them by rows."""
 
     def __init__(self, rows: int, hidden: int, gradient_scale: float, *, is_gated: bool) -> None:
         super().__init__()
@@ -36,7 +36,7 @@ class Experts(nn.Module):
 
 
 class Mixture(nn.Module):
-    """Each tensor rank routes all of the group's tokens, and gives its own experts' part of the result."""
+    """Routes tokens to experts. Each tensor rank routes all of its group's, and computes its own experts' part."""
 
     def __init__(self, job: Job, factory: LayerFactory, *, is_gated: bool) -> None:
         super().__init__()
@@ -48,10 +48,10 @@ class Mixture(nn.Module):
         self.experts = Experts(rows, job.hidden, factory.experts.gradient_scale, is_gated=is_gated)
         # The gradient with which the backend begins a micro-batch's backward pass.
         self.loss_gradient: Tensor | float = 1.0
-        # Of the last micro-batch in training: the router loss, and then how many rows each expert got.
+        # The last training micro-batch's router loss, and then how many rows each expert got.
         self.tally = torch.zeros(0)
 
-    # Its sizes change with every batch.
+    # This is not compiled, since its tensors' sizes change with every batch.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, x: Tensor) -> Tensor:
         x = self.factory.enter_split(x)
@@ -62,7 +62,7 @@ class Mixture(nn.Module):
         return self.factory.leave_split(collect(rows, order, self.spec.top_k, len(x)))
 
     def _route(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """For each token its experts' weights and numbers, and for each expert how many tokens chose it."""
+        """Return each token's expert weights and expert numbers, and how many tokens chose each expert."""
         # In 16 bits, many scores would be exact ties.
         scores = functional.linear(x.float(), self.factory.summing_gradients(self.router).float())
         probabilities = scores.softmax(-1)
@@ -77,7 +77,10 @@ class Mixture(nn.Module):
         return weights, chosen, counts.sum(0)
 
     def _with_router_loss(self, weights: Tensor, probabilities: Tensor, counts: Tensor) -> Tensor:
-        """It is taken for each sequence, and so does not depend on which sequences share a micro-batch."""
+        """Attach the router loss to `weights`.
+
+        The loss is taken for each sequence, and so does not depend on which sequences share a micro-batch.
+        """
         shares = self.factory.context.summed(counts) / (self.job.seq * self.spec.top_k)
         mean_probabilities = probabilities.view(len(counts), -1, self.spec.experts).mean(1)
         loss = self.spec.experts * (shares * mean_probabilities).sum(1).mean()

@@ -1,4 +1,4 @@
-"""RMSNorm that computes in fp32 and saves one tensor of its input's type. On a CPU, torch's own saves fp32 copies."""
+"""Computes RMSNorm in fp32, and saves one tensor of the input's type. On a CPU, torch's own saves fp32 copies."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     if x.device.type == "cuda":
         return functional.rms_norm(x, weight.shape, weight, eps)
     unit: Tensor = _ToUnitSize.apply(x, eps)
-    # Outside the function, since ColossalAI's Gemini gathers a weight only for the operators that it can see.
+    # Multiply outside the autograd function: ColossalAI's Gemini gathers a weight only for operators that it can see.
     return unit * weight
 
 

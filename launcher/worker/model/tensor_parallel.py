@@ -1,4 +1,4 @@
-"""Megatron's tensor and sequence parallelism as a `LayerFactory`.
+"""Implements Megatron's tensor and sequence parallelism as a `LayerFactory`.
 
 The shards are plain tensors and the communication is part of autograd, so each backend sees an ordinary,
 smaller model, and all three do the same arithmetic.
@@ -61,7 +61,10 @@ class TensorParallel(LayerFactory):
         return _ShareRmsNorm(self, head_width, eps)
 
     def own_keys_and_values(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Where ranks need the same head, they gather it. No weight is then held twice, or has copies to keep equal."""
+        """Gather the key and value heads that several ranks need.
+
+        No weight is then held twice, or has copies to keep equal.
+        """
         needed = self.spec.key_heads_to_gather(self.group.size(), self.group.rank())
         if not needed:
             return key, value
@@ -146,7 +149,7 @@ class _SplitRowLinear(RowLinear):
 
 
 class _ShareRmsNorm(RmsNorm):
-    """Applied to this rank's share of the tokens or of the heads."""
+    """Normalises this rank's share of the tokens or of the heads."""
 
     def __init__(self, factory: TensorParallel, width: int, eps: float) -> None:
         super().__init__(width, eps)

@@ -1,4 +1,4 @@
-"""What the metrics say of a mixture of experts: the router loss, and how even the experts' load is."""
+"""Computes the metrics of a mixture of experts: the router loss, and how even the experts' load is."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from launcher.worker.model.decoder import Decoder
 
 
 def step_tally(job: Job, chunks: Sequence[Decoder], device: torch.device) -> Tensor:
-    """[layers, 1 + experts], with zeros for the layers of other stages."""
+    """Return the step's tallies as [layers, 1 + experts], with zeros for the layers of other stages."""
     tally = torch.zeros(job.layers, 1 + job.experts, device=device)
     for chunk in chunks:
         tally[chunk.layers.start : chunk.layers.stop] = chunk.tally
@@ -19,7 +19,7 @@ def step_tally(job: Job, chunks: Sequence[Decoder], device: torch.device) -> Ten
 
 
 def routing_metrics(job: Job, tallies: list[Tensor]) -> list[dict[str, float]]:
-    """For each step, over its whole batch. Every rank calls it."""
+    """Return each step's routing metrics over its whole batch. Every rank must call this."""
     total = torch.stack(tallies)
     dist.all_reduce(total)
     losses = total[:, :, 0].mean(1) / (job.accum * job.layout.ranks_per_stage)

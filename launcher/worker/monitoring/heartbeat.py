@@ -17,7 +17,7 @@ class Heartbeat:
         self._beat_at = time.monotonic()
 
     def beat(self) -> None:
-        """For a rank that has just finished a piece of its own work."""
+        """Touch the heartbeat file if a beat is due. Call this when a rank finishes a piece of its own work."""
         if time.monotonic() - self._beat_at >= self._pause_s:
             self.beat_now()
 

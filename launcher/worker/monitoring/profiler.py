@@ -1,4 +1,4 @@
-"""`--profile`: torch's profiler over some steps, on one rank at each end of the pipeline."""
+"""Implements `--profile`: runs torch's profiler over some steps, on one rank at each end of the pipeline."""
 
 import contextlib
 import errno
@@ -41,11 +41,13 @@ class Profiler:
                 self._start()
         with record_function(trace.STEP):
             yield
-            # So that the step's kernels lie within its range.
+            # Wait, so that the step's kernels lie within its range.
             self._wait_for_gpu()
 
     def _start(self) -> None:
-        activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if self._on_gpu else [ProfilerActivity.CPU]
+        activities = [ProfilerActivity.CPU]
+        if self._on_gpu:
+            activities.append(ProfilerActivity.CUDA)
         self._wait_for_gpu()
         started = profile(activities=activities)
         started.start()
@@ -63,7 +65,7 @@ class Profiler:
         return bool(self._steps) and self._steps[-1] == self._wanted[-1]
 
     def finish(self) -> None:
-        """Every rank calls it. It writes what has been profiled so far, if anything has."""
+        """Write what has been profiled so far, if anything has. Every rank must call this."""
         if not self._steps:
             return
         own = None
@@ -79,7 +81,7 @@ class Profiler:
 
     @contextlib.contextmanager
     def _warning_of_failure(self) -> Iterator[None]:
-        """A profile is not worth ending the job for."""
+        """Turn an error into a warning, since a profile is not worth ending the job for."""
         try:
             yield
         except Exception as error:
@@ -92,7 +94,7 @@ class Profiler:
             return None
         taken.stop()
         self._folder.profile.mkdir(exist_ok=True)
-        # torch puts the path into the JSON unescaped, so it cannot be the user's.
+        # torch puts the path into the JSON unescaped, so a path that the user chose is not safe.
         with tempfile.TemporaryDirectory() as scratch:
             exported = Path(scratch, "trace.json")
             taken.export_chrome_trace(str(exported))

@@ -39,14 +39,14 @@ def mean_over_replicas(losses: list[Tensor], ranks: Ranks) -> list[float]:
 
 class Recorder:
     def __init__(self, job: Job, ranks: Ranks, folder: RunFolder, after_step: int, unwritten: list[Record]) -> None:
-        """`unwritten` are steps up to `after_step` that the file still lacks."""
+        """Start recording after `after_step`. `unwritten` holds the steps up to it that the file still lacks."""
         self._job, self._ranks, self._folder = job, ranks, folder
         self._pending: list[tuple[int, float, Tensor, Tensor | float]] = []
         self._tallies: list[Tensor] = []
         # A checkpoint takes these along, so that no step that it holds can be missing from the metrics.
         self.unwritten = unwritten
         self.divergence = Divergence(scales_loss=job.precision == "fp16")
-        # Of the weights that the job starts from. It goes on the first step's line, as every line is a step.
+        # The validation loss of the starting weights. It goes on the first step's line, as every line is a step.
         self.start_val_loss: float | None = None
         self._has_warned = False
         self._tracked_step = after_step - len(unwritten)
@@ -71,7 +71,7 @@ class Recorder:
         self._tallies.append(tally)
 
     def collect(self, peak_bytes: int) -> None:
-        """Reads the steps since the last call. They share their mean time, as no step alone was waited for."""
+        """Read the steps since the last call. They share their mean time, as no single step was waited for."""
         job, pending, self._pending = self._job, self._pending, []
         losses = mean_over_replicas([loss for _, _, loss, _ in pending], self._ranks)
         tallies, self._tallies = self._tallies, []
@@ -97,7 +97,7 @@ class Recorder:
             self.divergence.note_gradients(step, are_finite=math.isfinite(record["grad_norm"]))
 
     def write(self, *, holds_last: bool = False, durably: bool = False) -> None:
-        """The last step is held back while its validation loss is still to come."""
+        """Write the collected steps. `holds_last` keeps the last one back, for a validation loss still to come."""
         due = self.unwritten[:-1] if holds_last else self.unwritten
         if self._ranks.rank > 0 or self._append(due, durably):
             self.unwritten = self.unwritten[len(due) :]

@@ -31,7 +31,8 @@ class ScriptRecords:
     def _track(self) -> None:
         trackers = None
         for record in iter(self._untracked.get, None):
-            trackers = trackers or Trackers(self._folder.read_job().job, self._folder, record["step"] - 1)
+            if trackers is None:
+                trackers = Trackers(self._folder.read_job().job, self._folder, record["step"] - 1)
             trackers.log([{name: value for name, value in record.items() if value is not None}])
         if trackers:
             trackers.close(self._has_failed)
@@ -39,7 +40,7 @@ class ScriptRecords:
 
 @contextlib.contextmanager
 def claimed_by_hand(folder: RunFolder) -> Iterator[None]:
-    """What gptlaunch would have done before the launch, for `launch.sh` run by hand."""
+    """Lock and prepare the run folder as gptlaunch would have, when `launch.sh` is run by hand."""
     with folder.lock():
         has_our_records = folder.script_notes.exists()
         if has_our_records and folder.read_status().get("state") == "completed":

@@ -20,13 +20,13 @@ from launcher.worker.ranks import Ranks
 
 WINDOW_STEPS = 20
 _SLOWER = 1.3
-# Less than either of these in each step is not worth a warning.
+# A delay per step below either of these is not worth a warning.
 _LEAST_SHARE = 0.1
 _LEAST_S = 0.02
 
 
 class Times(NamedTuple):
-    """Those that nine steps in ten took at least, so that a passing hitch does not count."""
+    """Holds the times that nine steps in ten took at least on a rank, so that a passing hitch does not count."""
 
     host: str
     batch_s: float
@@ -34,7 +34,10 @@ class Times(NamedTuple):
 
 
 def slow_ranks(times: Sequence[Times], block_passes: float, step_s: float) -> dict[int, float]:
-    """What each costs a step. `block_passes` is a rank's work in a step, in forward passes of one block."""
+    """Return the seconds that each slow rank adds to a step.
+
+    `block_passes` is a rank's work in a step, in forward passes of one block.
+    """
     own_s = [rank.batch_s + block_passes * rank.block_s for rank in times]
     usual_batch_s = statistics.median_low(rank.batch_s for rank in times)
     usual_block_s = statistics.median_low(rank.block_s for rank in times)
@@ -84,7 +87,7 @@ class StragglerWatch:
         self._step_s.append(time.perf_counter() - self._began_at)
         if len(self._step_s) < WINDOW_STEPS:
             return
-        # The GPU is not waited for.
+        # Skip unfinished events, so as not to wait for the GPU.
         self._block_s += [start.elapsed_time(end) / 1000 for start, end in self._events if end.query()]
         host = os.environ.get("GPTLAUNCH_HOST") or os.uname().nodename
         if times := self._ranks.gather(Times(host, _low(self._batch_s), _low(self._block_s))):

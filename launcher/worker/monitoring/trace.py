@@ -30,7 +30,7 @@ _OPERATORS = {
 
 
 def seconds_by_part(events: Iterable[Mapping[str, Any]], *, on_gpu: bool) -> dict[str, float]:
-    """Summed over the steps. `events` are in Chrome's trace format, whose times are microseconds."""
+    """Return each part's seconds, summed over the steps. `events` are in Chrome's trace format, in microseconds."""
     edges = []
     for event in events:
         if event.get("ph") == "X" and (part := _part_of(event, on_gpu)):

@@ -1,4 +1,4 @@
-"""Copies of the metrics for TensorBoard and Weights & Biases. Neither may cost a run: a failure is only a warning."""
+"""Copies the metrics to TensorBoard and Weights & Biases. A failure of either is only a warning."""
 
 import contextlib
 import os
@@ -64,7 +64,7 @@ class _Wandb:
             self._run = wandb.init(mode="offline", **arguments)
             remedy = f"The metrics are kept for `wandb sync {folder.wandb}/offline-*`."
             folder.messages.announce(Warned(f"Weights & Biases is offline: {str(error).rstrip('.')}. {remedy}"))
-        # Its own counter cannot go back, as ours does after a restart.
+        # wandb's own step counter cannot go back, as ours does after a restart.
         self._run.define_metric("*", step_metric="step")
 
     def log(self, records: list[dict[str, Any]]) -> None:
@@ -72,7 +72,7 @@ class _Wandb:
             self._run.log(record)
 
     def close(self, has_failed: bool) -> None:
-        # It would wait for a lost connection for ever, and every rank with it.
+        # `finish` would wait for a lost connection for ever, and every rank with it.
         finishing = threading.Thread(target=self._run.finish, args=(int(has_failed),), daemon=True)
         finishing.start()
         finishing.join(_UPLOAD_S)
@@ -81,7 +81,7 @@ class _Wandb:
 
 
 def _wandb_id(folder: RunFolder) -> str:
-    """One run there for one folder here, however often it is resumed."""
+    """Return the folder's wandb run id, which stays the same however often the run is resumed."""
     path = folder.wandb / "run-id"
     if not path.exists():
         folder.wandb.mkdir(exist_ok=True)

@@ -1,4 +1,4 @@
-"""AdamW in 32 and 8 bits, and its moments as plain fp32 tensors."""
+"""Builds AdamW in 32 and 8 bits, and reads and writes its moments as plain fp32 tensors."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -18,9 +18,10 @@ _LARGEST_8BIT_SHARE = 2**27
 def decay_groups(
     job: Job, named: Mapping[str, Tensor], expert_keys: Mapping[str, Any] = {}, most_runs: Callable[[int], int] = int
 ) -> list[dict[str, Any]]:
-    """Experts that are spread over ranks get groups of their own, which also have `expert_keys`.
+    """Return the optimizer's parameter groups, with and without weight decay.
 
-    In 8 bits, large groups are cut into runs. `most_runs` gets their number, and may answer with a smaller one.
+    Experts that are spread over ranks get groups of their own, which also have `expert_keys`. In 8 bits, large groups
+    are cut into runs. `most_runs` gets their number, and may answer with a smaller one.
     """
     matrices, vectors, experts = [], [], []
     for name, parameter in named.items():
@@ -83,7 +84,7 @@ def state_bytes(optimizer: Optimizer) -> int:
 
 
 def updates_made(optimizer: Optimizer) -> int:
-    """Fewer than the job's steps if fp16 overflows made it skip some."""
+    """Return the number of optimizer updates, which leaves out the steps that overflowed in fp16."""
     return next((int(state["step"]) for state in optimizer.state.values() if "step" in state), 0)
 
 
@@ -112,7 +113,7 @@ def write_moments(optimizer: Any, owner: Tensor, moments: tuple[Tensor, Tensor],
         return
     from bitsandbytes.functional import quantize_blockwise
 
-    # It looks the tensor up in the first group, which ZeRO 3 leaves empty between steps.
+    # bitsandbytes looks the tensor up in the first group, which ZeRO 3 leaves empty between steps.
     group = optimizer.param_groups[0]
     members, group["params"] = group["params"], [owner]
     optimizer.init_state(group, owner, 0, 0)
@@ -128,6 +129,8 @@ def write_moments(optimizer: Any, owner: Tensor, moments: tuple[Tensor, Tensor],
 
 
 def quantized_state(optimizer: Optimizer, owner: Tensor) -> dict[str, Tensor]:
-    """The 8-bit codes and scales themselves. Quantizing their fp32 form again would not give them back exactly."""
+    """Return the 8-bit codes and scales. Quantizing their fp32 form again would not give them back exactly."""
     state = optimizer.state.get(owner, {})
-    return {key: state[key] for key in ("state1", "state2", "absmax1", "absmax2")} if "absmax1" in state else {}
+    if "absmax1" not in state:
+        return {}
+    return {key: state[key] for key in ("state1", "state2", "absmax1", "absmax2")}

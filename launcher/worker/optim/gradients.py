@@ -1,4 +1,4 @@
-"""Gradient clipping and fp16 loss scaling where a framework leaves them to us. Neither waits for a GPU."""
+"""Clips gradients and scales the fp16 loss where a framework leaves that to us. Neither waits for a GPU."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +14,7 @@ from launcher.worker.ranks import Ranks
 def clip_gradients(
     gradients: Mapping[str, Tensor], ranks: Ranks, layout: Layout, scale: Tensor | float = 1.0
 ) -> Tensor:
-    """Unscales and clips in place, and returns the whole model's norm. `layout`'s replicas hold the same values."""
+    """Unscale and clip in place, and return the whole model's norm. `layout`'s replicas hold the same values."""
     by_copies: dict[int, list[Tensor]] = {}
     for name, gradient in gradients.items():
         if ranks.is_original(name) and gradient.numel():
@@ -32,7 +32,7 @@ def clip_gradients(
 
 
 def scaling_backward(loss: Tensor, factor: Tensor | float) -> Tensor:
-    """The same loss, whose gradients come out multiplied by `factor`."""
+    """Return the same loss, with its gradients to be multiplied by `factor`."""
     if loss.requires_grad:
         loss.register_hook(lambda gradient: gradient * factor)
     return loss

@@ -1,4 +1,7 @@
-"""The state of an optimizer that a DeepSpeed config names: tensors shaped like the weights, and a few numbers."""
+"""Reads and writes the state of an optimizer that a DeepSpeed config names.
+
+That state is tensors shaped like the weights, and a few numbers.
+"""
 
 from typing import Any
 

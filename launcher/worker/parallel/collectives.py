@@ -1,4 +1,4 @@
-"""Differentiable collectives for the parallelism inside the model. All work on the first axis."""
+"""Provides differentiable collectives for the parallelism inside the model. All work on the first axis."""
 
 from collections.abc import Callable
 from typing import Any
@@ -21,7 +21,7 @@ def all_reduce(x: Tensor, group: dist.ProcessGroup) -> Tensor:
 
 
 def all_reduce_in_place(x: Tensor, group: dist.ProcessGroup) -> Tensor:
-    """For a contiguous tensor that nothing else will read."""
+    """Sum over the group in place. `x` must be contiguous, and nothing else may read it afterwards."""
     if torch.compiler.is_compiling():
         # The compiler refuses a change to an input here, and leaves the copy out by itself.
         return all_reduce(x, group)

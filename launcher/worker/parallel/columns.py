@@ -1,6 +1,6 @@
-"""The products of column layers whose input all tensor ranks share.
+"""Computes the products of column layers whose input all tensor ranks share.
 
-On the way back, the input's gradient travels while the weights' gradients are computed.
+In the backward pass, the input's gradient is reduced while the weights' gradients are computed.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ from launcher.worker.parallel.collectives import all_gather
 def column_products(
     x: Tensor, layers: Sequence[tuple[Tensor, Tensor | None]], group: dist.ProcessGroup, *, by_token: bool
 ) -> tuple[Tensor, ...]:
-    """`layers` are weights and biases. With `by_token`, `x` is only this rank's share of the tokens."""
+    """Apply each (weight, bias) in `layers` to `x`. With `by_token`, `x` is only this rank's share of the tokens."""
     parameters = [None if tensor is None else as_autocast(tensor) for layer in layers for tensor in layer]
     products: tuple[Tensor, ...] = _ColumnProducts.apply(as_autocast(x), group, by_token, *parameters)
     return products
@@ -35,7 +35,7 @@ def _finish(work: Any) -> None:
 
 
 class _ColumnProducts(torch.autograd.Function):
-    """It saves only this rank's tokens, and gathers again for the weights' gradients."""
+    """Saves only this rank's tokens for the backward pass, and gathers again for the weights' gradients."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup, by_token: bool, *parameters: Any) -> tuple[Tensor, ...]:

@@ -1,6 +1,7 @@
-"""Context parallelism: each rank holds one part of every sequence, and for attention all of it for some heads.
+"""Implements context parallelism.
 
-To a backend these ranks are data-parallel ones, since each takes the mean loss of its own tokens.
+Each rank holds one part of every sequence, and for attention the whole sequence for some heads. To a backend these
+ranks are data-parallel ones, since each takes the mean loss of its own tokens.
 """
 
 import torch.distributed as dist
@@ -11,13 +12,13 @@ from launcher.worker.parallel.collectives import all_reduce, all_to_all, exchang
 
 class ContextParallel:
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:
-        """Without a group, this rank holds whole sequences."""
+        """Split sequences over `group`. Without one, this rank holds whole sequences."""
         self._group = group
         self.size = group.size() if group else 1
         self.rank = group.rank() if group else 0
 
     def to_own_heads(self, x: Tensor) -> Tensor:
-        """From [batch, own positions, heads, ...] to [batch, seq, own heads, ...]."""
+        """Exchange [batch, own positions, heads, ...] for [batch, seq, own heads, ...]."""
         return self._swapped(x, split=2, joined=1)
 
     def to_own_positions(self, x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Expert parallelism: each row travels to the rank that holds its expert, and the result travels back."""
+"""Implements expert parallelism: each row travels to the rank that holds its expert, and the result travels back."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,11 +15,14 @@ RunExperts = Callable[[Tensor, Tensor], Tensor]
 
 class ExpertParallel:
     def __init__(self, group: dist.ProcessGroup | None = None, gradient_scale: float = 1.0) -> None:
-        """Without a group, this rank holds every expert. Their weights' gradients are multiplied by the scale."""
+        """Spread the experts over `group`. Without one, this rank holds every expert.
+
+        The gradients of the experts' weights are multiplied by `gradient_scale`.
+        """
         self.group, self.gradient_scale = group, gradient_scale
 
     def run(self, own_experts: RunExperts, rows: Tensor, counts: Tensor) -> Tensor:
-        """`counts` has an entry for each expert of the whole group."""
+        """Run each row through its expert. `counts` has the number of rows for each expert of the whole group."""
         if self.group is None:
             return own_experts(rows, counts)
         leaving = counts.view(self.group.size(), -1)
@@ -27,7 +30,7 @@ class ExpertParallel:
         # The host has to know the messages' sizes, so it waits here for the GPU.
         sent, received = torch.stack([leaving, arriving]).sum(2).tolist()
         rows = _UnevenAllToAll.apply(rows, sent, received, self.group)
-        # They arrive sender by sender, and are needed expert by expert.
+        # The rows arrive sender by sender, and are needed expert by expert.
         experts = torch.arange(arriving.shape[1], device=rows.device).repeat(self.group.size())
         order = experts.repeat_interleave(arriving.flatten(), output_size=len(rows)).argsort(stable=True)
         results = own_experts(rows.index_select(0, order), arriving.sum(0)).index_select(0, order.argsort())

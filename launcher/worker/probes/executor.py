@@ -29,7 +29,7 @@ class Executor:
         self._steps = [self._step(op) for op in ops]
 
     def _join_groups(self) -> None:
-        """Every rank must create every group, and connect every pair, in the same order."""
+        """Create every group and connect every pair, which all ranks must do in the same order."""
         me = self.ranks.rank
         own = {op.group.ranks for op in self.ops if op.kind in MESSAGES and op.kind not in POINT_TO_POINT}
         outgoing = {(me, op.group.ranks[0]) for op in self.ops if op.kind == "send"}
@@ -84,21 +84,24 @@ class Executor:
         if op.kind == "wait":
             return partial(self._wait, op.handle)
         start = self._starts[op]
-        if op.handle and not (blocks and op.kind not in POINT_TO_POINT):
+        if op.handle and (not blocks or op.kind in POINT_TO_POINT):
             return lambda: self._pending[op.handle].append(start())
         return lambda: self._finish(start())
 
     def run(self, *, overlaps: bool = True) -> list[float]:
-        """One iteration. Returns the time at its start, and at the end of each operation."""
+        """Run one iteration. Return the time at its start, and at the end of each operation."""
         clock = time.perf_counter
         times = [clock()]
-        for step in self._steps if overlaps else [self._step(op, blocks=True) for op in self.ops]:
+        steps = self._steps
+        if not overlaps:
+            steps = [self._step(op, blocks=True) for op in self.ops]
+        for step in steps:
             step()
             times.append(clock())
         return times
 
     def check_values(self) -> int:
-        """One iteration in which every message has its own known content. Returns how many were checked."""
+        """Run one iteration in which every message has its own known content. Return how many were checked."""
         pending = defaultdict(list)
         checked = 0
         for op in self.ops:
@@ -120,7 +123,10 @@ class Executor:
 
     def _verify(self, op: Op, result: Tensor) -> None:
         me, members = self.ranks.rank, op.group.ranks
-        given = [_content(op, rank, op.values) for rank in ([me] if op.kind == "send" else members)]
+        if op.kind == "send":
+            given = [_content(op, me, op.values)]
+        else:
+            given = [_content(op, rank, op.values) for rank in members]
         if op.kind in ("reduce_scatter", "all_to_all"):
             given = [content.chunk(len(members))[members.index(me)] for content in given]
         expected = torch.stack(given).sum(0) if "reduce" in op.kind else torch.cat(given)

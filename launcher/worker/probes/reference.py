@@ -1,4 +1,4 @@
-"""The job as a plain PyTorch loop in one fp32 process: the curve that every backend must follow."""
+"""Runs the job as a plain PyTorch loop in one fp32 process, for the curve that every backend must follow."""
 
 import json
 import os

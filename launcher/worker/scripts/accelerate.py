@@ -33,12 +33,12 @@ def adaptations(link: Link) -> dict[str, Adaptation]:
 
 
 def _keep_cpu_ranks_together(module: Any) -> None:
-    """Unless it is told that they are on a CPU, accelerate takes each such rank for a job of its own."""
+    """Tell accelerate that the ranks are on a CPU. Otherwise it takes each one for a job of its own."""
     begin = module.PartialState.__init__
 
     @functools.wraps(begin)
     def begin_on_cpu(state: Any, cpu: bool = False, **named: Any) -> None:
-        # DeepSpeed joins them itself.
+        # DeepSpeed joins the ranks itself.
         uses_deepspeed = os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
         begin(state, cpu or not uses_deepspeed, **named)
 
@@ -46,7 +46,7 @@ def _keep_cpu_ranks_together(module: Any) -> None:
 
 
 def _start_no_more_ranks(module: Any) -> None:
-    """A command such as `trl sft` calls `accelerate launch`, which by default starts a process for each GPU."""
+    """Make `accelerate launch` default to one process, not one for each GPU. A command such as `trl sft` calls it."""
     validate = module._validate_launch_command
 
     def validate_for_one(arguments: Any) -> Any:
@@ -62,7 +62,7 @@ class _Loop:
         self._link = link
         self._training = Training(link, _TITLE, self._is_finite)
         self._accelerator: Any = None
-        # Where its steps cannot be counted without guessing, it is left alone.
+        # A loop whose steps cannot be counted without guessing is left alone.
         self._is_in_doubt = False
         # A step is reported only as the next begins, by when a loop that reports by itself has done so.
         self._held: tuple[int, dict[str, float]] | None = None
@@ -109,7 +109,7 @@ class _Loop:
         self._training.add_loss(loss, is_share=accelerator.gradient_accumulation_steps == 1)
         self._rate = {"lr": float(accelerator._optimizers[0].param_groups[0]["lr"])}
         if accelerator.distributed_type.value == "DEEPSPEED":
-            # There, the backward pass has made the step.
+            # Under DeepSpeed, the backward pass has already made the step.
             self._note_step(accelerator._optimizers[0])
 
     def _note_step(self, optimizer: Any, *_: Any, **__: Any) -> None:
@@ -137,13 +137,13 @@ class _Loop:
 
     def _find_step(self, accelerator: Any, *_: Any, **__: Any) -> None:
         if self._accelerator:
-            # It goes back to its best weights, say, and its steps count on.
+            # A load during training, say of the best weights, does not reset the step count.
             return
         counts = {model.global_steps for model in accelerator._models if hasattr(model, "global_steps")}
-        for optimizer in map(innermost, () if counts else accelerator._optimizers):
-            counts |= {
-                int(one["step"]) for one in (*optimizer.state.values(), *optimizer.param_groups) if "step" in one
-            }
+        if not counts:
+            for optimizer in map(innermost, accelerator._optimizers):
+                entries = (*optimizer.state.values(), *optimizer.param_groups)
+                counts |= {int(one["step"]) for one in entries if "step" in one}
         if counts:
             self._training.begin(max(counts))
         elif accelerator._optimizers:

@@ -14,7 +14,7 @@ from typing import Any
 
 from ...store.files import write_whole
 
-# The rank's own process, its place in the job, and its note's path.
+# This variable holds the rank's pid, its place in the job, and its note's path.
 _VARIABLE = "GPTLAUNCH_RANK"
 _PLACE = ("RANK", "WORLD_SIZE", "MASTER_PORT")
 _is_child = False
@@ -25,7 +25,7 @@ def note_path(control: Path, pid: int) -> Path:
 
 
 def follow_children(control: Path) -> None:
-    """Call it in the rank's own process."""
+    """Make the Python processes that the script starts run our `sitecustomize`. Call this in the rank's process."""
     rank = {"pid": os.getpid(), "place": _place(), "note": str(note_path(control, os.getpid()))}
     os.environ[_VARIABLE] = json.dumps(rank)
     paths = [str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")]
@@ -37,7 +37,7 @@ def _place() -> list[str | None]:
 
 
 def become_child() -> bool:
-    """Return False if this process is a rank of another launcher, which the script has started."""
+    """Mark this process as the rank's child. Return False if it is a rank of a launcher that the script started."""
     global _is_child
     _is_child = bool(json.loads(os.environ[_VARIABLE])["place"] == _place())
     return _is_child
@@ -52,7 +52,7 @@ def announce_training() -> None:
 
 
 def end_rank(**ending: Any) -> None:
-    """Tell how the training has ended, and end the script that started it, which must not go on as if it had not."""
+    """Note how the training has ended, and kill the script that started it, which must not go on regardless."""
     _write_note(**ending)
     sys.stdout.flush()
     if (pid := json.loads(os.environ[_VARIABLE])["pid"]) != os.getpid():
@@ -68,7 +68,7 @@ def _write_note(**ending: Any) -> Path:
 
 
 def read_note(control: Path, rank_pid: int) -> dict[str, Any]:
-    """Return the note of the rank's child. It has a `pid` only while that trains."""
+    """Return the note of the rank's child. It has a `pid` only while the child is training."""
     try:
         note = dict(json.loads(note_path(control, rank_pid).read_bytes()))
     except (OSError, ValueError):

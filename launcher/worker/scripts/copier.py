@@ -1,4 +1,4 @@
-"""Has the script's reports recorded by a thread of rank 0's parent process, which the script cannot block or crash."""
+"""Records the script's reports in a thread of rank 0's parent process, which the script cannot block or crash."""
 
 import contextlib
 import importlib
@@ -22,15 +22,15 @@ def _size(path: Path) -> int | None:
 
 
 class Copier:
-    """Made before the script starts."""
+    """Runs the thread that records the script's reports. Create it before the script starts."""
 
     def __init__(self, rank: Any, load_our_package: Callable[[], None]) -> None:
         self._rank = rank
         self._load_our_package = load_our_package
         self._reports: Path = rank.folder / ".control" / "reports.jsonl"
-        # By hand, the folder may be that of a live job, whose metrics are not ours to write.
+        # When `launch.sh` is run by hand, the folder may belong to a live job, whose metrics are not ours to write.
         self._is_wanted = rank.number == "0" and (rank.is_supervised or not rank.is_run_locked())
-        # So every rank may run the same code.
+        # The other ranks report to /dev/null, so that every rank can run the same code.
         os.environ["GPTLAUNCH_METRICS"] = str(self._reports) if self._is_wanted else os.devnull
         if self._is_wanted and not rank.is_supervised:
             for name in (self._reports.name, "reports-copied", "reports-sealed", "events.jsonl"):
@@ -44,7 +44,8 @@ class Copier:
         self._has_failed = self._has_completed = False
         # Why the run has to fail, if the reports show that it has to.
         self.verdict: str | None = None
-        # A byte that the script's process shares. By hand, a finished run's seals are first set aside.
+        # The script's process waits on this shared byte, since a launch by hand first sets a finished run's seals
+        # aside.
         self._is_claiming = mmap.mmap(-1, 1)
         self._is_claiming[0] = self._is_wanted and not rank.is_supervised
         self._thread = threading.Thread(target=self._copy_safely, daemon=True)
@@ -54,7 +55,7 @@ class Copier:
             self._thread.start()
 
     def wait_for_claim(self) -> None:
-        """Call it in the script's process."""
+        """Wait until the run folder is claimed. Call this in the script's process."""
         while self._is_claiming[0]:
             time.sleep(_POLL_S)
 

@@ -10,13 +10,13 @@ from typing import Any
 from .marks import checksum
 from .tensors import innermost
 
-# What the groups of a checkpoint of 0.3 still hold as the script gave it.
+# The settings that the groups in a checkpoint of gptlaunch 0.3 still hold as the script gave them.
 _UNTOUCHED = ("initial_lr", "betas", "eps", "weight_decay")
 _RATES = ("lr", "initial_lr", "max_lr", "min_lr")
 
 
 class Hyperparameters:
-    """Those that the script gives. Make it before a checkpoint is loaded."""
+    """Holds the optimizer and schedule settings that the script gives. Create it before a checkpoint is loaded."""
 
     def __init__(self, optimizers: Iterable[Any], schedulers: Iterable[Any]) -> None:
         self._optimizers = list(optimizers)
@@ -24,20 +24,21 @@ class Hyperparameters:
         self._given = [_settings_of(group) for group in self._groups()]
         self._states = [_state_of(scheduler) for scheduler in self._schedulers]
         schedules = [(type(one).__name__, _plain(vars(one))) for one in self._schedulers]
-        # As a seal holds them.
+        # The round trip through JSON gives the form in which a seal holds them.
         self.summary = json.loads(json.dumps({"groups": self._given, "schedule": checksum(schedules)}))
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self._optimizers for group in innermost(optimizer).param_groups]
 
     def as_settings(self, preferred: Mapping[str, Any]) -> dict[str, Any]:
-        """Return one value of each. Where the groups differ, that is the preferred one if a group has it."""
+        """Return one value for each setting. Where the groups differ, choose the preferred one if a group has it."""
         found = {name: [group[name] for group in self._given if name in group] for name in _UNTOUCHED[1:]}
         found["lr"] = [group.get("initial_lr", group.get("lr")) for group in self._given]
         for scheduler in self._schedulers:
-            # Those of DeepSpeed, and the one-cycle schedule, begin below their peak.
+            # DeepSpeed's schedules and the one-cycle schedule begin below their peak.
             found["lr"] = list(getattr(scheduler, "max_lrs", None) or getattr(scheduler, "org_lrs", found["lr"]))
-        found["lr"] = [group["max_lr"] for group in self._given if "max_lr" in group] or found["lr"]
+        if peaks := [group["max_lr"] for group in self._given if "max_lr" in group]:
+            found["lr"] = peaks
         settings = {}
         for name, values in found.items():
             if values := [tuple(value) if isinstance(value, list) else value for value in values if value is not None]:
@@ -48,7 +49,10 @@ class Hyperparameters:
         return settings
 
     def apply_changes(self, before: Mapping[str, Any] | None) -> None:
-        """Call it once the checkpoint is loaded. `before` is the summary that it was saved with."""
+        """Apply the settings that the script has changed. Call this once the checkpoint is loaded.
+
+        `before` is the summary that the checkpoint was saved with.
+        """
         groups = self._groups()
         if before is None:
             loaded = json.loads(json.dumps([_settings_of(group) for group in groups]))
@@ -61,11 +65,15 @@ class Hyperparameters:
                 has_new_rates |= name in _RATES
                 # A schedule that follows the loss has lowered the rate by some factor, and that stays.
                 is_scaled = name == "lr" and then[name] and not all(map(_follows_steps, self._schedulers))
-                _set(group, name, float(group[name]) * now[name] / then[name] if is_scaled else given[name])
+                if is_scaled:
+                    _set(group, name, float(group[name]) * now[name] / then[name])
+                else:
+                    _set(group, name, given[name])
         if has_new_rates:
             self._replay()
-        for scheduler in self._schedulers[:1] if len(self._schedulers) == len(self._optimizers) == 1 else ():
-            # Its function is not in the checkpoint, and may have changed with the training's length.
+        if len(self._schedulers) == len(self._optimizers) == 1:
+            scheduler = self._schedulers[0]
+            # A LambdaLR's function is not in the checkpoint, and may have changed with the training's length.
             if type(scheduler).__name__ == "LambdaLR":
                 for group, base, factor in zip(groups, scheduler.base_lrs, scheduler.lr_lambdas, strict=False):
                     _set(group, "lr", base * factor(scheduler.last_epoch))
@@ -75,8 +83,9 @@ class Hyperparameters:
         if not all(map(_follows_steps, self._schedulers)):
             return
         for group, given in zip(self._groups(), self._given, strict=True):
-            for name in given.keys() & set(_RATES) if self._schedulers else ():
-                _set(group, name, given[name])
+            if self._schedulers:
+                for name in given.keys() & set(_RATES):
+                    _set(group, name, given[name])
         for scheduler, state in zip(self._schedulers, self._states, strict=True):
             if hasattr(scheduler, "last_batch_iteration"):
                 scheduler.step(scheduler.last_batch_iteration)
@@ -110,7 +119,7 @@ def _settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """Return it without all that JSON cannot hold, apart from the schedules inside a schedule."""
+    """Return the value with None for all that JSON cannot hold. A nested schedule becomes its attributes."""
     if isinstance(value, bool | int | float | str):
         return value
     if getattr(value, "ndim", None) == 0:

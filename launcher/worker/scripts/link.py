@@ -1,4 +1,4 @@
-"""A script's link to its run: the job, the checkpoints to go on from, and the file that takes its reports."""
+"""Links a script to its run: the job, the checkpoints to resume from, and the file that takes its reports."""
 
 import contextlib
 import functools
@@ -27,18 +27,18 @@ _WITHOUT_US = "With --no-integrations, the script can load $GPTLAUNCH_RESUME its
 class Link:
     def __init__(self, folder: Path, end_with_error: Callable[[str], NoReturn]) -> None:
         self.folder = folder
-        # Not an exception, which the script might catch.
+        # This ends the process, since the script might catch an exception.
         self.fail = end_with_error
         self.is_first_rank = os.environ.get("RANK", "0") == "0"
         self._job_file = next(filter(Path.exists, (folder / ".offered.json", folder / "job.json")))
         self.job: dict[str, Any] = json.loads(self._job_file.read_bytes())
         self.reports = os.environ["GPTLAUNCH_METRICS"]
-        # By hand, the folder may be that of a live job, whose records are not ours to write.
+        # When `launch.sh` is run by hand, the folder may belong to a live job, whose records are not ours to write.
         self.keeps_records = self.reports != os.devnull
         self.checkpoints = ScriptCheckpoints(folder, self.job["inputs"].get("run_id") or self.job["out"])
         # Whether a trainer's callback is at work, and whether the script writes reports of its own.
         self.is_following = self.script_reports = False
-        # Each is told whether the script has run to its end.
+        # Each of these is told whether the script has run to its end.
         self.at_exit: list[Callable[[bool], None]] = []
         self._unsent = ""
         self._warned: set[str] = set()
@@ -47,7 +47,7 @@ class Link:
         self._tidying: threading.Thread | None = None
 
     def recover(self, *, is_supervised: bool) -> Seal | None:
-        """Return the checkpoint to go on from. Every rank calls it, before the script starts."""
+        """Return the checkpoint to resume from. Every rank must call this, before the script starts."""
         checkpoints = self.checkpoints
         if self.keeps_records:
             for warning in checkpoints.recover():
@@ -67,7 +67,10 @@ class Link:
         return [*map(Path, self.job["inputs"].get("script_folders", ())), *Trainings(self.checkpoints).folders()]
 
     def _starts_again(self) -> bool:
-        """`launch.sh` by hand, on a finished run. Rank 0 sets the seals aside before it changes the status."""
+        """Return whether `launch.sh` is being run by hand on a finished run.
+
+        Rank 0 sets the seals aside before it changes the status.
+        """
         try:
             return bool(json.loads((self.folder / "status.json").read_bytes())["state"] == "completed")
         except (OSError, ValueError, KeyError):
@@ -75,17 +78,17 @@ class Link:
 
     @property
     def is_trial(self) -> bool:
-        """Under `smoke`, which must leave the real job's files as they are."""
+        """Return whether this runs under `smoke`, which must leave the real job's files as they are."""
         return "GPTLAUNCH_SMOKE" in os.environ
 
     @property
     def saves_by_default(self) -> bool:
-        """Whether nobody chose --save-every."""
+        """Return whether --save-every was left at its default."""
         return bool(self.job.get("derived", {}).get("save_every") == self.job["save_every"])
 
     @property
     def checkpoint_folder(self) -> Path:
-        """One that lay inside the run folder follows it when it is moved or copied."""
+        """Return the checkpoint folder. One inside the run folder follows the run when it is moved or copied."""
         folder = Path(self.job.get("checkpoint_dir") or self.folder / "checkpoints")
         if folder.is_relative_to(self.job["out"]):
             return self.folder / folder.relative_to(self.job["out"])
@@ -102,7 +105,7 @@ class Link:
         if not self.keeps_records:
             return
         self._unsent += json.dumps(line) + "\n"
-        # A full disk may pass, and the training with it.
+        # A full disk may clear up, so keep the lines and let the training go on.
         with self.own_work(), contextlib.suppress(OSError):
             with open(self.reports, "a") as file:
                 file.write(self._unsent)
@@ -123,7 +126,7 @@ class Link:
 
     @contextlib.contextmanager
     def own_work(self) -> Iterator[None]:
-        """Tell the guard of files that what this thread does now is not the script's doing."""
+        """Tell the audit hook in `loop.py` that what this thread does now is not the script's doing."""
         was_on, self._own_work.is_on = self.is_at_own_work, True
         try:
             yield
@@ -170,7 +173,7 @@ class Link:
             self._tidying.join()
 
     def beat(self) -> None:
-        """Shows progress that is no step."""
+        """Touch the heartbeat file, to show progress between steps."""
         if self.keeps_records and time.monotonic() - self._beat_at > _BEAT_S:
             self._beat_at = time.monotonic()
             with self.own_work(), contextlib.suppress(OSError):
@@ -178,10 +181,13 @@ class Link:
 
 
 class Guard:
-    """Keeps a failure of ours from the training. It warns once, and says what the user now has to do without."""
+    """Keeps our own failures from ending the training. It warns once, and says what the user has to do without."""
 
     def __init__(self, link: Link, loss: str, *, guards_resume: bool = False) -> None:
-        """With `guards_resume`, a run that has saved fails instead, since it must not start from nothing."""
+        """Take `loss`, the warning's text for what no longer works after a failure.
+
+        With `guards_resume`, a run that has saved fails instead, since it must not start from nothing.
+        """
         self._link, self._loss, self._guards_resume = link, loss, guards_resume
         self.has_failed = False
 
@@ -200,14 +206,14 @@ class Guard:
 
 
 class Covers:
-    """Methods of single objects that we have covered with our own, until a training ends."""
+    """Wraps methods of single objects with our own, until a training ends."""
 
     def __init__(self) -> None:
-        # With what the object itself had by that name; None for a method of its class.
+        # Each entry has the object, the name, and the object's own attribute (None for a method of its class).
         self._covered: list[tuple[Any, str, Any]] = []
 
     def add(self, owner: Any, name: str, cover: Callable[..., Any]) -> None:
-        """`cover` gets the method that it covers as its first argument."""
+        """Replace a method with `cover`, which gets the original as its first argument."""
         method = getattr(owner, name)
         self._covered.append((owner, name, vars(owner).get(name)))
         setattr(owner, name, functools.partial(cover, method))

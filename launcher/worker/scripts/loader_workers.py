@@ -63,6 +63,6 @@ class ShelteredLoop:
         self._loop(*given, **named)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A spawned worker cannot import this package by name."""
+        """Pickle this as a `runpy` call on our file, since a spawned worker cannot import this package by name."""
         code = "__import__('runpy').run_path(file)['ShelteredLoop'](loop)"
         return eval, (code, {"file": __file__, "loop": self._loop})

@@ -24,7 +24,7 @@ from .imports import Adaptation
 from .link import Link
 from .tensors import is_finite
 
-# With the places of the paths among each event's arguments, and of the folders that those may be relative to.
+# For each event: the index of each path among its arguments, and of the folder that the path may be relative to.
 _REMOVALS = {
     "os.remove": ((0, 1),),
     "os.rmdir": ((0, 1),),
@@ -59,7 +59,7 @@ class Loop:
             module.register_optimizer_step_pre_hook(self._before_step)
 
     def _follow_saves(self, module: Any) -> None:
-        """torch opens the file in native code, of which Python hears nothing."""
+        """Watch `torch.save`, which opens its file in native code and so raises no audit event."""
         open_file = module._open_zipfile_writer
 
         @functools.wraps(open_file)
@@ -102,7 +102,7 @@ class Loop:
         elif event in _REMOVALS:
             self._catch_up()
             for path, folder in _REMOVALS[event]:
-                # Within `rmtree`, whose whole tree has been looked at.
+                # A path relative to a folder comes from within `rmtree`, whose whole tree has been checked.
                 if details[folder : folder + 1] in ((), (None,), (-1,)):
                     self._spare_others(_as_path(details[path]))
         elif isinstance(details[0], int):
@@ -123,7 +123,7 @@ class Loop:
         self._catch_up(True)
 
     def _note_workdir(self, folder: str) -> None:
-        """A checkpoint's path may be relative to it."""
+        """Report a new working folder, since a checkpoint's path may be relative to it."""
         if folder != self._workdir:
             self._workdir = folder
             self._link.report({"$workdir": folder})
@@ -134,7 +134,7 @@ class Loop:
             return
         self._catch_up()
         self._spare_others(path)
-        # A spare shares the file's content. With a new file, the spare keeps the old.
+        # A spare is a hard link to this file. Unlink it, so that the write leaves the spare's content alone.
         if path.stat().st_nlink > 1 and any(path.is_relative_to(one.path) for one in self._link.checkpoints.seals()):
             path.unlink()
 
@@ -154,14 +154,15 @@ class Loop:
                     )
 
     def _catch_up(self, may_tidy: bool = False) -> None:
-        """Seal what has been reported. Older ones go only once the script is done with its own rotation."""
+        """Seal the reported checkpoints. Older ones are removed only once the script's own rotation is done."""
         if not (self._watch and self._link.script_reports):
             return
         sealed = self._watch.read_on(self._is_finite)
         if self._watch.verdict:
             self._link.finish_tidying()
             self._link.fail(self._watch.verdict)
-        self._untidied = sealed[-1] if sealed else self._untidied
+        if sealed:
+            self._untidied = sealed[-1]
         if may_tidy and self._untidied:
             self._link.tidy_after(self._untidied)
             self._untidied = None

@@ -1,4 +1,4 @@
-"""The marks by which one training of a script is told from another."""
+"""Computes the marks that tell one training of a script from another."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ _SAMPLED_VALUES = 64
 
 
 def mark(take: Callable[[], int | None]) -> int | None:
-    """Return None for a mark that cannot be taken. The others still tell."""
+    """Take a mark, or return None if that fails. The other marks still tell the trainings apart."""
     with contextlib.suppress(Exception):
         return take()
     return None
@@ -29,27 +29,31 @@ def _spread(items: Sequence[Any]) -> Sequence[Any]:
 
 
 def mark_of_model(model: Any) -> int:
-    """Return a number for the names of its weights. Their shapes may depend on the ranks."""
+    """Return a checksum of the weights' names. Their shapes may depend on the ranks."""
     return checksum([name.replace("_orig_mod.", "") for name, _ in model.named_parameters()])
 
 
 def mark_of_weights(model: Any) -> int | None:
-    """Return a number for a few of the trained values, or None if this rank holds none."""
+    """Return a checksum of a few of the trained values, or None if this rank holds none."""
     sample = _spread(list(plain_tensors(weight for weight in model.parameters() if weight.requires_grad)))
-    return checksum([weight.flatten()[:_SAMPLED_VALUES].tolist() for weight in sample]) if sample else None
+    if not sample:
+        return None
+    return checksum([weight.flatten()[:_SAMPLED_VALUES].tolist() for weight in sample])
 
 
 def mark_of_samples(data: Any) -> int:
-    """Return a number for what a dataset holds. No sample is asked for, since that may draw random numbers."""
+    """Return a checksum of what a dataset holds. No sample is fetched, since that may draw random numbers."""
     if type(data) in (list, tuple):
         return checksum(_spread(data))
     if hasattr(data, "_fingerprint"):
         return checksum(data._fingerprint)
-    return checksum(list(_spread(data.indices)) if hasattr(data, "indices") else list(map(_spread, data.tensors)))
+    if hasattr(data, "indices"):
+        return checksum(list(_spread(data.indices)))
+    return checksum(list(map(_spread, data.tensors)))
 
 
 def mark_of_site() -> int:
-    """Return a number for the lines of the user's own code that have led here."""
+    """Return a checksum of the lines of the user's own code that have led here."""
     ours = os.path.dirname(os.path.dirname(__file__))
     frames = [frame for frame in traceback.extract_stack() if not frame.filename.startswith((ours, "<"))]
     return checksum([(os.path.basename(frame.filename), frame.lineno, frame.line) for frame in frames])

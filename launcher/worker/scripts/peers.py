@@ -1,4 +1,4 @@
-"""The few messages by which a script's ranks agree with one another."""
+"""Sends the few messages by which a script's ranks agree with one another."""
 
 import os
 import sys

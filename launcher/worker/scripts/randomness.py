@@ -1,4 +1,4 @@
-"""The state of a rank's random generators, in a form that `torch.load(weights_only=True)` accepts."""
+"""Saves and restores a rank's random generators, in a form that `torch.load(weights_only=True)` accepts."""
 
 import random
 import sys
@@ -7,7 +7,7 @@ from typing import Any
 
 
 def random_state(generators: Sequence[Any] = ()) -> dict[str, Any]:
-    """`generators` are those that a data loader has of its own."""
+    """Return the state of the global generators, and of `generators`, which are a data loader's own."""
     torch = sys.modules["torch"]
     state = {"python": random.getstate(), "cpu": torch.get_rng_state(), "own": [one.get_state() for one in generators]}
     if numpy := sys.modules.get("numpy"):

@@ -25,7 +25,10 @@ _OWN_LAUNCHER = (
 
 
 def see_through(rank: Any, script: str, arguments: list[str]) -> None:
-    """Process groups that are left open can abort Python while it exits, long after the script has done its work."""
+    """Run the script to its end, and close its process groups.
+
+    Groups that are left open can abort Python while it exits, long after the script has done its work.
+    """
     own_process = os.getpid()
 
     def note_finish() -> None:
@@ -34,7 +37,7 @@ def see_through(rank: Any, script: str, arguments: list[str]) -> None:
 
     def close_groups() -> None:
         if os.getpid() == own_process and rank.has_finished[0]:
-            # Closes the files that the script left open, in case we get no further.
+            # Close the files that the script left open, in case we get no further.
             gc.collect()
             rank.close_process_groups()
 
@@ -46,7 +49,7 @@ def see_through(rank: Any, script: str, arguments: list[str]) -> None:
     if link.job.get("integrations", True):
         children.follow_children(rank.record.parent)
     _follow(link)
-    # Exit handlers run in reverse, once the script's threads have ended. Its own may still need the groups.
+    # Exit handlers run in reverse, once the script's threads have ended. The script's own may still need the groups.
     atexit.register(close_groups)
     if link.job.get("script_args") == "hf" and link.job.get("setup"):
         arguments = hugging_face.for_installed_version(arguments)
@@ -61,15 +64,16 @@ def see_through(rank: Any, script: str, arguments: list[str]) -> None:
             raise
         has_completed = True
     finally:
-        for action in link.at_exit if os.getpid() == own_process else ():
-            action(has_completed)
+        if os.getpid() == own_process:
+            for action in link.at_exit:
+                action(has_completed)
     atexit.register(note_finish)
 
 
 def follow_in_child() -> None:
     """Follow what trains in a Python process that the script has started."""
     if not children.become_child():
-        # Without a rank it is some helper, such as one that evaluates.
+        # A process without a rank is some helper, such as one that evaluates.
         if "RANK" in os.environ:
             ImportWatcher({"torch.optim.optimizer": _object_at_first_step}, lambda: None).install()
         return
@@ -110,7 +114,7 @@ def _object_to_launcher() -> None:
 
 
 def _import_from_working_folder() -> None:
-    """As under `accelerate launch`."""
+    """Put the working folder on the import path, as `accelerate launch` does."""
     sys.path.insert(0, os.getcwd())
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getcwd(), os.environ.get("PYTHONPATH")]))
 
@@ -138,7 +142,7 @@ def _keep_to_loopback(distributed: Any) -> None:
 
 
 def _run(script: str, arguments: list[str]) -> None:
-    """As `python FILE` or `python -m MODULE` would."""
+    """Run the script as `python FILE` or `python -m MODULE` would."""
     sys.argv = [script, *(os.environ["LOCAL_RANK"] if word == "{local_rank}" else word for word in arguments)]
     if script.startswith("/"):
         sys.path.insert(0, os.path.dirname(os.path.realpath(script)))

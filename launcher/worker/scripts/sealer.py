@@ -1,4 +1,4 @@
-"""Rank 0's part in a trainer's save: it makes way for the checkpoint, seals it, and lets older ones go."""
+"""Does rank 0's part in a trainer's save: makes way for the checkpoint, seals it, and removes older ones."""
 
 import contextlib
 import re
@@ -12,15 +12,15 @@ from .link import Link
 _VITAL = re.compile("optim|scheduler|trainer_state")
 
 
-class Saving(NamedTuple):
-    """One save, as a library's callback describes it."""
+class SaveRequest(NamedTuple):
+    """Describes one save, as a library's callback sees it."""
 
     step: int
     path: Path
     write: Callable[[], None]
     facts: Mapping[str, Any]
     is_resumable: bool = True
-    # Nobody asked for it, so its failure must not end the training.
+    # Nobody asked for a routine save, so its failure must not end the training.
     is_routine: bool = False
     # The library's own limit, and the checkpoints that it will come back to.
     keep: int = 0
@@ -30,16 +30,16 @@ class Saving(NamedTuple):
 class Draft(NamedTuple):
     seal: Seal
     file: Path
-    saving: Saving
+    saving: SaveRequest
 
 
 class Sealer:
     def __init__(self, link: Link, library: str) -> None:
         self._link, self._library = link, library
-        self._untidied: tuple[Seal, Saving] | None = None
+        self._untidied: tuple[Seal, SaveRequest] | None = None
 
-    def begin(self, saving: Saving, training: int, step: int, ranks: int, *, has_bad_loss: bool) -> Draft:
-        """`step` is the run's, which counts on through a script's trainings."""
+    def begin(self, saving: SaveRequest, training: int, step: int, ranks: int, *, has_bad_loss: bool) -> Draft:
+        """Make way for a checkpoint. `step` is the run's step, which counts on through a script's trainings."""
         checkpoints = self._link.checkpoints
         checkpoints.claim(saving.path.parent)
         if has_bad_loss:
@@ -68,7 +68,7 @@ class Sealer:
         self._untidied = (seal, draft.saving)
 
     def tidy_up(self) -> None:
-        """Let older checkpoints go. Call it once the script's own callbacks have had their turn at the new one."""
+        """Remove older checkpoints. Call this once the script's own callbacks have had their turn at the new one."""
         untidied, self._untidied = self._untidied, None
         if untidied:
             seal, saving = untidied

@@ -30,7 +30,7 @@ class Overdue(BaseException):
 class _Signals:
     def __init__(self) -> None:
         self.received: set[int] = set()
-        # The one at which a training has saved and ended the script.
+        # The signal at which a training has saved and ended the script.
         self.stopped_by = 0
         self._replaced: dict[int, Any] = {}
         self._patience: threading.Timer | None = None
@@ -39,7 +39,7 @@ class _Signals:
         os.register_at_fork(after_in_child=self.release)
 
     def unclaimed(self) -> list[int]:
-        """A script that has a handler of its own keeps it."""
+        """Return the stop signals that still have their default handler. A script keeps any handler of its own."""
         return [number for number in STOP_SIGNALS if signal.getsignal(number) in _DEFAULTS]
 
     def hold(self, numbers: list[int]) -> None:
@@ -62,7 +62,7 @@ class _Signals:
 
     @contextlib.contextmanager
     def interrupting(self, after_s: float) -> Iterator[None]:
-        """Raise `Overdue` in the block, if it lasts so long after a signal."""
+        """Raise `Overdue` in the block if it is still running `after_s` seconds after a signal."""
         self._is_overdue = False
         self._patience = threading.Timer(after_s, self._interrupt)
         self._patience.daemon = True
@@ -79,7 +79,7 @@ class _Signals:
 
     def _begin_patience(self) -> None:
         if self._patience and self.received and self._patience.ident is None:
-            # A second signal may come while it starts.
+            # A second signal may come while the timer starts.
             with contextlib.suppress(RuntimeError):
                 self._patience.start()
 

@@ -1,4 +1,4 @@
-"""What we read from a script's model and optimizers."""
+"""Inspects a script's model and optimizers."""
 
 import sys
 from collections.abc import Iterable, Iterator
@@ -8,7 +8,7 @@ _PRECISIONS = {"torch.bfloat16": "bf16", "torch.float16": "fp16", "torch.float32
 
 
 def describe_model(model: Any) -> dict[str, Any]:
-    """`precision` is that of the weights."""
+    """Return the model's parameter counts, and the precision of its largest weight."""
     sizes = [(_size(weight), weight) for weight in model.parameters()]
     return {
         "parameters": sum(size for size, _ in sizes),
@@ -42,11 +42,15 @@ def innermost(optimizer: Any) -> Any:
 
 def is_finite(optimizers: Iterable[Any], model: Any = None) -> bool:
     """Return whether this rank's trained weights and optimizer state are all finite."""
-    values = [weight for weight in model.parameters() if weight.requires_grad] if model is not None else []
+    values = []
+    if model is not None:
+        values = [weight for weight in model.parameters() if weight.requires_grad]
     for optimizer in map(innermost, optimizers):
         values += [weight for group in optimizer.param_groups for weight in group["params"]]
         for weight, state in getattr(optimizer, "state", {}).items():
-            values += [weight, *(state.values() if isinstance(state, dict) else ())]
+            values.append(weight)
+            if isinstance(state, dict):
+                values.extend(state.values())
     by_device: dict[Any, list[Any]] = {}
     for tensor in plain_tensors({id(value): value for value in values}.values()):
         by_device.setdefault(tensor.device, []).append(tensor)

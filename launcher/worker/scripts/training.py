@@ -1,4 +1,4 @@
-"""One training of a script, whichever library runs it: its reports, its saves, and the ranks' agreement to stop."""
+"""Follows one training of a script, in any library: its reports, its saves, and the ranks' agreement to stop."""
 
 import contextlib
 import math
@@ -20,7 +20,7 @@ from .children import announce_training
 from .link import Guard, Link
 from .marks import checksum, mark, mark_of_model, mark_of_samples, mark_of_site, mark_of_weights
 from .peers import Peers
-from .sealer import Saving, Sealer
+from .sealer import SaveRequest, Sealer
 from .stopping import STOP_SIGNALS, Overdue, Stopped, signals
 
 _LONGEST_PATIENCE_S = 5.0
@@ -29,9 +29,9 @@ _MOST_HARMLESS_LOSSES = 20
 
 class Training:
     def __init__(self, link: Link, library: str, is_finite: Callable[[], bool]) -> None:
-        """`is_finite` tells of this rank's weights and optimizer."""
+        """Take `is_finite`, which says whether this rank's weights and optimizer state are finite."""
         self._link, self._library, self._is_finite = link, library, is_finite
-        # Two guards, since a rank that cannot measure must still take part in the agreement.
+        # Measuring and steering have separate guards, since a rank that cannot measure must still join the agreement.
         self.measuring = Guard(link, f"gptlaunch cannot follow all of {library}'s metrics")
         self.steering = Guard(link, f"gptlaunch cannot follow {library}, so it will neither report steps nor save")
         self.resuming = Guard(link, f"gptlaunch cannot follow {library}", guards_resume=True)
@@ -39,10 +39,10 @@ class Training:
         self.sealer = Sealer(link, library)
         self.record = TrainingRecord(0, {}, steps_before=0)
         self.resumes: Seal | None = None
-        # The run has been past this training before, and has its steps.
+        # Whether the run has been past this training before, and already has its steps.
         self.is_repeated = False
         self.step = self.stop_signal = 0
-        # The save that is due is one that nobody asked for. Only the newest of those are kept, apart from the script's.
+        # Whether nobody asked for the save that is due. Only the newest such saves are kept, apart from the script's.
         self.is_routine = False
         self._divergence = Divergence(scales_loss=True)
         self._losses: list[Any] = []
@@ -51,14 +51,14 @@ class Training:
         self._saved_at = self._step_began_at = time.perf_counter()
 
     def join(self, device: Any, ranks: int, fix: str = "Launch fewer.") -> None:
-        """`fix` is for when the library has not joined all the ranks."""
+        """Connect to the other ranks. Fail with the advice `fix` if the library has not joined all of them."""
         launched = int(os.environ["WORLD_SIZE"])
         if ranks != launched:
             self._link.fail(f"Of {launched} ranks the script joins {ranks}, so they would not train together. {fix}")
         self.peers = Peers(device, ranks)
 
     def identify(self, model: Any, folder: str | None, data: Any, settings: Any) -> None:
-        """Find which of the run's trainings this is, and what it goes on from. Every rank calls it."""
+        """Find which of the run's trainings this is, and what it resumes from. Every rank must call this."""
         link, found = self._link, None
         if link.keeps_records:
             with link.own_work(), link.failing_on_errors():
@@ -73,8 +73,11 @@ class Training:
                     "job": checksum([link.job["args"], link.job["inputs"].get("demands")]),
                 }
                 found = self._find(marks)
-        # By hand beside a live job, no rank keeps records.
-        self.record, self.resumes, self.is_repeated = self.peers.from_first(found) or (self.record, None, False)
+        if found := self.peers.from_first(found):
+            self.record, self.resumes, self.is_repeated = found
+        else:
+            # When `launch.sh` is run by hand beside a live job, no rank keeps records.
+            self.resumes, self.is_repeated = None, False
 
     def _find(self, marks: dict[str, Any]) -> tuple[TrainingRecord, Seal | None, bool]:
         checkpoints = self._link.checkpoints
@@ -97,7 +100,7 @@ class Training:
         return self.resumes.facts if self.resumes else {}
 
     def is_over_at(self, step: int) -> bool:
-        """Return whether it has ended there before, and must not be taken further."""
+        """Return whether the training has ended at this step before, and must not be taken further."""
         return bool(self.resumes and self.record.is_final and step >= self.record.steps)
 
     def require_loadable(self, **now: Any) -> None:
@@ -112,7 +115,7 @@ class Training:
         return demands_in(self._link.job)
 
     def claim(self, folders: Iterable[Any]) -> None:
-        """Make the folders that it saves into the run's own. Every rank calls it, before any has written there."""
+        """Claim the folders that the training saves into. Every rank must call this, before any writes there."""
         if self._link.keeps_records:
             with self._link.own_work(), self._link.failing_on_errors():
                 for folder in folders:
@@ -121,7 +124,7 @@ class Training:
 
     @property
     def folder_aside(self) -> str | None:
-        """Where it has to save, if its usual place holds checkpoints that its own would push out."""
+        """Return another folder to save in, if the usual one holds checkpoints that new ones would push out."""
         if self._link.is_trial:
             return str(self._link.folder / "model")
         if self.is_repeated:
@@ -143,7 +146,10 @@ class Training:
         self.restart_clock()
 
     def report_settings(self, settings: dict[str, Any], as_asked: Mapping[str, Any] | None = None) -> None:
-        """`as_asked` has the script's own values of those that we have changed to keep the global batch."""
+        """Check the settings against the job, and report them.
+
+        `as_asked` has the script's own values of those that we have changed to keep the global batch.
+        """
         # A later stage may well have other settings.
         if self.record.number == 0:
             judged, is_hugging_face = {**settings, **(as_asked or {})}, self._library == "the Trainer"
@@ -160,7 +166,7 @@ class Training:
         self._step_began_at = time.perf_counter()
 
     def add_loss(self, loss: Any, *, is_share: bool = True) -> None:
-        """A micro-batch's, as a tensor. Shares add up to the step's loss, and other losses are averaged."""
+        """Add a micro-batch's loss tensor. Shares add up to the step's loss, and other losses are averaged."""
         self._losses.append(loss.detach().double().mean())
         self._are_shares = is_share
 
@@ -169,7 +175,7 @@ class Training:
             self._tokens += share * batch["input_ids"].numel()
 
     def end_step(self, step: int, numbers: dict[str, float], *, was_skipped: bool = False) -> bool:
-        """Every rank calls it. True, on all of them, if a checkpoint is due."""
+        """Report a step, and return whether a checkpoint is due. Every rank calls it and gets the same answer."""
         every = SaveInterval.of(self._link.job["save_every"])
         is_late = every.is_due_after(time.perf_counter() - self._saved_at)
         record, total = self.measure_step(step, {"late": is_late, "skipped": was_skipped})
@@ -198,7 +204,9 @@ class Training:
         if total["losses"]:
             record["loss"] = total["loss"] / total["losses"]
             is_bad = not math.isfinite(record["loss"])
-            is_bad = is_bad and not self.peers.sum({"good": any(loss.isfinite() for loss in losses)})["good"]
+            if is_bad:
+                # The step is bad only if no rank has a micro-batch with a finite loss.
+                is_bad = not self.peers.sum({"good": any(loss.isfinite() for loss in losses)})["good"]
             self._divergence.note_loss(self.steps_before + step, record["loss"] if is_bad else 0.0)
         record |= {"step_time_s": seconds, "peak_memory_bytes": int(max(total[name] for name in peaks))}
         if total["tokens"]:
@@ -216,7 +224,7 @@ class Training:
             self._link.report({"step": self.steps_before + step, **numbers, "$followed": True})
 
     def fail_if_diverged(self, *, is_last: bool = False) -> None:
-        """Every rank calls it."""
+        """End the job if the training has diverged. Every rank must call this."""
         if not (is_last or self._divergence.finding()):
             return
         has_flaw = bool(self.peers.sum({"flawed": self._has_flaw()})["flawed"])
@@ -233,7 +241,9 @@ class Training:
         # DeepSpeed and a loss scale skip such steps, so there the state stays finite.
         if has_flaw or self._skips_bad_steps:
             finding = self._divergence.finding(is_last=is_last or has_flaw)
-            return finding or (describe_bad_state(self.steps_before + self.step) if has_flaw else None)
+            if finding:
+                return finding
+            return describe_bad_state(self.steps_before + self.step) if has_flaw else None
         # A batch whose labels are all masked has a loss that is not finite, and does no harm.
         if not is_last and 0 < self._divergence.bad_losses < _MOST_HARMLESS_LOSSES:
             return None
@@ -245,16 +255,16 @@ class Training:
         return False
 
     def _diverged(self, finding: str) -> None:
-        # No rank may end the job before rank 0 has secured the last good step, and reported those that explain this.
+        # No rank may end the job before rank 0 has secured the last good step and reported the diverged steps.
         self.sealer.finish_tidying()
         self.peers.sum({})
         self._link.fail(describe_scripts_divergence(finding))
 
-    def save(self, saving: Saving) -> bool:
+    def save(self, saving: SaveRequest) -> bool:
         """Have the library write a checkpoint, and seal it. Every rank calls it. Return whether it now counts."""
         link, step = self._link, self.steps_before + saving.step
         self.sealer.finish_tidying()
-        # Even a failed one must not be tried again at every step.
+        # Restart the interval now, so that a failed save is not tried again at every step.
         self._saved_at = time.perf_counter()
         failure = Guard(link, f"gptlaunch could not have {self._library} save a checkpoint")
         guard = failure if saving.is_routine else contextlib.nullcontext
@@ -281,7 +291,7 @@ class Training:
         return not total["failed"]
 
     def agree_on_stop(self) -> bool:
-        """Every rank calls it, between two batches of an evaluation."""
+        """Return whether any rank has got a stop signal. Every rank calls it, between batches of an evaluation."""
         self.stop_signal = self.stop_signal or _first_signal(self.peers.sum(_own_signals()))
         return bool(self.stop_signal)
 
@@ -307,7 +317,7 @@ class Training:
     def end(self, model: Any, *, has_ended: bool, has_stopped_early: bool) -> None:
         self.sealer.finish_tidying()
         if self._link.keeps_records and self.record.marks:
-            # On a full disk, it is only taken for unfinished.
+            # If the disk is full, the only harm is that the training counts as unfinished.
             with self._link.own_work(), contextlib.suppress(OSError):
                 result = mark(lambda: mark_of_weights(model)) if has_ended else None
                 ending = {"has_ended": has_ended, "has_stopped_early": has_ended and has_stopped_early}
@@ -329,7 +339,7 @@ def length_of(data: Any) -> int | None:
 
 
 def numbers_in(values: Mapping[str, Any]) -> dict[str, float]:
-    """Of whatever a library logs."""
+    """Return the numbers among the values that a library logs."""
     numbers = {}
     for name, value in values.items():
         if isinstance(value, int) and not isinstance(value, bool):

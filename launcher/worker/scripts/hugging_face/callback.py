@@ -1,4 +1,4 @@
-"""The callback through which we follow one training of Hugging Face's Trainer."""
+"""Defines the callback that follows one training of Hugging Face's Trainer."""
 
 import functools
 import os
@@ -13,7 +13,7 @@ from ....store.scripts.seals import Seal
 from ..hyperparameters import Hyperparameters
 from ..link import Covers, Link
 from ..randomness import random_state, set_random_state
-from ..sealer import Saving
+from ..sealer import SaveRequest
 from ..stopping import CutShort, signals
 from ..tensors import is_finite
 from ..training import Training, numbers_in
@@ -22,7 +22,7 @@ from .settings import engine_of, is_replicated, replicas_of, set_batch, settings
 
 TITLE = "the Trainer"
 _RENAMED = {"eval_loss": "val_loss"}
-# The Trainer's are means since its last log, or a step ahead. Ours are each step's own.
+# The Trainer's values of these are means since its last log, or a step ahead. Ours are each step's own.
 _MEASURED_HERE = ("loss", "learning_rate", "step")
 _MARKED = ("learning_rate", "max_steps", "num_train_epochs", "seed", "weight_decay", "lr_scheduler_type")
 
@@ -46,12 +46,15 @@ class TrainerCallback:
         self._own_folder: str | None = None
 
     def attach(self, asked_for: Any) -> Any:
-        """Return the checkpoint that the Trainer is to go on from. `asked_for` is the script's choice."""
+        """Hook into the Trainer, and return the checkpoint to resume from. `asked_for` is the script's choice."""
         trainer, args, training = self._trainer, self._trainer.args, self.training
         training.join(args.device, args.world_size)
         settings = [getattr(args, name) for name in _MARKED]
         training.identify(trainer.model, args.output_dir, trainer.train_dataset, settings)
-        training.claim([] if training.folder_aside else [args.output_dir])
+        if training.folder_aside:
+            training.claim([])
+        else:
+            training.claim([args.output_dir])
         if training.resumes:
             self._prepare_resume()
         # After an early evaluate(), accelerate takes the model for prepared, and would not wrap it for DDP.
@@ -101,7 +104,7 @@ class TrainerCallback:
         self._covers.add(sys.modules["transformers.trainer"], "deepspeed_load_checkpoint", self._load)
 
     def _loader_with_own_batch(self, make: Callable[[], Any]) -> Any:
-        """Version 4 has taken the checkpoint's by now."""
+        """Make the loader with this launch's batch size. transformers 4 has taken the checkpoint's by now."""
         if not self._trainer.args.auto_find_batch_size:
             self._trainer._train_batch_size = self._trainer.args.train_batch_size
         return make()
@@ -139,7 +142,7 @@ class TrainerCallback:
 
     def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any = None, **_: Any) -> None:
         training = self.training
-        # Only now, since the script may have resumed from its own folder.
+        # Change the folder only now, since the script may have resumed from its own.
         if self._link.is_trial:
             args.output_dir, args.push_to_hub = training.folder_aside, False
         elif training.folder_aside:
@@ -169,7 +172,7 @@ class TrainerCallback:
         self._step_aside_if_failed()
 
     def _renew_state(self, args: Any, state: Any) -> None:
-        """The checkpoint's state has the intervals, the batch and the paths of its own launch."""
+        """Update the loaded state, which has the intervals, the batch and the paths of the launch that saved it."""
         state.compute_steps(args, state.max_steps)
         state.train_batch_size = self._trainer._train_batch_size
         best = Path(args.output_dir, f"checkpoint-{state.best_global_step}")
@@ -200,7 +203,7 @@ class TrainerCallback:
         with self.training.measuring():
             self.training.add_tokens(inputs, self._token_share)
         loss = step(model, inputs, *rest, **named)
-        # No callback gets it, and the Trainer's log hides a loss that is not finite.
+        # No callback gets the loss, and the Trainer's log hides one that is not finite.
         with self.training.measuring():
             self.training.add_loss(loss)
         return loss
@@ -266,18 +269,20 @@ class TrainerCallback:
             save(*given, **named)
             return
         keep = max(args.save_total_limit or 0, 0)
-        # We remove the older ones, once this one counts. Only another node's own disk is left to the Trainer.
-        borrowed: dict[str, Any] = {"save_total_limit": None} if self._link.is_first_rank else {}
+        borrowed: dict[str, Any] = {}
+        if self._link.is_first_rank:
+            # We remove older checkpoints once this one counts. Only another node's own disk is left to the Trainer.
+            borrowed["save_total_limit"] = None
         if is_ours:
-            # Weights alone are not enough to go on from.
+            # Weights alone are not enough to resume from.
             borrowed["save_only_model"] = False
         if is_routine:
-            # Not sooner, since this step's logs and evaluation belong in the script's own folder.
+            # Change the folder only now, since this step's logs and evaluation belong in the script's own.
             borrowed |= {"output_dir": str(self.training.routine_folder), "push_to_hub": False}
         own = {name: getattr(args, name) for name in borrowed}
         vars(args).update(borrowed)
         try:
-            saving = Saving(
+            saving = SaveRequest(
                 step=trainer.state.global_step,
                 path=self._checkpoint_path(),
                 write=functools.partial(save, *given, **named),
@@ -288,7 +293,8 @@ class TrainerCallback:
                 is_needed=self._is_best,
             )
             if self.training.save(saving):
-                self._saved_step = saving.step if saving.is_resumable else self._saved_step
+                if saving.is_resumable:
+                    self._saved_step = saving.step
                 # A subclass may save under other names, and then has to rotate them itself.
                 self._can_seal = self.training.peers.from_first(saving.path.exists())
         finally:
@@ -297,7 +303,10 @@ class TrainerCallback:
             vars(args).update(own)
 
     def _is_best(self, seal: Seal) -> bool:
-        """The two differ if the best step was not saved."""
+        """Return whether this is the Trainer's best checkpoint, by step or by path.
+
+        The two differ if the best step was not saved.
+        """
         state = self._trainer.state
         return seal.path.name in (f"checkpoint-{state.best_global_step}", Path(state.best_model_checkpoint or "").name)
 
@@ -325,7 +334,8 @@ class TrainerCallback:
         }
 
     def on_save(self, args: Any, *_: Any, **__: Any) -> None:
-        args.output_dir, self._own_folder = self._own_folder or args.output_dir, None
+        args.output_dir = self._own_folder or args.output_dir
+        self._own_folder = None
         self.training.sealer.tidy_up()
         self.training.stop_if_asked()
 

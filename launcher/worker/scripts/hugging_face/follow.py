@@ -28,7 +28,10 @@ def adaptations(link: Link) -> dict[str, Adaptation]:
 
 
 def for_installed_version(arguments: list[str]) -> list[str]:
-    """A --setup command may bring transformers 4, which the launch could not see. That has a flag for a share."""
+    """Turn a fractional --warmup_steps into --warmup_ratio under transformers 4.
+
+    A --setup command may install that version, which the launch could not see.
+    """
     from importlib.metadata import version
 
     for place, (flag, value) in enumerate(itertools.pairwise(arguments)):
@@ -38,7 +41,7 @@ def for_installed_version(arguments: list[str]) -> list[str]:
 
 
 def _keep_to_cpu(module: Any, link: Link) -> None:
-    """Without `use_cpu`, each rank of a CPU job would train a model of its own, and bf16 would be refused."""
+    """Set `use_cpu` in a CPU job. Without it, each rank would train a model of its own, and bf16 would be refused."""
     if link.job["device"] != "cpu":
         return
     finish = module.TrainingArguments.__post_init__
@@ -51,12 +54,12 @@ def _keep_to_cpu(module: Any, link: Link) -> None:
     module.TrainingArguments.__post_init__ = finish_for_cpu
     from torch.serialization import register_package
 
-    # On several ranks, version 4 loads its optimizer onto "cpu:0", which torch does not know.
+    # On several ranks, transformers 4 loads its optimizer onto "cpu:0", which torch does not know.
     register_package(11, lambda _: None, lambda storage, place: storage if place.startswith("cpu:") else None)
 
 
 def _reopen_autos(module: Any, link: Link) -> None:
-    """The rendered file is resolved, as a plain DeepSpeed script needs it. The Trainer gets its "auto" values back."""
+    """Give the Trainer its "auto" values back. The rendered file has them resolved, for plain DeepSpeed scripts."""
     process = module.HfTrainerDeepSpeedConfig.trainer_config_process
 
     @functools.wraps(process)
@@ -79,7 +82,7 @@ def _reopen(config: dict[str, Any], arguments: Any, job: dict[str, Any]) -> None
     for path, rendered in auto_keys.items():
         *blocks, key = path.split(".")
         block = functools.reduce(lambda outer, name: outer.get(name, {}), blocks, config)
-        # Otherwise someone has edited it.
+        # A value that differs was edited by hand, and stays.
         if block.get(key) == rendered:
             block[key] = "auto"
     precision = "fp32"
@@ -88,7 +91,7 @@ def _reopen(config: dict[str, Any], arguments: Any, job: dict[str, Any]) -> None
     elif arguments.fp16:
         precision = "fp16"
     if precision != job["precision"] and job["grad_dtype"] == job["precision"]:
-        # They only followed the type of the weights, as DeepSpeed does without them.
+        # These types only followed that of the weights, which is what DeepSpeed does without them.
         if config.get("data_types", {}).get("grad_accum_dtype") == job["precision"]:
             del config["data_types"]["grad_accum_dtype"]
         if "communication_data_type" not in job["deepspeed_keys"]:
@@ -125,7 +128,10 @@ def _follow_trainings(module: Any, link: Link) -> None:
 
 
 def _without_tokens(save: Any) -> Any:
-    """The Trainer pickles its arguments into each checkpoint and beside the final model."""
+    """Wrap `save` to hide the Hub tokens.
+
+    The Trainer pickles its arguments into each checkpoint and beside the final model.
+    """
 
     @functools.wraps(save)
     def save_without_tokens(trainer: Any, *given: Any, **named: Any) -> Any:

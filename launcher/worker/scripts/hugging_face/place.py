@@ -1,4 +1,4 @@
-"""The Trainer's place in its data.
+"""Tracks and restores the Trainer's place in its data.
 
 The Trainer works that out from its step. This fails in a stream, whose passes it cannot count, and once the global
 batch has changed. In those two cases we bring it to the place that the checkpoint's seal has.
@@ -27,7 +27,7 @@ class Place:
 
     @property
     def _unit(self) -> int:
-        """The samples of one micro-batch on all the ranks."""
+        """Return the number of samples in one micro-batch on all the ranks."""
         return int(self._trainer._train_batch_size * replicas_of(self._trainer))
 
     def prepare(self, facts: Mapping[str, Any], step: int) -> dict[str, Any]:

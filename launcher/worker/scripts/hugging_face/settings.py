@@ -1,4 +1,4 @@
-"""What Hugging Face's Trainer really runs with."""
+"""Reads the settings that Hugging Face's Trainer really runs with."""
 
 from typing import Any
 
@@ -14,7 +14,9 @@ def engine_of(trainer: Any) -> dict[str, Any]:
     if kind == "DEEPSPEED":
         stage = _deepspeed_config(trainer).get("zero_optimization", {}).get("stage", 0)
         return {"engine": "DeepSpeed", "zero": int(stage)}
-    return {"engine": "FSDP"} if kind == "FSDP" else {"engine": _ENGINES.get(kind, "DDP"), "zero": 0}
+    if kind == "FSDP":
+        return {"engine": "FSDP"}
+    return {"engine": _ENGINES.get(kind, "DDP"), "zero": 0}
 
 
 def _deepspeed_config(trainer: Any) -> dict[str, Any]:
@@ -43,7 +45,7 @@ def trains_alone(trainer: Any) -> bool:
 
 
 def tie_to_ranks(trainer: Any) -> str | None:
-    """Return why its checkpoints are of no use on another number of ranks, if that is so."""
+    """Return why the Trainer's checkpoints are of no use on another number of ranks, or None if they are usable."""
     engine = engine_of(trainer)
     if engine["engine"] == "DeepSpeed" and engine["zero"]:
         return "DeepSpeed cannot deal a ZeRO optimizer out again"
@@ -56,7 +58,7 @@ def tie_to_ranks(trainer: Any) -> str | None:
 
 
 def set_batch(trainer: Any) -> None:
-    """Pass a change of its arguments on to what has already read them."""
+    """Pass a changed batch in the Trainer's arguments on to whatever has already read them."""
     args = trainer.args
     trainer._train_batch_size = args.train_batch_size
     if trainer.is_deepspeed_enabled:

@@ -1,4 +1,4 @@
-"""The callback through which we follow one training of Lightning's Trainer."""
+"""Defines the callback that follows one training of Lightning's Trainer."""
 
 import contextlib
 import functools
@@ -12,7 +12,7 @@ from typing import Any
 
 from ..hyperparameters import Hyperparameters
 from ..link import Covers, Guard, Link
-from ..sealer import Saving
+from ..sealer import SaveRequest
 from ..stopping import CutShort, signals
 from ..tensors import is_finite
 from ..training import Training, numbers_in
@@ -22,7 +22,7 @@ from .settings import batch_of, engine_of, logged, settings_of
 
 TITLE = "Lightning"
 _SET_DEVICES = "Give its Trainer the job's devices and num_nodes."
-# Our entry in its checkpoints.
+# The key of our entry in Lightning's checkpoints.
 _GENERATORS = "gptlaunch_generators"
 
 
@@ -59,7 +59,7 @@ class LightningCallback:
             self.training.end(self._trainer.lightning_module, has_ended=has_ended, has_stopped_early=is_early)
 
     def setup(self, trainer: Any, model: Any, stage: str) -> None:
-        """The ranks have met by now, and nothing is loaded yet."""
+        """Identify the training and hook into its loops. The ranks have met by now, and nothing is loaded yet."""
         training, loop = self.training, trainer.fit_loop
         if self._has_begun:
             return
@@ -86,7 +86,7 @@ class LightningCallback:
         if not self.training.resumes:
             load(path, *rest, **named)
         elif "weights_only" in inspect.signature(load).parameters:
-            # It is this run's own, and holds whatever objects the script has among its hyperparameters.
+            # The checkpoint is this run's own, and may hold any object among the script's hyperparameters.
             load(str(self.training.resumes.path), weights_only=False)
         else:
             load(str(self.training.resumes.path))
@@ -102,7 +102,10 @@ class LightningCallback:
             return
         with training.steering():
             self._hyperparameters = Hyperparameters(trainer.optimizers, trainer.lr_scheduler_configs)
-            training.claim([] if self._link.is_trial else savers.local_folders(trainer))
+            if self._link.is_trial:
+                training.claim([])
+            else:
+                training.claim(savers.local_folders(trainer))
 
     def _run(self, run: Callable[[], None]) -> None:
         training, trainer = self.training, self._trainer
@@ -120,8 +123,9 @@ class LightningCallback:
         if training.steering.has_failed:
             return
         with training.steering():
-            for saver in trainer.checkpoint_callbacks if training.folder_aside else ():
-                saver.dirpath = training.folder_aside
+            if training.folder_aside:
+                for saver in trainer.checkpoint_callbacks:
+                    saver.dirpath = training.folder_aside
             # By now Lightning has its own handlers, which would end the training without a save.
             training.hold_signals([n for n in self._signals if signal.getsignal(n) != signal.SIG_IGN])
         with training.measuring():
@@ -156,7 +160,7 @@ class LightningCallback:
             signals.release()
 
     def _after_batch(self, validate_if_due: Callable[[Any], None], fetcher: Any) -> None:
-        """Every hook of the batch has run, so this is where we save. A validation comes after that."""
+        """Save if that is due, and then validate. Every hook of the batch has run by now."""
         if self._is_save_due:
             self._save_and_stop_if_asked()
         validate_if_due(fetcher)
@@ -182,7 +186,7 @@ class LightningCallback:
     def on_validation_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         self._link.beat()
         if self._can_cut_validation and self.training.agree_on_stop():
-            # It then ends in good order, and so gives back any weights that it has swapped for averaged ones.
+            # The validation then ends normally, and so restores any weights that it has swapped for averaged ones.
             fetcher = trainer.fit_loop.epoch_loop.val_loop._data_fetcher
             fetcher.done, fetcher.batches = True, []
 
@@ -238,7 +242,7 @@ class LightningCallback:
     ) -> None:
         trainer, training = self._trainer, self.training
         write = functools.partial(self._write, functools.partial(save, filepath, weights_only, *rest, **named))
-        # One that is saved as an exception passes is not saved by every rank.
+        # A checkpoint that is saved while an exception passes is not saved by every rank.
         if trainer.interrupted or training.steering.has_failed or not savers.is_local(filepath):
             write()
             return
@@ -255,7 +259,7 @@ class LightningCallback:
         if facts["engine"] not in ("DDP", "FSDP", "one process"):
             facts["is_tied_by"] = "that strategy cannot deal its state out again"
         needed = savers.paths_needed(trainer)
-        saving = Saving(
+        saving = SaveRequest(
             step=trainer.global_step,
             path=Path(os.path.abspath(filepath)),
             write=write,
@@ -279,7 +283,7 @@ class LightningCallback:
             writer.submit(int).result()
 
     def _remove_after_us(self, remove: Callable[[Any], None], path: Any) -> None:
-        """--keep may be removing the same checkpoint just now."""
+        """Remove a checkpoint once our tidying is done, since --keep may be removing the same one."""
         self._link.finish_tidying()
         remove(path)
 

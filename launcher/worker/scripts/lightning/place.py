@@ -1,7 +1,8 @@
-"""Lightning's place in its data. By itself it would read an epoch from the start again, with other random numbers.
+"""Tracks and restores Lightning's place in its data.
 
-A checkpoint's seal has the place, and the checkpoint has each rank's generators. At a resume we let Lightning begin
-that epoch as usual, and then take it to where it was.
+By itself Lightning would read an epoch from the start again, with other random numbers. A checkpoint's seal has the
+place, and the checkpoint has each rank's generators. At a resume we let Lightning begin that epoch as usual, and then
+take it to where it was.
 """
 
 import sys
@@ -27,9 +28,9 @@ class Place:
         # The generators when the epoch's iterator was made, and before its first batch.
         self._at_iter: Mapping[str, Any] = {}
         self._at_start: Mapping[str, Any] = {}
-        # The order is one that we have set, since the ranks have changed.
+        # Whether we have set the order, because the ranks have changed.
         self._is_rearranged = False
-        # The place to go on from, until we are there, and this rank's generators at it.
+        # The place to resume from, until we are there, and this rank's generators at it.
         self._target: Mapping[str, Any] | None = None
         self._states: Mapping[str, Any] | None = None
 
@@ -53,7 +54,7 @@ class Place:
 
     @property
     def _unit(self) -> int:
-        """The samples of one micro-batch on all the ranks."""
+        """Return the number of samples in one micro-batch on all the ranks."""
         batch = getattr(self._loaders[0], "batch_size", None) if self._loaders else None
         return int((batch or 1) * self._trainer.world_size)
 
@@ -81,7 +82,10 @@ class Place:
         self._owed = None
 
     def note_end_of_epoch(self) -> None:
-        """Lightning also ends an epoch that `max_steps` has cut short, and a longer run would go on in that."""
+        """Move to the next epoch, but only after this one's last batch.
+
+        Lightning also ends an epoch that `max_steps` has cut short, and a longer run would go on in that one.
+        """
         if self._is_last_batch:
             self._epoch, self._batches, self._is_last_batch, self._owed = self._epoch + 1, 0, False, "plateau"
 
@@ -89,7 +93,7 @@ class Place:
         self._owed = None
 
     def facts(self) -> dict[str, Any]:
-        """Every rank calls it."""
+        """Return what a seal records about the place. Every rank must call this."""
         metrics = dict(self._trainer.callback_metrics)
         if self._is_last_batch:
             # The epoch's end may monitor its means, and a resumed run would make no batch to take them from.
@@ -101,7 +105,8 @@ class Place:
         elif not lightning_order.is_stream(loader):
             if self._batches or not isinstance(loader.sampler, sys.modules["torch"].utils.data.RandomSampler):
                 order = lightning_order.order_of(loader, self._epoch, self._at_iter, self._at_start)
-            tie = "its sampler has another order there" if self._batches and order is None else None
+            if self._batches and order is None:
+                tie = "its sampler has another order there"
         place = {
             "epoch": self._epoch,
             "samples": self._batches * self._unit,
@@ -114,7 +119,7 @@ class Place:
         return {"place": place, "is_tied_by": tie, "asked_accum": self.asked["accum"]}
 
     def generators(self, now: Mapping[str, Any] | None) -> list[dict[str, Any]]:
-        """Return every rank's, for the checkpoint. `now` stands in for their present state."""
+        """Return every rank's generator states, for the checkpoint. `now` stands in for their present state."""
         own = {"at_iter": self._at_iter, "at_start": self._at_start, "now": now or self.random_state()}
         return self._training.peers.from_all(own)
 
@@ -186,7 +191,7 @@ class Place:
         self._is_last_batch = target["is_last_batch"]
         if self._is_last_batch and self._trainer.num_training_batches != float("inf"):
             self._batches = self._trainer.num_training_batches
-        # So it makes no new iterator.
+        # A loop that is restarting makes no new iterator.
         loop._restarting = True
         start(fetcher)
         loop._restarting = False
@@ -211,6 +216,8 @@ class Place:
         self._at_iter = self._restore("at_iter")
         iter(fetcher)
         self._at_start = self._restore("at_start")
-        for _ in range(0 if self._is_last_batch else self._batches):
+        if self._is_last_batch:
+            return
+        for _ in range(self._batches):
             next(fetcher, None)
             self._beat()

@@ -27,7 +27,7 @@ def folders_to_store(trainer: Any, run: Path) -> list[str | None]:
 
 
 def return_to_folders(trainer: Any, stored: list[str | None], run: Path) -> None:
-    """Call it before they have chosen new ones. One that the script names stays as it is."""
+    """Point the callbacks at their stored folders, before they choose new ones. A folder the script names stays."""
     for saver, folder in zip(trainer.checkpoint_callbacks, stored, strict=False):
         if folder and getattr(saver, "dirpath", "") is None:
             saver.dirpath = os.path.realpath(run / folder)
@@ -41,7 +41,7 @@ def carry_states_over(trainer: Any, checkpoint: Mapping[str, Any], loaded: Path)
             best = {_found(path, saver.dirpath): score for path, score in state.get("best_k_models", {}).items()}
             state |= {name: _found(state[name], saver.dirpath) for name in _PATHS if state.get(name)}
             state |= {"dirpath": saver.dirpath, "best_k_models": best}
-            # Otherwise it would save this step a second time.
+            # Otherwise the callback would save this step a second time.
             if any(os.path.abspath(state.get(name) or "") == str(loaded) for name in _PATHS):
                 saver._last_global_step_saved = checkpoint["global_step"]
 
@@ -52,7 +52,7 @@ def _found(path: str, folder: Any) -> str:
 
 
 def paths_needed(trainer: Any) -> set[str]:
-    """Return the checkpoints that they keep track of."""
+    """Return the checkpoints that the script's callbacks keep track of."""
     savers = [vars(saver) for saver in trainer.checkpoint_callbacks]
     paths = [saver.get(name) for saver in savers for name in _PATHS]
     paths += [path for saver in savers for path in saver.get("best_k_models", ())]

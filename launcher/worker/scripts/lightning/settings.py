@@ -1,4 +1,4 @@
-"""What Lightning's Trainer really runs with, and what its module has logged."""
+"""Reads the settings that Lightning's Trainer really runs with, and what its module has logged."""
 
 import math
 from typing import Any
@@ -16,7 +16,9 @@ def engine_of(trainer: Any) -> dict[str, Any]:
     engine = _ENGINES.get(strategy, strategy.removesuffix("Strategy"))
     if engine == "DeepSpeed":
         return {"engine": engine, "zero": trainer.strategy.config.get("zero_optimization", {}).get("stage", 0)}
-    return {"engine": engine, "zero": 0} if engine in ("DDP", "one process") else {"engine": engine}
+    if engine in ("DDP", "one process"):
+        return {"engine": engine, "zero": 0}
+    return {"engine": engine}
 
 
 def batch_of(trainer: Any) -> dict[str, Any]:
@@ -41,7 +43,10 @@ def settings_of(trainer: Any) -> dict[str, Any]:
 
 
 def logged(trainer: Any, *, is_validation: bool) -> dict[str, float]:
-    """Lightning keeps the last value of each name, so those of a validation are told apart by name."""
+    """Return the logged numbers of training or of validation.
+
+    Lightning keeps only the last value of each name, so a validation's are told apart by name.
+    """
     own = {name: value for name, value in trainer.callback_metrics.items() if name.startswith("val") == is_validation}
     numbers = numbers_in({name: value for name, value in own.items() if name not in ("loss", "step")})
     for name in _VALIDATION_LOSSES:
