@@ -1,4 +1,4 @@
-"""Whether torch's build suits a host's driver and cards, and whether what a job compiles at first use can be built."""
+"""Checks that torch's build suits a host's driver and cards, and that what a job compiles at first use can be built."""
 
 from collections.abc import Iterator
 
@@ -9,7 +9,7 @@ from launcher.job.requirements import release
 from launcher.job.spec import Job
 from launcher.problems import Problem
 
-# The first driver of each CUDA. Within a major version, an older driver runs a newer build.
+# The first driver for each major version of CUDA. Within a major version, an older driver runs a newer build.
 _FIRST_DRIVER = {11: 450, 12: 525, 13: 580}
 _TURING, _BLACKWELL = (7, 5), (10, 0)
 # The first and the last torch that has each kind of wheel.
@@ -37,7 +37,7 @@ def check_torch_build(job: Job, facts: Facts) -> Iterator[Problem]:
 def _has_code_for(card: Gpu, torch: str, cuda: tuple[int, ...]) -> bool:
     if card.capability < _TURING and cuda >= (13,):
         return False
-    # Of a build from source, only what its CUDA cannot do is known.
+    # For a build from source, we know only what its CUDA version cannot do.
     if "+cu" not in torch:
         return True
     if card.capability < _TURING and cuda >= (12, 8):
@@ -52,14 +52,16 @@ def _wheel_for(job: Job, cards: tuple[Gpu, ...], driver: Driver | None, torch: s
     if any(card.capability >= _BLACKWELL for card in cards):
         tag = "cu128" if driver and driver.cuda < (13, 0) else "cu130"
     (first, last), own = _WHEELS[tag], release(torch)
-    nearest = own if first <= own[:2] <= last else (*min(max(own[:2], first), last), 0)
+    nearest = own
+    if not first <= own[:2] <= last:
+        nearest = (*min(max(own[:2], first), last), 0)
     version = ".".join(map(str, nearest))
     install = f"{job.python or 'python'} -m pip install torch=={version}+{tag}"
     return f"run `{install} --extra-index-url https://download.pytorch.org/whl/{tag}`"
 
 
 def lacking_to_build(op: str, facts: Facts) -> list[str]:
-    """What a host needs before DeepSpeed can build one of its extensions there."""
+    """Return what a host still needs before DeepSpeed can build this extension there."""
     toolchain = facts.toolchain
     # A dry run does not start another interpreter, and so knows nothing of it.
     if facts.packages is None or op in toolchain.built_ops:
@@ -67,7 +69,7 @@ def lacking_to_build(op: str, facts: Facts) -> list[str]:
     lacking = []
     wanted_cuda = release(toolchain.torch_cuda)[:1]
     is_other_cuda = toolchain.cuda_home_major and wanted_cuda and (toolchain.cuda_home_major,) != wanted_cuda
-    # Its optimizers for the host are plain C++.
+    # DeepSpeed's CPU optimizers are plain C++, so only the fused ones need nvcc.
     needs_nvcc = op.startswith("fused")
     if needs_nvcc and not toolchain.cuda_home:
         lacking.append("nvcc (install the CUDA toolkit, or set CUDA_HOME)")
@@ -83,7 +85,7 @@ def lacking_to_build(op: str, facts: Facts) -> list[str]:
 
 
 def needs_torch_adam(job: Job, facts: Facts) -> bool:
-    """True where DeepSpeed could not build its own Adam, and torch's does the same arithmetic."""
+    """Return whether DeepSpeed could not build its own Adam here, and torch's would do the same arithmetic."""
     op = compiled_op(job)
     return bool(op and may_use_torch_adam(job) and not job.setup and lacking_to_build(op, facts))
 

@@ -1,4 +1,4 @@
-"""The likely cause of a failure, from its error and from the log around it."""
+"""Finds the likely cause of a failure from its error and from the log around it."""
 
 import re
 from typing import NamedTuple
@@ -25,7 +25,7 @@ TIMED_OUT = Cause(
 MISSING_PACKAGE = Cause(r"ModuleNotFoundError|ImportError", "the workers' Python lacks a package, or has a broken one.")
 FULL_DISK = Cause(r"No space left|quota exceeded|File too large", "the disk is full. Make room, and resume.", False)
 
-# These words leave little doubt wherever they stand, so the log is searched for them too.
+# These patterns leave little doubt wherever they appear, so the log is searched for them too.
 _TELLING = (
     Cause(
         r"uncorrectable (ECC|NVLink) error|cudaErrorECCUncorrectable|GPU has fallen off the bus",
@@ -70,7 +70,7 @@ _TELLING = (
         False,
     ),
 )
-# A healthy log can hold these too, so they count only in the error itself.
+# A healthy log can hold these patterns too, so they count only in the error itself.
 _GENERAL = (
     FULL_DISK,
     Cause(r"SIGKILL", f"the system ran out of host memory and ended it, unless someone else did. {_LESS_MEMORY}"),
@@ -103,7 +103,7 @@ _GENERAL = (
     Cause(r"SIGILL", "a library uses instructions that this CPU lacks. Check that torch suits it."),
     Cause(r"SIGSEGV|SIGABRT|SIGFPE", "a crash in native code. Its log may show in which library."),
 )
-# An error that only passes on what a library has logged before.
+# These errors only pass on what a library has logged before.
 _VAGUE = re.compile(r"ended by SIG(ABRT|SEGV|TERM)|exited with code|NCCL|CUDA|DistBackendError|no GPUs", re.IGNORECASE)
 
 
@@ -113,7 +113,7 @@ def likely_cause(error: str, log_text: str = "") -> Cause | None:
     if _VAGUE.search(error):
         for line in reversed(log_text.splitlines()):
             if cause := _first_that_fits(_TELLING, line):
-                # A script may log an error that it has handled, so a restart is not ruled out on a log's word.
+                # A script may log an error that it has handled, so the log alone never rules out a restart.
                 return cause._replace(may_pass=True)
     return _first_that_fits(_GENERAL, error)
 

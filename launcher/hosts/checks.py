@@ -1,4 +1,4 @@
-"""The rules that depend on the machine: devices, precision, memory and installed frameworks."""
+"""Checks the rules that depend on the machine: devices, precision, memory and installed frameworks."""
 
 import math
 import os
@@ -19,7 +19,9 @@ _SMALL_SHARED_MEMORY = GIB // 2
 def choose_device(asked: str, is_elsewhere: bool, machine: Machine | None) -> str:
     if asked != "auto":
         return asked
-    return "cuda" if is_elsewhere or machine is None or machine.gpus.visible or machine.gpus.fault else "cpu"
+    if is_elsewhere or machine is None or machine.gpus.visible or machine.gpus.fault:
+        return "cuda"
+    return "cpu"
 
 
 def card_without_bf16(machine: Machine, gpus: int) -> str | None:

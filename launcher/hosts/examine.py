@@ -35,7 +35,7 @@ _Row = tuple[str, Level, Problem]
 
 
 def examine(job: Job, hosts: Mapping[str, Facts], here: Facts, *, has_machine: bool = True) -> list[HostCheck]:
-    """Hosts with the same result share one. Without `has_machine`, the host is only a login node."""
+    """Check every host, and merge equal results into one row. Without `has_machine`, the host is only a login node."""
     shared: dict[tuple[str, Level, str], HostCheck] = {}
     first_name, first = next(iter(hosts.items()), ("", here))
     for name, facts in hosts.items():
@@ -70,7 +70,7 @@ def _hardware(job: Job, facts: Facts) -> Iterator[_Row]:
     chosen = ", ".join(f"{name}={value}" for name, value in facts.interface_choices.items())
     build_problems = list(build_checks.check_torch_build(job, facts))
     if job.setup:
-        # It may load another torch, or a compatibility package for the driver.
+        # A --setup command may load another torch, or a compatibility package for the driver.
         yield from (("torch's build", "warning", problem) for problem in build_problems)
     elif cards and facts.toolchain.torch_cuda:
         yield from _judged("torch's build", f"for CUDA {facts.toolchain.torch_cuda}", build_problems)
@@ -122,11 +122,15 @@ def _has_interface(facts: Facts, name: str, by_prefix: bool) -> bool:
 
 def _software(job: Job, facts: Facts, first: Facts, first_name: str) -> Iterator[_Row]:
     faults = [Problem(facts.python_fault)] if facts.python_fault else []
-    yield from _judged("interpreter", job.python or ("the image's" if job.image else "gptlaunch's own"), faults)
+    usual_python = "the image's" if job.image else "gptlaunch's own"
+    yield from _judged("interpreter", job.python or usual_python, faults)
     if facts.packages is None:
         return
     problems = list(checks.check_packages(job, facts.packages))
-    for name in ("torch", backend_of(job).package or "", "transformers" if program_of(job).resolves_autos else ""):
+    compared = ["torch", backend_of(job).package or ""]
+    if program_of(job).resolves_autos:
+        compared.append("transformers")
+    for name in compared:
         ours, theirs = facts.packages.get(name), (first.packages or {}).get(name)
         if ours and theirs and ours != theirs:
             problems.append(Problem(f"{name} is {ours}, and on {first_name} it is {theirs}. Install the same on all."))

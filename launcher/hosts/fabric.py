@@ -1,4 +1,4 @@
-"""A host's InfiniBand, RoCE and EFA devices, and what would make NCCL fall back to TCP silently."""
+"""Finds a host's InfiniBand, RoCE and EFA devices, and what would make NCCL silently fall back to TCP."""
 
 import contextlib
 import ctypes
@@ -29,7 +29,7 @@ def lockable_bytes() -> int | None:
     hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
     with contextlib.suppress(OSError):
         capabilities = re.findall(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())
-        # One that was granted only inside a user namespace does not lift the limit.
+        # A capability that was granted only inside a user namespace does not lift the limit.
         is_real = Path("/proc/self/uid_map").read_text().split()[2:3] == [str(2**32 - 1)]
         if is_real and int(capabilities[0], 16) >> _CAP_IPC_LOCK & 1:
             return None
@@ -37,7 +37,7 @@ def lockable_bytes() -> int | None:
 
 
 def active_devices() -> dict[str, str]:
-    """Each one's kind, by its name."""
+    """Return the kind of each active RDMA device, by the device's name."""
     found = {}
     for state in sorted(DEVICES.glob("*/ports/*/state")):
         device = state.parents[2]
@@ -54,7 +54,7 @@ def _kind(device: Path, port: Path) -> str:
 
 
 def obstacles(devices: Mapping[str, str], environment: Mapping[str, str]) -> Iterator[str]:
-    """Each with its remedy."""
+    """Yield each thing that keeps NCCL from using these devices, with its remedy."""
     if not devices:
         return
     if environment.get("NCCL_NET", "").lower() == "socket":
@@ -75,7 +75,7 @@ def obstacles(devices: Mapping[str, str], environment: Mapping[str, str]) -> Ite
 
 
 def _is_chosen(device: str, choice: str) -> bool:
-    """NCCL takes prefixes, unless the list starts with "="; "^" excludes."""
+    """Return whether NCCL_IB_HCA selects a device. It lists prefixes, or exact names after "=", and "^" excludes."""
     names = [entry.partition(":")[0] for entry in choice.lstrip("^=").split(",")]
     is_listed = device in names if "=" in choice[:2] else device.startswith(tuple(names))
     return is_listed != choice.startswith("^")

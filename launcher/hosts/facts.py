@@ -1,4 +1,4 @@
-"""What one host reports about itself. The same code runs here and, through the agent, on every other host."""
+"""Gathers what one host reports about itself. The same code runs here and, through the agent, on every other host."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ from launcher.store.files import afresh
 
 # A file server may take this long to show one host a file that another has written.
 _SHARING_DELAY_S = 5
-# The variable that names each one, and what is tried without it. Triton builds its launchers in C.
+# For each device: the variable that names its compiler, then those tried without it. Triton builds its launchers in C.
 _COMPILERS = {"cpu": ("CXX", "g++"), "cuda": ("CC", "gcc", "clang")}
 INTERFACE_VARIABLES = ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")
 
@@ -28,14 +28,14 @@ class Questions(NamedTuple):
     side_packages: str | None
     # Paths that the job reads.
     paths: list[str]
-    # The nearest existing folder of each place that it writes to, and files just written there to prove sharing.
+    # The nearest existing folder of each place that the job writes to, and files just written there to prove sharing.
     folders: list[str]
     markers: list[str]
     # Where a container has those folders mounted.
     mounted_at: Mapping[str, str] = {}
 
     def as_seen(self, path: str) -> str:
-        """Of one of the folders, or a marker in it."""
+        """Return the path at which this process sees one of the folders, or a marker in it."""
         if path in self.mounted_at:
             return self.mounted_at[path]
         folder, name = os.path.split(path)
@@ -44,7 +44,7 @@ class Questions(NamedTuple):
 
 class Facts(NamedTuple):
     machine: Machine
-    # None if they were not looked at, or if the interpreter does not run.
+    # None if the packages were not looked at, or if the interpreter does not run.
     packages: dict[str, str] | None
     python_fault: str | None
     interfaces: list[str]
@@ -66,7 +66,9 @@ class Facts(NamedTuple):
     def from_json(cls, fields: list[Any]) -> "Facts":
         (cards, selection, fault, driver), *others = fields[0]
         visible = tuple(Gpu(name, uuid, tuple(capability), *rest) for name, uuid, capability, *rest in cards)
-        gpus = Gpus(visible, selection, fault, driver and Driver(driver[0], tuple(driver[1])))
+        if driver:
+            driver = Driver(driver[0], tuple(driver[1]))
+        gpus = Gpus(visible, selection, fault, driver)
         return cls._make([Machine(gpus, *others), *fields[1:-1], Toolchain(*fields[-1])])
 
 

@@ -1,4 +1,4 @@
-"""This machine's NVIDIA GPUs, read from the driver without importing torch or starting a process."""
+"""Reads this machine's NVIDIA GPUs from the driver, without importing torch or starting a process."""
 
 import contextlib
 import ctypes
@@ -51,13 +51,18 @@ def find_gpus() -> Gpus:
         is_absent = error.value == pynvml.NVML_ERROR_DRIVER_NOT_LOADED and not _has_nvidia_card()
         return Gpus((), selection, None if is_absent else str(error))
     visible = select(installed, selection, slices)
-    is_misselected = installed and not visible
-    fault = f"CUDA_VISIBLE_DEVICES={selection} names none of the {len(installed)} GPUs" if is_misselected else None
+    fault = None
+    if installed and not visible:
+        fault = f"CUDA_VISIBLE_DEVICES={selection} names none of the {len(installed)} GPUs"
     return Gpus(tuple(visible), selection, fault, driver)
 
 
 def select(installed: list[Gpu], selection: str | None, slices: Mapping[str, Gpu] | None = None) -> list[Gpu]:
-    """CUDA's own reading: indices or UUID prefixes, up to the first that names nothing. `slices` are by MIG name."""
+    """Return the GPUs that a value of CUDA_VISIBLE_DEVICES selects.
+
+    As in CUDA, the value lists indices or UUID prefixes, and is read up to the first that names nothing. `slices` holds
+    the MIG slices by name.
+    """
     if selection is None:
         chosen = list(installed)
     else:
@@ -72,7 +77,10 @@ def select(installed: list[Gpu], selection: str | None, slices: Mapping[str, Gpu
                 break
             chosen += matches
     # A process can use only one slice, and then sees no other GPU.
-    return [gpu for gpu in chosen if gpu.is_slice][:1] or chosen
+    for gpu in chosen:
+        if gpu.is_slice:
+            return [gpu]
+    return chosen
 
 
 def _ask_driver() -> tuple[list[Gpu], dict[str, Gpu], Driver]:
@@ -92,7 +100,7 @@ def _ask_driver() -> tuple[list[Gpu], dict[str, Gpu], Driver]:
             )
             own_slices = _slices_of(card, handle)
             slices |= own_slices
-            # Whoever asks for a card that is cut up gets its first slice.
+            # Asking for a card that is split by MIG gives its first slice.
             installed.append(next((gpu._replace(uuid=card.uuid) for gpu in own_slices.values()), card))
         return installed, slices, _driver()
     finally:
@@ -100,7 +108,7 @@ def _ask_driver() -> tuple[list[Gpu], dict[str, Gpu], Driver]:
 
 
 def _slices_of(card: Gpu, handle: object) -> dict[str, Gpu]:
-    """Each under both of the names that CUDA_VISIBLE_DEVICES takes."""
+    """Return a card's MIG slices, each under both of the names that CUDA_VISIBLE_DEVICES takes."""
     import pynvml
 
     slices: dict[str, Gpu] = {}
@@ -120,7 +128,7 @@ def _driver() -> Driver:
     import pynvml
 
     try:
-        # This one asks libcuda, and so sees a container's compatibility package.
+        # The _v2 call asks libcuda, and so sees a container's compatibility package.
         cuda = pynvml.nvmlSystemGetCudaDriverVersion_v2()
     except pynvml.NVMLError:
         cuda = pynvml.nvmlSystemGetCudaDriverVersion()
@@ -128,7 +136,7 @@ def _driver() -> Driver:
 
 
 def _memory_bytes(handle: object) -> int:
-    """0 where the driver does not say, as for a MIG parent or memory shared with the host."""
+    """Return a GPU's memory, or 0 if the driver does not say, as for a MIG parent or memory shared with the host."""
     import pynvml
 
     try:

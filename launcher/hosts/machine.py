@@ -1,4 +1,4 @@
-"""Facts about this machine that decide whether a job can run on it."""
+"""Collects the facts about this machine that decide whether a job can run on it."""
 
 import contextlib
 import json
@@ -25,11 +25,12 @@ class Machine(NamedTuple):
 
 def look_at_machine() -> Machine:
     shared = os.statvfs("/dev/shm") if os.path.isdir("/dev/shm") else None
-    return Machine(find_gpus(), usable_cores(), usable_memory(), shared.f_frsize * shared.f_blocks if shared else None)
+    shared_bytes = shared.f_frsize * shared.f_blocks if shared else None
+    return Machine(find_gpus(), usable_cores(), usable_memory(), shared_bytes)
 
 
 def package_versions(search_path: list[str]) -> dict[str, str]:
-    """From the names of installers' metadata folders; `importlib.metadata` alone would double our start-up time."""
+    """Read the versions from the names of metadata folders. `importlib.metadata` would double our start-up time."""
     versions: dict[str, str] = {}
     for folder in filter(os.path.isdir, search_path):
         with contextlib.suppress(OSError):

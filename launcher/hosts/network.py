@@ -1,4 +1,4 @@
-"""Which of a host's network interfaces a job uses."""
+"""Chooses the network interface and the addresses that a job uses on a host."""
 
 import contextlib
 import ipaddress

@@ -1,4 +1,4 @@
-"""The side folder that holds ColossalAI, which pip cannot resolve beside a current torch."""
+"""Installs ColossalAI into a side folder, because pip cannot resolve it beside a current torch."""
 
 import fcntl
 import importlib.util
@@ -12,7 +12,7 @@ from launcher.problems import Failure, Refusal
 from launcher.store.locks import lock_if_possible
 
 COLOSSALAI = "colossalai==0.5.0"
-# These ask for torch, and must use the environment's own.
+# These packages depend on torch, and must use the environment's own.
 _WITHOUT_DEPENDENCIES = (COLOSSALAI, "galore_torch==1.0", "peft==0.13.2", "accelerate==1.16.0", "bitsandbytes==0.50.2")
 _WITH_DEPENDENCIES = ("transformers==4.51.3", "einops")
 _STAMP = "installed-by-gptlaunch.txt"
@@ -20,7 +20,7 @@ _STAMP_TEXT = "\n".join((*_WITHOUT_DEPENDENCIES, *_WITH_DEPENDENCIES, sys.implem
 
 
 def side_folder() -> Path:
-    """Inside the environment by default, so that every node that sees the one sees the other."""
+    """Return the side folder. By default it is inside the environment, so a node that sees one sees the other."""
     return Path(os.environ.get("GPTLAUNCH_COLOSSALAI_DIR") or Path(sys.prefix, "share/gptlaunch/colossalai")).absolute()
 
 
@@ -30,7 +30,7 @@ def is_installed() -> bool:
 
 
 def install(on_line: Callable[[str], None]) -> None:
-    """Builds the folder under another name and renames it, so an interruption leaves nothing half done."""
+    """Build the side folder under another name and rename it, so that an interruption leaves nothing half done."""
     import glob
 
     folder = side_folder()
@@ -51,7 +51,7 @@ def install(on_line: Callable[[str], None]) -> None:
             return
         try:
             _fill(draft, on_line, lock.fileno())
-            # Without locks, it has worked beside us.
+            # Where locks do not work, another setup may have finished in the meantime.
             if is_installed():
                 return
             if folder.exists():

@@ -1,4 +1,4 @@
-"""What a host has to run and to compile GPU code with. It is read from files: nothing is imported or started."""
+"""Finds what a host has to run and compile GPU code with. It only reads files: nothing is imported or started."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from launcher.hosts.machine import Interpreter
 
 
 class Toolchain(NamedTuple):
-    # torch's own version, with the wheel's tag, and the CUDA that it was built for. Empty if not, or not known.
+    # torch's own version, with the wheel's tag, and the CUDA that it was built for. Each is empty if absent or unknown.
     torch: str = ""
     torch_cuda: str = ""
     # Where torch would look for nvcc, if it is there, and its CUDA's major version, or 0 if that is not known.
@@ -19,9 +19,9 @@ class Toolchain(NamedTuple):
     cuda_home_major: int = 0
     has_python_headers: bool = True
     has_ninja: bool = True
-    # DeepSpeed's extensions that came built with it.
+    # The extensions that came prebuilt with DeepSpeed.
     built_ops: tuple[str, ...] = ()
-    # As DS_SKIP_CUDA_CHECK lets DeepSpeed do.
+    # True if DS_SKIP_CUDA_CHECK lets DeepSpeed build with any version of CUDA.
     takes_any_cuda: bool = False
 
 
@@ -44,7 +44,7 @@ def look_at_toolchain(interpreter: Interpreter, environment: Mapping[str, str]) 
 
 
 def _cuda_home(environment: Mapping[str, str]) -> str:
-    """In torch's order."""
+    """Return the CUDA folder that torch would choose, or an empty string if it has no nvcc."""
     home = environment.get("CUDA_HOME") or environment.get("CUDA_PATH")
     if not home:
         nvcc = shutil.which("nvcc", path=environment.get("PATH"))

@@ -36,7 +36,7 @@ from launcher.schedulers.base.scheduler import Queue, ResourceRequest
 
 @dataclass(frozen=True)
 class CheckedJob:
-    """A job that may be launched. Use it in a `with` block, for as long as its port is needed."""
+    """Holds a job that may be launched. Use it in a `with` block, which keeps its port reserved."""
 
     job: Job
     settings: Settings
@@ -95,7 +95,7 @@ def _refuse_if_any(resolved: ResolvedJob, problems: Sequence[Problem]) -> None:
 
 
 def _approve(resolved: ResolvedJob, hosts: HostReport, purpose: Purpose) -> CheckedJob:
-    # A queue is asked only about a job that is sound, so its CPUs and its memory are all that is decided this late.
+    # A queue is consulted only about a job without problems, so only the CPUs and the memory are decided this late.
     request = ResourceRequest(resolved.job)
     if isinstance(resolved.scheduler, Queue) and purpose.examines_hosts:
         request = resolved.scheduler.request_resources(resolved.job, resolved.estimate, may_ask=purpose.contacts_hosts)
@@ -124,7 +124,7 @@ def _derived_when_saved(resolved: ResolvedJob) -> frozenset[str]:
     if resolved.settings.values.get("device", "auto") == "auto":
         derived |= {"device"}
     if isinstance(resolved.scheduler, Queue):
-        # It is resolved again inside its allocation, and must then take no more nodes than it asked for.
+        # The job is resolved again inside its allocation, and must then take no more nodes than it asked for.
         derived -= {"nodes"}
     return derived
 

@@ -73,7 +73,7 @@ def _weigh(checks: Sequence[HostCheck], obstacles: Sequence[Problem], purpose: P
     failures += obstacles
     if purpose.contacts_hosts:
         return Diagnostics(failures, warnings)
-    # What is wrong only with this machine must not stop a dry run.
+    # A problem with only this machine must not stop a dry run.
     return Diagnostics(warnings=[*warnings, *map(str, failures)])
 
 

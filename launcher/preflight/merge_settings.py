@@ -40,17 +40,20 @@ class MergedSettings(NamedTuple):
         return {**os.environ, **self.secrets}
 
 
-class _Reading(NamedTuple):
+class _ReadResult(NamedTuple):
     sources: Sequence[Source] = ()
     diagnostics: Diagnostics = Diagnostics()
-    # What a framework's config implies. It lies beneath every other source.
+    # The settings that a framework's config implies. Every other source overrides them.
     implied: Sequence[Source] = ()
     asks_for_zero: bool = False
     presumes_llama: bool = False
 
 
 def merge_settings(request: Request, purpose: Purpose) -> MergedSettings:
-    """Refuses if a source cannot be read: without it, the rules would judge a job that nobody asked for."""
+    """Merge all the sources of a request's settings.
+
+    Refuse if a source cannot be read: without it, the rules would judge a job that nobody asked for.
+    """
     if request.asked:
         hub = HubAccess(offline=False, secrets={})
         settings, start = _beneath_start(request.asked, hub, purpose)
@@ -104,7 +107,7 @@ def _may_hold_secret(key: str, value: object) -> bool:
 
 
 def _beneath_start(whole: PortableJob, hub: HubAccess, purpose: Purpose) -> tuple[Settings, Start]:
-    """The settings, with those of the run or the weights that they name put beneath them."""
+    """Find the job's start, and return it with the settings layered over those of that run or those weights."""
     asked = Settings(whole.sources)
     try:
         start = unseen_start(asked, may_ask=purpose.contacts_hosts)
@@ -118,7 +121,10 @@ def _beneath_start(whole: PortableJob, hub: HubAccess, purpose: Purpose) -> tupl
 
 
 def _with_shape_of_model(sources: list[Source], asked: Settings, hub: HubAccess) -> list[Source]:
-    """It goes just beneath the source that names it. A saved job already holds the shape, and outlives the model."""
+    """Insert the shape of --model just beneath the source that names it.
+
+    A saved job's --model is not read again: the job already holds the shape, and the model may be gone.
+    """
     if not asked.is_newly_set("model"):
         return sources
     shape = shape_of_model(asked["model"], hub, is_for_script=not program_of(asked).takes_whole_job)
@@ -130,7 +136,7 @@ def _with_shape_of_model(sources: list[Source], asked: Settings, hub: HubAccess)
     return [*earlier, shape, *sources[place:]]
 
 
-def _offloads(other_args: _Reading) -> bool:
+def _offloads(other_args: _ReadResult) -> bool:
     return any("offload" in source.values for source in other_args.sources)
 
 
@@ -148,7 +154,10 @@ def _with_defaults(settings: Settings) -> Settings:
 
 
 def _with_rate_for_trained_weights(settings: Settings) -> Settings:
-    """Our presets' rates, and a framework's default, are for training from scratch, and would undo the weights."""
+    """Use a fine-tuning learning rate unless the user chose one.
+
+    Our presets' rates, and a framework's default, are for training from scratch, and would ruin trained weights.
+    """
     unchosen = [
         name
         for name in ("lr", "min_lr")
@@ -161,7 +170,7 @@ def _with_rate_for_trained_weights(settings: Settings) -> Settings:
     return settings.with_defaults(lr=_RATE_FOR_TRAINED_WEIGHTS)
 
 
-def _read_files(request: Request) -> _Reading:
+def _read_files(request: Request) -> _ReadResult:
     files, presets, problems = [], [], []
     for name in request.job_files:
         try:
@@ -177,10 +186,10 @@ def _read_files(request: Request) -> _Reading:
     saved = [request.saved] if request.saved else []
     empty = [file.source.label for file in files if not file.source.values and not file.presets]
     warnings = [f"{label} sets nothing. Is it the file that you meant?" for label in empty]
-    return _Reading([*saved, *presets, *(file.source for file in files)], Diagnostics(problems, warnings))
+    return _ReadResult([*saved, *presets, *(file.source for file in files)], Diagnostics(problems, warnings))
 
 
-def _without_secrets(sources: Sequence[Source]) -> tuple[_Reading, dict[str, str]]:
+def _without_secrets(sources: Sequence[Source]) -> tuple[_ReadResult, dict[str, str]]:
     public, warnings = [], []
     secrets: dict[str, str] = {}
     for source in sources:
@@ -189,66 +198,68 @@ def _without_secrets(sources: Sequence[Source]) -> tuple[_Reading, dict[str, str
         secrets |= own
         if own:
             warnings.append(f"{', '.join(own)} may be secret, and no secret is stored. Export it to resume the run.")
-    return _Reading(public, Diagnostics(warnings=warnings)), secrets
+    return _ReadResult(public, Diagnostics(warnings=warnings)), secrets
 
 
-def _without(names: Sequence[str], sources: Sequence[Source]) -> _Reading:
+def _without(names: Sequence[str], sources: Sequence[Source]) -> _ReadResult:
     kept, warnings = [], []
     for source in sources:
         keys = [key for key in source.values if option_name(key) in names]
         if lost := [key for key in keys if source.values[key] and option_name(key) != "save"]:
             warnings.append(f"This command does not use {', '.join(lost)} from {source.label}.")
         kept.append(without_keys(source, names))
-    return _Reading(kept, Diagnostics(warnings=warnings))
+    return _ReadResult(kept, Diagnostics(warnings=warnings))
 
 
-def _read_other_args(asked: Settings) -> _Reading:
+def _read_other_args(asked: Settings) -> _ReadResult:
     if not asked["other_args"]:
-        return _Reading()
+        return _ReadResult()
     from launcher.compat.megatron.read_flags import read_other_args
 
     try:
         source, asks_for_zero, presumes_llama, warnings = read_other_args(asked["other_args"], asked)
     except Refusal as refusal:
-        return _Reading(diagnostics=Diagnostics(refusal.problems))
-    return _Reading(
+        return _ReadResult(diagnostics=Diagnostics(refusal.problems))
+    return _ReadResult(
         [source], Diagnostics(warnings=warnings), asks_for_zero=asks_for_zero, presumes_llama=presumes_llama
     )
 
 
-def _read_accelerate_config(asked: Settings) -> _Reading:
+def _read_accelerate_config(asked: Settings) -> _ReadResult:
     if not asked.is_newly_set("accelerate_config"):
-        return _Reading()
+        return _ReadResult()
     from launcher.compat.accelerate.config import read_accelerate_config
 
     try:
         places_nodes = not names_its_hosts(asked, os.environ)
         config = read_accelerate_config(Path(asked["accelerate_config"]), places_nodes=places_nodes)
     except Refusal as refusal:
-        return _Reading(diagnostics=Diagnostics(refusal.problems))
-    return _Reading([config.stated], Diagnostics(warnings=config.warnings), implied=[config.implied])
+        return _ReadResult(diagnostics=Diagnostics(refusal.problems))
+    return _ReadResult([config.stated], Diagnostics(warnings=config.warnings), implied=[config.implied])
 
 
-def _read_templates(asked: Settings) -> _Reading:
+def _read_templates(asked: Settings) -> _ReadResult:
     if not asked.is_newly_set("templates"):
-        return _Reading()
+        return _ReadResult()
     from launcher.preflight.template_folder import read_template_folder
 
     try:
         texts, warnings = read_template_folder(Path(asked["templates"]))
     except Refusal as refusal:
-        return _Reading(diagnostics=Diagnostics(refusal.problems))
-    return _Reading([Source(asked["templates"], "config", {"template_texts": texts})], Diagnostics(warnings=warnings))
+        return _ReadResult(diagnostics=Diagnostics(refusal.problems))
+    return _ReadResult(
+        [Source(asked["templates"], "config", {"template_texts": texts})], Diagnostics(warnings=warnings)
+    )
 
 
-def _read_deepspeed_config(asked: Settings) -> _Reading:
+def _read_deepspeed_config(asked: Settings) -> _ReadResult:
     # A saved job already holds all that its config said, and outlives that file.
     if not asked.is_newly_set("deepspeed_config"):
-        return _Reading()
+        return _ReadResult()
     from launcher.compat.deepspeed.config import read_deepspeed_config
 
     try:
         config = read_deepspeed_config(Path(asked["deepspeed_config"]))
     except Refusal as refusal:
-        return _Reading(diagnostics=Diagnostics(refusal.problems))
-    return _Reading([config.stated], Diagnostics(warnings=config.warnings), implied=[config.implied])
+        return _ReadResult(diagnostics=Diagnostics(refusal.problems))
+    return _ReadResult([config.stated], Diagnostics(warnings=config.warnings), implied=[config.implied])

@@ -11,7 +11,7 @@ from launcher.schedulers.base.scheduler import Placement, Scheduler
 from launcher.schedulers.local import Local
 from launcher.schedulers.slurm import scheduler as slurm
 
-# Options that go with one launcher only.
+# These options go with only one value of --launcher.
 _OWNERS = {"hostfile": "ssh", "node_rank": "local"}
 
 
@@ -43,7 +43,7 @@ def names_its_hosts(settings: Settings, environment: Mapping[str, str]) -> bool:
 
 
 def shares_files(settings: Settings, environment: Mapping[str, str]) -> bool:
-    """Return False if the job is only submitted, to machines that may have other files than this one."""
+    """Return whether the ranks see this machine's files. They may not if the job is submitted to a remote queue."""
     kind = scheduler_named(_scheduler_name(settings, environment))
     return not issubclass(kind, RemoteQueue) or kind.own_submission(environment) is not None
 
@@ -76,7 +76,7 @@ def _scheduler_name(settings: Settings, environment: Mapping[str, str]) -> str:
 
 
 def _without_saved_rivals(settings: Settings, name: str) -> Settings:
-    """A saved job's way of launching gives way to a new one."""
+    """Drop a saved job's options that belong to another scheduler than the chosen one."""
     for option, owner in _OWNERS.items():
         if owner != name and settings.origin(option) == "saved":
             settings = settings.without(option)
@@ -88,7 +88,9 @@ def _without_saved_rivals(settings: Settings, name: str) -> Settings:
 
 def _without_saved_min_nodes(settings: Settings, scheduler: Scheduler) -> Settings:
     still_applies = scheduler.can_lose_hosts and (settings["min_nodes"] or 0) <= settings["nodes"]
-    return settings.without("min_nodes") if settings.origin("min_nodes") == "saved" and not still_applies else settings
+    if settings.origin("min_nodes") == "saved" and not still_applies:
+        return settings.without("min_nodes")
+    return settings
 
 
 def _refuse_rivals(settings: Settings, name: str) -> None:
@@ -107,7 +109,7 @@ def check_placement(job: Job, scheduler: Scheduler, settings: Settings) -> Itera
 
 
 def advise_on_placement(job: Job, scheduler: Scheduler, settings: Settings) -> Iterator[str]:
-    # Queues can share an option, and it is named once.
+    # Several queues can share an option, and it should draw only one warning.
     settled = set(scheduler.submission_options)
     for other in all_queues():
         given = [name for name in other.submission_options if settings[name] and settings.is_newly_set(name)]

@@ -1,4 +1,4 @@
-"""A job as the user asked for it, and what it is asked for."""
+"""Defines a job as the user asked for it, and the purpose that it is checked for."""
 
 from collections.abc import Mapping, Sequence
 from enum import Enum, auto
@@ -18,9 +18,9 @@ class Request(NamedTuple):
     left_out: Sequence[str] = ()
     # Variables that were already taken out of the flags, by a command that made this request from another.
     secrets: Mapping[str, str] = {}
-    # A job that was resolved before. It lies beneath the presets.
+    # A job that was resolved before. The presets override it.
     saved: "Source | None" = None
-    # In place of all the above: a job whose files were read on another machine.
+    # A job whose files were read on another machine. If it is set, it replaces all the fields above.
     asked: "PortableJob | None" = None
 
 
@@ -38,5 +38,5 @@ class Purpose(Enum):
 
     @property
     def examines_hosts(self) -> bool:
-        """As far as they can be seen. A plan is for any machine."""
+        """Return whether the hosts are checked, as far as they can be seen. A plan is for any machine."""
         return self not in (Purpose.PLAN, Purpose.SEARCH)

@@ -42,7 +42,7 @@ from launcher.schedulers.base.scheduler import Queue
 from launcher.schedulers.local import ThisMachine
 from launcher.store.run.folder import RunFolder
 
-# This stands in a remote job's files until its first node has found a free port.
+# A remote job's files name this port until its first node has found a free one.
 _USUAL_PORT = 29500
 
 
@@ -56,13 +56,13 @@ class Port(NamedTuple):
 
 
 class ResolvedJob(NamedTuple):
-    """A job with all that was found out on the way to it. It may still have problems."""
+    """Holds a job and all that was found out while resolving it. The job may still have problems."""
 
     job: Job
     settings: Settings
     # This is the request as it travels to a machine that lacks our files.
     asked: PortableJob
-    # These options were worked out, and not set.
+    # These options were derived, not set.
     derived: frozenset[str]
     scheduler: Scheduler
     # False if no scheduler could be chosen, and this machine only stands in.
@@ -72,7 +72,7 @@ class ResolvedJob(NamedTuple):
     start: Start
     dataset: Dataset | None
     streams: Sequence[Stream]
-    # Every host must have these.
+    # Every host must have these paths.
     paths: list[str]
     survey: HostSurvey
     target: Target
@@ -80,12 +80,12 @@ class ResolvedJob(NamedTuple):
     search: "Search | None"
     # These come from the job's own rules.
     rules: Diagnostics
-    # These come from its sources, its placement, its data and its hardware.
+    # These come from the job's sources, placement, data and hardware.
     findings: Diagnostics
 
 
 def resolve_job(request: Request, purpose: Purpose) -> ResolvedJob:
-    """Each step adds defaults to the settings, and the rules then make a job of them."""
+    """Resolve a request. Each step adds defaults to the settings, and the rules then turn those into a job."""
     merged = merge_settings(request, purpose)
     start = merged.start
     placement = place(merged.settings, merged.environment)
@@ -144,7 +144,7 @@ def resolve_job(request: Request, purpose: Purpose) -> ResolvedJob:
 
 
 def _choose_port(job: Job, scheduler: Scheduler, purpose: Purpose, *, is_fixed: bool) -> Port:
-    """Reserve the port if the rendezvous is on this machine."""
+    """Choose the rendezvous port, and reserve it if the rendezvous is on this machine."""
     port = Port(job.port or _USUAL_PORT, is_fixed)
     if job.node_rank or not (purpose.examines_hosts and isinstance(scheduler, ThisMachine)):
         return port

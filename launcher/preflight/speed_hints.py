@@ -1,4 +1,4 @@
-"""What a dry run says when one more option should make a GPU job much faster."""
+"""Gives a dry run's hints when one more option should make a GPU job much faster."""
 
 from collections.abc import Iterator
 

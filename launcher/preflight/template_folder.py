@@ -10,13 +10,13 @@ from launcher.problems import Refusal
 from launcher.store.run.folder import OWN_NAMES, rendered_files
 from launcher.templating import built_in_names
 
-# They are stored in job.json, which has a limit of its own.
+# The templates are stored in job.json, which has a size limit of its own.
 MOST_BYTES = 96 * 1024
 MOST_FILES = 32
 
 
 def read_template_folder(folder: Path) -> tuple[dict[str, str], list[str]]:
-    """The texts by their names, and warnings."""
+    """Return the templates' texts by file name, and warnings about the files that were skipped."""
     try:
         # Editors and archivers leave hidden copies.
         entries = sorted(path for path in folder.iterdir() if not path.name.startswith((".", "#")))

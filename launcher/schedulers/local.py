@@ -54,7 +54,7 @@ class Local(ThisMachine):
 
 
 class LocalInImage(AgentScheduler, Local):
-    """The container is a host of its own, with an agent in it."""
+    """Runs the whole job in a container here, which it treats as a host of its own with an agent in it."""
 
     def route(self, job: Job) -> Route:
         route = self.route_by(job, [Connection([*self.agent(), "0"], range(1))], self.environment)
@@ -68,7 +68,7 @@ class LocalInImage(AgentScheduler, Local):
 class NodeRank(ThisMachine):
     """Runs one node of the job. With `--node-rank`, another scheduler starts one gptlaunch on each node."""
 
-    # How long the nodes wait for one another, if not for the usual time.
+    # How long the nodes wait for one another. None means the usual time.
     join_s: ClassVar[float | None] = None
 
     def fixes_port(self, settings: Settings) -> bool:
@@ -86,7 +86,7 @@ class NodeRank(ThisMachine):
         return PeerNodes(job, folder, self.environment, self.join_s or join_limit(job))
 
     def follow(self, job: Job, folder: RunFolder) -> "Outcome":
-        """Play the part of a node other than the first."""
+        """Run a node other than the first, following node 0 until the job ends."""
         from launcher.supervisor.peers import follow, join_limit
 
         return follow(job, folder, self.environment, join_limit(job))

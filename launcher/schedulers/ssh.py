@@ -53,7 +53,7 @@ class Ssh(AgentScheduler):
 
     @staticmethod
     def _ssh(host: Host) -> list[str]:
-        """Everything else, host-key checking included, is left to the user's ssh configuration."""
+        """Return the ssh command for a host. Host-key checking and all else is left to the user's ssh configuration."""
         command = ["ssh", "-T", "-o", "BatchMode=yes", "-o", f"ConnectTimeout={_CONNECT_S}"]
         if host.port:
             command += ["-p", str(host.port)]

@@ -12,7 +12,7 @@ from launcher.store.files import parse_json_line, write_whole
 from launcher.store.run.folder import RunFolder
 from launcher.supervisor.stacks import Group, RankStack, grouped, in_full, other_threads
 
-# A rank whose node's first rank has ended looks only every 10 seconds.
+# A rank whose node's first rank has ended checks for requests only every 10 seconds.
 _PATIENCE_S = 20
 _POLL_S = 0.1
 
@@ -27,7 +27,7 @@ def take_stacks(job: Job, folder: RunFolder, meanwhile: Callable[[], object] = l
     while len(answers.keys() | codes.keys()) < job.world_size and time.monotonic() < deadline:
         time.sleep(_POLL_S)
         meanwhile()
-        # Someone else's later request takes the place of ours.
+        # Someone else's later request may replace ours, so answers to it count too.
         with contextlib.suppress(OSError):
             tokens.add(request.read_text())
         answers |= _new_answers(folder, tokens, answers)

@@ -16,7 +16,7 @@ from launcher.store.files import NO_SPACE, afresh
 from launcher.store.run.folder import RunFolder
 from launcher.store.run.status import ExitRecord, signal_name
 
-# What a rank says when another one has died.
+# These are the errors that a rank raises when another rank has died.
 _ECHO = re.compile(
     r"Connection (closed|reset|refused)|Broken pipe|Socket closed|DistNetworkError|DistStoreError|ncclRemoteError"
     r"|remote process exit|Failed to recv|Read error|gloo/transport|SIGTERM",
@@ -44,7 +44,11 @@ class Breakdown(NamedTuple):
         return _is_echo(self.error)
 
     def __str__(self) -> str:
-        lines = (self.error, self.cause and f"Likely cause: {self.cause}", f"Log: {self.log}" if self.log else None)
+        lines = [self.error]
+        if self.cause:
+            lines.append(f"Likely cause: {self.cause}")
+        if self.log:
+            lines.append(f"Log: {self.log}")
         return "\n".join(filter(None, lines))
 
 
@@ -108,7 +112,7 @@ def _diagnosed(error: str, log: Path, log_text: str) -> Breakdown:
 
 
 def blaming_full_disk(breakdown: Breakdown, folders: Iterable[Path]) -> Breakdown:
-    """Ranks on a full disk cannot write down why they fail, so we try the disk ourselves."""
+    """Blame a full disk if a test write fails for lack of space. Ranks on a full disk cannot record why they fail."""
     if re.search(FULL_DISK.pattern, breakdown.error) and not breakdown.may_pass:
         return breakdown
     for folder in folders:

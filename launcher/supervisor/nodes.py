@@ -1,4 +1,4 @@
-"""A job's nodes as the supervisor sees them: it starts `launch.sh` on them, asks after them, and ends them."""
+"""Defines the supervisor's view of a job's nodes: it starts `launch.sh` on them, polls them, and ends them."""
 
 from collections.abc import Mapping
 
@@ -10,9 +10,9 @@ from launcher.supervisor.processes import ProcessTree
 
 
 class Nodes:
-    """This machine alone."""
+    """Runs a job on this machine alone. Subclasses add other nodes."""
 
-    # How long after a node's death the ranks' complaints about it may come before we know of it ourselves.
+    # How long we may take to notice that a node has died. The ranks may complain of it sooner.
     detection_s = 0.0
 
     def __init__(self, job: Job, folder: RunFolder, environment: Mapping[str, str]) -> None:
@@ -27,7 +27,7 @@ class Nodes:
         return None
 
     def lost(self) -> Breakdown | None:
-        """Also keeps the connections alive, so it is called at every turn."""
+        """Return a breakdown if a node is lost. Call it at every poll, since it also keeps the connections alive."""
         return None
 
     def ended_launcher(self) -> Breakdown | None:
@@ -43,4 +43,4 @@ class Nodes:
             self.tree.end()
 
     def finish(self, outcome: Outcome) -> None:
-        """No attempt will follow."""
+        """Tell the nodes the outcome, once no further attempt will follow."""

@@ -10,9 +10,9 @@ class Outcome(NamedTuple):
     exit_code: int
     error: str | None = None
     has_lost_nodes: bool = False
-    # A signal from outside stopped it, and neither `gptlaunch stop` nor one that only the ranks got.
+    # True if an outside signal stopped the launch. `gptlaunch stop` does not count, nor a signal to only the ranks.
     was_signalled: bool = False
-    # This launch has made a checkpoint.
+    # True if this launch has saved a checkpoint.
     has_saved: bool = False
 
     def as_status(self) -> Status:

@@ -1,6 +1,6 @@
-"""`--node-rank`: another scheduler starts one gptlaunch per node, and they keep in touch through the run folder.
+"""Implements `--node-rank`: another scheduler starts one gptlaunch per node, and they talk through the run folder.
 
-Node 0 supervises. Each of the others runs `launch.sh` for as long as node 0's pulse says that an attempt is on.
+Node 0 supervises. Each of the others runs `launch.sh` for as long as node 0's heartbeat says that an attempt is on.
 """
 
 import contextlib
@@ -28,7 +28,10 @@ _JOIN_S = 900
 
 
 class _Pulses:
-    """A node is alive while its file keeps changing. One that is merely there may be left from an earlier run."""
+    """Writes this node's heartbeat file, and reads those of the others.
+
+    A node is alive while its file keeps changing. A file that merely exists may be left from an earlier run.
+    """
 
     def __init__(self, folder: RunFolder, node: int) -> None:
         self._folder, self._node = folder.messages.peers, node
@@ -47,12 +50,14 @@ class _Pulses:
         return True
 
     def hear(self, node: int) -> dict[str, Any] | None:
-        """The node's news, or None if it has never been seen alive or has fallen silent."""
+        """Return the node's latest heartbeat, or None if it has never been seen alive or has fallen silent."""
         before, changed_at = self._seen.get(node, (None, None))
         with contextlib.suppress(OSError, ValueError):
             news = json.loads(afresh(self._folder / str(node)).read_text())
             if news != before:
-                before, changed_at = self._seen[node] = news, time.monotonic() if before else None
+                changed_at = time.monotonic() if before else None
+                before = news
+                self._seen[node] = (news, changed_at)
         return before if changed_at and time.monotonic() - changed_at < _SILENCE_S else None
 
 
@@ -76,7 +81,7 @@ class PeerNodes(Nodes):
         self._attempt: str | None = None
         self._master = job.master_addr or ""
         self._news: dict[int, dict[str, Any] | None] = {}
-        # Who each node was when the attempt began.
+        # Each node's random id when the attempt began. A new id means that the node was restarted.
         self._lives: dict[int, str] = {}
         self._signals: list[int] = []
 
@@ -87,7 +92,7 @@ class PeerNodes(Nodes):
             self._signals += [news["signal"] for news in self._news.values() if news and news.get("signal")][:1]
 
     def _await_idle_peers(self, seconds: float, is_stopped: Callable[[], object]) -> list[str]:
-        """Returns the nodes that are not known to be waiting for an attempt."""
+        """Wait until the other nodes are idle, and return those that are not known to be waiting for an attempt."""
         deadline = time.monotonic() + seconds
         while True:
             self._listen()
@@ -109,14 +114,17 @@ class PeerNodes(Nodes):
             error = f"On node {name_some(misled)}, --master-addr {self.job.master_addr} stands for that node itself."
             return Breakdown(f"{error} Give node 0's address on the network that they share.", may_pass=False)
         addresses = [news["master"] for news in self._news.values() if news and news.get("master")]
-        self._master = address_for_all(addresses) if addresses else self.job.master_addr or ""
+        if addresses:
+            self._master = address_for_all(addresses)
+        else:
+            self._master = self.job.master_addr or ""
         self._lives = {node: news["life"] for node, news in self._news.items() if news}
         self._attempt = os.urandom(8).hex()
         self.tree = _start_launcher(self.job, self.folder, self.environment, self._master)
         return None
 
     def _misled_nodes(self) -> list[str]:
-        """Return those on other hosts that would look for node 0 on their own loopback interface."""
+        """Return the nodes on other hosts that would look for node 0 on their own loopback interface."""
         ours = network_identity()
         return [
             str(node)
@@ -158,7 +166,10 @@ def follow(
     join_s: float,
     is_done: Callable[[], bool] = lambda: False,
 ) -> Outcome:
-    """The part of every node but node 0. `is_done` tells that node 0 will not come, since nothing is left to do."""
+    """Run a node other than node 0, starting and ending its launcher as node 0 says.
+
+    `is_done` returns True if node 0 will not come, since nothing is left to do.
+    """
     pulses, began = _Pulses(folder, job.node_rank or 0), time.monotonic()
     tree = attempt = master = None
     network = network_identity()
@@ -176,7 +187,7 @@ def follow(
                 if not news and time.monotonic() - began > join_s:
                     error = f"Node 0 did not appear in {folder.path}. Is that on shared storage?"
                     return Outcome("failed", 1, error, has_lost_nodes=True)
-                # An attempt that was on before we came is our predecessor's.
+                # An attempt that was running before we started belongs to the process that we replace.
                 has_been_idle = has_been_idle or bool(news and not news["attempt"])
                 if news and has_been_idle and news["attempt"] != attempt:
                     if tree:
@@ -185,7 +196,8 @@ def follow(
                     tree = _start_launcher(job, folder, environment, news["master"]) if attempt else None
                 if news:
                     # Node 0 may come back with another address, so its name is looked up for each attempt.
-                    master = master if attempt else resolve(job.master_addr or "")
+                    if not attempt:
+                        master = resolve(job.master_addr or "")
                     code = tree.poll() if tree else None
                     number = signals[0] if signals else None
                     pulses.beat(attempt=attempt, launcher_code=code, signal=number, master=master, network=network)

@@ -1,4 +1,4 @@
-"""One node's launcher and everything that it starts."""
+"""Starts, tracks and ends one node's launcher and every process below it."""
 
 import contextlib
 import os
@@ -18,17 +18,20 @@ _REAPER = (sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py")
 
 
 def allow_many_open_files() -> None:
-    """We hold two for each host, and the launcher of node 0 one for each rank. The usual limit is 1,024."""
+    """Raise the limit on open files.
+
+    We hold two for each host, and the launcher of node 0 holds one for each rank. The usual limit is 1,024.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MOST_OPEN_FILES)), hard))
 
 
 class ProcessTree:
-    """The launchers cannot be trusted to end their ranks, so we keep track of them ourselves.
+    """Runs a command and tracks its descendants, because the launchers cannot be trusted to end their ranks.
 
-    Its root is `reaper.py`, whose standard input is a pipe that only we hold. If we are killed, that closes, and all
-    of them end.
+    The tree's root is `reaper.py`, whose standard input is a pipe that only we hold. If we are killed, the pipe closes,
+    and the reaper ends the whole tree.
     """
 
     def __init__(self, command: Sequence[str], log: Path, environment: Mapping[str, str]) -> None:
@@ -37,7 +40,7 @@ class ProcessTree:
         reading, writing = os.pipe()
         os.set_blocking(reading, False)
         self._report = os.fdopen(reading, "rb", buffering=0)
-        # As private as its folder is.
+        # Make the log as private as its folder.
         log.touch(log.parent.stat().st_mode & 0o666)
         with log.open("ab") as output, os.fdopen(writing, "wb"):
             # Earlier attempts wrote to the same log.
@@ -57,7 +60,7 @@ class ProcessTree:
         self._surveyed_at = 0.0
 
     def poll(self) -> int | None:
-        """The command's exit code, once it has ended."""
+        """Return the command's exit code, or None while it runs."""
         if time.monotonic() - self._surveyed_at > 1:
             self._survey()
         if self._code is None:
@@ -66,7 +69,7 @@ class ProcessTree:
         return self._code
 
     def _survey(self) -> None:
-        """So that they can be found even if someone kills the reaper."""
+        """Record the tree's live processes, so that they can be found even if someone kills the reaper."""
         self._surveyed_at = time.monotonic()
         self._known = set(filter(_is_alive, self._known))
         if self._root.returncode is None:
@@ -74,11 +77,11 @@ class ProcessTree:
                 self._known.update(filter(_is_alive, psutil.Process(self._root.pid).children(recursive=True)))
 
     def end(self) -> None:
-        """Returns once they are gone, so that their GPUs and files are free."""
+        """Kill the tree's processes, and wait until they are gone, so that their GPUs and files are free."""
         deadline = time.monotonic() + _DEATH_LIMIT_S
         self._survey()
         while self._known and time.monotonic() < deadline:
-            # The oldest first, so that no launcher outlives a rank and reports that as its failure.
+            # Kill the oldest first, so that no launcher outlives a rank and reports that as its failure.
             for process in sorted(self._known, key=psutil.Process.create_time):
                 try:
                     # psutil checks that the id still belongs to the same process.

@@ -1,7 +1,7 @@
-"""The first process of a job on each node: `reaper.py REPORT COMMAND...`. Nothing that it starts can get away.
+"""Runs as the first process of a job on each node, so that no descendant can escape: `reaper.py REPORT COMMAND...`.
 
 Linux hands it every descendant whose parent has ended, even one in a session of its own. It writes the command's exit
-code to the descriptor REPORT, and ends them all once its standard input closes, as it does when gptlaunch is killed.
+code to the descriptor REPORT. It kills every descendant once its standard input closes, as when gptlaunch is killed.
 
 It is run by path, with only the standard library, so that it starts in a few milliseconds.
 """
@@ -15,7 +15,7 @@ import sys
 import time
 
 _SET_CHILD_SUBREAPER = 36
-# Time for the ranks' own parents, which see the same pipe close, to write the run's status.
+# This gives the ranks' own parents, which see the same pipe close, time to write the run's status.
 _LAST_WORDS_S = 3
 _DEATH_LIMIT_S = 30
 
@@ -26,14 +26,14 @@ class Reaper:
         self._report = report
         restored = (signal.SIGPIPE, signal.SIGXFSZ)
         # Slurm signals every process of a step, and DeepSpeed's launcher would kill its ranks 30 seconds later,
-        # whatever the grace. So it is kept from hearing, and each rank unblocks these for itself.
+        # whatever the grace. So these are blocked for the launcher, and each rank unblocks them for itself.
         blocked = (signal.SIGTERM, signal.SIGUSR1) if "SLURM_JOB_ID" in os.environ else ()
         self._launcher: int | None = os.posix_spawnp(
             command[0], command, os.environ, setsigdef=restored, setsigmask=blocked
         )
 
     def reap(self) -> bool:
-        """False once no child is left."""
+        """Reap the children that have ended, and return whether any child is left."""
         while True:
             try:
                 pid, status = os.waitpid(-1, os.WNOHANG)
@@ -54,11 +54,11 @@ class Reaper:
             time.sleep(0.02)
 
     def end_all(self) -> None:
-        """A generation at a time: the children of those that we end become ours."""
+        """Kill all descendants, a generation at a time: the children of those that we kill become ours."""
         deadline = time.monotonic() + _DEATH_LIMIT_S
         while self.reap() and time.monotonic() < deadline:
             for pid in _children():
-                # One that was started through sudo is beyond our reach.
+                # A process that was started through sudo is beyond our reach.
                 with contextlib.suppress(PermissionError):
                     os.kill(pid, signal.SIGKILL)
             time.sleep(0.01)

@@ -32,7 +32,7 @@ class Relay:
         self._log_offset = folder.rank_log(0).stat().st_size if folder.rank_log(0).exists() else 0
         self._reports = ReportReader(folder.messages.reports)
         self._has_warned = False
-        # The first is a script's own word, and the second means a checkpoint that counts.
+        # `has_reported_save` is only a script's claim, while `has_saved` means a checkpoint that counts.
         self.has_reported_save = self.has_saved = False
 
     @property
@@ -44,7 +44,7 @@ class Relay:
             self._listener.on_event(event)
 
     def pass_on(self, is_final: bool = False) -> bool:
-        """True if there was a sign of progress."""
+        """Pass on whatever is new, and return whether there was a sign of progress."""
         before = (self._events_offset, self._log_offset, self._reports.offset)
         if self._job.script:
             with self._surviving():
@@ -56,7 +56,10 @@ class Relay:
         return (self._events_offset, self._log_offset, self._reports.offset) != before
 
     def _pass_on_reports(self, is_final: bool) -> None:
-        """As the script wrote them: `metrics.jsonl` has its last line written again when a step is added to."""
+        """Pass on the script's reports as it wrote them.
+
+        `metrics.jsonl` would not do, because its last line is rewritten whenever a report adds to that step.
+        """
         for report in self._reports.read_on(is_final):
             self.has_reported_save |= bool(report.checkpoint)
             if report.settings:
@@ -87,8 +90,8 @@ class Relay:
                     self._listener.on_step(record)
 
     def _pass_on_output(self, is_final: bool) -> None:
-        """What a script's first rank prints is shown, and counts as progress."""
-        # The log may be an earlier attempt's, but the heartbeat is cleared before each.
+        """Pass on what a script's first rank prints, which also counts as progress."""
+        # The log may be an earlier attempt's, but the heartbeat is cleared before each attempt.
         self.has_begun = self.has_begun or afresh(self._folder.messages.heartbeat).exists()
         log = self._folder.rank_log(0)
         # A progress bar ends its lines with a carriage return.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from launcher.job.hosts import name_some
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+|\?+) in (.*)')
-# What stands between the interpreter and the program, and the thread that took the stack.
+# These frames are hidden: those between the interpreter and the program, and the thread that took the stack.
 _OUR_START = re.compile(r"launcher/worker/(boot|control_watcher|scripts/running)\.py$|^<frozen runpy>$|/runpy\.py$")
 _LIBRARY = re.compile(r"/(site|dist)-packages/(?!launcher/)|/lib(64)?/python3[.\d]*t?/(?!site-|dist-)|^<frozen ")
 _COLLECTIVES = re.compile(r"/torch/distributed/(distributed_c10d|_functional_collectives|rendezvous)\.py$")
@@ -34,7 +34,7 @@ Stack = tuple[Frame, ...]
 class RankStack(NamedTuple):
     rank: int
     host: str | None
-    # As `faulthandler` writes it. Without one, `absence` says what has become of the rank.
+    # `text` is the stack as `faulthandler` writes it. If it is empty, `absence` says what has become of the rank.
     text: str = ""
     absence: str = ""
 
@@ -59,13 +59,13 @@ class Group(NamedTuple):
 
     @property
     def collective(self) -> str | None:
-        """The one that it waits in, by the name that the program called."""
+        """Return the collective that the group waits in, by the name that the program called."""
         inside = list(itertools.takewhile(lambda frame: _COLLECTIVES.search(frame.file), self.main))
         return inside[-1].function if inside else None
 
     @property
     def caller(self) -> Frame | None:
-        """The innermost frame that is no library's."""
+        """Return the innermost frame that is not in a library."""
         return next((frame for frame in self.main if not _LIBRARY.search(frame.file)), None)
 
     def to_json(self) -> dict[str, Any]:
@@ -74,7 +74,7 @@ class Group(NamedTuple):
 
 
 def _threads(text: str) -> list[str]:
-    """The main one is the oldest, and so the last."""
+    """Split a `faulthandler` dump into its threads. The main thread is the oldest, and so comes last."""
     return [thread.partition("\n")[2] for thread in text.strip().split("\n\n")]
 
 
@@ -91,7 +91,7 @@ def _unescaped(text: str) -> str:
 
 
 def grouped(stacks: Iterable[RankStack]) -> list[Group]:
-    """By the main thread. Those that wait for others come first, and then the larger groups."""
+    """Group the ranks by their main thread's stack. Groups that wait for others come first, and then larger ones."""
     alike: dict[tuple[str, str], list[RankStack]] = {}
     for stack in stacks:
         alike.setdefault((_threads(stack.text)[-1], stack.absence), []).append(stack)
@@ -102,14 +102,14 @@ def grouped(stacks: Iterable[RankStack]) -> list[Group]:
 def summary(groups: Sequence[Group]) -> str:
     places: dict[tuple[Any, ...], Group] = {}
     for group in groups:
-        # Ranks that came to one place by different ways are in the same plight.
+        # Ranks that reached the same place through different calls are reported together.
         place = (group.collective or group.main[:1], group.caller, group.absence)
         earlier = places.get(place, group._replace(members=()))
         places[place] = earlier._replace(members=sorted([*earlier.members, *group.members]))
     has_rival_collectives = sum(bool(group.collective) for group in places.values()) > 1
     clauses = [_clause(group, has_rival_collectives) for group in places.values()]
     if len(clauses) > _MOST_CLAUSES:
-        # The odd ones are at the end.
+        # The unusual groups sort last, so cut from the middle.
         between = len(clauses) - _MOST_CLAUSES + 1
         clauses[2 : 2 + between] = [f"{between} more groups are elsewhere"]
     sentence = "; ".join(clauses)
@@ -120,7 +120,8 @@ def _clause(group: Group, has_rival_collectives: bool) -> str:
     is_one = len(group.members) == 1
     subject = f"{len(group.members):,} ranks"
     if len(group.members) <= _MOST_NAMED_RANKS:
-        subject = f"{'rank' if is_one else 'ranks'} {', '.join(map(str, group.ranks))}"
+        noun = "rank" if is_one else "ranks"
+        subject = f"{noun} {', '.join(map(str, group.ranks))}"
     is_majority_waiting = group.collective and not has_rival_collectives
     if group.hosts and not is_majority_waiting and len(group.hosts) <= _MOST_NAMED_RANKS:
         subject += f" on {', '.join(group.hosts)}"
@@ -138,13 +139,17 @@ def in_full(groups: Sequence[Group]) -> str:
     lines = [summary(groups)]
     for group in groups:
         hosts = f" on {name_some(group.hosts)}" if group.hosts else ""
-        lines += ["", f"{'Ranks' if group.members[1:] else 'Rank'} {', '.join(_runs(group.ranks))}{hosts}:"]
-        lines += _frame_lines(group.main) or [f"  {group.absence or 'starting or exiting'}"]
+        noun = "Ranks" if len(group.members) > 1 else "Rank"
+        lines += ["", f"{noun} {', '.join(_runs(group.ranks))}{hosts}:"]
+        if group.main:
+            lines += _frame_lines(group.main)
+        else:
+            lines.append(f"  {group.absence or 'starting or exiting'}")
     return "\n".join(lines)
 
 
 def other_threads(groups: Sequence[Group]) -> str:
-    """Of each group's first rank. On a GPU, the backward pass runs in one of them."""
+    """Return the other threads' stacks for each group's first rank. On a GPU, the backward pass runs in one of them."""
     lines = []
     for first in (group.members[0] for group in groups):
         for stack in filter(None, map(_parse, _threads(first.text)[:-1])):

@@ -1,4 +1,4 @@
-"""Sees a run through: starts it, follows it, stops it on a signal, and starts it again after a crash."""
+"""Supervises a run: starts it, follows it, stops it on a signal, and restarts it after a crash."""
 
 import contextlib
 import os
@@ -26,18 +26,18 @@ from launcher.supervisor.stacks import summary
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 _POLL_S = 0.1
-# Time for the other ranks to record their own endings, one of which may be the real cause.
+# This gives the other ranks time to record their own endings, one of which may be the real cause.
 _SETTLE_S = 0.5
 # Importing a framework on many ranks is slow without being a hang.
 _STARTUP_S = 300.0
-# To end the ranks and tell the scheduler, before the time limit.
+# This is the time kept before the time limit to end the ranks and tell the scheduler.
 _REQUEUING_S = 20.0
 
 
 class Bounds(NamedTuple):
     # The signal by which the scheduler warns of the time limit, at our own request.
     time_warning: int | None = None
-    # Asked at each sign of progress. True ends the ranks at once.
+    # This is called at each sign of progress. If it returns True, the ranks are ended at once.
     has_seen_enough: Callable[[], bool] = lambda: False
 
 
@@ -45,7 +45,7 @@ _UNBOUNDED = Bounds()
 
 
 def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes, bounds: Bounds = _UNBOUNDED) -> Outcome:
-    """The caller holds the folder's lock."""
+    """Run the job to its end, restarting it after a crash. The caller must hold the folder's lock."""
     has_saved = False
     with noting_signals() as signals:
         for restart in range(job.max_restarts + 1):
@@ -83,9 +83,12 @@ def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes, bou
             outcome = outcome._replace(
                 error=f"{outcome.error}\nNo step was made, so the run keeps its earlier settings."
             )
-        # With --min-nodes the run is not over yet.
-        note_outcome(Outcome("running", 0) if outcome.has_lost_nodes and job.min_nodes else outcome, folder)
-        # In a queue, the status is the only way to tell of the failure.
+        if outcome.has_lost_nodes and job.min_nodes:
+            # With --min-nodes the run is not over yet.
+            note_outcome(Outcome("running", 0), folder)
+        else:
+            note_outcome(outcome, folder)
+        # A queued job keeps its failed status, which is its only way to report the failure.
         if earlier and earlier["state"] == "completed" and job.launcher in ("local", "ssh"):
             with contextlib.suppress(OSError):
                 write_json(folder.status_file, earlier)
@@ -113,7 +116,8 @@ def note_outcome(outcome: Outcome, folder: RunFolder) -> None:
 def _conclude(status: Status, breakdown: Breakdown | None, signals: list[int], was_asked_to_stop: bool) -> Outcome:
     if status.get("state") == "completed" or not (breakdown or signals or status.get("signal")):
         return Outcome("completed", 0)
-    if number := (signals[0] if signals else status.get("signal")):
+    number = signals[0] if signals else status.get("signal")
+    if number:
         stopped = describe_stop(number, was_requested=was_asked_to_stop)
         return Outcome("interrupted", 128 + number, f"{stopped} {breakdown}" if breakdown else stopped)
     return Outcome("failed", 1, str(breakdown), bool(breakdown and breakdown.has_lost_nodes))
@@ -150,7 +154,7 @@ class _Attempt:
             self._take_own_signal(self.folder.messages.stop_requested())
             self._progress_at = time.monotonic()
             while breakdown is None:
-                # Looked at before the records, so that a rank's own ending is never taken for its launcher's.
+                # Check these before the records, so that a rank's own ending is never taken for its launcher's.
                 lost, ended_launcher = nodes.lost(), nodes.ended_launcher()
                 records = self.folder.messages.exit_records()
                 has_progressed = self.relay.pass_on()
@@ -166,7 +170,7 @@ class _Attempt:
                     return self._explain_failure(nodes)
                 if have_all_ended:
                     self._warn_of_teardown(records)
-                    # A signal that went to the ranks, and not to us. Only now is it known to be no echo of a crash.
+                    # Take up a signal that only the ranks got. Only now do we know that no crash caused it.
                     self._take_own_signal(next((record.stopped_by for record in records if record.stopped_by), 0))
                     return None
                 if has_progressed and self._bounds.has_seen_enough():
@@ -191,7 +195,10 @@ class _Attempt:
             self.was_asked_to_stop = self.folder.messages.was_asked_to_stop()
 
     def _hold_time_warning(self) -> None:
-        """Let a script that cannot save at the warning run on. If it has saved by itself, it is requeued in time."""
+        """Hold back the time-limit warning from a script that cannot save on it, so that the script keeps running.
+
+        If the script has saved by itself, the warning is released in time for the job to be requeued.
+        """
         warning = self._bounds.time_warning
         if warning is None:
             return
@@ -208,7 +215,7 @@ class _Attempt:
         return afresh(self.folder.messages.heeds_warning).exists()
 
     def _explain_failure(self, nodes: Nodes) -> Breakdown:
-        """If the ranks only complain of a peer that is gone, waits to learn which node that was."""
+        """Return the first failure. If the ranks only complain of a peer that is gone, wait to learn which node."""
         deadline = time.monotonic() + nodes.detection_s
         while True:
             time.sleep(_SETTLE_S)
@@ -222,8 +229,8 @@ class _Attempt:
                 return lost or failure
 
     def _with_stacks(self, breakdown: Breakdown, nodes: Nodes) -> Breakdown:
-        """Add where each rank is. A node that turns out to be lost is the better explanation."""
-        # On a full disk, there is only the fact.
+        """Add where each rank is to the breakdown. If a node turns out to be lost, return that instead."""
+        # On a full disk the stacks cannot be written, so the breakdown is reported without them.
         with contextlib.suppress(OSError):
             groups = take_stacks(self.job, self.folder, meanwhile=nodes.lost)
             breakdown = breakdown._replace(error=f"{breakdown.error}\n{summary(groups)}")
@@ -253,7 +260,7 @@ class _Attempt:
             again = " Press Ctrl-C again to stop at once." if self.signals[0] == signal.SIGINT else ""
             self.relay.tell(Noted(text + again))
         if not self.folder.messages.stop_requested():
-            # If the disk does not take it now, the next turn tries again.
+            # If the write fails now, the next poll tries again.
             with contextlib.suppress(OSError):
                 self.folder.messages.request_stop(self.signals[0])
         if time.monotonic() > self._stop_deadline:
@@ -261,7 +268,7 @@ class _Attempt:
         return None
 
     def _notice_hang(self, nodes: Nodes) -> Breakdown | None:
-        # Opened, since NFS would otherwise give a time that is up to a minute old.
+        # Open the file, since a plain stat on NFS can give a time that is up to a minute old.
         with contextlib.suppress(OSError), afresh(self.folder.messages.heartbeat).open() as file:
             # Only a change counts: a file server's clock need not agree with ours.
             if (beat := os.fstat(file.fileno()).st_mtime_ns) != self._beat:

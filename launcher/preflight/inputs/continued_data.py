@@ -1,4 +1,4 @@
-"""Holds a job's data against what its checkpoint was trained on."""
+"""Checks a job's data against the data that its checkpoint was trained on."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -42,7 +42,7 @@ def check_continued_data(job: Job, start: Start, streams: Sequence[Stream], sett
 
 
 def dropped_data(start: Start, streams: Sequence[Stream]) -> dict[str, float]:
-    """Return, by its label, the share that was trained on of each earlier source that is not among these."""
+    """Return the earlier sources that are not among `streams`, as the trained share of each by its label."""
     if start.resumes is None:
         return {}
     inputs = start.resumes.saved_job.inputs
@@ -52,7 +52,10 @@ def dropped_data(start: Start, streams: Sequence[Stream]) -> dict[str, float]:
 
 
 def _is_named_on_purpose(option: str, settings: Settings) -> bool:
-    """A job file, and a command with `--resume auto`, are given again without a thought."""
+    """Return whether the user typed the option for this launch.
+
+    A job file does not count, nor does a command with `--resume auto`: both are reused without a thought.
+    """
     return settings.origin(option) == "flags" and settings["resume"] != "auto"
 
 
@@ -65,7 +68,7 @@ def _check_contents(
     for stream in streams:
         option = "val_data" if stream.is_only_for_validation else "data"
         namesakes = by_label[stream.label]
-        # The built-in text comes with Python.
+        # The built-in text comes with Python, so it may change when Python does.
         if stream.label == BUILTIN or _is_named_on_purpose(option, settings) or not namesakes:
             continue
         if not any(map(stream.has_content_of, namesakes)):
@@ -77,7 +80,7 @@ def _check_contents(
 
 
 def _trained_share(stream: Stream, job: Job) -> float:
-    """Return 0 for synthetic tokens and for --val-data, which are not split."""
+    """Return a stream's training share, or 0 for synthetic tokens and --val-data, which are not split."""
     if not stream.spans or stream.is_only_for_validation:
         return 0
     if stream.spans[0].file != stream.spans[1].file:

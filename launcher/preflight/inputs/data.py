@@ -1,4 +1,4 @@
-"""Looks at a job's data and tokenizer, which decide its vocabulary."""
+"""Inspects a job's data and tokenizer, which decide its vocabulary."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from launcher.store.huggingface.hub import GPT2, HubAccess, NotDownloaded
 
 
 class DataInspection(NamedTuple):
-    # With the data's vocabulary and tokenizer as defaults.
+    # These settings have the data's vocabulary and tokenizer as defaults.
     settings: Settings
     # None for a script, for data that is refused, and in a dry run whose tokenizer is not downloaded.
     dataset: Dataset | None = None
@@ -31,7 +31,7 @@ def inspect_data(settings: Settings, start: Start, hub: HubAccess) -> DataInspec
         warnings.append(f"Without --data, the job reads the built-in text as bytes, not with {name}'s tokenizer.")
         settings = settings.without("tokenizer")
     if start.awaits_tokenizer and settings["data"] and not settings["tokenizer"]:
-        # The model's own is meant, and it is not downloaded yet.
+        # The job means the model's own tokenizer, which is not downloaded yet.
         settings = settings.with_defaults(tokenizer=start.label)
     try:
         inspected = _open(settings, start.tokenizer, hub)
@@ -41,14 +41,16 @@ def inspect_data(settings: Settings, start: Start, hub: HubAccess) -> DataInspec
 
 
 def inspect_data_from_afar(settings: Settings, start: Start, hub: HubAccess) -> DataInspection:
-    """As far as this machine has it."""
+    """Inspect the data of a job that will run elsewhere, as far as this machine has that data."""
     unseen = unseen_data(settings)
     name = settings["tokenizer"]
     if not (unseen or start.is_unseen):
         inspected = inspect_data(settings, start, hub._replace(offline=True))
         if not (inspected.diagnostics.problems and name and _is_on_hub(name, hub)):
             return inspected
-    warnings = [describe_unseen(unseen)] if unseen else []
+    warnings = []
+    if unseen:
+        warnings.append(describe_unseen(unseen))
     if "vocab" not in settings and not settings["script"]:
         warnings.append(
             f"The vocabulary is not known here, so the plan takes it to be {GPT2_VOCAB}. --vocab states it."
@@ -57,7 +59,7 @@ def inspect_data_from_afar(settings: Settings, start: Start, hub: HubAccess) -> 
 
 
 def _is_on_hub(tokenizer: str, hub: HubAccess) -> bool:
-    """And not downloaded."""
+    """Return whether the tokenizer would have to be downloaded from the hub."""
     try:
         load_tokenizer(tokenizer, hub._replace(offline=True))
     except (NotDownloaded, Refusal) as error:

@@ -1,4 +1,4 @@
-"""Where a job writes: its run folder and its folder of checkpoints."""
+"""Chooses and checks the folders that a job writes to: its run folder and its checkpoint folder."""
 
 import itertools
 import time
@@ -23,15 +23,15 @@ def choose_out(settings: Settings, start: Start) -> str:
 
 
 def checkpoint_folder(job: Job, start: Start, *, begins_now: bool) -> CheckpointFolder | None:
-    """Where the built-in trainer will save, if that is to be checked and claimed now."""
+    """Return the folder that the built-in trainer will save into, if it is to be checked and claimed now."""
     if not job.saves_checkpoints:
         return None
     run = RunFolder(job.out)
-    # Of the ways to start from a checkpoint, only --load says to go on in another run's folder.
+    # Of the ways to start from a checkpoint, only --load continues in another run's folder.
     loads = loaded_by(job, start.inputs) if job.load or start.in_place else None
     assert start.inputs.run_id
     folder = CheckpointFolder(run.checkpoints(job), run, start.inputs.run_id, loads)
-    # Such jobs are queued one behind another, and each takes over when its turn comes.
+    # Jobs that take a folder over are queued one behind another, so each claims it only when its turn comes.
     if folder.takes_over() and not begins_now:
         return None
     return folder

@@ -1,4 +1,4 @@
-"""`--init-from` and `--model`: finds the weights that a new job starts with, and the shape of their model."""
+"""Finds the weights that a new job starts with (`--init-from`), and the shape of a named model (`--model`)."""
 
 from pathlib import Path
 
@@ -28,7 +28,10 @@ def shape_of_model(name: str, hub: HubAccess, *, is_for_script: bool) -> Source:
 
 
 def with_first_weights(start: Start, asked: Settings, hub: HubAccess, *, may_fetch_shape: bool) -> Start:
-    """`may_fetch_shape` allows a model's config.json to be downloaded even if the hub is otherwise offline."""
+    """Return the start with the weights of --init-from, if the job takes any.
+
+    `may_fetch_shape` allows a model's config.json to be downloaded even if the hub is otherwise offline.
+    """
     saved = Settings(start.sources)
     name = asked["init_from"] or saved["init_from"]
     takes_weights = not asked["script"] and not saved["script"]
@@ -45,7 +48,7 @@ def _from_checkpoint(start: Start, path: Path) -> Start:
     checkpoint = start.resumes
     assert checkpoint
     checkpoint.refuse_if_mislabelled()
-    # Only its weights are taken, and the job begins at step 1.
+    # Only the checkpoint's weights are taken, and the job begins at step 1.
     start = start._replace(resumes=None)
     return start.with_inputs(init_checkpoint=str(checkpoint.path)).with_shape_as_settings()
 

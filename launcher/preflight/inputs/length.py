@@ -1,4 +1,4 @@
-"""What the data, and the checkpoint that a job continues from, mean for its length and its schedule."""
+"""Works out a job's length and schedule from its data and from the checkpoint that it continues from."""
 
 import math
 import re
@@ -36,7 +36,10 @@ def measure_length(data: DataInspection, start: Start) -> DataInspection:
 
 
 def _with_split(settings: Settings, start: Start) -> Settings:
-    """With --val-data all of --data is trained on. A run that gets it later keeps its split, and so its samples."""
+    """Default --split to training on all of --data if there is --val-data.
+
+    A run that gets --val-data only later keeps its split, and so its samples.
+    """
     if settings["script"] or not settings["val_data"]:
         return settings
     return settings.with_defaults(split=start.resumes.job.split if start.resumes else "1,0,0")
@@ -52,7 +55,10 @@ def _counted(dataset: Dataset | None, start: Start) -> Dataset:
 
 
 def _with_cooldown(settings: Settings, start: Start) -> Settings:
-    """A saved job keeps the end of its decay, but a cool-down is at the end of whatever length is asked for."""
+    """Adjust the length and the end of the decay for a wsd schedule.
+
+    A saved job normally keeps the end of its decay, but a cool-down belongs at the end of whatever length is asked for.
+    """
     if settings["schedule"] != "wsd":
         return settings
     has_new_length = any(map(settings.is_newly_set, LENGTHS))
@@ -74,7 +80,10 @@ def _with_cooldown(settings: Settings, start: Start) -> Settings:
 
 
 def _with_unseen_cooldown(settings: Settings, start: Start) -> Settings:
-    """Only for the plan: the machine that sees the checkpoint works it out again."""
+    """Estimate the cool-down from a checkpoint that this machine cannot see.
+
+    The result serves only the plan: the machine that sees the checkpoint works it out again.
+    """
     is_branch = settings["resume"] and not start.in_place
     if not (is_branch and settings.is_newly_set("cooldown_steps")) or any(map(settings.is_newly_set, LENGTHS)):
         return _with_cooldown(settings, start)
@@ -82,12 +91,18 @@ def _with_unseen_cooldown(settings: Settings, start: Start) -> Settings:
     if step is None:
         raise Refusal(f"This machine cannot see how far {settings['resume']} is. Name its checkpoints/step-N folder.")
     steps = int(step[1]) + settings["cooldown_steps"]
-    assumed = {"steps": steps} if settings.is_newly_set("decay_steps") else {"steps": steps, "decay_steps": steps}
+    assumed = {"steps": steps}
+    if not settings.is_newly_set("decay_steps"):
+        assumed["decay_steps"] = steps
     return settings.with_source(Source("--cooldown-steps", "saved", assumed)).with_defaults(warmup_fraction=0.0)
 
 
 def _may_cool_now(settings: Settings, start: Start) -> bool:
-    """In its own folder a run keeps its length, so that giving the same command again only continues it."""
+    """Return whether the cool-down may begin right at the checkpoint.
+
+    In its own folder a run keeps its length, so that giving the same command again only continues it. The exception is
+    a run that has finished at a constant rate.
+    """
     assert start.resumes
     if settings["load"]:
         return False

@@ -25,7 +25,7 @@ def data_for_megatron(values: Sequence[str], style: str, token_dtype: str | None
     is_weighted = any(source.weight for source in sources)
     blend = []
     for source, shards in zip(sources, files, strict=True):
-        # As with the built-in trainer: by size if none has a weight, and otherwise 1 for those that lack it.
+        # Weigh as the built-in trainer does: by size if no source has a weight, and otherwise 1 where it is missing.
         tokens = sum(shard.tokens for shard in shards)
         weight = (source.weight or 1) if is_weighted else tokens
         blend += [f"{shard.path}:{weight * shard.tokens / tokens:.15g}" for shard in shards]

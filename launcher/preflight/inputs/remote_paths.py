@@ -1,4 +1,4 @@
-"""A job that is submitted to machines with other files than this one. What is not here is left for them to check."""
+"""Checks a job for machines that have other files than this one. Paths that are missing here are checked there."""
 
 import glob
 import os
@@ -20,12 +20,12 @@ from launcher.store.run.mirror import Mirror
 
 
 def is_unseen(path: str | None) -> bool:
-    """Token files go by the beginning of their names, or by a pattern."""
+    """Return whether an absolute path matches nothing here, even as a prefix or a pattern, as token files are named."""
     return bool(path and path.startswith("/") and not (glob.glob(f"{glob.escape(path)}*") or glob.glob(path)))
 
 
 def unseen_start(asked: Settings, *, may_ask: bool) -> Start | None:
-    """None if the job's start is to be looked for here."""
+    """Return the start of a job whose run or weights are not on this machine, or None if they are to be found here."""
     path = asked["out"] if asked["resume"] == "auto" else asked["resume"]
     if path and not os.path.exists(path):
         path = re.sub(r"/checkpoints/step-\d+$", "", path)
@@ -49,7 +49,7 @@ def _from_mirror(mirror: Mirror, asked: Settings, may_ask: bool) -> Start | None
     if shares_files(Settings(start.sources).with_fix(asked.values), os.environ):
         return None
     if may_ask:
-        # That brings the mirror up to date.
+        # Asking for the state brings the mirror up to date.
         current_state(mirror)
         start = in_place(mirror)._replace(history=mirror.real, is_unseen=True)
     if not mirror.may_have_begun():
@@ -79,7 +79,7 @@ def unseen_data(settings: Settings) -> list[str]:
 
 
 def check_from_afar(job: Job, start: Start, queue: RemoteQueue, paths: Sequence[str]) -> Iterator[Problem]:
-    """`paths` are what the job reads."""
+    """Yield the problems of a remote job that can be seen from here. `paths` are the paths that the job reads."""
     mirror = Mirror(job.out)
     if job.resume != "auto" and not start.in_place and (mirror.has_begun() or mirror.real.holds_run()):
         yield Problem(f"{job.out} already holds a run. Continue it with --resume auto, or give another --out.")
@@ -102,6 +102,6 @@ def advise_from_afar(job: Job, queue: RemoteQueue, paths: Sequence[str]) -> Iter
 def _out_of_reach(job: Job, queue: RemoteQueue, paths: Sequence[str]) -> list[str]:
     data = [split_weight(source)[0] for source in (*job.data, *job.val_data)]
     named = [*data, job.tokenizer, job.init_from, job.load, job.resume]
-    # Unless it is given, the Pods work in the image's own folder.
+    # Our working folder is left out: unless one is given, the Pods work in the image's own folder.
     read = [path for path in (*paths, *named) if path and path.startswith("/") and path != os.getcwd()]
     return [path for path in dict.fromkeys(read) if job.volume and queue.is_out_of_reach(job, path)]

@@ -1,4 +1,4 @@
-"""`--resume` and `--load`: finds the checkpoint that a job continues from, and the run that it belongs to."""
+"""Finds the checkpoint that `--resume` or `--load` continues from, and the run that it belongs to."""
 
 import functools
 import itertools
@@ -42,12 +42,12 @@ def in_place(run: RunFolder) -> Start:
         saved, path = run.job_as_run(), run.real.path
     kept = [*_KEPT_ON_RESUME, "checkpoint_dir"]
     if saved.job.left_to_script:
-        # The script works its schedule out from what it is given, which has to stay as it was given.
+        # The script derives its schedule from these options, so they must stay as they were given.
         left = {*saved.job.left_to_script, *saved.open_options}
         kept = [name for name in kept if name == "checkpoint_dir" or name not in left]
     if _goes_megatrons_way(saved.job):
         kept.append("load")
-    # Its job.json may be newer than its checkpoints: it holds the last launch's --steps.
+    # The run's job.json may be newer than its checkpoints: it holds the last launch's --steps.
     source = saved_job_source(saved.document, f"the saved job {path}", kept)
     if "global_batch" in saved.job.left_to_script and _keeps_its_own_batch(run):
         values = {name: value for name, value in source.values.items() if name != "global_batch"}
@@ -62,12 +62,12 @@ def in_place(run: RunFolder) -> Start:
 
 
 def _keeps_its_own_batch(run: RunFolder) -> bool:
-    """Return whether its trainer is followed. That keeps the real global batch, which the job may not know."""
+    """Return whether gptlaunch follows the script's trainer, which keeps a global batch that the job may not know."""
     return any("engine" in seal.facts for seal in itertools.islice(run.script_checkpoints().resumable(), 1))
 
 
 def _goes_megatrons_way(job: Job) -> bool:
-    """It continues from whatever its checkpoint folder holds when it begins."""
+    """Return whether the job, like Megatron, continues from whatever its checkpoint folder holds when it begins."""
     return bool(job.load) and job.load == job.checkpoint_dir
 
 
@@ -86,7 +86,7 @@ def _resume_if_begun(asked: Settings) -> Start:
     if run.last_saved_step():
         raise Refusal(describe_missing(run))
     if job.load and _goes_megatrons_way(job):
-        # A --load that is given again is followed next.
+        # If --load is given again, `find_start` handles it next.
         if asked["load"]:
             return start
         return _load(start, Path(job.load), job.checkpoint_dir)
@@ -146,7 +146,7 @@ def _resume_script(run: RunFolder, path: Path, asked: Settings) -> Start:
 
 
 def _run_around(path: Path) -> RunFolder | None:
-    """`path` may be the run, its folder of checkpoints, or one of them."""
+    """Return the run that `path` belongs to. `path` may be the run, its checkpoint folder, or one checkpoint."""
     for folder in map(RunFolder, (path, *path.parents[:2])):
         if folder.holds_run():
             return folder
@@ -187,14 +187,14 @@ def _load(start: Start, path: Path, checkpoint_dir: str | None) -> Start:
     has_tracker = (path / STEP_TRACKER).is_file()
     start = start.resuming(path, functools.partial(_chosen_by_tracker, path) if has_tracker else None)
     assert start.resumes
-    # The ranks go by what is noted here: they read no tracker, and take over no folder that they cannot see in it.
+    # Record the exact checkpoint: the ranks read no tracker, and take over a folder only if this path shows it.
     if has_tracker or (str(start.resumes.path.parent) == checkpoint_dir and not is_own_folder):
         path = start.resumes.path
     return start.with_shape_as_settings().with_inputs(resume=str(path), parent=None)
 
 
 def _chosen_by_tracker(folder: Path) -> list[Path]:
-    """The step that it names, and the ones before it in case that is damaged."""
+    """Return the checkpoint that the step tracker names, and the earlier ones in case it is damaged."""
     named = folder / f"step-{read_small_file(folder / STEP_TRACKER, 'step tracker').strip()}"
     saved = list_checkpoints(folder)
     if named not in saved:

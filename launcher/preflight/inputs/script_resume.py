@@ -1,4 +1,4 @@
-"""What it takes for a script's run to go on: a whole checkpoint, which the job's ranks can load."""
+"""Checks that a script's run can continue: it needs a complete checkpoint that the job's ranks can load."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +15,10 @@ from launcher.store.scripts.trainings import Trainings
 
 
 def check_scripts_checkpoint(job: Job, start: Start, *, sees_ranks_files: bool) -> Iterator[Problem]:
-    """One that lies on a node's own disk is looked into there, as the script starts."""
+    """Yield what keeps the script from loading its checkpoint.
+
+    A checkpoint on a node's own disk is verified on that node, as the script starts.
+    """
     if not (start.history and job.runs_users_script) or is_complete(job, start):
         return
     checkpoints = start.history.script_checkpoints()
@@ -49,7 +52,9 @@ def _check_layout(job: Job, run: RunFolder, seal: Seal) -> Iterator[Problem]:
 
 
 def advise_on_scripts_batch(job: Job, start: Start) -> Iterator[str]:
-    seal = start.history.script_checkpoints().newest() if start.history and job.runs_users_script else None
+    if not (start.history and job.runs_users_script):
+        return
+    seal = start.history.script_checkpoints().newest()
     if seal and "global_batch" not in seal.facts and seal.facts.get("ranks", job.world_size) != job.world_size:
         yield (
             f"The run was saved on {seal.facts['ranks']} ranks, and the script has not reported its global batch. "

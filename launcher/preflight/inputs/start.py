@@ -1,4 +1,4 @@
-"""What a job starts from: nothing, a run to continue, or another model's weights."""
+"""Describes what a job starts from: nothing, a run to continue, or another model's weights."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,9 +21,9 @@ from launcher.store.run.streams import Stream, streams_of
 
 
 class Start(NamedTuple):
-    # For the ranks, in job.json.
+    # The ranks read these from job.json.
     inputs: RunInputs
-    # Settings that lie beneath the user's.
+    # The user's settings override these.
     sources: tuple[Source, ...] = ()
     # The shape of the weights that will be loaded, and what to call them.
     shape: Mapping[str, Any] = {}
@@ -33,10 +33,10 @@ class Start(NamedTuple):
     awaits_tokenizer: bool = False
     base_model: BaseModel | None = None
     resumes: Checkpoint | None = None
-    # The run whose metrics lead up to that checkpoint, and whether the job goes on in its folder.
+    # The run whose metrics lead up to the resumed checkpoint, and whether the job continues in that run's folder.
     history: RunFolder | None = None
     in_place: bool = False
-    # What it starts from is on a volume that this machine does not see.
+    # True if the job starts from something on a volume that this machine does not see.
     is_unseen: bool = False
     warnings: tuple[str, ...] = ()
 
@@ -46,23 +46,23 @@ class Start(NamedTuple):
 
     @property
     def step(self) -> int:
-        """The last one that has been made."""
+        """Return the last step that was completed before this job."""
         return self.resumes.step if self.resumes else 0
 
     @property
     def tokens(self) -> int:
-        """Those that have been trained on."""
+        """Return the number of tokens that were trained on before this job."""
         return self.resumes.tokens if self.resumes else 0
 
     def has_other_data(self, streams: Sequence[Stream]) -> bool:
-        """Than its checkpoint was trained on."""
+        """Return whether the training data differs from the data that the checkpoint was trained on."""
         if self.resumes is None:
             return False
         before, now = streams_of("training", self.resumes.saved_job.inputs.data), streams_of("training", streams)
         return len(before) != len(now) or not all(map(Stream.has_content_of, now, before))
 
     def tokens_from(self, streams: Sequence[Stream], job: Job) -> int:
-        """Those that the job will have taken from this data by its end."""
+        """Return how many tokens the job will have taken from this data by its end."""
         to_come = (job.steps - self.step) * job.global_batch * job.seq
         return to_come if self.has_other_data(streams) else self.tokens + to_come
 
@@ -76,7 +76,7 @@ class Start(NamedTuple):
         return self._replace(sources=(Source(self.label, "preset", self.shape), *self.sources))
 
     def resuming(self, path: Path, candidates: Callable[[], list[Path]] | None = None) -> "Start":
-        """From the best checkpoint under `path`."""
+        """Return a copy that resumes from the best checkpoint under `path`."""
         with best_checkpoint(path, candidates) as (checkpoint, warnings):
             tokenizer = saved_tokenizer(checkpoint.tokenizer) or self.tokenizer
             base_model = BaseModel.read(checkpoint.path)
@@ -95,7 +95,7 @@ def _changes_kind_of_mlp(job: Job, start: Start) -> bool:
 
 
 def _differences(job: Job, start: Start) -> dict[str, Any]:
-    """The options in which the weights' model differs from the job's, with the weights' values."""
+    """Return the options in which the weights' model differs from the job's, with the weights' values."""
     differing = {name: value for name, value in start.shape.items() if getattr(job, name) != value}
     if "arch" in differing:
         return {"arch": differing["arch"]}

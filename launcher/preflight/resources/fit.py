@@ -1,4 +1,4 @@
-"""Whether a job fits its hardware, and the layout that `--auto` chooses so that it does."""
+"""Judges whether a job fits its hardware, and runs the search of `--auto` for a layout that does."""
 
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -16,7 +16,7 @@ from launcher.units import GIB
 if TYPE_CHECKING:
     from launcher.plan.search import Search
 
-# The estimate is rarely off by this much, so past it a launch is refused and not just warned of.
+# The estimate is rarely off by this much, so above it a launch is refused instead of getting a warning.
 _CLEARLY_TOO_FULL = 1.15
 
 
@@ -35,7 +35,7 @@ def describe_need(estimate: Estimate, *, is_machine_known: bool = True) -> str:
 
 
 def describe_assumptions(job: Job) -> str:
-    """What an estimate takes for granted about a script."""
+    """Return what an estimate assumes about a script, or an empty string if it assumes nothing."""
     if program_of(job).takes_whole_job:
         return ""
     options = as_flags({name: getattr(job, name) for name in ("seq", "batch", "zero", "precision", "recompute")})
@@ -67,7 +67,7 @@ def _verdict(level: Level, problem: Problem) -> list[HostCheck]:
 
 
 class SearchResult(NamedTuple):
-    # With the best layout. Without a legal one they are as they were, and the rules then say why.
+    # These settings have the best layout. If no layout is legal they are unchanged, and the rules then say why.
     settings: Settings
     search: "Search | None" = None
     warnings: tuple[str, ...] = ()

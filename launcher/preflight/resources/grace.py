@@ -1,4 +1,4 @@
-"""How long a job needs to finish its step and save, and what its time limit and its saves come to in all."""
+"""Estimates how long a job needs to finish its step and save, and warns of a short time limit or too many saves."""
 
 import math
 from collections.abc import Iterator
@@ -10,13 +10,13 @@ from launcher.plan.estimate import Estimate
 from launcher.save_interval import SaveInterval
 from launcher.store.checkpoints.reader import SAVED_BYTES_PER_PARAMETER
 
-# A slow core's hashing and writing. The other two are assumed of shared storage.
+# A rank's rate is that of a slow core that hashes and writes. The other two are assumptions about shared storage.
 _RANK_BYTES_PER_S = 2e8
 _NODE_BYTES_PER_S = 1e9
 _STORAGE_BYTES_PER_S = 1e10
-# Both times are estimates, and a save that is cut off is worth nothing.
+# The step time and the save time are both estimates, and a save that is cut off is worth nothing.
 _MARGIN = 2
-# Past these, a value was more likely overlooked than chosen.
+# Above these limits, an option was more likely overlooked than chosen.
 _MANY_TURNS = 20
 _MANY_CHECKPOINTS = 10
 _TIB = 2**40
@@ -32,7 +32,7 @@ def enough_grace(job: Job, estimate: Estimate | None, settings: Settings) -> flo
         return job.grace
     grace = 60 * math.ceil(_MARGIN * seconds_to_stop(job, estimate) / 60)
     if job.time and (limit := slurm_seconds(job.time)):
-        # The rest of the time is for training.
+        # Leave at least half of the time limit for training.
         grace = min(grace, limit // 2)
     return max(job.grace, float(grace))
 

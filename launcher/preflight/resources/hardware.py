@@ -1,4 +1,4 @@
-"""Which device a job runs on, and which hardware it is planned for."""
+"""Chooses the device that a job runs on, and the hardware that it is planned for."""
 
 from typing import NamedTuple
 
@@ -15,20 +15,20 @@ from launcher.units import GIB
 
 _ASSUMED = "a100-80gb"
 _MOST_GPUS_IN_A_NODE = 16
-# Cards that their generation and memory do not tell apart, by a word of the name that the driver gives them.
+# Generation and memory do not identify these cards, so they are matched by a word of the name that the driver gives.
 _CARDS_BY_WORD = {"B200": "b200", "GB200": "gb200", "L40S": "l40s", "L4": "l4", "A10G": "a10g", "4090": "rtx-4090"}
 
 
 class Target(NamedTuple):
     hardware: Hardware
-    # False if it is only assumed, for want of a machine to look at.
+    # False if the hardware is only assumed, because there was no machine to look at.
     is_known: bool
     # False if its speeds are guessed, or borrowed from another card.
     has_own_speeds: bool = False
 
 
 class HardwareChoice(NamedTuple):
-    # With the device, and the precision that it has, as defaults.
+    # These settings have the device, and a precision that it supports, as defaults.
     settings: Settings
     target: Target
     diagnostics: Diagnostics
@@ -37,7 +37,7 @@ class HardwareChoice(NamedTuple):
 def suit_hardware(
     settings: Settings, scheduler: Scheduler, machine: Machine | None, purpose: Purpose
 ) -> HardwareChoice:
-    """`machine` is one that will run ranks, if one was looked at."""
+    """Choose the device, precision and hardware. `machine` is one that will run ranks, if any was looked at."""
     named, problems = _named_hardware(settings)
     warnings = []
     asked = settings["device"]

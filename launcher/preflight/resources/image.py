@@ -1,4 +1,4 @@
-"""`--image`: which runtime runs it, what the container has to see, and what rules it out."""
+"""Plans the container of `--image`: which runtime runs it, what it has to mount, and what rules it out."""
 
 import os
 import re
@@ -19,15 +19,15 @@ from launcher.schedulers.local import ThisMachine
 from launcher.schedulers.slurm.job import ask_slurm
 from launcher.supervisor.remote.container import IMAGES_PYTHON, OURS, Container
 
-# The host's would hide the image's own.
+# These folders are not mounted, because the host's would hide the image's own.
 _SYSTEM = re.compile(r"/|/(opt|var|root|tmp|usr/local)|/(usr|bin|sbin|lib\w*|etc|proc|sys|dev)(/(bin|sbin|lib\w*))?")
-# The agent needs them, and the image may lack them.
+# The agent needs these packages and the image may lack them, so the host's are mounted.
 _LENT = ("psutil", "pynvml")
 _FOR_APPTAINER = re.compile(r"/.*|(oras|library|shub|docker-\w+|oci(-archive)?|https?)://.*")
 
 
 class Image(NamedTuple):
-    """What `--image` comes to under a scheduler."""
+    """Holds the container that `--image` needs under a scheduler, and its problems."""
 
     # This is None unless we start the container ourselves. It lacks the folders that the job writes to.
     container: Container | None
@@ -54,7 +54,9 @@ def plan_image(job: Job, scheduler: Scheduler, paths: Iterable[str]) -> Image:
 def runtime_for(image: str, usual: str) -> str:
     if image.endswith(".sqsh") or ("#" in image and not image.startswith("/")):
         return "pyxis"
-    return "apptainer" if _FOR_APPTAINER.fullmatch(image) else usual
+    if _FOR_APPTAINER.fullmatch(image):
+        return "apptainer"
+    return usual
 
 
 def with_runtime(settings: Settings, scheduler: Scheduler) -> Settings:
@@ -92,7 +94,10 @@ def _source_of(module: str) -> str:
 
 
 def _holding(path: str) -> Iterator[str]:
-    """A file comes with its neighbours. Those of Hugging Face's cache are links into another folder."""
+    """Yield what to mount for a path: its folder, or only the file if that is a system folder.
+
+    Links are followed too, because the files of Hugging Face's cache are links into another folder.
+    """
     for found in {path, os.path.realpath(path)}:
         folder = found if os.path.isdir(found) else os.path.dirname(found)
         if not _SYSTEM.fullmatch(folder):
@@ -160,9 +165,11 @@ def _check_here(job: Job, scheduler: Scheduler, container: Container) -> Iterato
     if not (may_be_loaded or is_installed(container.runtime, scheduler.environment)):
         others = [name for name in scheduler.runtimes if is_installed(name, scheduler.environment)]
         fixes = tuple({"container": name} for name in others if _can_run(name, container.image))
-        remedy = " Add --force if only the nodes have it." if is_submitted else ""
+        remedy = ""
         if is_submitted and job.container != "pyxis":
             remedy = " Load it with --setup, or add --force if only the nodes have it."
+        elif is_submitted:
+            remedy = " Add --force if only the nodes have it."
         yield Problem(f"--image needs {job.container}, which is not installed here.{remedy}", fixes)
 
 

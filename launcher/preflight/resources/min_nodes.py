@@ -1,4 +1,4 @@
-"""`--min-nodes`: the layout with which a job keeps its global batch on fewer nodes."""
+"""Checks `--min-nodes`, and finds the layout with which a job keeps its global batch on fewer nodes."""
 
 import math
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from launcher.rules.resolve import resolve
 from launcher.schedulers.base.agents import AgentScheduler
 from launcher.schedulers.base.scheduler import Scheduler
 
-# What may change. The backend stays, since the hosts may have no other.
+# These options may change on fewer nodes. The backend stays, since the hosts may have no other.
 _LAYOUT = (
     *("mp", "pp", "cp", "ep", "interleave", "sequence_parallel", "shard_size"),
     *("zero", "batch", "recompute", "ckpt_layers"),
@@ -48,7 +48,7 @@ def advise_on_min_nodes(job: Job, scheduler: Scheduler, settings: Settings, targ
 
 
 def largest_layout(job: Job, settings: Settings, target: Target, most_nodes: int) -> Fix | None:
-    """`nodes`, and the options that have to change with it."""
+    """Return the largest workable `nodes` up to `most_nodes`, with the options that have to change with it."""
     if most_nodes >= job.nodes:
         return {"nodes": job.nodes}
     for nodes in range(most_nodes, (job.min_nodes or job.nodes) - 1, -1):
@@ -81,7 +81,7 @@ def _layout_on(nodes: int, job: Job, settings: Settings, target: Target) -> Fix 
 
 
 def _same_layout(job: Job, nodes: int) -> Fix | None:
-    """Only dp shrinks, and the micro-batch and the expert group if they must."""
+    """Return the job's layout on fewer nodes. Only dp shrinks, and the micro-batch and expert group if they must."""
     smaller = job.changed(nodes=nodes)
     if not smaller.layout.adds_up or job.global_batch % smaller.dp:
         return None
@@ -93,5 +93,5 @@ def _same_layout(job: Job, nodes: int) -> Fix | None:
 
 
 def _stated(job: Job) -> list[str]:
-    """To state `ckpt_layers` is to ask for full recomputation."""
+    """Return the layout options to set. `ckpt_layers` is usually left out: setting it asks for full recomputation."""
     return [name for name in _LAYOUT if name != "ckpt_layers" or job.recompute == "full"]

@@ -48,15 +48,15 @@ class HostSurvey(NamedTuple):
     here: Facts
     # The machines that were looked at.
     hosts: Mapping[str, Facts]
-    # False if they will run no ranks: a login node, or the machine that makes a dry run for other hosts.
+    # False if the hosts will run no ranks: a login node, or the machine that makes a dry run for other hosts.
     will_run_ranks: bool
     side_packages: str | None
-    # About reaching the hosts, and their reaching each other.
+    # These check that we reach the hosts, and that they reach each other.
     checks: Sequence[HostCheck] = ()
 
     @property
     def first(self) -> Facts:
-        """The first host stands for all."""
+        """Return the facts of the first host, which stands for all of them."""
         return next(iter(self.hosts.values()), self.here)
 
     @property
@@ -65,12 +65,12 @@ class HostSurvey(NamedTuple):
 
 
 def paths_read(job: Job, dataset: Dataset | None, start: Start) -> list[str]:
-    """What every host must have."""
+    """Return the paths that every host must have."""
     paths = []
     if dataset:
         paths += dataset.telling_paths
     if start.resumes:
-        # The folder, since a live run may remove this very checkpoint.
+        # Name the folder, since a live run may remove this very checkpoint.
         paths.append(str(start.resumes.path.parent))
     else:
         paths += start.inputs.first_weights
@@ -100,7 +100,7 @@ def probe_hosts(
             return only_here
         has_gpus = not isinstance(scheduler, Local) or bool(here.machine.gpus.visible)
         on_gpu = job.device == "cuda" or (job.device == "auto" and has_gpus)
-        # At its own path, a folder such as /opt would hide the image's.
+        # Mounted at its own path, a folder such as /opt would hide the image's.
         mounted_at = {folder: f"{OURS}/folder-{number}" for number, folder in enumerate(folders)}
         questions = questions._replace(mounted_at=mounted_at)
         mounts = [*image.container.mounts, *(Mount(folder, inside) for folder, inside in mounted_at.items())]

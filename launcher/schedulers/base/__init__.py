@@ -1,1 +1,1 @@
-"""Holds the classes that every scheduler is made from."""
+"""Holds the base classes of the schedulers."""

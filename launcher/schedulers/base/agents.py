@@ -1,4 +1,4 @@
-"""Holds what the schedulers share that start an agent on each of a list of hosts."""
+"""Defines the base class of the schedulers that start an agent on each host of a list."""
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 class AgentScheduler(DirectScheduler):
     """Starts a small gptlaunch on each host, which examines the host and then runs its ranks."""
 
-    # The hosts of the list that the job does not use, with those that were lost.
+    # The listed hosts that the job does not use, including those that were lost.
     spares: Sequence[Host] = ()
 
     @abstractmethod

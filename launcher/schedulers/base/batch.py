@@ -1,4 +1,4 @@
-"""Holds what the queues share that run a batch script on nodes with this machine's files."""
+"""Defines the base class of the queues that run a batch script on nodes that share this machine's files."""
 
 import shutil
 import sys
@@ -17,7 +17,7 @@ from launcher.store.run.folder import RunFolder
 
 
 class BatchQueue(Queue):
-    """A queue such as Slurm. Its script is rendered from `templates/FILE_NAME.j2`, and is named `job.SOMETHING`.
+    """Submits a script, as for Slurm. It is rendered from `templates/FILE_NAME.j2`, and is named `job.SOMETHING`.
 
     The script must set GPTLAUNCH_BATCH to the run folder, send its output to `logs/NAME.log` there, run the job's
     `setup` commands, and then run `command`.

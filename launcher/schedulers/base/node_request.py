@@ -1,4 +1,4 @@
-"""The CPUs and the memory that a job asks a scheduler for, on each node."""
+"""Works out the CPUs and the memory that a job asks a scheduler for, on each node."""
 
 import math
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from launcher.job.cluster_values import ALL_MEMORY, mebibytes
 from launcher.job.spec import Job
 from launcher.plan.estimate import Estimate
 
-# A rank's own thread, NCCL's, and those that read data. Offloading also runs Adam on the host.
+# A rank needs CPUs for its own thread, NCCL's, and those that read data. Offloading also runs Adam on the host.
 _CPUS_PER_GPU = 4
 _CPUS_PER_OFFLOADING_GPU = 8
 # The plan does not count a script's data loaders, and going over the request is fatal.
@@ -19,7 +19,7 @@ USABLE_SHARE = 0.9
 
 class NodeRequest(NamedTuple):
     cpus: int
-    # What the plan says is needed, and what is asked for to be safe. None without a plan.
+    # The memory that the plan says is needed, and the larger amount that is requested. Both are None without a plan.
     needed_mib: int | None
     memory_mib: int | None
 
@@ -39,7 +39,7 @@ class NodeRequest(NamedTuple):
         return cls(cpus, needed_mib, 2**10 * math.ceil(with_margin / 2**10))
 
     def within(self, cpus: int, memory_mib: int) -> "NodeRequest":
-        """Gives up the margins that a node of this size does not have."""
+        """Return the request without the margins that a node of this size cannot give."""
         smaller = self._replace(cpus=max(1, min(self.cpus, cpus)))
         if self.needed_mib is None or self.memory_mib is None:
             return smaller

@@ -26,32 +26,32 @@ if TYPE_CHECKING:
 
 class Placement(NamedTuple):
     scheduler: "Scheduler"
-    # These have the defaults that follow from the hosts.
+    # These settings have the defaults that follow from the hosts.
     settings: Settings
     problems: tuple[Problem, ...] = ()
     warnings: tuple[str, ...] = ()
 
 
 class Scheduler:
-    # Its name in messages, as in "through ssh" and "submitted to Slurm".
+    # The scheduler's name in messages, as in "through ssh" and "submitted to Slurm".
     title: ClassVar[str]
-    # The options of a queue that it acts on, `wait` among them. The others draw a warning.
+    # The queue options that this scheduler acts on, `wait` among them. The others draw a warning.
     submission_options: ClassVar[tuple[str, ...]] = ()
     # The values of --container that it takes, with the usual one first.
     runtimes: ClassVar[tuple[str, ...]] = ()
-    # True if it can go on without a host, as --min-nodes asks.
+    # True if it can continue without a host, as --min-nodes asks.
     can_lose_hosts: ClassVar[bool] = False
     # True if this process already runs inside the job's image.
     is_in_image: ClassVar[bool] = False
 
     def __init__(self, environment: Mapping[str, str], hosts: Sequence[Host] = ()) -> None:
-        # This has the job's secrets. Everything that is started for the job gets it, and not our own environment.
+        # This holds the job's secrets. Every process of the job gets it in place of our own environment.
         self.environment = environment
         self.hosts = hosts
         self.container: Container | None = None
         # The queue that the job is to be submitted to, or whose batch script has started this process.
         self.queue: Queue | None = None
-        # True if a queue has started this process, and the run folder has not yet heard of that submission.
+        # True if a queue has started this process, and the run folder has no record of that submission yet.
         self.is_first_start = False
 
     @classmethod
@@ -70,7 +70,7 @@ class Scheduler:
                 yield Problem(f"--env {name} passes on that variable, and it is not set here. Export it first.")
 
     def fixes_port(self, settings: Settings) -> bool:
-        """Return False if a free port may take the place of the job's."""
+        """Return whether the job must use its given port. If not, a free port may take its place."""
         return settings.origin("port") not in (None, "preset")
 
     def rendezvous(self, job: Job) -> Rendezvous:

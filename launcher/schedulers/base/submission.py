@@ -9,15 +9,15 @@ from launcher.store.run.folder import RunFolder
 
 
 class QueueState(NamedTuple):
-    # In the queue's own words, such as `PENDING (Priority)`.
+    # The state in the queue's own words, such as `PENDING (Priority)`.
     text: str
     is_waiting: bool
-    # How long --wait bears with this state. None means for as long as it takes.
+    # How long --wait tolerates this state. None means no limit.
     patience_s: float | None = None
 
 
 class Submission(ABC):
-    """A run's job in a queue. The run folder keeps a note by which the job is found again."""
+    """Represents a run's job in a queue. The run folder keeps a note by which the job is found again."""
 
     # The queue's value of --launcher. It also begins the job's keys in `--json`.
     name: ClassVar[str]
@@ -30,7 +30,7 @@ class Submission(ABC):
         self.folder = folder
         # The text of the note, which is usually the job's id.
         self.noted = noted
-        # Why the queue has given the job up, if `queue_state` has learnt that.
+        # Why the queue has given up on the job, if `queue_state` has found that out.
         self.failure: str | None = None
 
     @abstractmethod
@@ -51,7 +51,7 @@ class Submission(ABC):
     @classmethod
     def noted_in(cls, folder: RunFolder) -> Self | None:
         note = folder.submission_note(cls.name)
-        # A full disk can leave it empty.
+        # A full disk can leave the note empty.
         if not note.exists() or not (noted := note.read_text()):
             return None
         return cls(folder, noted)
@@ -89,7 +89,7 @@ class Submission(ABC):
 
 
 class BatchJob(Submission):
-    """The submission of a `BatchQueue`."""
+    """Represents a job that a `BatchQueue` has submitted."""
 
     # The variable in which the queue tells a running job its id.
     id_variable: ClassVar[str]

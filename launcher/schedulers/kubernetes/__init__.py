@@ -2,6 +2,6 @@
 
 from launcher.job.options import OPTIONS
 
-# These choose Kubernetes, since no other scheduler takes them.
+# Any of these options chooses Kubernetes, since no other scheduler takes them.
 OWN_OPTIONS = tuple(name for name, option in OPTIONS.items() if option.section == "Kubernetes")
 SUBMISSION_OPTIONS = (*OWN_OPTIONS, "name", "cpus", "memory", "wait")

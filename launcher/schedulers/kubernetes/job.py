@@ -1,4 +1,4 @@
-"""A submitted Kubernetes Job."""
+"""Queries and stops a submitted Kubernetes Job."""
 
 import contextlib
 import json
@@ -21,9 +21,9 @@ from launcher.store.run.mirror import Mirror
 from launcher.store.run.status import STOPPED_ON_REQUEST, is_plain_stop
 from launcher.supervisor.remote.container import IMAGES_PYTHON
 
-# The manifest sets it in each Pod.
+# The manifest sets this variable in each Pod.
 NAME_VARIABLE = "GPTLAUNCH_KUBERNETES_JOB"
-# Beyond --grace, for the ranks to be ended and the status to be written.
+# The time that a Pod gets beyond --grace, to end the ranks and write the status.
 ENDING_S = 30
 
 
@@ -31,7 +31,7 @@ class Address(NamedTuple):
     name: str
     namespace: str | None = None
     context: str | None = None
-    # Tells the Job from an earlier one of its name. Only its Pods note it.
+    # The uid tells the Job from an earlier one of the same name. Only the Job's own Pods record it.
     uid: str = ""
 
     def to_text(self) -> str:
@@ -77,11 +77,11 @@ class KubernetesJob(Submission):
         return standing
 
     def _is_in_copy(self) -> bool:
-        """A copy of a run holds its original's note."""
+        """Return whether the folder is a copy of a run, and so holds the note of the original's Job."""
         original = self.folder.read_job().job.out
-        return (
-            not isinstance(self.folder, Mirror) and os.path.exists(original) and not self.folder.path.samefile(original)
-        )
+        if isinstance(self.folder, Mirror):
+            return False
+        return os.path.exists(original) and not self.folder.path.samefile(original)
 
     def _pods(self, job: Object) -> list[Object]:
         return [
@@ -92,7 +92,8 @@ class KubernetesJob(Submission):
         waiting = [pod for pod in pods if state.phase(pod) == "Pending"]
         if not waiting and len(pods) >= job["spec"]["completions"]:
             return []
-        about = f"--field-selector=type=Warning,involvedObject.uid={(waiting or [job])[0]['metadata']['uid']}"
+        subject = waiting[0] if waiting else job
+        about = f"--field-selector=type=Warning,involvedObject.uid={subject['metadata']['uid']}"
         return [*(self._kubectl.listed_if_allowed("events", about) or [])]
 
     def _refresh(self, mirror: Mirror, job: Object, pods: Sequence[Object], *, has_ended: bool) -> None:
@@ -106,7 +107,7 @@ class KubernetesJob(Submission):
             mirror.update_status(state="completed", error=None, signal=None, may_restart=False)
 
     def cancel(self) -> None:
-        """A Job that is merely ended would be started again, and one that is suspended admitted again."""
+        """Delete the Job and its Service. A Job that is only ended would restart, and a suspended one be readmitted."""
         names = [f"job/{self.job_id}", f"service/{self.job_id}"]
         self._kubectl.do("delete", *names, "--ignore-not-found", "--cascade=foreground", "--wait=false")
 
@@ -115,7 +116,7 @@ class KubernetesJob(Submission):
         if not (isinstance(self.folder, Mirror) and first):
             self.cancel()
             return
-        # The log goes with the Pod, so its last lines have to be caught as they come.
+        # The log is deleted with the Pod, so its last lines have to be caught as they come.
         following = self._kubectl.command(*log_arguments(self.folder, first), "--follow")
         with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as caught:
             with subprocess.Popen(following, stdin=subprocess.DEVNULL, stdout=caught, stderr=subprocess.DEVNULL) as log:

@@ -1,4 +1,4 @@
-"""The user's own `kubectl`, held to one context and namespace."""
+"""Runs the user's own `kubectl`, pinned to one context and namespace."""
 
 import json
 import os
@@ -12,15 +12,17 @@ _ANSWER_S = 60
 
 
 class Kubectl(NamedTuple):
-    # Without one, kubectl's own choice.
+    # Where one of these is None, kubectl makes its own choice.
     context: str | None = None
     namespace: str | None = None
 
     def pinned(self) -> "Kubectl":
-        """So that the job is found again after the user has switched to another context."""
+        """Return a copy that names the current context, so that the job is found again after the user switches it."""
         answer = self.ask("config", "view", "--minify", "--output=json")
-        # Inside a Pod it has no config, and needs none.
-        contexts = [] if answer.returncode else json.loads(answer.stdout).get("contexts")
+        # Inside a Pod, kubectl has no config and needs none.
+        if answer.returncode:
+            return self
+        contexts = json.loads(answer.stdout).get("contexts")
         if not contexts:
             return self
         return Kubectl(contexts[0]["name"], self.namespace or contexts[0]["context"].get("namespace", "default"))
@@ -33,7 +35,7 @@ class Kubectl(NamedTuple):
             return subprocess.run(
                 self.command(*arguments),
                 input=text,
-                # A user's preferences there can turn on prompts, and change the output.
+                # Preferences in a user's kuberc file can turn on prompts, and change the output.
                 env=os.environ | {"KUBERC": "off"},
                 capture_output=True,
                 encoding="utf-8",
@@ -52,7 +54,7 @@ class Kubectl(NamedTuple):
         return answer.stdout
 
     def listed(self, kind: str, *filters: str) -> list[dict[str, Any]]:
-        """The oldest first."""
+        """Return the objects of this kind, oldest first."""
         items = json.loads(self.do("get", kind, *filters, "--output=json"))["items"]
         return sorted(items, key=lambda item: item["metadata"]["creationTimestamp"])
 
@@ -66,6 +68,6 @@ class Kubectl(NamedTuple):
 
 
 def complaint(answer: subprocess.CompletedProcess[str]) -> str:
-    # Its library logs each retry, in lines that begin as "E1225 ".
+    # kubectl's client library logs each retry, in lines that begin like "E1225 ".
     lines = [line for line in answer.stderr.splitlines() if not (line[1:5].isdigit() and line[0] in "EWI")]
     return " ".join(" ".join(lines).split()).rstrip(".?") + "."

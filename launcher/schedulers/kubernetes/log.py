@@ -1,4 +1,4 @@
-"""Copies the first Pod's log into a run's mirror, and takes in the news that it carries."""
+"""Copies the first Pod's log into a run's mirror, and applies the status updates that it carries."""
 
 import fcntl
 import json
@@ -19,7 +19,7 @@ def log_of(folder: RunFolder) -> Path:
 
 
 def copy_log(mirror: Mirror, kubectl: Kubectl, pod: Object) -> None:
-    """What is new in it. A log that cannot be had just now is asked for again at the next look."""
+    """Copy the new lines of a Pod's log. If the log cannot be read just now, the next call tries again."""
     reached = _places(mirror).get(pod["metadata"]["uid"], "")
     if reached == _COPIED_WHOLE or phase(pod) == "Pending":
         return
@@ -36,9 +36,12 @@ def log_arguments(mirror: Mirror, pod: Object) -> list[str]:
 
 
 def keep_log(mirror: Mirror, pod: Object, stamped: str, *, is_whole: bool) -> None:
-    """Each line begins with its time. The server rounds --since-time down, so some have come before."""
+    """Append the new lines of `stamped` to the mirror's log.
+
+    Each line begins with its time. The server rounds --since-time down, so some lines have been copied before.
+    """
     with log_of(mirror).open("a", encoding="utf-8") as log:
-        # `status` may be looking while `--wait` does.
+        # `status` and `--wait` may both be copying at the same time.
         lock_if_possible(log, fcntl.LOCK_EX)
         places = _places(mirror)
         before = reached = places.get(pod["metadata"]["uid"], "")

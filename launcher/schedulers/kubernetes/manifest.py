@@ -17,13 +17,13 @@ from launcher.schedulers.kubernetes.job import ENDING_S
 from launcher.schedulers.kubernetes.request import resources
 from launcher.supervisor.remote.container import IMAGES_PYTHON
 
-# On the Job, its Service and its Pods. Its value stands for the run folder.
+# This label is on the Job, its Service and its Pods. Its value identifies the run folder.
 RUN_LABEL = "gptlaunch/run"
 # Linux takes no variable of more than 128 KiB.
 _MOST_CARRIED_BYTES = 120 * 1024
 # Each lost node fails every Pod once.
 _MOST_LOST_NODES = 6
-# Device plugins let each site name the resource.
+# These are common names of RDMA resources. Device plugins let each site choose its own.
 _RDMA = re.compile(r"rdma|infiniband|roce|mlnx|mellanox|hostdev|(?<![a-z])(ib|efa|hca)(?![a-z])", re.IGNORECASE)
 
 
@@ -50,7 +50,7 @@ def manifest(job: Job, asked: PortableJob, passed_on: Mapping[str, str]) -> str:
 
 
 def _carried(job: Job, asked: PortableJob) -> str:
-    # The Pods were made for these.
+    # The Pods were made for these values, so they must not be derived again there.
     fixed = {name: getattr(job, name) for name in ("launcher", "out", "nodes", "gpus", "device", "grace", "port")}
     carried = asked.without(fixed).with_source(Source("the manifest", "preset", fixed)).to_text()
     if len(carried) > _MOST_CARRIED_BYTES:
@@ -62,7 +62,7 @@ def _carried(job: Job, asked: PortableJob) -> str:
 
 
 def _run_key(job: Job) -> str:
-    """The same for every launch into one folder, wherever its claim is mounted."""
+    """Return a key that is the same for every launch into one folder, wherever its claim is mounted."""
     volume = volume_holding(job.out, job.volume)
     assert volume
     return hashlib.sha256(os.fsencode(f"{volume.claim}:{os.path.relpath(job.out, volume.path)}")).hexdigest()[:8]
@@ -73,7 +73,10 @@ def selector(job: Job) -> str:
 
 
 def job_name(job: Job) -> str:
-    """Also the Service's, which must begin with a letter. With a Pod's index and suffix it fits 63 characters."""
+    """Return the name of the Job and of its Service.
+
+    A Service's name must begin with a letter. With a Pod's index and suffix, the name still fits 63 characters.
+    """
     words = re.findall("[a-z0-9]+", (job.name or Path(job.out).name).lower())
     if not words or words[0][0].isdigit():
         words.insert(0, "run")
@@ -81,5 +84,5 @@ def job_name(job: Job) -> str:
 
 
 def _unexpanded(text: str) -> str:
-    """The kubelet would take $(NAME) for a variable."""
+    """Escape each `$`, because the kubelet would take $(NAME) for a variable."""
     return text.replace("$", "$$")

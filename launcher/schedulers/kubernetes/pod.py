@@ -1,4 +1,4 @@
-"""`--launcher kubernetes`, as the first Pod of the Job sees it."""
+"""Implements `--launcher kubernetes` inside the Job's first Pod."""
 
 from collections.abc import Mapping
 
@@ -37,13 +37,13 @@ def place_in_pod(settings: Settings, environment: Mapping[str, str]) -> Placemen
 
 
 def is_restart(own: KubernetesJob) -> bool:
-    """An earlier Pod of the same Job has written the run."""
+    """Return whether an earlier Pod of the same Job has written the run."""
     noted = KubernetesJob.noted_in(own.folder)
     return noted is not None and noted.noted == own.noted and own.folder.holds_run()
 
 
 def first_pod(environment: Mapping[str, str]) -> str:
-    """Its name under the headless Service."""
+    """Return the first Pod's host name under the headless Service."""
     return f"{environment[NAME_VARIABLE]}-0.{environment[NAME_VARIABLE]}"
 
 

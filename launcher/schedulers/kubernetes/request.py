@@ -1,4 +1,4 @@
-"""Holds a job's request against a Kubernetes cluster: its nodes, its claims and its Secrets."""
+"""Checks a job's request against a Kubernetes cluster: its nodes, its claims and its Secrets."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -21,7 +21,7 @@ _IF_IT_GROWS = "If the cluster adds nodes as it needs them, add --force."
 
 
 def resources(job: Job) -> dict[str, str]:
-    """Of each Pod."""
+    """Return the resources that each Pod requests."""
     asked = {"cpu": str(job.cpus)} if job.cpus else {}
     if job.memory:
         asked["memory"] = f"{job.memory}i"
@@ -73,7 +73,7 @@ def _pods_on(node: Mapping[str, str], asked: Mapping[str, str]) -> int:
 
 
 def _check_nodes(job: Job, nodes: list[Mapping[str, str]]) -> Iterator[Problem]:
-    """What is free just now is not looked at: a job may wait for that."""
+    """Yield a problem if the nodes could never hold the Pods. Current load is ignored, since a job can wait."""
     asked = resources(job)
     room = sum(_pods_on(node, asked) for node in nodes)
     if not nodes or room >= job.nodes:
@@ -93,7 +93,7 @@ def _shown(name: str, quantity: str) -> str:
 
 
 def _check_references(job: Job, kubectl: Kubectl) -> Iterator[Problem]:
-    """A Pod would wait for them for ever."""
+    """Yield a problem for each missing namespace, claim or Secret, which a Pod would wait for forever."""
     if job.namespace and "NotFound" in kubectl.ask("get", "namespace", job.namespace, "--output=name").stderr:
         yield Problem(f"The cluster has no namespace {job.namespace}. Check --namespace.")
         return

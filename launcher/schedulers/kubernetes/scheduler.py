@@ -52,7 +52,10 @@ class Kubernetes(RemoteQueue):
         chosen = {name: settings[name] for name, source in settings.setters.items() if source.label == SEARCH}
         # A hardware file stays behind, and the Pods see their own cards.
         is_file = str(settings["hardware"]).startswith("/")
-        asked = asked.without(("auto", "wait", "hardware") if is_file else ("auto", "wait"))
+        left_behind = ["auto", "wait"]
+        if is_file:
+            left_behind.append("hardware")
+        asked = asked.without(left_behind)
         carrier._asked = asked.with_source(Source(SEARCH, "flags", chosen))
         return carrier
 
@@ -110,13 +113,13 @@ class Kubernetes(RemoteQueue):
         from launcher.schedulers.kubernetes.request import with_acceptable_request, with_request
 
         request = NodeRequest.planned(job, estimate)
-        if not (may_ask and shutil.which("kubectl")):
-            job, warnings = with_request(job, request)
-        else:
+        if may_ask and shutil.which("kubectl"):
             try:
                 job, warnings = with_acceptable_request(job, request, _kubectl(job))
             except Failure as failure:
                 raise Refusal(f"{failure} Check that `kubectl get pods` reaches your cluster.") from None
+        else:
+            job, warnings = with_request(job, request)
         if withheld := [name for name in job.env if name in self.environment and name not in self._passed_on(job)]:
             warnings = [*warnings, f"The Pods take {', '.join(withheld)} from --secret, and not from here."]
         return ResourceRequest(job, warnings)
@@ -133,7 +136,7 @@ class Kubernetes(RemoteQueue):
         kubectl = _kubectl(job)
         _ended_jobs(job, kubectl)
         answer = kubectl.ask("create", "--dry-run=server", "--filename=-", text=text)
-        # An earlier Job that has ended makes way later.
+        # An earlier Job that has ended is no obstacle, because `submit` deletes it.
         if objection := _objection(answer, "services|jobs"):
             raise Refusal(f"Kubernetes would reject this job: {objection}")
 
@@ -144,7 +147,7 @@ class Kubernetes(RemoteQueue):
         job = folder.read_job().job
         kubectl = _kubectl(job)
         try:
-            # By name, so that a rival launch's new Job is not among them. Of two, the second `create` fails.
+            # Delete by name, to spare a rival launch's new Job. Of two launches, the second one's `create` fails.
             for name in _ended_jobs(job, kubectl):
                 kubectl.do("delete", f"job/{name}", f"service/{name}", "--ignore-not-found", "--cascade=background")
             # `kubectl delete job` leaves the Service, which is the same for every launch.
@@ -193,7 +196,7 @@ def _kubectl(job: Job) -> "Kubectl":
 
 
 def _ended_jobs(job: Job, kubectl: "Kubectl") -> list[str]:
-    """The names of those that went into its folder. Refuses if one has not ended."""
+    """Return the names of the earlier Jobs for this run folder. Refuse if one of them has not ended."""
     from launcher.schedulers.kubernetes.manifest import selector
     from launcher.schedulers.kubernetes.state import condition
 

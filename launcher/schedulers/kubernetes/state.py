@@ -1,4 +1,4 @@
-"""Reads how a Job stands, and why it waits, from what the API server says of it and of its Pods."""
+"""Reads a Job's state, and why it waits, from what the API server says of the Job and its Pods."""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,7 +10,7 @@ from launcher.store.run.mirror import MARK
 
 Object = Mapping[str, Any]
 
-# The exit codes of a Pod that the Job's failure policy goes by, beside 1 for a failure and 2 for a refusal.
+# The Job's failure policy acts on these exit codes of a Pod, and on 1 for a failure and 2 for a refusal.
 STOPPED = 3
 # After these a Pod is not replaced: a failure, a refusal and a stop.
 FINAL_CODES = (1, 2, STOPPED)
@@ -35,7 +35,7 @@ def condition(item: Object, *kinds: str, status: str = "True") -> Object | None:
 
 
 def container_state(pod: Object, kind: str) -> Object:
-    """`kind` is waiting, running or terminated. Empty if the container is not that."""
+    """Return the container's state of this `kind` (waiting, running or terminated), or {} if it is in another."""
     for status in pod.get("status", {}).get("containerStatuses") or []:
         if status["name"] == "gptlaunch":
             return dict(status.get("state", {}).get(kind) or {})
@@ -47,7 +47,7 @@ def phase(pod: Object) -> str:
 
 
 def standing(job: Object, pods: Sequence[Object]) -> QueueState | None:
-    """None once the Job has ended."""
+    """Return the Job's state, or None once it has ended."""
     if condition(job, "Complete", "Failed"):
         return None
     if stuck := next(filter(_cannot_be_ended, pods), None):
@@ -69,13 +69,16 @@ def standing(job: Object, pods: Sequence[Object]) -> QueueState | None:
 
 
 def _fails_the_job(pod: Object) -> bool:
-    """By the manifest's failure policy, which the Job's controller takes a moment to apply."""
+    """Return whether the Pod fails the Job under the failure policy, which the controller takes a moment to apply."""
     code = container_state(pod, "terminated").get("exitCode")
     return code in FINAL_CODES and not condition(pod, "DisruptionTarget")
 
 
 def _cannot_be_ended(pod: Object) -> bool:
-    """A Job replaces no Pod until its kubelet has confirmed its end, or its Node is deleted."""
+    """Return whether the Pod's deletion is overdue.
+
+    That blocks the Job, which replaces no Pod until the kubelet has confirmed its end, or its Node is deleted.
+    """
     deadline = pod["metadata"].get("deletionTimestamp")
     if not deadline or phase(pod) not in ("Pending", "Running"):
         return False
@@ -92,7 +95,10 @@ def _reasons(pending: Sequence[Object]) -> Iterator[QueueState]:
 
 
 def with_warning(state: QueueState, warnings: Sequence[Object]) -> QueueState:
-    """Only events tell of a Pod that a quota keeps from being made, or whose volume cannot be mounted."""
+    """Return the state with the reason that the warning events give, if any.
+
+    Only events tell of a Pod that a quota keeps from being created, or whose volume cannot be mounted.
+    """
     telling = [
         event for event in warnings if event.get("reason") in ("FailedCreate", "FailedMount", "FailedAttachVolume")
     ]
@@ -107,7 +113,7 @@ def _pending(cause: Object, patience_s: float) -> QueueState:
 
 
 def describe_failure(job: Object, pods: Sequence[Object]) -> str:
-    """For a Job whose Pods could not say it themselves."""
+    """Return why a Job has failed, for when its Pods could not report that themselves."""
     failed = condition(job, "Failed") or {}
     text = f"Kubernetes ended the job: {failed.get('message') or failed.get('reason')}."
     for pod in reversed(pods):

@@ -1,4 +1,4 @@
-"""A submitted Slurm job, and Slurm's commands for it."""
+"""Queries, cancels and requeues a submitted Slurm job through Slurm's commands."""
 
 import contextlib
 import os
@@ -16,11 +16,11 @@ if TYPE_CHECKING:
 BATCH_SCRIPT = "job.sbatch"
 _ANSWER_S = 60
 _ALIVE = "PENDING,CONFIGURING,RUNNING,SUSPENDED,COMPLETING,REQUEUED"
-# With these, users set the commands' filters and formats, which would hide our job.
+# Variables with these prefixes set the commands' filters and formats, which could hide our job.
 _PREFERENCES = ("SQUEUE_", "SCANCEL_", "SINFO_", "SCONTROL_")
-# For lost nodes, with no new checkpoint in between.
+# A job is requeued for lost nodes at most this often without a new checkpoint in between.
 _MOST_REQUEUES = 3
-# In one argument of squeue, which the kernel limits to 128 KiB.
+# The ids go into one argument of squeue, which the kernel limits to 128 KiB.
 _MOST_IDS = 5000
 
 
@@ -48,12 +48,12 @@ def complaint(answer: "CompletedProcess[str]") -> str:
 
 
 class SlurmJob(BatchJob):
-    """Its note is what `sbatch --parsable` prints: JOB_ID, or JOB_ID;CLUSTER."""
+    """Represents a Slurm job. Its note is what `sbatch --parsable` prints: JOB_ID, or JOB_ID;CLUSTER."""
 
     name = "slurm"
     title = "Slurm"
     id_variable = "SLURM_JOB_ID"
-    # What `look_up_together` has learnt.
+    # The answer or the error that `look_up_together` got from squeue.
     _answer: str | Failure | Refusal | None = None
 
     @property
@@ -103,7 +103,7 @@ class SlurmJob(BatchJob):
         return QueueState(text, is_waiting=text.startswith(("PENDING", "REQUEUED")))
 
     def _is_anothers_script(self, command: str | None) -> bool:
-        """Slurm's ids come round again, and a copy of a run holds its original's."""
+        """Return whether the job runs another run's script. Slurm reuses ids, and a copied run has its original's."""
         with contextlib.suppress(OSError):
             return bool(command) and not (self.folder.path / BATCH_SCRIPT).samefile(str(command))
         return False
@@ -114,7 +114,10 @@ class SlurmJob(BatchJob):
             raise Failure(f"scancel failed: {complaint(answer)}")
 
     def requeue_if_due(self, stop_signal: int) -> bool:
-        """SIGUSR1 warns of the time limit. SIGTERM is preemption or `scancel`, which only Slurm can tell apart."""
+        """Requeue the job if it stopped for the time limit or for preemption, and return whether that was done.
+
+        SIGUSR1 warns of the time limit. SIGTERM is preemption or `scancel`, which only Slurm can tell apart.
+        """
         shown = ask_slurm("scontrol", "--oneliner", "show", "job", self.job_id).stdout
         is_preempted = re.search(r" PreemptTime=\d", shown) is not None
         if " JobState=RUNNING " not in shown or not (stop_signal == signal.SIGUSR1 or is_preempted):
@@ -122,7 +125,10 @@ class SlurmJob(BatchJob):
         return self._requeue()
 
     def requeue_for_lost_node(self) -> bool:
-        """Slurm would do that itself, but only minutes later, when the job has long failed."""
+        """Requeue the job after a lost node, and return whether that was done.
+
+        Slurm would do that itself, but only minutes later, when the job has long failed.
+        """
         status = self.folder.read_status()
         here = f"{self.job_id} at step {self.folder.newest_saved_step()}"
         count = status.get("requeues_for_nodes", {}).get(here, 0)
@@ -136,7 +142,7 @@ class SlurmJob(BatchJob):
         # Requeueing ends this very process, so the status has to be written first.
         self.folder.update_status(state="queued", error=None)
         answer = ask_slurm("scontrol", "requeue", self.job_id)
-        # A negative code is scontrol being ended with us.
+        # A negative code means that the requeue ended scontrol along with us.
         if answer.returncode <= 0:
             return True
         error = f"{before['error']} Requeueing failed: {answer.stderr.strip()}"

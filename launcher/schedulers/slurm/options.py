@@ -30,7 +30,7 @@ _LONG_NAMES = {
     "w": "nodelist",
     "x": "exclude",
 }
-# Slurm takes any beginning of a name that only one option has. These are the names that we look for.
+# Slurm accepts any unambiguous prefix of an option's name. These are the names that we look for.
 _KNOWN = (
     *_LONG_NAMES.values(),
     *("cpus-per-gpu", "exclusive", "export", "gpus-per-node", "gpus-per-socket", "gpus-per-task", "gres", "mem"),
@@ -40,7 +40,7 @@ _KNOWN = (
 
 
 class SlurmOption(NamedTuple):
-    # In full, without its dashes.
+    # The full name, without its dashes.
     name: str
     value: str | None
 
@@ -48,11 +48,12 @@ class SlurmOption(NamedTuple):
         dashes = "-" if len(self.name) == 1 else "--"
         if self.value is None:
             return dashes + self.name
-        return f"{dashes}{self.name}{' ' if len(self.name) == 1 else '='}{sbatch_word(self.value)}"
+        separator = " " if len(self.name) == 1 else "="
+        return f"{dashes}{self.name}{separator}{sbatch_word(self.value)}"
 
 
 def with_quoted_value(line: str) -> str:
-    """`--comment=my job` means one value. A line that has quotes or further options of its own is left as it is."""
+    """Quote the value of a line like `--comment=my job`. A line with quotes or further options is left as it is."""
     option, has_value, value = line.partition("=")
     if not has_value or " " in option or re.search(r"[\"']| [-#]", value):
         return line
@@ -79,7 +80,12 @@ def _read_line(line: str) -> Iterator[SlurmOption]:
             name, attached = _LONG_NAMES.get(word[1:2], word[1:2]), word[2:]
         else:
             continue
-        yield SlurmOption(name, attached or (None if following.startswith("-") else following))
+        if attached:
+            yield SlurmOption(name, attached)
+        elif following.startswith("-"):
+            yield SlurmOption(name, None)
+        else:
+            yield SlurmOption(name, following)
 
 
 def _in_full(written: str) -> str:
@@ -90,6 +96,6 @@ def _in_full(written: str) -> str:
 
 
 def value_of(name: str, options: Iterable[SlurmOption]) -> str | None:
-    """The last one counts."""
+    """Return an option's value. If it is given more than once, the last one counts."""
     values = [option.value for option in options if option.name == name]
     return values[-1] if values else None

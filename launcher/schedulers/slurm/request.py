@@ -21,7 +21,7 @@ def has_own_line(job: Job, names: tuple[str, ...]) -> bool:
 
 
 def with_request(job: Job, request: NodeRequest) -> ResourceRequest:
-    """Only what the user has not asked for. A job on several nodes takes them whole."""
+    """Fill in the CPUs and the memory that the user has not asked for. A job on several nodes takes them whole."""
     warnings = request.advise_on(job.memory) + request.advise_on(_memory_in_lines(job), "--mem in --sbatch")
     if not (job.cpus or has_own_line(job, CPU_OPTIONS) or job.nodes > 1):
         job = job.changed(cpus=request.cpus)
@@ -47,7 +47,7 @@ def _memory_in_lines(job: Job) -> str | None:
 def with_acceptable_request(
     job: Job, request: NodeRequest, environment: Mapping[str, str], complaint_about: Callable[[Job], str | None]
 ) -> ResourceRequest:
-    """What we ask for on the user's behalf must never be why Slurm turns a job down."""
+    """Fill in a request that Slurm accepts. What we add on the user's behalf must never be why it rejects a job."""
     if largest := _largest_node(job, environment):
         cpus, memory_mib = largest
         if memory_mib == _UNSTATED_MIB:
@@ -60,7 +60,11 @@ def with_acceptable_request(
         request = request.within(cpus, memory_mib)
     settled = with_request(job, request)
     complaint = complaint_about(settled.job)
-    modest = settled.job.changed(cpus=job.cpus or (settled.job.cpus and job.gpus), memory=job.memory)
+    modest_cpus = job.cpus or settled.job.cpus
+    if settled.job.cpus and not job.cpus:
+        # Where we chose the number, fall back to one CPU for each rank.
+        modest_cpus = job.gpus
+    modest = settled.job.changed(cpus=modest_cpus, memory=job.memory)
     if complaint is None:
         return settled
     if complaint_about(modest):
@@ -71,7 +75,7 @@ def with_acceptable_request(
 
 
 def _refuse_if_too_large(job: Job, largest: tuple[int, int] | None, complaint: str) -> None:
-    """Slurm does not say which part of a request no node can meet."""
+    """Refuse a job whose --cpus or --memory no node has. Slurm does not say which part of a request is too large."""
     if largest is None:
         return
     cpus, memory_mib = largest
@@ -83,7 +87,7 @@ def _refuse_if_too_large(job: Job, largest: tuple[int, int] | None, complaint: s
 
 
 def _largest_node(job: Job, environment: Mapping[str, str]) -> tuple[int, int] | None:
-    """Its CPUs and its MiB. None if Slurm does not say."""
+    """Return the CPUs and the MiB of the partition's largest node, or None if Slurm does not say."""
     options = options_in(job.sbatch)
     partitions = job.partition or value_of("partition", options) or environment.get("SBATCH_PARTITION")
     command = ["sinfo", "--noheader", "--exact", "--format=%P|%c|%m|%G"]

@@ -1,4 +1,4 @@
-"""Holds users' own Slurm options, and Slurm's variables in their shell, against the job."""
+"""Checks users' own Slurm options, and Slurm's variables in their shell, against the job."""
 
 import re
 import shlex
@@ -41,7 +41,7 @@ _ALTERNATIVES = (("gres", "gpus", "gpus-per-node", "gpus-per-task"), MEMORY_OPTI
 
 
 def gpus_asked(option: SlurmOption, nodes: int) -> float | None:
-    """For each node. None if the option asks for none, or for a number that depends on the node."""
+    """Return the GPUs that an option asks for on each node, or None if it asks for none or that depends on the node."""
     if option.name == "gres":
         entries = [entry.removeprefix("gres/").removeprefix("gres:") for entry in (option.value or "").split(",")]
         entries = [entry for entry in entries if entry.partition(":")[0] == "gpu"]
@@ -104,7 +104,10 @@ def advise_on_sbatch_lines(job: Job) -> Iterator[str]:
 
 
 def with_container_on_srun(settings: Settings) -> tuple[Settings, tuple[str, ...]]:
-    """On `sbatch`, Pyxis would run the batch script in the image, where there is neither gptlaunch nor `srun`."""
+    """Move the Pyxis options of --sbatch to `srun`, and return the settings with any warning.
+
+    On `sbatch`, Pyxis would run the batch script in the image, where there is neither gptlaunch nor `srun`.
+    """
     moved = [option for option in options_in(settings["sbatch"]) if _PYXIS_OPTION.match(option.name)]
     if not moved:
         return settings, ()
@@ -112,20 +115,25 @@ def with_container_on_srun(settings: Settings) -> tuple[Settings, tuple[str, ...
     for line in settings["sbatch"]:
         options = options_in([line])
         others = [option for option in options if option not in moved]
-        values["sbatch"] += [line] if others == options else map(str, others)
+        if others == options:
+            values["sbatch"].append(line)
+        else:
+            values["sbatch"].extend(map(str, others))
     for option in moved:
         if option.name == "container-image":
             values["image"] = option.value
         elif option.name == "container-mounts":
             values["mount"] += (option.value or "").split(",")
+        elif option.value:
+            values["srun"].append(f"--{option.name}={shlex.quote(option.value)}")
         else:
-            values["srun"].append(f"--{option.name}={shlex.quote(option.value)}" if option.value else str(option))
+            values["srun"].append(str(option))
     warning = "The container options of --sbatch go on srun, as --image, --mount and --srun would put them."
     return settings.without("sbatch").with_source(Source("--sbatch", "file", values)), (warning,)
 
 
 def overriding_variables(batch_script: str, environment: Mapping[str, str]) -> list[str]:
-    """Those that `sbatch` would let win over a line of the script."""
+    """Return the environment's variables that `sbatch` would let override a line of the script."""
     options = options_in(re.findall(r"(?m)^#SBATCH\s+(.*)", batch_script))
     names = {option.name for option in options} | {"array", "wait"}
     for alternatives in _ALTERNATIVES:

@@ -26,7 +26,7 @@ from launcher.supervisor.remote.route import Connection, Route
 # Slurm checks time limits only every so often, and may send its warning this much early.
 _SLACK_S = 60
 _LONGEST_WARNING_S = 65535
-# From these, srun would give our one task on a node only the share of one of the allocation's tasks.
+# With these variables set, srun would give our one task on a node only the share of one of the allocation's tasks.
 _SHARE_OF_A_TASK = (
     *("SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_GPU_BIND"),
     *("SLURM_TRES_BIND", "SLURM_NTASKS_PER_GPU", "SLURM_CPUS_PER_GPU", "SLURM_EXACT"),
@@ -132,7 +132,7 @@ class Sbatch(BatchQueue):
         answer = ask_slurm("sbatch", "--parsable", str(script), environment=environment)
         if answer.returncode:
             raise Failure(f"Slurm rejected {script}: {complaint(answer)}")
-        # A site's wrapper may print before it.
+        # A site's wrapper around sbatch may print other text before the id.
         return SlurmJob(folder, answer.stdout.split()[-1])
 
 
@@ -173,8 +173,10 @@ class Srun(AgentScheduler):
             return environment
         for name in ("PYTHONPATH", "CUDA_HOME"):
             environment.pop(name, None)
-        # Only NVIDIA's own images ask for the GPUs themselves.
-        return (_GPUS_FOR_PYXIS if self.container.on_gpu else {}) | environment
+        if self.container.on_gpu:
+            # Only NVIDIA's own images ask for the GPUs themselves.
+            return _GPUS_FOR_PYXIS | environment
+        return environment
 
 
 def _task_on_each(hosts: Sequence[Host]) -> list[str]:
@@ -184,11 +186,16 @@ def _task_on_each(hosts: Sequence[Host]) -> list[str]:
 
 
 def _gpus_of_all_tasks(environment: Mapping[str, str]) -> list[str]:
-    """Without its variable, a step still takes the allocation's --gpus-per-task, unless it asks otherwise."""
+    """Return the srun option that gives our one task on a node the GPUs of all the allocation's tasks there.
+
+    Even without its variable, a step takes the allocation's --gpus-per-task unless it asks otherwise.
+    """
     each = environment.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]
-    # As in 4(x2),3.
+    # SLURM_TASKS_PER_NODE looks like 4(x2),3.
     tasks = [int(count) for count in re.findall(r"(?:^|,)(\d+)", environment.get("SLURM_TASKS_PER_NODE", ""))]
-    return [f"--gpus-per-node={int(each) * min(tasks)}"] if each.isdecimal() and tasks else []
+    if each.isdecimal() and tasks:
+        return [f"--gpus-per-node={int(each) * min(tasks)}"]
+    return []
 
 
 def _saves_before_limit(job: Job) -> bool:

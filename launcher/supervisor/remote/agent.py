@@ -40,7 +40,7 @@ class _Agent:
                 os.write(1, line)
 
     def hello(self, env: dict[str, str], port: int, token: str, is_alone: bool) -> dict[str, Any]:
-        """Node 0 listens where the rendezvous will be, so that the others can try the way to it."""
+        """Take on the job's variables. On node 0, also listen on the rendezvous port, so the others can try it."""
         os.environ.update(env)
         if self.node:
             return {}
@@ -94,7 +94,7 @@ class _Agent:
 
 
 def main() -> None:
-    # Under Slurm the rank is read here, inside the task. In the batch script it would be 0 for every node.
+    # Under Slurm the node's number is read here, inside the task. In the batch script it would be 0 for every node.
     agent = _Agent(int(sys.argv[1] if sys.argv[1:] else os.environ["SLURM_PROCID"]))
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
         signal.signal(number, lambda received, _: agent.say(signal=received))
@@ -107,7 +107,7 @@ def main() -> None:
             if not line:
                 break
             if line.strip():
-                # In a thread, so that a slow answer does not pass for a dead node.
+                # Answer in a thread, so that a slow answer is not mistaken for a dead node.
                 threading.Thread(target=agent.answer, args=(json.loads(line),), daemon=True).start()
         if time.monotonic() - spoke_at > BEAT_S:
             spoke_at = time.monotonic()

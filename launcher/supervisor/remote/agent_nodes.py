@@ -1,4 +1,4 @@
-"""Nodes that are each started and watched by an agent."""
+"""Runs a job's nodes through an agent on each, which starts and watches that node's launcher."""
 
 import time
 
@@ -17,7 +17,7 @@ class AgentNodes(Nodes):
     detection_s = LOST_AFTER_S + 2
 
     def __init__(self, job: Job, folder: RunFolder, route: Route, port: int) -> None:
-        """With `port` 0, the first node finds a free one."""
+        """Set up the nodes. If `port` is 0, the first node finds a free port."""
         super().__init__(job, folder, route.environment)
         self.hosts = [host.name for host in route.hosts]
         self._route = route

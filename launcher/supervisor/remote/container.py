@@ -1,4 +1,4 @@
-"""The commands that start a program inside an image, for each runtime."""
+"""Builds the commands that start a program inside an image, for each container runtime."""
 
 import os
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from launcher.job.cluster_values import Mount
 
-# Where the container sees what is there for gptlaunch's own sake.
+# gptlaunch's own mounts appear under this folder in the container.
 OURS = "/.gptlaunch"
 IMAGES_PYTHON = "python3"
 # A first start downloads and unpacks the image.
@@ -17,7 +17,7 @@ _FOR_DOCKER = (
     *("CUDA_VISIBLE_DEVICES", "NODE_RANK", "MASTER_ADDR", "GPTLAUNCH_PORT", "SLURM_JOB_ID", "SLURM_PROCID"),
     "SSH_CONNECTION",
 )
-# As the user of that host, who has no entry in the image's /etc/passwd and no home there.
+# Run as the host's user, who has no entry in the image's /etc/passwd and no home there.
 _DOCKER_RUN = (
     'exec docker run --user="$(id -u):$(id -g)" $(printf " --group-add=%s" $(id -G)) '
     '--env=USER="$(id -un)" --env=HOME=/tmp "$@"'
@@ -34,11 +34,11 @@ class Container(NamedTuple):
     variables: Sequence[str] = ()
 
     def agent(self) -> list[str]:
-        """As `AGENT`, but inside."""
+        """Return the command that starts an agent inside the container, as `AGENT` does outside."""
         return [*self.entrance(), self.python, "-s", str(Path(__file__).with_name("container_entry.py"))]
 
     def entrance(self) -> list[str]:
-        """What goes before a command. Pyxis has `srun_options` instead."""
+        """Return the prefix that runs a command in the container. It is empty for Pyxis, which uses `srun_options`."""
         if self.runtime == "apptainer":
             return self._apptainer()
         if self.runtime == "docker":
@@ -46,13 +46,15 @@ class Container(NamedTuple):
         return []
 
     def _apptainer(self) -> list[str]:
-        # It hands the host's variables in, and these would hide the image's own.
+        # Apptainer passes the host's variables in, and these would hide the image's own.
         command = ["env", "-uPYTHONPATH", "-uPYTHONHOME", "-uCUDA_HOME", "apptainer", "exec", "--no-eval"]
         if self.on_gpu:
             command.append("--nv")
         command += [f"--mount={_as_fields(mount)}" for mount in self._outermost_first()]
         is_located = self.image.startswith("/") or "://" in self.image
-        return [*command, self.image if is_located else f"docker://{self.image.replace('#', '/')}"]
+        if is_located:
+            return [*command, self.image]
+        return [*command, f"docker://{self.image.replace('#', '/')}"]
 
     def _docker(self) -> list[str]:
         command = ["sh", "-c", _DOCKER_RUN, "docker", "--rm", "--interactive", "--init", "--entrypoint="]
@@ -81,7 +83,9 @@ class Container(NamedTuple):
 
 
 def _as_fields(mount: Mount) -> str:
-    """Both runtimes read it as a line of CSV."""
+    """Return the value of --mount, which both Docker and Apptainer read as a line of CSV."""
     paths = [f"source={mount.source}", f"target={mount.target}"]
     fields = ["type=bind", *('"{}"'.format(path.replace('"', '""')) for path in paths)]
-    return ",".join([*fields, "readonly"] if mount.is_read_only else fields)
+    if mount.is_read_only:
+        fields.append("readonly")
+    return ",".join(fields)

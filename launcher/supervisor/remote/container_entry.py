@@ -9,7 +9,7 @@ def main() -> None:
     if sys.hexversion < 0x030B0000:
         sys.exit("The image's Python is " + sys.version.split()[0] + ", and 3.11 or newer is needed")
     package = os.path.abspath(os.path.join(__file__, "..", "..", ".."))
-    # This file's folder gives way to the two libraries that the host lends, and the image's own come first.
+    # Drop this file's folder. The two libraries that the host lends go last, so that the image's own win.
     sys.path[:] = [*sys.path[1:], "/.gptlaunch/lent"]
     # A mounted home folder's packages were built for the host.
     os.environ.update(GPTLAUNCH_IN_IMAGE="1", PYTHONNOUSERSITE="1")

@@ -8,7 +8,7 @@ import json
 from collections import defaultdict
 from typing import Any
 
-# Sets our lines apart from login banners and srun's labels.
+# This mark sets our lines apart from login banners and srun's labels.
 MARK = "@gptlaunch "
 # Quoting can double a piece's length.
 _PIECE = 480

@@ -10,14 +10,14 @@ from launcher.supervisor.remote.route import Connection
 # By default, sshd begins to drop logins when 10 are under way.
 _SAFE_AT_ONCE = 8
 _MOST_AT_ONCE = 128
-# One that has taken longer is waiting for a dead host or an image, and no longer for its login.
+# A connection that takes longer is waiting for a dead host or an image, and no longer for its login.
 _LOGIN_S = 10
 _MOST_RETRIES = 5
 _DROPPED = re.compile(r"_exchange_identification|MaxStartups|Connection (closed|reset) by")
 
 
 class LoginThrottle:
-    """Each success allows one more at a time, until a server drops one."""
+    """Limits the logins under way. Each success allows one more at a time, until a server drops one."""
 
     def __init__(self, connections: Iterable[Connection]) -> None:
         self._waiting = deque(connections)
@@ -30,7 +30,7 @@ class LoginThrottle:
         return bool(self._waiting)
 
     def due(self, opened_at: Sequence[float]) -> list[Connection]:
-        """`opened_at` has the times of those that have not answered yet."""
+        """Return the connections to open now. `opened_at` has the start times of those that have not answered yet."""
         now = time.monotonic()
         if now < self._resumes_at:
             return []

@@ -1,4 +1,4 @@
-"""How to start an agent on each of a job's hosts."""
+"""Describes how to start an agent on each of a job's hosts."""
 
 import sys
 from collections.abc import Mapping, Sequence
@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 from launcher.job.hosts import Host
 
-# It takes its node's number as an argument, or else from Slurm.
+# The agent takes its node's number as an argument, or else from Slurm.
 AGENT = (sys.executable, "-P", "-m", "launcher.supervisor.remote.agent")
-# Each end speaks this often, and an agent that hears nothing for this long ends what it has started.
+# Each end sends a heartbeat every BEAT_S. An agent that hears nothing for SILENCE_S ends what it has started.
 BEAT_S = 2
 SILENCE_S = 20
 
 
 class Connection(NamedTuple):
-    """A command that runs `AGENT` on these nodes, with their input and output as its own."""
+    """Holds a command that runs `AGENT` on these nodes, with the agents' input and output as its own."""
 
     command: list[str]
     nodes: range
@@ -26,5 +26,5 @@ class Route(NamedTuple):
     # What the commands run with here, and the variables that the agents are sent because they do not inherit them.
     environment: Mapping[str, str]
     sent: Mapping[str, str]
-    # How long an agent may take to say its first word.
+    # How long an agent may take to send its first message.
     start_s: float = 90

@@ -1,4 +1,4 @@
-"""Our end of the connections to the agents."""
+"""Manages the supervisor's end of the connections to the agents."""
 
 import contextlib
 import json
@@ -18,7 +18,7 @@ from launcher.supervisor.remote.login_throttle import LoginThrottle
 from launcher.supervisor.remote.route import BEAT_S, SILENCE_S, Connection, Route
 
 _ANSWER_S = 90
-# Longer than an agent's own patience, so that a lost node's ranks have ended before anything is restarted.
+# This exceeds an agent's own timeout, so that a lost node's ranks have ended before anything is restarted.
 LOST_AFTER_S = SILENCE_S + 3 * BEAT_S
 
 
@@ -81,7 +81,7 @@ class Session:
             raise
 
     def _connect(self, route: Route) -> None:
-        """Returns once every connection has answered or failed."""
+        """Open the connections, and return once each has answered or failed."""
         pacing = LoginThrottle(route.connections)
         opening: list[_Channel] = []
         while pacing.has_waiting or opening:
@@ -119,7 +119,7 @@ class Session:
         channel.process.communicate()
 
     def pump(self, seconds: float) -> None:
-        """Sends heartbeats and takes in what has arrived. It must be called every few seconds."""
+        """Send heartbeats and read what has arrived. This must be called every few seconds."""
         if time.monotonic() - self._beat_at > BEAT_S:
             self._beat_at = time.monotonic()
             for channel in self._channels:
@@ -133,7 +133,7 @@ class Session:
         for line in (line.decode(errors="replace").strip() for line in lines):
             try:
                 self._take(*channel.joiner.take(line))
-                # What came before the agent's words, such as a login banner, cannot be why it ends.
+                # Output from before the agent's message, such as a login banner, cannot explain why it ends.
                 if len(channel.nodes) == 1:
                     channel.chatter.clear()
             except ValueError:
@@ -164,7 +164,7 @@ class Session:
         return {self.names[node]: fault for node, fault in self._lost().items()}
 
     def ask(self, do: str, **details: Any) -> tuple[dict[str, dict[str, Any]], dict[str, str]]:
-        """Asks every node at once. Returns the answers, and what went wrong with the nodes that gave none."""
+        """Ask every node at once. Return the answers, and what went wrong with the nodes that gave none."""
         self._answers = {}
         for channel in self._channels:
             channel.send(json.dumps({"do": do, **details}).encode() + b"\n")
@@ -193,7 +193,7 @@ class Session:
         return list(answers.values())
 
     def find_master(self, env: Mapping[str, str], port: int) -> tuple[str, int]:
-        """An address and port of node 0 that every node has just reached."""
+        """Return an address and a port of node 0 that every node has just reached."""
         token = os.urandom(8).hex()
         is_alone = len(self.names) == 1
         first = self.ask_all("hello", env=dict(env), port=port, token=token, is_alone=is_alone)[0]
@@ -214,7 +214,7 @@ class Session:
         )
 
     def close(self) -> None:
-        """Closing their input tells the agents to end what they started. Returns once they have, or are lost."""
+        """Close the agents' input, which tells them to end what they started. Wait until they have, or are lost."""
         for channel in self._channels:
             with contextlib.suppress(OSError):
                 channel.input.close()
