@@ -1,4 +1,4 @@
-"""All that is known of each training framework without importing it. Its torch side is `worker/engines/NAME.py`."""
+"""Describes each training framework without importing it. A framework's torch side is `worker/engines/NAME.py`."""
 
 from functools import cache
 from importlib import import_module
@@ -25,6 +25,6 @@ def all_backends() -> list[Backend]:
 
 
 def framework_packages() -> list[str]:
-    """Those whose versions are shown by `doctor`, and noted in a run's status."""
+    """Return the packages whose versions `doctor` shows and a run's status records."""
     own = [backend.package for backend in all_backends() if backend.package]
     return ["torch", *own, "bitsandbytes"]

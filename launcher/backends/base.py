@@ -1,4 +1,4 @@
-"""What a backend has to say about itself. The defaults are those of a ZeRO that torchrun starts."""
+"""Defines Backend, which describes a framework. The defaults are those of a ZeRO that torchrun starts."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -14,21 +14,21 @@ from launcher.problems import Problem
 
 
 class Replacement(NamedTuple):
-    """Settings that take the place of ones that the backend does not have."""
+    """Holds settings that take the place of ones that the backend does not have."""
 
     changes: dict[str, Any]
     warning: str
 
 
 class Backend(ABC):
-    # Its value of --backend, which also names its module here and its engine.
+    # This is the value of --backend, which also names the backend's module here and its engine.
     name: str
     title: str
-    # What it imports besides torch.
+    # The backend imports this package besides torch.
     package: str | None = None
     # True if that package lives in the folder that `gptlaunch setup` fills.
     uses_side_folder = False
-    # What our engine for it needs.
+    # Our engine for this backend needs at least this version of torch.
     lowest_torch = "2.11"
 
     # Rules
@@ -46,18 +46,18 @@ class Backend(ABC):
         return accum >= pp or not self.needs_full_pipeline
 
     def defaults(self, settings: Settings) -> dict[str, Any]:
-        """For the options that no source sets."""
+        """Return this backend's values for options that no source sets."""
         return {}
 
     def replacement(self, job: Job) -> Replacement | None:
         return None
 
     def check(self, job: Job) -> Iterator[Problem]:
-        """What its limits cannot express."""
+        """Yield the problems that `limits` cannot express."""
         yield from ()
 
     def advise(self, job: Job) -> Iterator[str]:
-        """Warnings about what our engine does with a legal job."""
+        """Yield warnings about what our engine does with a legal job."""
         yield from ()
 
     def advise_on_deepspeed_config(self, job: Job, settings: Settings) -> Iterator[str]:
@@ -70,26 +70,29 @@ class Backend(ABC):
 
     # Files and command
 
-    # The rendered file. Its template is `templates/CONFIG_NAME.j2`.
+    # This names the rendered file. Its template is `templates/CONFIG_NAME.j2`.
     config_name: str
-    # That file's top-level keys beside the shared ones. None if the format is the framework's own, and not ours.
+    # That file has these top-level keys beside the shared ones. It is None if the format is the framework's own.
     config_keys: frozenset[str] | None
     starter: Starter = Torchrun()
 
     @abstractmethod
     def template_values(self, job: Job, *, can_build_optimizer: bool) -> dict[str, Any]:
-        """`can_build_optimizer` is False if a host lacks the compilers for the framework's own Adam."""
+        """Return the values for the config's template.
+
+        `can_build_optimizer` is False if a host lacks the compilers for the framework's own Adam.
+        """
 
     def finish_config(self, job: Job, text: str) -> str:
         return text
 
     def auto_keys(self, job: Job, config: str) -> dict[str, Any]:
-        """The keys of the rendered config that a script's trainer may decide, with their values there."""
+        """Return the keys of the rendered config that a script's trainer may decide, with their values there."""
         return {}
 
     @abstractmethod
     def settings_in_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
-        """The options that its own keys decide, where a user has edited them."""
+        """Return the options that the rendered config's own keys decide, in case a user has edited them."""
 
     def environment(self, job: Job) -> dict[str, str]:
         return {}
@@ -103,17 +106,17 @@ class Backend(ABC):
     def footprint(self, job: Job, held: Holdings) -> Footprint: ...
 
     def state_shards(self, job: Job) -> int:
-        """Over how many ranks the optimizer's state is divided."""
+        """Return over how many ranks the optimizer's state is divided."""
         return job.shard_size if job.zero else 1
 
     def offloads_gradients(self, job: Job) -> bool:
-        """Whether they leave the GPU with the optimizer's state."""
+        """Return whether the gradients leave the GPU along with the optimizer's state."""
         return job.zero >= 2 and job.pp == 1
 
     def scatters_gradients(self, job: Job) -> bool:
-        """Otherwise every rank gets the whole sum."""
+        """Return whether each rank gets only its shard of the summed gradients, and not the whole sum."""
         return job.zero >= 2
 
     def tied_gradient(self, job: Job) -> tuple[str, int]:
-        """The type in which a pipeline's ends sum it, and into how many shards it is divided by then."""
+        """Return the type in which a pipeline's ends sum the tied gradient, and how many shards it has by then."""
         return job.grad_dtype, 1

@@ -1,4 +1,7 @@
-"""ColossalAI. torchrun starts it, as its own `colossalai run` splits quoted arguments and exits 0 on some errors."""
+"""Describes the ColossalAI backend.
+
+torchrun starts it, since `colossalai run` splits quoted arguments and exits 0 on some errors.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -34,7 +37,7 @@ from launcher.job.requirements import Requirement
 from launcher.job.spec import Job
 from launcher.units import BYTES
 
-# Both in values.
+# Both sizes count values, not bytes.
 _GEMINI_CHUNK = 32 * 2**20
 _ZERO_BUCKET = 12 * 2**20
 
@@ -44,7 +47,7 @@ class ColossalAI(Backend):
     title = "ColossalAI"
     package = "colossalai"
     uses_side_folder = True
-    # Its own pins bring this one.
+    # ColossalAI's own pins install this version.
     lowest_torch = "2.5"
     limits = (
         Limit((ZERO_2_3, PIPELINE), "its pipeline keeps whole gradients"),
@@ -101,7 +104,7 @@ class ColossalAI(Backend):
             # Gemini then writes the gradients over the 16-bit weights.
             states = states._replace(gradients=0)
         elif job.widens_gradients:
-            # The sums lie beside its own 16-bit gradients.
+            # The fp32 sums are kept beside Gemini's own 16-bit gradients.
             states = states._replace(gradients=states.gradients + width * held.total / held.shards)
         largest = max(held.ends, held.one_block)
         gathered = min(held.total, 2 * max(largest, _GEMINI_CHUNK))

@@ -1,4 +1,4 @@
-"""DeepSpeed. What it does with a user's own config is in `job/compat/deepspeed/`."""
+"""Describes the DeepSpeed backend. `compat/deepspeed/` handles a user's own config."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -38,7 +38,7 @@ from launcher.problems import Problem
 from launcher.programs import program_of
 from launcher.units import BYTES
 
-# In values. Smaller messages waste a link's time on latency, and larger ones only cost memory.
+# These count values. Smaller messages waste a link's time on latency, and larger ones only cost memory.
 _SMALLEST_BUCKET = 2**22
 _LARGEST_BUCKET = 200_000_000
 # ZeRO 3 converts its gradients to fp32 in groups of this many, and keeps as many parameters gathered.
@@ -66,7 +66,10 @@ class DeepSpeed(Backend):
     starter = DeepSpeedStarter()
 
     def defaults(self, settings: Settings) -> dict[str, Any]:
-        """Its own tensor and sequence parallelism, which a script may use, take ranks out of data parallelism."""
+        """Take --mp from DeepSpeed's own tensor and sequence parallelism, which take ranks out of data parallelism.
+
+        Only a script may use those.
+        """
         keys = settings["deepspeed_keys"]
         if not keys or program_of(settings).takes_whole_job:
             return {}
@@ -152,7 +155,7 @@ class DeepSpeed(Backend):
             # Each gradient goes straight into its fp32 sum, and is reduced there.
             return Footprint(states._replace(gradients=held.total * BYTES["fp32"]))
         if has_bf16_optimizer(job):
-            # It keeps the 16-bit gradients beside their fp32 sums.
+            # The bf16 optimizer keeps the 16-bit gradients beside their fp32 sums.
             gradients = held.total * (BYTES["fp32"] + width)
             return Footprint(states._replace(gradients=gradients), lasting_buffers=bucket)
         step_buffers = widened_gradients(job, held)
@@ -167,13 +170,14 @@ class DeepSpeed(Backend):
 
 
 def is_sharded_anyway(job: Job) -> bool:
-    """A bf16 pipeline gets the sharded bf16 optimizer even at stage 0."""
+    """Return whether the job is a bf16 pipeline, which gets the sharded bf16 optimizer even at stage 0."""
     return job.pp > 1 and job.precision == "bf16"
 
 
 def _bucket_size(job: Job) -> int:
-    """A bucket is sent when it is full, so only a model that fills several overlaps them with computation.
+    """Return how many values a communication bucket holds.
 
+    A bucket is sent when it is full, so only a model that fills several overlaps them with computation.
     Buckets are allocated whole, so a tiny model gets one of its own size.
     """
     held = job.model_spec.parameters // (job.layout.ranks_per_replica * job.ep)

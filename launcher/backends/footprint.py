@@ -1,4 +1,4 @@
-"""The terms in which a backend tells the planner what it keeps in memory, and ZeRO's arithmetic for them."""
+"""Defines how a backend tells the planner what it keeps in memory, and does ZeRO's arithmetic for that."""
 
 from typing import NamedTuple
 
@@ -7,19 +7,19 @@ from launcher.units import BYTES
 
 
 class Holdings(NamedTuple):
-    """In parameters: what one rank of a stage holds of the model, before ZeRO divides it."""
+    """Counts the parameters that one rank of a stage holds, before ZeRO divides them."""
 
     total: int
     one_block: int
-    # All that is not in a block.
+    # This counts all that is not in a block.
     ends: int
     layers: int
-    # Over how many ranks the optimizer's state is divided. Experts that are spread have fewer, which lowers it.
+    # The optimizer's state is divided over this many ranks. Experts that --ep spreads have fewer, which lowers it.
     shards: float
 
     @property
     def live(self) -> int:
-        """What ZeRO 3 has gathered at least: the ends, the block at work, and the next one."""
+        """Return the least that ZeRO 3 has gathered: the ends, the block at work, and the next one."""
         return self.ends + min(2, self.layers) * self.one_block
 
 
@@ -30,25 +30,25 @@ class States(NamedTuple):
 
 
 class Footprint(NamedTuple):
-    """In bytes."""
+    """Counts the bytes that a backend keeps in memory on one rank."""
 
     states: States
-    # Whole copies of sharded layers.
+    # These are whole copies of sharded layers.
     gathered: float = 0
     lasting_buffers: float = 0
-    # Held only during the optimizer's step, when the activations are gone.
+    # These are held only during the optimizer's step, when the activations are gone.
     step_buffers: float = 0
-    # The least that the backward pass holds on top of what was saved for it.
+    # The backward pass holds at least this on top of what was saved for it.
     backward_buffers: float = 0
 
 
 def moment_bytes(job: Job) -> float:
-    """For each parameter. In 8 bits, each block of 256 also has two fp32 scales."""
+    """Return the bytes of Adam's moments for each parameter. In 8 bits, each block of 256 also has two fp32 scales."""
     return 2 + 8 / 256 if job.optimizer == "adamw8bit" else 8
 
 
 def zero_states(count: float, stage: int, shards: float, widths: States) -> States:
-    """The ZeRO paper's arithmetic, for `widths` bytes per parameter."""
+    """Return the bytes of each state by the ZeRO paper's arithmetic, for `widths` bytes per parameter."""
     return States(
         parameters=count * widths.parameters / (shards if stage >= 3 else 1),
         gradients=count * widths.gradients / (shards if stage >= 2 else 1),
@@ -57,7 +57,7 @@ def zero_states(count: float, stage: int, shards: float, widths: States) -> Stat
 
 
 def states_with_masters(job: Job, held: Holdings) -> States:
-    """For a framework that keeps fp32 master weights beside the ones that compute."""
+    """Return the states of a framework that keeps fp32 master weights beside the ones that compute."""
     optimizer_bytes = moment_bytes(job)
     if job.precision != "fp32" or job.zero > 0:
         optimizer_bytes += BYTES["fp32"]
@@ -69,7 +69,7 @@ def states_with_masters(job: Job, held: Holdings) -> States:
 
 
 def widened_gradients(job: Job, held: Holdings) -> float:
-    """The fp32 copy that the optimizer's step makes of its share of 16-bit gradients."""
+    """Return the bytes of the fp32 copy that the optimizer's step makes of its share of 16-bit gradients."""
     if job.grad_dtype == "fp32":
         return 0
     return BYTES["fp32"] * held.total / held.shards

@@ -1,4 +1,4 @@
-"""FSDP2."""
+"""Describes the FSDP backend, which is torch's FSDP2."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""The words in which a backend states its limits. Those drive the refusals, the docs and the test matrix."""
+"""Defines the features and limits that a backend states. They drive the refusals, the docs and the test matrix."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,7 +11,7 @@ class Feature(NamedTuple):
     label: str
     options: tuple[str, ...]
     is_used: Callable[[Job], bool]
-    # Settings that do without it, best first.
+    # This returns the settings that avoid the feature, best first.
     instead: Callable[[Job], list[Fix]]
 
 
@@ -55,11 +55,11 @@ WIDE_GRADIENTS = Feature(
 
 
 class Limit(NamedTuple):
-    """A backend cannot run a job that uses all of `features`."""
+    """Says that a backend cannot run a job that uses all of `features`."""
 
     features: tuple[Feature, ...]
     reason: str
-    # Beside doing without a feature, and changing the backend alone.
+    # These are offered besides the fixes that drop a feature or change only the backend.
     more_fixes: tuple[Fix, ...] = ()
 
     @property

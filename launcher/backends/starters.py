@@ -1,4 +1,4 @@
-"""The frameworks' own programs that start a node's ranks."""
+"""Builds the commands of the frameworks' own programs that start a node's ranks."""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from launcher.templating import in_run_folder
 
 
 class Rendezvous(NamedTuple):
-    """As words of a command. On a cluster they are variables, which each node is told as it starts."""
+    """Holds the rendezvous as words of a command. On a cluster they are variables, set for each node as it starts."""
 
     node_rank: str
     address: str
@@ -17,7 +17,7 @@ class Rendezvous(NamedTuple):
 
 class Starter(ABC):
     name: str
-    # What runs it where its command is not installed.
+    # This module is run if the command is not installed.
     module: str
     overwrites_visible_devices = False
 
@@ -33,7 +33,7 @@ class Torchrun(Starter):
     module = "torch.distributed.run"
 
     def command(self, job: Job, rendezvous: Rendezvous, program: list[str]) -> list[str]:
-        # It treats each argument as a template, in which `$$` stands for a dollar.
+        # torchrun treats each argument as a template, in which `$$` stands for a dollar.
         escaped = [word.replace("$", "$$") for word in program]
         return [
             self.name,
@@ -49,7 +49,7 @@ class DeepSpeedStarter(Starter):
     overwrites_visible_devices = True
 
     def command(self, job: Job, rendezvous: Rendezvous, program: list[str]) -> list[str]:
-        # Without a hostfile option, it would pick up a site's /job/hostfile.
+        # Without a hostfile option, deepspeed would pick up a site's /job/hostfile.
         place = ["--hostfile", "/dev/null"]
         if job.nodes > 1:
             place = ["--hostfile", in_run_folder(job.out, "hostfile"), "--no_ssh", "--node_rank", rendezvous.node_rank]
@@ -61,7 +61,7 @@ class DeepSpeedStarter(Starter):
         ]
 
     def files(self, job: Job) -> dict[str, str]:
-        """With --no_ssh it only counts these lines, and never contacts the names."""
+        """Return a hostfile for several nodes. With --no_ssh, deepspeed counts its lines and contacts no name."""
         if job.nodes == 1:
             return {}
         return {"hostfile": "".join(f"node{node} slots={job.gpus}\n" for node in range(job.nodes))}

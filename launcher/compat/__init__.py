@@ -1,1 +1,1 @@
-"""Other tools' files and flags, read into a job and written from one."""
+"""Reads other tools' files and flags into a job, and writes them from one."""

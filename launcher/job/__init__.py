@@ -1,1 +1,1 @@
-"""The Job, its sources and its rules."""
+"""Defines the Job and its options, and reads the sources that set them."""

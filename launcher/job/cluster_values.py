@@ -1,4 +1,4 @@
-"""The kinds of value that the options for Slurm, containers and Kubernetes take."""
+"""Defines the kinds of value that the options for Slurm, containers and Kubernetes take."""
 
 import math
 import os
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from launcher.job.values import LINE, PATH, SECONDS, Kind, repeated
 
-# A node's whole memory, which Slurm writes as 0.
+# This asks for a node's whole memory, which Slurm writes as 0.
 ALL_MEMORY = "all"
 _MIB_IN = {"M": 1, "G": 2**10, "T": 2**20}
 _DNS_LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
@@ -30,7 +30,8 @@ def slurm_seconds(text: str) -> int:
 
 def _slurm_time(raw: Any) -> str:
     text = str(raw).strip()
-    text = str(math.ceil(SECONDS.parse(text) / 60)) if re.fullmatch(r"[\d.]+[smh]", text) else text
+    if re.fullmatch(r"[\d.]+[smh]", text):
+        text = str(math.ceil(SECONDS.parse(text) / 60))
     slurm_seconds(text)
     return text
 
@@ -72,7 +73,7 @@ def _memory(raw: Any) -> str:
 
 
 def _image(raw: Any) -> str:
-    """A path if it is spelt as one. Otherwise a registry's name, even if a folder here has that name too."""
+    """Parse a path if the text is spelt as one. Otherwise it is a registry's name, even if a folder has that name."""
     text: str = LINE.parse(raw)
     if text.startswith(("/", ".", "~")) or (text.endswith((".sif", ".sqsh")) and "://" not in text):
         return str(PATH.parse(text))

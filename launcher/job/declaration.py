@@ -8,7 +8,7 @@ from launcher.job.values import Kind
 
 
 class Reach(Enum):
-    """How an option takes effect. A job with a script draws a warning if it sets one that cannot reach the script."""
+    """Says how an option takes effect. A job with a script is warned if it sets one that cannot reach the script."""
 
     # gptlaunch acts on it, whatever the ranks run.
     LAUNCH = auto()

@@ -15,17 +15,20 @@ def autotp_size(keys: Mapping[str, Any]) -> int:
 
 
 def ranks_sharing_a_batch(keys: Mapping[str, Any]) -> int:
-    """DeepSpeed's own tensor and sequence parallelism take this many ranks for one of its data-parallel ranks."""
+    """Return how many ranks make one data-parallel rank under DeepSpeed's own tensor and sequence parallelism."""
     return autotp_size(keys) * stated_size(keys.get("sequence_parallel_size"))
 
 
 def leaves_groups_to_script(keys: Mapping[str, Any]) -> bool:
-    """By itself, sequence_parallel_size enters DeepSpeed's batch arithmetic, and makes no groups."""
+    """Return whether the script has to create the sequence-parallel groups.
+
+    By itself, sequence_parallel_size enters DeepSpeed's batch arithmetic and creates no groups.
+    """
     passes = keys.get("compile", {}).get("passes")
     makes_groups = "data_parallel_size" in keys or (isinstance(passes, list) and "autosp" in passes)
     return stated_size(keys.get("sequence_parallel_size")) > 1 and not makes_groups
 
 
 def sets_tensor_size(job: Job) -> bool:
-    """True where --mp reaches a script through the config."""
+    """Return whether --mp reaches a script through the DeepSpeed config."""
     return job.backend == "deepspeed" and ranks_sharing_a_batch(job.deepspeed_keys) > 1

@@ -1,4 +1,4 @@
-"""Which environment variables reach the ranks, and which are too secret to be written down."""
+"""Decides which environment variables reach the ranks, and which are too secret to be written down."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,14 +6,14 @@ from typing import Any
 from launcher.job.secrets import is_secret
 from launcher.job.spec import Job
 
-# An image has its own.
+# These are not forwarded into an image, which has its own.
 _SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "CUDA_HOME")
 FORWARDED_NAMES = (*_SEARCH_PATHS, "CUDA_DEVICE_MAX_CONNECTIONS")
 FORWARDED_PREFIXES = ("NCCL_", "GLOO_", "UCX_", "FI_", "TORCH_", "PYTORCH_", "TRITON_", "DS_", "OMP_", "HF_", "WANDB_")
 
 
 def withhold_secrets(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
-    """A source's settings with `NAME=SECRET` cut down to `NAME`, and the secrets that were taken out."""
+    """Return a source's settings with `NAME=SECRET` cut down to `NAME`, and the secrets that were taken out."""
     if values.get("env") is None:
         return dict(values), {}
     public, secrets = [], {}
@@ -28,7 +28,7 @@ def withhold_secrets(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[st
 
 
 def _as_entries(env: Any) -> list[Any]:
-    """A job file may give a table, a list or one entry."""
+    """Return `env` as a list. A job file may give a table, a list or one entry."""
     if isinstance(env, dict):
         return [f"{name}={value}" for name, value in env.items()]
     if isinstance(env, list | tuple):
@@ -37,12 +37,12 @@ def _as_entries(env: Any) -> list[Any]:
 
 
 def stated(job: Job) -> dict[str, str]:
-    """What `--env NAME=VALUE` sets."""
+    """Return the variables that `--env NAME=VALUE` sets."""
     return dict(entry.split("=", 1) for entry in job.env if "=" in entry)
 
 
 def forwarded(job: Job, environment: Mapping[str, str]) -> dict[str, str]:
-    """The variables of the launching shell that other hosts, and containers, get."""
+    """Return the variables of the launching shell that other hosts and containers get."""
     names = {name for name in FORWARDED_NAMES if not (job.image and name in _SEARCH_PATHS)}
     return {
         name: value

@@ -1,4 +1,4 @@
-"""Hostfiles in their several dialects, and Slurm's node lists."""
+"""Reads hostfiles in their several dialects, and Slurm's node lists."""
 
 import ipaddress
 import itertools
@@ -29,7 +29,7 @@ class Host(NamedTuple):
 
 
 def is_host_name(name: str) -> bool:
-    """Never true of anything that a shell, or ssh's options, could take for more than a name."""
+    """Return whether this is a host name or an IP address, which neither a shell nor ssh can take for more."""
     if ":" not in name:
         return _NAME.fullmatch(name) is not None
 
@@ -53,8 +53,10 @@ def read_hostfile(path: Path) -> list[Host]:
             faults.append(f"{path}, line {number}: {fault}, in {brief(line.strip())}. Write {_FORMS}.")
         if len(hosts) > MAX_HOSTS:
             raise Refusal(f"{path} names more than the limit of {MAX_HOSTS:,} hosts.")
-    if faults or not hosts:
-        raise Refusal(*faults[:10] or [f"{path} names no host. Write one per line: {_FORMS}."])
+    if faults:
+        raise Refusal(*faults[:10])
+    if not hosts:
+        raise Refusal(f"{path} names no host. Write one per line: {_FORMS}.")
     return list(hosts.values())
 
 
@@ -68,9 +70,11 @@ def _parse_line(line: str) -> list[Host]:
     settings = {"user": user} if user else {}
     if counted := re.fullmatch(r"\[(.*:.*)\](?::(\d+))?|([^:]+):(\d+)", name):
         name = counted[1] or counted[3]
-        words += [count] if (count := counted[2] or counted[4]) else []
+        if count := counted[2] or counted[4]:
+            words.append(count)
     for word in words:
-        key, _, value = (f"slots={word}" if word.isdecimal() else word).partition("=")
+        assignment = f"slots={word}" if word.isdecimal() else word
+        key, _, value = assignment.partition("=")
         setting = _SETTINGS.get(key.lower())
         if setting is None or not value or (setting and settings.setdefault(setting, value) != value):
             raise ValueError(f"{brief(word)} is not understood")
@@ -81,16 +85,19 @@ def _parse_line(line: str) -> list[Host]:
 
 
 def _count(settings: dict[str, str], key: str, most: int) -> int | None:
-    if key in settings and not (settings[key].isdecimal() and 1 <= int(settings[key]) <= most):
+    if key not in settings:
+        return None
+    if not (settings[key].isdecimal() and 1 <= int(settings[key]) <= most):
         raise ValueError(f"{key} must be from 1 to {most}")
-    return int(settings[key]) if key in settings else None
+    return int(settings[key])
 
 
 def expand_node_list(text: str) -> list[str]:
-    """`r[0-1]_n[08-09],head` and the like. Raises ValueError, before doing the work, past `MAX_HOSTS`."""
+    """Expand a list such as `r[0-1]_n[08-09],head`. Past `MAX_HOSTS`, raise ValueError before doing the work."""
     names: list[str] = []
     for item in re.split(r",(?![^\[\]]*\])", text):
         parts = re.split(r"\[([^\[\]]*)\]", item)
+        # The parts at odd positions were inside brackets.
         choices = [_numbers(part) if index % 2 else [part] for index, part in enumerate(parts)]
         if len(names) + math.prod(map(len, choices)) > MAX_HOSTS:
             raise ValueError(f"it names more than the limit of {MAX_HOSTS:,} hosts")
@@ -115,4 +122,7 @@ def _numbers(group: str) -> list[str]:
 
 
 def name_some(names: list[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4:,} more" if len(names) > 4 else "")
+    shown = ", ".join(names[:4])
+    if len(names) > 4:
+        shown += f" and {len(names) - 4:,} more"
+    return shown

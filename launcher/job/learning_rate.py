@@ -1,4 +1,4 @@
-"""The learning rate of each step."""
+"""Computes the learning rate of each step."""
 
 import math
 
@@ -6,7 +6,10 @@ from launcher.job.spec import Job
 
 
 def learning_rate(job: Job, step: int) -> float:
-    """`step` counts from 1. The warm-up reaches `lr` at its last step, and the decay `min_lr` at `decay_steps`."""
+    """Return the rate at `step`, which counts from 1.
+
+    The warm-up reaches `lr` at its last step, and the decay reaches `min_lr` at `decay_steps`.
+    """
     if step <= job.warmup_steps:
         return job.lr * step / job.warmup_steps
     if job.schedule == "constant":

@@ -1,4 +1,4 @@
-"""How the output layer and the loss divide a micro-batch. The trainer follows it, and the plan counts by it."""
+"""Decides how the output layer and the loss divide a micro-batch. The trainer and the plan both follow it."""
 
 from launcher.job.spec import Job
 
@@ -13,7 +13,7 @@ def chunk_count(job: Job) -> int:
 
 
 def slice_rows(job: Job) -> int:
-    """How many tokens' logits are widened to fp32 at a time."""
+    """Return how many tokens' logits are widened to fp32 at a time."""
     # On a GPU a slice has to outlast the launch of its kernels. On a CPU it has to fit the cache.
     values = 2**24 if job.device == "cuda" else 2**18
     return max(1, values // job.model_spec.vocab_rows(job.mp))

@@ -1,4 +1,4 @@
-"""What other tools call our options. The readers of their flags and files take their names from here."""
+"""Lists what other tools call our options. The readers of their flags and files take the names from here."""
 
 from collections.abc import Collection, Iterator
 from typing import Any, Literal, NamedTuple
@@ -9,10 +9,10 @@ Tool = Literal["megatron", "trainer", "deepspeed", "model_config", "nanogpt", "l
 
 
 class Names(NamedTuple):
-    """Each tool's names are separated by spaces."""
+    """Holds other tools' names for one of our options. Each tool's names are separated by spaces."""
 
     option: str
-    # What the option is set to, where the other tool has a switch.
+    # Where the other tool has a switch, it sets our option to this value.
     value: Any = None
     # -o reads these, so each has to mean exactly what our option does.
     megatron: str = ""
@@ -27,7 +27,7 @@ class Names(NamedTuple):
     launchers: str = ""
     # These are only suggested: other tools' names, and those that mean nearly the same.
     elsewhere: str = ""
-    # Where a value cannot simply be carried over.
+    # A hint adds this note where a value cannot simply be carried over.
     note: str = ""
 
 
@@ -163,9 +163,9 @@ TABLE = (
 )
 # fmt: on
 
-# Ours that another tool has too, with another meaning.
+# Another tool has these options of ours too, with another meaning.
 _FALSE_FRIENDS = {"eval_steps": "It counts the batches of one validation. The Trainer's eval_steps is our eval_every"}
-# Their names are long, and those of different settings share most of their letters.
+# A typo must be this alike, since other tools' names are long and different ones share most of their letters.
 _SLIP = 0.9
 _TOOLS: tuple[Tool, ...] = ("megatron", "trainer", "deepspeed", "model_config", "nanogpt", "launchers", "elsewhere")
 
@@ -177,7 +177,7 @@ def spellings(tool: Tool) -> Iterator[tuple[str, Names]]:
 
 
 def renamed_by(tool: Tool) -> dict[str, str]:
-    """The tool's names that take a value, each with our option."""
+    """Map each of the tool's names that takes a value to our option."""
     return {spelling: row.option for spelling, row in spellings(tool) if row.value is None}
 
 
@@ -190,17 +190,17 @@ def trainer_name(option: str) -> str:
 
 
 def known_elsewhere() -> dict[str, Names]:
-    """Every name in the table, with underscores."""
+    """Map every name in the table, spelt with underscores, to its row."""
     return {spelling.replace("-", "_"): row for tool in _TOOLS for spelling, row in spellings(tool)}
 
 
 def meant_by(word: str, options: Collection[str]) -> list[Names]:
-    """Those of `options` that an unknown word may stand for: as another tool's name, or as a slip in either name."""
+    """Return the `options` that an unknown word may stand for: as another tool's name, or as a typo of either name."""
     name = word.lower().lstrip("-").replace("-", "_")
     theirs = {spelling: row for spelling, row in known_elsewhere().items() if row.option in options}
     if name in theirs and name not in options:
         return [theirs[name]]
-    # Whatever is near would mean the opposite.
+    # Any similar name would mean the opposite.
     if name.startswith("no_"):
         return []
     if ours := near_words(name, options):

@@ -1,4 +1,4 @@
-"""How closely a run must follow the single-process fp32 loop. `smoke` and the test matrix share these limits."""
+"""Defines how closely a run must follow the single-process fp32 loop, for `smoke` and the test matrix alike."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,7 @@ from launcher.job.spec import Job
 
 class Differences(NamedTuple):
     loss: float
-    # Relative to the reference's norm.
+    # This difference is relative to the reference's norm.
     grad_norm: float
 
 
@@ -20,7 +20,7 @@ def allowed(job: Job) -> Differences:
 
 
 def largest_differences(run: Sequence[Mapping[str, Any]], reference: Sequence[Mapping[str, Any]]) -> Differences:
-    """Infinite if either side has a value that is missing or not finite."""
+    """Return the largest differences over all steps. A value that is missing or not finite makes one infinite."""
     losses, norms = [], []
     for ours, theirs in zip(run, reference, strict=True):
         losses.append(_gap(ours["loss"], theirs["loss"]))

@@ -1,4 +1,4 @@
-"""A job as it was asked for, with its files read: all that has to travel to a machine that lacks those files."""
+"""Packs a job as it was asked for, with its files read, so that it can travel to a machine that lacks those files."""
 
 import json
 from collections.abc import Container, Sequence
@@ -12,10 +12,10 @@ from launcher.problems import Refusal
 
 class PortableJob(NamedTuple):
     sources: Sequence[Source] = ()
-    # What a framework's config implies. It lies beneath a run that is resumed, and the sources lie above that.
+    # These are what a framework's config implies. A resumed run overrides them, and `sources` override that run.
     implied: Sequence[Source] = ()
     requires_zero: bool = False
-    # It was planned with the settings of the run that it continues beneath these.
+    # True if the job was planned on top of the settings of the run that it continues.
     needs_run: bool = False
 
     def with_source(self, source: Source) -> "PortableJob":
@@ -25,7 +25,7 @@ class PortableJob(NamedTuple):
         return self._replace(sources=[without_keys(source, names) for source in self.sources])
 
     def to_text(self) -> str:
-        """Its paths are absolute."""
+        """Return the job as JSON, with its paths made absolute."""
         document = {"format": Format.PORTABLE_JOB.version, "gptlaunch": launcher.__version__, **self._asdict()}
         for key in ("sources", "implied"):
             parsed = [source._replace(values=Settings([source]).values) for source in getattr(self, key)]

@@ -17,7 +17,7 @@ _BLOCKS = ("if", "for", "macro", "call", "filter", "block", "with")
 
 def _environment(texts: Mapping[str, str]) -> jinja2.Environment:
     def own(name: str) -> tuple[str, str, None] | None:
-        # As its file name, so that a traceback tells the template's frames.
+        # The name doubles as the file name, so that the template's frames can be found in a traceback.
         return (texts[name], name, None) if name in texts else None
 
     loader = jinja2.ChoiceLoader([jinja2.FunctionLoader(own), jinja2.FileSystemLoader(built_in_folder())])
@@ -25,7 +25,7 @@ def _environment(texts: Mapping[str, str]) -> jinja2.Environment:
 
 
 def faults_of_syntax(texts: Mapping[str, str], folder: str) -> Iterator[str]:
-    """Parsing works nothing out, unlike compiling, and so is safe here."""
+    """Yield the templates' syntax errors. Unlike compiling, parsing evaluates nothing, and so is safe here."""
     templates = _environment(texts)
     for name, text in texts.items():
         try:

@@ -10,7 +10,7 @@ from launcher.job.spec import Job
 from launcher.problems import flag
 from launcher.withheld import MASK, without
 
-# The options that hold free text, which has to be stored for the job to run.
+# These options hold free text, which has to be stored for the job to run.
 FREE_TEXT = options_with(Trait.FREE_TEXT)
 
 _SECRET_VARIABLE = re.compile(
@@ -22,14 +22,14 @@ _SECRET_FIELD = re.compile(
     r"|(api|access|private|secret|license|wandb|account)_?key)$"
 )
 _VOCABULARY_FIELD = re.compile(r"(^|_)(eos|bos|pad|unk|sep|cls|mask|eot|eod|start|stop|special|per|append)_token$")
-# These count only with a value that looks generated.
+# These fields count as secret only if the value looks generated.
 _DOUBTFUL_FIELD = re.compile(r"(^|_)(key|pass|pwd|pat|sig|signature|auth|credentials?)$")
 _GENERATED = re.compile(r"(?=.*\d)\S{8,}|\S{20,}")
-# A number, a switch, a path, a token of a vocabulary, a variable that a shell fills in, or our own mask.
+# These are no secret: a number, a switch, a path, a vocabulary token, a shell variable, or our own mask.
 _HARMLESS = re.compile(r"[\d.e+-]+|(?i:true|false|none)|[.~]{0,2}/.*|<.*>|\[.*]|\$(\{?[A-Z_][A-Z0-9_]*}?|\(.*)|\*+")
-# MAX_TOKEN_LEN=512 and its like.
+# These values keep a variable such as MAX_TOKEN_LEN=512 from counting as a secret.
 _PLAIN_VARIABLE = re.compile(r"\d{0,4}|true|false", re.IGNORECASE)
-# A variable's whole value is given away by less: a user in a URL, or the prefix of a well-known kind of token.
+# In a variable, less evidence is enough: a user in a URL, or the prefix of a well-known kind of token.
 _SECRET_VALUE = re.compile(r"://[^/\s]*@|^(hf_|ghp_|github_pat_|glpat-|sk-|xox.-|AKIA)")
 
 _NAMES = (
@@ -47,7 +47,7 @@ _BY_SHAPE = (
         r"(?<![\w/.-])(?P<value>(?:hf_|gh[opsu]_|AKIA)[A-Za-z0-9]{16,}|(?:github_pat_|glpat-|sk-|xox.-)[\w-]{16,})"
     ),
 )
-# A shorter value may stand in an error by chance.
+# A shorter value may appear in an error by chance.
 _SHORTEST_ECHO = 4
 
 
@@ -67,7 +67,9 @@ def _spans(text: str) -> Iterator[tuple[int, int]]:
     for pattern in _NAMES:
         for named in pattern.finditer(text):
             # The name is judged first, so that a long list of harmless pairs is not read once for each of them.
-            value = _may_be_secret(named["name"]) and _VALUE.match(text, named.end())
+            if not _may_be_secret(named["name"]):
+                continue
+            value = _VALUE.match(text, named.end())
             if value and _is_secret_field(named["name"], value[0]):
                 yield value.span()
     for pattern in _BY_SHAPE:
@@ -80,7 +82,7 @@ def _may_be_secret(name: str) -> bool:
 
 
 def is_secret(name: str, value: str) -> bool:
-    """Of an environment variable."""
+    """Return whether an environment variable looks like a secret, by its name or its value."""
     is_plain = _PLAIN_VARIABLE.fullmatch(value) and not re.search("PASS|PWD", name, re.IGNORECASE)
     if _SECRET_VARIABLE.search(name) and not is_plain:
         return True
@@ -98,7 +100,7 @@ def _masked_text(text: str, found: set[str]) -> str:
 
 
 def _masked_words(words: Sequence[Any], found: set[str]) -> list[Any]:
-    """A word of a command line is one value, whatever it holds."""
+    """Mask the secrets in a command line. Each word is one value, whatever it holds."""
     shown = []
     for before, word in zip(("", *words), words, strict=False):
         option, is_joined, value = str(word).partition("=")
@@ -131,7 +133,7 @@ def _masked(value: Any, found: set[str], name: str = "") -> Any:
 
 
 def masked(value: Any) -> Any:
-    """Text, or lists and tables of it, with whatever looks like a secret replaced."""
+    """Return the text, or the lists and tables of text, with whatever looks like a secret masked."""
     return _masked(value, set())
 
 
@@ -151,12 +153,12 @@ def known_secrets(job: Job, environment: Mapping[str, str]) -> set[str]:
 
 
 def masked_for(job: Job, text: str, environment: Mapping[str, str]) -> str:
-    """An error may repeat one of the job's secrets without the name that gives it away."""
+    """Mask the secrets in `text`. An error may repeat one of the job's without the name that gives it away."""
     return str(masked(without(known_secrets(job, environment), text)))
 
 
 def masked_settings(job: Job, settings: Mapping[str, Any], environment: Mapping[str, str]) -> dict[str, Any]:
-    """A script may report one of the job's secrets under any name."""
+    """Mask the secrets in the settings that a script reports. It may report one of the job's under any name."""
     known = known_secrets(job, environment)
     return {
         name: without(known, value) if isinstance(value, str) else value for name, value in masked(settings).items()
@@ -168,6 +170,6 @@ def masked_job(job: Job) -> Job:
 
 
 def options_with_secrets(job: Job) -> list[str]:
-    """As a message calls them."""
+    """Return the options that hold a secret, named as a message would name them."""
     places = {"args": "the script's arguments", "deepspeed_keys": "the DeepSpeed config"}
     return [places.get(name, flag(name)) for name in FREE_TEXT if secrets_in(getattr(job, name))]

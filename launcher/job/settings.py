@@ -1,4 +1,4 @@
-"""Settings from several sources, merged so that later ones win."""
+"""Merges settings from several sources, so that later ones win."""
 
 import copy
 import re
@@ -16,7 +16,7 @@ Origin = Literal["preset", "saved", "file", "config", "flags"]
 _ALIASES = {"tp": "mp"}
 # Several ways to say one thing: a later source's choice replaces an earlier source's other spelling.
 _RIVALS = {name: names for names in (("warmup_steps", "warmup_fraction"), LENGTHS) for name in names}
-# Of a list's entries, in a message.
+# A message shows at most this many of a list's entries.
 _MOST_SHOWN = 3
 
 ADD_UP = options_with(Trait.ADDS_UP)
@@ -33,22 +33,22 @@ class Source(NamedTuple):
     label: str
     origin: Origin
     values: Mapping[str, Any]
-    # True for what a framework assumes where a user's file is silent.
+    # True if these are the values that a framework assumes where the user's file says nothing.
     holds_defaults: bool = False
 
 
 class Yardstick(NamedTuple):
-    """What turns --tokens and --epochs into steps, besides the job itself."""
+    """Holds what is needed, besides the job itself, to turn --tokens and --epochs into steps."""
 
-    # Of the checkpoint that the job continues from.
+    # These two come from the checkpoint that the job continues from.
     steps_made: int = 0
     tokens_seen: int = 0
-    # None where the data has not been read.
+    # This is None if the data has not been read.
     samples_in_epoch: Callable[[Job], int] | None = None
 
 
 class Settings:
-    """What was asked for, and who asked. It never changes: each `with` method returns another."""
+    """Holds what was asked for, and by which source. It never changes: each `with` method returns a copy."""
 
     def __init__(self, sources: Iterable[Source] = ()) -> None:
         self.values: dict[str, Any] = {}
@@ -74,11 +74,11 @@ class Settings:
         return self.setters[name].origin if name in self else None
 
     def is_newly_set(self, name: str) -> bool:
-        """By anything but a saved job."""
+        """Return whether a source other than a saved job sets the option."""
         return self.origin(name) not in (None, "saved")
 
     def as_job(self) -> Job:
-        """As it was asked for: nothing is derived or checked."""
+        """Return the job as it was asked for, with nothing derived or checked."""
         return _DEFAULT_JOB.changed(**(self.defaults | self.values))
 
     def with_source(self, source: Source) -> "Settings":
@@ -102,7 +102,7 @@ class Settings:
         return changed
 
     def with_zero_required(self) -> "Settings":
-        """At least stage 1, whatever an earlier source said."""
+        """Return a copy with at least ZeRO stage 1, whatever an earlier source said."""
         changed = self._copy()
         changed.least_zero = 1
         if self.origin("zero") == "flags" and self["zero"] == 0:
@@ -112,7 +112,7 @@ class Settings:
         return changed
 
     def with_fix(self, fix: Fix) -> "Settings":
-        """Its problems and warnings are the fix's alone."""
+        """Return a copy with the fix applied. It keeps only the problems and warnings that the fix causes."""
         changed = self._copy()
         changed.unreadable.clear()
         changed.problems.clear()
@@ -203,14 +203,16 @@ def _describe_unknown(key: str, raw: Any, source: Source) -> str:
 
 
 def _as_given(name: str, value: Any, source: Source) -> str:
-    """For a message. Parsing may have turned 12h into 720, or one path into a tuple."""
+    """Format a value for a message as it was typed. Parsing may have turned 12h into 720, or a path into a tuple."""
     if isinstance(value, tuple):
-        more = f" and {len(value) - _MOST_SHOWN:,} more" if len(value) > _MOST_SHOWN else ""
-        return (", ".join(map(brief, value[:_MOST_SHOWN])) or "nothing") + more
+        shown = ", ".join(map(brief, value[:_MOST_SHOWN])) or "nothing"
+        if len(value) > _MOST_SHOWN:
+            shown += f" and {len(value) - _MOST_SHOWN:,} more"
+        return shown
     typed = {option_name(key): raw for key, raw in source.values.items()}
     return brief(typed.get(name, value) if isinstance(value, str) else value)
 
 
 def _flags_in(words: Iterable[str]) -> list[str]:
-    """Without their values, which may be secret."""
+    """Return the flags among the words without their values, which may be secret."""
     return [found[0] for word in words if (found := re.match(r"--[\w.-]+", word))]

@@ -1,4 +1,4 @@
-"""Presets, job files and saved jobs, each read as a source of settings. All are data; none is executed."""
+"""Reads presets, job files and saved jobs as sources of settings. All are data; none is executed."""
 
 import json
 import re
@@ -33,7 +33,7 @@ def preset_names() -> list[str]:
 
 
 def preset_path(name: str) -> Path:
-    """A built-in preset by name, or the user's own by a path that ends in `.toml`."""
+    """Return the file of a built-in preset. A name that ends in `.toml` is the path of the user's own."""
     if name.endswith(".toml"):
         return Path(name).expanduser()
     files = _preset_files()
@@ -53,12 +53,13 @@ def is_built_in_preset(source: Source) -> bool:
 
 class JobFile(NamedTuple):
     source: Source
-    # Those that it names. They lie beneath every job file.
+    # The file names these presets. Every job file overrides them.
     presets: tuple[str, ...] = ()
 
 
 def read_job_file(path: Path) -> JobFile:
-    path = path / "job.json" if path.is_dir() else path
+    if path.is_dir():
+        path = path / "job.json"
     text = read_small_file(path, "job file", MAX_STORED_BYTES)
     is_json = text.lstrip().startswith("{")
     document = parse_json(text, path) if is_json else parse_toml(text, path)
@@ -86,7 +87,7 @@ def with_stand_ins(document: dict[str, Any]) -> dict[str, Any]:
 
 
 def saved_job_source(document: Mapping[str, Any], label: str, pinned: Iterable[str] = ()) -> Source:
-    """A saved job as settings. What was derived is left out to be derived again, unless `pinned` or edited."""
+    """Turn a saved job into a source. Derived values are left out to be derived again, unless `pinned` or edited."""
     Format.JOB.require(document.get("format"), label)
     derived = document.get("derived", {})
     if not isinstance(derived, dict):
@@ -135,7 +136,8 @@ def parse_toml(text: str, path: Path) -> dict[str, Any]:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         position = re.search(r"at line (\d+)", str(error))
-        line = text.split("\n")[int(position[1]) - 1] if position else text.rstrip().rpartition("\n")[2]
+        last_line = text.rstrip().rpartition("\n")[2]
+        line = text.split("\n")[int(position[1]) - 1] if position else last_line
         raise Refusal(
             f"{path} is not valid TOML: {error}: {brief(line)}. "
             'Write one setting per line, such as gpus = 8 or backend = "fsdp".'

@@ -45,7 +45,7 @@ class Job(JobOptions):
 
     @property
     def micro_batch_tokens(self) -> int:
-        """Those of one context rank."""
+        """Return how many tokens of a micro-batch one context rank holds."""
         return self.batch * self.seq // self.cp
 
     @property
@@ -54,12 +54,12 @@ class Job(JobOptions):
 
     @property
     def is_trial(self) -> bool:
-        """Whether it is a script's trial under `smoke`."""
+        """Return whether the job is a script's trial under `smoke`."""
         return "GPTLAUNCH_SMOKE=1" in self.env
 
     @property
     def has_own_python(self) -> bool:
-        """The ranks have other packages than gptlaunch, and perhaps another syntax."""
+        """Return whether the ranks run another interpreter, with other packages and perhaps another syntax."""
         return bool(self.python or self.image)
 
     @property
@@ -72,14 +72,17 @@ class Job(JobOptions):
 
     @property
     def logit_padding(self) -> int:
-        """Columns added to an unsharded table's logits. A GPU takes slow kernels for a side such as GPT-2's 50,257."""
+        """Return how many columns are added to the logits of an unsharded token table.
+
+        A GPU falls back to slow kernels for a width such as GPT-2's 50,257.
+        """
         if self.device == "cuda" and self.model_spec.vocab_rows(self.mp) % 8:
             return -self.model_spec.vocab % 64
         return 0
 
     @property
     def last_steady_step(self) -> int:
-        """With --schedule wsd."""
+        """Return the last step before the cool-down of --schedule wsd."""
         return self.decay_steps - (self.cooldown_steps or 0)
 
     @property
@@ -110,7 +113,7 @@ class Job(JobOptions):
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> "Job":
-        """A job that was already resolved. Options added since it was saved take their defaults."""
+        """Restore a job that was already resolved. Options added since it was saved take their defaults."""
         known: dict[str, Any] = {name: saved[name] for name in OPTIONS if name in saved}
         known.update({name: tuple(value) for name, value in known.items() if isinstance(value, list)})
         return cls(**known)

@@ -1,4 +1,4 @@
-"""Hints for an unknown flag or key, to append to the message that refuses it."""
+"""Builds the hint that is appended to the refusal of an unknown flag or key."""
 
 import json
 from collections.abc import Callable, Collection

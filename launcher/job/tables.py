@@ -1,4 +1,4 @@
-"""A job file may group its keys in [tables]. A table's name is only a heading, so the keys are read as one list."""
+"""Flattens a job file's [tables]. A table's name is only a heading, so the keys are read as one list."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,12 +10,12 @@ from launcher.job.settings import TAKE_TABLES, option_name
 from launcher.problems import Refusal, brief
 
 _VALIDATION = ("eval", "evaluation", "val", "valid", "validation", "test")
-# Under these, `steps` counts something other than the job's length.
+# Under these headings, `steps` counts something other than the job's length.
 _WITH_OWN_STEPS = {
     *("checkpoint", "checkpoints", "checkpointing", "save", "saving", "log", "logs", "logging", "tracking"),
     *("schedule", "scheduler", "lr_scheduler", "profile", "profiler"),
 }
-# `name` is the job's name in a queue, and so it chooses Slurm.
+# `name` is the job's name in a queue, and setting it chooses Slurm. Under these headings, that is what is meant.
 _OF_A_QUEUE = ("cluster", "slurm", "kubernetes", "k8s", "queue")
 
 
@@ -46,7 +46,7 @@ def _entries(document: Mapping[str, Any], headings: tuple[str, ...]) -> Iterator
 
 
 def _is_heading(name: str, value: Any) -> bool:
-    """Any other table is an option's value, which that option takes or refuses."""
+    """Return whether the entry is a table that only groups keys. Any other table is an option's value."""
     return isinstance(value, dict) and name not in (*TAKE_TABLES, "env", "args")
 
 
@@ -65,7 +65,7 @@ def _doubt(headings: list[str], name: str) -> str | None:
 
 
 def _other_meaning(table: str, name: str) -> str | None:
-    """Someone who writes `steps` under [eval] does not mean the job's length."""
+    """Return the complaint if the table suggests another meaning: `steps` under [eval] is not the job's length."""
     if name not in OPTIONS or table in (name, OPTIONS[name].group):
         return None
     headings = ("eval", "val") if table in _VALIDATION else (table,)

@@ -7,7 +7,7 @@ from pathlib import Path
 from launcher.problems import Refusal
 
 MAX_BYTES = 256 * 1024
-# Of a job file, and of what we write ourselves. Those grow with a job's sources, hosts and variants.
+# This limit is for job files and the files that we write, which grow with a job's sources, hosts and variants.
 MAX_STORED_BYTES = 64 * 2**20
 MAX_NESTING = 16
 
@@ -32,7 +32,7 @@ def read_text_file(path: Path, what: str, limit: int = MAX_BYTES) -> str:
 
 
 def read_small_file(path: Path, what: str, limit: int = MAX_BYTES) -> str:
-    """For TOML and JSON, whose parsers recurse."""
+    """Read a TOML or JSON file. Refuse deep nesting, since their parsers recurse."""
     text = read_text_file(path, what, limit)
     if _nests_too_deep(text):
         raise Refusal(f"The {what} {path} nests deeper than the limit of {MAX_NESTING} levels. Flatten it.")

@@ -1,4 +1,4 @@
-"""The kinds of value that options take. Each parses a flag's text and a file's typed value alike."""
+"""Defines the kinds of value that options take. Each parses a flag's text and a file's typed value alike."""
 
 import math
 import os
@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from launcher.problems import nearest
 
-# Powers of ten.
+# Each unit stands for this power of ten.
 _COUNT_UNITS = {"K": 3, "M": 6, "B": 9, "T": 12}
 TOKEN_TYPES = ("uint8", "uint16", "uint32", "int32", "int64")
-# A large model's trace takes tens of megabytes for each.
+# A large model's trace takes tens of megabytes for each step.
 _MOST_PROFILED_STEPS = 20
 _SET_BY_LAUNCHER = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT")
 
@@ -35,7 +35,10 @@ def whole(low: int, high: int = 2**31 - 1) -> Kind:
 
 
 def count(low: int, high: int = 2**31 - 1, *, any_case: bool = False) -> Kind:
-    """Such as 10k or 1.5B. Unless `any_case`, 5m is refused: for a number of steps it may be meant as minutes."""
+    """Return the kind of a count such as 10k or 1.5B.
+
+    Unless `any_case` is set, 5m is refused: for a number of steps it may be meant as minutes.
+    """
 
     def parse(raw: Any) -> int:
         text = str(raw).strip()
@@ -83,7 +86,7 @@ def choice(*names: str) -> Kind:
 
 
 def _as_number(raw: Any) -> float:
-    """NaN for whatever is not a number, since NaN fails every range check."""
+    """Return the number, or NaN for anything else, since NaN fails every range check."""
     try:
         return math.nan if isinstance(raw, bool) else float(raw)
     except (TypeError, ValueError, OverflowError):
@@ -113,7 +116,7 @@ def is_url(text: str) -> bool:
 
 
 def require_local(text: str) -> str:
-    """Return the text unless it is a URL, of which a path would make a local folder such as `s3:`."""
+    """Return the text, but refuse a URL: taken as a path, it would make a local folder such as `s3:`."""
     if is_url(text):
         raise ValueError("a path on this machine (gptlaunch opens no URL: mount that storage, or copy the files)")
     return text
@@ -124,7 +127,7 @@ def _path(raw: Any) -> str:
 
 
 def _path_or_name(raw: Any) -> str:
-    """A path if it exists or is spelt as one; otherwise a name on the Hugging Face hub."""
+    """Parse a path if it exists or is spelt as one, and otherwise a name on the Hugging Face hub."""
     text = require_local(_text(raw))
     is_path = text != "bytes" and (text.startswith(("/", ".", "~")) or os.path.exists(text))
     return _path(text) if is_path else text
@@ -151,7 +154,7 @@ def _split(raw: Any) -> str:
 
 
 def step_range(text: str) -> range:
-    """Of FIRST:LAST, which includes both."""
+    """Return the steps of FIRST:LAST, with both ends included."""
     first, last = map(int, text.split(":"))
     return range(first, last + 1)
 
@@ -184,7 +187,7 @@ def _steps_or_time(raw: Any) -> int | str:
 
 
 def split_weight(source: str) -> tuple[str, float | None]:
-    """`PATH:WEIGHT` in two. A file whose own name ends in a colon and a number keeps it."""
+    """Split `PATH:WEIGHT` in two. A file whose own name ends in a colon and a number keeps that name."""
     path, colon, tail = source.rpartition(":")
     weight = _as_number(tail)
     if not colon or math.isnan(weight) or os.path.exists(source):
@@ -194,17 +197,19 @@ def split_weight(source: str) -> tuple[str, float | None]:
 
 def _sources(raw: Any) -> tuple[str, ...]:
     sources = []
-    for item in raw if isinstance(raw, list | tuple) else [raw]:
+    items = raw if isinstance(raw, list | tuple) else [raw]
+    for item in items:
         path, weight = split_weight(_text(item))
         if weight is not None and not 0 < weight < math.inf:
             raise ValueError("PATH, or PATH:WEIGHT with a weight above 0")
-        path = path if path == "synthetic" else _path(path)
+        if path != "synthetic":
+            path = _path(path)
         sources.append(path if weight is None else f"{path}:{weight:.15g}")
     return tuple(sources)
 
 
 def _script(raw: Any) -> str:
-    """A path, or the dotted name of a module."""
+    """Parse a path, or the dotted name of a module."""
     text = _text(raw)
     is_module = all(map(str.isidentifier, text.split("."))) and not text.endswith(".py") and not os.path.isfile(text)
     return text if is_module else _path(text)
@@ -242,7 +247,8 @@ class BadItem(ValueError):
 def repeated(metavar: str, parse_one: Callable[[Any], str]) -> Kind:
     def parse(raw: Any) -> tuple[str, ...]:
         parsed = []
-        for item in raw if isinstance(raw, list | tuple) else [raw]:
+        items = raw if isinstance(raw, list | tuple) else [raw]
+        for item in items:
             try:
                 parsed.append(parse_one(item))
             except ValueError as wanted:

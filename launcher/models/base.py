@@ -1,4 +1,4 @@
-"""What a model family has to say about itself, and what follows from that for any family."""
+"""Defines ModelSpec: what each model family must state, and what follows from that for any family."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -13,53 +13,54 @@ from launcher.problems import Fix, Problem
 
 
 class Product(NamedTuple):
-    """The sides of a weight matrix that each token is multiplied by, on one tensor rank."""
+    """Holds the sides of a weight matrix that each token is multiplied by, on one tensor rank."""
 
     inputs: float
     outputs: float
 
 
 class BlockActivations(NamedTuple):
-    """In values for each token, before tensor parallelism divides any of them. Attention's scores come on top."""
+    """Counts a block's activations in values per token, before tensor parallelism and without attention's scores."""
 
-    # Saved for the backward pass. Every tensor rank holds these whole, unless sequence parallelism splits the tokens.
+    # Both are saved for the backward pass. Tensor ranks divide the second. Each holds the first whole, unless
+    # sequence parallelism splits the tokens.
     saved_whole: int
     saved_split: int
-    # Of one byte each, and held as `saved_whole` is.
+    # These take one byte each, and are held as `saved_whole` is.
     dropout_masks: int
-    # The MLP's inner activation.
+    # This is the MLP's inner activation.
     widest: int
-    # Saved for each value of an expert's inner width, for each row that it gets.
+    # An expert saves this many copies of its inner activation for each row that it gets.
     expert_inner: int = 0
 
 
 class BlockMessages(NamedTuple):
-    """What makes a block's tensor ranks talk to each other, apart from a mixture."""
+    """Counts what makes a block's tensor ranks talk to each other, apart from a mixture."""
 
     column_layers: int
     row_layers: int
     norms: int
-    # Under sequence parallelism, the values whose gradients are summed for each norm, and for each row layer.
+    # Under sequence parallelism, the gradients of this many values are summed for each norm, and each row layer.
     norm_values: int
     row_bias_values: int
-    # Norms of a head's width. Each rank applies them to its own heads, so their gradients are always summed.
+    # These norms have a head's width. Each rank applies them to its own heads, so their gradients are always summed.
     head_norms: int = 0
-    # For each token, the keys and values that the ranks gather from each other.
+    # For each token, the ranks gather this many values of keys and values from each other.
     gathered_values: int = 0
 
 
 class ModelSpec(ABC):
-    """A model of one family and shape. Its torch side is `worker/model/FAMILY.py`."""
+    """Describes a model of one family and shape. Its torch side is `worker/model/FAMILY.py`."""
 
     family: ClassVar[str]
     title: ClassVar[str]
     # The job's options that decide the weights, in the constructor's order. Each is an attribute, or the mixture's.
     options: ClassVar[tuple[str, ...]]
-    # Those among them that a job may change for trained weights, since no tensor's shape depends on them.
+    # A job may change these options for trained weights, since no tensor's shape depends on them.
     adjustable_options: ClassVar[tuple[str, ...]] = ()
     # The values of --script-args that `megatron_flags` serves.
     megatron_styles: ClassVar[tuple[str, ...]] = ("megatron-lm",)
-    # The values of `model_type` in the configs that it reads.
+    # The family reads configs with these values of `model_type`.
     huggingface_types: ClassVar[tuple[str, ...]]
     # Older files leave this out of their tensors' names.
     huggingface_prefix: ClassVar[str] = ""
@@ -69,11 +70,11 @@ class ModelSpec(ABC):
     heads: int
     vocab: int
     head_width: int
-    # The longest sequence that it can take.
+    # The longest sequence that the model can take.
     max_positions: int
     # The token table's name, if that is the output layer too. A pipeline's last stage then holds a copy.
     tied_tensor: str | None
-    # In the place of each block's MLP.
+    # If there is a mixture, it replaces each block's MLP.
     mixture: Mixture | None = None
 
     @abstractmethod
@@ -81,19 +82,19 @@ class ModelSpec(ABC):
 
     @abstractmethod
     def input_tensors(self) -> list[TensorSpec]:
-        """Those before the first block."""
+        """Return the tensors before the first block."""
 
     @abstractmethod
     def block_tensors(self, layer: int) -> list[TensorSpec]:
-        """Every block has the same shapes."""
+        """Return one block's tensors. Every block has the same shapes."""
 
     @abstractmethod
     def output_tensors(self) -> list[TensorSpec]:
-        """Those after the last block, without a tied table."""
+        """Return the tensors after the last block, without a tied table."""
 
     @abstractmethod
     def block_products(self, mp: int) -> list[Product]:
-        """Without those of a mixture."""
+        """Return a block's matrix products on one tensor rank, without those of a mixture."""
 
     @property
     @abstractmethod
@@ -107,31 +108,40 @@ class ModelSpec(ABC):
 
     @abstractmethod
     def huggingface_config(self, dropout: float, preferred_type: str | None = None) -> dict[str, Any]:
-        """Of `preferred_type`, if that can hold the model. Raises ValueError, with the reason, if no type can."""
+        """Return the model's Hugging Face config, of `preferred_type` if that can hold the model.
+
+        Raise ValueError, with the reason, if no type can.
+        """
 
     @classmethod
     @abstractmethod
     def from_huggingface_config(cls, config: Mapping[str, Any]) -> Self:
-        """Raises ValueError for a variation that we do not train. Its text continues the model's name."""
+        """Build a spec from a Hugging Face config.
+
+        Raise ValueError for a variation that we do not train. Its text is written to follow the model's name.
+        """
 
     def mp_sizes(self) -> list[int]:
-        """The sizes of a tensor group that can share the model."""
+        """Return the sizes of a tensor group that can share the model."""
         return divisors(self.heads)
 
     def cp_sizes(self, mp: int) -> list[int]:
         return divisors(self.heads // mp)
 
     def key_heads_to_gather(self, mp: int, rank: int) -> list[int]:
-        """Those that a tensor rank attends with, each for equally many of its heads. Empty if it makes them itself."""
+        """Return the key heads that a tensor rank attends with, each for equally many of its heads.
+
+        The list is empty if the rank computes its own keys.
+        """
         return []
 
     def context_messages(self, layout: Layout) -> list[int]:
-        """For each all-to-all of a block's forward pass, the values that a rank sends for each of its tokens."""
+        """Return how many values a rank sends per token in each all-to-all of a block's forward pass."""
         own_width = self.attention_width // layout.mp
         return [3 * own_width, own_width]
 
     def masked_pairs(self, seq: int) -> int:
-        """The size of the attention mask that the blocks share. Plain causal attention needs none."""
+        """Return the size of the attention mask that the blocks share. Plain causal attention needs none."""
         return 0
 
     def advise(self) -> Iterator[str]:
@@ -146,11 +156,16 @@ class ModelSpec(ABC):
             yield f"{cause[0].upper()}{cause[1:]}, so this one cannot be exported, evaluated or sampled."
 
     def describe_details(self) -> list[str]:
-        """What a job's summary shows beside the sizes that every family has."""
-        return [self.mixture.describe()] if self.mixture else []
+        """Return what a job's summary shows beside the sizes that every family has."""
+        if self.mixture:
+            return [self.mixture.describe()]
+        return []
 
     def miniature(self, layers: int, layout: Layout) -> dict[str, Any]:
-        """The options of a model that trains in seconds, and that two ranks on each axis share as all share this."""
+        """Return the options of a model that trains in seconds.
+
+        Two ranks on each axis share it in the way that the real layout shares this model.
+        """
         # The vocabulary is odd, so that tensor ranks need padding as they do for GPT-2's 50,257.
         options: dict[str, Any] = {"layers": layers, "hidden": 64, "heads": 4, "vocab": 259}
         if self.mixture:
@@ -158,12 +173,14 @@ class ModelSpec(ABC):
         return options
 
     def megatron_flags(self) -> dict[str, Any]:
-        """The shape as Megatron's flags, without their dashes."""
+        """Return the shape as Megatron's flags, without their leading dashes."""
         flags = {"num-layers": self.layers, "hidden-size": self.hidden, "num-attention-heads": self.heads}
-        return flags | self.mixture.megatron_flags() if self.mixture else flags
+        if self.mixture:
+            flags |= self.mixture.megatron_flags()
+        return flags
 
     def fixes_for_megatron(self, mp: int) -> Iterator[Fix]:
-        """One for each thing that those flags cannot say, or that Megatron-LM would refuse."""
+        """Yield a fix for each thing that `megatron_flags` cannot say, or that Megatron-LM would refuse."""
         yield from ()
 
     def _hidden_that_does_not_divide(self, layout: Layout) -> Problem:
@@ -212,7 +229,7 @@ class ModelSpec(ABC):
 
     @property
     def shape(self) -> dict[str, Any]:
-        """The settings with which a job has this very model."""
+        """Return the settings that give a job exactly this model."""
         shape = {name: getattr(self, name) for name in self.options if name not in EXPERT_OPTIONS}
         if self.mixture:
             shape |= self.mixture._asdict()
@@ -222,7 +239,7 @@ class ModelSpec(ABC):
 
     @cached_property
     def tensors(self) -> dict[str, TensorSpec]:
-        """By name, in the order of the forward pass."""
+        """Return the tensors by name, in the order of the forward pass."""
         listed = self.input_tensors()
         for layer in range(self.layers):
             listed += self.block_tensors(layer)
@@ -234,18 +251,18 @@ class ModelSpec(ABC):
 
     @cached_property
     def huggingface_tensors(self) -> dict[str, TensorSpec]:
-        """By their names there."""
+        """Return the tensors as Hugging Face stores them, by their names there."""
         return {part.huggingface_name: part for spec in self.tensors.values() for part in spec.huggingface_parts()}
 
     @cached_property
     def parameters(self) -> int:
-        """A tied table counts once, and padding not at all."""
+        """Count the parameters. A tied table counts once, and padding not at all."""
         ends = sum(tensor.size for tensor in self.input_tensors() + self.output_tensors())
         return ends + self.layers * sum(tensor.size for tensor in self.block_tensors(0))
 
     @cached_property
     def active_parameters(self) -> int:
-        """Without the experts that a token does not go to."""
+        """Count the parameters without the experts that a token does not go to."""
         return self.parameters - self.layers * self._idle_block_parameters
 
     @cached_property
@@ -257,17 +274,17 @@ class ModelSpec(ABC):
 
     @cached_property
     def expert_matrices(self) -> int:
-        """Of each expert."""
+        """Count the matrices of each expert."""
         return sum(1 for tensor in self.block_tensors(0) if tensor.experts)
 
     @cached_property
     def block_matrices(self) -> list[int]:
-        """The size of each of a block's matrices."""
+        """Return the size of each of a block's matrices."""
         return [tensor.size for tensor in self.block_tensors(0) if len(tensor.shape) > 1]
 
     @cached_property
     def module_count(self) -> int:
-        """The torch modules inside the whole model. A tensor's name is the path to it."""
+        """Count the torch modules inside the whole model. A tensor's name is the path through them."""
         paths: set[tuple[str, ...]] = set()
         for name in self.tensors:
             parts = tuple(name.split("."))
@@ -275,23 +292,23 @@ class ModelSpec(ABC):
         return len(paths)
 
     def block_parameters(self, mp: int) -> int:
-        """On one tensor rank, without the experts."""
+        """Count one block's parameters on one tensor rank, without the experts."""
         return _block_parameters(self, mp)
 
     def expert_parameters(self, layout: Layout) -> int:
-        """Those of one block on one rank."""
+        """Count the parameters of one block's experts on one rank."""
         return _expert_parameters(self, layout.mp, layout.ep)
 
     def largest_block_matrix(self, layout: Layout) -> int:
-        """On one rank."""
+        """Return the size of a block's largest matrix on one rank."""
         return _largest_block_matrix(self, layout.mp, layout.ep)
 
     def end_parameters(self, mp: int, stage: Stage) -> int:
-        """What one tensor rank of a stage holds besides its blocks."""
+        """Count the parameters that one tensor rank of a stage holds besides its blocks."""
         return _end_parameters(self, mp, stage.is_first, stage.is_last)
 
     def vocab_rows(self, mp: int) -> int:
-        """Rows of the token table on each tensor rank."""
+        """Count the rows of the token table on each tensor rank."""
         return padded_rows(self.vocab, mp)
 
     @property
@@ -299,7 +316,7 @@ class ModelSpec(ABC):
         return self.heads * self.head_width
 
     def flops_per_token(self, seq: int) -> int:
-        """Matrix operations of one forward and backward pass, without recomputation."""
+        """Count the matrix FLOPs per token of one forward and backward pass, without recomputation."""
         block = 2 * (sum(self.block_matrices) - self._idle_block_parameters) + 4 * seq * self.attention_width
         logits = 2 * self.hidden * self.vocab
         return 3 * (self.layers * block + logits)
@@ -312,7 +329,7 @@ def whole_number_in(config: Mapping[str, Any], key: str) -> int:
     return value
 
 
-# The search asks for these many thousand times.
+# These are cached, since the search asks for them many thousand times.
 @cache
 def _block_parameters(model: ModelSpec, mp: int) -> int:
     return sum(tensor.size_on_rank(mp) for tensor in model.block_tensors(0) if not tensor.experts)

@@ -1,4 +1,4 @@
-"""A mixture of experts in the place of a block's MLP, for any family."""
+"""Describes a mixture of experts that replaces a block's MLP, for any family."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from launcher.problems import Fix, Problem
 
 EXPERT_OPTIONS = ("experts", "top_k", "expert_ffn", "norm_top_k")
 _USUAL_TOP_K = 2
-# torch's grouped product takes no more on a GPU.
+# torch's grouped product takes no more experts on a GPU.
 MOST_ON_RANK = 1023
 
 
@@ -30,7 +30,7 @@ class Mixture(NamedTuple):
         return expert_share(self.experts, self.expert_ffn, layout.mp, layout.ep)
 
     def rows_per_token(self, layout: Layout) -> float:
-        """How many rows a rank's experts get for each of its tokens, if the load is even."""
+        """Return how many rows a rank's experts get for each of its tokens, if the load is even."""
         return self.top_k / self.share(layout).tensor_parts
 
     def router(self, block: str, hidden: int, start: StartValues, theirs: str = "") -> TensorSpec:
@@ -38,7 +38,10 @@ class Mixture(NamedTuple):
         return TensorSpec(f"{block}.mixture.router", shape, Split.WHOLE, start, decays=True, huggingface_name=theirs)
 
     def matrix(self, block: str, role: str, hidden: int, start: StartValues, theirs: str = "") -> TensorSpec:
-        """That of each expert, [inner width, hidden], one below the other. `theirs` has {} for the expert's number."""
+        """Return the tensor that stacks every expert's [inner width, hidden] matrix for this role.
+
+        `theirs` is Hugging Face's name, with {} for the expert's number.
+        """
         return TensorSpec(
             f"{block}.mixture.experts.{role}",
             (self.experts * self.expert_ffn, hidden),
@@ -104,7 +107,10 @@ class Mixture(NamedTuple):
         return f"top {self.top_k} of {self.experts} experts, expert ffn {self.expert_ffn}"
 
     def miniature(self, layout: Layout) -> Mapping[str, Any]:
-        """Two tensor ranks take whole experts if the real ones can, and otherwise halves of each."""
+        """Return the expert options of a miniature model.
+
+        Two tensor ranks take whole experts if the real ones can, and otherwise halves of each.
+        """
         on_expert_rank = 4
         if layout.mp > 1 and self.share(layout).tensor_parts == 1:
             on_expert_rank = 3

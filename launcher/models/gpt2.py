@@ -1,4 +1,4 @@
-"""GPT-2: learned positions, LayerNorm, a GELU MLP of four times the width, and a tied output layer."""
+"""Describes GPT-2: learned positions, LayerNorm, a GELU MLP of four times the width, and a tied output layer."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -22,7 +22,7 @@ _CONFIG_KEYS = {
     "vocab": ("vocab_size", 50257),
     "max_positions": ("n_positions", 1024),
 }
-# Variations that the config allows, with the values at which it is our architecture.
+# The config allows these variations. With the listed values, it is our architecture.
 _CONFIG_VARIATIONS: dict[str, tuple[Any, ...]] = {
     "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
     "layer_norm_epsilon": (1e-5,),
@@ -133,7 +133,7 @@ class Gpt2(ModelSpec):
 
     @cached_property
     def block_activations(self) -> BlockActivations:
-        """As counted by Korthikanti et al. (2022)."""
+        """Count a block's activations as Korthikanti et al. (2022) do."""
         norms_in_and_out = 4 * self.hidden
         attention_in_and_out = 4 * self.hidden
         inner = 0 if self.mixture else self.inner
@@ -184,6 +184,6 @@ class Gpt2(ModelSpec):
 
 
 def _tensor(ours: str, theirs: str, role: str, shape: tuple[int, ...], split: Split, start: StartValues) -> TensorSpec:
-    """Matrices decay, and vectors do not."""
+    """Return one tensor's spec. Matrices get weight decay, and vectors do not."""
     huggingface_name = f"{Gpt2.huggingface_prefix}{theirs}.{role}"
     return TensorSpec(f"{ours}.{role}", shape, split, start, decays=len(shape) > 1, huggingface_name=huggingface_name)

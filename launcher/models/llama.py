@@ -1,4 +1,4 @@
-"""Llama and its kin: rotary positions, grouped attention, RMSNorm, a gated MLP, and hardly any biases."""
+"""Describes Llama and its kin: rotary positions, grouped attention, RMSNorm, a gated MLP, and hardly any biases."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -58,7 +58,7 @@ class Llama(ModelSpec):
         self.max_positions = max_positions
         self.kv_heads = kv_heads or heads
         self.head_width = head_dim or hidden // heads
-        # It stays open if the heads do not divide the hidden size, and `check` then says so.
+        # This stays None if the heads do not divide the hidden size, and `check` then says so.
         self.head_dim = self.head_width if head_dim or hidden % heads == 0 else None
         # Three matrices of this width hold as many weights as GPT-2's two.
         self.ffn = ffn or divide_rounding_up(8 * hidden, 3 * _FFN_MULTIPLE) * _FFN_MULTIPLE
@@ -79,13 +79,13 @@ class Llama(ModelSpec):
     def shape(self) -> dict[str, Any]:
         shape = super().shape
         if self.mixture:
-            # It is then only the default of the experts' width.
+            # With experts, ffn is only the default of their width.
             del shape["ffn"]
         return shape
 
     @property
     def inner(self) -> int:
-        """The width of the MLP, or of each expert."""
+        """Return the width of the MLP, or of each expert."""
         return self.mixture.expert_ffn if self.mixture else self.ffn
 
     @property
@@ -93,7 +93,7 @@ class Llama(ModelSpec):
         return self.kv_heads * self.head_width
 
     def gathers_keys(self, mp: int) -> bool:
-        """True if the ranks cannot take whole key heads. Each then makes a share of the keys and values for all."""
+        """Return whether the ranks cannot take whole key heads. Each then makes a share of all keys and values."""
         return self.kv_heads % mp != 0
 
     def key_heads_to_gather(self, mp: int, rank: int) -> list[int]:
@@ -131,7 +131,8 @@ class Llama(ModelSpec):
         tensors = [mixture.router(ours, self.hidden, start, f"{theirs}.{module}.gate.weight")]
         for role, their_role in zip(("gate", "up", "down"), their_roles, strict=True):
             name = f"{theirs}.{module}.experts.{{}}.{their_role}.weight"
-            tensors.append(mixture.matrix(ours, role, self.hidden, self._row_start if role == "down" else start, name))
+            role_start = self._row_start if role == "down" else start
+            tensors.append(mixture.matrix(ours, role, self.hidden, role_start, name))
         return tensors
 
     def _attention_tensors(self, ours: str, theirs: str) -> list[TensorSpec]:
@@ -187,8 +188,9 @@ class Llama(ModelSpec):
         attention = 4 * self.attention_width
         if self.qk_norm:
             attention += self.attention_width + self.kv_width
-        # The gate before and after its activation, what it multiplies, and their product.
-        inner_copies, inner = 4, 0 if self.mixture else self.ffn
+        # Four copies are saved: the gate before and after its activation, what it multiplies, and their product.
+        inner_copies = 4
+        inner = 0 if self.mixture else self.ffn
         return BlockActivations(
             saved_whole=norms_in_and_out,
             saved_split=attention + inner_copies * inner,
@@ -199,6 +201,9 @@ class Llama(ModelSpec):
 
     def block_messages(self, mp: int) -> BlockMessages:
         mlps = 0 if self.mixture else 1
+        gathered_values = 0
+        if self.gathers_keys(mp):
+            gathered_values = 2 * mp * divide_rounding_up(self.kv_width, mp)
         return BlockMessages(
             column_layers=1 + mlps,
             row_layers=1 + mlps,
@@ -206,12 +211,12 @@ class Llama(ModelSpec):
             norm_values=self.hidden,
             row_bias_values=0,
             head_norms=2 if self.qk_norm else 0,
-            gathered_values=2 * mp * divide_rounding_up(self.kv_width, mp) if self.gathers_keys(mp) else 0,
+            gathered_values=gathered_values,
         )
 
     def context_messages(self, layout: Layout) -> list[int]:
         key_heads = len(self.key_heads_to_gather(layout.mp, rank=0)) or self.kv_heads // layout.mp
-        # They are repeated until each context rank gets whole ones.
+        # Key heads are repeated until each context rank gets whole ones.
         keys = math.lcm(key_heads, layout.cp) * self.head_width
         queries = self.attention_width // layout.mp
         return [queries, keys, keys, queries]
@@ -242,7 +247,9 @@ class Llama(ModelSpec):
         yield from self._check_shared_rules(layout, seq)
 
     def describe_details(self) -> list[str]:
-        details = super().describe_details() or [f"ffn {self.ffn}"]
+        details = super().describe_details()
+        if not self.mixture:
+            details.append(f"ffn {self.ffn}")
         if self.kv_heads != self.heads:
             details.append(f"kv heads {self.kv_heads}")
         if self.rope_scaling != UNSCALED:
@@ -298,7 +305,10 @@ class Llama(ModelSpec):
             yield {"mp": max(filter(self._suits_megatron, divisors(mp)))}
 
     def _suits_megatron(self, mp: int) -> bool:
-        """It pads no matrix, and no rank may have a part of one group of heads and a part of the next."""
+        """Return whether Megatron can split the model over `mp` ranks.
+
+        It pads no matrix, and no rank may have a part of one group of heads and a part of the next.
+        """
         return self.inner % mp == 0 and (self.kv_heads % mp == 0 or mp % self.kv_heads == 0)
 
     def huggingface_config(self, dropout: float, preferred_type: str | None = None) -> dict[str, Any]:
@@ -309,7 +319,7 @@ class Llama(ModelSpec):
     @classmethod
     def from_huggingface_config(cls, config: Mapping[str, Any]) -> Self:
         options = llama_config.read_config(config)
-        # As in transformers, which rounds down.
+        # The default rounds down, as in transformers.
         options["head_dim"] = options["head_dim"] or options["hidden"] // options["heads"]
         return cls(**options)
 

@@ -1,4 +1,4 @@
-"""Hugging Face's configs of the model types that `llama` covers, as transformers 4 and 5 write them."""
+"""Reads and writes Hugging Face's configs of the model types that `llama` covers, for transformers 4 and 5."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -24,7 +24,7 @@ _SIZES = {
     "kv_heads": "num_key_value_heads",
     "head_dim": "head_dim",
 }
-# What transformers takes for a key that a config leaves out.
+# transformers assumes these values for keys that a config leaves out.
 _COMMON_DEFAULTS = {
     "num_hidden_layers": 32,
     "hidden_size": 4096,
@@ -68,7 +68,7 @@ _DEFAULTS: dict[str, Mapping[str, Any]] = {
         "norm_topk_prob": False,
     },
 }
-# Keys that change what the model computes, with the values at which it is our architecture.
+# These keys change what the model computes. With the listed values, it is our architecture.
 _VARIATIONS: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
     "attention_bias": (False,),
@@ -86,7 +86,7 @@ _VARIATIONS: dict[str, tuple[Any, ...]] = {
 
 
 def read_config(stated: Mapping[str, Any]) -> dict[str, Any]:
-    """The job's options. Raises ValueError with the words that follow the model's name."""
+    """Return the job's options for a config. A ValueError's text is written to follow the model's name."""
     model_type = stated["model_type"]
     config: dict[str, Any] = {**_COMMON_DEFAULTS, **_DEFAULTS[model_type], **stated}
     rope = _rope_parameters(config)
@@ -114,7 +114,8 @@ def _mixture(config: Mapping[str, Any], stated: Mapping[str, Any]) -> dict[str, 
     is_mixtral = config["model_type"] == "mixtral"
     # transformers 5 takes either name for both types.
     names = ("num_local_experts", "num_experts")
-    count_key = next((name for name in names if name in stated), names[0] if is_mixtral else names[1])
+    usual_name = names[0] if is_mixtral else names[1]
+    count_key = next((name for name in names if name in stated), usual_name)
     return {
         "experts": whole_number_in(config, count_key),
         "top_k": whole_number_in(config, "num_experts_per_tok"),
@@ -149,7 +150,7 @@ def _number_above(least: int, config: Mapping[str, Any], key: str) -> float:
 
 
 def _rope_parameters(config: Mapping[str, Any]) -> dict[str, Any]:
-    """transformers 4 writes the first of these keys, and 5 the second."""
+    """Return the rotary parameters. transformers 4 writes them as rope_scaling, and 5 as rope_parameters."""
     for key in ("rope_scaling", "rope_parameters"):
         if not config.get(key):
             continue
@@ -188,7 +189,7 @@ def _window(config: Mapping[str, Any]) -> int:
 
 
 def types_that_hold(shape: Mapping[str, Any]) -> list[str]:
-    """The plainest first. Raises ValueError, with the reason, if none does."""
+    """Return the model types that can hold this shape, plainest first, or raise ValueError with the reason."""
     if shape["qk_norm"] and shape["qkv_bias"]:
         raise ValueError("no Hugging Face model has both --qkv-bias and --qk-norm")
     if shape["experts"] and shape["qkv_bias"]:
@@ -208,14 +209,14 @@ def types_that_hold(shape: Mapping[str, Any]) -> list[str]:
 
 
 def mixture_names(shape: Mapping[str, Any]) -> tuple[str, tuple[str, str, str]]:
-    """Of its module in the files, and of an expert's gate, up and down matrices."""
+    """Return Hugging Face's names for the mixture's module, and for an expert's gate, up and down matrices."""
     if shape["qk_norm"]:
         return "mlp", ("gate_proj", "up_proj", "down_proj")
     return "block_sparse_moe", ("w1", "w3", "w2")
 
 
 def write_config(shape: Mapping[str, Any], model_type: str, dropout: float) -> dict[str, Any]:
-    """With the keys of transformers 4, which 5 reads too."""
+    """Return the config with the keys of transformers 4, which 5 reads too."""
     config: dict[str, Any] = {"model_type": model_type, "architectures": [CLASSES[model_type]]}
     config |= {key: shape[option] for option, key in _SIZES.items()}
     config |= {

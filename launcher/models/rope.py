@@ -1,4 +1,4 @@
-"""Rotary positions: how fast each pair of a head's values turns, and the scalings that stretch that to more tokens."""
+"""Computes how fast rotary positions turn each pair of a head's values, and scales that to more tokens."""
 
 import json
 import math
@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, Self
 
 UNSCALED = "none"
 _ORIGINAL = "original_max_position_embeddings"
-# Each scaling's keys in Hugging Face's configs beside `factor`, with their defaults. None has to be stated.
+# These are each scaling's keys in Hugging Face's configs beside `factor`, with their defaults.
+# A key whose default is None has to be stated.
 _KEYS: dict[str, dict[str, float | None]] = {
     "linear": {},
     "llama3": {_ORIGINAL: 8192, "low_freq_factor": 1, "high_freq_factor": 4},
@@ -20,12 +21,12 @@ _SPELLING = "none, linear:FACTOR, llama3:FACTOR, yarn:FACTOR:ORIGINAL_POSITIONS,
 class RopeScaling(NamedTuple):
     kind: str = UNSCALED
     factor: float = 1.0
-    # Every key that `_KEYS` has for the kind.
+    # This holds every key that `_KEYS` has for the kind.
     details: Mapping[str, float] = {}
 
     @classmethod
     def parse(cls, raw: Any) -> Self:
-        """From an option's value. Raises ValueError with the words that complete "it must be ..."."""
+        """Parse an option's value. Raise ValueError with the words that complete "it must be ..."."""
         try:
             stated = _as_object(raw)
         except (ValueError, RecursionError):
@@ -37,7 +38,7 @@ class RopeScaling(NamedTuple):
 
     @classmethod
     def from_config(cls, stated: Mapping[str, Any]) -> Self:
-        """Raises ValueError with the words that complete "it has ..."."""
+        """Read Hugging Face's object. Raise ValueError with the words that complete "it has ..."."""
         values = {key: value for key, value in stated.items() if value is not None}
         older_name = values.pop("type", "default")
         kind = values.pop("rope_type", older_name)
@@ -79,7 +80,7 @@ class RopeScaling(NamedTuple):
         return [key for key, value in self.details.items() if value != _KEYS[self.kind][key]]
 
     def __str__(self) -> str:
-        """The shortest spelling that `parse` reads. Equal scalings have the same one."""
+        """Return the shortest spelling that `parse` reads. Equal scalings have the same one."""
         if self.kind == UNSCALED:
             return UNSCALED
         short = f"{self.kind}:{self.factor!r}".removesuffix(".0")
@@ -91,13 +92,13 @@ class RopeScaling(NamedTuple):
 
     @property
     def amplitude(self) -> float:
-        """Queries and keys are both multiplied by it. YaRN sharpens attention in this way."""
+        """Return the factor for both queries and keys, by which YaRN sharpens attention."""
         if self.kind != "yarn":
             return 1.0
         return self.details["attention_factor"] or 1 + 0.1 * math.log(self.factor)
 
     def frequencies(self, theta: float, head_width: int) -> list[float]:
-        """In radians for each token, one for each pair."""
+        """Return each pair's frequency, in radians per token."""
         frequencies = []
         for pair in range(head_width // 2):
             unscaled = theta ** (-2 * pair / head_width)
@@ -106,7 +107,10 @@ class RopeScaling(NamedTuple):
         return frequencies
 
     def _slowed_share(self, pair: int, theta: float, head_width: int) -> float:
-        """Pairs that turn often within the original positions keep their speed. The slowest get the whole factor."""
+        """Return how much of the factor applies to a pair.
+
+        Pairs that turn often within the original positions keep their speed. The slowest get the whole factor.
+        """
         if self.kind in (UNSCALED, "linear"):
             return 1.0
         turns_of_first = self.details[_ORIGINAL] / (2 * math.pi)

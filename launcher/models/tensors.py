@@ -1,4 +1,4 @@
-"""What is known of one weight tensor.
+"""Describes one weight tensor, and how the ranks share it.
 
 Every tensor that ranks split is laid out so that the split runs along its first axis. What any rank holds of any
 tensor is therefore a stretch of the flattened whole, or one for each expert, and a checkpoint is a set of stretches.
@@ -12,25 +12,25 @@ from typing import NamedTuple
 from launcher.divisibility import divide_rounding_up
 from launcher.layout import Layout
 
-# Matrix units like sides that are a multiple of this.
+# A GPU's matrix units are fastest with sides that are a multiple of this.
 ROW_MULTIPLE = 8
 
 
 class Split(Enum):
-    """How the ranks of a tensor group share a tensor."""
+    """Says how the ranks of a tensor group share a tensor."""
 
     WHOLE = "each holds all of it"
-    # Rows of zeros make up the number. They reach no result, so they get no gradient and stay zeros.
+    # Rows of zeros pad the shares. They reach no result, so they get no gradient and stay zeros.
     EVENLY = "each holds as many rows as the others"
     PADDED = "as EVENLY, and each share is also a multiple of 8 rows"
     BY_EXPERT = "as an ExpertShare says"
 
 
 class ExpertShare(NamedTuple):
-    """What one rank holds of a block's experts."""
+    """Describes what one rank holds of a block's experts."""
 
     experts: int
-    # Of each one's inner width, with its padding.
+    # The rank holds this much of each expert's inner width, with the padding.
     width: int
     # A tensor group divides the experts into so many parts, and each expert's width into so many.
     tensor_parts: int
@@ -41,7 +41,7 @@ class ExpertShare(NamedTuple):
 
 
 class Place(NamedTuple):
-    """`length` values that a rank holds from `on_rank` on are those of the whole tensor from `in_whole` on."""
+    """Says that a rank's `length` values from `on_rank` on are the whole tensor's from `in_whole` on."""
 
     on_rank: int
     in_whole: int
@@ -49,7 +49,7 @@ class Place(NamedTuple):
 
 
 class StartValues(NamedTuple):
-    """A constant, or a normal distribution around 0 if it has a deviation."""
+    """Describes initial values: a constant, or a normal distribution around 0 if there is a deviation."""
 
     constant: float = 0.0
     deviation: float = 0.0
@@ -69,7 +69,7 @@ class TensorSpec(NamedTuple):
     fused_projections: int = 1
     # How many experts' matrices lie in it, one below the other.
     experts: int = 0
-    # For one of those by itself, where it begins in the tensor `name`.
+    # For a single expert's matrix, this is where it begins in the tensor `name`.
     offset: int = 0
 
     @property
@@ -85,7 +85,7 @@ class TensorSpec(NamedTuple):
         return self.split is not Split.WHOLE
 
     def huggingface_parts(self) -> list["TensorSpec"]:
-        """Hugging Face stores each expert's matrix by itself."""
+        """Return the tensors that Hugging Face stores for this one. It stores each expert's matrix by itself."""
         if not self.experts:
             return [self]
         one = self._replace(shape=(self.shape[0] // self.experts, *self.shape[1:]), experts=0)
@@ -98,7 +98,7 @@ class TensorSpec(NamedTuple):
         return expert_share(self.experts, self.shape[0] // self.experts, mp, ep)
 
     def places(self, layout: Layout, rank: int) -> list[Place]:
-        """All that a rank holds of it before ZeRO divides that, without the padding."""
+        """Return the stretches that a rank holds of this tensor before ZeRO divides it, without the padding."""
         if self.experts:
             return self._expert_places(layout, rank)
         if not self.is_split:
@@ -118,7 +118,7 @@ class TensorSpec(NamedTuple):
         return [Place(own * held, (first + own) * whole + start, length) for own in range(share.experts)]
 
     def size_on_rank(self, mp: int, ep: int = 1) -> int:
-        """With its padding."""
+        """Count the values that one rank holds, with the padding."""
         if self.experts:
             share = self._expert_share(mp, ep)
             return share.experts * share.width * self.shape[1]
@@ -130,16 +130,19 @@ class TensorSpec(NamedTuple):
 
 
 def padded_rows(rows: int, mp: int) -> int:
-    """Of a token table, on each of `mp` ranks."""
+    """Count the rows of a token table on each of `mp` ranks, with the padding."""
     if mp == 1:
         return rows
     return divide_rounding_up(rows, ROW_MULTIPLE * mp) * ROW_MULTIPLE
 
 
-# The search asks thousands of times.
+# This is cached, since the search asks thousands of times.
 @lru_cache(maxsize=1024)
 def expert_share(experts: int, width: int, mp: int, ep: int) -> ExpertShare:
-    """Tensor ranks take whole experts as far as they can, since a row then travels to only one of them."""
+    """Return one rank's share of the experts.
+
+    Tensor ranks take whole experts as far as they can, since a row then travels to only one of them.
+    """
     on_expert_rank = divide_rounding_up(experts, ep)
     tensor_parts = math.gcd(on_expert_rank, mp)
     width_parts = mp // tensor_parts

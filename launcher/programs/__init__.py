@@ -1,4 +1,4 @@
-"""What runs on the ranks: the built-in trainer, a user's script, or one of our probes."""
+"""Describes what runs on the ranks: the built-in trainer, a user's script, or one of our probes."""
 
 from launcher.job.settings import Settings
 from launcher.job.spec import Job

@@ -1,4 +1,4 @@
-"""The questions whose answers differ between the kinds of program."""
+"""Defines Program, the interface for all that differs between the trainer, scripts and probes."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
@@ -15,7 +15,7 @@ USUAL_SAVE_EVERY = "1800s"
 
 
 class Program(ABC):
-    """What runs on the ranks. It is the built-in trainer unless `job.script` names another."""
+    """Describes what runs on the ranks. That is the built-in trainer, unless `job.script` names another program."""
 
     # The job's shape options describe its model, so it can be checked and planned.
     knows_model: bool
@@ -27,7 +27,7 @@ class Program(ABC):
     runs_on_backend = True
 
     def defaults(self, settings: Settings) -> dict[str, Any]:
-        """For the options that no source sets."""
+        """Return this program's values for options that no source sets."""
         return {}
 
     def derived(self, job: Job) -> dict[str, Any]:
@@ -35,11 +35,11 @@ class Program(ABC):
         return {"save_every": USUAL_SAVE_EVERY} if job.save else {}
 
     def options_left(self, job: Job, settings: Settings) -> dict[str, Any]:
-        """For the job's `left_to_script`."""
+        """Return the options that nobody set, with their stand-in values, for the job's `left_to_script`."""
         return {}
 
     def options_given(self, job: Job) -> dict[str, Any]:
-        """Those that someone set, and that a script may take or leave."""
+        """Return the options that someone set, which a script may use or ignore."""
         return {}
 
     def options_offered(self, job: Job) -> dict[str, Any]:
@@ -59,11 +59,11 @@ class Program(ABC):
         return []
 
     def settings_in_effect(self, job: Job) -> dict[str, Any]:
-        """What is certain before it has said anything, under the names by which a script reports it."""
+        """Return the settings that are certain before the program reports any, under the names that scripts report."""
         return {"steps": job.steps} if self.takes_whole_job else {}
 
     def options_shown(self, job: Job) -> dict[str, Any]:
-        """For a report or a tracker."""
+        """Return the options to show in a report or a tracker."""
         return job.to_json()
 
     def environment(self, job: Job) -> dict[str, str]:
@@ -73,19 +73,19 @@ class Program(ABC):
         yield from ()
 
     def check_files(self, job: Job) -> Iterator[Problem]:
-        """Apart from `check`, which runs again for every fix that is tried."""
+        """Yield the problems with its files. They are kept out of `check`, which runs again for every fix tried."""
         yield from ()
 
     def advise(self, job: Job, settings: Settings) -> Iterator[str]:
         yield from ()
 
     def paths_read(self, job: Job) -> list[str]:
-        """What every host must have."""
+        """Return the paths that every host must have."""
         return []
 
     @abstractmethod
     def requirements(self, job: Job, lowest_torch: str) -> Iterator[Requirement]:
-        """`lowest_torch` is what our engine for the job's backend needs."""
+        """Yield the packages that the ranks need. `lowest_torch` is what our engine for the job's backend needs."""
 
     def check_versions(self, job: Job, versions: Mapping[str, str]) -> Iterator[Problem]:
         """Yield what is wrong with the ranks' packages, beyond their being missing or too old."""
@@ -96,5 +96,5 @@ class Program(ABC):
         """Return what `worker/boot.py` is to run. `versions` are the ranks' packages, as far as they are known."""
 
     def describe(self) -> list[str]:
-        """Its lines in a job's summary."""
+        """Return the program's lines in a job's summary."""
         return []

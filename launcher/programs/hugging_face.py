@@ -1,4 +1,4 @@
-"""A script that parses Hugging Face's `TrainingArguments`, and takes the job as their flags: `--script-args hf`."""
+"""Implements `--script-args hf`, which passes the job as the flags of Hugging Face's `TrainingArguments`."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from launcher.job.values import is_url
 from launcher.problems import Fix, Problem, as_flags
 from launcher.programs.script import Script
 
-# Those whose values the Trainer takes as they are.
+# The Trainer takes these options' values as they are, under its own names.
 _RENAMED = (
     *("batch", "accum", "steps", "lr", "eps", "weight_decay", "clip", "seed", "compile", "log_every"),
     *("warmup_steps", "warmup_fraction"),
@@ -29,7 +29,7 @@ _OPTIMIZERS = {"adamw": "adamw_torch", "adamw8bit": "adamw_bnb_8bit"}
 
 
 class HuggingFaceScript(Script):
-    """Only the options that someone set are passed, so the script's own defaults stand for the rest."""
+    """Passes only the options that someone set, so that the script's own defaults hold for the rest."""
 
     resolves_autos = True
 
@@ -135,7 +135,7 @@ class HuggingFaceScript(Script):
 
     def arguments(self, job: Job, versions: Mapping[str, str]) -> list[str]:
         flags = self._flags(job)
-        # Only since version 5 do the steps also take a share.
+        # Before version 5, warmup_steps does not take a share.
         if isinstance(flags.get("warmup_steps"), float) and release(versions.get("transformers", ""))[:1] == (4,):
             flags["warmup_ratio"] = flags.pop("warmup_steps")
         words = []
@@ -148,7 +148,7 @@ class HuggingFaceScript(Script):
         flags = {trainer_name(name): given[name] for name in _RENAMED if name in given}
         flags |= _optimizer_flags(job, given) | _engine_flags(job, given) | _saving_flags(job)
         if job.epochs:
-            # Steps that the script has by default would overrule them.
+            # A max_steps among the script's defaults would override the epochs.
             flags |= {"num_train_epochs": job.epochs, "max_steps": -1}
         users_own = _names_in(job.args)
         if job.checkpoint_dir or "output_dir" not in users_own:
@@ -163,7 +163,7 @@ def _output_dirs(job: Job) -> list[str]:
 
 
 def _names_in(arguments: tuple[str, ...]) -> list[str]:
-    """The parser takes dashes for underscores, and --no_NAME for a switch that is on."""
+    """Return the settings that the arguments name. The parser takes dashes for underscores, and --no_NAME for NAME."""
     flags = [word[2:].partition("=")[0].replace("-", "_") for word in arguments if word.startswith("--")]
     return [name.removeprefix("no_") for name in flags]
 
@@ -180,7 +180,7 @@ def _optimizer_flags(job: Job, given: dict[str, Any]) -> dict[str, Any]:
         flags |= {"adam_beta1": job.betas[0], "adam_beta2": job.betas[1]}
     if "min_lr" in given and job.schedule == "cosine":
         flags["lr_scheduler_type"] = "cosine_with_min_lr"
-        # As a rate it needs nothing of the optimizer, which DeepSpeed wraps.
+        # Given as a share, it needs nothing from the optimizer, which DeepSpeed wraps.
         flags["lr_scheduler_kwargs"] = json.dumps({"min_lr_rate": job.min_lr / job.lr})
     elif "schedule" in given:
         flags["lr_scheduler_type"] = _SCHEDULES[job.schedule]

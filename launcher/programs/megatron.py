@@ -1,4 +1,4 @@
-"""A script that takes the job as Megatron's flags, in one of the three styles of `--script-args`."""
+"""Describes a script that takes the job as Megatron's flags, in one of three styles of `--script-args`."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -52,7 +52,7 @@ class MegatronScript(Script):
         return {}
 
     def environment(self, job: Job) -> dict[str, str]:
-        # It orders a GPU's messages ahead of its arithmetic. Megatron's FSDP refuses to run with it.
+        # This variable orders a GPU's communication ahead of its computation. Megatron's FSDP refuses to run with it.
         is_needed = job.sequence_parallel or (job.mp * job.cp > 1 and not self.runs_on_backend)
         if is_needed and not has_flag(job, "--use-torch-fsdp2", "--use-megatron-fsdp"):
             return {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
@@ -136,5 +136,5 @@ class MegatronScript(Script):
         return names
 
     def arguments(self, job: Job, versions: Mapping[str, str]) -> list[str]:
-        # The user's come last, where they override ours.
+        # The user's arguments come last, so that they override ours.
         return [*megatron_arguments(job, self.style), *job.args]

@@ -16,12 +16,12 @@ _PLACING_FLAGS = (
 
 
 def has_flag(job: Job, *flags: str) -> bool:
-    """Among the user's own arguments."""
+    """Return whether the user's own script arguments hold any of the flags."""
     return any(word.partition("=")[0] in flags for word in job.args)
 
 
 def layers_to_split(job: Job) -> int | None:
-    """What Megatron divides evenly over a pipeline. None if the user's own arguments place the layers."""
+    """Return how many layers Megatron divides evenly over a pipeline, or None if the user's arguments place them."""
     if has_flag(job, *_PLACING_FLAGS):
         return None
     return job.layers + sum(has_flag(job, flag) for flag in COUNTED_AS_LAYERS)
@@ -36,7 +36,7 @@ def _layers_per_virtual_stage(job: Job) -> dict[str, Any]:
 
 
 def megatron_arguments(job: Job, style: str) -> list[str]:
-    """`{config}`, `{out}` and `{local_rank}` are filled in later."""
+    """Return the job as the flags of this style. `{config}`, `{out}` and `{local_rank}` are filled in later."""
     own_flags = {"megatron": _deepspeed_style, "megatron-lm": _lm_style, "megatron-2020": _old_style}[style]
     words = []
     for name, value in (_common(job) | own_flags(job)).items():
@@ -66,7 +66,9 @@ def _data(job: Job) -> list[str] | None:
 
 
 def _common(job: Job) -> dict[str, Any]:
-    folder = job.checkpoint_dir or "{out}/checkpoints"
+    folder = None
+    if job.save:
+        folder = job.checkpoint_dir or "{out}/checkpoints"
     return {
         **job.model_spec.megatron_flags(),
         "seq-length": job.seq,
@@ -87,10 +89,10 @@ def _common(job: Job) -> dict[str, Any]:
         "log-interval": job.log_every,
         "eval-interval": job.eval_every or job.steps,
         "eval-iters": job.eval_steps,
-        "save": folder if job.save else None,
+        "save": folder,
         "save-interval": (job.save_every or job.steps) if job.save else None,
         # Megatron starts afresh from an empty folder, so a restart continues from the script's own checkpoints.
-        "load": job.load or (folder if job.save else None),
+        "load": job.load or folder,
     }
 
 
@@ -116,8 +118,7 @@ def _old_style(job: Job) -> dict[str, Any]:
 
 
 def _current(job: Job, hub_tokenizer: str) -> dict[str, Any]:
-    own_tokenizer = {"tokenizer-type": hub_tokenizer, "tokenizer-model": job.tokenizer}
-    return {
+    flags: dict[str, Any] = {
         "tensor-model-parallel-size": job.mp,
         "pipeline-model-parallel-size": job.pp,
         **_layers_per_virtual_stage(job),
@@ -133,8 +134,10 @@ def _current(job: Job, hub_tokenizer: str) -> dict[str, Any]:
         "recompute-granularity": "selective" if job.recompute == "selective" else None,
         "vocab-size": job.vocab,
         "data-path": _data(job),
-        **(own_tokenizer if job.tokenizer and not _has_gpt2_tokenizer(job) else {}),
     }
+    if job.tokenizer and not _has_gpt2_tokenizer(job):
+        flags |= {"tokenizer-type": hub_tokenizer, "tokenizer-model": job.tokenizer}
+    return flags
 
 
 def _deepspeed_style(job: Job) -> dict[str, Any]:
@@ -147,18 +150,21 @@ def _lm_style(job: Job) -> dict[str, Any]:
     wsd = {"lr-decay-style": "WSD", "lr-wsd-decay-style": "linear", "lr-wsd-decay-iters": job.cooldown_steps}
     experts = {
         "expert-model-parallel-size": job.ep,
-        # The one that is taken for each sequence, as ours is.
+        # This balancing loss is computed for each sequence, as ours is.
         "moe-router-load-balancing-type": "seq_aux_loss",
         "moe-aux-loss-coeff": job.router_loss,
         "moe-token-dispatcher-type": "alltoall",
         "moe-grouped-gemm": job.precision == "bf16",
     }
-    return {
-        **_current(job, "HuggingFaceTokenizer"),
-        "context-parallel-size": job.cp if job.cp > 1 else None,
-        **(experts if job.experts else {}),
-        **(full if job.recompute == "full" else {}),
-        **(wsd if job.schedule == "wsd" else {}),
+    flags = _current(job, "HuggingFaceTokenizer")
+    flags["context-parallel-size"] = job.cp if job.cp > 1 else None
+    if job.experts:
+        flags |= experts
+    if job.recompute == "full":
+        flags |= full
+    if job.schedule == "wsd":
+        flags |= wsd
+    return flags | {
         "mock-data": _data(job) is None and not has_flag(job, *_DATA_FLAGS),
         "use-distributed-optimizer": job.zero == 1,
         "optimizer-cpu-offload": job.offload == "optimizer",

@@ -1,4 +1,4 @@
-"""One of our own modules that measures the ranks without a model: a proxy, or a calibration."""
+"""Describes our own modules that measure the ranks without a model: the proxy and the calibration."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +10,7 @@ from launcher.programs.script import Script
 
 
 class Probe(Script):
-    """It is started and watched as a script is. What it is to measure is in the job's `probe`."""
+    """Measures what the job's `probe` says. It is started and watched as a script is."""
 
     def derived(self, job: Job) -> dict[str, Any]:
         return {"hang_timeout": 0.0}

@@ -1,4 +1,4 @@
-"""A user's own script, which brings its own model, data and checkpoints."""
+"""Describes a user's own script, which brings its own model, data and checkpoints."""
 
 import contextlib
 import os
@@ -21,7 +21,7 @@ from launcher.problems import Problem, flag, nearest
 from launcher.programs.base import SEARCH, Program
 from launcher.templating import built_in_names
 
-# These act on what a script reports, and through the trainers that we follow.
+# These options work only through what a script reports, or through the trainers that we follow.
 _FOR_REPORTS = ("tensorboard", "wandb")
 _FOR_SEALS = ("keep", "keep_every")
 _FOR_TRAINERS = ("save", "save_every")
@@ -50,13 +50,13 @@ class Script(Program):
 
     def options_left(self, job: Job, settings: Settings) -> dict[str, Any]:
         left = [name for name in SCRIPT_OPTIONS if not _was_set(name, settings)]
-        # It is reached only through the other two.
+        # The global batch reaches a script only through the micro-batch and the accumulation.
         if "global_batch" not in left and job.script_args:
             left = [name for name in left if name not in _BATCH]
         return {name: _as_stored(getattr(job, name)) for name in left}
 
     def options_given(self, job: Job) -> dict[str, Any]:
-        # Before 0.3 it was not noted.
+        # Jobs saved before 0.3 do not record `left_to_script`.
         if not job.left_to_script:
             return {}
         return {name: getattr(job, name) for name in SCRIPT_OPTIONS if name not in job.left_to_script}
@@ -85,7 +85,9 @@ class Script(Program):
         return {*job.left_to_script, *unset}
 
     def folders_saved_into(self, job: Job) -> list[str]:
-        return [job.checkpoint_dir] if job.checkpoint_dir and not self.takes_whole_job else []
+        if job.checkpoint_dir and not self.takes_whole_job:
+            return [job.checkpoint_dir]
+        return []
 
     def options_shown(self, job: Job) -> dict[str, Any]:
         options = job.to_json()
@@ -99,7 +101,7 @@ class Script(Program):
         return shown | {prefix + name: value for name, value in self.options_given(job).items()}
 
     def check_files(self, job: Job) -> Iterator[Problem]:
-        """Neither imports nor runs it."""
+        """Yield the problems with the script's file or module, without importing or running it."""
         is_our_python = not job.has_own_python
         # Many scripts have a flag of that name.
         if job.epochs and not (job.script_args or job.template_texts or self._may_mention("GPTLAUNCH_JOB")):
@@ -107,7 +109,7 @@ class Script(Program):
         if not self.target.startswith("/"):
             if lack := _missing_module(self.target, job):
                 yield Problem(f"--script {self.target} is neither a file in {job.workdir} nor a module{lack}.")
-        # An image may hold it, and is looked into.
+        # An image may hold the script, and is checked separately.
         elif not (os.path.isfile(self.target) or job.image):
             yield Problem(f"--script {self.target} is not a file. Check the path.")
         elif os.path.isfile(self.target) and os.path.getsize(self.target) > _MOST_BYTES:
@@ -148,7 +150,7 @@ class Script(Program):
             )
 
     def _may_mention(self, pattern: str) -> bool:
-        """A module's source is not looked for."""
+        """Return whether the script's source matches the pattern. Assume so if it is not read, as for a module."""
         with contextlib.suppress(OSError):
             if os.path.isfile(self.target) and os.path.getsize(self.target) <= _MOST_BYTES:
                 return re.search(pattern.encode(), Path(self.target).read_bytes()) is not None
@@ -157,7 +159,7 @@ class Script(Program):
     def options_not_passed(self, job: Job) -> list[str]:
         names = list(options_reaching(Reach.FLAGS, Reach.TRAINER))
         if self.knows_model:
-            # They are for the plan.
+            # The plan uses these, even though the script does not get them.
             names = [name for name in names if name not in (*MODEL_OPTIONS, "recompute")]
         if "parallelism_config" in job.accelerate_keys:
             return [name for name in names if name not in ("mp", "cp")]
@@ -188,7 +190,7 @@ class Script(Program):
 
 
 def _typed(names: Iterable[str], job: Job, settings: Settings) -> list[str]:
-    """By the user, without those that a template of theirs passes on."""
+    """Return the flags of the options that the user typed, except those that a template of theirs passes on."""
     typed = [name for name in names if settings.origin(name) in ("file", "flags")]
     typed = [name for name in typed if settings.setters[name].label != SEARCH]
     own_files = [text for name, text in job.template_texts.items() if name not in built_in_names()]
@@ -196,7 +198,10 @@ def _typed(names: Iterable[str], job: Job, settings: Settings) -> list[str]:
 
 
 def _was_set(name: str, settings: Settings) -> bool:
-    """By someone, and not just by a default of ours or of DeepSpeed's, now or when the job was saved."""
+    """Return whether someone set the option, now or when the job was saved.
+
+    A default of ours or of DeepSpeed's does not count.
+    """
     if name == "accum" and name not in settings:
         # A saved job derives it again.
         return bool(settings["left_to_script"]) and name not in settings["left_to_script"]
@@ -219,10 +224,10 @@ def _missing_module(name: str, job: Job) -> str | None:
 
     package, *parts = name.split(".")
     spec = PathFinder.find_spec(package, [job.workdir or ""])
-    # Another Python has other packages, and a bare folder gives way to one of those.
-    if job.has_own_python and not (spec and spec.origin):
-        return None
     if not (spec and spec.origin):
+        # Another Python has other packages, and a bare folder gives way to one of those.
+        if job.has_own_python:
+            return None
         paths = [entry.partition("=")[2] for entry in job.env if entry.startswith("PYTHONPATH=")]
         folders = [job.workdir or "", *os.pathsep.join(paths).split(os.pathsep), *sys.path]
         # Editable installs are found by other finders than the path's.

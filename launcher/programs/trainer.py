@@ -1,4 +1,4 @@
-"""The built-in trainer."""
+"""Describes the built-in trainer as a Program."""
 
 from collections.abc import Iterator, Mapping
 

@@ -58,7 +58,9 @@ def settle_batch(settings: Settings, dp: int) -> Batch:
 
 
 def _whence(settings: Settings) -> str:
-    return "" if settings.origin("global_batch") == "flags" else f" (from {settings.setters['global_batch'].label})"
+    if settings.origin("global_batch") == "flags":
+        return ""
+    return f" (from {settings.setters['global_batch'].label})"
 
 
 def _suits(settings: Settings, accum: int) -> bool:
@@ -79,7 +81,9 @@ def _fill_pipeline(settings: Settings, dp: int, batch_is_fixed: bool) -> Batch:
 
 def _find_accum(settings: Settings, dp: int, batch_is_fixed: bool) -> Batch:
     batch, total = settings["batch"], settings["global_batch"]
-    sizes = [size for size in reversed(divisors(total // dp)) if size <= batch] if total % dp == 0 else []
+    sizes: list[int] = []
+    if total % dp == 0:
+        sizes = [size for size in reversed(divisors(total // dp)) if size <= batch]
     if batch_is_fixed and total % (batch * dp):
         return _uneven(settings, f"--batch {batch} x dp {dp}", batch * dp, [{"batch": size} for size in sizes[:1]])
     if not sizes:

@@ -1,4 +1,4 @@
-"""The rules for how the ranks share the model. Each offers candidate fixes, which `resolve` tries."""
+"""Checks how the ranks share the model. Each rule offers candidate fixes, which `resolve` tries."""
 
 import math
 from collections.abc import Iterator
@@ -73,7 +73,9 @@ def _check_sequence_parts(job: Job) -> Iterator[Problem]:
         message = f"--cp {job.cp} does not divide --seq {job.seq}, and each rank takes an equal part of a sequence."
         fixes += [{"cp": cp} for cp in neighbours(job.cp, divisors(math.gcd(job.seq, job.layout.data_ranks)))]
     else:
-        sharing = f"--mp {job.mp}" + (f" x --cp {job.cp} = {parts}" if job.cp > 1 else "")
+        sharing = f"--mp {job.mp}"
+        if job.cp > 1:
+            sharing += f" x --cp {job.cp} = {parts}"
         message = f"--sequence-parallel needs {sharing} to divide --seq {job.seq}."
         fixes.append({"sequence_parallel": False})
     yield Problem(message, tuple(fixes), "sequence shards", ("sequence_parallel", "mp", "cp", "seq"))
@@ -89,7 +91,9 @@ def check_pipeline(job: Job) -> Iterator[Problem]:
             ("interleave", "pp"),
         )
     elif chunks > job.layers:
-        split = f"--pp {job.pp}" + (f" x --interleave {job.interleave} = {chunks}" if job.interleave > 1 else "")
+        split = f"--pp {job.pp}"
+        if job.interleave > 1:
+            split += f" x --interleave {job.interleave} = {chunks}"
         stages = [pp for pp in divisors(job.pp) if pp * job.interleave <= job.layers]
         yield Problem(
             f"{split} needs at least {chunks} layers, and --layers is {job.layers}.",

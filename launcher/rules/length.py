@@ -1,4 +1,4 @@
-"""A job's length in steps, and the schedule that follows from it."""
+"""Works out a job's length in steps, and the schedule that follows from it."""
 
 import math
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ _COOLDOWN_SHARE = 0.1
 
 
 def with_length(job: Job, settings: Settings) -> Job:
-    """The job's global batch has to be settled."""
+    """Return the job with its steps and schedule worked out. Its global batch must already be settled."""
     steps = job.steps
     if "steps" not in settings and (job.tokens or job.epochs) and program_of(job).takes_whole_job:
         steps = _steps_for(job, settings)
@@ -34,7 +34,7 @@ def with_length(job: Job, settings: Settings) -> Job:
 
 
 def _steps_for(job: Job, settings: Settings) -> int:
-    """The steps that are already made count as what they were, whatever the batch is now."""
+    """Return the steps that --tokens or --epochs comes to. Steps already made count with the batch that they had."""
     made, seen, samples_in_epoch = settings.yardstick
     if job.tokens:
         tokens = Fraction(job.tokens)

@@ -1,4 +1,4 @@
-"""The rules for a model's shape. Each family has its own, in its spec."""
+"""Checks a model's shape. Each family has its own rules, in its spec."""
 
 import math
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ def _was_typed(name: str, settings: Settings) -> bool:
 
 
 def _check_dense(job: Job, settings: Settings) -> Iterator[Problem]:
-    """The options for experts that a preset, a saved job or a job file has give way to --experts 0."""
+    """Refuse expert options on a dense model. Those of a preset, a saved job or a job file give way to --experts 0."""
     needless = {name: settings[name] for name in (*EXPERT_OPTIONS, "router_loss") if _was_typed(name, settings)}
     if settings.origin("experts") == "flags":
         needless = {name: value for name, value in needless.items() if settings.origin(name) == "flags"}

@@ -27,7 +27,7 @@ class Resolution(NamedTuple):
     job: Job
     problems: list[Problem]
     warnings: list[str]
-    # Options to derive again when the saved job is launched anew.
+    # These options are derived again when the saved job is launched anew.
     derived: set[str]
 
 
@@ -74,7 +74,7 @@ def _with_scripts_say(job: Job, settings: Settings) -> Job:
 
 
 def _check_as_asked(job: Job, settings: Settings, batch_problem: Problem | None) -> Iterator[Problem]:
-    """Before any setting has given way to the backend."""
+    """Yield the job's problems as it was asked for, before any setting has given way to the backend."""
     if program_of(job).knows_model:
         yield from check_model(job, settings)
     yield from check_layout(job)
@@ -100,7 +100,7 @@ def check_program(job: Job) -> Iterator[Problem]:
 
 
 def _advise(job: Job, settings: Settings) -> Iterator[str]:
-    """Warnings about a job that is legal."""
+    """Yield warnings about a job that is legal."""
     backend = backend_of(job)
     yield from program_of(job).advise(job, settings)
     if job.accelerate_keys:
@@ -140,7 +140,7 @@ def derive(settings: Settings) -> Job:
 
 
 def _with_working_fixes(problem: Problem, all_problems: list[Problem], settings: Settings) -> Problem:
-    """Keeps the fixes that clear the problem: those that break no other rule, if there are any."""
+    """Return the problem with only the fixes that clear it, preferring those that break no other rule."""
     already_broken = {other.rule for other in all_problems}
     clean: list[Fix] = []
     partial: list[Fix] = []

@@ -1,4 +1,4 @@
-"""Holds a job against its backend's limits."""
+"""Checks a job against its backend's limits."""
 
 from collections.abc import Iterator
 
@@ -30,7 +30,7 @@ def check_support(job: Job) -> Iterator[Problem]:
 
 
 def with_usable_zero(job: Job, settings: Settings) -> Job:
-    """An unset ZeRO stage gives way to one that the backend allows, and takes the gradients' type along."""
+    """Return the job with an unset ZeRO stage changed to one that the backend allows, and a gradient type to suit."""
     if "zero" in settings:
         return with_usable_grad_dtype(job, settings)
     stages = [stage for stage in _ZERO_STAGES_BY_PREFERENCE if stage >= settings.least_zero]
@@ -42,7 +42,7 @@ def with_usable_grad_dtype(job: Job, settings: Settings) -> Job:
     if "grad_dtype" in settings:
         return job
     if not program_of(job).runs_on_backend:
-        # Megatron-LM's own default.
+        # This is Megatron-LM's own default.
         return job.changed(grad_dtype="fp16" if job.precision == "fp16" else "fp32")
     # A user's config or script was tuned with DeepSpeed's own default, the type of the weights.
     if job.deepspeed_config or job.script:

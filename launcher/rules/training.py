@@ -1,4 +1,4 @@
-"""The rules for the optimizer, the schedule, recomputing and saving."""
+"""Checks the optimizer, the schedule, recomputing and saving."""
 
 from collections.abc import Iterator
 
@@ -53,7 +53,7 @@ def _check_profiled_steps(job: Job, steps: range) -> Iterator[Problem]:
 
 
 def advise_on_training(job: Job, settings: Settings) -> Iterator[str]:
-    """Warnings about a job that is legal."""
+    """Yield warnings about a job that is legal."""
     if job.warmup_steps > job.steps:
         yield (
             f"The warm-up of {job.warmup_steps} steps outlasts --steps {job.steps}, so --lr is never reached. "

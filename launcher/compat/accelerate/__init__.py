@@ -1,1 +1,1 @@
-"""A user's accelerate config: what it says about the job, and what `accelerate launch` would give the script."""
+"""Reads a user's accelerate config, and gives the script what `accelerate launch` would have given it."""

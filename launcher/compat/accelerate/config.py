@@ -18,13 +18,13 @@ _SAID_BY_FILE = (
 
 class AccelerateConfig(NamedTuple):
     stated: Source
-    # What accelerate would assume, or give up if it were taken.
+    # These are values that accelerate would assume, and a port that it would give up if it were in use.
     implied: Source
     warnings: list[str]
 
 
 def read_accelerate_config(path: Path, *, places_nodes: bool) -> AccelerateConfig:
-    """`places_nodes` is False if a hostfile or a scheduler says where the nodes are."""
+    """Read and check the config. `places_nodes` is False if a hostfile or a scheduler says where the nodes are."""
     faults: list[str] = []
     warnings: list[str] = []
     keys = _conform_all(_modernised(read_yaml(path, "accelerate config")), faults, warnings)
@@ -36,7 +36,9 @@ def read_accelerate_config(path: Path, *, places_nodes: bool) -> AccelerateConfi
         warnings.append("num_processes is skipped, as distributed_type NO runs one process")
         keys |= {"num_processes": 1, "num_machines": 1}
     stated = engine_settings(keys) | _sizes(keys) | {"accelerate_keys": keys}
-    implied: dict[str, Any] = {} if "deepspeed_config" in stated else {"precision": "fp32"}
+    implied: dict[str, Any] = {}
+    if "deepspeed_config" not in stated:
+        implied["precision"] = "fp32"
     if stated["backend"] == "deepspeed" and not stated.keys() & {"zero", "deepspeed_config"}:
         implied["zero"] = 2
     is_spread = keys.get("num_machines", 1) > 1

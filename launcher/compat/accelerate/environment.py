@@ -1,4 +1,4 @@
-"""The variables through which `accelerate launch` tells a script its config."""
+"""Builds the variables through which `accelerate launch` tells a script its config."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -53,7 +53,7 @@ def accelerate_environment(job: Job) -> dict[str, str]:
         env |= _grid_variables(keys)
     if kind == "DEEPSPEED":
         return env | _deepspeed_variables(job)
-    # Without it, each rank would train alone. With DeepSpeed it would turn that off.
+    # Without this variable, each rank would train alone. DeepSpeed jobs must not get it, as it turns DeepSpeed off.
     if job.device == "cpu":
         env["ACCELERATE_USE_CPU"] = "True"
     dynamo = _DYNAMO_DEFAULTS | keys.get("dynamo_config", {})

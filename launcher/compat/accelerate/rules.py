@@ -1,4 +1,4 @@
-"""The options that an accelerate config decides, and which of them gptlaunch's own flags can change."""
+"""Works out the options that an accelerate config decides, and which of them gptlaunch's own flags can change."""
 
 import math
 from collections.abc import Iterator, Mapping

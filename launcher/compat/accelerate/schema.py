@@ -1,4 +1,4 @@
-"""The keys of an accelerate config, and the values that each takes."""
+"""Lists the keys of an accelerate config, and the values that each takes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -116,7 +116,7 @@ PREFIXES = {"fsdp_config": "fsdp_", "dynamo_config": "dynamo_", "parallelism_con
 FORGOTTEN = {"fsdp_backward_prefetch_policy": "fsdp_backward_prefetch"}
 _TPU = "gptlaunch starts no TPUs"
 _FILTER = "name the hosts to use in a --hostfile"
-# They pass only if they are empty or off.
+# These keys are accepted only if they are empty or off.
 UNSUPPORTED = {
     "fp8_config": "gptlaunch has no fp8",
     "megatron_lm_config": "launch Megatron's own script with --script-args megatron-lm",

@@ -1,1 +1,1 @@
-"""A user's own DeepSpeed config: reading it, checking it, and laying it over the rendered one."""
+"""Reads a user's own DeepSpeed config, checks it, and lays it over the rendered one."""

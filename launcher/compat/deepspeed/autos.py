@@ -1,4 +1,4 @@
-"""The keys of a rendered config that Hugging Face's Trainer may decide, since the user's own file does not."""
+"""Finds the keys of a rendered config that Hugging Face's Trainer may decide, since the user's own file does not."""
 
 import json
 from typing import Any
@@ -23,7 +23,7 @@ _SIZES = {"reduce_bucket_size": 0, "stage3_prefetch_bucket_size": 3, "stage3_par
 
 
 def auto_keys(job: Job, config: dict[str, Any]) -> dict[str, Any]:
-    """By dotted path, with the values that they have in `config`; None for one that it lacks."""
+    """Map the dotted path of each key that the Trainer may decide to its value in `config`, or else to None."""
     rendered = dict(leaves(config))
     paths = [path for path, name in _OPTION_OF.items() if path in rendered and name not in job.stated_in_config]
     zero = job.deepspeed_keys.get("zero_optimization", {})
@@ -34,10 +34,10 @@ def auto_keys(job: Job, config: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_autos(job: Job, rendered: str) -> str:
-    """For a script that is known to use the Trainer, and is passed the job's options as its flags."""
+    """Return the config with "auto" for what the Trainer decides, for a script that gets the job as its flags."""
     config = json.loads(rendered)
     if "optimizer" not in job.deepspeed_keys:
-        # Its own spares biases and norms from weight decay, and follows --optim.
+        # The Trainer's own optimizer exempts biases and norms from weight decay, and follows --optim.
         config.pop("optimizer", None)
     if "grad_dtype" in job.left_to_script:
         config["data_types"].pop("grad_accum_dtype")

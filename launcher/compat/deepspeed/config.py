@@ -21,7 +21,7 @@ SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR"
 
 class UserConfig(NamedTuple):
     stated: Source
-    # What DeepSpeed would assume where the file is silent. Any other source overrides it.
+    # DeepSpeed would assume these values where the file says nothing. Any other source overrides them.
     implied: Source
     warnings: list[str]
 
@@ -38,7 +38,7 @@ def read_deepspeed_config(path: Path) -> UserConfig:
 
 
 def read_keys(config: dict[str, Any]) -> tuple[dict[str, Any], list[str], list[str]]:
-    """What it holds besides the job's options, its faults, and warnings."""
+    """Return the keys that the config holds besides the job's options, its faults, and its warnings."""
     reader = _Reader(config)
     return reader.keys, reader.faults, reader.warnings
 
@@ -90,7 +90,7 @@ class _Reader:
             config["bf16"] = config.pop("bfloat16")
         if isinstance(zero := config.get("zero_optimization"), int):
             config["zero_optimization"] = {"stage": int(zero)}
-        # These were top-level keys in the days of `"zero_optimization": true`.
+        # This was a top-level key in the days of `"zero_optimization": true`.
         if "allgather_size" in config and isinstance(zero := config.get("zero_optimization"), dict):
             zero.setdefault("allgather_bucket_size", config.pop("allgather_size"))
         return config
@@ -98,9 +98,10 @@ class _Reader:
     def _check_top_level(self) -> None:
         for key in [key for key in self.keys if key not in schema.TOP_LEVEL]:
             value = self.keys[key]
+            enabled = value.get("enabled", True) if isinstance(value, dict) else value
             if key not in schema.REMOVED:
                 self.warnings.append(f"DeepSpeed ignores the unknown key {brief(key)}{nearest(key, schema.TOP_LEVEL)}")
-            elif (value.get("enabled", True) if isinstance(value, dict) else value) in (False, None, "auto"):
+            elif enabled in (False, None, "auto"):
                 self.warnings.append(f"{key} is left out: it is off, and DeepSpeed no longer accepts it")
                 del self.keys[key]
             else:
@@ -129,7 +130,9 @@ class _Reader:
             self.implied["zero"] = 0
         else:
             self._state("zero", stage)
-        pin = {"pin_memory": zero.pop("cpu_offload_use_pin_memory")} if "cpu_offload_use_pin_memory" in zero else {}
+        pin: dict[str, Any] = {}
+        if "cpu_offload_use_pin_memory" in zero:
+            pin["pin_memory"] = zero.pop("cpu_offload_use_pin_memory")
         offloaded = []
         for old, new, least in (("cpu_offload", "offload_optimizer", 1), ("cpu_offload_param", "offload_param", 3)):
             if zero.pop(old, False) is True:
@@ -147,7 +150,7 @@ class _Reader:
             self.warnings.append("offload_param alone becomes --offload all, which offloads the optimizer too")
 
     def _named_block(self, key: str, known: tuple[str, ...]) -> dict[str, Any] | None:
-        """The parameters of the optimizer or scheduler, whose type is put in DeepSpeed's own spelling."""
+        """Return the parameters of the optimizer or scheduler, and put its type in DeepSpeed's own spelling."""
         block = self.keys.get(key)
         if not block:
             return None
@@ -172,7 +175,8 @@ class _Reader:
         parameters = self._named_block("optimizer", schema.OPTIMIZERS)
         if parameters is None:
             return
-        if (clip := parameters.pop("max_grad_norm", "auto")) != "auto" and self.stated.setdefault("clip", clip) != clip:
+        clip = parameters.pop("max_grad_norm", "auto")
+        if clip != "auto" and self.stated.setdefault("clip", clip) != clip:
             self.warnings.append(f"gradient_clipping replaces the optimizer's max_grad_norm of {clip}")
         for name, default in {"betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0}.items():
             if name not in parameters:
@@ -184,8 +188,10 @@ class _Reader:
 
     def _read_scheduler(self) -> None:
         parameters = self._named_block("scheduler", schema.SCHEDULERS)
-        kind = self.keys["scheduler"]["type"] if parameters is not None else None
-        if parameters is None or kind not in SCHEDULES:
+        if parameters is None:
+            return
+        kind = self.keys["scheduler"]["type"]
+        if kind not in SCHEDULES:
             return
         self.stated["schedule"] = SCHEDULES[kind]
         if "warmup_num_steps" not in parameters:

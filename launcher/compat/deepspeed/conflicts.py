@@ -1,4 +1,4 @@
-"""Keys of a DeepSpeed config that are each valid, but that DeepSpeed refuses together or with the rest of the job."""
+"""Finds config keys that are each valid, but that DeepSpeed refuses together or with the rest of the job."""
 
 from collections.abc import Iterator
 
@@ -22,7 +22,7 @@ _NEEDED_BESIDE = {
 
 
 class _Keys:
-    """A config's values by their dotted paths, without those that are left to us."""
+    """Holds a config's values by their dotted paths, without those that are left to us."""
 
     def __init__(self, job: Job) -> None:
         self.values = {path: value for path, value in leaves(job.deepspeed_keys) if value != "auto"}

@@ -11,7 +11,10 @@ from launcher.programs import program_of
 
 
 def _auto_values(job: Job) -> dict[str, Any]:
-    """Hugging Face's meanings. Any other "auto" is left out, which gives our value or DeepSpeed's default."""
+    """Return what "auto" means to Hugging Face, by dotted path.
+
+    Any other "auto" is left out, which gives our value or DeepSpeed's default.
+    """
     decays_linearly = job.deepspeed_keys.get("scheduler", {}).get("type") == "WarmupDecayLR"
     values = {
         **{f"optimizer.params.{name}": getattr(job, name) for name in ADAM_SETTINGS},
@@ -60,7 +63,7 @@ def with_user_keys(job: Job, rendered: str) -> str:
         parameters.pop("bias_correction", None)
         parameters.pop("set_grad_none", None)
     if autotp_size(job.deepspeed_keys) > 1:
-        # DeepSpeed holds it against all ranks, before AutoTP has taken some of them out of data parallelism.
+        # DeepSpeed checks it against all ranks, before AutoTP has taken some of them out of data parallelism.
         del config["train_batch_size"]
     return json.dumps(config, indent=2) + "\n"
 

@@ -1,4 +1,4 @@
-"""The optimizer that a DeepSpeed config names: who builds it, what that compiles, and whether it can be saved."""
+"""Works out who builds the optimizer of a DeepSpeed config, what that compiles, and whether it can be saved."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,14 +7,14 @@ from launcher.job.spec import Job
 from launcher.programs import program_of
 
 ADAM_SETTINGS = ("lr", "betas", "eps", "weight_decay")
-# Adam's parameters that leave its arithmetic as ours, with the values at which they do.
+# With these values of its parameters, DeepSpeed's Adam computes what ours does.
 _PLAIN_ADAM: dict[str, tuple[Any, ...]] = {
     "adam_w_mode": (True,),
     "bias_correction": (True,),
     "amsgrad": (False,),
     "torch_adam": (True, False),
 }
-# The extension that each needs: without offload, and with it.
+# Each optimizer needs the first extension without offload, and the second with it.
 _EXTENSIONS = {
     "Adam": ("fused_adam", "cpu_adam"),
     "AdamW": ("fused_adam", "cpu_adam"),
@@ -32,23 +32,26 @@ def is_plain_adam(optimizer: Mapping[str, Any]) -> bool:
 
 
 def can_save_state(optimizer: Mapping[str, Any]) -> bool:
-    """A checkpoint holds numbers weight by weight. These two keep state for a matrix as a whole."""
+    """Return whether a checkpoint, which holds numbers weight by weight, can hold the optimizer's state.
+
+    Adafactor and Muon keep state for a matrix as a whole.
+    """
     return optimizer.get("type") not in ("Adafactor", "Muon")
 
 
 def has_bf16_optimizer(job: Job) -> bool:
-    """For this one case DeepSpeed has a wrapper apart from ZeRO's, which ignores most of ZeRO's keys."""
+    """Return whether DeepSpeed uses its bf16 wrapper in place of ZeRO's. That wrapper ignores most of ZeRO's keys."""
     return (job.zero, job.precision, job.grad_dtype, job.offload) == (1, "bf16", "fp32", "none")
 
 
 def other_optimizer(job: Job) -> str | None:
-    """The type of the optimizer that runs in place of our AdamW, if one does."""
+    """Return the type of the optimizer that runs in place of our AdamW, if one does."""
     optimizer = job.deepspeed_keys.get("optimizer", {})
     return optimizer["type"] if job.backend == "deepspeed" and not is_plain_adam(optimizer) else None
 
 
 def compiled_op(job: Job) -> str | None:
-    """The extension that DeepSpeed builds for a GPU job's optimizer at first use."""
+    """Return the extension that DeepSpeed builds for a GPU job's optimizer at first use."""
     if job.backend != "deepspeed" or job.device != "cuda":
         return None
     if not job.script and not other_optimizer(job):
@@ -81,7 +84,7 @@ def may_use_torch_adam(job: Job) -> bool:
 
 
 def needs_cpu_adam(job: Job) -> bool:
-    """These kinds of offload reach into DeepSpeed's own Adam for the host."""
+    """Return whether the config uses a kind of offload that reaches into DeepSpeed's own CPU Adam."""
     keys = job.deepspeed_keys
     zero = keys.get("zero_optimization", {})
     offload = zero.get("offload_optimizer", {})

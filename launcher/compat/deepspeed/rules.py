@@ -1,4 +1,4 @@
-"""What becomes of the keys kept from a user's DeepSpeed config: applied, refused, or listed as having no effect."""
+"""Decides whether each key kept from a user's DeepSpeed config is applied, refused, or listed as having no effect."""
 
 from collections.abc import Iterator
 
@@ -21,15 +21,17 @@ _TRANSLATED = (
 
 
 def keeps_scheduler(job: Job) -> bool:
-    """False once --schedule has overridden the config's."""
+    """Return whether the config has a scheduler that --schedule has not overridden."""
     scheduler = job.deepspeed_keys.get("scheduler")
     return scheduler is not None and SCHEDULES.get(scheduler["type"], job.schedule) == job.schedule
 
 
 def _rejections(job: Job) -> list[str]:
-    """Why DeepSpeed would not take the rendered config."""
+    """Return the reasons why DeepSpeed would refuse the rendered config."""
     faults = [*faults_in(job.deepspeed_keys), *unknown_parameters(job.deepspeed_keys)]
-    return [f"In {job.deepspeed_config}, {fault}." for fault in faults or conflicts_in(job)]
+    if not faults:
+        faults = list(conflicts_in(job))
+    return [f"In {job.deepspeed_config}, {fault}." for fault in faults]
 
 
 def _may_have_older_deepspeed(job: Job) -> bool:
@@ -83,7 +85,7 @@ def advise_on_precision(job: Job, settings: Settings) -> Iterator[str]:
 
 
 def advise_on_deepspeed_keys(job: Job, settings: Settings) -> Iterator[str]:
-    """For a job that runs on DeepSpeed."""
+    """Yield warnings about the config of a job that runs on DeepSpeed."""
     keys, source = job.deepspeed_keys, job.deepspeed_config
     optimizer, scheduler = keys.get("optimizer", {}), keys.get("scheduler", {}).get("type")
     is_ours = not job.script
@@ -117,7 +119,7 @@ def advise_on_deepspeed_keys(job: Job, settings: Settings) -> Iterator[str]:
 
 
 def advise_on_translation(job: Job, backend_title: str) -> Iterator[str]:
-    """For a job that runs on another backend."""
+    """Yield a warning about what the config loses when the job runs on another backend."""
     optimizer = job.deepspeed_keys.get("optimizer", {})
     scheduler = job.deepspeed_keys.get("scheduler", {}).get("type")
     lost = [

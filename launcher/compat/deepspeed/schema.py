@@ -1,4 +1,4 @@
-"""The keys of a DeepSpeed config, so that one can be checked without importing DeepSpeed. A test keeps them in step."""
+"""Lists the keys of a DeepSpeed config, to check one without importing DeepSpeed. A test keeps them in step."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -75,14 +75,14 @@ REMOVED = (
     *("amp", "compression_training", "curriculum_learning", "eigenvalue", "elasticity", "graph_harvesting", "nebula"),
     *("progressive_layer_drop", "quantize_training", "sparse_attention", "sparse_gradients"),
 )
-# DeepSpeed's own, then those that it looks up in torch.optim.
+# DeepSpeed's own optimizers come first, then those that it looks up in torch.optim.
 OPTIMIZERS = (
     *("Adam", "AdamW", "Adagrad", "Lamb", "Lion", "Muon", "MuAdam", "MuAdamW", "MuSGD"),
     *("SGD", "Adadelta", "Adafactor", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop"),
 )
 SCHEDULERS = ("WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "OneCycle", "LRRangeTest")
 _WARMUP = "warmup_num_steps warmup_type last_batch_iteration"
-# The parameters of the optimizers and schedulers whose numbers become our settings. Others' go unchecked.
+# These optimizers' and schedulers' numbers become our settings. `values.py` checks the parameters of others.
 PARAMETERS = {
     **dict.fromkeys(
         ("Adam", "AdamW"),
@@ -97,7 +97,7 @@ _WANTED = {int: "a whole number of 0 or more", float: "a number of 0 or more", b
 
 
 def leaves(section: dict[str, Any], path: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value with its dotted path."""
+    """Yield each value with its dotted path."""
     for key, value in section.items():
         if isinstance(value, dict):
             yield from leaves(value, f"{path}{key}.")
@@ -106,7 +106,7 @@ def leaves(section: dict[str, Any], path: str = "") -> Iterator[tuple[str, Any]]
 
 
 def put(section: dict[str, Any], path: str, value: Any) -> None:
-    """At a dotted path, as `leaves` gives them."""
+    """Set the value at a dotted path, such as `leaves` yields."""
     *blocks, key = path.split(".")
     for name in blocks:
         section = section.setdefault(name, {})
@@ -114,7 +114,7 @@ def put(section: dict[str, Any], path: str, value: Any) -> None:
 
 
 def conform(section: dict[str, Any], schema: dict[str, Any], faults: list[str], path: str = "") -> dict[str, Any]:
-    """The section with values in their proper types. What cannot be is left out and described in `faults`."""
+    """Return the section with each value in its proper type. A bad value is left out and described in `faults`."""
     conformed = {}
     for key, value in section.items():
         kind = schema.get(key)

@@ -1,4 +1,4 @@
-"""The keys of a DeepSpeed config with which the built-in trainer would go wrong, or on which it has no bearing."""
+"""Finds the keys of a DeepSpeed config that would break the built-in trainer, or that have no effect on it."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -37,7 +37,10 @@ def _off_with_spread_experts(job: Job, value: Any) -> bool:
 
 
 def _gathers_whole_model(job: Job, threshold: Any) -> bool:
-    """DeepSpeed gathers a module at once if its parameters for each layer inside it are this few."""
+    """Return whether ZeRO 3 would gather the whole model at once.
+
+    DeepSpeed does so for a module with at most `threshold` parameters for each layer inside it.
+    """
     parameters = job.model_spec.parameters // job.mp
     return job.zero == 3 and parameters <= 10**9 and parameters // job.model_spec.module_count <= threshold
 
@@ -106,7 +109,7 @@ _LIMITS = (
     _Limit("data_efficiency.data_routing.random_ltd.enabled", _switched_on, _LAYERS),
     _Limit("datastates_ckpt", _other_than(), "the trainer writes its own checkpoints"),
 )
-# Sections that only a script can bring into play, and what the trainer follows in their place.
+# Only a script can use these sections. Each has what the trainer does in its place.
 _WITHOUT_EFFECT = {
     "activation_checkpointing": "follows --recompute",
     "compile": "follows --compile",

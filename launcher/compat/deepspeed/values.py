@@ -1,4 +1,4 @@
-"""The values that DeepSpeed takes for the keys that we only pass on. A test holds this against DeepSpeed itself."""
+"""Lists the values that DeepSpeed takes for the keys that we only pass on. A test compares them with DeepSpeed's."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -14,7 +14,7 @@ class Value(NamedTuple):
 
 class Section(NamedTuple):
     keys: Mapping[str, "Value | Section"]
-    # DeepSpeed passes over unknown keys in its older sections, and refuses them in the others.
+    # DeepSpeed ignores unknown keys in its older sections, and refuses them in the others.
     is_closed: bool = True
 
 
@@ -115,7 +115,7 @@ _TENSOR_PARALLEL = {
     **_each(SWITCH, "tp_overlap_comm vocab_parallel_embedding keep_module_on_host"),
     **_each(SWITCH, "replace_with_kernel_inject kernel_inject"),
     **_each(_TENSOR_GROUP, "tp tensor_parallel"),
-    # It wants torch's own object there, which no file can hold.
+    # DeepSpeed wants a torch.dtype object here, which no file can hold.
     "dtype": Value("left out", lambda value: False),
     "vocab_parallel_lm_head": _or_null(SWITCH),
     "vocab_parallel_ce_backend": _one_of("torch", "liger", "fused_linear"),
@@ -192,7 +192,7 @@ CONFIG = _open(
 )
 
 _TORCH = "lr foreach maximize"
-# Those of Adam and the warm-up schedulers are checked as the file is read, since they become our settings.
+# The parameters of Adam and the warm-up schedulers become our settings, so they are checked as the file is read.
 PARAMETERS = {
     "SGD": f"{_TORCH} momentum dampening weight_decay nesterov differentiable fused",
     "Adadelta": f"{_TORCH} rho eps weight_decay capturable differentiable",
@@ -222,7 +222,7 @@ def faults_in(values: Mapping[str, Any], section: Section = CONFIG, path: str = 
         if value == "auto" or (kind is None and not section.is_closed):
             continue
         if kind is None:
-            # A section has few keys, so that a loose likeness is telling.
+            # A section has few keys, so even a loose match is a good hint.
             yield f"{path}{key} is not a DeepSpeed key{nearest(key, section.keys, likeness=0.6)}"
         elif isinstance(kind, Value):
             if not kind.accepts(value):

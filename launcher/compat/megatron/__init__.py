@@ -1,1 +1,1 @@
-"""Reads and writes Megatron's flags."""
+"""Reads Megatron's flags. `programs/megatron_flags.py` writes them."""

@@ -20,7 +20,7 @@ _VALUED = {flag(name)[2:]: name for name in OPTIONS if OPTIONS[name].kind is not
 _VALUED |= renamed_by("megatron")
 _SWITCHES: dict[str, dict[str, Any]] = {
     **switches_of("megatron"),
-    # As a list, so that it agrees with --data synthetic.
+    # The value is a list, so that it agrees with --data synthetic.
     "mock-data": {"data": ["synthetic"]},
     "use-distributed-optimizer": {_ASKS_FOR_ZERO: True},
     "zero-optimization": {_ASKS_FOR_ZERO: True},
@@ -34,7 +34,7 @@ _SWITCHES: dict[str, dict[str, Any]] = {
     "no-tf32": {"tf32": False},
     "tensorboard": {"tensorboard": True},
 }
-# Flags whose value picks settings from a list.
+# The value of each of these flags picks settings from a list.
 _CHOICES: dict[str, dict[str, dict[str, Any]]] = {
     "tokenizer-type": {"GPT2BPETokenizer": {"tokenizer": "gpt2"}, "HuggingFaceTokenizer": {}, "HFTokenizer": {}},
     "distributed-backend": {"nccl": {"device": "cuda"}, "gloo": {"device": "cpu"}},
@@ -43,7 +43,7 @@ _CHOICES: dict[str, dict[str, dict[str, Any]]] = {
     "recompute-method": {"uniform": {}},
     "optimizer": {"adam": {}, "adamw": {"optimizer": "adamw"}, "adamw8bit": {"optimizer": "adamw8bit"}},
 }
-# Each with its number of values, and why nothing is lost.
+# These flags have no effect. Each has its number of values, and the reason why nothing is lost.
 _NEEDLESS = {
     "cpu-torch-adam": (0, "the optimizer on the host is always torch's"),
     "use-precision-aware-optimizer": (0, "it is set wherever --offload needs it"),
@@ -55,7 +55,7 @@ _NO_KERNEL = "the built-in trainer chooses its own kernels"
 _NO_LOADER = "token files are mapped into memory, with no workers or caches"
 _ALL_METRICS = "metrics.jsonl and the trackers always get every metric"
 _NAMED_TOKENIZER = "--tokenizer names the tokenizer, and GPT2BPETokenizer means GPT-2's own"
-# The built-in trainer loses nothing without these. A Megatron script would.
+# The built-in trainer loses nothing without these flags, but a Megatron script would.
 _ONLY_MEGATRONS = {
     **dict.fromkeys(("vocab-file", "merge-file"), (1, _NAMED_TOKENIZER)),
     **dict.fromkeys(("data-impl", "num-workers", "data-cache-path"), (1, _NO_LOADER)),
@@ -90,7 +90,7 @@ class OtherArgs(NamedTuple):
 
 
 def read_other_args(text: str, others: Settings) -> OtherArgs:
-    """`others` holds the job's remaining sources, from which a few flags are worked out."""
+    """Read the text of `-o` as a source. A few flags are worked out from `others`, the job's remaining sources."""
     values: dict[str, Any] = {}
     computed: dict[str, str] = {}
     shape: dict[str, str] = {}
@@ -148,7 +148,7 @@ def _states_router_loss(text: str, values: dict[str, Any]) -> bool:
 
 
 def _agree(first: Any, second: Any) -> bool:
-    """A switch gives a number, and a value is still text, in any spelling."""
+    """Return whether two values are equal, as numbers if possible. A switch gives a number, and a flag gives text."""
     try:
         return float(first) == float(second)
     except (TypeError, ValueError):
@@ -196,7 +196,9 @@ def _settings_for(name: str, operands: list[str]) -> dict[str, Any]:
         # Megatron writes a blend as weight, path, weight, path.
         if len(operands) % 2 == 0 and operands and all(word.replace(".", "", 1).isdigit() for word in operands[::2]):
             return {"data": [f"{path}:{weight}" for weight, path in zip(operands[::2], operands[1::2], strict=True)]}
-        return {"data": operands or _require_count(operands, 1)}
+        if not operands:
+            _require_count(operands, 1)
+        return {"data": operands}
     if name in _VALUED:
         return {_VALUED[name]: _require_count(operands, 1)[0]}
     known = (f"--{known}" for known in (*_VALUED, *_SWITCHES, *_CHOICES, *_LISTS, *_COMPUTED, *SHAPE_FLAGS))
@@ -210,8 +212,11 @@ def _worked_out(computed: dict[str, str], values: dict[str, Any], others: Settin
         settings["betas"] = [computed.get(f"adam-beta{n}", beta) for n, beta in enumerate(others["betas"], 1)]
     if size := computed.get("num-layers-per-virtual-pipeline-stage"):
         whole = others.with_fix({n: values[n] for n in ("layers", "pp") if n in values and others.origin(n) != "flags"})
-        chunks = whole["layers"] / whole["pp"] / int(size) if size.isdecimal() and int(size) else 0.5
+        uneven = f"--num-layers-per-virtual-pipeline-stage {size} in -o does not divide a stage's layers."
+        if not size.isdecimal() or int(size) == 0:
+            raise Refusal(uneven)
+        chunks = whole["layers"] / whole["pp"] / int(size)
         if chunks % 1:
-            raise Refusal(f"--num-layers-per-virtual-pipeline-stage {size} in -o does not divide a stage's layers.")
+            raise Refusal(uneven)
         settings["interleave"] = chunks
     return settings

@@ -7,7 +7,7 @@ from typing import Any
 from launcher.job.options import OPTIONS
 from launcher.problems import Refusal, brief
 
-# Each with its number of values.
+# This maps each flag to its number of values.
 SHAPE_FLAGS = {
     "swiglu": 0,
     "normalization": 1,
@@ -23,18 +23,21 @@ SHAPE_FLAGS = {
     "rotary-percent": 1,
     "window-size": 1,
 }
-# What tells the two families apart, as each has it. GPT-2's are Megatron's defaults.
+# These flags tell the two families apart. GPT-2's values are Megatron's defaults.
 _GPT2 = {"swiglu": None, "normalization": "LayerNorm", "position-embedding-type": "learned_absolute"}
 _LLAMA = {"swiglu": "", "normalization": "RMSNorm", "position-embedding-type": "rope", "disable-bias-linear": ""}
 _WHOLE_LLAMA = " ".join(f"--{name} {value}".strip() for name, value in _LLAMA.items())
 NEITHER_FAMILY = f"-o describes neither GPT-2 nor a Llama. A Llama has all of {_WHOLE_LLAMA}, and GPT-2 has none."
 NEITHER_FAMILY += " Flags that are only for a --script go after --."
-# Among the settings, it says that the flags are right only if the model turns out to be a Llama.
+# This key among the settings says that the flags are right only if the model turns out to be a Llama.
 PRESUMES_LLAMA = "presumes a Llama"
 
 
 def read_shape_flags(given: Mapping[str, str], stated: Mapping[str, Any], *, has_model: bool) -> dict[str, Any]:
-    """`given` has "" for a switch. `stated` is what the job sets otherwise; `has_model`, if it names a shape."""
+    """Return the settings that the shape flags in `given` stand for. A switch has the value "" there.
+
+    `stated` holds what the job sets otherwise, and `has_model` says whether the job already names a shape.
+    """
     flags = dict(given)
     if "use-rotary-position-embeddings" in flags:
         flags["position-embedding-type"] = "rope"
@@ -53,11 +56,12 @@ def read_shape_flags(given: Mapping[str, str], stated: Mapping[str, Any], *, has
     settings["arch"] = "llama"
     if has_model:
         return settings
-    # Where Megatron's defaults differ from ours, its own hold.
+    # Where Megatron's defaults differ from ours, Megatron's apply.
     if "tie_embeddings" not in stated:
         settings["tie_embeddings"] = True
     has_saved_shape = "load" in stated or stated.get("resume", "auto") != "auto"
-    hidden = stated.get("hidden", None if has_saved_shape else OPTIONS["hidden"].default)
+    default_hidden = None if has_saved_shape else OPTIONS["hidden"].default
+    hidden = stated.get("hidden", default_hidden)
     if not stated.keys() & {"ffn", "expert_ffn"} and str(hidden).isdecimal():
         settings["ffn"] = 8 * int(hidden) // 3 // 64 * 64
     return settings
