@@ -1,1 +1,1 @@
-"""From text to tokens, and from tokens to batches."""
+"""Turns text into tokens, and tokens into batches."""

@@ -1,4 +1,4 @@
-"""The default corpus: real English that every CPython ships."""
+"""Provides the default corpus, which is real English that every CPython ships."""
 
 
 def builtin_text() -> str:

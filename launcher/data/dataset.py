@@ -1,4 +1,4 @@
-"""A job's data before launch: its sources, its tokenizer and its vocabulary, and the streams that they become."""
+"""Resolves a job's data before launch: its sources, tokenizer and vocabulary, and the streams that they become."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -39,8 +39,9 @@ class Dataset:
         token_dtype: str | None = None,
         wants_held_out: bool = False,
     ) -> None:
-        """`asked` is --tokenizer; `inherited` is the tokenizer of the weights that the job starts from.
+        """Locate the sources, and choose the tokenizer.
 
+        `asked` is --tokenizer, and `inherited` is the tokenizer of the weights that the job starts from.
         `fallback` may download one, so it is called only if nothing else names a tokenizer.
         """
         self.sources = locate_all(values, Reading("--data", token_dtype, wants_held_out)) or [DataSource(BUILTIN)]
@@ -55,14 +56,20 @@ class Dataset:
         self._surveys = {_key(files): survey(files) for files in groups}
         self._has_foreign_files = any(not file.notes for file in self.token_files)
         prepared = _prepared_with(self.token_files)
-        claims = [("--tokenizer", asked), *prepared] if asked else prepared
+        claims = prepared
+        if asked:
+            claims = [("--tokenizer", asked), *prepared]
         for label, other in claims[1:]:
             if other.identity != claims[0][1].identity:
                 raise Refusal(
                     f"{label} was prepared with the tokenizer {other.name}, but {claims[0][0]} has "
                     f"{claims[0][1].name}. Prepare all the data with one tokenizer, and leave --tokenizer out."
                 )
-        self.tokenizer = claims[0][1] if claims else inherited or fallback()
+        self.tokenizer: Tokenizer | None
+        if claims:
+            self.tokenizer = claims[0][1]
+        else:
+            self.tokenizer = inherited or fallback()
         self.warnings += _advise_on_marks(claims if self.has_text else prepared)
         for label, other in prepared:
             if inherited and other.identity == inherited.identity and inherited.begin_ids and not other.begin_ids:
@@ -94,7 +101,7 @@ class Dataset:
             for source in self._all_sources
             if self.tokenizer and _is_text(source)
         }
-        # Reads their beginnings, which may refuse them.
+        # This reads the beginning of each text, so that a bad one is refused now.
         for text in self._texts.values():
             text.known_length()
 
@@ -104,7 +111,7 @@ class Dataset:
 
     @property
     def differs_from_weights(self) -> bool:
-        """In its tokenizer."""
+        """Return whether the data has another tokenizer than the weights that the job starts from."""
         return self._difference is not None
 
     @property
@@ -117,7 +124,7 @@ class Dataset:
 
     @property
     def telling_paths(self) -> list[str]:
-        """The first and the last token file of each folder. The ranks check the others."""
+        """Return the first and the last token file of each folder. The ranks check the others."""
         folders: dict[tuple[str, str], list[str]] = {}
         for source in self._all_sources:
             for path in (str(file.path) for file in (*source.shards, *source.held_out)):
@@ -188,7 +195,7 @@ class Dataset:
     def advise(self, job: Job) -> Iterator[str]:
         yield from self.warnings
         yield from self.advise_on_files()
-        # Such files nearly always hold GPT-2's tokens.
+        # Token files that name no tokenizer nearly always hold GPT-2's tokens.
         is_in_doubt = self._takes_tokenizer_on_trust and self._inherited and self._inherited.vocab != GPT2_VOCAB
         if is_in_doubt and job.init_from:
             yield (
@@ -206,7 +213,7 @@ class Dataset:
         names = sorted({file.tokenizer_name for file in self.token_files if file.tokenizer_name})
         if self.tokenizer:
             names.append(self.tokenizer.name)
-        # A copy in another folder is taken for the same.
+        # A copy of a tokenizer in another folder is taken for the same.
         if len({Path(name.removesuffix("/tokenizer.json")).name.lower() for name in names}) > 1:
             yield f"The token files and the job name different tokenizers: {', '.join(names)}. Their ids may differ."
         yield from filter(None, map(self._doubt_about_tokenizer, self._surveys.values()))
@@ -232,12 +239,15 @@ class Dataset:
         return next(len(source.shards) for source in sources if source.label == label)
 
     def count_text(self, earlier_run: Path | None) -> None:
-        """Makes the length of the training text exact, which may take as long as tokenizing it."""
+        """Make the length of the training text exact, which may take as long as tokenizing it."""
         for source in filter(_is_text, self.sources):
             self._texts[source.label].count(earlier_run)
 
     def streams(self, job: Job, use_held_out: bool, run_folder: Path | None) -> list[Stream]:
-        """Text is tokenized into `run_folder`. Without one, the bytes of a long text stand in for its tokens."""
+        """Return the job's streams, tokenizing any text into `run_folder`.
+
+        Without a folder, the bytes of a long text stand in for its tokens.
+        """
         training = [self._stream(source, job.split, use_held_out, run_folder) for source in self.sources]
         validation = [self._val_stream(source, run_folder) for source in self.val_sources]
         return [*_weighted(training, self.sources, job), *_weighted(validation, self.val_sources, job)]
@@ -263,7 +273,10 @@ class Dataset:
         return Stream(source.label, identity, weight, dtype, split_spans(whole.file, whole.stop, split))
 
     def _span(self, files: "Sequence[TokenFile]", run_folder: Path | None, dtype: str = "") -> tuple[str, Span]:
-        """All of them, and their identity. The ranks read one bare file of the stream's `dtype` without a list."""
+        """Return the files' identity, and a span over all of their tokens.
+
+        The span names a shard list, unless there is only one file, with no header and of the stream's `dtype`.
+        """
         surveyed, first = self._surveys[_key(files)], files[0]
         tokens = sum(file.tokens for file in files)
         if len(files) == 1 and not first.offset and dtype in ("", first.dtype):
@@ -294,7 +307,7 @@ def _weighted(streams: list[Stream], sources: Sequence[DataSource], job: Job) ->
 
 
 def _prepared_with(files: "Sequence[TokenFile]") -> list[tuple[str, Tokenizer]]:
-    """The tokenizers of the files that `prepare` wrote. Each is loaded once, where the notes tell them apart."""
+    """Return the tokenizers of the files that `prepare` wrote. Each is loaded once, where the notes tell them apart."""
     found = {}
     for file in files:
         noted = (

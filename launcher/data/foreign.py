@@ -1,4 +1,4 @@
-"""Kinds of file by their first bytes. The wrong kind is refused by name, since any bytes would pass for tokens."""
+"""Tells a file's kind by its first bytes. The wrong kind is refused by name, since any bytes would pass for tokens."""
 
 import re
 import struct
@@ -55,7 +55,7 @@ def head_of(path: Path) -> bytes:
 
 
 def describe_if_no_text(path: Path, head: bytes) -> str | None:
-    """`head` is the start of the content, after any unpacking."""
+    """Return a message if the file is of a kind that is not read as text. `head` is its start, after any unpacking."""
     for pattern, name, remedy in _NEVER_READ:
         if re.match(pattern, head, re.DOTALL):
             return f"{path} is {name}, which gptlaunch does not read. {remedy}"
@@ -67,7 +67,7 @@ def describe_if_no_text(path: Path, head: bytes) -> str | None:
 
 
 def refuse_if_no_tokens(path: Path, head: bytes, *, may_be_bytes: bool) -> None:
-    """For a file whose name promises tokens."""
+    """Refuse a file whose name promises tokens, and whose first bytes show something else."""
     if _ANY_NOT_TOKENS.match(head):
         name, remedy = next(kind[1:] for kind in _NOT_TOKENS if re.match(kind[0], head, re.DOTALL))
         raise Refusal(f"{path} is {name}, which gptlaunch does not read as tokens. {remedy}")

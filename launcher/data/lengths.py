@@ -1,4 +1,4 @@
-"""A job's data against its sequence length and its own length."""
+"""Checks the length of a job's data against its sequence length and the length of the job."""
 
 from collections.abc import Iterator, Sequence
 
@@ -9,7 +9,7 @@ from launcher.store.run.streams import Stream, streams_of
 
 # Up to about so many epochs, repeated text teaches nearly as much as new text.
 _USEFUL_EPOCHS = 4
-# Either makes a job more than a trial. The second is some minutes of an H100.
+# Reaching either makes a job more than a trial. The second is some minutes of an H100.
 _LARGE_TOKENS = 10**8
 _LARGE_FLOPS = 10**17
 
@@ -63,7 +63,7 @@ def samples_in_epoch(job: Job, streams: Sequence[Stream]) -> int:
 
 
 def epochs(job: Job, streams: Sequence[Stream], tokens: int) -> dict[str, float]:
-    """How many passes a job of so many tokens makes over each source that has an end."""
+    """Return how many passes a job of so many tokens makes over each source that has an end."""
     streams = streams_of("training", streams)
     samples, weights = tokens / job.seq, sum(stream.weight for stream in streams)
     return {

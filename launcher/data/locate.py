@@ -22,9 +22,9 @@ class DataSource(NamedTuple):
     label: str
     weight: float | None = None
     text: Path | None = None
-    # They are read as one, end to end.
+    # The shards are read as one, end to end.
     shards: "tuple[TokenFile, ...]" = ()
-    # Those that are named for validation, such as nanoGPT's val.bin.
+    # The shards that are named for validation, such as nanoGPT's val.bin.
     held_out: "tuple[TokenFile, ...]" = ()
     # Token files that lie among these, and are not read.
     left_out: tuple[Path, ...] = ()
@@ -33,7 +33,7 @@ class DataSource(NamedTuple):
 class Reading(NamedTuple):
     option: str = "--data"
     token_dtype: str | None = None
-    # Takes only the validation shards where there are any, or else the test shards.
+    # If true, only the validation shards are taken where there are any, or else the test shards.
     wants_held_out: bool = False
 
 
@@ -72,7 +72,7 @@ def locate(value: str, reading: Reading) -> DataSource:
 
 
 def _is_text(path: Path, token_dtype: str | None) -> bool:
-    """For a file whose name does not say that it holds tokens."""
+    """Return whether a file holds text, where its name does not say that it holds tokens."""
     from launcher.data.corpus import Corpus
     from launcher.data.corpus.unpacking import NotText
 
@@ -103,7 +103,11 @@ def _opened(source: DataSource, found: FileMatches, reading: Reading) -> DataSou
     if reading.wants_held_out or not training:
         if validation and test and not reading.wants_held_out:
             raise Refusal(f"{reading.option} {source.label} holds only validation and test data. Name training data.")
-        training, validation, test = validation or test or training, [], test if validation else []
+        # One part is read as the data: validation before test, and test before training.
+        if validation:
+            training, validation = validation, []
+        elif test:
+            training, test = test, []
 
     def open_all(paths: list[Path]) -> "tuple[TokenFile, ...]":
         return tuple(file for path in paths if (file := open_tokens(path, reading.token_dtype)).tokens)

@@ -1,4 +1,4 @@
-"""What paths say: the files that a pattern matches, and which of them are held out from training."""
+"""Works out what paths say: which files a pattern matches, and which of them are held out from training."""
 
 import glob
 import os
@@ -36,7 +36,7 @@ def is_prepared(file: Path) -> bool:
 
 
 def is_megatrons_order(path: str) -> bool:
-    """Megatron writes the order of its samples beside the data, as .npy files."""
+    """Return whether this is one of the .npy files in which Megatron writes its sample order beside the data."""
     return re.search(r"_(doc|sample|shuffle)_idx\.npy$|-(document|sample|shuffle)_index\.npy$", path) is not None
 
 
@@ -45,12 +45,12 @@ def is_pattern(path: Path) -> bool:
 
 
 def _existing_start(path: Path) -> Path:
-    """A folder that is there is no pattern, whatever its name holds."""
+    """Return the longest start of the path that exists. That part is no pattern, whatever its name holds."""
     return next(start for start in (path, *path.parents) if os.path.lexists(start))
 
 
 def matches(pattern: Path) -> list[Path]:
-    """As in a shell, and with ** for any depth."""
+    """Return the paths that match a shell pattern, in which ** stands for any depth."""
     root = _existing_start(pattern)
     found = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)
     return [root / name for name in sorted(found)]
@@ -63,7 +63,10 @@ def _words(text: str) -> list[str]:
 
 
 def part_named(relative_path: str) -> str | None:
-    """training, validation or test. The last word for one of them decides, as in train_data/val.bin."""
+    """Return the part that a path names: "training", "validation", "test" or None.
+
+    The last word for a part decides, as in train_data/val.bin, unless a folder is named for validation or test.
+    """
     folders = reversed(relative_path.lower().split("/")[:-1])
     folder_part = next((_PART_OF_WORD[folder] for folder in folders if folder in _PART_OF_WORD), None)
     if folder_part in ("validation", "test"):
@@ -98,20 +101,20 @@ def require_clear_parts(parts: Mapping[Path, str | None], remedy: str) -> None:
 
 
 def parts_named(files: list[Path]) -> list[str | None]:
-    """By what tells the files apart, and so not by the folders that all of them are in."""
+    """Return the part that each file's path names, ignoring the folders that all of the files are in."""
     names = [os.path.abspath(file) for file in files]
     shared = len(os.path.commonpath(list({os.path.dirname(name) for name in names})))
     return [part_named(name[shared:]) for name in names]
 
 
 def family(name: str) -> tuple[str, ...]:
-    """The same for the shards and the parts of one corpus. A number within a word, as in v2, tells corpora apart."""
+    """Return a key that the shards and parts of one corpus share. A number within a word, as in v2, stays in it."""
     words = re.findall(r"[^\W_]+", name.lower())
     return tuple(word for word in words if not _NUMBERING.fullmatch(word))
 
 
 def in_counting_order(name: str) -> list[str | int]:
-    """A key that puts shard 2 before shard 10."""
+    """Return a sort key that puts shard 2 before shard 10."""
     pieces: list[str | int] = list(re.split("([0-9]+)", name))
     pieces[1::2] = map(int, pieces[1::2])
     return pieces

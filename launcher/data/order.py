@@ -1,4 +1,4 @@
-"""Which window of which source each sample is. It depends on the seed alone, and takes no memory at any size."""
+"""Maps each sample to a window of a source. The order depends on the seed alone, and takes no memory at any size."""
 
 import hashlib
 from collections import Counter
@@ -13,13 +13,16 @@ from launcher.store.run.streams import Stream
 
 
 def seed_from(*parts: object) -> int:
-    """A 63-bit seed that is the same on every machine and in every release."""
+    """Return a 63-bit seed that is the same on every machine and in every release."""
     digest = hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
 
 
 def shuffled(position: int, count: int, key: int) -> int:
-    """The item at `position` in a permutation of `range(count)`: a Feistel network, repeated until it lands inside."""
+    """Return the item at `position` in a permutation of `range(count)`.
+
+    The permutation is a Feistel network, repeated until it lands inside the range.
+    """
     bits = max(1, ((count - 1).bit_length() + 1) // 2)
     mask = (1 << bits) - 1
     while True:
@@ -40,7 +43,7 @@ class Blend:
         self._shares_of_rest = [(weight / rest).as_integer_ratio() for weight, rest in zip(exact, rests, strict=True)]
 
     def locate(self, sample: int) -> tuple[int, int]:
-        """The source of a sample, and how many samples that source gave before it."""
+        """Return the source of a sample, and how many samples that source gave before it."""
         for source, (part, whole) in enumerate(self._shares_of_rest):
             taken = sample * part // whole
             if (sample + 1) * part // whole > taken:
@@ -58,20 +61,20 @@ class Blend:
 
 
 class Place(NamedTuple):
-    """Where a source stood when the present blend began."""
+    """Records where a source stood when the present blend began."""
 
     # It seeds the source's shuffle, and stays the source's own when others come and go.
     number: int
     tokens: int
-    # The length of the pieces that are shuffled. It stays when --seq shrinks to a part of it, and so does the order.
+    # The length of the pieces that are shuffled. It stays when --seq shrinks to a divisor of it, and so does the order.
     piece: int
 
 
 class Order:
-    """The samples of a run whose sources, weights or sequence length may have changed on the way."""
+    """Orders the samples of a run whose sources, weights or sequence length may have changed on the way."""
 
     def __init__(self, streams: Sequence[Stream], seq: int, saved: SavedOrder | None = None) -> None:
-        """`streams` are those that give samples. Without `saved`, this blend is the run's first."""
+        """Blend the streams, all of which must give samples. Without `saved`, this blend is the run's first."""
         copies: Counter[str] = Counter()
         self._names = []
         for stream in streams:

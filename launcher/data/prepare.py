@@ -50,7 +50,10 @@ def prepare(
     prefix: Path,
     on_batch: Callable[[int], None] | None = None,
 ) -> Preparation:
-    """Writes all of its files beside `prefix`, or none. `on_batch` hears the tokens written so far."""
+    """Tokenize the documents, and write all of the files beside `prefix`, or none.
+
+    `on_batch` is called with the number of tokens written so far.
+    """
     if tokenizer.end_id is None:
         raise Refusal(
             f"The tokenizer {tokenizer.name} names no end-of-text token. Use `gptlaunch prepare --eot TOKEN`."
@@ -102,13 +105,13 @@ def _write_tokens(
 
 
 def _spells_beginning(encoding: Any, tokenizer: Tokenizer) -> bool:
-    """A chat in its template has the BOS already."""
+    """Return whether the text already begins with the BOS, as a chat in its template does."""
     begin = tokenizer.begin_ids
     return bool(begin and tokenizer.takes_special_tokens and encoding.ids[: len(begin)] == begin)
 
 
 def count_tokens(documents: Iterable[Iterator[str]], tokenizer: Tokenizer) -> int:
-    """As many as `prepare` would write."""
+    """Return how many tokens `prepare` would write."""
     count = 0
     for batch, encoded in _encode_ahead(_batches(_Pieces(documents, tokenizer)), tokenizer):
         count += sum(map(len, encoded)) + sum(piece.ends_document for piece in batch) * (1 + len(tokenizer.begin_ids))
@@ -134,7 +137,7 @@ class _Pieces:
 
 
 def _cut(held: str, block: str, tokenizer: Tokenizer) -> tuple[str, str]:
-    """Divides `held + block` at a place where tokenizing the two sides apart changes no token."""
+    """Divide `held + block` at a place where tokenizing the two sides apart changes no token."""
     if tokenizer.is_bytes:
         return held, block
 
@@ -165,7 +168,10 @@ def _batches(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
 
 
 def _encode_ahead(batches: Iterable[list[_Piece]], tokenizer: Tokenizer) -> Iterator[tuple[list[_Piece], list[Any]]]:
-    """The library encodes one batch on all cores while this thread writes the last and reads the next."""
+    """Yield each batch with its encodings.
+
+    The library encodes one batch on all cores while this thread writes the last and reads the next.
+    """
 
     def encode(batch: list[_Piece]) -> tuple[list[_Piece], list[Any]]:
         if tokenizer.is_bytes:

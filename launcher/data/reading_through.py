@@ -1,4 +1,4 @@
-"""Data read once from its start to its end, as `eval` reads it."""
+"""Reads data once from its start to its end, for `gptlaunch eval`."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -18,7 +18,7 @@ class WholeData:
     def __init__(
         self, values: Sequence[str], tokenizer: Tokenizer | None, scratch: Path, token_dtype: str | None
     ) -> None:
-        """`tokenizer` is the model's. Text is tokenized into `scratch`."""
+        """Open the data with the model's `tokenizer`. Text is tokenized into `scratch`."""
         dataset = Dataset(values, None, tokenizer, fallback=lambda: None, token_dtype=token_dtype, wants_held_out=True)
         for source in dataset.sources:
             if source.label == SYNTHETIC or source.weight is not None:
@@ -39,7 +39,10 @@ class WholeData:
             raise Refusal("--data has fewer than two tokens. Give more.")
 
     def windows(self, seq: int, targets: int, vocab: int) -> Iterator[NDArray[np.int64]]:
-        """Each begins with the last token of the one before, as in training. A file's last may be shorter."""
+        """Yield windows that each begin with the last token of the one before, as in training.
+
+        A file's last window may be shorter.
+        """
         for tokens in self._files:
             for start in range(0, len(tokens) - 1, seq):
                 count = min(seq, len(tokens) - 1 - start, targets)

@@ -1,4 +1,4 @@
-"""Batches of tokens."""
+"""Reads the batches of tokens that a rank trains and validates on."""
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +20,7 @@ def _with_windows(streams: Sequence[Stream], part: str, seq: int) -> list[Stream
 
 
 class Samples:
-    """One part of the data as an endless numbered sequence of windows."""
+    """Presents one part of the data as an endless numbered sequence of windows."""
 
     def __init__(self, job: Job, streams: Sequence[Stream], part: str, run_folder: Path) -> None:
         self._job, self._part = job, part
@@ -38,7 +38,7 @@ class Samples:
         self.order = earlier.followed_by(self._streams, self._job.seq, manifest["samples"])
 
     def share(self, first: int, data_rank: int) -> NDArray[np.int64]:
-        """A data rank's part of the global batch that starts at sample `first`: [accum, batch, seq / cp + 1]."""
+        """Return a data rank's share of the global batch that starts at `first`, as [accum, batch, seq / cp + 1]."""
         job = self._job
         count, length = job.accum * job.batch, job.seq // job.cp
         batch_rank, context_rank = divmod(data_rank, job.cp)
@@ -48,7 +48,7 @@ class Samples:
         return np.stack(windows).reshape(job.accum, job.batch, -1)
 
     def read_ahead(self, first: int, data_rank: int) -> Iterator[NDArray[np.int64]]:
-        """One share after another. Each is read while the one before it trains, which hides a slow file server."""
+        """Yield one share after another. Each is read while the one before it trains, to hide a slow file server."""
         with ThreadPoolExecutor(1) as reader:
             upcoming = reader.submit(self.share, first, data_rank)
             while True:

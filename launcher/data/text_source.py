@@ -1,4 +1,4 @@
-"""A `--data` file of text: its length before it is tokenized, and its tokens in the run folder."""
+"""Measures a `--data` file of text before it is tokenized, and writes its tokens into the run folder."""
 
 import contextlib
 import shutil
@@ -12,7 +12,7 @@ from launcher.data.tokenizer import Tokenizer
 from launcher.data.tokens.fingerprints import identify, sampled_blocks
 from launcher.store.files import write_whole
 
-# A dry run reads so much, and tokenizes a text that is no longer than the second figure.
+# A dry run reads up to `_READ_BYTES` of a text, and tokenizes it only if it is no longer than `_COUNTED_BYTES`.
 _READ_BYTES = 2**22
 _COUNTED_BYTES = 2**18
 
@@ -20,20 +20,20 @@ _COUNTED_BYTES = 2**18
 class Length(NamedTuple):
     size: int
     dtype: str = "uint8"
-    # None for tokens.
+    # None if `size` counts tokens.
     measure: Literal["bytes", "estimated bytes"] | None = None
 
 
 class TextSource:
     def __init__(self, path: Path | None, tokenizer: Tokenizer) -> None:
-        """Without a path, it is the built-in text."""
+        """Identify the text at `path`, or the built-in text if that is None."""
         self._path, self._tokenizer = path, tokenizer
         self._counted: Length | None = None
         content = sampled_blocks(path) if path else [builtin_text().encode()]
         self._size = path.stat().st_size if path else len(content[0])
         self.identity = identify(tokenizer.identity, *tokenizer.begin_ids, self._size, *content)
         self.file = f"data/{self.identity}.bin"
-        # It is stored as it is, with no end-of-text token.
+        # The built-in text with the byte tokenizer is stored as it is, with no end-of-text token.
         self._is_raw = path is None and tokenizer.is_bytes
 
     def _documents(self) -> Generator[Iterator[str], None, None]:
@@ -45,7 +45,7 @@ class TextSource:
         yield from Corpus([self._path]).documents()
 
     def known_length(self) -> Length:
-        """Without much reading."""
+        """Return the length as far as it can be known without much reading."""
         if self._is_raw:
             return Length(self._size)
         if self._counted:
@@ -59,7 +59,7 @@ class TextSource:
 
     @cached_property
     def _bytes(self) -> Length:
-        """With one for each document's end, so that a byte tokenizer gives as many tokens."""
+        """Return the size in bytes, plus one for each document's end, so that a byte tokenizer gives as many tokens."""
         if self._path is None:
             return Length(self._size + 1, measure="bytes")
         from launcher.data.corpus import Corpus
@@ -77,7 +77,7 @@ class TextSource:
         return Length(size, measure="bytes")
 
     def count(self, earlier_run: Path | None) -> Length:
-        """Tokenizes all of it, unless that run has."""
+        """Return the exact length in tokens. That tokenizes all of the text, unless `earlier_run` already has."""
         from launcher.data.prepare import count_tokens
 
         if self._is_raw:

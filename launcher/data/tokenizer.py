@@ -1,4 +1,4 @@
-"""Tokenizers: raw bytes, or any Hugging Face tokenizer. Both are stored as a `tokenizer.json`."""
+"""Loads tokenizers: raw bytes, or any Hugging Face tokenizer. Both are stored as a `tokenizer.json`."""
 
 import hashlib
 import json
@@ -23,11 +23,11 @@ class Tokenizer:
     ) -> None:
         notes = definition["model"].get(_NOTES, {})
         self.name: str = notes.get("name", name)
-        # Either would change the text silently.
+        # Truncation or padding would change the text silently.
         self._definition: dict[str, Any] = {**definition, "truncation": None, "padding": None}
         self._wanted_end = end_token or notes.get("end_token")
         self._wanted_begin = begin_token
-        # One that we saved goes on reading text as it did. Up to 0.3 it began no document, and took special tokens.
+        # A saved tokenizer reads text as it did then. Up to 0.3 it added no BOS, and took special tokens.
         self._noted_begin_ids: list[int] | None = notes.get("begin_ids", []) if notes else None
         self.takes_special_tokens: bool = notes.get("special_tokens", True) if notes else False
 
@@ -71,7 +71,7 @@ class Tokenizer:
 
     @cached_property
     def begin_ids(self) -> list[int]:
-        """The tokens that it puts before every text, such as Llama's BOS."""
+        """Return the tokens that the tokenizer puts before every text, such as Llama's BOS."""
         if self._noted_begin_ids is not None:
             return self._noted_begin_ids
         if self.is_bytes:
@@ -81,7 +81,9 @@ class Tokenizer:
             token for token, _ in takewhile(itemgetter(1), zip(sample.ids, sample.special_tokens_mask, strict=True))
         ]
         declared = self.library.token_to_id(self._wanted_begin or "")
-        return added if added or declared is None else [declared]
+        if not added and declared is not None:
+            return [declared]
+        return added
 
     def describe_beginning(self) -> str:
         tokens = [f"{self.library.id_to_token(token)} (id {token})" for token in self.begin_ids]
@@ -96,7 +98,7 @@ class Tokenizer:
 
     @cached_property
     def identity(self) -> str:
-        """Equal for two tokenizers that give their tokens the same ids."""
+        """Return a hash that is equal for two tokenizers that give their tokens the same ids."""
         vocabulary = "bytes" if self.is_bytes else [(token, self._ids[token]) for token in sorted(self._ids)]
         return hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()[:16]
 
@@ -108,7 +110,7 @@ class Tokenizer:
 
 
 def byte_tokenizer() -> Tokenizer:
-    """Ids are UTF-8 bytes. Byte 255, which UTF-8 never uses, ends a text."""
+    """Return the tokenizer whose ids are UTF-8 bytes. Byte 255, which UTF-8 never uses, ends a text."""
     # ASCII is spelt as itself, so that one stray byte from a model spoils only its own character when decoded.
     vocab = {chr(byte) if byte < 128 else f"<0x{byte:02X}>": byte for byte in range(255)} | {END_OF_TEXT: 255}
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
@@ -136,7 +138,7 @@ def load_tokenizer(
 
 
 def saved_tokenizer(path: Path) -> Tokenizer | None:
-    """A run on token files that did not name their tokenizer has saved none."""
+    """Load a run's tokenizer, or return None. A run on token files that did not name theirs has saved none."""
     return load_tokenizer(str(path)) if path.exists() else None
 
 
@@ -157,7 +159,7 @@ def find_tokenizer(source: str, hub: HubAccess = ONLINE, *, end_token: str | Non
 
 
 def _declared_tokens(source: str, hub: HubAccess) -> tuple[str | None, str | None]:
-    """Return the tokens with which its `tokenizer_config.json` has a text begin and end."""
+    """Return the tokens with which the source's `tokenizer_config.json` has a text begin and end."""
     path = find_file(source, "tokenizer_config.json", hub)
     if path is None:
         return None, None

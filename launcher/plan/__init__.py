@@ -1,1 +1,1 @@
-"""Predicts a job's memory and step time, and searches its layouts. Pure arithmetic, with no torch."""
+"""Predicts a job's memory and step time, and searches its layouts. It is pure arithmetic, with no torch."""

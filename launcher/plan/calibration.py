@@ -8,7 +8,7 @@ from launcher.plan.hardware import Hardware
 
 
 def calibrated(nearest: Hardware, job: Job, measured: dict[str, Any]) -> tuple[Hardware, list[str]]:
-    """Also returns what the ranks could not measure, which stays as in `nearest`."""
+    """Return `nearest` with the measured figures, and the parts that were not measured and so keep its figures."""
     # A card's published peak stays, since MFU is reckoned against it. A CPU has none.
     fastest = max(measured["matmul_flops"], measured["attention_flops"])
     if nearest.is_cpu:
@@ -46,5 +46,6 @@ def hardware_file(hardware: Hardware, not_measured: list[str]) -> str:
         f"format = {Format.HARDWARE.version}",
     ]
     for name, value in list(hardware._asdict().items())[1:]:
-        lines.append(f"{name} = {str(value).lower() if isinstance(value, int) else format(value, '.4g')}")
+        text = str(value).lower() if isinstance(value, int) else format(value, ".4g")
+        lines.append(f"{name} = {text}")
     return "\n".join([*lines, ""])

@@ -1,4 +1,4 @@
-"""A job's predicted memory and time on some hardware."""
+"""Holds a job's predicted memory and time on some hardware."""
 
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ _TIME_RANGE = (0.7, 1.3)
 
 
 def fullness(job: Job, hardware: Hardware, memory: Memory) -> float:
-    """What the job needs of the scarcer of GPU and host memory, as a share of what there is."""
+    """Return what the job needs of the scarcer of GPU and host memory, as a share of what there is."""
     on_host = sum(memory.host_parts.values())
     if job.device == "cpu":
         return (job.gpus * memory.needed + on_host) / (hardware.host_memory_gib * GIB)

@@ -1,4 +1,4 @@
-"""A kind of node, as data: the makers' figures, and a few efficiencies fitted on published runs."""
+"""Describes a kind of node as data: the makers' figures, and a few efficiencies fitted on published runs."""
 
 import math
 from pathlib import Path
@@ -36,10 +36,10 @@ class Hardware(NamedTuple):
     peak_tflops: float
     fp32_tflops: float
     memory_gb_s: float
-    # Per GPU and direction, within a node.
+    # The bandwidth per GPU and direction, within a node.
     link_gb_s: float
     link_latency_us: float
-    # The whole node's, in gigabits.
+    # The whole node's bandwidth, in gigabits.
     network_gbps: float
     network_latency_us: float
     host_link_gb_s: float
@@ -68,7 +68,7 @@ def hardware_names() -> list[str]:
 
 
 def load_hardware(name: str) -> Hardware:
-    """A built-in name, or the absolute path of a user's file."""
+    """Load hardware by a built-in name, or from the absolute path of a user's file."""
     values = _read(name)
     given = Hardware._field_defaults | values
     if missing := [field for field in Hardware._fields[1:] if field not in given]:
@@ -89,7 +89,8 @@ def _read(name: str) -> dict[str, Any]:
         raise Refusal(f"base in {path} must be one of {', '.join(hardware_names())}, not {brief(base)}.")
     if faults := [f"In {path}, {fault}." for key, value in values.items() if (fault := _fault(key, value))]:
         raise Refusal(*faults)
-    return (_read(base) if base else {}) | values
+    inherited = _read(base) if base else {}
+    return inherited | values
 
 
 def _fault(key: str, value: Any) -> str | None:

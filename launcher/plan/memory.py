@@ -1,4 +1,4 @@
-"""The memory of the fullest GPU, and of its host, as each backend keeps it."""
+"""Estimates the memory of the fullest GPU, and of its host, as each backend uses it."""
 
 from typing import NamedTuple
 
@@ -21,14 +21,14 @@ _HOST_PROCESS_BYTES = 4 * GIB
 class Memory(NamedTuple):
     parts: dict[str, int]
     host_parts: dict[str, int]
-    # Without the cache that the allocator gives back when it must.
+    # The GPU's bytes without the cache that the allocator gives back when it must.
     needed: int
-    # On the whole host. It shrinks to the room there is, and so is no part of what the job needs.
+    # The whole host's buffer for saving. It shrinks to the room there is, and so is no part of what the job needs.
     checkpoint_copy: int
 
 
 def layer_activations(job: Job, recompute: str) -> float:
-    """Bytes that one block saves for one micro-batch."""
+    """Return the bytes that one block saves for one micro-batch."""
     width, tokens = BYTES[job.precision], job.micro_batch_tokens
     own_tokens = tokens / job.layout.token_shares
     if recompute == "full":
@@ -36,7 +36,7 @@ def layer_activations(job: Job, recompute: str) -> float:
     block = job.model_spec.block_activations
     saved = width * (block.saved_whole * own_tokens + block.saved_split * tokens / job.mp)
     if job.cp > 1:
-        # Attention's result, once by head and once by position.
+        # Attention's result is saved once by head and once by position.
         saved += width * tokens * job.model_spec.attention_width / job.mp
     if job.experts:
         saved += _mixture_activations(job)
@@ -50,15 +50,15 @@ def layer_activations(job: Job, recompute: str) -> float:
 def _mixture_activations(job: Job) -> float:
     model, width, tokens = job.model_spec, BYTES[job.precision], job.micro_batch_tokens
     assert model.mixture
-    # A row as it enters and as it leaves, and what lies between.
+    # A row is saved as it enters and as it leaves, with what lies between.
     row = 2 * model.hidden + model.block_activations.expert_inner * model.mixture.share(job.layout).width
-    # It saves all of the tensor group's tokens in fp32, where an MLP saves its own in their type.
+    # The router saves all of the tensor group's tokens in fp32, where an MLP saves its own in their type.
     router = BYTES["fp32"] * tokens * (model.hidden + job.experts)
     return width * expert_rows(job) * row + router - width * model.hidden * tokens / job.layout.token_shares
 
 
 def _scores(job: Job) -> float:
-    """The softmax's output and, with dropout, its mask and its result."""
+    """Return the bytes that plain attention saves: the softmax's output and, with dropout, its mask and its result."""
     if job.attention != "plain":
         return 0
     width = BYTES[job.precision]
@@ -69,7 +69,7 @@ def _scores(job: Job) -> float:
 
 
 def micro_batches_in_flight(job: Job, stage: Stage) -> float:
-    """In units of one micro-batch through all of the stage's layers."""
+    """Return the activations that a stage holds at once, in units of one micro-batch through all of its layers."""
     ahead = job.pp - stage.number
     if job.interleave > 1:
         return min(job.accum, (2 * (ahead - 1) + (job.interleave - 1) * job.pp + 1) / job.interleave)
@@ -77,7 +77,7 @@ def micro_batches_in_flight(job: Job, stage: Stage) -> float:
 
 
 def _backward_activations(job: Job, stage: Stage) -> float:
-    """What is recomputed, and the gradients of the widest activation and of the scores on their way through."""
+    """Return the bytes of what is recomputed, and of the passing gradients of the widest activation and the scores."""
     model = job.model_spec
     widest = job.micro_batch_tokens * model.block_activations.widest / job.mp
     if model.mixture:
@@ -91,19 +91,23 @@ def _backward_activations(job: Job, stage: Stage) -> float:
 
 
 def _logits(job: Job) -> float:
-    """One chunk's, with a slice of them and of their softmax in fp32, and the gradient of the output layer's input."""
+    """Return the bytes that the loss needs.
+
+    They are one chunk's logits, a slice of them and of their softmax in fp32, and the gradient of the output layer's
+    input.
+    """
     model, width = job.model_spec, BYTES[job.precision]
     rows = divide_rounding_up(job.micro_batch_tokens, chunk_count(job))
     size = model.vocab_rows(job.mp) * (width * rows + 2 * BYTES["fp32"] * min(rows, slice_rows(job)))
     size += width * job.micro_batch_tokens * model.hidden
     if job.logit_padding:
-        # Padding them takes a copy of the table.
+        # Padding the logits takes a copy of the table.
         size += width * model.vocab * model.hidden
     return size
 
 
 def _largest_fresh_gradient(job: Job, held: Holdings) -> float:
-    """Each gradient is made whole before it is added to the sum."""
+    """Return the bytes of the largest new gradient. Each is made whole before it is added to the sum."""
     values: float = held.ends
     if job.accum > 1:
         values = max(values, job.model_spec.largest_block_matrix(job.layout))
@@ -111,7 +115,7 @@ def _largest_fresh_gradient(job: Job, held: Holdings) -> float:
 
 
 def _offloaded(job: Job, held: Holdings, states: States) -> tuple[States, States]:
-    """What stays on the GPU, and what the host holds."""
+    """Return the states that stay on the GPU, and those that the host holds."""
     parameters = 0 if job.offload == "optimizer" else states.parameters
     on_host = States(parameters, BYTES["fp32"] * held.total / held.shards, states.optimizer)
     gradients = 0 if backend_of(job).offloads_gradients(job) else states.gradients

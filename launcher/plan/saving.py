@@ -1,4 +1,4 @@
-"""The host memory in which a rank's part of a checkpoint waits while it is written."""
+"""Sizes the host memory in which a rank's part of a checkpoint waits while it is written."""
 
 from launcher.job.spec import Job
 from launcher.store.checkpoints.reader import SAVED_BYTES_PER_PARAMETER
@@ -8,7 +8,7 @@ _LARGEST_BUFFER = 16 * GIB
 
 
 def buffer_bytes(job: Job, spare_on_node: float) -> int:
-    """The most that a rank may take. It gives way, so that saving is never why a job does not fit."""
+    """Return the most that a rank may buffer. It shrinks as needed, so that saving is never why a job does not fit."""
     return int(max(0, min(_LARGEST_BUFFER, spare_on_node / job.gpus / 2)))
 
 

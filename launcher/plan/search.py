@@ -93,7 +93,7 @@ class Search:
             if "shard_size" not in self.settings:
                 grid = grid.changed(shard_size=grid.layout.data_ranks)
             if "sequence_parallel" in self.open:
-                # It only ever saves memory, so whatever fits at all fits with it.
+                # Sequence parallelism only ever saves memory, so whatever fits at all fits with it.
                 grid = grid.changed(sequence_parallel=mp > 1 and grid.seq % (mp * cp) == 0)
             for ep in self._values("ep", _expert_group_sizes(grid)):
                 if _is_usable_grid(spread := grid.changed(ep=ep)):
@@ -122,7 +122,7 @@ class Search:
         return ("none", "selective", "full") if program_of(self.base).takes_whole_job else ("none", "full")
 
     def _candidates(self, *, leanest: bool = False) -> Iterator[tuple[float, Job, Memory]]:
-        """Each with its fullness. Larger micro-batches are not tried once one does not fit."""
+        """Yield each candidate's fullness, job and memory. Larger micro-batches are not tried once one does not fit."""
         recomputes = self._values("recompute", ("full",) if leanest else self._recomputes())
         for grid in self._grids():
             for engine in self._engines(grid):
@@ -148,7 +148,7 @@ class Search:
         return Candidate(self._choices(job), Estimate(job, self.hardware, memory, step_seconds(job, self.hardware)))
 
     def _variations(self, job: Job) -> Iterator[Job]:
-        """In the two settings that `_grids` fixes."""
+        """Yield the job's variations in sequence parallelism and interleaving, the two settings that `_grids` fixes."""
         splits = [job.sequence_parallel]
         if job.sequence_parallel and "sequence_parallel" in self.open:
             splits.append(False)
@@ -164,7 +164,10 @@ class Search:
                 yield varied
 
     def _with_variations(self, layouts: list[Candidate], limit: float) -> list[Candidate]:
-        """Interleaving shortens only the bubble, so the fastest layouts are varied, with theirs and without."""
+        """Return the layouts, and the variations of the most promising ones that fit within `limit`.
+
+        Interleaving shortens only the bubble, so those are the fastest with their bubble and the fastest without it.
+        """
         promising = heapq.nsmallest(_MOST_VARIED, layouts, key=lambda layout: _seconds_without_bubble(layout.estimate))
         promising += [layout for layout in layouts[:_MOST_VARIED] if layout not in promising]
         varied = [self._estimated(job) for layout in promising for job in self._variations(layout.estimate.job)]
@@ -172,7 +175,10 @@ class Search:
 
     @cached_property
     def ranked(self) -> tuple[list[Candidate], Candidate | None]:
-        """The best layout that fits and then the others, fastest first; and the one that comes nearest if none does."""
+        """Return the layouts that fit, and the one that comes nearest if none does.
+
+        The best layout comes first, and the others follow from the fastest to the slowest.
+        """
         candidates = list(self._candidates())
         if not candidates:
             return [], None
@@ -182,7 +188,7 @@ class Search:
         return self._best_first(candidates), None
 
     def _best_first(self, candidates: list[tuple[float, Job, Memory]]) -> list[Candidate]:
-        """At least one of the candidates fits."""
+        """Return the layouts that fit, with the best first. At least one of the candidates must fit."""
         limit = ROOMY if any(share <= ROOMY for share, _, _ in candidates) else 1
         layouts = [self._estimated(job, memory) for share, job, memory in candidates if share <= limit]
         layouts = sorted(self._with_variations(sorted(layouts, key=_rank), limit), key=_rank)
@@ -231,7 +237,10 @@ def _can_run(job: Job) -> bool:
 
 
 def _expert_group_sizes(grid: Job) -> list[int]:
-    """None, the largest within a node, and those across nodes. A smaller one on a node saves hardly any messages."""
+    """Return the sizes of --ep to try: 1, the largest within a node, and those across nodes.
+
+    A smaller group within a node saves hardly any messages.
+    """
     sizes = divisors(math.gcd(grid.dp, grid.experts))
     within_node = max(size for size in sizes if size == 1 or size * grid.mp <= grid.gpus)
     return [size for size in sizes if size == 1 or size >= within_node]
@@ -246,20 +255,20 @@ def _seconds_without_bubble(estimate: Estimate) -> float:
 
 
 def place_of_best(fastest_first: Sequence[Estimate]) -> int:
-    """Of those that tie with the fastest, the simplest to run."""
+    """Return the index of the layout that is simplest to run among those that tie with the fastest."""
     tied_s = fastest_first[0].step_time_s * (1 + TIE)
     tied = [place for place, estimate in enumerate(fastest_first) if estimate.step_time_s <= tied_s]
     return min(tied, key=lambda place: _complications(fastest_first[place].job))
 
 
 def _complications(job: Job) -> tuple[bool, ...]:
-    """What makes a layout more trouble to run, the worst first."""
+    """Return a sort key of what makes a layout more trouble to run, the worst first."""
     needs_setup = backend_of(job).uses_side_folder
     return needs_setup, job.pp > 1, job.mp > 1, job.cp > 1, job.interleave > 1
 
 
 def _is_usable_grid(job: Job) -> bool:
-    """What the layout's rules say, without the cost of working out their fixes."""
+    """Return whether the layout's rules allow the grid, without the cost of working out their fixes."""
     if job.dp % job.ep or job.experts % job.ep or job.seq % job.cp:
         return False
     if job.model_spec.mixture and job.model_spec.mixture.share(job.layout).experts > MOST_ON_RANK:
@@ -272,13 +281,18 @@ def _is_usable_grid(job: Job) -> bool:
 
 
 def nearest_that_fits(settings: Settings, job: Job, hardware: Hardware) -> Fix | None:
-    """One setting if one is enough, else the best layout on these nodes, else the fewest GPUs."""
+    """Return the smallest change that makes the job fit, or None.
+
+    That is one setting if one is enough, else the best layout on these nodes, else the fewest GPUs.
+    """
     each = job.batch * job.accum
-    fixes: list[Fix] = [
-        {"batch": batch, "global_batch": job.global_batch} | ({"accum": each // batch} if "accum" in settings else {})
-        for batch in reversed(divisors(each))
-        if batch < job.batch
-    ]
+    fixes: list[Fix] = []
+    for batch in reversed(divisors(each)):
+        if batch < job.batch:
+            smaller: dict[str, Any] = {"batch": batch, "global_batch": job.global_batch}
+            if "accum" in settings:
+                smaller["accum"] = each // batch
+            fixes.append(smaller)
     fixes += [{"zero": stage} for stage in range(job.zero + 1, 4)]
     fixes.append({"recompute": "full"})
     for fix in fixes:

@@ -1,4 +1,4 @@
-"""What one pipeline stage's rank holds of the model."""
+"""Works out what one pipeline stage's rank holds of the model."""
 
 from functools import lru_cache
 
@@ -9,7 +9,7 @@ from launcher.layout import Layout, Stage
 
 
 def kinds_of_stage(job: Job) -> dict[Stage, int]:
-    """How many stages there are of each kind. The earliest stands for them, as it has the most in flight."""
+    """Count the stages of each kind. The earliest stands for its kind, as it has the most micro-batches in flight."""
     return _kinds_of_stage(job.layout, job.model_spec.layers)
 
 
@@ -34,11 +34,11 @@ def held_by(job: Job, stage: Stage) -> Holdings:
 
 
 def expert_rows(job: Job) -> float:
-    """Those that a rank's experts get from one micro-batch in one block, if the load is even."""
+    """Return the rows that a rank's experts get from one micro-batch in one block, if the load is even."""
     mixture = job.model_spec.mixture
     return job.micro_batch_tokens * mixture.rows_per_token(job.layout) if mixture else 0
 
 
 def state_layout(job: Job) -> Layout:
-    """With the shard axis as the backend really uses it."""
+    """Return the job's layout with the shard axis as the backend really uses it."""
     return job.layout.sharded_over(backend_of(job).state_shards(job))

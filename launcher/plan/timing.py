@@ -1,4 +1,4 @@
-"""The time of one optimizer step: computation, memory traffic, the schedule's messages and the pipeline's bubble."""
+"""Estimates the time of one optimizer step: computation, memory traffic, messages and the pipeline's bubble."""
 
 from functools import lru_cache
 from typing import NamedTuple, get_args
@@ -16,9 +16,9 @@ _MLP_PASSES = 2
 _SCORE_PASSES = 4
 _LOGIT_PASSES = 5
 _BACKWARD_TRAFFIC = 1.5
-# All of that for one token of one unsharded block, there and back, in units of the hidden size.
+# The values read or written for one token of one unsharded block, forward and back, in units of the hidden size.
 ELEMENTWISE_VALUES = (_STREAM_PASSES + 4 * _MLP_PASSES) * (1 + _BACKWARD_TRAFFIC)
-# Weights and two moments read and written, the gradient read twice, and the 16-bit copy.
+# Bytes per parameter: weights and two moments read and written, the gradient read twice, and the 16-bit copy.
 OPTIMIZER_BYTES = 34
 # A row is gathered, weighted and summed. It is sorted once more on each side of a trip to another rank.
 _ROW_PASSES = 7
@@ -35,11 +35,11 @@ PARTS = (
 
 
 class _Route(NamedTuple):
-    """The slowest links that a group crosses."""
+    """Holds the costs of the slowest links that a group crosses."""
 
     latency_s: float
     send_s_per_byte: float
-    # Of one round of a ring: an all-gather or a reduce-scatter.
+    # These two are for one round of a ring: an all-gather or a reduce-scatter.
     ring_latency_s: float
     ring_s_per_byte: float
     all_to_all_s_per_byte: float
@@ -88,7 +88,7 @@ def _matmul_seconds(hardware: Hardware, peak: float, rows: float, inner: float, 
 
 
 class _Attention(NamedTuple):
-    """The core of one block's attention."""
+    """Holds the times of the core of one block's attention."""
 
     forward_s: float
     # The backward pass takes this many times as long.
@@ -99,7 +99,7 @@ class _Attention(NamedTuple):
 def _attention(job: Job, hardware: Hardware, peak: float, seconds_per_value: float) -> _Attention:
     model = job.model_spec
     if job.attention == "flash":
-        # It skips the masked half, and computes the scores again on the way back.
+        # Flash attention skips the masked half, and computes the scores again on the way back.
         operations = 2 * job.batch * job.seq**2 * (model.attention_width / (job.mp * job.cp))
         slowdown = 1 + hardware.matmul_knee / job.seq
         return _Attention(operations * slowdown / (peak * hardware.attention_efficiency), 2.5, 0.0)
@@ -109,7 +109,7 @@ def _attention(job: Job, hardware: Hardware, peak: float, seconds_per_value: flo
 
 
 def _mixture_work(job: Job, hardware: Hardware, peak: float) -> tuple[float, float]:
-    """Of one block's forward pass: the seconds of its products, and the values that it reads and writes besides."""
+    """Return the seconds of a mixture's products in one block's forward pass, and the other values that it moves."""
     model, rows = job.model_spec, expert_rows(job)
     assert model.mixture
     share = model.mixture.share(job.layout)
@@ -121,7 +121,7 @@ def _mixture_work(job: Job, hardware: Hardware, peak: float) -> tuple[float, flo
 
 
 def micro_batch_seconds(job: Job, hardware: Hardware, stage: Stage) -> dict[str, float]:
-    """One micro-batch through a stage and back, without communication."""
+    """Return the seconds, by part, of one micro-batch through a stage and back, without communication."""
     model, peak, tokens = job.model_spec, hardware.peak_flops(job), job.micro_batch_tokens
     per_value = BYTES[job.precision] / (1e9 * hardware.memory_gb_s * hardware.memory_efficiency)
     linear = sum(_matmul_seconds(hardware, peak, tokens, *product) for product in model.block_products(job.mp))
@@ -156,7 +156,7 @@ def optimizer_seconds(job: Job, hardware: Hardware, stage: Stage) -> float:
 
 
 def _stage_seconds(job: Job, hardware: Hardware, stage: Stage) -> tuple[dict[str, float], dict[str, float]]:
-    """By part: for each micro-batch, and once per step."""
+    """Return a stage's seconds by part: those for each micro-batch, and those spent once per step."""
     each = dict.fromkeys(PARTS, 0.0) | micro_batch_seconds(job, hardware, stage)
     once = dict.fromkeys(PARTS, 0.0)
     work = sum(each.values())
@@ -183,7 +183,10 @@ def _stage_seconds(job: Job, hardware: Hardware, stage: Stage) -> tuple[dict[str
 
 
 def step_seconds(job: Job, hardware: Hardware) -> dict[str, float]:
-    """By part. The slowest stage sets the pace, and the first micro-batch's way through the others is the bubble."""
+    """Return the seconds of one step, by part.
+
+    The slowest stage sets the pace, and the first micro-batch's way through the others is the bubble.
+    """
     stages = [(alike, *_stage_seconds(job, hardware, stage)) for stage, alike in kinds_of_stage(job).items()]
     slowest = max((each for _, each, _ in stages), key=lambda each: sum(each.values()))
     last_to_finish = max((once for *_, once in stages), key=lambda once: sum(once.values()))

@@ -1,4 +1,4 @@
-"""The messages that one rank sends in one optimizer step. It describes the traffic, and knows nothing of hardware."""
+"""Lists the messages that one rank sends in one optimizer step. It knows nothing of hardware."""
 
 from collections import Counter
 from typing import Literal, NamedTuple
@@ -22,7 +22,7 @@ class Transfer(NamedTuple):
     phase: Phase
     kind: Kind
     group: Group
-    # The whole tensor's: a gather's result, or a scatter's input. Every send is met by a receive of the same size.
+    # The whole tensor's bytes: a gather's result, or a scatter's input. Every send is met by a receive of that size.
     size: float
     dtype: str
     times: float
@@ -31,7 +31,7 @@ class Transfer(NamedTuple):
 
 
 def axis_of(layout: Layout, group: Group) -> Axis:
-    """The axis along which a group's ranks lie."""
+    """Return the axis along which a group's ranks lie."""
     axis: Axis = layout.pipeline if group == "tied" else getattr(layout, group)
     return axis
 
@@ -61,7 +61,7 @@ def step_traffic(job: Job, stage: Stage) -> list[Transfer]:
 
 
 def _there_and_back(job: Job, stage: Stage, group: Group, size: float, in_block: int = 1) -> list[Transfer]:
-    """An all-to-all of each block's forward pass, with that of its gradient."""
+    """Return an all-to-all of each block's forward pass, with that of its gradient."""
     times = in_block * stage.layers
     backward_times = 2 * times if job.recompute == "full" else times
     return [
@@ -71,9 +71,11 @@ def _there_and_back(job: Job, stage: Stage, group: Group, size: float, in_block:
 
 
 def _counts(job: Job, stage: Stage, kind: Kind, group: Group, values: int) -> list[Transfer]:
-    """Whole numbers of 8 bytes, which have no gradient."""
+    """Return the transfers of `values` whole numbers of 8 bytes in each block, which have no gradient."""
     forward = Transfer("forward", kind, group, 8 * values, "fp32", stage.layers)
-    return [forward, forward._replace(phase="backward")] if job.recompute == "full" else [forward]
+    if job.recompute == "full":
+        return [forward, forward._replace(phase="backward")]
+    return [forward]
 
 
 def _context_transfers(job: Job, stage: Stage) -> list[Transfer]:

@@ -1,1 +1,1 @@
-"""Communication proxies: what each rank would send, as plain data. `worker/proxy.py` plays it."""
+"""Describes communication proxies: what each rank would send, as plain data. `worker/proxy.py` plays them."""

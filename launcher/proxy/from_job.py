@@ -1,4 +1,4 @@
-"""A job's step as a proxy: the planner's schedule of messages, put in the order in which a rank would meet them."""
+"""Turns a job's step into a proxy, by putting the planner's messages in the order in which a rank would meet them."""
 
 from collections.abc import Sequence
 from typing import get_args
@@ -15,7 +15,10 @@ from launcher.units import BYTES
 
 
 def pipeline_order(stage: int, stages: int, chunks: int, micro_batches: int) -> list[tuple[str, int]]:
-    """1F1B, interleaved if there are several chunks: each pass with the number of this rank's chunk that makes it."""
+    """Return a stage's passes in 1F1B order, each with the number of this rank's chunk that makes it.
+
+    The order is interleaved if there are several chunks.
+    """
     passes = micro_batches * chunks
     ahead = stages - stage - 1
     warmup = min(passes, ahead if chunks == 1 else 2 * ahead + (chunks - 1) * stages)
@@ -36,7 +39,7 @@ class _Writer:
         return peer("pipeline", self.job.layout.pipeline.neighbour(self.rank, step))
 
     def play(self, transfers: Sequence[Transfer], seconds: float, slices: int) -> None:
-        """Spreads the messages evenly over `slices` of computation, one for each layer."""
+        """Spread the messages evenly over `slices` of computation, one for each layer."""
         for index in range(slices):
             due = []
             for transfer in transfers:
@@ -67,7 +70,8 @@ def write_job(job: Job, hardware: Hardware, program: Program, rank: int) -> None
     schedules = [step_traffic(job.changed(interleave=1), chunk) for chunk in chunks]
     work = [micro_batch_seconds(job, hardware, chunk) for chunk in chunks]
     for phase, index in pipeline_order(number, job.pp, job.interleave, job.accum):
-        chunk, step = chunks[index], 1 if phase == "forward" else -1
+        chunk = chunks[index]
+        step = 1 if phase == "forward" else -1
         forward_s = (work[index]["compute"] + work[index]["memory_traffic"]) / 3
         seconds = forward_s if phase == "forward" else 2 * forward_s + work[index]["recompute"]
         # Whatever a chunk sends in one direction, it receives in the other.

@@ -1,4 +1,4 @@
-"""The schedules of the reference proxies. Each takes a preset's numbers, and writes one rank's iteration."""
+"""Defines the schedules of the reference proxies. Each takes a preset's numbers, and writes one rank's iteration."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -38,7 +38,7 @@ def _stage_collectives(numbers: Numbers, program: Program, rank: int) -> None:
 
 
 def pipeline(numbers: Numbers, program: Program, rank: int, world: int) -> None:
-    """All forward passes, then all backward passes."""
+    """Write all forward passes, then all backward passes, and then the reduction of the gradients."""
     stages, layers = numbers["stages"], _layers_per_stage(numbers)
     for direction, step in (("forward", 1), ("backward", -1)):
         receives = 0 <= rank % stages - step < stages
@@ -64,7 +64,7 @@ def pipeline(numbers: Numbers, program: Program, rank: int, world: int) -> None:
 
 
 def one_step(numbers: Numbers, program: Program, rank: int, world: int) -> None:
-    """Stages pair up: the even one goes forward while the odd one goes backward."""
+    """Write one step of paired stages, in which the even one goes forward while the odd one goes backward."""
     partner = peer("pipeline", rank ^ 1)
     program.message("recv", numbers["activation"], partner, "swap")
     _stage_work(numbers, program, "backward" if rank % 2 else "forward")
@@ -151,7 +151,7 @@ def embeddings(numbers: Numbers, program: Program, rank: int, world: int) -> Non
 
 
 def ranks_per_replica(numbers: Numbers) -> int:
-    """The number of ranks must be a multiple of this."""
+    """Return the ranks in one replica of the model. The number of ranks must be a multiple of this."""
     if numbers["pattern"] == "spatial":
         return _SPATIAL_RANKS
     return int(numbers.get("stages", 1) * numbers.get("shards", 1) * numbers.get("experts", 1))

@@ -1,4 +1,4 @@
-"""The vocabulary of proxies: one rank's iteration as a list of operations."""
+"""Defines the operations of a proxy, and collects one rank's iteration as a list of them."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -56,7 +56,7 @@ class Program:
         self.ops.append(Op("wait", handle=handle))
 
     def message(self, kind: str, values: float, group: Group, handle: str = "", width: int = 4) -> None:
-        """For a reduce-scatter or an all-to-all, `values` is each peer's share."""
+        """Add a message. For a reduce-scatter or an all-to-all, `values` is each peer's share."""
         shares = len(group.ranks) if kind in ("reduce_scatter", "all_to_all") else 1
         self.ops.append(Op(kind, max(1, round(values * self._scale)) * shares, width, group, handle))
 
@@ -66,7 +66,7 @@ def peer(label: str, rank: int) -> Group:
 
 
 def strided(label: str, rank: int, stride: int, size: int) -> Group:
-    """The `size` ranks, `stride` apart, that `rank` is one of when all ranks are divided into such groups."""
+    """Return the group of `rank`, when all ranks are divided into groups of `size` ranks that lie `stride` apart."""
     return Group(label, Axis(size, stride).group_of(rank))
 
 
@@ -80,7 +80,7 @@ def tally(ops: Sequence[Op]) -> dict[str, Any]:
 
 
 def buffer_key(op: Op) -> tuple[object, ...]:
-    """Messages with the same key share their buffers: nothing reads what a proxy sends."""
+    """Return a key under which messages share their buffers. They can, since nothing reads what a proxy sends."""
     return op.kind, op.values, op.width, len(op.group.ranks)
 
 

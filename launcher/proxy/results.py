@@ -10,7 +10,7 @@ _STRAGGLER_SHARE = 0.05
 
 
 def bus_bytes(kind: str, passed_in: int, ranks: int) -> float:
-    """The bytes that cross each rank's link, as NCCL's own benchmarks count them."""
+    """Return the bytes that cross each rank's link, as NCCL's own benchmarks count them."""
     others = (ranks - 1) / ranks
     return passed_in * {"all_reduce": 2 * others, "all_gather": ranks - 1}.get(kind, others)
 
@@ -62,7 +62,7 @@ def _by_kind_and_group(reports: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def timeline(reports: list[dict[str, Any]]) -> dict[str, Any]:
-    """Chrome's trace format, with a track for each rank."""
+    """Return the ranks' spans in Chrome's trace format, with a track for each rank."""
     events: list[dict[str, Any]] = []
     for rank, report in enumerate(reports):
         place = {"pid": rank, "tid": 0}

@@ -1,4 +1,4 @@
-"""A proxy, fully described: it travels to the ranks as the job's `probe`, and gives each of them its program."""
+"""Describes a proxy in full. The description reaches the ranks as the job's `probe`, and gives each its program."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -43,7 +43,10 @@ class Spec(NamedTuple):
         return program.ops
 
     def first_rank_like(self, rank: int) -> int:
-        """Ranks of one stage send equally much, so a tally of any number of ranks needs a program per stage only."""
+        """Return the first rank of this rank's stage.
+
+        The ranks of one stage send equally much, so a tally of any number of ranks needs only one program per stage.
+        """
         if self.name == "job":
             grid = Layout(gpus=self.world_size, pp=self.numbers["job"]["pp"])
             return grid.pipeline.coordinate(rank) * grid.ranks_per_stage
@@ -70,12 +73,13 @@ def check_numbers(spec: Spec, gpus: int) -> Iterator[Problem]:
     numbers, world, stages = spec.numbers, spec.world_size, spec.numbers.get("stages", 1)
 
     def as_ranks(count: int) -> Fix:
-        per_node = next(size for size in (gpus if world > gpus else 8, 8, 4, 2, 1) if count % size == 0 or count < size)
+        preferred = gpus if world > gpus else 8
+        per_node = next(size for size in (preferred, 8, 4, 2, 1) if count % size == 0 or count < size)
         return {"gpus": min(count, per_node), "nodes": max(1, count // per_node)}
 
     if "by_ranks" in numbers:
         sizes = [int(size) for size in numbers["by_ranks"]]
-        # Scaled down, it may stand in for its smallest size on fewer ranks.
+        # A proxy that is scaled down may stand in for its smallest size on fewer ranks.
         if world not in sizes and not (spec.scale < 1 and world < sizes[0]):
             closest = sorted(sizes, key=lambda size: abs(size - world))[:2]
             message = (
@@ -94,7 +98,8 @@ def check_numbers(spec: Spec, gpus: int) -> Iterator[Problem]:
         yield Problem(message, tuple(map(as_ranks, counts)))
     if numbers["pattern"] == "one_step" and stages % 2:
         yield Problem(f"{spec.name} pairs its stages up, and --pp {stages} is odd.", ({"pp": stages + 1},))
-    layers, least = numbers.get("layers", stages), 2 if numbers["pattern"] == "exchange" else 1
+    layers = numbers.get("layers", stages)
+    least = 2 if numbers["pattern"] == "exchange" else 1
     if layers % stages or layers < least:
         counts = [count for count in (*multiples_around(layers, stages), 2 * stages) if count >= least][:2]
         yield Problem(f"--layers {layers} does not fill {stages} stages evenly.", tuple({"layers": c} for c in counts))

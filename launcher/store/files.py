@@ -1,4 +1,4 @@
-"""Writing files so that readers see them whole or not at all, and reading files that are still growing."""
+"""Writes files so that readers see them whole or not at all, and reads files that are still growing."""
 
 import contextlib
 import errno
@@ -13,12 +13,12 @@ NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def reason(error: OSError) -> str:
-    """Libraries raise errors that have only a message."""
+    """Return the error's description. Some libraries raise an OSError that has only a message."""
     return error.strerror or str(error)
 
 
 def first_free(folder: Path, prefix: str = "") -> Path:
-    """PREFIX1, PREFIX2, ...: the first that is not there."""
+    """Return the first of PREFIX1, PREFIX2, ... that does not exist in the folder."""
     numbered = (folder / f"{prefix}{number}" for number in itertools.count(1))
     return next(path for path in numbered if not os.path.lexists(path))
 
@@ -43,7 +43,7 @@ def write_durably(path: Path, content: bytes, mode: int = 0o666) -> None:
 
 
 def write_whole(path: Path, content: bytes, *, durably: bool = True, is_private: bool = False) -> None:
-    """Replace the file in one step. Only its owner can read a private one."""
+    """Replace the file in one step. With `is_private`, only its owner can read it."""
     draft = path.with_name(f".{path.name}.{os.getpid()}.part")
     try:
         if durably or is_private:
@@ -68,7 +68,10 @@ def sync_folder(path: Path) -> None:
 
 
 def parse_json_line(line: bytes) -> dict[str, Any] | None:
-    """None for what is not a JSON object. A crash can leave NULs in place of lines, with a whole line after them."""
+    """Return the JSON object on a line, or None if it holds anything else.
+
+    A crash can leave NULs in place of lines, with a whole line after them.
+    """
     try:
         record = json.loads(line.rpartition(b"\0")[2])
     except (ValueError, RecursionError):
@@ -77,7 +80,10 @@ def parse_json_line(line: bytes) -> dict[str, Any] | None:
 
 
 def read_on(path: Path, offset: int, *, up_to_last_of: bytes = b"") -> bytes:
-    """What a growing file holds after `offset`. With `up_to_last_of`, an unfinished line is left for the next call."""
+    """Return what a growing file holds after `offset`.
+
+    With `up_to_last_of`, stop after the last of those bytes, and so leave an unfinished line for the next call.
+    """
     try:
         with afresh(path).open("rb") as file:
             file.seek(offset)
@@ -91,7 +97,7 @@ def read_on(path: Path, offset: int, *, up_to_last_of: bytes = b"") -> bytes:
 
 
 def read_json_lines(path: Path, offset: int = 0) -> tuple[list[dict[str, Any]], int]:
-    """The whole lines after `offset`, and the offset to go on from."""
+    """Return the records on the whole lines after `offset`, and the offset to go on from."""
     finished = read_on(path, offset, up_to_last_of=b"\n")
     records = [parse_json_line(line) for line in finished.splitlines()]
     return [record for record in records if record is not None], offset + len(finished)

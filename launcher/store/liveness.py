@@ -21,7 +21,7 @@ _LONG_AGO_S = 600.0
 
 @contextlib.contextmanager
 def repeating(action: Callable[[], None], pause_s: float) -> Iterator[None]:
-    """In a thread, for as long as the block lasts."""
+    """Call `action` in a thread after every `pause_s` seconds, for as long as the block lasts."""
     has_ended = threading.Event()
 
     def repeat() -> None:
@@ -59,7 +59,7 @@ class Liveness:
             draft.replace(self.path)
 
     def is_anothers(self) -> bool:
-        """Whether another process keeps it beating. That can take a few seconds to tell."""
+        """Return whether another process keeps the file beating. That can take a few seconds to tell."""
         beat = self._read()
         if time.time() - beat.get("time", 0) > _LONG_AGO_S:
             return False

@@ -1,4 +1,4 @@
-"""File locks, on file systems that may have none."""
+"""Takes file locks, on file systems that may have none."""
 
 import fcntl
 from typing import IO, Any

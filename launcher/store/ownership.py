@@ -1,4 +1,4 @@
-"""The note by which a folder outside a run names the one run that saves there."""
+"""Reads and writes the note by which a folder outside a run names the one run that saves there."""
 
 import contextlib
 import fcntl
@@ -21,7 +21,7 @@ class Owner(NamedTuple):
     run_id: str
     # Where the run was when it last began to save here.
     out: str
-    # Of the run's folder. A rename keeps it, and a copy has another.
+    # The inode of the run's folder. A rename keeps it, and a copy has another.
     inode: int = 0
     # Steps up to this one may still be needed by the run that the owner is a copy of.
     shared_step: int = 0
@@ -69,7 +69,10 @@ def noted_owner(folder: Path) -> Owner | None:
 
 
 def note_owner(folder: Path, owner: Owner) -> None:
-    """Write the note. A script may take every entry of its folder for a checkpoint, so it is spared the file."""
+    """Write the owner's note.
+
+    A script may take every entry of its folder for a checkpoint, so it gets an extended attribute where possible.
+    """
     if noted_owner(folder) == owner:
         return
     if owner.is_script and not (folder / OWNER_FILE).exists() and note_owner_unseen(folder, owner):
@@ -78,7 +81,7 @@ def note_owner(folder: Path, owner: Owner) -> None:
 
 
 def note_owner_unseen(folder: Path, owner: Owner) -> bool:
-    """Write the note as an extended attribute. Return False where the file system has none."""
+    """Write the owner's note as an extended attribute. Return False where the file system has none."""
     with contextlib.suppress(OSError):
         os.setxattr(folder, _ATTRIBUTE, json.dumps(_as_json(owner)).encode())
         return True

@@ -1,4 +1,4 @@
-"""Which checkpoints are kept, and how the others go. The built-in trainer and scripts share these rules."""
+"""Decides which checkpoints are kept, and removes the others. The built-in trainer and scripts share these rules."""
 
 import shutil
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from .files import first_free
 
-# The second is there to go back to if the newest is damaged.
+# The second routine save is there to go back to if the newest is damaged.
 _KEPT_ROUTINE_SAVES = 2
 
 

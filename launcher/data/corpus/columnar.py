@@ -1,4 +1,4 @@
-"""Documents in a column of a Parquet or Arrow file."""
+"""Reads documents from a column of a Parquet or Arrow file."""
 
 import contextlib
 import os
@@ -12,14 +12,14 @@ from launcher.data.corpus.unpacking import refuse_if_swollen
 from launcher.problems import Refusal, brief
 
 _BATCH_BYTES = 2**21
-# Few, since a dictionary can give every row the same long text.
+# A batch has few rows, since a dictionary can give every row the same long text.
 _BATCH_ROWS = 32
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
-# A file ends with its index's length and its mark, and the next begins with the mark.
+# These bytes show two files joined: one ends with its index's length and its mark, and the next begins with the mark.
 _PARQUET_JOIN = b"\0PAR1PAR1"
 _FEATHER_JOIN = b"\0ARROW1ARROW1\0\0"
 _TEXT_TYPES = ("string", "large_string", "string_view", "binary", "large_binary", "binary_view", "null")
-# Hears the share of the file that has been read.
+# It is called with the share of the file that has been read.
 Progress = Callable[[float], None]
 
 
@@ -43,7 +43,7 @@ def parquet_documents(file: IO[bytes], records: Records, progress: Progress) -> 
 
 
 def _unaccounted_bytes(file: IO[bytes], described: Any) -> int:
-    """What a Parquet file's index leaves over. A join lies within that many bytes of the start."""
+    """Return how many bytes a Parquet file's index leaves out. A join lies within that many bytes of the start."""
     groups = map(described.row_group, range(described.num_row_groups))
     columns = (group.column(number) for group in groups for number in range(group.num_columns))
     accounted_for = described.serialized_size + sum(column.total_compressed_size for column in columns)
@@ -51,7 +51,7 @@ def _unaccounted_bytes(file: IO[bytes], described: Any) -> int:
 
 
 def _refuse_if_joined(file: IO[bytes], join: bytes, places: range, records: Records) -> None:
-    """The last one's index would be taken for the first one's."""
+    """Refuse several files that were joined end to end, since the last one's index would be taken for the first's."""
     for start in places[::_BATCH_BYTES]:
         if join in os.pread(file.fileno(), _BATCH_BYTES + len(join), start):
             raise _joined(records)
@@ -62,11 +62,11 @@ def _joined(records: Records) -> Refusal:
 
 
 def arrow_documents(file: IO[bytes], records: Records, progress: Progress) -> Iterator[str | None]:
-    """Hugging Face writes Arrow's stream format, and pandas its file format, which is Feather."""
+    """Yield the texts of an Arrow stream, as Hugging Face writes it, or of a Feather file, as pandas does."""
     is_stream = os.pread(file.fileno(), 6, 0) != b"ARROW1"
     with _reading(records):
         if is_stream:
-            # Otherwise one that is cut between two batches would seem whole.
+            # Without this check, a stream that is cut between two batches would seem whole.
             if os.pread(file.fileno(), 8, os.fstat(file.fileno()).st_size - 8) != _END_OF_STREAM:
                 raise EOFError("it lacks the mark that Arrow writes on closing a stream")
             reader = pa.ipc.open_stream(file)
@@ -122,7 +122,7 @@ class _Texts:
     def of(self, batch: Any) -> Iterator[str | None]:
         records, column = self._records, batch.column(self._name)
         for start in range(0, len(column), _BATCH_ROWS):
-            # As bytes, so that one row in a wrong encoding is found by its number.
+            # The rows are read as bytes, so that one in a wrong encoding is found by its number.
             values = column.slice(start, _BATCH_ROWS).cast(pa.large_binary())
             values.validate(full=True)
             self._size += values.nbytes

@@ -1,4 +1,4 @@
-"""Documents in a column of a CSV or TSV table."""
+"""Reads documents from a column of a CSV or TSV table."""
 
 import csv
 import io
@@ -24,7 +24,7 @@ def _first_rows(head: str, delimiter: str, count: int = 2) -> list[list[str]]:
 
 
 def looks_like_table(head: str, records: Records) -> bool:
-    """For a file of any name in which the user expects a field."""
+    """Return whether the text begins as a table that has the wanted field, whatever the file's name."""
     for delimiter in _DELIMITERS:
         rows = _first_rows(head, delimiter)
         if len(rows) == 2 and len(rows[0]) == len(rows[1]) and records.find_field(rows[0]):
@@ -33,7 +33,7 @@ def looks_like_table(head: str, records: Records) -> bool:
 
 
 def _delimiter(head: str, usual: str, records: Records) -> str:
-    """The one that divides the header into the most columns, of which one is the text."""
+    """Return the delimiter that divides the header into the most columns, of which one is the text."""
     samples = {delimiter: _first_rows(head, delimiter) or [[]] for delimiter in usual + _DELIMITERS}
     fitting = [delimiter for delimiter, rows in samples.items() if records.find_field(rows[0])]
     delimiter = max(fitting or samples, key=lambda delimiter: len(samples[delimiter][0]))
@@ -69,14 +69,20 @@ def delimited_documents(
 
 
 def _is_filler(row: list[str], header: list[str]) -> bool:
-    """Spaces, or the header again, as in files that were joined with cat. In a single column either is a text."""
+    """Return whether a row is blank or repeats the header, as in files that were joined with cat.
+
+    In a table with a single column, either is a text.
+    """
     if len(header) == 1:
         return False
     return not any(map(str.strip, row)) or [row[0].lstrip("\ufeff"), *row[1:]] == header
 
 
 def _has_swallowed_rows(row: list[str]) -> bool:
-    """Many tools write TSV without quoting, and a text of theirs may begin with a quote."""
+    """Return whether a quoted value holds what look like further rows.
+
+    Many tools write TSV without quoting, and a text of theirs may begin with a quote.
+    """
     first, *others = "\t".join(row).split("\n")
     return len(row) > 1 and bool(others) and all(line.count("\t") == len(row) - 1 for line in (first, *others))
 

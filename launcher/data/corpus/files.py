@@ -1,4 +1,4 @@
-"""Which files a corpus is made of, and which files beside them are no part of it."""
+"""Decides which files a corpus is made of, and which files beside them are no part of it."""
 
 import json
 import os
@@ -52,7 +52,7 @@ class CorpusFiles:
             raise Refusal(f"There are no files with text in {', '.join(map(str, inputs))}. Name some.")
 
     def _without_prepared(self, files: Iterable[Path]) -> list[Path]:
-        """Token files may lie beside the text that they were made from, where a folder or a shell's * takes them in."""
+        """Leave out the files that `prepare` wrote. They may lie beside their text, where a folder or * finds them."""
         kept = []
         for file in files:
             if is_prepared(file):
@@ -131,7 +131,7 @@ class CorpusFiles:
 
 
 def _require_one_config(folder: Path, parts: Mapping[Path, str | None]) -> None:
-    """A download may hold one text in several languages or versions, each in a folder with its own splits."""
+    """Refuse a download that holds one text in several languages or versions, each in a folder with its own splits."""
     card = folder / "README.md"
     has_configs = card.is_file() and len(set(re.findall(rb"config_name: *(\S+)", card.read_bytes()))) > 1
     homes = set()
@@ -162,7 +162,7 @@ def _expanded(path: Path) -> list[Path]:
 
 
 def _saved_to_disk(folder: Path) -> list[Path]:
-    """The files of a Hugging Face dataset. Those of its `map` and `filter` may lie beside them."""
+    """Return the data files that `save_to_disk` listed, if any. Those of `map` and `filter` may lie beside them."""
     state = folder / "state.json"
     if not (state.is_file() and (folder / "dataset_info.json").is_file()):
         return []

@@ -1,4 +1,4 @@
-"""Documents in JSON Lines, and in one JSON array."""
+"""Reads documents from JSON Lines, or from one JSON array."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from launcher.problems import Refusal
 
 _WINDOW_CHARS = 2**16
 _NOT_SPACE = re.compile(r"\S")
-# Its first line is left open, and the next one is no record of its own.
+# Matches an object whose first line is left open, and whose next line is no record of its own.
 _INDENTED_OBJECT = re.compile(r'\s*\{([^\n]*[\[{])?[ \t\r]*\n|\s*\{[^\n]*,[ \t\r]*\n\s*"')
 _DECODER = json.JSONDecoder(strict=False)
 
@@ -60,7 +60,7 @@ def _text_of(record: object, records: Records) -> str | None:
 
 
 def _from_array(text: IO[str], records: Records) -> Iterator[str | None]:
-    """Python's own decoder takes one item at a time from a window onto the file."""
+    """Yield the texts of a JSON array. Python's own decoder takes one item at a time from a window onto the file."""
     records.unit = "record"
     window = _Window(text, records)
     window.take_mark()
@@ -86,7 +86,7 @@ class _Window:
         self._held, self._start = "", 0
 
     def _widen(self) -> bool:
-        """False at the end of the file."""
+        """Read more of the file into the window, and return False at its end."""
         rest = self._held[self._start :]
         if len(rest) > MAX_RECORD_CHARS:
             self._records.refuse_as_too_long()
@@ -95,7 +95,7 @@ class _Window:
         return bool(more)
 
     def next_mark(self) -> str:
-        """The next character that is no space, or nothing at the end of the file."""
+        """Return the next character that is no space, or an empty string at the end of the file."""
         while not (found := _NOT_SPACE.search(self._held, self._start)):
             self._start = len(self._held)
             if not self._widen():
@@ -114,7 +114,7 @@ class _Window:
             try:
                 item, end = _DECODER.raw_decode(self._held, self._start)
             except json.JSONDecodeError as error:
-                # No word of JSON but a string is longer than this.
+                # The window may have cut the item short. Apart from a string, no word of JSON is longer than this.
                 may_go_on = error.msg.startswith("Unterminated") or len(self._held) - error.pos < 16
                 if not (may_go_on and self._widen()):
                     raise _broken(self._records, error.msg) from None

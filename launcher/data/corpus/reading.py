@@ -30,12 +30,12 @@ Document = Iterator[str]
 
 
 class Corpus:
-    """A text file is one document, and so is a record or a row. Each comes as a run of text blocks."""
+    """Reads the inputs' documents, each as a run of text blocks. A text file, a record or a row is one document."""
 
     def __init__(
         self, inputs: Sequence[Path], field: str | None = None, *, skips_bad: bool = False, unquoted: bool = False
     ) -> None:
-        """`field` is given only if the user named one."""
+        """List the files of the inputs. Pass `field` only if the user named one."""
         self.field, self._expects_field = field or "text", field is not None
         self.bad = BadRecords(skips=skips_bad)
         self._unquoted = unquoted
@@ -47,15 +47,17 @@ class Corpus:
         self.total_bytes = 0 if None in self._sizes else sum(filter(None, self._sizes))
         self._finished_bytes = 0
         self._packed: PackedFile | None = None
-        # Of a file that is not read from its start to its end.
+        # The progress through a file that is not read from its start to its end.
         self._bytes_by_share = 0
 
     @property
     def bytes_read(self) -> int:
-        return self._finished_bytes + (self._bytes_by_share or (self._packed.position if self._packed else 0))
+        if self._bytes_by_share:
+            return self._finished_bytes + self._bytes_by_share
+        return self._finished_bytes + (self._packed.position if self._packed else 0)
 
     def warnings(self) -> Iterator[str]:
-        """Once the documents have been read."""
+        """Yield the warnings about the inputs. Call it once the documents have been read."""
         if self._expects_field and not self._has_read_records:
             yield "--field has no effect: no input has records or columns, so each file is one document."
         if self._unquoted and not self._has_read_table:
@@ -131,7 +133,7 @@ def _open(path: Path) -> io.BufferedReader:
 
 @contextlib.contextmanager
 def _seekable(file: IO[bytes] | None, content: IO[bytes]) -> Iterator[IO[bytes]]:
-    """Parquet's index is at its end, so what comes through a pipe is first copied to a temporary file."""
+    """Yield `file` from its start, or without one a temporary copy of `content`. Parquet's index is at its end."""
     with contextlib.ExitStack() as stack:
         if file is None:
             file = stack.enter_context(tempfile.TemporaryFile())
@@ -175,7 +177,7 @@ def _text_blocks(text: IO[str], records: Records) -> Document:
 
 
 def _is_all_text(records: Records) -> bool:
-    """A file is skipped whole, so it is read through before any of it is tokenized."""
+    """Return whether the whole file decodes as text. A bad file is skipped whole, so this precedes tokenizing."""
     with records.path.open("rb") as file:
         content, _ = unpacked(PackedFile(file), records.path)
         text, _ = as_text(content, content.peek(HEAD_BYTES), records.path)

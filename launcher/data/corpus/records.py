@@ -16,7 +16,7 @@ _FINE_TUNING = "The built-in trainer learns from plain text. To fine-tune on cha
 
 
 class BadRecords:
-    """Refuses the first one, unless they are to be skipped."""
+    """Counts bad records if they are to be skipped, and otherwise refuses the first one."""
 
     def __init__(self, *, skips: bool) -> None:
         self.skips = skips
@@ -28,7 +28,7 @@ class BadRecords:
         return self._counts.total()
 
     def add(self, kind: str, message: str) -> None:
-        """`kind` completes "3 records ..."."""
+        """Count or refuse one bad record. `kind` completes the phrase "3 records ..." in the warning."""
         if not self.skips:
             raise Refusal(f"{message} `gptlaunch prepare --skip-bad` leaves such records out.")
         self._counts[kind] += 1
@@ -40,11 +40,11 @@ class BadRecords:
 
 
 class Records:
-    """Those of one file."""
+    """Finds the text in the records of one file, and keeps the place for messages."""
 
     def __init__(self, path: Path, field: str, bad: BadRecords) -> None:
         self.path, self.field, self._bad = path, field, bad
-        # The last one that was begun.
+        # The place of the last line, row or record that was begun.
         self.unit, self.number = "line", 0
 
     @property
@@ -64,7 +64,7 @@ class Records:
         raise Refusal(f"{self.place}: longer than the limit of {MAX_RECORD_CHARS:,} characters. Divide it.")
 
     def find_field(self, names: Iterable[str]) -> str | None:
-        """Its own spelling wins over another letter case."""
+        """Return the name that matches the wanted field, or None. The exact spelling wins over another letter case."""
         wanted = self.field.strip().casefold()
         alike = [name for name in names if name.strip().casefold() == wanted]
         found = [name for name in alike if name == self.field] or alike
@@ -80,7 +80,7 @@ class Records:
         return self.text_of_value(record[name])
 
     def text_of_value(self, value: object) -> str | None:
-        """None for one that is skipped."""
+        """Return the value as a document's text, or None if it is skipped."""
         if isinstance(value, list):
             self.refuse_if_chat([self.field])
         if self.number == 1 and isinstance(value, dict) and "0" in value:

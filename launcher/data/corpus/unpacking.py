@@ -1,4 +1,4 @@
-"""From a file's bytes, compressed or not, to text."""
+"""Turns a file's bytes, compressed or not, into text."""
 
 import io
 import json
@@ -14,7 +14,7 @@ from launcher.problems import Refusal
 MOST_SWELLING = 500
 SWELLING_ALLOWED_BYTES = 2**24
 _READ_BYTES = 2**15
-# Small token ids in 16 bits look like UTF-16, and come out as these.
+# Small token ids in 16 bits look like UTF-16, and decode to these characters.
 _CONTROL_CHARACTERS = re.compile(r"[\0-\x08\x0e-\x19]")
 
 
@@ -23,7 +23,7 @@ class NotText(Refusal):
 
 
 class PackedFile(io.BufferedIOBase):
-    """A file as it is stored. It gives out little at a time, so that `position` is near to what has been unpacked."""
+    """Reads a file as it is stored, little at a time, so that `position` is near to what has been unpacked."""
 
     def __init__(self, file: io.BufferedReader) -> None:
         self._file = file
@@ -83,7 +83,7 @@ class _UnpackedFile(io.RawIOBase):
 
 
 def unpacked(packed: PackedFile, path: Path) -> tuple[io.BufferedReader, bool]:
-    """The content, and whether it was compressed. Reading raises EOFError where it is cut short or damaged."""
+    """Return the content, and whether it was compressed. Reading raises EOFError where it is cut short or damaged."""
     raw = _UnpackedFile(packed, path)
     return io.BufferedReader(raw, 2**16), raw.is_compressed
 
@@ -97,7 +97,7 @@ def refuse_if_swollen(path: Path, size: int, packed_size: int) -> None:
 
 
 def as_text(content: io.BufferedReader, head: bytes, path: Path) -> tuple[io.TextIOWrapper, str]:
-    """The text, and its beginning."""
+    """Return the content as a stream of text, and its decoded beginning."""
     encoding = json.detect_encoding(head)
     is_utf_8 = encoding.startswith("utf-8")
     tokens = "If it holds tokens, give it to --data with --token-dtype; otherwise leave it out."
@@ -113,7 +113,10 @@ def as_text(content: io.BufferedReader, head: bytes, path: Path) -> tuple[io.Tex
 
 
 def _is_wide_text(head: bytes, encoding: str) -> bool:
-    """Token ids can begin just as UTF-16 does. Without a byte-order mark, only what is mostly ASCII counts as text."""
+    """Return whether content with NUL bytes is UTF-16 or UTF-32 text.
+
+    Token ids can begin just as UTF-16 does. Without a byte-order mark, only what is mostly ASCII counts as text.
+    """
     if encoding in ("utf-16", "utf-32"):
         return True
     start = head[:256]

@@ -1,4 +1,4 @@
-"""The token files that a path means: itself, those in it, those that start with it, or those that match it."""
+"""Finds the token files that a path means: itself, those in it, those that start with it, or those that match it."""
 
 import os
 import shlex
@@ -68,7 +68,7 @@ def _matching(pattern: Path, option: str) -> FileMatches:
 
 
 def _token_paths(paths: list[str]) -> list[str]:
-    """An index stands for its .bin, which may be missing."""
+    """Return the token files among the paths, in counting order. An index stands for its .bin, which may be missing."""
     found = {f"{path[:-4]}.bin" for path in paths if path.endswith((".bin", ".idx"))}
     found |= {path for path in paths if path.endswith((".ds", ".npy")) and not is_megatrons_order(path)}
     return sorted(found, key=in_counting_order)
@@ -79,7 +79,10 @@ def _has_training_data(paths: list[str]) -> bool:
 
 
 def _among(paths: list[str]) -> FileMatches:
-    """Beside another kind of training data, an .npy is taken for something else, such as the documents' offsets."""
+    """Pick the token files among the paths.
+
+    Beside another kind of training data, an .npy is taken for something else, such as the documents' offsets.
+    """
     paths = _token_paths(paths)
     others = [path for path in paths if not path.endswith(".npy")]
     if _has_training_data(others):
@@ -88,7 +91,10 @@ def _among(paths: list[str]) -> FileMatches:
 
 
 def _require_one_corpus(path: Path, files: list[Path], option: str) -> None:
-    """A folder of Megatron's files is as often a shelf of corpora as the shards of one."""
+    """Refuse .bin files whose names suggest several corpora.
+
+    A folder of Megatron's files holds several corpora as often as it holds the shards of one.
+    """
     files = [file for file in files if file.suffix == ".bin"]
     if len({family(file.name) for file in files}) <= 1 or all(names_only_a_part(file.name) for file in files):
         return

@@ -1,4 +1,4 @@
-"""Samples of a file's content, by which a change is noticed and its token ids are checked."""
+"""Samples a file's content, so that a change is noticed and its token ids can be checked."""
 
 import hashlib
 import os
@@ -13,7 +13,7 @@ from launcher.divisibility import divide_rounding_up
 if TYPE_CHECKING:
     from launcher.data.tokens.megatron import TokenFile
 
-# Of one file, or of all the shards of a source together.
+# The size of the sample from one file, or from all the shards of a source together.
 SAMPLED_BYTES = 2**26
 _BLOCK_BYTES = 2**18
 _BEGINNING_BYTES = 1024
@@ -35,7 +35,7 @@ def identify(*parts: bytes | str | int) -> str:
 
 
 def sampled_blocks(path: Path | str, offset: int = 0, total: int = SAMPLED_BYTES) -> list[bytes]:
-    """All that follows `offset` if that is at most `total` bytes, and otherwise that much in evenly spaced blocks."""
+    """Return all that follows `offset` if it is at most `total` bytes, or else that much in evenly spaced blocks."""
     block = min(_BLOCK_BYTES, total // 2)
     wanted = total // block
     with open(path, "rb", buffering=0) as file:
@@ -64,7 +64,7 @@ def survey(files: "Sequence[TokenFile]") -> Survey:
 
 
 def has_changed(path: Path | str, dtype: str, identity: str, offset: int, total: int) -> bool:
-    """Whether a token file is no longer the one that `survey` saw."""
+    """Return whether a token file is no longer the one that `survey` saw."""
     import numpy as np
 
     tokens = (os.stat(path).st_size - offset) // np.dtype(dtype).itemsize

@@ -16,7 +16,7 @@ _UNSIGNED = {2: "uint16", 4: "uint32"}
 
 
 def open_tokens(path: Path, token_dtype: str | None) -> TokenFile:
-    """`token_dtype` is for a file that does not state its type."""
+    """Open a token file of any format. `token_dtype` is for a file that does not state its type."""
     stem, suffix = os.path.splitext(path)
     if suffix == ".bin" and (os.path.exists(f"{stem}.idx") or os.path.exists(f"{stem}.gptlaunch.json")):
         return open_token_file(Path(stem))
@@ -69,7 +69,7 @@ def _open_npy(path: Path, head: bytes, size: int) -> TokenFile:
 
 
 def _open_datatrove(path: Path, head: bytes, size: int) -> TokenFile | None:
-    """None if neither its metadata nor its index is there."""
+    """Open a .ds file of datatrove, or return None if neither its metadata nor its index is there."""
     tokenizer = width = count = None
     stated_by = f"{path}.metadata"
     try:
@@ -85,7 +85,8 @@ def _open_datatrove(path: Path, head: bytes, size: int) -> TokenFile | None:
     if count is None:
         return None
     # Older metadata, and the index, give only the number of tokens.
-    width = width or (4 if size > 2 * count or _looks_wide(head) else 2)
+    if not width:
+        width = 4 if size > 2 * count or _looks_wide(head) else 2
     if width not in _UNSIGNED:
         raise Refusal(f"{stated_by} says that a token has {width} bytes, and datatrove writes 2 or 4. Copy it again.")
     name = None if tokenizer == "Unknown Tokenizer" else tokenizer
@@ -126,7 +127,10 @@ def _open_bare(path: Path, head: bytes, size: int, token_dtype: str | None) -> T
 
 
 def _looks_wide(head: bytes) -> bool:
-    """No vocabulary is so large that the upper half of a 32-bit id holds more than a few bits."""
+    """Return whether the tokens look wider than 16 bits.
+
+    No vocabulary is so large that the upper half of a 32-bit id holds more than a few bits.
+    """
     halves = np.frombuffer(head, np.uint16, len(head) // 2)
     if len(halves) < 64:
         return False

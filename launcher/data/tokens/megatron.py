@@ -1,4 +1,4 @@
-"""Megatron's token files, a .bin with its .idx, which are also what `prepare` writes."""
+"""Reads and writes Megatron's token files, a .bin with its .idx. `prepare` writes this format too."""
 
 import contextlib
 import json
@@ -39,7 +39,7 @@ class TokenFile(NamedTuple):
     states_type: bool = True
     # The wider type that its first tokens suggest, if it does not state one.
     looks_like: str | None = None
-    # As another tool has named it, perhaps by a path on another machine.
+    # The name that another tool has given the tokenizer, perhaps a path on another machine.
     tokenizer_name: str | None = None
 
     def map(self) -> NDArray[Any]:
@@ -65,7 +65,7 @@ def open_token_file(prefix: Path) -> TokenFile:
 
 
 def _read_index(index: Path) -> tuple[str, int]:
-    """The type of the tokens, and the size that the .bin must have."""
+    """Return the type of the tokens, and the size that the .bin must have."""
     with index.open("rb") as file:
         header = file.read(_HEADER.size)
         if header.startswith(b"TNTIDX"):
@@ -121,7 +121,7 @@ class TokenWriter:
             self._write_index()
 
     def packed(self, ids: Sequence[int]) -> bytes:
-        """Twice as fast as an array, and this is the most work that `prepare` does for each token."""
+        """Pack ids as bytes. `struct` is twice as fast as an array, and this is `prepare`'s main work per token."""
         return struct.pack(f"<{len(ids)}{self._type.char}", *ids)
 
     def append(self, tokens: NDArray[Any]) -> None:

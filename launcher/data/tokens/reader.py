@@ -28,7 +28,7 @@ def _open(path: Path | str) -> int:
 
 
 class _OneFile:
-    """It stays open, so that replacing it cannot reach the job."""
+    """Reads tokens from one file. The file stays open, so that replacing it cannot affect the job."""
 
     def __init__(self, span: Span, dtype: str, run_folder: Path) -> None:
         self._span, self._dtype = span, np.dtype(dtype)
@@ -50,7 +50,7 @@ class _OneFile:
 
 
 class _OpenShards:
-    """The ones that this process has read last. Training reads on one thread, and validation on another."""
+    """Keeps open the shards that this process read last. Training reads on one thread, and validation on another."""
 
     def __init__(self) -> None:
         self._descriptors: dict[Shard, int] = {}
@@ -103,7 +103,7 @@ class _Shards:
 
 
 class Tokens:
-    """One part of one source."""
+    """Reads the tokens of one part of one source."""
 
     def __init__(self, stream: Stream, part: str, run_folder: Path) -> None:
         self._label, self._span = stream.label, stream.spans[PARTS.index(part)]
@@ -120,7 +120,10 @@ class Tokens:
         return self._stored.read(self._span.start + start, count)
 
     def describe_stray(self, window: NDArray[np.int64], start: int, vocab: int) -> str | None:
-        """The check before launch only samples a very large source."""
+        """Return a message if the window holds an id outside the vocabulary.
+
+        The check before launch can miss one, since it only samples a very large source.
+        """
         if window.min() >= 0 and window.max() < vocab:
             return None
         place = int(window.argmin() if window.min() < 0 else window.argmax())
@@ -129,7 +132,10 @@ class Tokens:
 
 
 def changed_file(streams: list[Stream], run_folder: Path, rank: int, ranks: int) -> str | None:
-    """A file of this rank's share that is not what it was at launch. Text's tokens are in the run folder, and stay."""
+    """Return a file of this rank's share that has changed since the launch, or None.
+
+    Tokenized text is not checked, since it lies in the run folder and stays as it is.
+    """
     for surveyed in itertools.islice(_surveyed(streams, run_folder), rank, None, ranks):
         if not os.path.exists(surveyed[0]) or has_changed(*surveyed):
             return surveyed[0]

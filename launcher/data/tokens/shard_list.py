@@ -1,4 +1,4 @@
-"""`data/ID.shards.json`: the token files that the ranks read as one. Thousands would swamp `job.json`."""
+"""Lists the token files that the ranks read as one, in `data/ID.shards.json`. Thousands would swamp `job.json`."""
 
 import json
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ class Shard(NamedTuple):
     # The size of its header.
     offset: int
     tokens: int
-    # Of blocks that come to `sampled_bytes`.
+    # A hash of sampled blocks that come to `sampled_bytes`.
     fingerprint: str
     sampled_bytes: int
     # A CRC of its first tokens, which is cheap enough to check whenever it is opened.

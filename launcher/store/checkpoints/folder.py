@@ -1,6 +1,6 @@
-"""The folder that a run saves into: whose it is, and all that is ever moved or removed there.
+"""Decides which run owns a checkpoint folder, and does all the moving and removing in it.
 
-A folder inside its run is that run's by its place. Any other has an owner's note.
+A folder inside a run's own folder belongs to that run. Any other has a note that names its owner.
 """
 
 import contextlib
@@ -31,7 +31,7 @@ class _Entry(NamedTuple):
     is_routine: bool = False
 
 
-# Of step-N folders in which no manifest can be read.
+# Stands for the unknown owner of step-N folders in which no manifest can be read.
 _STRANGER = Owner("", "")
 
 
@@ -40,17 +40,17 @@ def draft_path(folder: Path, step: int) -> Path:
 
 
 def loaded_by(job: Job, inputs: RunInputs) -> Path | None:
-    """What a run starts from, unless it is a branch, which leaves its parent's folder alone."""
+    """Return the path that a run starts from, or None for a branch, which leaves its parent's folder alone."""
     if inputs.parent:
         return None
-    # Megatron's way names the folder even while it is still empty.
+    # Megatron-style --load names the folder even while it is still empty.
     path = inputs.resume or job.load
     return Path(path) if path else None
 
 
 class CheckpointFolder:
     def __init__(self, path: Path, run: RunFolder, run_id: str, loads: Path | None = None) -> None:
-        """`loads` is what the run was told to start from. If that lies here, the run may take the folder over."""
+        """Take `loads` as the path that the run starts from. If that lies here, the run may take the folder over."""
         self.path, self.run, self.run_id, self._loads = path, run, run_id, loads
 
     @classmethod
@@ -59,7 +59,7 @@ class CheckpointFolder:
         return cls(run.checkpoints(saved.job), run, saved.run_id, loaded_by(saved.job, saved.inputs))
 
     def checkpoints(self) -> list[Path]:
-        """The run's own, newest first."""
+        """Return the run's own checkpoints, newest first."""
         if self.is_ours():
             return list_checkpoints(self.path)
         return [checkpoint.path for checkpoint in self._readable() if self._is_in_our_history(checkpoint)]
@@ -79,11 +79,11 @@ class CheckpointFolder:
         return newest is None or self._is_in_our_history(newest)
 
     def obstacle(self, is_active: Callable[[RunFolder], bool] = RunFolder.is_running) -> str | None:
-        """Why the run may not save here, if it may not."""
+        """Return why the run may not save here, or None if it may."""
         owner = self._owner()
         if owner is None or self.is_ours():
             return None
-        # Whoever asks for the folder by name is held off only by a lock that is known to be held.
+        # A run that asks for the folder by name is held off only by a lock that is known to be held.
         is_in_use = RunFolder.is_locked if self.takes_over() else is_active
         if owner.is_in_place() and is_in_use(RunFolder(owner.out)):
             return f"The run {owner.out} is saving into {self.path}. Stop it first, or name another --checkpoint-dir."
@@ -105,7 +105,7 @@ class CheckpointFolder:
         return f"{whose}. Name a new --checkpoint-dir, or continue from them with --load."
 
     def claim(self) -> list[str]:
-        """Call it with the run's lock held. Returns warnings."""
+        """Make the folder the run's own, or refuse, and return any warnings. Call it with the run's lock held."""
         if self._is_inside_run() and not (self.path / OWNER_FILE).exists():
             return []
         self.path.mkdir(parents=True, exist_ok=True)
@@ -130,7 +130,7 @@ class CheckpointFolder:
         note_owner(self.path, Owner.of(self.run.path, self.run_id, shared_step))
 
     def _set_aside_later_steps(self) -> list[str]:
-        """A run that goes back to an earlier step will save the later ones again."""
+        """Set aside the checkpoints after the loaded one, which the run will save again. Return a warning for each."""
         if self._loads is None or not is_same(self._loads.parent, self.path):
             return []
         loaded = Checkpoint(self._loads).step
@@ -142,13 +142,19 @@ class CheckpointFolder:
         ]
 
     def note_newest(self, step: int) -> None:
-        """A tracker that stayed behind would send the next --load back. One that names no step here is Megatron's."""
+        """Point the tracker file at `step`, since a stale one would send the next --load back.
+
+        A tracker that names no step-N folder here is Megatron's own, and is left alone.
+        """
         tracker = self.path / STEP_TRACKER
         if tracker.exists() and (self.path / f"step-{tracker.read_text(errors='replace').strip()}").exists():
             write_whole(tracker, f"{step}\n".encode())
 
     def prune(self, keep: int, keep_every: int, *, only_routine: bool = False) -> Iterator[Path]:
-        """Yields each as it is removed. Call it only after a save, so that the newest, which stays, is a good one."""
+        """Remove the surplus checkpoints, and yield each as it is removed.
+
+        Call it only after a save, so that the newest, which stays, is a good one.
+        """
         listed = [_Entry(path, step_of(path)) for path in list_checkpoints(self.path)] if keep else []
         if only_routine:
             listed = [_Entry(one.path, one.step, one.manifest.get("is_routine", False)) for one in self._readable()]
@@ -172,14 +178,14 @@ class CheckpointFolder:
                 remove(draft)
 
     def saved_by_run(self) -> list[Path]:
-        """Without those that it took over from another run."""
+        """Return the run's checkpoints, without those that it took over from another run."""
         inherited = {checkpoint.path for checkpoint in self._readable() if not self.has_written(checkpoint)}
         if self._is_inside_run():
             inherited = set()
         return [path for path in self.checkpoints() if path not in inherited]
 
     def set_aside_all(self, earlier: Path) -> Path | None:
-        """Makes way for the run to start again, and returns where its checkpoints are now."""
+        """Move the run's checkpoints away so that it can start again. Return their new folder, if there were any."""
         saved = self.saved_by_run()
         if not saved:
             return None
@@ -198,7 +204,7 @@ class CheckpointFolder:
         return is_same(self._loads, self.path) or is_same(self._loads.parent, self.path)
 
     def _owner(self) -> Owner | None:
-        """None if the folder is nobody's, or lies inside our run."""
+        """Return the folder's owner, or None if it is nobody's, or lies inside our run and has no note."""
         if noted := noted_owner(self.path):
             return noted
         if self._is_inside_run():
@@ -218,7 +224,7 @@ class CheckpointFolder:
         return self.path.resolve().is_relative_to(self.run.path.resolve())
 
     def _enclosing_run(self) -> RunFolder | None:
-        """A run that has this folder inside it, as its default one or as the one that it was given."""
+        """Return the run that has this folder inside it and uses it for checkpoints, by default or by its options."""
         for run in map(RunFolder, self.path.resolve().parents):
             if run.holds_run() and run.launch_script.exists():
                 own = (run.path / "checkpoints", run.checkpoints(run.read_job().job))
@@ -254,7 +260,10 @@ class CheckpointFolder:
 
 @contextlib.contextmanager
 def _unless_held(checkpoint: Path) -> Iterator[None]:
-    """Raises BlockingIOError while a reader holds it. Without a manifest, or without locks, none can."""
+    """Lock a checkpoint for removal, and raise BlockingIOError if a reader holds it.
+
+    No reader can hold one that has no manifest, or that lies on a file system without locks.
+    """
     with contextlib.ExitStack() as opened:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
             lock_if_possible(opened.enter_context((checkpoint / MANIFEST).open("r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)

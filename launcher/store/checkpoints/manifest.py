@@ -1,4 +1,4 @@
-"""A checkpoint's `manifest.json`. Its checksum covers the document as it was written, so it stays a dictionary."""
+"""Defines a checkpoint's `manifest.json`. It stays a dictionary, since its checksum covers the document as written."""
 
 import hashlib
 import json
@@ -13,12 +13,12 @@ MANIFEST = "manifest.json"
 class FileEntry(TypedDict):
     bytes: int
     sha256: str
-    # Of each stretch in the file: its tensor's name, its start and its length.
+    # For each stretch in the file: its tensor's name, its start and its length.
     stretches: NotRequired[list[tuple[str, int, int]]]
 
 
 class OtherOptimizer(TypedDict):
-    """The state of one that a DeepSpeed config names in place of AdamW."""
+    """Describes the state of an optimizer that a DeepSpeed config names in place of AdamW."""
 
     type: str
     tensors: list[str]
@@ -26,14 +26,14 @@ class OtherOptimizer(TypedDict):
 
 
 class SavedOrder(TypedDict):
-    """Where each source of the training data stood at the sample with which the present blend began."""
+    """Records where each source of the training data stood at the sample with which the present blend began."""
 
     since: int
     places: dict[str, list[int]]
 
 
 class SavedState(TypedDict):
-    """What the ranks say of the files that they have written."""
+    """Holds what the ranks report about the files that they have written."""
 
     step: int
     samples: int
@@ -52,9 +52,9 @@ class Manifest(SavedState):
     job: dict[str, Any]
     # Up to 0.3 a job read its data as if it had always had the same blend.
     order: NotRequired[SavedOrder]
-    # It was saved only because half an hour had passed, and newer checkpoints take its place.
+    # True if it was saved only because half an hour had passed. Newer checkpoints replace such a one.
     is_routine: NotRequired[bool]
-    # The last steps' metrics, if it was saved before they were written, and the line before them.
+    # The metrics of the last steps that were not yet in `metrics.jsonl` at the save, and the last line that was.
     unwritten_metrics: NotRequired[list[Record]]
     last_written_metrics: NotRequired[Record | None]
 

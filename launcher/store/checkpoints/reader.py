@@ -36,7 +36,7 @@ STEP_TRACKER = "latest_checkpointed_iteration.txt"
 
 
 class CheckpointDamage(Exception):
-    """What is proven to be wrong with a checkpoint. An error in reading proves nothing, and stays an OSError."""
+    """Reports proven damage to a checkpoint. An error in reading proves nothing, and stays an OSError."""
 
 
 def tensor_key(name: str, kind: str, start: int) -> str:
@@ -48,7 +48,7 @@ def step_of(path: Path) -> int:
 
 
 def list_checkpoints(folder: Path) -> list[Path]:
-    """Newest first."""
+    """Return the folder's step-N entries, newest first."""
     try:
         names = os.listdir(folder)
     except (FileNotFoundError, NotADirectoryError):
@@ -63,7 +63,7 @@ def is_checkpoint(path: Path) -> bool:
 
 @contextlib.contextmanager
 def held(path: Path) -> Iterator[None]:
-    """Keeps a live run's --keep from removing a checkpoint that is being read, where the file system has locks."""
+    """Keep a live run's --keep from removing a checkpoint that is being read, where the file system has locks."""
     with contextlib.ExitStack() as opened:
         with contextlib.suppress(OSError):
             fcntl.flock(opened.enter_context((path / MANIFEST).open("rb")), fcntl.LOCK_SH)
@@ -87,7 +87,7 @@ def read_manifest(path: Path) -> Manifest:
 
 class Checkpoint:
     def __init__(self, path: Path, manifest: Manifest | None = None) -> None:
-        """Touches no file if it is given the manifest."""
+        """Read the checkpoint's manifest. If `manifest` is given, touch no file."""
         self.path = path
         self.manifest = manifest or read_manifest(path)
         self.step = self.manifest["step"]
@@ -152,7 +152,7 @@ class Checkpoint:
         return tokens_of_checkpoint(self.manifest, self.job.seq)
 
     def read(self, name: str, start: int, length: int, kind: str = "weight") -> "NDArray[Any]":
-        """A stretch of a flattened tensor, in fp32, gathered from whichever files hold it."""
+        """Return a stretch of a flattened tensor, in fp32, gathered from whichever files hold it."""
         import numpy as np
         from safetensors import safe_open
 

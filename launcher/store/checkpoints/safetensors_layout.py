@@ -1,4 +1,4 @@
-"""The start of a safetensors file. The library would copy all of a file's tensors into one buffer before writing."""
+"""Builds a safetensors header. The library would copy all of a file's tensors into one buffer before writing."""
 
 import json
 import math
@@ -14,7 +14,7 @@ _STORED_AS = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "uint8": "
 def header(
     tensors: Mapping[str, tuple[np.dtype[Any], Sequence[int]]], metadata: Mapping[str, str] | None = None
 ) -> bytes:
-    """For tensors of these types and shapes, whose bytes follow it in this order."""
+    """Return the header for tensors of these types and shapes, whose bytes must follow it in this order."""
     entries: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
     offset = 0
     for name, (dtype, shape) in tensors.items():

@@ -21,12 +21,12 @@ _LISTINGS = 20
 
 
 def is_run_or_checkpoint(name: str) -> bool:
-    """`name` is an absolute path, or a name on the hub."""
+    """Return whether `name`, an absolute path or a name on the hub, holds a run or checkpoints."""
     return name.startswith("/") and (RunFolder(name).holds_run() or bool(checkpoints_under(Path(name))))
 
 
 def checkpoints_under(path: Path) -> list[Path]:
-    """The checkpoints that a user means by `path`: itself, a run's own, or a folder's. Newest first."""
+    """Return the checkpoints that a user means by `path`, newest first: itself, a run's own, or a folder's."""
     run = RunFolder(path)
     if run.holds_run():
         return CheckpointFolder.of(run).checkpoints()
@@ -34,7 +34,7 @@ def checkpoints_under(path: Path) -> list[Path]:
 
 
 class Origin(NamedTuple):
-    """What a run starts from for as long as it has saved nothing itself."""
+    """Names what a run starts from for as long as it has saved nothing itself."""
 
     path: Path
     parent: Parent | None = None
@@ -47,7 +47,7 @@ class Origin(NamedTuple):
         return cls(Path(inputs.resume), inputs.parent)
 
     def checkpoints(self) -> list[Path]:
-        """Newest first. None if another run has taken the parent's place."""
+        """Return the origin's checkpoints, newest first. There are none if another run has taken the parent's place."""
         if self.parent:
             parent = RunFolder(self.parent.out)
             if not parent.holds_run() or parent.read_job().run_id != self.parent.run_id:
@@ -65,7 +65,7 @@ class Origin(NamedTuple):
 def best_checkpoint(
     path: Path, candidates: Callable[[], list[Path]] | None = None, *, thorough: bool = False
 ) -> Iterator[tuple[Checkpoint, list[str]]]:
-    """The first whole one under `path`, held against pruning, and a warning for each that was skipped."""
+    """Yield the first whole checkpoint under `path`, held against pruning, and a warning for each that was skipped."""
     faults: dict[Path, str] = {}
     for _ in range(_LISTINGS):
         has_vanished = False
@@ -110,7 +110,7 @@ def _open_whole(path: Path, thorough: bool) -> Checkpoint:
 
 
 def describe_missing(run: RunFolder) -> str:
-    """For a run that has saved, and finds none of its checkpoints."""
+    """Return the message for a run that has saved, and finds none of its checkpoints."""
     step = f" step {run.last_saved_step()}" if run.last_saved_step() else ""
     return (
         f"{run.path} had saved{step}, and {CheckpointFolder.of(run).path} holds no whole "

@@ -19,15 +19,15 @@ from launcher.store.checkpoints.safetensors_layout import header
 from launcher.store.files import sync_folder, write_durably
 
 _FILE_BYTES = 2**28
-# One can hash while the other waits for the storage.
+# One thread can hash while the other waits for the storage.
 _THREADS = 2
 
 
 class RankWriter:
-    """One rank's files, which threads write and hash. Whatever goes wrong there is raised only by `finish`."""
+    """Writes and hashes one rank's files in threads. An error in a thread is raised only by `finish`."""
 
     def __init__(self, draft: Path, rank: int, buffer_bytes: int, on_progress: Callable[[], None]) -> None:
-        """Beside the file that is being filled, up to `buffer_bytes` wait to be written. Adding more takes time."""
+        """Let up to `buffer_bytes` wait to be written, besides the file that is being filled. Adding more blocks."""
         self._draft, self._rank = draft, rank
         self._buffer_bytes, self._on_progress = buffer_bytes, on_progress
         self._threads = ThreadPoolExecutor(_THREADS, "checkpoint")
@@ -39,7 +39,7 @@ class RankWriter:
         self._pending_bytes = 0
 
     def add(self, name: str, start: int, values: Mapping[str, NDArray[Any]]) -> None:
-        """Nothing may change the arrays afterwards."""
+        """Add a stretch of a tensor. The arrays are not copied, so nothing may change them afterwards."""
         self._tensors.update({tensor_key(name, kind, start): array for kind, array in values.items()})
         self._stretches.append((name, start, len(values["weight"])))
         self._pending_bytes += sum(array.nbytes for array in values.values())
@@ -54,10 +54,10 @@ class RankWriter:
             self.add_tensors(name, tensors)
 
     def add_tensors(self, name: str, tensors: Mapping[str, NDArray[Any]]) -> None:
-        # The save is lost, and each further failure would keep its arrays alive.
+        # After one failure the save is lost, and each further failure would keep its arrays alive.
         if any(file.done() and file.exception() for file in self._files.values()):
             return
-        # The widest type first, so that each tensor lies at a multiple of its own.
+        # The widest type goes first, so that each tensor's offset is a multiple of its item size.
         ordered = dict(sorted(tensors.items(), key=lambda item: -item[1].itemsize))
         start = header({key: (array.dtype, array.shape) for key, array in ordered.items()})
         pieces = [memoryview(start), *(array.reshape(-1).view(np.uint8).data for array in ordered.values())]
@@ -70,7 +70,7 @@ class RankWriter:
         self._files[path.name] = self._threads.submit(lambda: self._write(path.name, [memoryview(path.read_bytes())]))
 
     def _write(self, name: str, pieces: list[memoryview]) -> FileEntry:
-        """Neither hashing nor writing copies a piece, or holds the interpreter's lock."""
+        """Write and hash one file. Neither copies a piece or holds the GIL."""
         self._draft.mkdir(parents=True, exist_ok=True)
         checksum = hashlib.sha256()
         with (self._draft / name).open("wb") as file:
@@ -83,7 +83,7 @@ class RankWriter:
         return {"bytes": sum(map(len, pieces)), "sha256": checksum.hexdigest()}
 
     def finish(self) -> dict[str, FileEntry]:
-        """Waits for the threads, and returns this rank's part of the manifest."""
+        """Wait for the threads, and return this rank's part of the manifest."""
         self._threads.shutdown()
         files = {name: file.result() for name, file in self._files.items()}
         for name, stretches in self._stretches_of.items():

@@ -1,6 +1,6 @@
-"""`base_model.json`: what came with a Hugging Face model besides its weights, so that an export can give it back.
+"""Keeps what came with a Hugging Face model besides its weights, so that an export can give it back.
 
-It lies in the run folder and in each checkpoint, since the model's own folder may be gone by then.
+`base_model.json` lies in the run folder and in each checkpoint, since the model's own folder may be gone by then.
 """
 
 import json
@@ -14,7 +14,7 @@ from launcher.migrations import Format
 from launcher.problems import Refusal
 
 BASE_MODEL = "base_model.json"
-# They mean something only beside the model's own tokenizer.
+# These files mean something only beside the model's own tokenizer.
 COMPANIONS = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 _LARGEST_BYTES = 16 * 2**20
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -34,7 +34,7 @@ class BaseModel(NamedTuple):
     token_ids: dict[str, Any]
     # Its tokenizer's identity, if it has one.
     tokenizer: str | None
-    # The text of each companion that it has.
+    # The text of each of the COMPANIONS that it has.
     files: dict[str, str]
     # Keys of its config that matter only when transformers trains it.
     for_training: Mapping[str, Any] = {}

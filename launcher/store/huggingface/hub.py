@@ -1,4 +1,4 @@
-"""Files of a Hugging Face repository, by hub name or from a local folder."""
+"""Finds the files of a Hugging Face repository, by hub name or in a local folder."""
 
 import contextlib
 import os
@@ -12,13 +12,13 @@ GPT2 = "openai-community/gpt2"
 
 
 class NotDownloaded(Exception):
-    """Raised in place of a download where no host may be contacted."""
+    """Signals that a file would have to be downloaded, and no host may be contacted."""
 
 
 class HubAccess(NamedTuple):
     # True where no host may be contacted, as in a dry run.
     offline: bool = False
-    # Those of the job, such as HF_TOKEN or a proxy with its password.
+    # The job's secret variables, such as HF_TOKEN or a proxy with its password.
     secrets: Mapping[str, str] = {}
 
 
@@ -27,7 +27,7 @@ OFFLINE = HubAccess(offline=True)
 
 
 def find_file(source: str, name: str, hub: HubAccess) -> Path | None:
-    """The file's local path, or None if the source lacks it."""
+    """Return the file's local path, downloading it if needed, or None if the source lacks it."""
     if source.startswith("/"):
         if not Path(source).exists():
             raise Refusal(f"{source} does not exist. Check the path.")
@@ -68,7 +68,7 @@ def find_file(source: str, name: str, hub: HubAccess) -> Path | None:
 
 
 def find_files(source: str, names: Sequence[str], hub: HubAccess) -> dict[str, Path]:
-    """Those of the names that the source has. Offline, those that are downloaded."""
+    """Return the paths of those named files that the source has. Offline, leave out any that is not downloaded."""
     found = {}
     for name in _not_known_to_lack(source, names, hub):
         with contextlib.suppress(NotDownloaded):
@@ -85,13 +85,16 @@ def find_first_file(source: str, names: Sequence[str], hub: HubAccess) -> Path |
 
 
 def _not_known_to_lack(source: str, names: Sequence[str], hub: HubAccess) -> Sequence[str]:
-    """Asking for a file that does not exist is an error on some mirrors of the hub, so this asks for their list."""
+    """Return the names that are worth asking the source for.
+
+    Asking for a file that does not exist is an error on some mirrors of the hub, so this asks for the list of files.
+    """
     if source.startswith("/"):
         return names
     from huggingface_hub import list_repo_files, try_to_load_from_cache
 
     if not hub.offline:
-        # Whatever keeps the list from us, such as a node without a network, the cache may still have the files.
+        # The cache may still have the files if the listing fails, as on a node without a network.
         with contextlib.suppress(Exception), _exported(hub.secrets):
             listed = list_repo_files(_repository(source))
             return [name for name in names if name in listed]
@@ -105,7 +108,7 @@ def _repository(source: str) -> str:
 
 @contextlib.contextmanager
 def _exported(variables: Mapping[str, str]) -> Iterator[None]:
-    """The library takes its token and proxies from our own environment, so they are there for one download."""
+    """Set these environment variables during the block, since the library reads its token and proxies from there."""
     before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:

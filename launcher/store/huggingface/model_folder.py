@@ -1,4 +1,4 @@
-"""Hugging Face's model folders: their config, their files and their tensor layouts. The names are each family's."""
+"""Reads the config, files and tensor layouts of a Hugging Face model folder. Each family names its own tensors."""
 
 import json
 from collections.abc import Iterable
@@ -27,7 +27,7 @@ _BUFFERS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
 
 
 def to_theirs(model: ModelSpec, spec: TensorSpec, tensor: Any) -> Any:
-    """For numpy's arrays and torch's tensors alike."""
+    """Convert a numpy array or a torch tensor from our layout to Hugging Face's."""
     if spec.fused_projections > 1:
         tensor = tensor.reshape(model.heads, spec.fused_projections, -1).swapaxes(0, 1).reshape(tensor.shape)
     if spec.is_transposed:
@@ -51,7 +51,7 @@ class ModelDescription(NamedTuple):
 def read_model(
     source: str, hub: HubAccess, option: str = "--init-from", *, is_for_script: bool = False
 ) -> ModelDescription:
-    """`source` is a name, a folder or a config's own path. Refuses what is not an architecture that we train."""
+    """Read the model that a hub name, a folder or a config's path describes. Refuse one that we cannot train."""
     is_file = source.startswith("/") and Path(source).is_file()
     path = Path(source) if is_file else find_file(source, CONFIG, hub)
     if path is None:
@@ -85,7 +85,7 @@ def fetch_weights(source: str, hub: HubAccess) -> list[Path]:
 
 
 class StoredTensor(NamedTuple):
-    """A tensor in a file."""
+    """Describes a tensor in a safetensors file."""
 
     file: str
     key: str
@@ -94,7 +94,7 @@ class StoredTensor(NamedTuple):
 
 
 def list_weights(files: Iterable[Path | str], model: ModelSpec) -> dict[str, StoredTensor]:
-    """By their bare names. Only the files' headers are read."""
+    """Return the files' tensors by their bare names, reading only the headers."""
     from safetensors import SafetensorError, safe_open
 
     found = {}
@@ -115,7 +115,7 @@ def list_weights(files: Iterable[Path | str], model: ModelSpec) -> dict[str, Sto
 
 
 def check_weights(files: list[Path], model: ModelSpec) -> list[str]:
-    """Returns the names of the weights that the model has no place for."""
+    """Refuse weights that are missing, misshapen or quantized. Return the names of those that the model cannot use."""
     found = list_weights(files, model)
     for spec in model.huggingface_tensors.values():
         key = bare_name(model, spec.huggingface_name)
@@ -132,7 +132,7 @@ def check_weights(files: list[Path], model: ModelSpec) -> list[str]:
 
 
 def bare_name(model: ModelSpec, key: str) -> str:
-    """The same for a file that has the family's prefix and for one that leaves it out."""
+    """Return a tensor's name without the family's prefix, which some files have and others leave out."""
     return key.removeprefix(model.huggingface_prefix)
 
 

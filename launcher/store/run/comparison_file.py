@@ -1,4 +1,4 @@
-"""`comparison.json`, which makes a folder of runs a comparison."""
+"""Reads `comparison.json`, which makes a folder of runs a comparison."""
 
 from pathlib import Path
 from typing import Any

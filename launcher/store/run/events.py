@@ -1,11 +1,11 @@
-"""What the ranks tell their supervisor, as lines of `.control/events.jsonl`."""
+"""Defines the events that the ranks send to their supervisor, as lines of `.control/events.jsonl`."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 
 class Started(NamedTuple):
-    # The last step that had been made before.
+    # The last step that was made before this attempt.
     step: int
     # Where this attempt's lines begin in `metrics.jsonl`.
     metrics_offset: int
@@ -50,7 +50,7 @@ def event_as_json(event: Event) -> dict[str, Any]:
 
 
 def parse_event(line: Mapping[str, Any]) -> Event | None:
-    """None for a line that is none of these."""
+    """Return the event that a line describes, or None if it is no known event."""
     try:
         kind = _KINDS[line["kind"]]
         return kind(*(line[name] for name in kind._fields))

@@ -56,7 +56,7 @@ def new_run_path() -> Path:
 
 
 def _take_lock(file: IO[bytes]) -> bool:
-    """Return False if another process holds it. Without locks, the pulse alone decides."""
+    """Take the lock, and return False if another process holds it. Without locks, `Liveness` alone decides."""
     # `gptlaunch status` holds it for an instant, to see whether anyone else does.
     for pause_s in (0, 0.1):
         time.sleep(pause_s)
@@ -94,11 +94,11 @@ class RunFolder:
         return self.job_file.is_file()
 
     def is_only_rendered(self) -> bool:
-        """Nothing has started or submitted it, as far as the folder shows."""
+        """Return whether nothing has started or submitted the run, as far as the folder shows."""
         return not (self.status_file.exists() or self.metrics.exists() or any(self.logs.glob("*")))
 
     def is_unused(self) -> bool:
-        """True also if it holds only what a launch left that was killed while it filled the folder."""
+        """Return whether the folder is missing, is empty, or holds only what a launch staged before it was killed."""
         if not self.path.exists():
             return True
         entries = self._entries()
@@ -114,7 +114,7 @@ class RunFolder:
         return entries
 
     def remove_unfinished_staging(self) -> None:
-        """Only for a folder that `is_unused`."""
+        """Remove what a killed launch has staged. Call it only if `is_unused` is true."""
         shutil.rmtree(self.data, ignore_errors=True)
         for entry in self._entries():
             (self.path / entry).unlink()
@@ -126,14 +126,14 @@ class RunFolder:
         return self.logs / f"launcher-{node}.log"
 
     def submission_note(self, launcher: str) -> Path:
-        """Holds the id under which that launcher's queue knows the run."""
+        """Return the file that holds the id under which the named scheduler's queue knows the run."""
         return self.control / f"{launcher}-job"
 
     def checkpoints(self, job: Job) -> Path:
         return Path(job.checkpoint_dir) if job.checkpoint_dir else self.path / "checkpoints"
 
     def read_job(self) -> SavedJob:
-        """Paths that lay inside the folder follow it when it is moved or copied."""
+        """Read `job.json`. Paths that lay inside the folder follow it when it is moved or copied."""
         saved = parse_json(read_small_file(self.job_file, "saved job", MAX_STORED_BYTES), self.job_file)
         try:
             for holder, key in ((saved, "checkpoint_dir"), (saved.get("inputs", {}), "resume")):
@@ -145,7 +145,7 @@ class RunFolder:
         return SavedJob(with_stand_ins(saved), self.job_file)
 
     def withdraw_stand_ins(self) -> None:
-        """Have `job.json` state only what is so. A script is offered a value for every option, set or not."""
+        """Take the stand-in values out of `job.json`. A script is offered a value for every option, set or not."""
         saved = self.read_job()
         stated = saved.without_stand_ins()
         if stated != saved.document and not self.offered_job.exists():
@@ -179,7 +179,7 @@ class RunFolder:
         write_json(self.status_file, self._changed_status(changes))
 
     def keep_room_for_ending(self, ranks: int) -> None:
-        """Take the space now, since a full disk is one of the endings that the status has to tell."""
+        """Reserve disk space for the final status, since a full disk is one of the endings that it has to report."""
         with contextlib.suppress(OSError):
             self._room_for_ending.write_bytes(os.urandom(2**14 + 2**8 * ranks))
 
@@ -225,16 +225,17 @@ class RunFolder:
         return ScriptCheckpoints(self.path, self.read_job().run_id)
 
     def settings_in_effect(self) -> dict[str, Any]:
-        """What a script has said of itself, over what is certain without its word."""
+        """Return the settings that are certain in advance, overridden by those that a script has reported."""
         job = self.read_job().job
         reported = self.read_script_notes().settings if job.runs_users_script else {}
-        # Earlier releases noted them with their secrets.
-        return program_of(job).settings_in_effect(job) | (
-            masked_settings(job, reported, os.environ) if reported else {}
-        )
+        certain = program_of(job).settings_in_effect(job)
+        if reported:
+            # Earlier releases stored the reported settings with their secrets.
+            reported = masked_settings(job, reported, os.environ)
+        return certain | reported
 
     def settings_to_show(self) -> dict[str, Any]:
-        """The job without the options that never reached its script, and with what the script has said."""
+        """Return the job's options, without those that never reached its script and with what the script reported."""
         job = self.read_job().job
         return program_of(job).options_shown(job) | self.settings_in_effect()
 
@@ -245,7 +246,7 @@ class RunFolder:
         return last_record(self.metrics)
 
     def last_saved_step(self) -> int:
-        """What the run itself remembers having saved, whether or not that is still there; 0 for nothing."""
+        """Return the step that the run remembers saving last, whether or not that checkpoint is still there, or 0."""
         status = self.read_status()
         if "saved_step" in status:
             return int(status["saved_step"])
@@ -253,13 +254,13 @@ class RunFolder:
         return saved_step_before_it_was_noted(status, announced, saves=self.read_job().job.save)
 
     def newest_saved_step(self) -> int:
-        """By our trainer, or by a script."""
+        """Return the newest step that the built-in trainer or a script has saved, or 0."""
         if not self.read_job().job.runs_users_script:
             return self.last_saved_step()
         return next((seal.step for seal in self.script_checkpoints().resumable()), 0)
 
     def own_speeds_after(self) -> int:
-        """The steps up to this one were made by another run or layout, and say nothing of this one's speed."""
+        """Return the last step that another run or layout made. Steps up to it say nothing of this run's speed."""
         inputs = self.read_job().inputs
         if inputs.own_speeds_after is not None:
             return inputs.own_speeds_after
@@ -283,11 +284,13 @@ class RunFolder:
         return target
 
     def set_aside_results(self, target: Path) -> None:
-        """Moves a finished run's records out of the way of a new one."""
-        # A script may have a folder of that name.
-        profile = [self.profile] if (self.profile / PROFILE_SUMMARY).exists() else []
+        """Move a finished run's records out of the way of a new one."""
+        paths = [self.metrics, self.tensorboard, self.wandb]
+        # A script may have a `profile` folder of its own.
+        if (self.profile / PROFILE_SUMMARY).exists():
+            paths.append(self.profile)
         # The status goes last: as long as it says "completed", the next start takes the move up again.
-        of_script = (self.path / SEALS, self.script_notes)
-        for path in (self.metrics, self.tensorboard, self.wandb, *profile, *of_script, self.status_file):
+        paths += [self.path / SEALS, self.script_notes, self.status_file]
+        for path in paths:
             if path.exists():
                 path.rename(target / path.name)

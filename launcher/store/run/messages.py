@@ -31,7 +31,7 @@ class LiveMessages:
         return [event for event in map(parse_event, lines) if event], offset
 
     def announce(self, event: Event, *, prints: bool = True) -> None:
-        """Tell the supervisor, if there is one, and the rank's log. Failing to must not end the job."""
+        """Send an event to the supervisor, if there is one, and to the rank's log. A failed write is ignored."""
         line = json.dumps(event_as_json(event))
         if prints:
             with contextlib.suppress(OSError):
@@ -65,7 +65,7 @@ class LiveMessages:
     def exit_records(self) -> list[ExitRecord]:
         records = []
         for path in self.folder.glob("exit-*.json"):
-            # One that cannot be read just now is read at the next look.
+            # A record that cannot be read just now is read at the next call.
             with contextlib.suppress(OSError, ValueError):
                 records.append(ExitRecord.from_json(json.loads(path.read_text())))
         return records

@@ -1,4 +1,4 @@
-"""`metrics.jsonl`, which holds each step once. It only grows while a job runs, and is cut back when one resumes."""
+"""Reads and writes `metrics.jsonl`, which holds each step once. It grows as a job runs, and is cut back on resume."""
 
 import contextlib
 import itertools
@@ -19,7 +19,7 @@ _SEARCHED_BYTES = 2**23
 
 
 def as_json(record: Record) -> Record:
-    """JSON has no NaN or infinity."""
+    """Return the record with None in place of NaN and infinity, which JSON lacks."""
     return {key: value if value is None or math.isfinite(value) else None for key, value in record.items()}
 
 
@@ -54,7 +54,7 @@ def last_record(path: Path) -> Record | None:
 
 
 def last_record_with(path: Path, key: str) -> Record | None:
-    """Within the last `_SEARCHED_BYTES`."""
+    """Return the last record that has `key`, searching only the last `_SEARCHED_BYTES` of the file."""
     for size in (_TAIL_BYTES, _SEARCHED_BYTES):
         tail = _tail(path, size)
         end = len(tail)
@@ -69,7 +69,7 @@ def last_record_with(path: Path, key: str) -> Record | None:
 
 
 def _lines_through(path: Path, step: int) -> Iterator[bytes | None]:
-    """The lines of the steps up to `step`, and None in the place of each damaged or repeated one."""
+    """Yield the lines of the steps up to `step`, and None in place of each damaged or repeated one."""
     # A script may report step 0.
     latest = -1
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
@@ -87,7 +87,7 @@ def _lines_through(path: Path, step: int) -> Iterator[bytes | None]:
 
 
 def holds(path: Path, record: Record) -> bool:
-    """Whether this very step is there. One that was run again has another time."""
+    """Return whether the file holds this very record. A step that was run again has another time."""
     for line in filter(None, _lines_through(path, record["step"])):
         found = json.loads(line)
         if found["step"] == record["step"]:
@@ -100,7 +100,7 @@ def copy_through(source: Path, target: Path, step: int) -> None:
 
 
 def cut_back(path: Path, step: int) -> None:
-    """Leaves the steps up to `step`. Where it can, it keeps the file itself, which `tail -f` may be following."""
+    """Drop the steps after `step`. Truncate the file in place where possible, since `tail -f` may be following it."""
     size = 0
     for line in _lines_through(path, step):
         if line is None:
@@ -112,7 +112,7 @@ def cut_back(path: Path, step: int) -> None:
 
 
 def write_from(path: Path, size: int, records: Sequence[Record]) -> int:
-    """Puts them in the place of all that follows the first `size` bytes, and returns the new size."""
+    """Replace all that follows the first `size` bytes with the records, and return the new size."""
     content = b"".join(map(as_line, records))
     with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
         file.seek(min(size, os.fstat(file.fileno()).st_size))
@@ -121,7 +121,7 @@ def write_from(path: Path, size: int, records: Sequence[Record]) -> int:
 
 
 def append(path: Path, records: Sequence[Record], *, durably: bool = False) -> None:
-    """Writes all of them or none, so that it can be tried again."""
+    """Append all of the records or none, so that a failed call can be tried again."""
     content = "".join(f"{json.dumps(record)}\n" for record in records).encode()
     with path.open("a+b", buffering=0) as file:
         size = file.tell()

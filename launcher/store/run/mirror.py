@@ -1,6 +1,6 @@
-"""What this machine knows of a run whose folder it may not see: a small run folder that stands in for the real one.
+"""Keeps a small local run folder that stands in for a run whose real folder this machine may not see.
 
-The run tells of itself in lines of its log that begin with `MARK`.
+The run sends its news in lines of its log that begin with `MARK`.
 """
 
 import contextlib
@@ -29,11 +29,11 @@ class Mirror(RunFolder):
         super().__init__(_home() / hashlib.sha256(bytes(self.real.path)).hexdigest()[:16])
 
     def _times_of_change(self, before: Status, changes: Status) -> Status:
-        """News may be hours old, so only the run can tell when it ended."""
+        """Clear the end time of an active run, and never set one. News may be hours old, so only the run knows it."""
         return {"ended_at": None} if changes.get("state") in ACTIVE else {}
 
     def has_begun(self) -> bool:
-        """The real folder is known to hold the run."""
+        """Return whether the real folder is known to hold the run."""
         return self.read_status().get("has_begun", False)
 
     def may_have_begun(self) -> bool:
@@ -44,13 +44,13 @@ class Mirror(RunFolder):
         return self.control / "told-job.json"
 
     def job_as_run(self) -> SavedJob:
-        """As the real folder holds it. `read_job` gives the last one submitted, which may have been refused."""
+        """Return the job that the real folder holds. `read_job` gives the last one submitted, even if refused."""
         if self._told_job_file.exists():
             return SavedJob(json.loads(self._told_job_file.read_bytes()))
         return self.read_job()
 
     def is_fresher(self) -> bool:
-        """Than the real folder, which a submitted job writes only once it starts."""
+        """Return whether the mirror is newer than the real folder, which a submitted job writes only once it starts."""
         if not self.holds_run():
             return False
         if not self.real.holds_run():
@@ -62,7 +62,7 @@ class Mirror(RunFolder):
         return super().settings_in_effect() | self.read_status().get("settings", {})
 
     def take_in(self, line: str) -> bool:
-        """False for a line that is not news."""
+        """Update the mirror from a line of the run's log, and return False if the line is not news."""
         news = parse_json_line(line.removeprefix(MARK).encode()) if line.startswith(MARK) else None
         if not news or news.get("format") != Format.NEWS.version:
             return False
@@ -80,9 +80,11 @@ class Mirror(RunFolder):
         return True
 
     def _keep_step(self, last: Record, validated: Record | None) -> None:
-        """Its metrics are the last step, and the last one that was validated."""
+        """Replace the mirror's metrics with the last validated step and the last step."""
         validated = validated or last_record_with(self.metrics, "val_loss")
-        records = [validated, last] if validated and validated["step"] < last["step"] else [last]
+        records = [last]
+        if validated and validated["step"] < last["step"]:
+            records = [validated, last]
         write_whole(self.metrics, "".join(f"{json.dumps(record)}\n" for record in records).encode())
 
 

@@ -1,4 +1,4 @@
-"""`profile/summary.json`: where the time of the profiled steps went."""
+"""Reads and writes `profile/summary.json`, which says where the time of the profiled steps went."""
 
 import json
 from pathlib import Path
@@ -20,7 +20,7 @@ PROFILE_SUMMARY = "summary.json"
 
 class RankProfile(NamedTuple):
     rank: int
-    # Of a mean step, for each of PARTS.
+    # The time that a mean step spends on each of PARTS.
     seconds: dict[str, float]
 
     @property

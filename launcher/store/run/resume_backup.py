@@ -10,12 +10,12 @@ _BACKUP = ".before-resume"
 
 
 def _names(run: RunFolder) -> list[str]:
-    # job.json is the last, as it is when a launch writes them.
+    # job.json comes last, as it does when a launch writes these files.
     return [*rendered_files(), run.script_notes.name, run.offered_job.name, run.job_file.name]
 
 
 def keep_backup(run: RunFolder) -> None:
-    """One that is there stays, since no step has been made after it."""
+    """Back up the run's settings. An existing backup stays, since no step has been made after it."""
     backup, draft = run.path / _BACKUP, run.path / f"{_BACKUP}.part"
     if (backup / run.job_file.name).exists():
         return
@@ -29,14 +29,14 @@ def keep_backup(run: RunFolder) -> None:
 
 
 def drop_backup(run: RunFolder) -> None:
-    # Without job.json it is no backup any more.
+    # job.json goes first, since a folder without it no longer counts as a backup.
     with contextlib.suppress(OSError):
         (run.path / _BACKUP / run.job_file.name).unlink()
     shutil.rmtree(run.path / _BACKUP, ignore_errors=True)
 
 
 def restore_backup(run: RunFolder) -> Status | None:
-    """Return the status that the run had then, or None if there is no backup."""
+    """Put the backed-up settings back. Return the status that the run had then, or None if there is no backup."""
     backup = run.path / _BACKUP
     if not (backup / run.job_file.name).exists():
         return None

@@ -1,4 +1,4 @@
-"""`job.json`: a resolved job, and what it reads. Each checkpoint's manifest holds a copy."""
+"""Defines `job.json`, which holds a resolved job and its inputs. Each checkpoint's manifest holds a copy."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -12,22 +12,22 @@ from launcher.problems import Refusal
 from launcher.programs import program_of
 from launcher.store.run.streams import Stream
 
-# Even describing a job computes with these, and a file can be edited by hand.
+# These are checked on reading: even describing a job computes with them, and a file can be edited by hand.
 _DESCRIBED = (*LAYOUT_OPTIONS, *MODEL_OPTIONS, "steps", "log_every", "backend")
 
 
 class Parent(NamedTuple):
-    """The run that another has branched off."""
+    """Names the run that another has branched off."""
 
     out: str
     run_id: str
 
 
 class RunInputs(NamedTuple):
-    """What the launch found out for the ranks. An earlier release may have noted less."""
+    """Holds what the launch found out for the ranks. An earlier release may have noted less."""
 
     data: tuple[Stream, ...] = ()
-    # Identifies the config as it was rendered, so that an edit by hand can be told.
+    # Identifies the config as it was rendered, so that an edit by hand can be detected.
     config: str | None = None
     run_id: str | None = None
     # What the run continues from until it has saved, and whose metrics lead up to that.
@@ -42,7 +42,7 @@ class RunInputs(NamedTuple):
     auto_keys: dict[str, Any] | None = None
     # In a checkpoint's copy: the options in which a secret has been replaced.
     masked_options: Sequence[str] = ()
-    # By its label, the share that was trained on of each source that the job no longer reads.
+    # For each source that the job no longer reads, by its label: the share of it that was trained on.
     dropped_data: Mapping[str, float] = {}
     # The options that the user has set, and that a script must not contradict.
     demands: dict[str, Any] | None = None
@@ -82,7 +82,7 @@ class SavedJob:
     def of(
         cls, job: Job, derived: Iterable[str], inputs: RunInputs, estimate: Mapping[str, Any] | None = None
     ) -> "SavedJob":
-        """Derived values are noted twice, so that an edit to one can be told apart."""
+        """Build the document for a job. Derived values are stored twice, so that an edit to one can be detected."""
         settings = job.to_json()
         return cls(
             {
@@ -118,7 +118,7 @@ class SavedJob:
 
     @property
     def estimate(self) -> dict[str, Any] | None:
-        """As `plan --json` prints it. None for a script, and for a run of gptlaunch 0.1."""
+        """Return the estimate as `plan --json` prints it, or None for a script or a run of gptlaunch 0.1."""
         return self.document.get("estimate")
 
     @property
@@ -127,12 +127,12 @@ class SavedJob:
 
     @property
     def saves_by_default(self) -> bool:
-        """Whether nobody chose --save-every."""
+        """Return whether --save-every was left at its default."""
         return bool(self.document.get("derived", {}).get("save_every") == self.job.save_every)
 
     @property
     def open_options(self) -> set[str]:
-        """Those whose values are only stand-ins, since a script has its own."""
+        """Return the options whose values are only stand-ins, since a script has its own."""
         return program_of(self.job).options_open(self.job, self.document.get("derived", {}))
 
     def without_stand_ins(self) -> dict[str, Any]:
@@ -140,7 +140,7 @@ class SavedJob:
         return self.document | dict.fromkeys(self.document.keys() & self.open_options)
 
     def without_secrets(self) -> "SavedJob":
-        """Return it as it may travel with a checkpoint."""
+        """Return the saved job with its secrets masked, so that it may travel with a checkpoint."""
         hidden = {name: masked(self.document[name]) for name in FREE_TEXT if secrets_in(self.document.get(name))}
         if not hidden:
             return self

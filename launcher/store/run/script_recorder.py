@@ -21,7 +21,7 @@ _SOURCE = "$GPTLAUNCH_METRICS"
 
 class ScriptRecorder:
     def __init__(self, folder: RunFolder, metrics_size: int | None, track: Callable[[Record], None]) -> None:
-        """`metrics_size` is that of `metrics.jsonl` before the script began; None if there was none."""
+        """Take `metrics_size` as the size of `metrics.jsonl` before the script began, or None if there was none."""
         self._folder = folder
         saved, self._checkpoints = folder.read_job(), folder.script_checkpoints()
         self._job = saved.job
@@ -31,7 +31,7 @@ class ScriptRecorder:
         self._written_notes = self._notes if folder.script_notes.exists() else None
         self._track = track
         self._has_loss = self._has_made_step = False
-        # A recorder before this one may have given them.
+        # An earlier recorder may have given some warnings already.
         self._warned = {event.text for event in folder.messages.read_events()[0] if isinstance(event, Warned)}
         # The newest step stays here once it is written, since a later line may add to it.
         self._held: list[Record] = []
@@ -41,7 +41,7 @@ class ScriptRecorder:
 
     @property
     def verdict(self) -> str | None:
-        """Why the run has to fail, if a loop's reports show that it has to."""
+        """Return why the run has to fail, if a loop's reports show that it has to."""
         return self._watch.verdict
 
     def copy(self, is_final: bool = False) -> None:
@@ -102,7 +102,7 @@ class ScriptRecorder:
         step = record["step"]
         self._has_loss |= "loss" in record
         if not self._held:
-            # They mark the metrics as ours, and a tracker takes the script's settings from them.
+            # The notes mark the metrics as ours, and a tracker takes the script's settings from them.
             self._write_notes()
         if self._held and step < self._held[-1]["step"]:
             text = f"{_SOURCE} goes back from step {self._held[-1]['step']} to {step}."
@@ -118,10 +118,10 @@ class ScriptRecorder:
         self._is_held_written = False
 
     def _cut_back(self, first: Record) -> None:
-        """Drops what an earlier attempt made past its checkpoint."""
+        """Drop the metrics that an earlier attempt wrote past its checkpoint."""
         path, first_step = self._folder.metrics, first["step"]
         try:
-            # The checkpoint's own step is only added to, as by the validation that it still owed.
+            # The checkpoint's own step is kept and added to, for example by a validation that was still due.
             if "loss" not in first or any(seal.step == first_step for seal in self._checkpoints.resumable()):
                 metrics.cut_back(path, first_step)
                 last = metrics.last_record(path)
@@ -173,7 +173,7 @@ class ScriptRecorder:
 
 
 def catch_up(folder: RunFolder) -> None:
-    """For when the ranks are gone. Their own recorder may have been ended with them, before it had read all."""
+    """Copy the reports that are left once the ranks are gone. Their own recorder may have been ended with them."""
     with contextlib.suppress(OSError, Refusal):
         if folder.messages.reports.exists() and not folder.messages.reports_copied.exists():
             size = folder.metrics.stat().st_size if folder.metrics.exists() else None

@@ -1,4 +1,4 @@
-"""How a run stands and how its ranks ended: `status.json`, and `.control/exit-RANK.json`."""
+"""Defines `status.json` and `.control/exit-RANK.json`, which say how a run stands and how its ranks ended."""
 
 import re
 import signal
@@ -17,7 +17,7 @@ _PLAIN_STOP = re.compile(
 
 
 def is_plain_stop(error: str | None) -> bool:
-    """Whether a run ended because it was told to, and nothing went wrong on the way."""
+    """Return whether a run ended because it was told to, and nothing went wrong on the way."""
     return _PLAIN_STOP.fullmatch(str(error)) is not None
 
 
@@ -43,37 +43,37 @@ class RankReport(TypedDict):
 
 
 class Status(TypedDict, total=False):
-    """The supervisor and rank 0 each update their own keys, and a key is absent until it is known."""
+    """Describes `status.json`. The supervisor and rank 0 each update their own keys, which are absent until known."""
 
     format: int
     state: State
     error: str | None
     # The signal that stopped the run.
     signal: int | None
-    # It ended in a way after which a queue may start it again.
+    # True if the run ended in a way after which a queue may start it again.
     may_restart: bool
     restarts: int
-    # In ISO 8601: its first launch, its last if there was more than one, and that one's end.
+    # ISO 8601 times of the first launch, of the last if there was more than one, and of that one's end.
     started_at: str
     resumed_at: str
     ended_at: str | None
-    # By node. Empty where the launcher does not know them.
+    # The host of each node. It is empty where the scheduler does not know them.
     hosts: list[str]
-    # How often the job has gone back to its queue from where it stands, for losing a node.
+    # How often the job has been requeued for losing a node, keyed by its job id and its newest saved step.
     requeues_for_nodes: dict[str, int]
     # Where the ranks left off, and the newest step that the run itself has saved.
     step: int
     saved_step: int
     versions: dict[str, str]
     ranks: list[RankReport]
-    # Only in a `Mirror`, which lacks the files that would tell.
+    # Only a `Mirror` has these three, since it lacks the files that would tell.
     has_begun: bool
     checkpoint: str | None
     settings: dict[str, Any]
 
 
 def without_damage(stored: dict[str, Any]) -> Status:
-    """A state or a time that cannot be read is not known, as in a file that cannot be read at all."""
+    """Return the stored status without any time that cannot be read, or an empty one if its state is unknown."""
     if stored.get("state") not in get_args(State):
         return {}
     for key in ("started_at", "resumed_at", "ended_at"):
@@ -90,7 +90,7 @@ def _is_time(stored: Any) -> bool:
 
 
 class ExitRecord(NamedTuple):
-    """`worker/boot.py` writes it."""
+    """Records how a rank ended. `worker/boot.py` writes it."""
 
     rank: str
     time: float
@@ -98,11 +98,11 @@ class ExitRecord(NamedTuple):
     code: int
     # Where this attempt's output begins in the rank's log.
     log_offset: int = 0
-    # The exception that ended it, whether that is one of ours, and if so whether a restart may help.
+    # The exception that ended the rank, whether that is one of ours, and if so whether a restart may help.
     error: str | None = None
     explained: bool = False
     may_pass: bool = False
-    # What ended a script while Python exited, after its work was done.
+    # The signal that ended a script while Python exited, after its work was done.
     teardown_signal: int | None = None
     # The signal at which a script stopped in good order.
     stopped_by: int | None = None

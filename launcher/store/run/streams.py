@@ -1,4 +1,4 @@
-"""A source of tokens as the workers see it. `job.json` lists these under `inputs`."""
+"""Describes each source of tokens as the workers see it. `job.json` lists these streams under `inputs`."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
@@ -7,13 +7,13 @@ PARTS = ("training", "validation", "test")
 
 
 class Span(NamedTuple):
-    # Absolute, or relative to the run folder: tokenized text, or a list of shards.
+    # The path is absolute, or relative to the run folder for tokenized text and for a list of shards.
     file: str
     start: int
     stop: int
 
     def windows(self, seq: int) -> int:
-        """A window is `seq` inputs and the token after them; neighbours share that token."""
+        """Count the span's windows. A window is `seq` inputs and the token after them, which begins the next."""
         return max(0, (self.stop - self.start - 1) // seq)
 
 
@@ -28,7 +28,7 @@ class Stream(NamedTuple):
     dtype: str
     # One for each of `PARTS`; none for synthetic tokens.
     spans: tuple[Span, ...]
-    # Of the validation part, if that is a file of its own.
+    # The identity of the validation part, if that is a file of its own.
     held_out_identity: str | None = None
     # Only before launch: how the length of text that has not been tokenized was found.
     measure: Literal["bytes", "estimated bytes"] | None = None
@@ -42,7 +42,7 @@ class Stream(NamedTuple):
 
     @property
     def is_only_for_validation(self) -> bool:
-        """It is one of --val-data."""
+        """Return whether the stream comes from --val-data."""
         return bool(self.spans) and self.spans[0] == NO_SPAN
 
     @property
@@ -51,7 +51,7 @@ class Stream(NamedTuple):
 
     @property
     def files(self) -> dict[str, str | None]:
-        """With their identities."""
+        """Return the stream's files, each with its identity."""
         files: dict[str, str | None] = {}
         for span in self.spans:
             if span.file:
@@ -59,7 +59,7 @@ class Stream(NamedTuple):
         return files
 
     def has_content_of(self, earlier: "Stream") -> bool:
-        """Releases before 0.3 noted no identity for the validation file."""
+        """Return whether both streams have the same content. Before 0.3 the validation file had no identity."""
         return self.identity == earlier.identity and earlier.held_out_identity in (None, self.held_out_identity)
 
     def has(self, part: str, seq: int) -> bool:
@@ -67,7 +67,7 @@ class Stream(NamedTuple):
 
 
 def streams_of(part: str, streams: Sequence[Stream]) -> list[Stream]:
-    """--val-data takes the place of every other source's validation part."""
+    """Return the streams that serve a part. --val-data takes the place of every other source's validation part."""
     own = [stream for stream in streams if stream.is_only_for_validation]
     if part == "validation" and own:
         return own

@@ -1,4 +1,4 @@
-"""A script's checkpoints: which of them count, and all that is ever moved or removed among them.
+"""Decides which of a script's checkpoints count, and does all the moving and removing among them.
 
 A checkpoint counts once it has a seal. While it is being written or removed, a draft names it instead.
 """
@@ -29,14 +29,17 @@ class ScriptCheckpoints:
     def __init__(self, run: Path, run_id: str) -> None:
         self.run, self._run_id = Path(os.path.abspath(run)), run_id
         self.path = self.run / SEALS
-        # Rank 0 makes it as an attempt begins, once only whole checkpoints are left.
+        # Rank 0 makes this file as an attempt begins, once only whole checkpoints are left.
         self.recovered = self.run / ".control" / "recovered"
 
     def folder(self, path: Path) -> ScriptFolder:
         return ScriptFolder(path, self.run, self._run_id)
 
     def claim(self, folder: Path, began_at: float | None = None) -> None:
-        """Make a folder the run's own, or refuse. What is newer than `began_at`, or the attempt, is the script's."""
+        """Make a folder the run's own, or refuse.
+
+        Entries newer than `began_at`, or by default than the attempt's start, count as the script's own.
+        """
         newest = self.newest()
         self.folder(folder).claim(began_at or self._began_at(), newest.step if newest else 0)
 
@@ -58,7 +61,7 @@ class ScriptCheckpoints:
         return Spare(seal, self.run, self._run_id)
 
     def seals(self) -> Iterator[Seal]:
-        """Yield them from the newest to the oldest."""
+        """Yield the run's seals, newest first."""
         if not self.path.exists():
             yield from reversed(noted_as_seals(self.run))
             return
@@ -76,14 +79,14 @@ class ScriptCheckpoints:
         return (seal for seal in self.seals() if seal.is_resumable and training in (None, seal.training))
 
     def newest(self, training: int | None = None) -> Seal | None:
-        """Return the newest that is still there, without looking into it."""
+        """Return the newest resumable seal whose checkpoint or spare is still there, without checking its files."""
         return next((seal for seal in self.resumable(training) if self._is_there(seal)), None)
 
     def _is_there(self, seal: Seal) -> bool:
         return os.path.exists(seal.path) or self.spare(seal).path is not None
 
     def newest_whole(self) -> tuple[Seal | None, list[str]]:
-        """Return what the run would go on from, and a warning for each that it passes over. Change nothing."""
+        """Return the seal that the run would resume from, and warnings about those that it skips. Change nothing."""
         whole, faults = self._first_whole(self.resumable())
         if faults and whole is None:
             raise Refusal(f"{faults[0][1]} {_WAY_OUT}")
@@ -96,11 +99,9 @@ class ScriptCheckpoints:
     def _first_whole(self, seals: Iterator[Seal]) -> tuple[Seal | None, list[tuple[Seal, str]]]:
         faults: list[tuple[Seal, str]] = []
         for seal in seals:
-            fault = (
-                (seal.fault() or fault_of_noted_checkpoint(seal.path, seal.facts.get("stamp")))
-                if os.path.exists(seal.path)
-                else "gone"
-            )
+            fault: str | None = "gone"
+            if os.path.exists(seal.path):
+                fault = seal.fault() or fault_of_noted_checkpoint(seal.path, seal.facts.get("stamp"))
             if not fault or self._can_be_restored(seal):
                 return seal, faults
             state = fault if fault == "gone" else f"damaged: {fault}"
@@ -112,17 +113,17 @@ class ScriptCheckpoints:
         return any(place and os.path.exists(place) and not seal.fault(place) for place in places)
 
     def recover(self) -> list[str]:
-        """Before the script starts, leave only whole checkpoints where it will look. Return warnings."""
+        """Leave only whole checkpoints where the script will look, before it starts, and return any warnings."""
         self.settle(removes_drafts=False)
         whole, warnings = self.newest_whole()
-        passed_over = []
+        skipped = []
         for training in {seal.training for seal in self.seals()}:
             if whole and training == whole.training:
-                passed_over += [seal for seal in self.resumable(training) if seal.number > whole.number]
+                skipped += [seal for seal in self.resumable(training) if seal.number > whole.number]
             else:
-                passed_over += [seal for seal, _ in self._first_whole(self.resumable(training))[1]]
+                skipped += [seal for seal, _ in self._first_whole(self.resumable(training))[1]]
         self._migrate()
-        for seal in passed_over:
+        for seal in skipped:
             self._file_of(seal).unlink(missing_ok=True)
             # Another of the run's checkpoints may have that name.
             is_taken = any(other.path == seal.path for other in self.seals())
@@ -175,7 +176,7 @@ class ScriptCheckpoints:
         return draft.rename(draft.with_suffix(".torn"))
 
     def _is_begun_by_script(self, path: Path) -> bool:
-        """Return whether it is a folder into which the script's callbacks have just put files of their own."""
+        """Return whether the path is a folder into which the script's callbacks have just put files of their own."""
         if not path.is_dir() or any(seal.path == path for seal in self.seals()):
             return False
         return all(entry.lstat().st_mtime >= self._began_at() for entry in path.iterdir())
@@ -212,7 +213,7 @@ class ScriptCheckpoints:
         return seal
 
     def _finish(self, seal: Seal) -> None:
-        """Clear away what had the same name. The run's own is replaced, and anything else is kept."""
+        """Clear away what a new checkpoint has displaced. The run's own is removed, and anything else is set aside."""
         displaced = _displaced(seal.path)
         if os.path.lexists(displaced):
             before = next((old for old in self.seals() if old.path == seal.path and old.name != seal.name), None)
@@ -231,7 +232,7 @@ class ScriptCheckpoints:
     def abandon(self, draft: Path, *, removes: bool = True) -> None:
         """Clear away what a draft names, and put back what was there before."""
         seal = Seal.read(draft, self.run)
-        # A node's own disk is seen only from there.
+        # The folder may be on another node's own disk, and can be cleared only from there.
         if seal and removes and not seal.path.parent.exists():
             return
         if seal and self._is_ours(seal.path):
@@ -271,7 +272,7 @@ class ScriptCheckpoints:
             self.forget_before(seal)
 
     def forget_before(self, seal: Seal) -> None:
-        """Drop the older ones' spares, and the seals of those that are gone or were written again."""
+        """Drop the spares of older checkpoints, and the seals of those that are gone or were written again."""
         for old in self.seals():
             is_older = (old.training, old.number) < (seal.training, seal.number)
             if is_older and (seal.is_resumable or not old.is_resumable):

@@ -1,4 +1,4 @@
-"""Whether a followed trainer can go on from a checkpoint on other ranks, and with which batch."""
+"""Decides whether a followed trainer can resume from a checkpoint on other ranks, and with which batch."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +8,10 @@ from .seals import Seal
 
 
 def obstacle_to_loading(seal: Seal, now: Mapping[str, Any]) -> str | None:
-    """Return why it cannot. `now` has the `ranks`, and the `engine`, `zero` and `global_batch` if they are known."""
+    """Return why the trainer cannot load the checkpoint, or None if it can.
+
+    `now` has the `ranks`, and the `engine`, `zero` and `global_batch` if they are known.
+    """
     then = seal.facts
     now = {**then, **now}
     saved = f"Step {seal.step} was saved by {then['engine']}"
@@ -31,12 +34,12 @@ def obstacle_to_loading(seal: Seal, now: Mapping[str, Any]) -> str | None:
 
 
 def _zero_layout(stage: int) -> int:
-    """Stages 1 and 2 store the same."""
+    """Return the same number for ZeRO stages that store the same, as stages 1 and 2 do."""
     return 1 if stage == 2 else stage
 
 
 def continued_batch(then: Mapping[str, Any], batch: int, accum: int, replicas: int) -> tuple[int, int]:
-    """Return the micro-batch and accumulation for a script that asks for these.
+    """Return the micro-batch and accumulation to resume with, for a script that asks for `batch` and `accum`.
 
     The global batch stays, unless the script now asks for another accumulation.
     """

@@ -1,4 +1,4 @@
-"""Holds what a script says that it runs against the options that the user has set."""
+"""Compares the settings that a script reports with the options that the user has set."""
 
 import math
 from collections.abc import Mapping
@@ -8,12 +8,12 @@ from ...problems import as_flags, flag
 
 
 def demands_in(job: Mapping[str, Any]) -> Mapping[str, Any]:
-    """`job` is the document that the script is offered."""
+    """Return the options that the user has set, from the job document that the script is offered."""
     return job["inputs"].get("demands") or {}
 
 
 def contradicted(demands: Mapping[str, Any], reported: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the script's values for the options in which it differs."""
+    """Return the script's values for the options in which it differs from what the user has set."""
     return {name: reported[name] for name in demands if name in reported and not _agree(demands[name], reported[name])}
 
 
@@ -37,7 +37,7 @@ def describe_differences(demands: Mapping[str, Any], actual: Mapping[str, Any]) 
 def describe_contradiction(
     job: Mapping[str, Any], reported: Mapping[str, Any], *, is_hugging_face: bool = False
 ) -> str | None:
-    """Return why the run must end, if it must."""
+    """Return a message if the script's settings contradict the user's options, in which case the run must end."""
     demands = demands_in(job)
     actual = contradicted(demands, reported)
     if not actual:

@@ -1,4 +1,4 @@
-"""Whose a folder is that a script saves into, wherever the script puts it."""
+"""Decides which run owns a folder that a script saves into, wherever the script puts it."""
 
 import contextlib
 import json
@@ -56,7 +56,7 @@ class ScriptFolder:
         return f"{whose}. {way_out} Or resume that run, or remove the folder."
 
     def claim(self, began_at: float, saved_step: int = 0) -> None:
-        """Make it the run's own, or refuse. `saved_step` is the newest that the run has saved."""
+        """Make the folder the run's own, or refuse. `saved_step` is the newest step that the run has saved."""
         if self._is_inside_run():
             return
         self.path.mkdir(parents=True, exist_ok=True)
@@ -70,11 +70,11 @@ class ScriptFolder:
             if not self._is_everyones():
                 note_owner(self.path, owner)
             elif not (before and before.is_in_place()):
-                # It keeps no run out, and only tells whose checkpoints must not be overwritten.
+                # This note keeps no run out, and only tells whose checkpoints must not be overwritten.
                 note_owner_unseen(self.path, owner)
 
     def release_if_empty(self) -> None:
-        """Remove the note if it is a file and all that is there. Many scripts refuse a folder that is not empty."""
+        """Remove the owner's note if the folder holds nothing else. Many scripts refuse a folder that is not empty."""
         with contextlib.suppress(OSError):
             if os.listdir(self.path) == [OWNER_FILE] and self.other_owner() is None:
                 (self.path / OWNER_FILE).unlink()
@@ -88,7 +88,7 @@ class ScriptFolder:
         return self.path.resolve().is_relative_to(self._run.resolve())
 
     def _is_everyones(self) -> bool:
-        """Return whether it is a folder that no run can have to itself, such as the one that it was started in."""
+        """Return whether no run can have the folder to itself, as with the one that the run was started in."""
         with contextlib.suppress(OSError, ValueError):
             workdir = json.loads((self._run / "job.json").read_bytes()).get("workdir")
             common = (Path(workdir or "/"), Path(os.path.expanduser("~")), Path("/tmp"))

@@ -1,7 +1,7 @@
-"""Holds a loop that reports to the rules: it seals the loop's checkpoints, and finds when the run has to fail.
+"""Watches the reports of a script's own loop, seals its checkpoints, and finds when the run has to fail.
 
-Rank 0's parent has one, which reads each line as it comes. Rank 0 itself has another, which reads before the
-loop changes its weights or its files. Whichever comes to a checkpoint first seals it.
+Rank 0's parent has one `LoopWatch`, which reads each line as it comes. Rank 0 itself has another, which reads before
+the loop changes its weights or its files. Whichever comes to a checkpoint first seals it.
 """
 
 import contextlib
@@ -38,7 +38,10 @@ class LoopWatch:
         self.verdict: str | None = None
 
     def read_on(self, is_finite: Callable[[], bool] = lambda: True, *, is_final: bool = False) -> list[Seal]:
-        """Return the checkpoints among the new lines. `is_finite` tells of the state that the last was saved from."""
+        """Read the new lines, and return the seals of the checkpoints among them.
+
+        `is_finite` says whether the state that the last of them was saved from is finite.
+        """
         for report in self._reader.read_on(is_final):
             self._take(report)
         sealed: list[Seal] = []
@@ -62,7 +65,7 @@ class LoopWatch:
         return not self._unsealed
 
     def judge_ending(self) -> None:
-        """For when the loop has run to its end."""
+        """Check for divergence once the loop has run to its end."""
         if finding := self._divergence.finding(is_last=True):
             self._fail(describe_scripts_divergence(finding))
 
@@ -89,14 +92,15 @@ class LoopWatch:
             self._unsealed.append((self._reader.offset, saved, self._divergence.bad_losses > 0))
 
     def _judge_settings(self, settings: Mapping[str, Any]) -> None:
-        """Only those with which it begins. A later stage may well have others."""
+        """Check the settings with which the loop begins, and no later ones. A later stage may well have others."""
         if "global_batch" in settings:
             self._facts["global_batch"] = settings["global_batch"]
         if self._has_judged_settings:
             return
         if contradiction := describe_contradiction(self._job, settings):
             self._fail(contradiction)
-        before, now = self._resumes.facts if self._resumes else {}, self._facts
+        before = self._resumes.facts if self._resumes else {}
+        now = self._facts
         if "global_batch" not in before or "global_batch" in demands_in(self._job):
             return
         if before["ranks"] != now["ranks"] and now.get("global_batch") not in (None, before["global_batch"]):
@@ -139,7 +143,7 @@ class LoopWatch:
                 f"{path.parent} takes no hard links, so nothing keeps a checkpoint that the script removes too early. "
                 "Have it report each checkpoint before it removes or overwrites an older one."
             )
-        # Rank 0 may yet find that the newest is not finite.
+        # The seal before the newest stays, since rank 0 may yet find that the newest is not finite.
         for before in itertools.islice(checkpoints.resumable(), 1, 2):
             checkpoints.forget_before(before)
         return seal

@@ -1,4 +1,4 @@
-"""`script-notes.json`: what a script has said of itself, and must outlast an attempt."""
+"""Defines `script-notes.json`, which keeps what a script has reported about itself beyond one attempt."""
 
 import json
 import os
@@ -15,7 +15,7 @@ SCRIPT_NOTES = "script-notes.json"
 
 class ScriptNotes(NamedTuple):
     settings: dict[str, Any]
-    # Up to 0.3 they were noted here, from the oldest to the newest. They now have seals.
+    # Up to 0.3 checkpoints were noted here, oldest first. They now have seals.
     checkpoints: tuple[dict[str, Any], ...] = ()
     # True if `metrics.jsonl` is the script's own file, and not our copy of its reports.
     writes_metrics: bool = False

@@ -1,4 +1,4 @@
-"""What a script appends to `$GPTLAUNCH_METRICS`: one JSON object on each line."""
+"""Reads what a script appends to `$GPTLAUNCH_METRICS`, which is one JSON object on each line."""
 
 import contextlib
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ _LARGEST_WHOLE = 2**53
 class SavedCheckpoint(NamedTuple):
     step: int
     path: str
-    # In the reports of 0.3, which a killed launch may have left.
+    # Only the reports of 0.3 have this, and a killed launch may have left some.
     training: int = 0
 
 
@@ -43,7 +43,7 @@ class ReportReader:
         self._is_inside_long_line = False
 
     def read_on(self, is_final: bool = False) -> Iterator[Report]:
-        """An unfinished line waits for its end, unless the script has ended."""
+        """Yield the reports on the new lines. An unfinished line waits for its end, unless the script has ended."""
         with contextlib.suppress(FileNotFoundError), afresh(self._path).open("rb") as file:
             size = self._path.stat().st_size
             # A script that opens the file with "w" has emptied it.
@@ -107,7 +107,7 @@ def _is_count(value: Any) -> bool:
 
 
 def _is_metric(value: Any) -> bool:
-    """null is how strict JSON writers spell a number that is not finite."""
+    """Return whether a value counts as a number. null does: strict JSON writers use it for one that is not finite."""
     if type(value) is int:
         return abs(value) < 2**63
     return value is None or type(value) is float

@@ -1,4 +1,4 @@
-"""A seal: our manifest of a checkpoint that a script has written. It lies in the run's `seals/` folder."""
+"""Defines a seal, our manifest of a checkpoint that a script has written. Seals lie in the run's `seals/` folder."""
 
 import contextlib
 import json
@@ -14,13 +14,13 @@ from ..files import reason
 
 SEALS = "seals"
 _END_BYTES = 2**12
-# One rank reads all of this before a resume. Files beyond it are known by their size and their two ends.
+# One rank checksums up to this much before a resume. Files beyond it are known by their size and their two ends.
 _MOST_SUMMED_BYTES = 2**31
 
 
 class SealedFile(NamedTuple):
     size: int
-    # CRC-32 of both its ends, and of all of it. The second is added while the training goes on.
+    # The CRC-32 of the file's two ends, and that of all of it. The second is added while the training goes on.
     ends: int
     whole: int | None = None
 
@@ -32,7 +32,7 @@ class Seal(NamedTuple):
     number: int
     step: int
     path: Path
-    # By their paths inside it. A checkpoint that is one file has the name "".
+    # The keys are paths inside the checkpoint. A checkpoint that is one file has the key "".
     files: Mapping[str, SealedFile] = {}
     # How it was trained: its ranks, its batch, its place in the data.
     facts: Mapping[str, Any] = {}
@@ -49,7 +49,7 @@ class Seal(NamedTuple):
 
     @classmethod
     def read(cls, file: Path, run: Path) -> "Seal | None":
-        """Return None if it is gone or torn. A seal is flushed only after its checkpoint."""
+        """Read a seal, or return None if it is gone or torn. A seal is flushed only after its checkpoint."""
         with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
             saved = json.loads(file.read_bytes())
             Format.SEAL.require(saved["format"], file)
@@ -81,7 +81,7 @@ class Seal(NamedTuple):
         return None
 
     def flushed(self, at: Path) -> "Seal":
-        """Force its files, which are `at` that path, onto the disk. Return it with their checksums."""
+        """Force the checkpoint's files, which lie under `at`, onto the disk. Return the seal with their checksums."""
         files, room = dict(self.files), _MOST_SUMMED_BYTES
         for name, sealed in sorted(files.items(), key=lambda pair: pair[1].size):
             with open(at / name, "rb") as file:

@@ -1,6 +1,6 @@
-"""Hard links to the files of a script's newest checkpoint, which keep it whole whoever removes it too early.
+"""Keeps hard links to the files of a script's newest checkpoint, so that it stays whole if it is removed too early.
 
-They take no room until that happens, and they last only while the script runs.
+The links take no room until that happens, and they last only while the script runs.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ class Spare:
         return next(filter(os.path.exists, self._places), None)
 
     def make(self) -> bool:
-        """Return False if the file system has no hard links, or no room."""
+        """Make the hard links, and return False if the file system has none, or no room."""
         for place in self._places:
             try:
                 for name in self._seal.files:
@@ -39,7 +39,7 @@ class Spare:
         return self.path is not None and not self._seal.fault(self.path, thorough=False)
 
     def restore(self) -> None:
-        """Put it in the checkpoint's place, if that has been removed or overwritten."""
+        """Put the spare in the checkpoint's place, if that has been removed or overwritten."""
         spare, checkpoint = self.path, self._seal.path
         if not (spare and self._seal.fault(thorough=False) and self.is_whole()):
             return

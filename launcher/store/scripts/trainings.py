@@ -1,4 +1,4 @@
-"""`seals/trainings.json`: tells a script's trainings apart, so that a checkpoint goes only to the one that wrote it.
+"""Tells a script's trainings apart in `seals/trainings.json`, so that each resumes only from its own checkpoints.
 
 Counting them would not do, since a script may skip a training whose result is there.
 """
@@ -36,7 +36,7 @@ class TrainingRecord(NamedTuple):
     steps_before: int | None = None
     steps: int = 0
     has_ended: bool = False
-    # It must not be taken further: it has stopped early, or a later one has begun from its result.
+    # True if it must not be taken further: it has stopped early, or a later one has begun from its result.
     is_final: bool = False
     # The mark of the weights that it ended with.
     result: Any = None
@@ -50,7 +50,7 @@ class Trainings:
         self._checkpoints = checkpoints
         self._path = checkpoints.path / "trainings.json"
         self._records: list[TrainingRecord] = []
-        # The script has once run to its end, so it has no training that is not on record.
+        # True once the script has run to its end, so that all of its trainings are on record.
         self._has_completed = False
         try:
             saved = json.loads(self._path.read_bytes())
@@ -65,19 +65,21 @@ class Trainings:
 
     def begin(self, marks: Mapping[str, Any], attempt: str) -> tuple[TrainingRecord, set[str]]:
         """Return the record of the training that is beginning, and the marks in which it has changed."""
-        # The script has gone on after those, even if it was by catching an error.
+        # This attempt's earlier trainings are over, even if the script got past them by catching an error.
         passed: dict[str, Any] = {"has_ended": True, "is_final": True}
         self._records = [one._replace(**passed) if one.attempt == attempt else one for one in self._records]
         waiting = [one for one in self._records if one.attempt != attempt]
         candidates = [one for one in waiting if self._may_be(one, marks)]
-        record = min(candidates, key=lambda one: len(one.differences(marks)), default=None) or self._new(waiting, marks)
+        record = min(candidates, key=lambda one: len(one.differences(marks)), default=None)
+        if record is None:
+            record = self._new(waiting, marks)
         changed = record.differences(marks)
         if record.steps_before is None:
             earlier = self._records[: record.number][-1:]
             record = record._replace(steps_before=sum((one.steps_before or 0) + one.steps for one in earlier))
         if "settings" in changed:
             record = record._replace(is_final=False)
-        # Should it be killed now, it is unfinished.
+        # A training that goes on with new settings counts as unfinished, in case it is killed now.
         has_ended = record.has_ended and (record.is_final or "settings" not in changed)
         record = record._replace(marks=marks, attempt=attempt, has_ended=has_ended)
         self._put(record)
@@ -112,7 +114,7 @@ class Trainings:
 
     def end(self, number: int, steps: int, result: Any, *, has_ended: bool, has_stopped_early: bool) -> None:
         record = self._records[number]
-        # One that is only run again has ended before, however far this attempt has come.
+        # A final training that is only run again has ended before, however far this attempt has come.
         if has_ended or not record.is_final:
             is_final = has_stopped_early or record.is_final
             self._put(record._replace(steps=steps, result=result, has_ended=has_ended, is_final=is_final))
