@@ -2,18 +2,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
+PARTS := 1 2 3 4 5 6 7 8 9 10
 
-.PHONY: demo test test-full lint bench docs install
+.PHONY: demo test test-wide test-full lint bench docs install
 
 # A machine with fewer than 8 GPUs refuses the job, with exit code 2.
 demo: install
 	@$(BIN)/gptlaunch run --mp 4 --gpus 8 || { [ $$? = 2 ] && $(BIN)/gptlaunch run --mp 4 --gpus 8 --device cpu; }
 
-test: install colossalai cluster-tools transformers-4
-	$(PYTEST) -q
+# Nothing here may download a model.
+test: install colossalai
+	HF_HUB_OFFLINE=1 $(PYTEST) -q
 
-test-full: install colossalai cluster-tools transformers-4
-	$(PYTEST) -q -m ""
+test-wide: install colossalai cluster-tools transformers-4
+	$(PYTEST) -q -m "wide and not full"
+
+test-full: $(addprefix test-full-,$(PARTS))
+
+test-full-%: install colossalai cluster-tools transformers-4
+	$(PYTEST) -q -m "" --part $*/$(words $(PARTS))
 
 lint: install
 	$(BIN)/ruff check .

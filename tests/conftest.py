@@ -1,4 +1,6 @@
 import contextlib
+import zlib
+from collections import Counter
 
 import pytest
 
@@ -24,6 +26,25 @@ def pytest_addoption(parser):
     parser.addoption(
         "--fail-skipped", action="store_true", help="fail a test that skips, unless it is one of the GPU's"
     )
+    parser.addoption("--part", metavar="K/N", help="run only the Kth of N parts of the tests")
+
+
+# It adds marks, so it has to come before `-m` selects by them.
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    seen = Counter()
+    for item in items:
+        thinned = item.get_closest_marker("thinned")
+        if thinned and not item.get_closest_marker("full"):
+            if seen[item.function] % thinned.kwargs["keep_every"]:
+                item.add_marker(thinned.args[0])
+            seen[item.function] += 1
+    if part := config.getoption("part"):
+        number, count = map(int, part.split("/"))
+        if not 1 <= number <= count:
+            raise pytest.UsageError(f"--part {part} is none of the parts 1 to {count}.")
+        # By its name, a test stays in its part when others are added.
+        items[:] = [item for item in items if zlib.crc32(item.nodeid.encode()) % count == number - 1]
 
 
 @pytest.hookimpl(wrapper=True)

@@ -62,6 +62,7 @@ def test_the_github_workflow_ends_with_the_checks():
     assert workflow["jobs"]["checks"]["steps"][-1] == {"run": ".ci/run"}
 
 
+@pytest.mark.wide
 @each_walk
 def test_a_pages_commands_work(train, page):
     def with_warm_ranks_and_little_work(command):

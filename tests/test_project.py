@@ -59,6 +59,7 @@ def build_wheel():
     return next(Path("dist").glob("*.whl"))
 
 
+@pytest.mark.wide
 def test_the_wheel_holds_every_module_template_and_preset():
     import zipfile
 

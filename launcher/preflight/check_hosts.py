@@ -1,12 +1,13 @@
 """Checks a resolved job against the machines that will run it, and the one that launches it."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from launcher.hosts.checks import advise_on_wandb
 from launcher.hosts.examine import THIS_MACHINE, HostCheck, examine
 from launcher.job.environment import stated
 from launcher.preflight.request import Purpose
+from launcher.preflight.resolve import ResolvedJob
 from launcher.preflight.resources.fit import judge_fit
 from launcher.preflight.resources.grace import advise_on_stopping, advise_on_whole_run
 from launcher.preflight.resources.image import (
@@ -14,12 +15,6 @@ from launcher.preflight.resources.image import (
 )
 from launcher.problems import Diagnostics, Problem
 from launcher.programs import program_of
-
-if TYPE_CHECKING:
-    pass
-
-
-from launcher.preflight.resolve import ResolvedJob
 from launcher.programs.megatron import MegatronScript
 from launcher.schedulers.base.remote import RemoteQueue
 from launcher.schedulers.base.scheduler import Queue

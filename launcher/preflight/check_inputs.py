@@ -1,7 +1,6 @@
 """Checks a resolved job against what it names: its scheduler, its start, its image, its folders and its data."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from launcher.data.lengths import advise_on_lengths, advise_on_repeats, check_lengths
 from launcher.preflight.inputs.continued_data import check_continued_data
@@ -12,18 +11,13 @@ from launcher.preflight.inputs.script_resume import advise_on_scripts_batch, che
 from launcher.preflight.inputs.start import advise_on_start, check_profile, check_start
 from launcher.preflight.placement import advise_on_placement, check_placement
 from launcher.preflight.request import Purpose
+from launcher.preflight.resolve import ResolvedJob
 from launcher.preflight.resources.image import (
     check_python,
 )
 from launcher.preflight.resources.min_nodes import advise_on_min_nodes, check_min_nodes
 from launcher.problems import Problem
 from launcher.programs import program_of
-
-if TYPE_CHECKING:
-    pass
-
-
-from launcher.preflight.resolve import ResolvedJob
 from launcher.schedulers.base.remote import RemoteQueue
 from launcher.schedulers.base.scheduler import Queue
 from launcher.schedulers.local import ThisMachine

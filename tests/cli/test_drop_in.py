@@ -37,6 +37,7 @@ def free_port():
         return holder.getsockname()[1]
 
 
+@pytest.mark.wide
 def test_the_two_lines_are_printed_and_no_other_holds_their_phrases():
     result = real("run", *arguments(1, 2, 8, "--cpu-optimizer --cpu_torch_adam", "offload"))
     assert result.code == 0, result.err
@@ -55,6 +56,8 @@ def test_the_two_lines_are_printed_and_no_other_holds_their_phrases():
     assert "built-in text" in result.err
 
 
+@pytest.mark.wide
+@pytest.mark.thinned("full", keep_every=2)
 @pytest.mark.parametrize(
     ("mp", "gpus", "batch"),
     [(1, 1, 4), (1, 2, 8), *(pytest.param(*case, marks=pytest.mark.full) for case in [(2, 4, 8), (4, 4, 8)])],
@@ -71,6 +74,7 @@ def test_the_function_cases(train, mp, gpus, batch):
         )
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("mp", "saved_on", "loaded_on"),
     [

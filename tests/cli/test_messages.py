@@ -68,6 +68,7 @@ def test_a_scripts_model_that_cannot_be_planned_is_refused_in_the_scripts_terms(
     assert "built-in" not in error and "word" not in error
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
@@ -82,6 +83,7 @@ def test_a_scripts_own_fault_is_not_blamed_on_the_installation(train, body, caus
     assert cause.format(here=Path.cwd()) in train.command(script(body)).err
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(("printing", "ours"), [("print(f'iter {step}: loss 2.5', flush=True)", 0), ("", 3)])
 def test_each_step_is_shown_once(train, printing, ours):
     body = f"report(settings=dict(steps=3))\nfor step in (1, 2, 3):\n    {printing}\n    time.sleep(0.2)\n"
@@ -119,6 +121,7 @@ def test_a_search_fills_a_node_before_it_adds_another():
     assert call("plan --json", found["args"]).json["fits"]
 
 
+@pytest.mark.wide
 def test_a_requested_stop_is_not_put_down_to_a_signal():
     job = script("signal.signal(15, lambda *_: sys.exit(143)); report(step=1, loss=2.0); time.sleep(600)")
     with started("run --out run", job) as process:

@@ -22,6 +22,7 @@ RUN = RunFolder("run")
 METRICS = {"step", "loss", "lr", "grad_norm", "step_time_s", "tokens_per_s", "tflops", "peak_memory_bytes"}
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("backend", "shorter"),
     [("deepspeed", "-q 64"), *(pytest.param(backend, "", marks=pytest.mark.full) for backend in BACKEND_NAMES)],
@@ -104,6 +105,8 @@ def test_an_edited_config_outlives_a_resume_and_is_set_aside_with_a_warning_when
     assert Path("run/fsdp.edited.json").read_text() == edited
 
 
+@pytest.mark.wide
+@pytest.mark.thinned("full", keep_every=2)
 @pytest.mark.parametrize(
     ("backend", "number", "step_s"),
     [

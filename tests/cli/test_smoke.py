@@ -47,6 +47,7 @@ def test_the_175b_job_passes_in_miniature(backend):
     assert os.listdir("runs") == []
 
 
+@pytest.mark.wide
 def test_the_miniature_of_a_llama_shares_key_heads_as_the_job_does(train):
     result = train.call("smoke --json --preset llama3.1-405b -g 8 -n 128 -m 16 --backend fsdp --zero 3 -b 1")
     assert result.code == 0, result.err

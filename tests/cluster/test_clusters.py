@@ -18,6 +18,8 @@ from tests.support.commands import GPTLAUNCH, TINY, call, impatient, is_alive, r
 from tests.support.scripts import script as reporting_script
 from tests.support.training import losses
 
+pytestmark = pytest.mark.wide
+
 RUN = RunFolder("run")
 JOB = f"{TINY} --device cpu -s 12"
 full = pytest.mark.full

@@ -57,6 +57,7 @@ def image(tmp_path_factory):
     return Image(tmp_path_factory.mktemp("image"))
 
 
+@pytest.mark.wide
 def test_a_job_trains_in_an_image_that_does_not_hold_gptlaunch(image, train):
     Path("my data").mkdir()
     Path('my data/a,"b".txt').write_text("some text " * 999)
@@ -81,6 +82,7 @@ def test_a_job_trains_in_an_image_over_ssh(image, ssh, train):
     assert ssh.leftovers() == []
 
 
+@pytest.mark.wide
 def test_the_checks_look_inside_the_image(image):
     result = real("run --out run", JOB, "--backend deepspeed", image.options, env=image.env())
     assert result.code == 2
@@ -88,6 +90,7 @@ def test_the_checks_look_inside_the_image(image):
     assert not RUN.path.exists()
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
 def test_ending_the_job_ends_the_container(image, number):
     body = """

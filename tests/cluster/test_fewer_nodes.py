@@ -32,6 +32,7 @@ def losing(ssh, name, *options, env=None):
             return process.wait(240), process.stderr.read()
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("lost", ["gamma", pytest.param("alpha", marks=full)])
 def test_three_nodes_lose_one_and_end_with_the_uninterrupted_losses(ssh, train, lost):
     code, errors = losing(ssh, lost, "--min-nodes 2")

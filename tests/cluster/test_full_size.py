@@ -41,6 +41,7 @@ def seen_by_ranks(count):
     return [json.loads(Path(f"seen-{rank}").read_text()) for rank in range(count)]
 
 
+@pytest.mark.wide
 def test_a_job_starts_on_slurms_full_size_nodes_from_a_login_node_with_a_low_limit(slurm):
     """Each host's answer also names the long paths, and the shell asks Slurm to cut lines anywhere."""
     command = words("run -g 8 -n 2 --partition gpu --wait --out", LONG_FOLDER / "run", script(SHOWS_ITSELF))
@@ -68,6 +69,7 @@ def test_the_main_job_comes_to_its_first_cuda_call_on_slurm_and_trains_there_on_
     assert losses(RUN)[-1] < losses(RUN)[0] - 1
 
 
+@pytest.mark.wide
 def test_over_ssh_the_cards_and_adapters_are_found_and_nccl_gets_the_interface_that_works(ssh):
     Path("hosts").write_text("alpha slots=8\ngamma slots=8\n")
     env = with_torch_for_cuda()
@@ -95,6 +97,7 @@ def test_the_users_and_the_sites_choice_of_interface_stand(monkeypatch):
         Path(name).unlink()
 
 
+@pytest.mark.wide
 def test_a_hard_limit_on_locked_memory_is_refused_where_nccl_would_use_infiniband(ssh):
     limited = "prlimit --memlock=65536:65536 setpriv --bounding-set=-ipc_lock"
     doctor = words(limited, [GPTLAUNCH], "doctor -g 8 -n 2 --node-rank 0 --master-addr alpha -p 29511 --out run")
@@ -113,6 +116,7 @@ def node_on(ssh, node, hosts_file, *options):
     return started("run -n 2 --master-addr first -p 29511 --out run --node-rank", node, *options, prefix=prefix)
 
 
+@pytest.mark.wide
 def test_node_0_does_not_take_loopback_because_its_own_name_stands_for_that(ssh):
     job = f"{TINY} --device cpu --backend fsdp -s 2"
     with node_on(ssh, 0, "127.0.1.1 first\n", job) as first, node_on(ssh, 1, "10.99.0.2 first\n", job) as second:
@@ -120,6 +124,7 @@ def test_node_0_does_not_take_loopback_because_its_own_name_stands_for_that(ssh)
     assert len(losses(RUN)) == 2
 
 
+@pytest.mark.wide
 def test_a_master_that_is_loopback_on_another_host_is_named(ssh):
     job = ["--device", "cpu", *words(script("pass"))]
     with node_on(ssh, 0, "127.0.1.1 first\n", job) as first, node_on(ssh, 1, "127.0.1.1 first\n", job):

@@ -13,6 +13,8 @@ from tests.support.runs import curve, steps_in
 from tests.support.scripts import SLEEPS_ON_RANK_1
 from tests.support.training import losses
 
+pytestmark = pytest.mark.wide
+
 JOB = f"{TINY} --backend fsdp --precision fp32 -s 12"
 full = pytest.mark.full
 

@@ -17,6 +17,7 @@ def test_pyproject_declares_the_version_that_setup_installs():
     assert groups["colossalai"] == [side_packages.COLOSSALAI]
 
 
+@pytest.mark.wide
 def test_only_colossalais_workers_see_it_and_pip_stays_content():
     assert "Installing" not in call("setup colossalai").out
     assert find_spec("colossalai") is None

@@ -101,6 +101,7 @@ def test_a_name_on_a_laptop_says_that_it_chose_slurm(monkeypatch):
     assert errors[0].startswith("--name chose Slurm, and sbatch is not installed here")
 
 
+@pytest.mark.wide
 def test_slurm_grants_the_request_and_our_options_beat_the_shells(slurm):
     shell = {"SBATCH_PARTITION": "urgent", "SBATCH_TIMELIMIT": "1", "SQUEUE_PARTITION": "urgent", "SCANCEL_NAME": "x"}
     job = slurm.real("run --json --out run --partition main --time 30 --sbatch=--hold", JOB, env=shell).json
@@ -112,6 +113,7 @@ def test_slurm_grants_the_request_and_our_options_beat_the_shells(slurm):
     assert slurm.is_empty()
 
 
+@pytest.mark.wide
 def test_a_job_that_no_node_can_hold_is_refused(slurm):
     result = slurm.real("run --preset gpt3-13b -g 2 --device cpu --partition main")
     assert result.code == 2
@@ -169,6 +171,7 @@ def test_a_frozen_node_requeues_the_job(slurm, train):
     assert losses(RUN) == losses(train(JOB, "-g 2"))
 
 
+@pytest.mark.wide
 def test_one_task_gets_the_whole_share_of_an_allocation_made_for_many(slurm):
     allocation = "salloc --nodes=1 --ntasks-per-node=2 --gpus-per-task=2 --cpus-per-task=1"
     command = words(slurm.head.prefix, allocation, [GPTLAUNCH], "run --device cpu", script(SHOWS_ENVIRONMENT))
@@ -214,6 +217,7 @@ def test_many_hosts_behind_a_jump_host_are_all_reached(ssh):
     assert {(row["level"], len(row["hosts"])) for row in checks if row["check"] == "way to master"} == {("ok", 32)}
 
 
+@pytest.mark.wide
 def test_a_run_whose_lock_is_not_seen_from_here_is_still_running_and_can_be_stopped():
     with started("run --out run", script("report(step=1, loss=1); time.sleep(600)")) as process:
         wait_until(lambda: losses(RUN))
@@ -226,6 +230,7 @@ def test_a_run_whose_lock_is_not_seen_from_here_is_still_running_and_can_be_stop
         assert process.wait(30) == 143
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(("option", "fix"), [("--cpus 99", "Use --cpus 2."), ("--memory 900G", "Use --memory 8G.")])
 def test_a_request_beyond_every_node_is_refused_with_the_limit(slurm, option, fix):
     assert fix in slurm.real("run --partition main --device cpu", TINY, option).err

@@ -79,6 +79,7 @@ def test_a_sleeping_rank_is_explained_under_slurm(slurm):
     assert_sleeper_is_explained(slurm.started, slurm.real, "n2", "--backend fsdp --launcher slurm -n 2 --wait")
 
 
+@pytest.mark.wide
 def test_a_rank_that_holds_the_interpreter_or_is_stopped_is_still_accounted_for():
     body = """
         import re

@@ -36,6 +36,7 @@ def rank_pids():
     return [int(pid) for path in Path().glob("pids-*") for pid in path.read_text().split()]
 
 
+@pytest.mark.wide
 @BOTH_LAUNCHERS
 def test_arguments_and_paths_reach_a_script_byte_for_byte(backend):
     arguments = [
@@ -73,6 +74,7 @@ def test_arguments_and_paths_reach_a_script_byte_for_byte(backend):
     assert not Path("evaluated").exists()
 
 
+@pytest.mark.wide
 def test_a_module_runs_with_exactly_the_chosen_gpus_under_the_deepspeed_launcher():
     Path("package").mkdir()
     Path("package/train.py").write_text(PRELUDE + "print(__name__, os.environ['CUDA_VISIBLE_DEVICES'])")
@@ -118,6 +120,7 @@ raise RuntimeError("CUDA out of memory. Tried to allocate [bold]2 GiB")
     assert "out of memory" in status["error"]
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("name", "cause", "backend"), [("SIGKILL", "host memory", "deepspeed"), ("SIGBUS", "--shm-size", "fsdp")]
 )
@@ -128,6 +131,8 @@ def test_a_signal_that_ends_a_rank_is_named_with_its_likely_cause(name, cause, b
     assert cause in result.err
 
 
+@pytest.mark.wide
+@pytest.mark.thinned("full", keep_every=2)
 @BOTH_LAUNCHERS
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
 def test_no_rank_outlives_gptlaunch_and_no_stranger_is_touched(backend, number):
@@ -145,6 +150,7 @@ def test_no_rank_outlives_gptlaunch_and_no_stranger_is_touched(backend, number):
             stranger.kill()
 
 
+@pytest.mark.wide
 def test_a_script_that_ignores_a_signal_is_ended_after_the_grace():
     with started(script("signal.signal(signal.SIGTERM, signal.SIG_IGN)" + SLEEPER), "--grace 1") as process:
         pids = rank_pids()
@@ -154,6 +160,7 @@ def test_a_script_that_ignores_a_signal_is_ended_after_the_grace():
         assert not any(map(is_alive, pids))
 
 
+@pytest.mark.wide
 def test_a_hung_job_is_restarted():
     body = "print('up')\nif not rank and not os.path.exists('once'):\n    open('once', 'w')\n    time.sleep(600)"
     result = real(script(body), "--hang-timeout 8 --max-restarts 1")
@@ -162,6 +169,7 @@ def test_a_hung_job_is_restarted():
     assert RunFolder("run").read_status()["restarts"] == 1
 
 
+@pytest.mark.wide
 def test_two_jobs_started_together_both_run():
     Path("train.py").touch()
     command = "run --backend fsdp --script train.py"
@@ -170,6 +178,7 @@ def test_two_jobs_started_together_both_run():
     assert len(os.listdir("runs")) == 2
 
 
+@pytest.mark.wide
 def test_a_terminal_gets_a_live_bar_and_no_framework_chatter():
     ours, theirs = pty.openpty()
     command = [GPTLAUNCH, *words("run -s 30 --backend fsdp", TINY)]
@@ -198,6 +207,7 @@ dist.destroy_process_group = lambda: close() or print("CLOSED")
 """
 
 
+@pytest.mark.wide
 def test_a_script_that_ran_to_its_end_has_its_groups_closed_and_succeeds_though_it_aborts_on_the_way_out():
     aborts = "import ctypes\nif rank:\n    libc = ctypes.CDLL(None)\n    libc.on_exit(libc.abort, None)\nsys.exit(0)"
     result = real(script(OPEN_GROUP + aborts))
@@ -207,6 +217,7 @@ def test_a_script_that_ran_to_its_end_has_its_groups_closed_and_succeeds_though_
     assert [Path(f"result-{rank}").read_text() for rank in range(2)] == ["kept", "kept"]
 
 
+@pytest.mark.wide
 def test_an_abort_while_a_scripts_thread_still_works_is_a_failure():
     result = real(script("import threading\nthreading.Timer(0.5, os.abort).start()"))
     assert result.code == 1

@@ -37,6 +37,7 @@ def seen(samples):
     return Counter(token for sample in range(samples) for token in windows[sample])
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     "later",
     [

@@ -216,6 +216,7 @@ def test_a_shard_that_changes_is_noticed_at_a_start_and_while_training(change):
         windows(run)
 
 
+@pytest.mark.wide
 def test_shards_that_have_moved_are_the_same_data():
     write_shards(formats.llm_c)
     assert real("run --out run --backend fsdp -s 2 --data shards", TINY, JOB).code == 0

@@ -30,6 +30,7 @@ def test_a_checkpoint_that_is_written_two_steps_later_holds_its_own_step(train, 
     assert curve(train("--resume", run.path / "checkpoints/step-3", "--out resumed").path) == undisturbed
 
 
+@pytest.mark.wide
 def test_a_stop_waits_for_the_save_that_is_under_way_and_saves_its_own_step(train):
     result = train.command(JOB, "--out run", before=fault("hold_first_save(until_step=3, action=stop)"))
     assert result.code == 143
@@ -43,6 +44,7 @@ def test_an_error_in_a_later_step_lets_the_save_finish(train):
     assert steps_in("run/checkpoints") == [2]
 
 
+@pytest.mark.wide
 def test_an_error_on_another_rank_lets_rank_0_publish(train):
     slow = "from launcher.worker.checkpointing.saver import Saver\nslow_down(Saver, '_publish', 3)\n"
     failing = "hold_first_save(until_step=3, action=lambda: is_rank(1) and 1 / 0)"
@@ -50,6 +52,7 @@ def test_an_error_on_another_rank_lets_rank_0_publish(train):
     assert steps_in("run/checkpoints") == [2]
 
 
+@pytest.mark.wide
 def test_a_save_that_is_stuck_shows_as_a_hang(train):
     options = "-s 1M --save-every 0.1s --hang-timeout 4s --out run"
     result = train.command(JOB, options, before=fault("is_rank(1) and hold_first_save(until_step=0)"))

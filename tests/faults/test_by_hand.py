@@ -37,6 +37,7 @@ def test_a_finished_branch_starts_again_from_its_parent_or_is_left_as_it_is(trai
     assert (curve("run"), os.listdir("run/earlier")) == (finished, ["1"])
 
 
+@pytest.mark.wide
 def test_it_does_not_disturb_a_live_run(train):
     run = train(JOB, "-s 2 --out run")
     run.update_status(state="running")

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from launcher.rules import resolve
+from launcher.programs import base
 from tests.support.commands import dry_run
 from tests.support.runs import QUICK, recorded, steps_in
 from tests.support.scripts import EXAMPLES, KILL_ITSELF, at_optimizer_step
@@ -14,7 +14,7 @@ TRAINER = f"--backend fsdp --zero 0 --script {EXAMPLES}/hf_trainer.py --script-a
 
 @pytest.fixture
 def _half_an_hour_passes_each_step(monkeypatch):
-    monkeypatch.setattr(resolve, "USUAL_SAVE_EVERY", "0.000001s")
+    monkeypatch.setattr(base, "USUAL_SAVE_EVERY", "0.000001s")
 
 
 def test_the_default_is_half_an_hour_and_a_choice_outlives_a_resume():
@@ -32,6 +32,7 @@ def test_only_the_newest_two_stay_beside_those_that_ended_a_launch(train):
     assert steps_in("run/checkpoints")[::2] == [5, 12]
 
 
+@pytest.mark.wide
 @pytest.mark.usefixtures("_half_an_hour_passes_each_step")
 @pytest.mark.parametrize(
     "job", [TRAINER, f"--backend fsdp --script {EXAMPLES}/lightning_trainer.py"], ids=["trainer", "lightning"]
@@ -46,6 +47,7 @@ def test_a_followed_script_is_saved_too_and_comes_back_from_there(train, job):
     assert len(list(Path("run/checkpoints/timed-0").iterdir())) == 2
 
 
+@pytest.mark.wide
 @pytest.mark.usefixtures("_half_an_hour_passes_each_step")
 def test_a_trainer_that_saves_as_often_gets_no_more_saves_and_keeps_all_of_its_own(train):
     assert train.command(TRAINER, "--out run -- --save_steps 1").code == 0
@@ -53,6 +55,7 @@ def test_a_trainer_that_saves_as_often_gets_no_more_saves_and_keeps_all_of_its_o
     assert not Path("run/checkpoints/timed-0").exists()
 
 
+@pytest.mark.wide
 @pytest.mark.usefixtures("_half_an_hour_passes_each_step")
 def test_a_scripts_callbacks_find_their_folders_at_such_a_save(train):
     callback = """

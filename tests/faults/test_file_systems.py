@@ -35,6 +35,7 @@ def no_locks(request, monkeypatch):
     return in_every_process(f"without_flock({ERRORS_OF_FLOCK[request.param]})")
 
 
+@pytest.mark.wide
 def test_without_locks_a_run_is_running_for_as_long_as_it_lives_and_no_longer(no_locks):
     with started("run --out run --device cpu", script(SAVES_WHEN_TOLD), env=no_locks) as process:
         wait_until(lambda: recorded("run") or process.poll() is not None)
@@ -64,6 +65,7 @@ def test_without_locks_a_side_folder_is_installed(no_locks, monkeypatch):
     assert side_packages.is_installed()
 
 
+@pytest.mark.wide
 def test_requests_and_reports_are_seen_although_new_files_show_late():
     """A failed look-up is remembered for a minute, and the job is ended after its grace."""
     env = in_every_process(f"showing_new_files_late({str(RUN.path.absolute())!r})")

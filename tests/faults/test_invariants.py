@@ -1,4 +1,4 @@
-"""The four promises at the top of docs/runs.md, held against random things that are done to runs."""
+"""The four promises in docs/runs.md, held against random things that are done to runs."""
 
 import dataclasses
 import functools
@@ -211,6 +211,7 @@ class World:
             self.check()
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(1, 30))])
 def test_the_promises_hold_whatever_is_done_to_runs(train, seed):
     world = World(train, seed)

@@ -1,4 +1,4 @@
-"""The four promises at the top of docs/runs.md, held against random things that are done to the runs of scripts."""
+"""The four promises in docs/runs.md, held against random things that are done to the runs of scripts."""
 
 import contextlib
 import dataclasses
@@ -196,6 +196,7 @@ def without_supervisors_care():
 
 
 # Together they make 1,040 actions.
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("kind", "seed", "actions"),
     [

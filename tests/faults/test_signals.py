@@ -7,8 +7,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from launcher.schedulers.local import Local
+from launcher.runner import supervision
 from launcher.store.run.folder import RunFolder
+from launcher.supervisor.supervise import Bounds
 from tests.support.commands import real, refusal, started, wait_until
 from tests.support.runs import QUICK, recorded
 from tests.support.scripts import EXAMPLES, at_optimizer_step, script
@@ -23,6 +24,7 @@ SIGNAL_EVERYONE = (
 )
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("name", ["TERM", pytest.param("USR1", marks=full)])
 def test_a_trainer_with_loader_workers_saves_when_every_process_is_signalled(train, name):
     options = f"--backend fsdp --zero 0 --script-args hf --script {EXAMPLES}/hf_trainer.py"
@@ -41,6 +43,7 @@ def test_lightning_with_loader_workers_saves_when_every_process_is_signalled(tra
     assert RUN.script_checkpoints().newest().step == 3
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("way", ["fork", "spawn", pytest.param("forkserver", marks=full)])
 def test_a_loops_workers_outlive_the_signal_and_are_still_ended_by_their_loader(train, way):
     body = f"""
@@ -71,7 +74,7 @@ WARNS_ITS_SUPERVISOR = """
 @pytest.fixture
 def warned(train, monkeypatch):
     """Runs a loop without a handler, which gets Slurm's warning of the time limit."""
-    monkeypatch.setattr(Local, "time_warning", lambda *_: signal.SIGUSR1)
+    monkeypatch.setattr(supervision, "Bounds", lambda _, *rest: Bounds(signal.SIGUSR1, *rest))
 
     def run(seconds, saved=""):
         body = WARNS_ITS_SUPERVISOR.format(saved=saved, supervisor=psutil.Process().pid, seconds=seconds)
@@ -80,16 +83,19 @@ def warned(train, monkeypatch):
     return run
 
 
+@pytest.mark.wide
 def test_the_time_warning_does_not_end_a_loop_that_has_no_handler(warned):
     assert warned(3).code == 0
     assert [record["step"] for record in recorded("run")] == [1, 2]
 
 
+@pytest.mark.wide
 def test_such_a_loop_is_ended_in_time_to_be_requeued_if_it_has_saved(warned):
     assert warned(600, ", checkpoint=__file__").code == 128 + signal.SIGUSR1
     assert RUN.script_checkpoints().newest().step == 1
 
 
+@pytest.mark.wide
 def test_the_time_warning_spares_the_ranks_that_have_no_handler(train):
     body = """
         if os.environ["RANK"] == "0":
@@ -120,6 +126,7 @@ def test_a_finished_job_does_not_wait_for_ever_to_close_its_groups(train):
     assert "finished its work, and was ended by SIGALRM" in result.err
 
 
+@pytest.mark.wide
 def test_each_start_gets_its_time_to_start():
     body = "sys.exit(0 if os.path.exists('crashed') else open('crashed', 'w').write('x'))"
     result = real("run --device cpu --setup 'sleep 2' --hang-timeout 2s --max-restarts 1", script(body))
@@ -127,6 +134,7 @@ def test_each_start_gets_its_time_to_start():
     assert "hung" not in result.err
 
 
+@pytest.mark.wide
 def test_a_rank_that_is_busy_for_longer_than_the_group_waits_is_named():
     body = """
         import datetime, torch.distributed as dist
@@ -144,6 +152,7 @@ def test_a_rank_that_is_busy_for_longer_than_the_group_waits_is_named():
     assert "own --ddp_timeout follows --" in refusal("--ddp_timeout 7200")
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("backend", ["fsdp", "deepspeed"])
 @pytest.mark.parametrize("is_script", [True, pytest.param(False, marks=full)])
 def test_a_job_on_one_machine_listens_only_on_loopback(backend, is_script):
@@ -157,6 +166,7 @@ def test_a_job_on_one_machine_listens_only_on_loopback(backend, is_script):
     assert {address.ip for address in listening} == {"127.0.0.1"}
 
 
+@pytest.mark.wide
 def test_a_loader_worker_that_is_stuck_in_native_code_is_still_ended():
     job = script("""
         import ctypes, torch

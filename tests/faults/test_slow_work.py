@@ -46,6 +46,7 @@ def test_a_step_is_saved_before_it_is_validated(train, undisturbed):
     assert curve("run") == undisturbed
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("backend", BACKEND_NAMES)
 def test_every_process_group_outwaits_the_hang_timeout(train, backend):
     note_limits = """

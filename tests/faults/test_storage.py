@@ -42,6 +42,7 @@ def test_a_passing_error_in_reading_a_checkpoint_is_waited_out(train, saved, fil
     assert sorted(os.listdir("run/checkpoints")) == ["step-2", "step-4", "step-6"]
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("number", [errno.EIO, errno.ESTALE, errno.EACCES], ids=errno.errorcode.get)
 def test_a_checkpoint_that_cannot_be_read_is_not_called_damaged(train, saved, number):
     before = contents("run/checkpoints")
@@ -89,6 +90,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
 def test_a_damaged_line_of_metrics_ends_nothing_and_is_gone_after_a_resume(train, damage):
     append = f"""

@@ -8,7 +8,7 @@ from tests.support.matrix import pair_cases, short
 from tests.support.training import LLAMAS, MIXTURES, PARITY, job_of, losses
 
 OBSTACLE = pretend_gpu.obstacle()
-pytestmark = pytest.mark.skipif(bool(OBSTACLE), reason=str(OBSTACLE))
+pytestmark = [pytest.mark.wide, pytest.mark.skipif(bool(OBSTACLE), reason=str(OBSTACLE))]
 
 LAYOUTS = [
     "--backend deepspeed -g 2 --zero 1",
@@ -56,6 +56,7 @@ def cases():
             yield pytest.param(options, MIXTURES[mixture], id=f"{mixture}-{short(options)}", marks=marks)
 
 
+@pytest.mark.thinned("full", keep_every=2)
 @pytest.mark.parametrize(("options", "model"), list(cases()))
 def test_the_cuda_branches_follow_the_reference_save_and_resume(train, options, model):
     whole, found = train.beside_reference(f"{job_for(options)} {model}", options, "--device cuda --save-every 2")

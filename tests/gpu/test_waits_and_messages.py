@@ -12,7 +12,7 @@ from tests.support.matrix import short
 from tests.support.training import MIXTURES, PARITY
 
 OBSTACLE = pretend_gpu.obstacle()
-pytestmark = pytest.mark.skipif(bool(OBSTACLE), reason=str(OBSTACLE))
+pytestmark = [pytest.mark.wide, pytest.mark.skipif(bool(OBSTACLE), reason=str(OBSTACLE))]
 
 # Two blocks and two micro-batches. The step that is watched lies between two reports.
 JOB = f"{PARITY} -l 2 -s 4 -g 2 --log-every 10 --eval-steps 0 --no-save --device cuda"
@@ -40,6 +40,7 @@ def messages(step):
     return [event for event in step["events"] if event != "product"]
 
 
+@pytest.mark.thinned("full", keep_every=3)
 @pytest.mark.parametrize("options", LIMITS, ids=short)
 def test_no_wait_is_ours_and_the_counts_do_not_grow(train, options):
     most_waits, most_messages = LIMITS[options]

@@ -70,6 +70,7 @@ def deepspeeds_keys():
     return sorted({*paths, *older, *schema.TOP_LEVEL})
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     "options",
     [

@@ -219,12 +219,14 @@ def test_templates_and_the_list_of_presets_have_the_active_parameters():
     assert f"{active:,}" in call("presets").out
 
 
+@pytest.mark.wide
 def test_a_scripts_smoke_test_has_no_more_expert_ranks_than_replicas():
     Path("train.py").write_text("print('trained')")
     job = "--script train.py --script-args megatron-lm --arch llama --experts 8 --ep 4 -g 4"
     assert call("smoke --json", job).json["miniature"]["ep"] == 2
 
 
+@pytest.mark.full
 def test_the_search_spreads_a_large_mixture():
     found = call("plan --json --search --top 0 --preset qwen3-235b-a22b -n 32", ON_H100S).json
     best = found["layouts"][0]

@@ -78,6 +78,7 @@ def test_the_plan_explains_its_two_figures_for_memory():
     assert "less than the total above" not in call("plan", LARGE).out
 
 
+@pytest.mark.full
 def test_all_that_is_written_of_a_thousand_sources_with_long_paths_is_read_back(train):
     folder = Path(*["a-long-name-" * 8] * 6)
     folder.mkdir(parents=True)

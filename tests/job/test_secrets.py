@@ -97,6 +97,7 @@ def test_what_only_sounds_like_a_secret_is_shown():
     assert dry_run([f"--env={note}" for note in notes])["job"]["env"] == notes
 
 
+@pytest.mark.wide
 def test_an_error_that_repeats_a_secret_is_stored_without_it():
     Path("train.py").write_text("import os, sys\nraise ValueError(f'bad {sys.argv[2]} or {os.environ[\"MY_KEY\"]}')")
     result = real(f"run --backend fsdp --out run --env MY_KEY=other-{SECRET} --script train.py -- --token {SECRET}")
@@ -145,6 +146,7 @@ def test_a_job_file_with_a_secret_is_private():
     assert not shared_files_with_secret(".")
 
 
+@pytest.mark.wide
 def test_the_trainer_saves_no_token_among_its_arguments(train):
     job = f"--backend fsdp --zero 0 --script {EXAMPLES}/hf_trainer.py --script-args hf -s 2 --save-every 1 --out run"
     assert train.command(job, "-- --hub_token", SECRET).code == 0

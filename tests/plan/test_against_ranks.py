@@ -12,6 +12,8 @@ from tests.support.training import job_of
 PROBES = {"module": "tests.support.memory_probes", "before": f"import sys; sys.path.append({str(ROOT)!r})"}
 
 
+@pytest.mark.wide
+@pytest.mark.thinned("full", keep_every=3)
 @pytest.mark.parametrize("backend", BACKEND_NAMES)
 @pytest.mark.parametrize("zero", range(4))
 @pytest.mark.parametrize("model", ["", pytest.param("--arch llama --kv-heads 2", marks=pytest.mark.full)])
@@ -35,6 +37,7 @@ def test_predicted_states_are_what_the_ranks_hold(train, backend, zero, model, r
     assert {part: predicted[part] for part in held} == pytest.approx(held, rel=0.05)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     "model",
     [

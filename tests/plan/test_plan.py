@@ -125,6 +125,7 @@ def test_a_slower_network_slows_only_jobs_that_cross_it():
     assert plan(options, "-n 4 --network-gbps 50")["step_time_s"] > 2 * plan(options, "-n 4")["step_time_s"]
 
 
+@pytest.mark.wide
 def test_every_listed_layout_passes_a_dry_run_with_the_same_estimate():
     layouts = plan("--search --top 0", LARGE)["layouts"]
     times = [layout["step_time_s"] for layout in layouts]

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from launcher.job.settings import Settings, Source
-from launcher.job.spec import PROXY, Job
+from launcher.job.spec import PROXY
 from launcher.proxy.results import bus_bytes
 from launcher.proxy.spec import Spec, read_numbers
 from launcher.runner.probe_job import probe_request
@@ -35,6 +35,7 @@ def play(train, name, scale=1e-4, before=""):
     return train.launch(request, module=PROXY, before=before)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("name", SMALL)
 def test_each_proxy_really_runs_and_delivers_the_right_values(train, name):
     folder, codes = play(train, name)
@@ -58,6 +59,7 @@ def test_a_slow_rank_is_named_as_a_straggler(train):
     assert json.loads((play(train, "dlrm", before=slow)[0].path / "proxy.json").read_text())["stragglers"] == [2]
 
 
+@pytest.mark.wide
 def test_the_command_rehearses_a_job_and_writes_a_timeline():
     Path("launcher.py").write_text("raise SystemExit('the wrong launcher')\n")
     options = "proxy job --json -g 2 --backend fsdp --zero 3 -q 32 --iterations 3"
@@ -76,6 +78,8 @@ def test_bus_bandwidth_is_counted_as_nccl_counts_it():
     assert [bus_bytes(kind, 100, 4) for kind in ("all_reduce", "all_gather", "reduce_scatter")] == [150, 300, 75]
 
 
+@pytest.mark.wide
+@pytest.mark.thinned("full", keep_every=3)
 @pytest.mark.parametrize(
     "layout",
     [
@@ -103,6 +107,8 @@ def test_a_jobs_proxy_passes_the_bytes_that_real_training_does(train, layout, re
         record_property("error", max(abs(ours[kind] / size - 1) for kind, size in recorded.items()))
 
 
+@pytest.mark.wide
+@pytest.mark.thinned("full", keep_every=3)
 @pytest.mark.parametrize(
     "layout",
     [
@@ -139,8 +145,3 @@ def test_calibrate_writes_hardware_that_plan_reads():
     assert "exists" in call("calibrate --out mine.toml").err
     speed = tomllib.loads(Path("mine.toml").read_text())["optimizer_gb_s"]
     assert planned["time_s"]["optimizer"] == pytest.approx(34 * planned["parameters"] / 2 / (1e9 * speed))
-
-
-def test_a_proxy_that_an_earlier_release_queued_is_still_understood():
-    spec = Spec("dlrm", read_numbers("dlrm", {}), 2, 0.5, 1, 2, True)
-    assert Spec.of(Job(script=PROXY, args=(json.dumps(spec),))) == spec

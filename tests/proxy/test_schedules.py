@@ -154,6 +154,7 @@ def test_no_reference_proxy_can_deadlock(name, sizes, overlaps):
     simulate([spec.program(rank) for rank in range(spec.world_size)], overlaps)
 
 
+@pytest.mark.wide
 @settings(max_examples=150)
 @given(st.lists(st.integers(0, 3), min_size=10, max_size=10), st.booleans())
 def test_no_jobs_proxy_can_deadlock(picks, overlaps):

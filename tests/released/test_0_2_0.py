@@ -56,6 +56,7 @@ def test_its_run_knows_its_checkpoints_although_it_was_moved_and_queued_again(tr
     assert len(losses(train("--resume auto --out stopped"))) == 6
 
 
+@pytest.mark.wide
 def test_its_comparison_is_reported_and_continued():
     assert [run["state"] for run in call("report comparison --json").json["runs"]] == ["completed", "interrupted"]
     finished = contents("comparison/zero-0")

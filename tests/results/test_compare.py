@@ -24,6 +24,7 @@ def names(*options):
     return [row["name"] for row in listed(*options)["variants"]]
 
 
+@pytest.mark.wide
 def test_llamas_are_compared_and_a_change_of_family_is_noticed(train):
     assert names("--vary arch=gpt2,llama") == ["arch=gpt2", "arch=llama"]
     result = train.call("compare", QUICK, "--arch llama --vary kv-heads=1,2 --out trial --json")
@@ -32,6 +33,7 @@ def test_llamas_are_compared_and_a_change_of_family_is_noticed(train):
     assert "--ffn was 256 and is 64" in again
 
 
+@pytest.mark.wide
 def test_the_table_has_each_variants_own_figures_and_a_reason_for_those_without(train):
     variants = ["--pp 2 --zero 2", "--backend fsdp", "--backend colossalai --zero 3", "--mp 2 --optimizer adamw8bit"]
     variants.append("--backend fsdp --precision fp32 --lr 1e30")

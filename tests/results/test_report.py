@@ -58,6 +58,7 @@ def written_run(name, losses, *options):
     return RunFolder(name)
 
 
+@pytest.mark.wide
 def test_real_runs_are_plotted_beside_their_predictions_and_the_settings_that_differ(train, show):
     first = train(TINY, "-s 6 --eval-every 3 --out runs/first")
     train(TINY, "-s 6 --eval-every 3 --out runs/second --backend fsdp --lr 3e-3")
@@ -91,6 +92,7 @@ def test_real_runs_are_plotted_beside_their_predictions_and_the_settings_that_di
     assert page.locator(".scatterlayer path.js-line").count() == 5
 
 
+@pytest.mark.wide
 def test_users_text_stays_text(show):
     name = "<img src=x onerror=alert(1)> <b>&amp; {{7*7}} %{y} $x$ é"
     error = "</pre></script><script>alert(2)</script><a href='x'>here</a>"
@@ -123,6 +125,7 @@ def test_a_million_steps_are_thinned_and_keep_a_spike_of_one_step(show):
     assert Path("alone/page.html").stat().st_size < 6e6
 
 
+@pytest.mark.wide
 def test_runs_that_are_unstarted_diverged_or_still_writing_are_shown_as_they_are(show):
     written_run("unstarted", [])
     assert "nothing to plot" in show("unstarted").inner_text("body")
@@ -193,6 +196,7 @@ def after_choosing(page, *controls):
     )
 
 
+@pytest.mark.wide
 def test_a_diverged_run_does_not_flatten_the_others_and_the_axes_can_be_changed(show):
     written_run("good", [5, 4, 3, 2])
     written_run("diverged", [5, 40, 9000, "null"])

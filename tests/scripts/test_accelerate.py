@@ -104,6 +104,7 @@ def accelerate_launch(*arguments):
     subprocess.run(command, check=True, env=os.environ | {"DS_ACCELERATOR": "cpu"})
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     "kind", [pytest.param(kind, marks=() if kind == "deepspeed" else pytest.mark.full) for kind in CONFIGS]
 )
@@ -134,6 +135,7 @@ def test_the_variables_for_gpus_are_those_that_accelerate_works_out(kind, monkey
     assert {name: ours.get(name) for name in names} == {name: theirs.get(name) for name in names}
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("kind", "expected"),
     [

@@ -17,6 +17,7 @@ os.setxattr = refuse
 """
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("naming", ["--checkpoint-dir shared", pytest.param("-- --output_dir shared", marks=full)])
 def test_a_second_run_is_refused_a_named_folder_before_the_launch(train, naming):
     knobs(steps=2)
@@ -27,6 +28,7 @@ def test_a_second_run_is_refused_a_named_folder_before_the_launch(train, naming)
     done(train.command(TRAINER, "--out second", naming))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("kind", "values", "before"),
     [

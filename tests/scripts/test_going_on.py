@@ -38,6 +38,7 @@ def curves(run):
     return [losses(run, name) for name in ("loss", "lr", "val_loss")]
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("kind", "values", "stops"),
     [
@@ -90,6 +91,7 @@ def test_lightning_goes_on_exactly_from_the_checkpoints_of_its_own_callback(trai
     assert curves("run") == curves("whole")
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("kind", "values", "ranks"),
     [
@@ -142,6 +144,7 @@ def test_a_smaller_micro_batch_keeps_the_global_batch(train):
     assert losses("run") == pytest.approx(losses("whole"), abs=1e-5)
 
 
+@pytest.mark.wide
 def test_what_cannot_go_on_is_refused_before_the_launch(train):
     stopped(train.command(ZERO, "-g 2 --out run", before=once(stop_at=2)))
     before = contents(Path("run"))
@@ -166,6 +169,7 @@ def test_a_loop_that_lets_its_global_batch_change_with_the_ranks_fails(train):
     done(train.command("--resume run -g 1 --global-batch 2"))
 
 
+@pytest.mark.wide
 def test_a_resume_that_fails_before_its_first_step_changes_nothing(train):
     stopped(train.command(LIGHTNING, "--out run", before=once(stop_at=2)))
     lasting = ("job.json", ".offered.json", "launch.sh", "fsdp.json", "script-notes.json", "metrics.jsonl")
@@ -176,6 +180,7 @@ def test_a_resume_that_fails_before_its_first_step_changes_nothing(train):
     done(train.command("--resume run"))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     "kind",
     [
@@ -206,6 +211,7 @@ def test_a_rate_and_a_schedule_that_are_edited_in_the_scripts_own_file_take_effe
     assert call("status run --json").json["settings"]["lr"] == 0.002
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("kind", "seconds"),
     [

@@ -98,12 +98,14 @@ def test_a_checkpoint_that_another_run_has_overwritten_is_refused(train):
     assert "is not as gptlaunch wrote it" in refusal("--resume run", command="run")
 
 
+@pytest.mark.wide
 def test_a_checkpoint_that_the_script_removes_before_it_crashes_comes_back(train):
     body = RESUMING.replace("sys.exit(3)", "os.remove(sys.argv[1]); sys.exit(3)")
     assert train.command("--out run --max-restarts 1", script(body), "-- {out}/saved").code == 0
     assert [record["attempt"] for record in recorded("run")] == [0, 0, 1, 1, 1, 1]
 
 
+@pytest.mark.wide
 def test_a_finished_curve_is_set_aside_when_the_script_starts_over(train):
     options = script("report(step=1, loss=time.time())")
     train.command("--out run", options)
@@ -112,6 +114,7 @@ def test_a_finished_curve_is_set_aside_when_the_script_starts_over(train):
     assert recorded("run/earlier/1") == first != recorded("run")
 
 
+@pytest.mark.wide
 def test_a_script_that_writes_its_own_metrics_file_keeps_it(train):
     options = script("open(sys.argv[1], 'a').write('mine\\n'); report(step=1, loss=1)")
     assert "writes" in train.command("--out run", options, "-- {out}/metrics.jsonl").err
@@ -119,6 +122,7 @@ def test_a_script_that_writes_its_own_metrics_file_keeps_it(train):
     assert Path("run/metrics.jsonl").read_text() == "mine\nmine\n"
 
 
+@pytest.mark.wide
 def test_reports_count_as_progress_and_their_end_as_a_hang(train):
     body = "for step in range(1, 13): report(step=step, loss=1); time.sleep(0.25)\ntime.sleep(99)"
     result = train.command("--out run --hang-timeout 2s", script(body))
@@ -126,6 +130,7 @@ def test_reports_count_as_progress_and_their_end_as_a_hang(train):
     assert len(recorded("run")) == 12
 
 
+@pytest.mark.wide
 def test_compare_tabulates_a_scripts_variants(train):
     body = "job = json.load(open(os.environ['GPTLAUNCH_JOB'])); report(step=1, loss=job['lr'] * job['gpus'])"
     result = train.call("compare --json --lr 0.5 --vary gpus=1,2", script(body))
@@ -168,6 +173,8 @@ def test_a_terminal_gets_a_bar_in_place_of_the_scripts_own():
     assert b"own bar" not in shown
 
 
+@pytest.mark.wide
+@pytest.mark.thinned("full", keep_every=2)
 @pytest.mark.parametrize(
     ("body", "expected"),
     [
@@ -229,6 +236,7 @@ def test_a_checkpoint_is_noted_although_rank_0s_parent_is_killed_with_it(train):
     assert [record["loss"] for record in recorded("run")] == [2, 1]
 
 
+@pytest.mark.wide
 def test_by_hand_a_script_goes_on_from_its_checkpoint_and_starts_again_once_it_has_finished():
     dry_run("--out run", script(RESUMING), "-- {out}/saved")
     states, attempts = [], []
@@ -241,6 +249,7 @@ def test_by_hand_a_script_goes_on_from_its_checkpoint_and_starts_again_once_it_h
     assert len(recorded("run/earlier/1")) == 6
 
 
+@pytest.mark.wide
 def test_compare_fails_a_variant_whose_value_the_script_has_not_taken(train):
     result = train.call("compare --vary zero=0,3", script("report(settings={'zero': 0}); report(step=1, train_loss=1)"))
     assert result.out.count("failed: Rank 0 failed: The script does not run with what you set: --zero is 3") == 1
@@ -252,6 +261,7 @@ def test_a_newcomers_flags_get_a_pointer():
     assert "--accelerate-config" in refusal(script(""), "--config_file a.yaml")
 
 
+@pytest.mark.wide
 def test_a_run_whose_newest_checkpoint_was_removed_goes_back_to_the_one_before(train):
     body = """
         if "GPTLAUNCH_RESUME" in os.environ:
@@ -267,6 +277,7 @@ def test_a_run_whose_newest_checkpoint_was_removed_goes_back_to_the_one_before(t
     assert result.code == 0 and "from best" in result.out and "It goes back to step 1" in result.err
 
 
+@pytest.mark.wide
 def test_a_crash_is_restarted_although_the_launcher_has_the_other_ranks_stop_in_good_order():
     body = """
         if os.path.exists("crashed"):

@@ -58,6 +58,7 @@ def files_of(path):
     return [file for file in (path, *path.rglob("*")) if file.is_file()]
 
 
+@pytest.mark.wide
 def test_a_kill_during_a_rotation_leaves_the_newest_whole_checkpoint(train):
     knobs(steps=4, finds_checkpoint=True)
     done(train.command(TRAINER, "--out whole"))
@@ -78,6 +79,7 @@ sys.addaudithook(hook)
     assert [path.name for path in Path("run/model").glob("checkpoint-*")] == ["checkpoint-4"]
 
 
+@pytest.mark.wide
 def test_a_kill_during_the_first_save_leaves_nothing_for_the_script_to_find(train):
     knobs(steps=3, finds_checkpoint=True)
     options = "--save-every 2 --max-restarts 1 --out run"
@@ -157,6 +159,7 @@ def test_a_state_that_is_not_finite_never_counts_although_its_loss_was(train, ki
     assert newest("run").step == 2 and not newest("run").fault()
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("values", "kill"),
     [
@@ -266,6 +269,7 @@ STAGES = """
 """
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("folder", "mishap"),
     [
@@ -414,6 +418,7 @@ def test_keep_leaves_a_loops_best_checkpoint(train):
     assert sorted(path.name for path in Path().glob("*.pt")) == ["best.pt", "step-3.pt"]
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("opens_once", [False, True])
 def test_a_relative_checkpoint_is_found_after_the_script_has_changed_its_folder(train, opens_once):
     body = f"""

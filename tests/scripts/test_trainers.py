@@ -78,6 +78,7 @@ def test_a_stopped_trainer_saves_on_every_rank_and_goes_on_from_there_after_a_mo
     assert losses("moved") == losses(uninterrupted[0])
 
 
+@pytest.mark.wide
 def test_a_killed_rank_restarts_from_the_newest_checkpoint(train, uninterrupted):
     options = "--out run --max-restarts 1 --save-every 3"
     result = done(train.command(AUTO, options, OWN_FLAGS, before=at_optimizer_step(6, KILL_ITSELF)))
@@ -101,6 +102,7 @@ def test_gptlaunch_stop_through_the_real_launcher(tmp_path):
     assert not Path("built").exists()
 
 
+@pytest.mark.wide
 def test_auto_takes_the_values_that_a_script_sets_in_code(train):
     arguments = 'deepspeed=os.environ["GPTLAUNCH_CONFIG"], bf16=True, gradient_accumulation_steps=2, logging_steps=2'
     script = own_trainer("trainer = new_trainer(learning_rate=3e-4); trainer.train(); trainer.save_state()", arguments)
@@ -118,6 +120,7 @@ def test_a_value_that_the_config_states_is_not_given_up(train):
     assert 'Write "auto" for those keys' in result.err and "Restart" not in result.err
 
 
+@pytest.mark.wide
 def test_script_args_hf_reach_the_trainer_also_without_the_integration(train):
     job = "--zero 3 --precision bf16 --global-batch 12 -b 3 -s 3 --lr 2e-3 --warmup-steps 1 --min-lr 1e-4 --seed 5"
     script = f"-g 2 --script {EXAMPLES}/hf_trainer.py --script-args hf --no-integrations --out run"
@@ -130,6 +133,7 @@ def test_script_args_hf_reach_the_trainer_also_without_the_integration(train):
     assert not Path("run/metrics.jsonl").exists()
 
 
+@pytest.mark.wide
 def test_the_integration_leaves_the_training_as_it_is(train):
     done(train.command(DDP, "--out followed", SHORT))
     done(train.command(DDP, "--out alone --no-integrations", SHORT, "--use_cpu"))
@@ -151,6 +155,7 @@ def test_an_integration_that_fails_warns_once_and_steps_aside(train):
     assert "made 4 True" in result.out
 
 
+@pytest.mark.wide
 def test_a_stop_at_the_last_step_saves_more_than_weights_and_resumes_without_another_step(train):
     script = own_trainer(
         "trainer = new_trainer(); trainer.train(); print('made', trainer.state.global_step)", "save_only_model=True"
@@ -199,6 +204,7 @@ def test_the_lightning_example_stopped_within_an_epoch_makes_each_step_once(trai
     assert list(losses("run")) == [1, 2, 3, 4, 5, 6]
 
 
+@pytest.mark.wide
 def test_the_plain_loop_keeps_the_contract(train):
     done(train.command(LOOP, "--out whole -- --steps 20 --result {out}/result.json"))
     curve = json.loads(Path("whole/result.json").read_text())["losses"]
@@ -223,6 +229,7 @@ def test_the_chat_examples_adapter_loads_in_peft_and_its_loss_has_fallen(train, 
     assert "trained True" in done(train.command("--backend fsdp --script load.py")).out
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     "example",
     [

@@ -24,6 +24,7 @@ def column(run, name):
     return [record[name] for record in recorded(run) if name in record]
 
 
+@pytest.mark.wide
 def test_under_4_x_the_flags_are_taken_the_steps_followed_and_a_run_resumed():
     done(JOB, LAST_4, "-s 8 --lr 0.01 --min-lr 0.001 --warmup-fraction 0.25 --save-every 5 --out run")
     assert json.loads(Path("run/model/config.json").read_text())["transformers_version"] == "4.57.6"

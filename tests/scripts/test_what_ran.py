@@ -56,6 +56,7 @@ ACCELERATE = """
 """
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
@@ -86,6 +87,7 @@ def test_compare_names_no_winner_among_runs_that_would_be_the_same(train):
     assert (result.code, result.json["best"]) == (1, None)
 
 
+@pytest.mark.wide
 def test_an_accelerator_loop_trains_together_and_has_its_steps_recorded_across_a_restart(train):
     Path("train.py").write_text(textwrap.dedent(ACCELERATE))
     result = done(train.command("-g 2 --backend fsdp --script train.py --out run --max-restarts 1"))
@@ -104,6 +106,7 @@ def test_an_accelerator_loop_that_reports_by_itself_keeps_its_own_count(train):
     assert list(losses("run")) == [100, 200, 300, 400]
 
 
+@pytest.mark.wide
 def test_ranks_that_never_meet_end_the_run_before_their_first_step(train):
     body = "import torch\ntorch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1).step(); open('made', 'w')"
     assert "trains a model of its own" in failed(train.command("-g 2", script(body)))
@@ -141,6 +144,7 @@ def wrapper(how):
     return script(f"{starts[how]}\nopen('went-on', 'w')")
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("how", ["subprocess", *(pytest.param(how, marks=full) for how in ("shell", "exec"))])
 def test_a_training_in_a_process_that_the_script_starts_is_followed(train, how):
     knobs(slow_evaluation=0.2, eval_rows=20, arguments={"eval_strategy": "steps", "eval_steps": 3})
@@ -210,6 +214,7 @@ def test_a_process_that_the_script_starts_keeps_its_own_sitecustomize(train):
     done(train.command(f"--env PYTHONPATH={Path('site').absolute()}", script(body)))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("kind", [UNPASSED, pytest.param(TRAINER, marks=full)], ids=["plain", "with flags"])
 def test_no_record_states_what_only_the_script_knows(train, kind):
     knobs(steps=6)

@@ -31,6 +31,7 @@ def assert_trains_rightly(train, options):
     assert losses(resumed) == pytest.approx(losses(whole), abs=limit.loss)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("keys", "options"),
     [

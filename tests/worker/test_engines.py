@@ -66,6 +66,8 @@ BREAKAGES = {
 }
 
 
+@pytest.mark.wide
+@pytest.mark.thinned("full", keep_every=3)
 @pytest.mark.parametrize("name", BREAKAGES)
 def test_the_comparison_notices_in_the_loss_when(train, name):
     options, breakage = BREAKAGES[name]
@@ -75,6 +77,7 @@ def test_the_comparison_notices_in_the_loss_when(train, name):
     assert train.differences(options, before=breakage)[0].loss > limit.loss
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("layout", ["-g 2 -m 2 --accum 8", "-g 2"])
 def test_colossalai_follows_the_reference_when_buckets_leave_during_the_backward_pass(train, layout):
     found, limit = train.differences(f"--backend colossalai --zero 2 {layout}", before=SMALL_BUCKETS)
@@ -99,6 +102,7 @@ def test_colossalai_needs_each_cpu_adaptation(train, options, breakage):
     assert train.attempt(TINY, "-s 2 --backend colossalai", options, before=breakage)[1] == [1]
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("backend", ["deepspeed", "fsdp"])
 @pytest.mark.parametrize("zero", range(4))
 def test_ranks_hold_the_shards_that_the_stage_promises(train, backend, zero):
@@ -188,6 +192,7 @@ def test_validation_does_not_depend_on_the_layout_or_disturb_training(train):
     assert all(losses(run) == pytest.approx(losses(plain), abs=1e-5) for run in runs)
 
 
+@pytest.mark.wide
 def test_dropout_masks_depend_on_the_seed_and_place_and_not_on_backend_pipeline_or_recompute(train):
     base = f"{PARITY} --precision fp32 -s 4 -m 2 --dropout 0.3"
     first = train(base, "-g 2 --save-every 2")
@@ -222,6 +227,7 @@ d._seed_generator, t.Trainer.run = spy, run_and_show
     assert differing == ({"0", "1", "2"} if options else {"0"})
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     "options",
     ["--zero 0", "--zero 2", "--backend fsdp", "--backend colossalai", "--backend colossalai --zero 3 --accum 2"],

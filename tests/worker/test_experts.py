@@ -86,6 +86,7 @@ BREAKAGES = {
 }
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("name", BREAKAGES)
 def test_the_comparison_notices_when(train, name):
     options, breakage = BREAKAGES[name]
@@ -112,6 +113,8 @@ ONLY_IN_16_BITS = {
 }
 
 
+@pytest.mark.wide
+@pytest.mark.thinned("full", keep_every=2)
 @pytest.mark.parametrize("options", ONLY_IN_16_BITS, ids=short)
 def test_the_norm_counts_every_expert_once_where_fp32_cannot_show_it(train, options):
     whole, limit = train.differences(f"{options} --no-save", WIDE)
@@ -120,6 +123,7 @@ def test_the_norm_counts_every_expert_once_where_fp32_cannot_show_it(train, opti
     assert broken.grad_norm > limit.grad_norm
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("backend", BACKEND_NAMES)
 def test_ranks_whose_experts_get_no_token_go_on_and_change_nothing(train, backend):
     """One token of one sequence goes to one of the eight experts, so at least half of each pair of ranks gets none."""
@@ -130,6 +134,8 @@ def test_ranks_whose_experts_get_no_token_go_on_and_change_nothing(train, backen
     assert {record["expert_load_min"] for record in train(base, options).read_metrics()} == {0}
 
 
+@pytest.mark.wide
+@pytest.mark.thinned("full", keep_every=3)
 @pytest.mark.parametrize(
     ("model", "options"),
     [
@@ -147,6 +153,7 @@ def test_sizes_that_are_no_power_of_two(train, model, options):
     assert_follows_reference_and_resumes(train, base, options)
 
 
+@pytest.mark.wide
 def test_a_checkpoint_goes_through_every_backend_ep_and_cp(train):
     base = f"{MIXTRAL} --precision fp32 -s 10"
     layouts = [
@@ -162,6 +169,7 @@ def test_a_checkpoint_goes_through_every_backend_ep_and_cp(train):
     assert max(found) <= allowed(job_of(run)).loss
 
 
+@pytest.mark.wide
 def test_the_metrics_of_the_routing_are_the_same_on_any_layout_and_reach_the_report(train):
     base = f"{MIXTRAL} --precision fp32 --backend fsdp --log-every 3 --save-every 1"
     alone = train(base, "--accum 1 --out alone")
@@ -184,6 +192,7 @@ def test_the_metrics_of_the_routing_are_the_same_on_any_layout_and_reach_the_rep
     assert "Load of the busiest and the idlest expert" in Path("report.html").read_text()
 
 
+@pytest.mark.full
 def test_the_router_loss_evens_the_load(train):
     base = "--arch llama --experts 8 --expert-ffn 64 -q 32 -b 8 -s 150 --precision fp32 --backend fsdp --no-save"
     with_it, without = train(base).last_metrics(), train(base, "--router-loss 0").last_metrics()
@@ -219,6 +228,7 @@ def test_a_mixture_keeps_its_configs_router_loss_and_says_what_a_resume_cannot_o
     assert "None" not in message
 
 
+@pytest.mark.full
 def test_mixtures_are_compared_and_one_of_any_width_is_evaluated(train):
     job = f"{TINY} -s 2 --arch llama --experts 4 --expert-ffn 42 --backend fsdp --device cpu"
     compared = train.call("compare --json --out sweep --vary top_k=2,3", job)
@@ -228,6 +238,7 @@ def test_mixtures_are_compared_and_one_of_any_width_is_evaluated(train):
     assert 0 < call("eval --json", run.path, "--data text.txt").json["loss"] < 10
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("zero", [1, 3])
 def test_in_8_bits_the_tensor_ranks_of_deepspeed_keep_the_same_router(train, zero):
     """A checkpoint holds only the first rank's, so the others show in a resumed run."""

@@ -18,6 +18,7 @@ def gradient_norm(train, options):
     return job_of(folder).grad_dtype, folder.read_metrics()[0]["grad_norm"]
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     "options",
     [

@@ -57,7 +57,7 @@ def test_a_byte_model_exports_in_shards_generates_and_can_be_started_from(train,
 
 def test_an_export_that_reads_back_wrong_fails_and_leaves_nothing(train, monkeypatch):
     train(TINY, "-s 1 --out run")
-    monkeypatch.setattr(export.huggingface, "to_theirs", lambda model, spec, tensor: tensor)
+    monkeypatch.setattr(export.model_folder, "to_theirs", lambda model, spec, tensor: tensor)
     result = call("export run --out model")
     assert result.code == 1
     assert "qkv.weight" in result.err
@@ -106,6 +106,7 @@ def test_a_live_run_does_not_prune_the_checkpoint_that_is_being_exported(train, 
     assert call("export run --out model --json").json["step"] == 1
 
 
+@pytest.mark.wide
 def test_the_shape_of_a_model_that_is_not_downloaded_is_fetched_or_refused_but_never_made_up():
     empty_cache = {"HF_HUB_CACHE": str(Path("cache").absolute())}
     assert "is not known" in real(f"run --dry-run --init-from {GPT2} --out run", env=empty_cache).err

@@ -58,6 +58,8 @@ QUICK_ODD_CASES = [
 ]
 
 
+@pytest.mark.wide
+@pytest.mark.thinned("full", keep_every=3)
 @pytest.mark.parametrize(
     "options", [*QUICK_ODD_CASES, *(pytest.param(case, marks=pytest.mark.full) for case in odd_cases())], ids=short
 )
@@ -65,6 +67,7 @@ def test_uneven_sizes_follow_the_reference_and_resume_bitwise(train, options):
     assert_follows_reference_and_resumes(train, ODD, options)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("llama", ["qwen3", pytest.param("qwen2", marks=pytest.mark.full)])
 def test_a_checkpoint_goes_from_backend_to_backend_and_layout_to_layout(train, llama):
     base = f"{PARITY} {LLAMAS[llama]} --precision fp32 -s 8"

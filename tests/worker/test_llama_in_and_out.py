@@ -41,6 +41,7 @@ def test_smollm_starts_at_hugging_faces_loss_learns_and_comes_back_out(train):
     assert "The sea is" + call("generate run --prompt 'The sea is' --max-tokens 8 --json").json["text"] == theirs
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("variety", VARIETIES | MIXTURE_VARIETIES)
 @torch.no_grad()
 def test_a_model_comes_out_as_the_family_that_went_in(train, variety):

@@ -84,6 +84,7 @@ def test_the_logits_never_exist_whole_and_no_product_is_done_twice(is_training, 
     assert counter.get_total_flops() == products * 2 * JOB.seq * JOB.vocab * JOB.hidden
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("options", "model"),
     [

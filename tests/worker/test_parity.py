@@ -46,6 +46,7 @@ PAIRS = [
 ]
 
 
+@pytest.mark.thinned("wide", keep_every=12)
 @pytest.mark.parametrize(("options", "model"), PAIRS)
 def test_every_pair_of_settings_follows_the_reference_and_resumes_bitwise(train, options, model, record_property):
     whole = assert_follows_reference(train, options, "--save-every 4", 1, record_property, steps=6, model=model)
@@ -81,6 +82,8 @@ QUICK_ODD_CASES = [
 ]
 
 
+@pytest.mark.wide
+@pytest.mark.thinned("full", keep_every=3)
 @pytest.mark.parametrize(
     "options", [*QUICK_ODD_CASES, *(pytest.param(case, marks=pytest.mark.full) for case in odd_cases())], ids=short
 )

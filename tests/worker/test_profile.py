@@ -36,6 +36,7 @@ def test_on_a_gpu_each_moment_counts_once_and_a_hidden_message_is_free():
     assert trace.seconds_by_part(events, on_gpu=True) == pytest.approx(expected)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("options", "ranks"),
     [
@@ -61,6 +62,7 @@ def test_a_profile_is_written_printed_and_reported_and_changes_no_loss(train, op
     assert f"{profile.ranks[0].share('attention'):.0%}" in Path("page.html").read_text().partition('id="profile"')[2]
 
 
+@pytest.mark.full
 def test_slow_data_shows_as_such(train):
     slow = fault("from launcher.data.samples import Samples\nslow_down(Samples, 'share', 1)")
     profile = Profile.read(train(JOB, "--backend fsdp --profile 4", before=slow).profile)

@@ -20,6 +20,7 @@ def weights(run, step):
     return [path.read_bytes() for path in sorted((run.path / f"checkpoints/step-{step}").glob("*.safetensors"))]
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("backend", "steady"),
     [

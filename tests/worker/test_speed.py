@@ -122,6 +122,8 @@ def test_a_tiled_product_is_the_fp32_product_rounded(monkeypatch, shape):
     assert torch.equal(cpu._tiled_product(left.T, right), (left.T.float() @ right.float()).bfloat16())
 
 
+@pytest.mark.wide
+@pytest.mark.thinned("full", keep_every=3)
 @pytest.mark.parametrize(
     "options",
     ["--zero 3", "--pp 2", "--backend fsdp --pp 2", "--backend colossalai --zero 3", "--backend fsdp --precision fp32"],
@@ -134,6 +136,8 @@ def test_the_padding_that_logits_get_on_a_gpu_changes_no_loss(train, options):
     assert found.grad_norm <= limit.grad_norm
 
 
+@pytest.mark.wide
+@pytest.mark.thinned("full", keep_every=3)
 @pytest.mark.parametrize("backend", BACKEND_NAMES)
 @pytest.mark.parametrize("zero", [0, 1])
 def test_accumulating_sends_no_more_than_one_micro_batch_does(train, backend, zero):

@@ -55,6 +55,7 @@ def test_tensorboard_shows_every_step_once_also_after_steps_are_run_again(train)
     assert scalars(folder, "tokens_per_s")[1] == 5
 
 
+@pytest.mark.wide
 def test_wandb_gets_the_metrics_and_the_job_under_one_id_across_a_resume():
     offline = {"WANDB_MODE": "offline"}
     first = real("run", QUICK, "-s 2 --out run --wandb team/trial --env NOTE=private", env=offline)
@@ -89,6 +90,7 @@ replace(wandb, "init", lambda **settings: print("CONFIG", settings["config"]))
     assert "hush" not in log
 
 
+@pytest.mark.wide
 def test_without_a_login_wandb_is_kept_offline_and_that_is_said_before_and_during_the_run():
     result = real("run", QUICK, "-s 2 --out run --wandb trial")
     assert result.code == 0, result.err
