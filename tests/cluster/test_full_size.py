@@ -167,6 +167,7 @@ def test_srun_may_not_be_told_to_cut_lines_anywhere():
     assert "through srun's own streams" in refusal("--partition p --srun=-u")
 
 
+@pytest.mark.wide
 def test_a_pod_finds_a_driver_that_is_mounted_as_on_gke():
     require("unshare", "gcc")
     build_driver(Path("local/nvidia/lib64"))

@@ -91,6 +91,7 @@ def test_a_text_that_spells_its_bos_gets_no_second_one():
     assert open_token_file(Path("tokens")).map().tolist() == [0, 4, 1, 0, 5, 1]
 
 
+@pytest.mark.wide
 def test_a_models_own_tokenizer_is_meant_before_it_is_downloaded(tmp_path):
     Path("notes.txt").write_text("some words " * 2000)
     result = real("plan --init-from openai-community/gpt2 --data notes.txt", env={"HF_HOME": str(tmp_path / "hub")})

@@ -349,6 +349,7 @@ def test_a_dry_run_counts_a_files_text_and_not_its_bytes(name):
     assert f"{tokens:,} training tokens" in call("run --dry-run --split 1,0 --data", name).out
 
 
+@pytest.mark.wide
 def test_a_dry_run_tokenizes_only_a_short_text():
     load_tokenizer("gpt2")
     for words, expected in ((999, "1,000 training tokens"), (99_999, "499,996 bytes of training text")):

@@ -76,6 +76,7 @@ def test_token_files_are_found_by_folder_prefix_or_either_file(ending):
     assert (job["vocab"], job["tokenizer"]) == (256, "bytes")
 
 
+@pytest.mark.wide
 def test_a_presets_tokenizer_gives_way_to_the_datas():
     prepare()
     assert dry_run("--preset ds-gpt2-test -q 16 --data corpus")["job"]["tokenizer"] == "bytes"
@@ -101,6 +102,7 @@ def test_a_nanogpt_folder_validates_on_val_bin_and_its_pickle_is_never_opened():
     assert dry_run("--data nano -q 8")["job"]["vocab"] == 50257
 
 
+@pytest.mark.wide
 def test_text_read_directly_gives_the_tokens_that_prepare_gives():
     prepare(tokenizer="gpt2")
     direct, ready = samples("--data text.txt --tokenizer gpt2 -q 16"), samples("--data corpus -q 16")

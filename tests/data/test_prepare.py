@@ -25,6 +25,7 @@ def prepared(name, content, options="--tokenizer bytes"):
     return open_token_file(Path("tokens")).map().tolist()
 
 
+@pytest.mark.wide
 def test_the_files_are_megatrons_and_each_document_ends_with_end_of_text():
     gpt2 = Tokenizer.from_pretrained("openai-community/gpt2")
     expected = [[*gpt2.encode(text).ids, 50256] for text in DOCUMENTS]
@@ -109,6 +110,7 @@ def test_a_full_disk_fails_clearly_and_leaves_nothing():
     assert os.listdir() == ["a.txt"]
 
 
+@pytest.mark.wide
 def test_a_long_document_is_streamed_without_changing_a_token():
     text = builtin_text()
     assert prepared("a.txt", text, "")[:-1] == Tokenizer.from_pretrained("openai-community/gpt2").encode(text).ids
@@ -160,6 +162,7 @@ def test_sources_that_end_their_documents_differently_are_warned_of():
     assert "Documents end" not in call("run --dry-run -q 4 --data a --data same").err
 
 
+@pytest.mark.wide
 def test_a_special_tokens_spelling_stays_text_unless_asked_otherwise():
     *text, end = prepared("a.txt", "a<|endoftext|>b", "")
     assert (Tokenizer.from_file("tokens.tokenizer.json").decode(text), end) == ("a<|endoftext|>b", 50256)

@@ -130,6 +130,7 @@ def test_metrics_that_cannot_be_written_travel_with_the_checkpoint(train, saved_
     assert curve("run") == curve(saved_once.path)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("then", ["pass", "os._exit(1)"], ids=["while saving", "with no word from the rank"])
 def test_a_full_disk_is_named_and_spends_no_restart(train, then):
     with mounted("disk", "4m") as disk:

@@ -92,6 +92,7 @@ def test_less_than_a_step_is_warned_of(data):
     assert "is less than one step" in warned(data, "--epochs 2 --global-batch 400")
 
 
+@pytest.mark.wide
 def test_the_epochs_of_a_text_count_its_tokens_also_in_a_dry_run():
     Path("long.txt").write_text("All work and no play. " * 20_000)
     prepared = call("prepare long.txt --out tokens --json").json

@@ -82,6 +82,7 @@ def test_a_model_that_is_not_our_gpt2_is_refused():
     assert "Pickled weights are never loaded" in refusal("--init-from model")
 
 
+@pytest.mark.wide
 def test_an_export_fills_the_working_folder_or_a_mount_point(train, monkeypatch):
     run = train(TINY, "-s 1 --out run")
     Path("here/.gptlaunch-export-killed").mkdir(parents=True)

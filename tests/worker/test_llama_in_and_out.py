@@ -119,6 +119,7 @@ def test_eval_and_generate_give_what_transformers_gives(chat_model):
     assert call("eval bytes --data text.txt --json").json["seq"] == 16
 
 
+@pytest.mark.wide
 def test_token_files_of_another_tokenizer_are_refused(chat_model):
     Path("text.txt").write_text(builtin_text()[:3000])
     assert call("prepare text.txt --out other --tokenizer openai-community/gpt2").code == 0

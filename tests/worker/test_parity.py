@@ -33,7 +33,7 @@ MODELS = {"gpt2": "", **LLAMAS}
 
 
 def with_models(cases, models, turns):
-    """In `make test` the models take turns. `make test-full` gives each all the cases."""
+    """In `make test-wide` the models take turns. `make test-full` gives each all the cases."""
     for options, its_turn in zip(cases, itertools.cycle(turns), strict=False):
         for model in models:
             marks = () if model == its_turn else pytest.mark.full
@@ -46,7 +46,7 @@ PAIRS = [
 ]
 
 
-@pytest.mark.thinned("wide", keep_every=12)
+@pytest.mark.thinned("wide", keep_every=11)
 @pytest.mark.parametrize(("options", "model"), PAIRS)
 def test_every_pair_of_settings_follows_the_reference_and_resumes_bitwise(train, options, model, record_property):
     whole = assert_follows_reference(train, options, "--save-every 4", 1, record_property, steps=6, model=model)

@@ -73,6 +73,7 @@ def test_a_length_in_epochs_stays_put_after_the_sequence_length_has_changed(trai
     assert "0.4 epochs" in call("run --dry-run --resume second").out
 
 
+@pytest.mark.wide
 def test_a_branch_onto_other_data_shows_that_datas_epochs_and_tokenizer(train):
     Path("a.txt").write_text(" word" * 640)
     assert call("prepare a.txt --out words").code == 0
