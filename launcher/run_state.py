@@ -114,6 +114,8 @@ def state_with(folder: RunFolder, submission: Submission | None) -> RunState:
         owner = submission or "The process that ran it"
         status["state"] = "interrupted"
         status["error"] = f"{owner} ended silently: it was cancelled or killed."
+        if submission and folder.read_job().job.setup:
+            status["error"] = f"{owner} ended silently: it was cancelled or killed, or a command of --setup failed."
     elif in_queue and in_queue.is_waiting:
         status["state"] = "queued"
         status["error"] = None

@@ -1,6 +1,7 @@
 """What docs/extending.md and docs/architecture.md say of the code."""
 
 import re
+import shutil
 import sys
 import types
 from pathlib import Path
@@ -13,7 +14,7 @@ from launcher.job.values import choice
 from launcher.models import FAMILIES
 from launcher.models.gpt2 import Gpt2
 from launcher.smoke.miniature import miniature_settings
-from tests.support.commands import ROOT, call, refusal
+from tests.support.commands import ROOT, TINY, call, real, refusal
 
 
 def test_the_pages_launcher_runs_a_job_with_only_the_two_steps_that_it_names(monkeypatch):
@@ -32,6 +33,31 @@ def test_the_pages_launcher_runs_a_job_with_only_the_two_steps_that_it_names(mon
     assert result.code == 0, result.err
     assert "through loopback" in result.out
     assert [Path(f"node-{node}").read_text() for node in range(2)] == ["s3cr3t-v4lue"] * 2
+
+
+@pytest.mark.wide
+def test_a_queue_is_one_module_and_a_template():
+    package = Path(shutil.copytree(ROOT / "launcher", "site/launcher"))
+    for name in ("templates", "presets"):
+        shutil.copytree(ROOT / name, package / name)
+    shutil.copy(ROOT / "tests/support/background_queue.py", package / "schedulers/background.py")
+    ending = re.search(r"(?s)```text\n(export GPTLAUNCH_BATCH.*?)```", (ROOT / "docs/extending.md").read_text())[1]
+    template = "#!/bin/bash\n" + ending.replace("pbs", "background")
+    (package / "templates/job.background.j2").write_text(template)
+    env = {"PYTHONPATH": str(package.parent.absolute())}
+    job = f"run --launcher background --device cpu --backend fsdp {TINY} -s 2 --wait"
+
+    result = real(job, "--out run", env=env)
+    assert result.code == 0, result.err
+    assert "Submitted as Background job" in result.out
+    assert "Done: loss" in result.out and "since step" not in result.out
+    assert real("status run --json", env=env).json["state"] == "completed"
+    assert Path("run/job.background").exists()
+    assert "a command of --setup failed" in real(job, "--setup false", env=env).err
+    assert "cannot run an --image" in real(job, "--image site/torch:1", env=env).err
+    Path("mine").mkdir()
+    Path("mine/job.background.j2").write_text(f"{template}if then\n")
+    assert "bash rejects it" in real(job, "--templates mine --dry-run", env=env).err
 
 
 @pytest.mark.parametrize("page", ["architecture.md", "extending.md"])

@@ -107,7 +107,7 @@ class DeepSpeed(Backend):
             yield Requirement("deepspeed", "0.3", "--backend deepspeed")
 
     def template_values(self, job: Job, *, can_build_optimizer: bool) -> dict[str, Any]:
-        would_compile_on_cpu = job.device == "cpu" and job.script
+        would_compile_on_cpu = job.device == "cpu" and bool(job.script)
         return {
             "torch_adam": would_compile_on_cpu or not can_build_optimizer,
             "bucket_size": _bucket_size(job),

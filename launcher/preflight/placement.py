@@ -109,14 +109,14 @@ def check_placement(job: Job, scheduler: Scheduler, settings: Settings) -> Itera
 
 
 def advise_on_placement(job: Job, scheduler: Scheduler, settings: Settings) -> Iterator[str]:
-    # Several queues can share an option, and it should draw only one warning.
-    settled = set(scheduler.submission_options)
-    for other in all_queues():
-        given = [name for name in other.submission_options if settings[name] and settings.is_newly_set(name)]
-        unused = [flag(name) for name in given if name not in settled]
-        settled.update(given)
-        if unused:
-            verb = "takes" if len(unused) == 1 else "take"
-            yield f"{', '.join(unused)} {verb} effect only in a job submitted to {other.title}, and this is none."
+    unused: dict[str, list[str]] = {}
+    queues = all_queues()
+    for name in dict.fromkeys(name for queue in queues for name in queue.submission_options):
+        if settings[name] and settings.is_newly_set(name) and name not in scheduler.submission_options:
+            takers = " or ".join(queue.title for queue in queues if name in queue.submission_options)
+            unused.setdefault(takers, []).append(flag(name))
+    for takers, flags in unused.items():
+        verb = "takes" if len(flags) == 1 else "take"
+        yield f"{', '.join(flags)} {verb} effect only in a job submitted to {takers}, and this is none."
     if job.master_addr and job.nodes == 1:
         yield "--master-addr has no effect on one node, where the rendezvous uses loopback."

@@ -99,7 +99,7 @@ def resolve_job(request: Request, purpose: Purpose) -> ResolvedJob:
     # The hosts decide the device and the precision, so they are asked before there is a job.
     draft = data.settings.as_job().changed(out=choose_out(data.settings, start))
     paths = paths_read(draft, data.dataset, start)
-    image = plan_image(draft, scheduler, paths)
+    image = plan_image(draft, scheduler, paths, looks_here=purpose.examines_hosts)
     port_is_fixed = scheduler.fixes_port(data.settings)
     # A mistake may have changed where the job would run, and starting an image there may take minutes.
     spares_image = draft.image and (placement.problems or data.settings.problems)

@@ -76,7 +76,9 @@ def check_manifest(job: Job, name: str, text: str, built_in: str) -> None:
 
 
 def check_start_script(job: Job, name: str, text: str, built_in: str) -> None:
-    check_file(job, name, text)
+    # A batch script may have any suffix.
+    if fault := _fault_of_form("start.sh", text):
+        raise Refusal(_describe(job, name, text, fault))
     if not text.startswith("#!"):
         raise Refusal(_describe(job, name, text, _Fault("it does not begin with a #! line", 1)))
     # Compare only what follows the program's name, since a template may put its own wrapper before that.

@@ -6,7 +6,7 @@ import signal
 from pathlib import Path
 
 from launcher.preflight.check import CheckedJob
-from launcher.problems import Refusal
+from launcher.problems import Failure, Refusal
 from launcher.render.files import render
 from launcher.run_state import current_state, stop
 from launcher.runner.display import Display
@@ -27,7 +27,11 @@ def submit(checked: CheckedJob, queue: Queue, display: Display) -> LaunchResult:
         folder.update_status(state="queued", error=None, signal=None)
     log = queue.queue_log(folder)
     offset = log.stat().st_size if log.exists() else 0
-    submission = queue.submit(folder)
+    try:
+        submission = queue.submit(folder)
+    except Failure as failure:
+        folder.update_status(state="failed", error=str(failure))
+        raise
     submission.note.write_text(submission.noted)
     if not job.wait:
         display.describe_launch(checked)

@@ -31,7 +31,7 @@ def test_a_job_passes_in_miniature_and_leaves_only_its_report():
     assert os.listdir("runs") == []
 
 
-# The README's commands run this one on DeepSpeed in `make test`.
+# The README's commands run this one on DeepSpeed in `make test-wide`.
 @pytest.mark.full
 @pytest.mark.parametrize("backend", BACKEND_NAMES)
 def test_the_175b_job_passes_in_miniature(backend):

@@ -238,3 +238,29 @@ def test_a_request_beyond_every_node_is_refused_with_the_limit(slurm, option, fi
 
 def test_no_requeue_is_warned_of():
     assert any("waits for you" in warning for warning in dry_run("--sbatch=--no-requeue")["warnings"])
+
+
+def with_commands(monkeypatch, **bodies):
+    for name, body in bodies.items():
+        Path(name).write_text(f"#!/bin/sh\n{body}\n")
+        Path(name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{os.getcwd()}:{os.environ['PATH']}")
+
+
+def test_a_plan_asks_slurm_nothing(monkeypatch):
+    with_commands(monkeypatch, **dict.fromkeys(("srun", "sbatch", "sinfo"), f"touch {os.getcwd()}/asked"))
+    assert call("plan --partition big --image site/torch:1 --hardware h100-80gb").code == 0
+    assert not Path("asked").exists()
+
+
+def test_a_run_that_slurm_rejects_at_the_last_moment_has_failed(monkeypatch):
+    with_commands(monkeypatch, sinfo="", sbatch='[ "$1" = --test-only ] || { echo over quota >&2; exit 1; }')
+    assert call("run --launcher slurm --device cpu --out run").code == 1
+    status = call("status run --json").json
+    assert status["state"] == "failed" and "over quota" in status["error"]
+
+
+def test_an_unused_option_of_a_queue_is_named_with_every_queue_that_takes_it():
+    warnings = " ".join(dry_run("--launcher local --partition big --wait")["warnings"])
+    assert "--partition takes effect only in a job submitted to Slurm, and" in warnings
+    assert "--wait takes effect only in a job submitted to Slurm or Kubernetes, and" in warnings

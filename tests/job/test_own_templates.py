@@ -144,3 +144,12 @@ def test_a_key_that_is_left_out_and_options_that_a_template_passes_on_cause_no_c
     Path("train.py").touch()
     assert "communication" not in dry_run(OWN, "--script train.py --script-args hf")["files"]["ds_config.json"]
     assert not any("--lr" in text for text in dry_run(OWN, "--script train.py --lr 0.1")["warnings"])
+
+
+def test_the_values_that_the_manual_calls_true_or_false_are_that_for_a_script():
+    Path("train.py").touch()
+    edit("ds_config.json.j2", "{\n", '{\n  "wall_clock_breakdown": {{ torch_adam | tojson }},\n')
+    write("notes.txt.j2", "{{ is_script }} {{ knows_model }}")
+    files = dry_run(OWN, "--script train.py --device cpu")["files"]
+    assert json.loads(files["ds_config.json"])["wall_clock_breakdown"] is True
+    assert files["notes.txt"] == "True False"

@@ -2,14 +2,18 @@
 
 import json
 import os
+import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from launcher.data.tokens.megatron import open_token_file
+from launcher.hosts.ports import reserve_port
 from launcher.store.run.folder import RunFolder
-from tests.support.commands import call, dry_run
+from tests.support.commands import ROOT, call, dry_run
 from tests.support.runs import contents, recorded
 from tests.support.training import losses
 
@@ -50,3 +54,20 @@ def test_its_comparison_takes_another_variant_although_defaults_have_changed(tra
     assert [row["state"] for row in result.json["variants"]] == ["completed"] * 3
     assert contents("comparison/zero-0") == finished
     assert call("list --json").json["comparisons"][0]["out"] == os.path.abspath("comparison")
+
+
+@pytest.mark.wide
+def test_its_launch_sh_continues_its_stopped_trainer():
+    """gptlaunch has been upgraded where it was, and the run has stayed where it was."""
+    places = {"/tmp/released/gptlaunch/.venv": sys.prefix, "/tmp/released/gptlaunch": ROOT, "/tmp/released": Path.cwd()}
+    for file in (Path("trainer/launch.sh"), Path("trainer/job.json")):
+        for then, now in places.items():
+            file.write_text(file.read_text().replace(then, str(now)))
+    with reserve_port() as holder:
+        script = Path("trainer/launch.sh")
+        script.write_text(re.sub(r"(?<=--master_port )\d+", str(holder.getsockname()[1]), script.read_text()))
+        before = recorded("trainer")
+        done = subprocess.run(["bash", script], capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    assert recorded("trainer")[: len(before)] == before
+    assert [record["step"] for record in recorded("trainer")] == [1, 2, 3, 4, 5]

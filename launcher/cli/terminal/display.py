@@ -51,7 +51,8 @@ class Terminal:
         last = self._shown[-1].last
         if not (first and last) or None in (first["loss"], last["loss"]):
             return ""
-        since = f" since step {first['step']:,}" if is_continued else ""
+        # A queued run is resumed in its folder even for its first step.
+        since = f" since step {first['step']:,}" if is_continued and first["step"] > 1 else ""
         return f": loss {first['loss']:.4f} -> {last['loss']:.4f}{since}"
 
     def follow_log(self, folder: RunFolder, path: Path, offset: int) -> None:

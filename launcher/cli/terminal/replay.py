@@ -20,7 +20,7 @@ class Replay(Lines):
         A script's output always stays.
         """
         super().__init__(job)
-        self._keeps_other_output = keeps_other_output or job.script
+        self._keeps_other_output = keeps_other_output or bool(job.script)
         self._said: list[str] = []
         self.has_left_out = False
         # The last lines that were left out.

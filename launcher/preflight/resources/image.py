@@ -42,12 +42,14 @@ class Image(NamedTuple):
         return scheduler.inside(_with_run_folders(self.container, job)._replace(on_gpu=job.device == "cuda"))
 
 
-def plan_image(job: Job, scheduler: Scheduler, paths: Iterable[str]) -> Image:
-    """Work out the container that sees these paths, and check it."""
+def plan_image(job: Job, scheduler: Scheduler, paths: Iterable[str], *, looks_here: bool) -> Image:
+    """Work out the container that sees these paths, and check it. `looks_here` also checks this machine."""
     if not (job.image and scheduler.runtimes):
         return Image(None, list(_check_image(job, scheduler, None)), ())
     container = _container_for(job, paths, scheduler.environment)
     problems = list(_check_image(job, scheduler, _with_run_folders(container, job)))
+    if not looks_here:
+        return Image(container, problems, ())
     return Image(container, problems, list(_check_here(job, scheduler, container)))
 
 
@@ -120,7 +122,9 @@ def _check_image(job: Job, scheduler: Scheduler, container: Container | None) ->
         yield Problem(f"{' and '.join(given)} can take effect only with an --image. Name it.", reads=("image",))
     if not job.image or scheduler.is_in_image or isinstance(scheduler, RemoteQueue):
         return
-    if not scheduler.runtimes:
+    if not scheduler.runtimes and scheduler.queue:
+        yield Problem(f"--launcher {job.launcher} cannot run an --image. Leave it out.")
+    elif not scheduler.runtimes:
         yield Problem("Here, whatever starts gptlaunch has to start it inside the image. Leave --image out.")
     elif job.container not in scheduler.runtimes:
         yield Problem("Pyxis is a part of Slurm, and this job does not go through that.", ({"launcher": "slurm"},))

@@ -146,17 +146,13 @@ class Kubernetes(RemoteQueue):
 
         job = folder.read_job().job
         kubectl = _kubectl(job)
-        try:
-            # Delete by name, to spare a rival launch's new Job. Of two launches, the second one's `create` fails.
-            for name in _ended_jobs(job, kubectl):
-                kubectl.do("delete", f"job/{name}", f"service/{name}", "--ignore-not-found", "--cascade=background")
-            # `kubectl delete job` leaves the Service, which is the same for every launch.
-            answer = kubectl.ask("create", f"--filename={folder.path / MANIFEST}")
-            if objection := _objection(answer, "services"):
-                raise Failure(f"Kubernetes rejected the job: {objection}")
-        except Failure as failure:
-            folder.update_status(state="failed", error=str(failure))
-            raise
+        # Delete by name, to spare a rival launch's new Job. Of two launches, the second one's `create` fails.
+        for name in _ended_jobs(job, kubectl):
+            kubectl.do("delete", f"job/{name}", f"service/{name}", "--ignore-not-found", "--cascade=background")
+        # `kubectl delete job` leaves the Service, which is the same for every launch.
+        answer = kubectl.ask("create", f"--filename={folder.path / MANIFEST}")
+        if objection := _objection(answer, "services"):
+            raise Failure(f"Kubernetes rejected the job: {objection}")
         return KubernetesJob(folder, Address(job_name(job), kubectl.namespace, kubectl.context).to_text())
 
     def expected_submission(self, folder: RunFolder) -> Submission:
