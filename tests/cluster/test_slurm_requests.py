@@ -264,3 +264,15 @@ def test_an_unused_option_of_a_queue_is_named_with_every_queue_that_takes_it():
     warnings = " ".join(dry_run("--launcher local --partition big --wait")["warnings"])
     assert "--partition takes effect only in a job submitted to Slurm, and" in warnings
     assert "--wait takes effect only in a job submitted to Slurm or Kubernetes, and" in warnings
+
+
+@pytest.mark.parametrize(
+    ("sinfo", "trial"),
+    [("echo 'all*|8|1|(null)'", "true"), ("", "! grep -q cpus-per-task=4")],
+    ids=["the nodes state no memory", "the planned CPUs are rejected"],
+)
+def test_too_little_memory_is_warned_of_whatever_becomes_of_the_request(monkeypatch, sinfo, trial):
+    with_commands(monkeypatch, sinfo=sinfo, sbatch=f'if [ "$1" = --test-only ]; then {trial}; else echo 7; fi')
+    result = call("run --launcher slurm --hardware h100-80gb --memory 1M --out run")
+    assert result.code == 0, result.err
+    assert "and --memory is 1M" in result.err

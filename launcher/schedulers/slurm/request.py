@@ -22,7 +22,7 @@ def has_own_line(job: Job, names: tuple[str, ...]) -> bool:
 
 def with_request(job: Job, request: NodeRequest) -> ResourceRequest:
     """Fill in the CPUs and the memory that the user has not asked for. A job on several nodes takes them whole."""
-    warnings = request.advise_on(job.memory) + request.advise_on(_memory_in_lines(job), "--mem in --sbatch")
+    warnings = _advise_on_memory(job, request)
     if not (job.cpus or has_own_line(job, CPU_OPTIONS) or job.nodes > 1):
         job = job.changed(cpus=request.cpus)
     if job.memory or has_own_line(job, MEMORY_OPTIONS):
@@ -34,6 +34,10 @@ def with_request(job: Job, request: NodeRequest) -> ResourceRequest:
     if job.runs_users_script:
         warnings.append("How much memory the script needs is not known, so it gets Slurm's default. Give --memory.")
     return ResourceRequest(job, warnings)
+
+
+def _advise_on_memory(job: Job, request: NodeRequest) -> list[str]:
+    return request.advise_on(job.memory) + request.advise_on(_memory_in_lines(job), "--mem in --sbatch")
 
 
 def _memory_in_lines(job: Job) -> str | None:
@@ -51,7 +55,8 @@ def with_acceptable_request(
     if largest := _largest_node(job, environment):
         cpus, memory_mib = largest
         if memory_mib == _UNSTATED_MIB:
-            return ResourceRequest(with_request(job, request.within(cpus, memory_mib)).job.changed(memory=job.memory))
+            with_cpus = with_request(job, request.within(cpus, memory_mib)).job.changed(memory=job.memory)
+            return ResourceRequest(with_cpus, _advise_on_memory(job, request))
         if request.needed_mib and request.needed_mib > memory_mib and not (job.force or job.memory):
             raise Refusal(
                 f"{request.describe_need()}, and the partition's largest has {memory_mib / 2**10:,.1f}. Use more "
@@ -71,7 +76,8 @@ def with_acceptable_request(
         _refuse_if_too_large(job, largest, complaint)
         return settled
     warning = f"Slurm rejects the request that follows the plan ({complaint}), so the job gets its default memory."
-    return ResourceRequest(modest, [f"{warning} Give --memory and --cpus if the site allows them."])
+    warning += " Give --memory and --cpus if the site allows them."
+    return ResourceRequest(modest, [*_advise_on_memory(job, request), warning])
 
 
 def _refuse_if_too_large(job: Job, largest: tuple[int, int] | None, complaint: str) -> None:
