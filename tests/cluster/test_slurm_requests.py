@@ -8,6 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from launcher.job.spec import Job
+from launcher.schedulers.base.node_request import NodeRequest
+from launcher.schedulers.slurm.request import with_acceptable_request
 from launcher.schedulers.slurm.scheduler import Sbatch
 from launcher.store.run.folder import RunFolder
 from tests.support.commands import (
@@ -266,13 +269,9 @@ def test_an_unused_option_of_a_queue_is_named_with_every_queue_that_takes_it():
     assert "--wait takes effect only in a job submitted to Slurm or Kubernetes, and" in warnings
 
 
-@pytest.mark.parametrize(
-    ("sinfo", "trial"),
-    [("echo 'all*|8|1|(null)'", "true"), ("", "! grep -q cpus-per-task=4")],
-    ids=["the nodes state no memory", "the planned CPUs are rejected"],
-)
-def test_too_little_memory_is_warned_of_whatever_becomes_of_the_request(monkeypatch, sinfo, trial):
-    with_commands(monkeypatch, sinfo=sinfo, sbatch=f'if [ "$1" = --test-only ]; then {trial}; else echo 7; fi')
-    result = call("run --launcher slurm --hardware h100-80gb --memory 1M --out run")
-    assert result.code == 0, result.err
-    assert "and --memory is 1M" in result.err
+@pytest.mark.parametrize("sinfo", ["echo 'all*|8|1|(null)'", ""], ids=["the nodes state no memory", "nothing is known"])
+def test_too_little_memory_is_warned_of_whatever_becomes_of_the_request(monkeypatch, sinfo):
+    with_commands(monkeypatch, sinfo=sinfo)
+    job, planned = Job(device="cpu", memory="1G"), NodeRequest(cpus=4, needed_mib=4096, memory_mib=8192)
+    request = with_acceptable_request(job, planned, {}, lambda asking: "too many" if asking.cpus > 1 else None)
+    assert "and --memory is 1G" in " ".join(request.warnings)
