@@ -36,15 +36,12 @@ _REQUEUING_S = 20.0
 
 class Bounds(NamedTuple):
     # The signal by which the scheduler warns of the time limit, at our own request.
-    time_warning: int | None = None
+    time_warning: int | None
     # This is called at each sign of progress. If it returns True, the ranks are ended at once.
-    has_seen_enough: Callable[[], bool] = lambda: False
+    has_seen_enough: Callable[[], bool]
 
 
-_UNBOUNDED = Bounds()
-
-
-def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes, bounds: Bounds = _UNBOUNDED) -> Outcome:
+def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes, bounds: Bounds) -> Outcome:
     """Run the job to its end, restarting it after a crash. The caller must hold the folder's lock."""
     has_saved = False
     with noting_signals() as signals:

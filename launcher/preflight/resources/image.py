@@ -17,6 +17,7 @@ from launcher.schedulers.base.remote import RemoteQueue
 from launcher.schedulers.base.scheduler import Queue, Scheduler
 from launcher.schedulers.local import ThisMachine
 from launcher.schedulers.slurm.job import ask_slurm
+from launcher.schedulers.slurm.scheduler import is_in_allocation
 from launcher.supervisor.remote.container import IMAGES_PYTHON, OURS, Container
 
 # These folders are not mounted, because the host's would hide the image's own.
@@ -178,7 +179,7 @@ def _check_here(job: Job, scheduler: Scheduler, container: Container) -> Iterato
 
 
 def _is_on_cluster(scheduler: Scheduler) -> bool:
-    return isinstance(scheduler, Queue) or "SLURM_JOB_ID" in scheduler.environment
+    return isinstance(scheduler, Queue) or is_in_allocation(scheduler.environment)
 
 
 def is_installed(runtime: str, environment: Mapping[str, str]) -> bool:

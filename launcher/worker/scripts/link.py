@@ -172,6 +172,18 @@ class Link:
         if self._tidying:
             self._tidying.join()
 
+    @contextlib.contextmanager
+    def following(self, callback: Any) -> Iterator[None]:
+        """Mark a library's training as under way, and detach its callback, if it has one, however it ends."""
+        self.is_following, has_ended = True, False
+        try:
+            yield
+            has_ended = True
+        finally:
+            self.is_following = False
+            if callback:
+                callback.detach(has_ended=has_ended)
+
     def beat(self) -> None:
         """Touch the heartbeat file, to show progress between steps."""
         if self.keeps_records and time.monotonic() - self._beat_at > _BEAT_S:

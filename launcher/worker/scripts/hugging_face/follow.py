@@ -105,7 +105,7 @@ def _follow_trainings(module: Any, link: Link) -> None:
 
     @functools.wraps(train)
     def followed_train(trainer: Any, *given: Any, **named: Any) -> Any:
-        callback, has_ended = None, False
+        callback = None
         with Guard(link, f"gptlaunch cannot follow {TITLE}", guards_resume=True)():
             call = signature.bind(trainer, *given, **named)
             # The trials of a search for hyperparameters are no part of the run's curve.
@@ -113,15 +113,8 @@ def _follow_trainings(module: Any, link: Link) -> None:
                 callback = callback_type(trainer, link)
                 call.arguments["resume_from_checkpoint"] = callback.attach(call.arguments.get("resume_from_checkpoint"))
                 given, named = call.args[1:], call.kwargs
-        link.is_following = True
-        try:
-            result = train(trainer, *given, **named)
-            has_ended = True
-            return result
-        finally:
-            link.is_following = False
-            if callback:
-                callback.detach(has_ended=has_ended)
+        with link.following(callback):
+            return train(trainer, *given, **named)
 
     module.Trainer.train = followed_train
     module.Trainer._save = _without_tokens(module.Trainer._save)

@@ -30,21 +30,14 @@ def _follow_trainings(package: str, module: Any, link: Link) -> None:
 
     @functools.wraps(fit)
     def followed_fit(trainer: Any, *given: Any, **named: Any) -> Any:
-        callback, has_ended = None, False
+        callback = None
         with Guard(link, f"gptlaunch cannot follow {TITLE}", guards_resume=True)():
             if _can_follow(trainer, link):
                 loader = signature.bind(trainer, *given, **named).arguments.get("train_dataloaders")
                 callback = callback_type(trainer, link, getattr(loader, "dataset", None))
                 callback.attach()
-        link.is_following = True
-        try:
-            result = fit(trainer, *given, **named)
-            has_ended = True
-            return result
-        finally:
-            link.is_following = False
-            if callback:
-                callback.detach(has_ended=has_ended)
+        with link.following(callback):
+            return fit(trainer, *given, **named)
 
     module.Trainer.fit = followed_fit
 
