@@ -34,10 +34,11 @@ COMMANDS = {
         "export": "Write a checkpoint as a Hugging Face model folder.",
     },
     "Check before a large job": {
+        "rehearse": "Run a job at full size without a GPU, and see whether it fits.",
         "plan": "Predict a job's memory and time, or find its best layout.",
         "smoke": "Run a miniature of a job here, and check its losses.",
         "doctor": "Show what this machine, or each host, can run.",
-        "proxy": "Rehearse a job's communication without its model.",
+        "proxy": "Play a job's communication without its model.",
         "calibrate": "Measure this cluster into a hardware file for plan.",
     },
     "Set up": {

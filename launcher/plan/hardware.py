@@ -18,6 +18,8 @@ _SHARES = (
     "network_efficiency",
     "overlap",
 )
+_SLOWEST_HOPPER_TFLOPS = 700
+_SLOWEST_BLACKWELL_TFLOPS = 1500
 _MAY_BE_ZERO = ("matmul_knee", "overlap", "allocator_cache", "runtime_gib", "link_latency_us", "network_latency_us")
 
 
@@ -55,6 +57,15 @@ class Hardware(NamedTuple):
     overlap: float
     # How fast a step's work on the parameters runs, if that was measured apart from a block's small operations.
     optimizer_gb_s: float | None = None
+
+    @property
+    def generation(self) -> tuple[int, int]:
+        """Return the compute capability of the cards of this speed, as far as libraries tell those apart."""
+        if not self.has_bf16:
+            return 7, 0
+        if self.peak_tflops < _SLOWEST_HOPPER_TFLOPS:
+            return 8, 0
+        return (9, 0) if self.peak_tflops < _SLOWEST_BLACKWELL_TFLOPS else (10, 0)
 
     def peak_flops(self, job: Job) -> float:
         # TF32 came with bf16, and runs at half its speed.

@@ -198,7 +198,8 @@ class Search:
     def on_fewest_gpus(self) -> Fix | None:
         """Return the best layout on the smallest larger machine that holds one. A lone node is filled up first."""
         tried = 0
-        for size in self._larger_sizes():
+        # No layout keeps less than 16-bit weights and 8-bit moments somewhere.
+        for size in larger_machines(self.base, self.hardware, 4 * self.base.model_spec.parameters):
             larger = self._resized(size)
             found = list(larger._candidates(leanest=True))
             if any(share <= 1 for share, _, _ in found):
@@ -209,20 +210,6 @@ class Search:
                 break
         return None
 
-    def _larger_sizes(self) -> Iterator[Fix]:
-        base, per_node = self.base, self.hardware.gpus_per_node
-        filled: Fix = {}
-        if base.nodes == 1 and base.device == "cuda":
-            for gpus in (gpus for gpus in divisors(per_node) if gpus > base.gpus):
-                filled = {"gpus": gpus}
-                yield {**filled, "nodes": 1}
-        # No layout keeps less than 16-bit weights and 8-bit moments somewhere.
-        room_gib = self.hardware.memory_gib * filled.get("gpus", base.gpus)
-        if base.offload != "none":
-            room_gib += self.hardware.host_memory_gib
-        first = max(base.nodes + 1, int(4 * base.model_spec.parameters / (room_gib * GIB)))
-        yield from ({**filled, "nodes": nodes} for nodes in range(first, _MOST_NODES + 1))
-
     def _resized(self, size: Fix) -> "Search":
         larger = copy.copy(self)
         larger.base = self.base.changed(**size)
@@ -230,6 +217,20 @@ class Search:
             # The further ranks can only be data-parallel, and each needs a micro-batch of its own.
             larger.global_batch = self.base.batch * self.base.accum * max(1, larger.base.dp)
         return larger
+
+
+def larger_machines(job: Job, hardware: Hardware, least_bytes: int) -> Iterator[Fix]:
+    """Yield the sizes above the job's, from the smallest. Several nodes have to hold `least_bytes` between them."""
+    filled: Fix = {}
+    if job.nodes == 1 and job.device == "cuda":
+        for gpus in (gpus for gpus in divisors(hardware.gpus_per_node) if gpus > job.gpus):
+            filled = {"gpus": gpus}
+            yield {**filled, "nodes": 1}
+    room_gib = hardware.memory_gib * filled.get("gpus", job.gpus)
+    if job.offload != "none":
+        room_gib += hardware.host_memory_gib
+    first = max(job.nodes + 1, int(least_bytes / (room_gib * GIB)))
+    yield from ({**filled, "nodes": nodes} for nodes in range(first, _MOST_NODES + 1))
 
 
 def _can_run(job: Job) -> bool:

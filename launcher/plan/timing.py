@@ -7,7 +7,7 @@ from launcher.job.spec import Job
 from launcher.layout import Layout, Stage
 from launcher.plan.hardware import Hardware
 from launcher.plan.sizes import expert_rows, held_by, kinds_of_stage, state_layout
-from launcher.plan.traffic import Group, Transfer, axis_of, group_size, step_traffic
+from launcher.plan.traffic import Group, axis_of, group_size, step_traffic
 from launcher.units import BYTES
 
 # How often a fused implementation reads or writes each value, in the forward pass. The backward pass takes more.
@@ -34,7 +34,7 @@ PARTS = (
 )
 
 
-class _Route(NamedTuple):
+class Route(NamedTuple):
     """Holds the costs of the slowest links that a group crosses."""
 
     latency_s: float
@@ -44,22 +44,26 @@ class _Route(NamedTuple):
     ring_s_per_byte: float
     all_to_all_s_per_byte: float
 
-    def seconds(self, transfer: Transfer) -> float:
-        if transfer.kind == "send":
-            return self.latency_s + transfer.size * self.send_s_per_byte
-        if transfer.kind == "all_to_all":
-            return self.latency_s + transfer.size * self.all_to_all_s_per_byte
-        one_round = self.ring_latency_s + transfer.size * self.ring_s_per_byte
+    def seconds(self, kind: str, size: float) -> float:
+        if kind == "send":
+            return self.latency_s + size * self.send_s_per_byte
+        if kind == "all_to_all":
+            return self.latency_s + size * self.all_to_all_s_per_byte
+        one_round = self.ring_latency_s + size * self.ring_s_per_byte
         # An all-reduce is a reduce-scatter and an all-gather.
-        return 2 * one_round if transfer.kind == "all_reduce" else one_round
+        return 2 * one_round if kind == "all_reduce" else one_round
 
 
-def _route(layout: Layout, hardware: Hardware, group: Group) -> _Route:
+def _route(layout: Layout, hardware: Hardware, group: Group) -> Route:
     size = group_size(layout, group)
-    nodes = min(size, layout.nodes_crossed(axis_of(layout, group)))
+    return route_between(size, min(size, layout.nodes_crossed(axis_of(layout, group))), layout.gpus, hardware)
+
+
+def route_between(size: int, nodes: int, gpus: int, hardware: Hardware) -> Route:
+    """Return the route of a group of `size` ranks on `nodes` nodes, in a job with `gpus` ranks on each."""
     link = 1e9 * hardware.link_gb_s * hardware.link_efficiency
     # Every rank of a node talks at once, so each has its share of the network.
-    network = 1e9 / 8 * hardware.network_gbps * hardware.network_efficiency / max(layout.gpus, hardware.gpus_per_node)
+    network = 1e9 / 8 * hardware.network_gbps * hardware.network_efficiency / max(gpus, hardware.gpus_per_node)
     latency = 1e-6 * (hardware.link_latency_us if nodes == 1 else hardware.network_latency_us)
     local = size / nodes
     # A ring passes all but one share through each rank, and leaves a node through all of its members' ports.
@@ -72,12 +76,12 @@ def _route(layout: Layout, hardware: Hardware, group: Group) -> _Route:
     send_rate = link if nodes == 1 else network
     # Each peer's share goes straight to it, and the links and the network work at the same time.
     all_to_all = max((local - 1) / size / link, (size - local) / size / network)
-    return _Route(latency, 1 / send_rate, latency * (nodes + local - 2), (size - 1) / size / slowest, all_to_all)
+    return Route(latency, 1 / send_rate, latency * (nodes + local - 2), (size - 1) / size / slowest, all_to_all)
 
 
 # The search tries thousands of jobs on a few grids.
 @lru_cache(maxsize=1024)
-def _routes(layout: Layout, hardware: Hardware) -> dict[Group, _Route]:
+def _routes(layout: Layout, hardware: Hardware) -> dict[Group, Route]:
     return {group: _route(layout, hardware, group) for group in get_args(Group)}
 
 
@@ -164,7 +168,7 @@ def _stage_seconds(job: Job, hardware: Hardware, stage: Stage) -> tuple[dict[str
     cover = {"forward": work / 3, "backward": 2 * work / 3, "gradients": 2 * work / 3, "update": work / 3}
     routes = _routes(state_layout(job), hardware)
     for transfer in step_traffic(job, stage):
-        seconds = transfer.times * routes[transfer.group].seconds(transfer)
+        seconds = transfer.times * routes[transfer.group].seconds(transfer.kind, transfer.size)
         if transfer.can_overlap:
             hidden = min(cover[transfer.phase], hardware.overlap * seconds)
             cover[transfer.phase] -= hidden

@@ -31,6 +31,7 @@ class Purpose(Enum):
     DOCTOR = auto()
     PLAN = auto()
     SEARCH = auto()
+    REHEARSAL = auto()
 
     @property
     def contacts_hosts(self) -> bool:
@@ -39,4 +40,4 @@ class Purpose(Enum):
     @property
     def examines_hosts(self) -> bool:
         """Return whether the hosts are checked, as far as they can be seen. A plan is for any machine."""
-        return self not in (Purpose.PLAN, Purpose.SEARCH)
+        return self not in (Purpose.PLAN, Purpose.SEARCH, Purpose.REHEARSAL)

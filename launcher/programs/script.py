@@ -70,6 +70,9 @@ class Script(Program):
         can_shard = job.device == "cuda" and job.world_size > 1
         if job.backend == "fsdp" and (job.script_args or job.accelerate_keys) and not can_shard:
             demands.pop("zero", None)
+        # In accelerate's config, "no" only turns autocast off. The weights may still be in 16 bits.
+        if job.precision == "fp32" and job.accelerate_keys.get("mixed_precision") == "no":
+            demands.pop("precision", None)
         # A trial on a CPU may stand in for a GPU, by which many scripts choose their precision.
         if job.device == "cpu" and job.is_trial:
             demands.pop("precision", None)

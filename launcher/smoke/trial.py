@@ -17,6 +17,7 @@ from launcher.smoke.report import Report, end_if_signalled
 from launcher.smoke.script import judge_losses, trial_source, untested
 from launcher.smoke.verdicts import Verdict
 from launcher.store.run.events import Event
+from launcher.supervisor.confinement import confine, require_confinement
 from launcher.supervisor.relay import Listener
 from launcher.units import counted
 
@@ -64,7 +65,9 @@ def try_script(
 ) -> Iterator[Verdict]:
     secrets = {name: value for name, value in full.scheduler.environment.items() if name in full.job.env}
     with contextlib.ExitStack() as held:
-        saved = trial_source(full, Path(held.enter_context(tempfile.TemporaryDirectory())))
+        scratch = Path(held.enter_context(tempfile.TemporaryDirectory()))
+        display.warn(*require_confinement(scratch, is_forced=full.job.force))
+        saved = trial_source(full, scratch)
         asked = Request({"out": request.flags.get("out")}, secrets=secrets, saved=saved)
         trial = held.enter_context(check_job(asked, Purpose.RUN))
         job = trial.job
@@ -74,6 +77,7 @@ def try_script(
         report.update(job=full.job.to_json(), miniature=job.to_json(), warnings=full.warnings, out=job.out)
         report.update(shrunk=shrunk, untested=list(untested(full.job, job)))
         with written(trial, render(job, trial.site)), display.progress(job, has_bar=False) as listener:
+            confine(job.changed(force=full.job.force), hides_cards=False)
             shown = _Tally(listener, limits)
             outcome = supervise_nodes(trial, shown, shown.has_seen_enough)
     end_if_signalled(outcome, display)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from launcher.job.spec import Job
 from launcher.store.run.folder import RunFolder
+from launcher.supervisor.confinement import confined
 from launcher.supervisor.failures import Breakdown, launcher_failure
 from launcher.supervisor.outcome import Outcome
 from launcher.supervisor.processes import ProcessTree
@@ -23,7 +24,8 @@ class Nodes:
         self.hosts: list[str] = []
 
     def start(self, restart: int, signals: list[int]) -> Breakdown | None:
-        self.tree = ProcessTree(["bash", str(self.folder.launch_script)], self.folder.launcher_log, self.environment)
+        command = confined(self.folder.path, ["bash", str(self.folder.launch_script)])
+        self.tree = ProcessTree(command, self.folder.launcher_log, self.environment)
         return None
 
     def lost(self) -> Breakdown | None:

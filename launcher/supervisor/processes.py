@@ -68,6 +68,15 @@ class ProcessTree:
             self._code = int(reported) if reported else self._root.poll()
         return self._code
 
+    def memory_bytes(self) -> int:
+        """Return the memory that the tree's processes hold of their own, without the files that they have mapped."""
+        total = 0
+        for process in self._known:
+            with contextlib.suppress(psutil.Error):
+                memory = process.memory_info()
+                total += memory.rss - memory.shared
+        return total
+
     def _survey(self) -> None:
         """Record the tree's live processes, so that they can be found even if someone kills the reaper."""
         self._surveyed_at = time.monotonic()

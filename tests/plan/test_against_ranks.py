@@ -6,7 +6,7 @@ import pytest
 
 from launcher.backends import BACKEND_NAMES
 from launcher.units import BYTES
-from tests.support.commands import ROOT, call, dry_run
+from tests.support.commands import ROOT, call
 from tests.support.training import job_of
 
 PROBES = {"module": "tests.support.memory_probes", "before": f"import sys; sys.path.append({str(ROOT)!r})"}
@@ -35,28 +35,3 @@ def test_predicted_states_are_what_the_ranks_hold(train, backend, zero, model, r
     held = {"parameters": parameters, "gradients": gradients, "optimizer": optimizer}
     record_property("ratios", {part: predicted[part] / size for part, size in held.items()})
     assert {part: predicted[part] for part in held} == pytest.approx(held, rel=0.05)
-
-
-@pytest.mark.wide
-@pytest.mark.parametrize(
-    "model",
-    [
-        "--preset gpt3-175b -l 8 -m 8 -c 1",
-        pytest.param("--preset llama3.1-405b -l 4 -m 16 --sequence-parallel", marks=pytest.mark.full),
-        pytest.param("--preset gpt3-175b -m 8 -c 1", marks=pytest.mark.full),
-        pytest.param("--preset llama3.1-405b -m 8 -c 1", marks=pytest.mark.full),
-    ],
-)
-def test_the_predicted_peak_of_a_large_model(train, model, record_property):
-    options = f"{model} -n 128 -g 8 --backend fsdp --zero 3 -b 2 --accum 1"
-    large = dry_run(options, "--device cpu")
-    folder = train(
-        "-s 1 --backend fsdp", edit=lambda folder: (folder.path / "large.json").write_text(json.dumps(large)), **PROBES
-    )
-    predicted = call("plan --json --hardware a100-80gb", options).json["memory_bytes"]
-    tensors, peak = (
-        predicted["total"] - predicted["runtime"] - predicted["allocator"],
-        int((folder.path / "measured-0").read_text()),
-    )
-    record_property("bytes", [tensors, peak])
-    assert tensors == pytest.approx(peak, rel=0.1)

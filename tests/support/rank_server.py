@@ -96,7 +96,7 @@ def preload(framework, device):
         return
     modules = ["launcher.worker.trainer", "launcher.worker.probes.reference", "torch._dynamo", *PRELOADED[framework]]
     if device == "cuda":
-        importlib.import_module("tests.support.pretend_gpu.runtime").install()
+        importlib.import_module("tests.support.pretend_gpu.over_gloo").install()
         modules += ["deepspeed.comm.torch"] if framework == "deepspeed" else []
     else:
         # It is an extra, which the tests on a real GPU do without.

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from launcher.store.run.folder import RunFolder
 from launcher.worker.trainer import Trainer
-from tests.support.pretend_gpu import runtime, waits
+from tests.support.pretend_gpu import over_gloo, waits
 
 # The matrix products and the GPUs' messages, in the order in which they are started.
 events = []
@@ -25,7 +25,7 @@ class Timeline(TorchDispatchMode):
             events.append("product")
         elif operator.namespace == "c10d":
             group = dist.ProcessGroup.unbox(next(value for value in args if type(value).__name__ == "ScriptObject"))
-            if group.group_name not in runtime.gloo_groups:
+            if group.group_name not in over_gloo.gloo_groups:
                 events.append(name.strip("_"))
         # Gemini's parameters would otherwise answer for themselves.
         with torch._C.DisableTorchFunction():

@@ -21,7 +21,6 @@ from launcher.runner.write_run import written
 from launcher.schedulers.local import Local
 from launcher.store.run.folder import RunFolder
 from launcher.supervisor.nodes import Nodes
-from tests.support import pretend_gpu
 from tests.support.commands import ROOT, call, words
 from tests.support.patches import BROKEN_PATCH
 
@@ -47,12 +46,12 @@ NOTE_CHOICES = "from tests.support import near_ties; near_ties.note_choices()"
 
 
 class _Server:
-    def __init__(self, framework, device, env):
+    def __init__(self, framework, device):
         paths = [ROOT, os.environ.get("PYTHONPATH")]
         if framework == "colossalai":
             assert side_packages.is_installed(), "run `gptlaunch setup colossalai`, as `make test` does"
             paths.insert(0, side_packages.side_folder())
-        env = env | {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": device, "CUDA_VISIBLE_DEVICES": ""}
+        env = {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": device, "CUDA_VISIBLE_DEVICES": ""}
         env["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
         command = [sys.executable, "-P", "-u", str(Path(__file__).with_name("rank_server.py")), framework, device]
         self.process = subprocess.Popen(
@@ -99,7 +98,6 @@ class Trainer:
     def __init__(self, scratch):
         self._scratch, self._numbers = scratch, itertools.count()
         self._servers, self._references = {}, {}
-        self._pretend_gpu = None
 
     def close(self):
         for server in self._servers.values():
@@ -110,11 +108,7 @@ class Trainer:
         if job.runs_users_script:
             kind = ("scripts", job.device)
         if kind not in self._servers:
-            env = {}
-            if job.device == "cuda":
-                self._pretend_gpu = self._pretend_gpu or pretend_gpu.build(self._scratch)
-                env[pretend_gpu.LIBRARY_VARIABLE] = str(self._pretend_gpu)
-            self._servers[kind] = _Server(*kind, env)
+            self._servers[kind] = _Server(*kind)
         return self._servers[kind]
 
     def command(self, *options, before=""):
@@ -143,7 +137,7 @@ class Trainer:
     def launch(self, request, *, module, before="", edit=None):
         pretends = request.flags.get("device") == "cuda"
         if pretends:
-            before = f"from tests.support.pretend_gpu.runtime import enforce_rules\nenforce_rules()\n{before}"
+            before = f"from tests.support.pretend_gpu.over_gloo import enforce_rules\nenforce_rules()\n{before}"
         # A real launch would refuse this machine for its lack of GPUs.
         checked = check_job(request, Purpose.DRY_RUN if pretends else Purpose.RUN)
         job, rendered = checked.job, render(checked.job, checked.site)

@@ -1,32 +1,21 @@
 """Implements `gptlaunch plan`."""
 
+import contextlib
 import shlex
-from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from launcher.cli.options.job_options import JobCommand
+from launcher.cli.options.job_options import JobCommand, arguments_with
 from launcher.cli.terminal import output
 from launcher.cli.terminal.describe import describe_job, duration
-from launcher.problems import Fix, Refusal, as_flags
+from launcher.problems import Refusal
 from launcher.units import GIB, counted
 
 if TYPE_CHECKING:
     from launcher.plan.estimate import Estimate
     from launcher.preflight.check import CheckedJob
     from launcher.preflight.request import Request
-
-_BAR_WIDTH = 40
-_LABELS = {
-    "tensor": "tensor messages",
-    "context": "context messages",
-    "expert": "expert messages",
-    "data": "data messages",
-    "pipeline": "pipeline messages",
-    "gathered": "gathered layers",
-    "allocator": "allocator cache",
-}
 
 
 _COMMON = {
@@ -49,15 +38,19 @@ def plan(request: "Request", search: bool, top: int, as_json: bool) -> None:
     gptlaunch plan --preset llama3.1-8b --gpus 8 --zero 3 --hardware h100-80gb
     gptlaunch plan --search --preset llama3.1-70b -g 8 -n 8 --hardware h100-80gb
 
+    A --script without --model is rehearsed: see `gptlaunch rehearse --help`.
     GPU times describe well-tuned trainers on that hardware. They are not measurements of gptlaunch's own.
     """
     from launcher.preflight.check import check_job
     from launcher.preflight.request import Purpose
+    from launcher.preflight.resources.fit import NeedsRehearsal
 
-    with check_job(request, Purpose.SEARCH if search else Purpose.PLAN) as checked:
+    estimate = None
+    with contextlib.suppress(NeedsRehearsal), check_job(request, Purpose.SEARCH if search else Purpose.PLAN) as checked:
         estimate = checked.estimate
     if estimate is None:
-        raise Refusal("The script brings its own model, so there is nothing to plan. Name it with --model.")
+        _plan_by_rehearsal(request, search)
+        return
     warnings = list(checked.warnings)
     if not checked.job.hardware and checked.job.device == "cuda" and not checked.machine.gpus.visible:
         warnings.append(f"This machine has no GPU, so the plan is for a {estimate.hardware.name}. See --hardware.")
@@ -73,6 +66,23 @@ def plan(request: "Request", search: bool, top: int, as_json: bool) -> None:
         _show_advice(found)
 
 
+def _plan_by_rehearsal(request: "Request", search: bool) -> None:
+    from launcher.cli.terminal.display import Terminal
+    from launcher.cli.terminal.rehearsal import answer_as_json, outcome_of, show_answer
+    from launcher.rehearsal.result import FITS
+    from launcher.rehearsal.session import answer, limits_from
+
+    output.say("The script brings its own model, so it is rehearsed.")
+    found = answer(request, limits_from(), Terminal(), searches=search)
+    if not found.result.has_figures:
+        raise Refusal(
+            f"The rehearsal's outcome is '{found.result.outcome}': {found.result.error} "
+            "`gptlaunch rehearse` shows more, and --model has the plan made by formulas."
+        )
+    show_answer(found, request)
+    output.result({"fits": outcome_of(found) == FITS, **answer_as_json(found)})
+
+
 def _search(checked: "CheckedJob", request: "Request", top: int) -> dict[str, Any]:
     assert checked.search is not None
     layouts = checked.search.ranked[0]
@@ -81,7 +91,7 @@ def _search(checked: "CheckedJob", request: "Request", top: int) -> dict[str, An
             **layout.estimate.to_json(),
             **_chosen(layout.estimate),
             "needed_bytes": layout.estimate.memory.needed,
-            "args": _arguments(request, layout.choices),
+            "args": arguments_with(request, layout.choices),
         }
         for layout in layouts[: top or None]
     ]
@@ -93,7 +103,7 @@ def _search(checked: "CheckedJob", request: "Request", top: int) -> dict[str, An
         else:
             found["fewest_nodes"] = fewest["nodes"]
             found["fewest_gpus"] = fewest["nodes"] * fewest.get("gpus", checked.job.gpus)
-            found["args"] = _arguments(request, fewest)
+            found["args"] = arguments_with(request, fewest)
     return found
 
 
@@ -117,35 +127,6 @@ def _chosen(estimate: "Estimate") -> dict[str, Any]:
     }
 
 
-def _arguments(request: "Request", choices: Fix) -> list[str]:
-    """Return the arguments for `gptlaunch run`: what was given, and what the search chose."""
-    from launcher.job.environment import withhold_secrets
-
-    flags = withhold_secrets({**request.flags, **choices})[0]
-    words = [word for name in request.presets for word in ("--preset", name)]
-    words += [word for name in request.job_files for word in ("--job", name)]
-    if request.at_least_zero_1:
-        words.append("-z")
-    flags.pop("auto", None)
-    after_dashes = flags.pop("args", ())
-    for name, given in flags.items():
-        values = given if isinstance(given, list | tuple) else [given]
-        for value in values:
-            words += shlex.split(as_flags({name: value}))
-    if after_dashes:
-        words += ["--", *after_dashes]
-    return words
-
-
-def _bars(title: str, parts: Mapping[str, float], full: float, show: Callable[[float], str]) -> None:
-    output.say(f"\n{title}", bold=True)
-    block = "█" if "utf" in (output.stream().encoding or "utf").lower() else "#"
-    for name, value in parts.items():
-        if value > full / 2000:
-            bar = block * max(1, round(_BAR_WIDTH * value / full))
-            output.say(f"  {_LABELS.get(name, name.replace('_', ' ')):18}{show(value):>12}  {bar}")
-
-
 def _show_estimate(estimate: "Estimate") -> None:
     from launcher.preflight.resources.fit import describe_assumptions, describe_need
 
@@ -156,11 +137,11 @@ def _show_estimate(estimate: "Estimate") -> None:
     unit = "rank" if job.device == "cpu" else "GPU"
     total = figures["memory_bytes"]["total"]
     output.say("\n".join(describe_job(job)))
-    _bars(f"Memory of the fullest {unit}: {gib(total)}", estimate.memory.parts, total, gib)
+    output.bars(f"Memory of the fullest {unit}: {gib(total)}", estimate.memory.parts, total, gib)
     if job.offload != "none":
         on_host = figures["host_memory_bytes"]["total"]
-        _bars(f"Memory of its host: {gib(on_host)}", estimate.memory.host_parts, on_host, gib)
-    _bars(f"One step: {duration(estimate.step_time_s)}", estimate.seconds, estimate.step_time_s, duration)
+        output.bars(f"Memory of its host: {gib(on_host)}", estimate.memory.host_parts, on_host, gib)
+    output.bars(f"One step: {duration(estimate.step_time_s)}", estimate.seconds, estimate.step_time_s, duration)
     output.say(f"\n{_verdict(estimate)}: it needs {describe_need(estimate)}.", bold=True)
     if job.device != "cpu" and total - estimate.memory.needed >= GIB:
         output.say("That is less than the total above, as the allocator gives most of its cache back when it must.")

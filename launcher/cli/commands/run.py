@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from launcher.cli.options.auto import check_with_auto
 from launcher.cli.options.job_options import JobCommand
 from launcher.cli.terminal import output
 from launcher.problems import Refusal
@@ -57,12 +58,11 @@ def run(request: "Request", dry_run: bool, as_json: bool) -> int:
 
 
 def _run(request: "Request", dry_run: bool, as_json: bool) -> int:
-    from launcher.preflight.check import check_job
     from launcher.preflight.request import Purpose
 
     if "image" in request.flags and "volume" not in request.flags and not dry_run:
         output.say("Checking the job. Where its image has to be pulled first, that can take minutes.")
-    with check_job(request, Purpose.DRY_RUN if dry_run else Purpose.RUN) as checked:
+    with check_with_auto(request, Purpose.DRY_RUN if dry_run else Purpose.RUN) as checked:
         if dry_run:
             _dry_run(checked, as_json)
             return 0

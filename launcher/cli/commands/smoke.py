@@ -37,7 +37,7 @@ def smoke(
     from launcher.smoke.verdicts import Verdict
 
     if junit:
-        check_junit_path(junit)
+        check_junit_path(junit, "smoke")
     began = time.monotonic()
     verdicts: list[Verdict] = []
     report: dict[str, Any] = {}
@@ -53,7 +53,7 @@ def smoke(
     finally:
         if junit:
             notes = notes_of(report) if "shrunk" in report else []
-            write_junit(junit, verdicts, notes, time.monotonic() - began)
+            write_junit(junit, "smoke", verdicts, notes, time.monotonic() - began)
     passed = all(verdict.passed for verdict in verdicts)
     if passed and "out" not in request.flags:
         shutil.rmtree(report.pop("out"))

@@ -6,7 +6,7 @@ import os
 import re
 import select
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TextIO
 
 import click
@@ -18,6 +18,16 @@ if TYPE_CHECKING:
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _FIGURE = re.compile(r"-?|[+-]?[\d,.e+-]+(/[\d,]+| ?[%\w/]{0,5})")
+_BAR_WIDTH = 40
+_LABELS = {
+    "tensor": "tensor messages",
+    "context": "context messages",
+    "expert": "expert messages",
+    "data": "data messages",
+    "pipeline": "pipeline messages",
+    "gathered": "gathered layers",
+    "allocator": "allocator cache",
+}
 _as_json = _is_aside = _has_lost_reader = False
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
@@ -157,3 +167,12 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         for cell, width, is_numeric in zip(row, widths, numeric, strict=True):
             cells.append(cell.rjust(width) if is_numeric else cell.ljust(width))
         say("  ".join(cells).rstrip(), bold=number == 0)
+
+
+def bars(title: str, parts: Mapping[str, float], full: float, show: Callable[[float], str]) -> None:
+    say(f"\n{title}", bold=True)
+    block = "█" if "utf" in (stream().encoding or "utf").lower() else "#"
+    for name, value in parts.items():
+        if value > full / 2000:
+            bar = block * max(1, round(_BAR_WIDTH * value / full))
+            say(f"  {_LABELS.get(name, name.replace('_', ' ')):18}{show(value):>12}  {bar}")

@@ -48,7 +48,7 @@ def judge_fit(estimate: Estimate, target: Target, settings: Settings) -> list[Ho
         return []
     need = f"The job needs {describe_need(estimate)}."
     if assumed := describe_assumptions(job):
-        need += f" That assumes {assumed}."
+        need += f" That assumes {assumed}. `gptlaunch rehearse` finds out what it really needs."
     is_host_alone = job.device != "cpu" and memory.needed <= hardware.memory_gib * GIB
     if is_host_alone:
         return _verdict("warning", Problem(f"{need} The system may end a rank with SIGKILL."))
@@ -66,6 +66,10 @@ def _verdict(level: Level, problem: Problem) -> list[HostCheck]:
     return [HostCheck((THIS_MACHINE,), "fit", level, problem)]
 
 
+class NeedsRehearsal(Refusal):
+    """Tells a command that can rehearse a script to do so, and is an ordinary refusal for the others."""
+
+
 class SearchResult(NamedTuple):
     # These settings have the best layout. If no layout is legal they are unchanged, and the rules then say why.
     settings: Settings
@@ -75,14 +79,17 @@ class SearchResult(NamedTuple):
 
 def search_if_asked(settings: Settings, target: Target, purpose: Purpose) -> SearchResult:
     lists_layouts = purpose is Purpose.SEARCH
-    if not (settings["auto"] or lists_layouts):
+    if purpose is Purpose.REHEARSAL or not (settings["auto"] or lists_layouts):
         return SearchResult(settings)
-    if not program_of(settings).knows_model:
-        raise Refusal("The script brings its own model, so no layout can be chosen for it. Name it with --model.")
     takes_choice = program_of(settings).takes_whole_job or program_of(settings).resolves_autos
     if settings["auto"] and not takes_choice:
         raise Refusal(
             "The script would not get the layout that --auto chooses. Add --script-args, or leave --auto out."
+        )
+    if not program_of(settings).knows_model:
+        raise NeedsRehearsal(
+            "The script brings its own model, so only a rehearsal can choose its settings. "
+            "Find them with `gptlaunch rehearse --search`, and give those in place of --auto."
         )
     from launcher.plan.search import Search
 

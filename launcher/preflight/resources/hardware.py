@@ -46,7 +46,7 @@ def suit_hardware(
     is_elsewhere = (
         settings["nodes"] > 1 or not isinstance(scheduler, Local) or (named is not None and not purpose.contacts_hosts)
     )
-    device = checks.choose_device(asked, is_elsewhere, machine)
+    device = checks.choose_device(asked, is_elsewhere or purpose is Purpose.REHEARSAL, machine)
     settings = settings.with_defaults(device=device)
     if device == "cpu" and asked != "cpu":
         warnings.append("No GPU was found, so each rank runs as a CPU process.")

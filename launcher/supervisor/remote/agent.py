@@ -20,6 +20,7 @@ import psutil
 
 from launcher.hosts.facts import Questions, gather_facts
 from launcher.hosts.network import node_environment
+from launcher.supervisor.confinement import confined
 from launcher.supervisor.processes import ProcessTree
 from launcher.supervisor.remote.framing import as_lines
 from launcher.supervisor.remote.route import BEAT_S, SILENCE_S
@@ -83,7 +84,7 @@ class _Agent:
             self.listener.close()
         log = Path(script).parent / "logs" / f"launcher-{self.node}.log"
         env = node_environment(os.environ, self.node, master, port) | {"GPTLAUNCH_HOST": hosts[self.node]}
-        self.tree = ProcessTree(["bash", script], log, env)
+        self.tree = ProcessTree(confined(Path(script).parent, ["bash", script]), log, env)
         return {}
 
     def answer(self, request: dict[str, Any]) -> None:

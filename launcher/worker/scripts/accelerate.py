@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from .imports import Adaptation
+from ..imports import Adaptation
 from .link import Guard, Link
 from .tensors import describe_model, innermost, is_finite
 from .training import Training

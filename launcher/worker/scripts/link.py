@@ -78,8 +78,8 @@ class Link:
 
     @property
     def is_trial(self) -> bool:
-        """Return whether this runs under `smoke`, which must leave the real job's files as they are."""
-        return "GPTLAUNCH_SMOKE" in os.environ
+        """Return whether this runs under `smoke` or `rehearse`, which must leave the real job's files as they are."""
+        return "GPTLAUNCH_SMOKE" in os.environ or "GPTLAUNCH_REHEARSAL" in os.environ
 
     @property
     def saves_by_default(self) -> bool:

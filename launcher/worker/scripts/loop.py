@@ -19,8 +19,8 @@ from ...store.ownership import noted_owner, run_at
 from ...store.scripts.checkpoints import ScriptCheckpoints
 from ...store.scripts.loop_watch import LoopWatch
 from ...store.scripts.seals import Seal
+from ..imports import Adaptation
 from .children import announce_training
-from .imports import Adaptation
 from .link import Link
 from .tensors import is_finite
 

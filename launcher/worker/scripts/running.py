@@ -9,13 +9,14 @@ import sys
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ..imports import Adaptation, ImportWatcher
 from . import accelerate, children
 from .hugging_face import follow as hugging_face
-from .imports import Adaptation, ImportWatcher
 from .lightning import follow as lightning
 from .link import Link
 from .loader_workers import shelter_workers
 from .loop import Loop
+from .quiet import keep_quiet
 from .stopping import Stopped, signals
 
 _OWN_LAUNCHER = (
@@ -42,11 +43,14 @@ def see_through(rank: Any, script: str, arguments: list[str]) -> None:
             rank.close_process_groups()
 
     link = Link(rank.folder, rank.fail)
+    rehearsal = _rehearse_if_asked(link, is_rank=True)
+    if link.is_trial:
+        keep_quiet()
     with link.failing_on_errors():
         link.export_variables(link.recover(is_supervised=rank.is_supervised))
     if link.job.get("accelerate_keys", {}).get("distributed_type") == "DEEPSPEED":
         _import_from_working_folder()
-    if link.job.get("integrations", True):
+    if link.job.get("integrations", True) or link.is_trial:
         children.follow_children(rank.record.parent)
     _follow(link)
     # Exit handlers run in reverse, once the script's threads have ended. The script's own may still need the groups.
@@ -64,6 +68,8 @@ def see_through(rank: Any, script: str, arguments: list[str]) -> None:
             raise
         has_completed = True
     finally:
+        if rehearsal:
+            rehearsal.end(sys.exception())
         if os.getpid() == own_process:
             for action in link.at_exit:
                 action(has_completed)
@@ -72,6 +78,8 @@ def see_through(rank: Any, script: str, arguments: list[str]) -> None:
 
 def follow_in_child() -> None:
     """Follow what trains in a Python process that the script has started."""
+    if "GPTLAUNCH_SMOKE" in os.environ or "GPTLAUNCH_REHEARSAL" in os.environ:
+        keep_quiet()
     if not children.become_child():
         # A process without a rank is some helper, such as one that evaluates.
         if "RANK" in os.environ:
@@ -87,8 +95,22 @@ def follow_in_child() -> None:
 
     own_process = os.getpid()
     link = _link_of_child()
+    rehearsal = _rehearse_if_asked(link, is_rank=False)
     _follow(link)
     atexit.register(end)
+    if rehearsal:
+        atexit.register(lambda: rehearsal.end(getattr(sys, "last_value", None)))
+
+
+def _rehearse_if_asked(link: Link, *, is_rank: bool) -> Any:
+    if "GPTLAUNCH_REHEARSAL" not in os.environ:
+        return None
+    from ..rehearsal.start import Rehearsal
+
+    rehearsal = Rehearsal(is_rank=is_rank)
+    rehearsal.install()
+    link.fail = rehearsal.refuse
+    return rehearsal
 
 
 def _link_of_child() -> Link:

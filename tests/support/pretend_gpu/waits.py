@@ -12,9 +12,13 @@ noted = []
 _scattered_into = set()
 
 
+def _is_owner(module):
+    return module.partition(".")[0] in _OWNERS and "pretend_gpu" not in module
+
+
 def note(*args, **kwargs):
     frame = inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] not in _OWNERS:
+    while frame and not _is_owner(frame.f_globals.get("__name__", "")):
         frame = frame.f_back
     if frame:
         noted.append(f"{frame.f_globals['__name__']}:{frame.f_code.co_name}")

@@ -7,7 +7,7 @@ import json
 import os
 from typing import Any
 
-from ..imports import Adaptation
+from ...imports import Adaptation
 from ..link import Guard, Link
 from .callback import TITLE, TrainerCallback
 

@@ -5,7 +5,7 @@ import importlib
 import inspect
 from typing import Any
 
-from ..imports import Adaptation
+from ...imports import Adaptation
 from ..link import Guard, Link
 from .callback import TITLE, LightningCallback
 

@@ -1,0 +1,114 @@
+"""Answers a request with a rehearsal or a search, for `rehearse`, `plan --script` and `run --auto`."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from threading import Event
+from typing import Any, NamedTuple
+
+from launcher.hosts.machine import look_at_machine
+from launcher.job.cluster_values import ALL_MEMORY, MEMORY, mebibytes
+from launcher.job.values import SECONDS, Kind
+from launcher.preflight.check import CheckedJob, check_job
+from launcher.preflight.request import Purpose, Request
+from launcher.problems import Fix, Problem, Refusal, as_flags, brief
+from launcher.rehearsal.result import Result
+from launcher.rehearsal.run import Limits, rehearse, scratch_folder
+from launcher.rehearsal.search import AT_ONCE, Candidate, search
+from launcher.runner.display import Display
+from launcher.supervisor.confinement import require_confinement
+from launcher.units import GIB
+
+
+class Answer(NamedTuple):
+    # With a search, this is the best candidate's.
+    result: Result
+    # This is None without a search.
+    candidates: list[Candidate] | None
+    # This is the job as it was asked for.
+    checked: CheckedJob
+
+    @property
+    def needs_more_gpus(self) -> bool:
+        return self.result.job.world_size > self.checked.job.world_size
+
+
+def limits_from(time_text: str | None = None, memory_text: str | None = None) -> Limits:
+    seconds = _parsed("--script-time", SECONDS, time_text or "10m")
+    memory = look_at_machine().memory_bytes
+    if memory_text is None:
+        memory //= 2
+    elif (size := _parsed("--script-memory", MEMORY, memory_text)) != ALL_MEMORY:
+        memory = mebibytes(size) * 2**20
+    return Limits(seconds, memory)
+
+
+def _parsed(flag: str, kind: Kind, text: str) -> Any:
+    try:
+        return kind.parse(text)
+    except ValueError as wanted:
+        raise Refusal(f"{flag} must be {wanted}, not {brief(text)}.") from None
+
+
+def answer(request: Request, limits: Limits, display: Display, *, searches: bool) -> Answer:
+    checked = _checked(request)
+    if checked.job.device == "cpu":
+        raise Refusal("A rehearsal is of a job on GPUs. Name the card with --hardware, or try CPUs with `smoke`.")
+    warnings = list(checked.warnings)
+    if not checked.target.is_known:
+        warnings.append(
+            f"This machine has no GPU, so the rehearsal is for a {checked.target.hardware.name}. See --hardware."
+        )
+    with scratch_folder() as scratch:
+        if checked.job.script:
+            warnings += require_confinement(scratch, is_forced=checked.job.force)
+        display.warn(*warnings)
+        given = _rehearse_all([checked], limits, scratch)[0]
+        if not (searches or checked.job.auto):
+            return Answer(given, None, checked)
+
+        def rehearse_with(fixes: Sequence[Fix]) -> list[Result]:
+            for fix in fixes:
+                display.say(f"Rehearsing with {as_flags(fix)}")
+            return _rehearse_all([_checked(with_choice(request, fix)) for fix in fixes], limits, scratch)
+
+        candidates = search(given, rehearse_with)
+    return Answer(candidates[0].result, candidates, checked)
+
+
+def _checked(request: Request) -> CheckedJob:
+    with check_job(request, Purpose.REHEARSAL) as checked:
+        return checked
+
+
+def _rehearse_all(jobs: Sequence[CheckedJob], limits: Limits, scratch: Path) -> list[Result]:
+    is_cancelled = Event()
+    with ThreadPoolExecutor(AT_ONCE) as threads:
+        try:
+            return list(threads.map(lambda checked: rehearse(checked, limits, scratch, is_cancelled), jobs))
+        finally:
+            # Only this thread sees Ctrl-C.
+            is_cancelled.set()
+
+
+def with_choice(request: Request, fix: Fix) -> Request:
+    return request._replace(flags={**request.flags, **fix, "auto": False})
+
+
+def with_best_settings(request: Request, display: Display) -> Request:
+    """Return the request with what `--auto` chooses for a script that brings its own model."""
+    display.say("Rehearsing the script, to choose its settings.")
+    found = answer(request, limits_from(), display, searches=True)
+    assert found.candidates
+    best, result = found.candidates[0], found.result
+    if not result.has_figures:
+        raise Refusal(f"--auto cannot choose, since the rehearsal's outcome is '{result.outcome}': {result.error}")
+    if found.needs_more_gpus and best.fits:
+        raise Refusal(Problem("--auto finds no settings under which the script fits these GPUs.", (best.settings,)))
+    if not (best.fits or found.checked.job.force):
+        need = (
+            f"{result.needed_bytes / GIB:,.1f} GiB of each {result.hardware.name}'s {result.hardware.memory_gib:,.0f}"
+        )
+        raise Refusal(f"--auto finds no settings that fit: the leanest need {need}. --force launches those anyway.")
+    display.say(f"--auto chose {as_flags(best.settings) or 'the settings as they are'}.")
+    return with_choice(request, best.settings)

@@ -1,0 +1,9 @@
+"""Defines the two kinds of error that the pretend GPU raises."""
+
+
+class BrokenRule(RuntimeError):
+    """Reports what a real GPU would refuse too."""
+
+
+class Unsupported(RuntimeError):
+    """Reports what a real GPU could do, and the pretend one cannot."""

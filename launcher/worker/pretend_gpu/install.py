@@ -1,0 +1,66 @@
+"""Sets a process up to run a job at full size on hollow tensors."""
+
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import attention, cuda, labels, world
+from .hollow import HollowGpu
+from .mailbox import Mailbox
+from .values import is_hollow, is_made_up, note_made_up
+
+_KIB = 2**10
+_overrides: Any = None
+
+
+def install_hollow_gpu(card: cuda.Card, own_card: int, mailbox: Mailbox) -> HollowGpu:
+    global _overrides
+    cuda.install(card)
+    # Libraries ask this before they use flash-attn.
+    torch.version.cuda = torch.version.cuda or "13.0"
+    labels.reserve_large_blocks_only()
+    world.install(mailbox)
+    _overrides = torch.library.Library("aten", "IMPL")
+    _overrides.impl("scaled_dot_product_attention", attention.attend, "AutogradCUDA")
+    # FSDP 1 calls this with dispatch modes turned off.
+    _overrides.impl("record_stream", cuda.always(None), "AutogradCUDA")
+    _replace_what_bypasses_modes()
+    # These sizes are torch's defaults for cuBLAS.
+    gpu = HollowGpu(own_card, 32768 * _KIB if card.capability >= (9, 0) else 8320 * _KIB)
+    _start_in_new_threads(gpu)
+    gpu.start()
+    return gpu
+
+
+def _replace_what_bypasses_modes() -> None:
+    to_list = Tensor.tolist
+    show: Any = Tensor.__repr__
+
+    def listed(tensor: Tensor) -> Any:
+        if type(tensor) is Tensor and (is_hollow(tensor) or is_made_up(tensor)):
+            note_made_up("a number that was read from a tensor")
+        return to_list(tensor.cpu() if tensor.is_cuda else tensor)
+
+    def shown(tensor: Tensor, **named: Any) -> str:
+        if tensor.is_cuda:
+            return f"tensor(..., size={tuple(tensor.shape)}, device='{tensor.device}', dtype={tensor.dtype})"
+        return str(show(tensor, **named))
+
+    for name, method in (("tolist", listed), ("__repr__", shown)):
+        setattr(Tensor, name, method)
+
+
+def _start_in_new_threads(gpu: HollowGpu) -> None:
+    begin = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
+
+    def begin_with_gpu(thread: threading.Thread) -> None:
+        torch.autograd.set_multithreading_enabled(False)
+        torch._C._push_on_torch_dispatch_stack(gpu)
+        try:
+            begin(thread)
+        finally:
+            torch._C._pop_torch_dispatch_stack(None)
+
+    threading.Thread._bootstrap_inner = begin_with_gpu  # type: ignore[attr-defined]

@@ -1,0 +1,117 @@
+"""Prepares a process for a rehearsal, which begins once that process imports torch."""
+
+import gc
+import importlib
+import json
+import os
+import sys
+import traceback
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ...store.files import write_whole
+from ..imports import Adaptation, ImportWatcher
+from ..pretend_gpu.errors import Unsupported
+from ..pretend_gpu.places import is_plumbing
+from .blame import blame
+
+VARIABLE = "GPTLAUNCH_REHEARSAL"
+# For each module that has to be adapted, this names our module and the function in it that does so.
+_ADAPTED_BY = {
+    "torch": "watch.begin",
+    "torch.distributed.checkpoint.filesystem": "weight_files.adapt_distributed_checkpoints",
+    "safetensors": "weight_files.adapt_reading",
+    "safetensors.torch": "weight_files.adapt_writing",
+    "huggingface_hub.file_download": "hub.adapt_downloads",
+    "transformers.utils.hub": "hub.adapt_transformers",
+    "transformers.modeling_utils": "pretrained.adapt",
+    "transformers.trainer": "hugging_face.adapt",
+    "datasets.arrow_dataset": "hub.adapt_datasets",
+    "lightning.pytorch.trainer.trainer": "lightning.adapt",
+    "pytorch_lightning.trainer.trainer": "lightning.adapt",
+    "triton.runtime.jit": "kernels.adapt_triton",
+    "triton.runtime.autotuner": "kernels.adapt_triton_tuner",
+    "bitsandbytes.cuda_specs": "kernels.adapt_bitsandbytes_search",
+    "bitsandbytes.cextension": "kernels.adapt_bitsandbytes_library",
+    "bitsandbytes.functional": "kernels.adapt_bitsandbytes",
+    "colossalai.pipeline.p2p": "kernels.adapt_colossalai",
+    "deepspeed.ops.op_builder.builder": "kernels.adapt_deepspeed_builder",
+    "deepspeed.accelerator.cuda_accelerator": "kernels.adapt_deepspeed_accelerator",
+}
+
+
+class Rehearsal:
+    def __init__(self, *, is_rank: bool) -> None:
+        """Take `is_rank`, which is False in a process that the script has started."""
+        path = Path(os.environ[VARIABLE])
+        self.folder = path.parent
+        self.brief: dict[str, Any] = json.loads(path.read_bytes())
+        self._is_rank, self._pid = is_rank, os.getpid()
+        # This is set once torch has been imported.
+        self.watch: Any = None
+
+    def install(self) -> None:
+        from .flash_attention import Finder
+
+        adaptations = {name: self._adaptation(target) for name, target in _ADAPTED_BY.items()}
+        # torch imports this module before its own native code, which then finds ours.
+        adaptations["torch.torch_version"] = self._adaptation("start.load_device")
+        ImportWatcher(adaptations, lambda: None).install()
+        sys.meta_path.insert(0, Finder())
+        # Imports take half as long without it. It comes back on with the model's first parameter.
+        gc.disable()
+
+    def _adaptation(self, target: str) -> Adaptation:
+        def adapt(module: Any) -> None:
+            ours, _, function = target.partition(".")
+            try:
+                getattr(importlib.import_module(f".{ours}", __package__), function)(module, self)
+            except Unsupported as error:
+                self._conclude({"error": str(error), "is_jobs_fault": False})
+            except Exception as error:
+                traceback.print_exc()
+                text = f"This version of {module.__name__.partition('.')[0]} cannot be rehearsed: {error!r}"
+                self._conclude({"error": text, "is_jobs_fault": False})
+
+        return adapt
+
+    def end(self, error: BaseException | None = None) -> None:
+        """Write the result and exit, unless this is a helper process with nothing to tell."""
+        if isinstance(error, SystemExit) and error.code in (None, 0):
+            error = None
+        if self.watch and self.watch.has_finished_by(error):
+            error = None
+        has_trained = self.watch is not None and self.watch.has_trained
+        if os.getpid() != self._pid or not (self._is_rank or has_trained or error):
+            return
+        if error is None:
+            self._conclude({})
+        frames = error.__traceback__
+        while frames and is_plumbing(frames.tb_frame.f_code.co_filename):
+            frames = frames.tb_next
+        traceback.print_exception(type(error), error, frames or error.__traceback__)
+        result = blame(error, self.watch)._asdict()
+        if self._is_rank or has_trained:
+            self._conclude(result)
+        # The script may get over a helper's failure.
+        self._write("child", result)
+
+    def refuse(self, message: str) -> NoReturn:
+        """End with an error by which gptlaunch would end the real job."""
+        is_made_up = "finite" in message and self.watch is not None and self.watch.has_trained
+        self._conclude({"error": message, "is_jobs_fault": not is_made_up})
+
+    def _conclude(self, result: dict[str, Any]) -> NoReturn:
+        self._write("result", result)
+        sys.stdout.flush()
+        os._exit(0)
+
+    def _write(self, kind: str, result: dict[str, Any]) -> None:
+        figures = self.watch.figures() if self.watch else {}
+        file = self.folder / f"{kind}-{self.brief['rank']}.json"
+        if not file.exists():
+            write_whole(file, json.dumps(figures | result).encode(), durably=False)
+
+
+def load_device(*_: Any) -> None:
+    importlib.import_module("..pretend_gpu.labels", __package__)
