@@ -29,6 +29,8 @@ from launcher.units import GIB
 
 _TRAINER = "launcher.worker.rehearsal.trainer"
 _POLL_S = 0.03
+# A rank prints its stack this long before it is ended.
+_STACK_S = 0.5
 _LOG_LINES = 30
 _VARIABLES = {
     "CUDA_VISIBLE_DEVICES": "",
@@ -59,10 +61,10 @@ def rehearse(checked: CheckedJob, limits: Limits, scratch: Path, is_cancelled: E
         if job.script:
             confine(job, hides_cards=True, also_writable=[scratch])
         ranks = list(job.layout.pipeline.group_of(0))
-        trees = {}
+        trees, last_moment = {}, time.time() + limits.seconds - _STACK_S
         for rank in ranks:
             brief = folder.path / f"rehearsal-{rank}.json"
-            write_json(brief, _brief(job, checked.target.hardware, rank, ranks, scratch))
+            write_json(brief, _brief(job, checked.target.hardware, rank, ranks, scratch) | {"last_moment": last_moment})
             own = {**environment, **_place_of(job, rank), "GPTLAUNCH_REHEARSAL": str(brief)}
             trees[rank] = ProcessTree(confined(folder.path, command), folder.launcher_log, own)
             running.callback(trees[rank].end)

@@ -207,7 +207,7 @@ def test_plan_and_the_check_of_fit_take_a_scripts_model_from_the_option():
     shape = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
     Path("config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 32000, **shape}))
     job = f"--hardware h100-80gb -g 8 -b 1 --seq 2048 {script('')}"
-    assert "Name it with --model" in refusal(job, command="plan")
+    assert "--model has the plan made by formulas" in refusal("--force", job, command="plan")
     job += " --model config.json"
     own = call(
         "plan --json --hardware h100-80gb -g 8 -b 1 --seq 2048",

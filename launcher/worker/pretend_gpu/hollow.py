@@ -11,7 +11,7 @@ from . import labels, world
 from .costs import WORK, Cost
 from .errors import BrokenRule, Unsupported
 from .ledger import LEDGER, adopt, is_in_backward
-from .rules import CPU, Call, CudaRules, operator_of, torch_c
+from .rules import CPU, Call, CudaRules, has_kernel, operator_of, torch_c
 from .shapes import Given, Layout, Outline, mapped, outline_of
 from .values import is_hollow, is_made_up, is_too_large, made_up_result, note_made_up, read_hollow, spoil
 
@@ -55,7 +55,7 @@ class HollowGpu(CudaRules):
 
     def _step_into(self, call: Call, key: Any) -> Any:
         function = call.operator.function
-        if not function.has_kernel_for_dispatch_key(key):
+        if not has_kernel(function, key.name):
             key = _KEYS.CompositeExplicitAutograd
         with self:
             return function._op_dk(key, *call.args, **call.kwargs)
@@ -152,6 +152,9 @@ class HollowGpu(CudaRules):
         if call.operator.written:
             for tensor in call.written():
                 spoil(tensor)
+        if call.operator.name == "normal_":
+            # `trunc_normal_` draws again until no value is out of bounds.
+            adopt(result, result.is_cuda).fill = call.argument("mean", 0)
         return result
 
     def _skip_in_place(self, call: Call) -> Any:

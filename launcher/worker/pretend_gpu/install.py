@@ -9,9 +9,12 @@ from torch import Tensor
 from . import attention, cuda, labels, world
 from .hollow import HollowGpu
 from .mailbox import Mailbox
+from .rules import has_kernel
 from .values import is_hollow, is_made_up, note_made_up
 
 _KIB = 2**10
+# A CPU build would take these operators apart, and so make tensors that a GPU does not.
+_FUSED_ON_GPUS = ("silu_backward", "mish_backward", "_fused_rms_norm")
 _overrides: Any = None
 
 
@@ -26,6 +29,10 @@ def install_hollow_gpu(card: cuda.Card, own_card: int, mailbox: Mailbox) -> Holl
     _overrides.impl("scaled_dot_product_attention", attention.attend, "AutogradCUDA")
     # FSDP 1 calls this with dispatch modes turned off.
     _overrides.impl("record_stream", cuda.always(None), "AutogradCUDA")
+    for name in _FUSED_ON_GPUS:
+        # The dispatch mode answers first, so this kernel only has to exist.
+        if not has_kernel(getattr(torch.ops.aten, name).default, "CUDA"):
+            _overrides.impl(name, cuda.always(None), "CUDA")
     _replace_what_bypasses_modes()
     # These sizes are torch's defaults for cuBLAS.
     gpu = HollowGpu(own_card, 32768 * _KIB if card.capability >= (9, 0) else 8320 * _KIB)

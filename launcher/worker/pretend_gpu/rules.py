@@ -22,6 +22,11 @@ _MAY_MIX = frozenset(
 _RESHAPING = ("_unsafe_view", "set_", "unsafe_split", "unsafe_split_with_sizes", "is_set_to", "is_same_size")
 
 
+def has_kernel(function: Any, key: str) -> bool:
+    name = function.name()
+    return bool(torch_c._dispatch_has_kernel(name) and torch_c._dispatch_has_kernel_for_dispatch_key(name, key))
+
+
 class Operator:
     """Holds what is worked out once about one of torch's operators."""
 
@@ -32,7 +37,7 @@ class Operator:
         arguments = function._schema.arguments
         self.argument_names = [argument.name for argument in arguments]
         self.written = [argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write]
-        self.is_composite: bool = function.has_kernel_for_dispatch_key(torch_c.DispatchKey.CompositeImplicitAutograd)
+        self.is_composite: bool = has_kernel(function, "CompositeImplicitAutograd") and not has_kernel(function, "CUDA")
         self.is_pointwise = torch.Tag.pointwise in function.tags
         # Such an operator reads and writes no values.
         self.only_reshapes: bool = (

@@ -52,10 +52,11 @@ class _Steps:
         self._last_work: Counter[str] = Counter()
 
     def on_train_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+        recomputes = any(getattr(module, "gradient_checkpointing", False) for module in self._trainer.model.modules())
         self._watch.settings = {
             "batch": args.per_device_train_batch_size,
             "accum": args.gradient_accumulation_steps,
-            "recompute": "full" if getattr(self._trainer.model, "is_gradient_checkpointing", False) else "none",
+            "recompute": "full" if recomputes else "none",
             "steps": state.max_steps,
         }
         if args.auto_find_batch_size:

@@ -1,10 +1,13 @@
 """Prepares a process for a rehearsal, which begins once that process imports torch."""
 
+import faulthandler
 import gc
 import importlib
 import json
 import os
 import sys
+import threading
+import time
 import traceback
 from pathlib import Path
 from typing import Any, NoReturn
@@ -60,6 +63,10 @@ class Rehearsal:
         sys.meta_path.insert(0, Finder())
         # Imports take half as long without it. It comes back on with the model's first parameter.
         gc.disable()
+        faulthandler.enable()
+        timer = threading.Timer(self.brief["last_moment"] - time.time(), _show_stack)
+        timer.daemon = True
+        timer.start()
 
     def _adaptation(self, target: str) -> Adaptation:
         def adapt(module: Any) -> None:
@@ -111,6 +118,13 @@ class Rehearsal:
         file = self.folder / f"{kind}-{self.brief['rank']}.json"
         if not file.exists():
             write_whole(file, json.dumps(figures | result).encode(), durably=False)
+
+
+def _show_stack() -> None:
+    """Show what the script is doing as its time runs out."""
+    frames = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
+    own = traceback.format_list([frame for frame in frames if not is_plumbing(frame.filename)])
+    print("\nThe rehearsal's time ran out here:\n", *own, sep="", file=sys.stderr, flush=True)
 
 
 def load_device(*_: Any) -> None:
