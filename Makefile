@@ -39,6 +39,9 @@ bench: install colossalai
 	$(BIN)/python benchmarks/prepare.py
 	$(BIN)/python benchmarks/shards.py
 	$(BIN)/python benchmarks/planner.py
+	$(BIN)/python benchmarks/formulas.py
+	$(BIN)/python benchmarks/rehearsal_accuracy.py
+	$(BIN)/python benchmarks/rehearsal_speed.py
 	$(BIN)/python benchmarks/spreading.py
 	$(BIN)/python benchmarks/proxy.py
 	$(BIN)/python benchmarks/stacks.py

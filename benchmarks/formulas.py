@@ -20,9 +20,7 @@ def drawn_job(draw: random.Random, number: int) -> str:
     has_experts = number % 4 == 0
     mp, pp = draw.choice((1, 1, 2, 4)), draw.choice((1, 1, 2, 4))
     job = f"--preset {draw.choice(SPARSE if has_experts else DENSE)} --layers 8 --gpus 8 --nodes {draw.choice((2, 4))}"
-    job += (
-        f" --backend {('deepspeed', 'fsdp', 'colossalai')[number % 3]} --zero {draw.randrange(4)} --mp {mp} --pp {pp}"
-    )
+    job += f" --backend {('deepspeed', 'fsdp', 'colossalai')[number % 3]} --zero {number // 3 % 4} --mp {mp} --pp {pp}"
     job += f" --seq {draw.choice((2048, 4096))} --batch {draw.choice((1, 2, 4))} --accum {pp * draw.choice((1, 2))}"
     job += f" --recompute {draw.choice(('none', 'selective', 'full'))}"
     if has_experts:

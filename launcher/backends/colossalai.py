@@ -99,7 +99,11 @@ class ColossalAI(Backend):
             step_buffers = widened_gradients(job, held)
             if job.zero < 2:
                 states, step_buffers = with_sums_of_our_own(job, held, states)
-            return Footprint(states, lasting_buffers=buckets * BYTES[job.grad_dtype], step_buffers=step_buffers)
+            # A tensor that is larger than a bucket is widened and flattened whole.
+            flattened = max(buckets, held.largest) * (BYTES[job.grad_dtype] * (1 if job.zero else 2))
+            if job.zero and job.accum == 1:
+                flattened += held.largest * width
+            return Footprint(states, reduce_buffers=flattened, step_buffers=step_buffers)
         if job.accum == 1:
             # Gemini then writes the gradients over the 16-bit weights.
             states = states._replace(gradients=0)
@@ -108,7 +112,12 @@ class ColossalAI(Backend):
             states = states._replace(gradients=states.gradients + width * held.total / held.shards)
         largest = max(held.ends, held.one_block)
         gathered = min(held.total, 2 * max(largest, _GEMINI_CHUNK))
-        return Footprint(states, gathered=gathered * width, step_buffers=BYTES["fp32"] * largest / held.shards)
+        return Footprint(
+            states,
+            gathered=gathered * width,
+            step_buffers=BYTES["fp32"] * largest / held.shards,
+            first_gradients=states.gradients,
+        )
 
     def offloads_gradients(self, job: Job) -> bool:
         return job.zero == 3 and job.pp == 1

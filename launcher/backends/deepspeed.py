@@ -42,6 +42,7 @@ from launcher.units import BYTES
 _SMALLEST_BUCKET = 2**22
 _LARGEST_BUCKET = 200_000_000
 # ZeRO 3 converts its gradients to fp32 in groups of this many, and keeps as many parameters gathered.
+_STAGE_0_BUCKET = 500_000_000
 _ZERO_3_GROUP = 10**9
 
 
@@ -150,18 +151,27 @@ class DeepSpeed(Backend):
                 gathered=max(held.live, min(held.total, _ZERO_3_GROUP)) * width,
                 lasting_buffers=bucket + held.one_block * width,
                 step_buffers=min(widened_gradients(job, held), BYTES["fp32"] * _ZERO_3_GROUP),
+                first_gradients=states.gradients,
             )
+        sums = held.total * BYTES["fp32"]
         if has_bf16_optimizer(job) and job.pp == 1 and not job.script:
             # Each gradient goes straight into its fp32 sum, and is reduced there.
-            return Footprint(states._replace(gradients=held.total * BYTES["fp32"]))
+            return Footprint(states._replace(gradients=sums), first_gradients=sums)
         if has_bf16_optimizer(job):
             # The bf16 optimizer keeps the 16-bit gradients beside their fp32 sums.
-            gradients = held.total * (BYTES["fp32"] + width)
-            return Footprint(states._replace(gradients=gradients), lasting_buffers=bucket)
+            states = states._replace(gradients=sums + held.total * width)
+            return Footprint(states, first_gradients=sums, reduce_buffers=bucket)
         step_buffers = widened_gradients(job, held)
-        if job.zero == 0:
-            states, step_buffers = with_sums_of_our_own(job, held, states)
-        return Footprint(states, lasting_buffers=2 * bucket, step_buffers=step_buffers)
+        if job.zero > 0:
+            return Footprint(states, lasting_buffers=2 * bucket, step_buffers=step_buffers)
+        states, step_buffers = with_sums_of_our_own(job, held, states)
+        # A bucket is flattened, and then widened for its reduction.
+        flattened = max(held.largest, min(held.total, _STAGE_0_BUCKET)) * (width + BYTES[job.grad_dtype])
+        # A pipeline zeroes its own gradients, and does not free them.
+        zeroed = held.total * width if job.pp > 1 and job.widens_gradients else 0
+        return Footprint(
+            states, lasting_buffers=zeroed, step_buffers=max(0, step_buffers - zeroed), reduce_buffers=flattened
+        )
 
     def state_shards(self, job: Job) -> int:
         if is_sharded_anyway(job):

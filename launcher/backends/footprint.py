@@ -14,6 +14,8 @@ class Holdings(NamedTuple):
     # This counts all that is not in a block.
     ends: int
     layers: int
+    # This counts the largest tensor, which is reduced whole.
+    largest: int
     # The optimizer's state is divided over this many ranks. Experts that --ep spreads have fewer, which lowers it.
     shards: float
 
@@ -40,6 +42,12 @@ class Footprint(NamedTuple):
     step_buffers: float = 0
     # The backward pass holds at least this on top of what was saved for it.
     backward_buffers: float = 0
+    # These are held while the last gradients are reduced, when a micro-batch's activations are gone.
+    reduce_buffers: float = 0
+    # These gradients exist before a step's first backward pass. The others are made by it.
+    first_gradients: float = 0
+    # True if the output layer's gradient stays whole until the backward pass ends.
+    keeps_head_gradient: bool = False
 
 
 def moment_bytes(job: Job) -> float:

@@ -45,12 +45,15 @@ class Fsdp(Backend):
         if waits_to_reduce:
             states = states._replace(gradients=max(states.gradients, held.total * grad_width))
         gathered = held.live if job.zero == 3 and job.pp == 1 else held.total
+        # Whole gradients are copied to be reduced. They take the place of the weights, unless those stay gathered.
+        reduced_width = grad_width + (width if job.zero == 2 and job.accum > 1 and not waits_to_reduce else 0)
         return Footprint(
             states,
             gathered=gathered * width,
-            lasting_buffers=held.one_block * grad_width,
             # A block's whole gradients take the place of its activations as they are made, until they are reduced.
             backward_buffers=held.one_block * width,
+            reduce_buffers=max(held.ends, held.one_block) * reduced_width,
+            keeps_head_gradient=True,
         )
 
     def scatters_gradients(self, job: Job) -> bool:

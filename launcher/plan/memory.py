@@ -1,16 +1,17 @@
 """Estimates the memory of the fullest GPU, and of its host, as each backend uses it."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from launcher.backends import backend_of
-from launcher.backends.footprint import Holdings, States
+from launcher.backends.footprint import Footprint, Holdings, States
 from launcher.divisibility import divide_rounding_up
 from launcher.job.loss_chunks import chunk_count, slice_rows
 from launcher.job.spec import Job
 from launcher.layout import Stage
 from launcher.plan.hardware import Hardware
 from launcher.plan.saving import saving_bytes
-from launcher.plan.sizes import expert_rows, held_by, kinds_of_stage
+from launcher.plan.sizes import expert_rows, held_by, kinds_of_stage, table_values
 from launcher.units import BYTES, GIB
 
 # Even when memory is tight, the allocator's blocks are rounded up and split.
@@ -25,6 +26,13 @@ class Memory(NamedTuple):
     needed: int
     # The whole host's buffer for saving. It shrinks to the room there is, and so is no part of what the job needs.
     checkpoint_copy: int
+
+
+class _Moment(NamedTuple):
+    # Activations that lie where gradients will be later count with the gradients, and not here.
+    activations: float
+    logits: float
+    buffers: float
 
 
 def layer_activations(job: Job, recompute: str) -> float:
@@ -106,12 +114,24 @@ def _logits(job: Job) -> float:
     return size
 
 
-def _largest_fresh_gradient(job: Job, held: Holdings) -> float:
-    """Return the bytes of the largest new gradient. Each is made whole before it is added to the sum."""
-    values: float = held.ends
-    if job.accum > 1:
-        values = max(values, job.model_spec.largest_block_matrix(job.layout))
-    return BYTES[job.precision] * values
+def _moments(job: Job, stage: Stage, footprint: Footprint, gradients: float) -> Iterator[_Moment]:
+    """Yield what is held beside the states at each moment of a step that can be its peak."""
+    in_flight = micro_batches_in_flight(job, stage)
+    one_batch = stage.layers * layer_activations(job, job.recompute)
+    saved, working = one_batch * in_flight, max(_backward_activations(job, stage), footprint.backward_buffers)
+    # A new gradient is made whole before it is added to the sum.
+    table = BYTES[job.precision] * table_values(job)
+    kept = table if stage.is_last and footprint.keeps_head_gradient else 0
+    # If no forward pass follows a backward pass, the activations peak before the gradients have been made.
+    unmade = max(0, gradients - footprint.first_gradients) if job.accum <= in_flight else 0
+    if stage.is_last:
+        yield _Moment(saved - unmade, _logits(job), table)
+    yield _Moment(saved + working - unmade, 0, kept)
+    others = max(0, saved - one_batch)
+    yield _Moment(max(others, one_batch / stage.layers) + working, 0, kept)
+    yield _Moment(others, 0, table if stage.is_first else 0)
+    yield _Moment(0, 0, footprint.reduce_buffers)
+    yield _Moment(0, 0, footprint.step_buffers)
 
 
 def _offloaded(job: Job, held: Holdings, states: States) -> tuple[States, States]:
@@ -125,22 +145,14 @@ def _offloaded(job: Job, held: Holdings, states: States) -> tuple[States, States
 def _stage_memory(job: Job, stage: Stage) -> tuple[dict[str, float], dict[str, float]]:
     held = held_by(job, stage)
     footprint = backend_of(job).footprint(job, held)
-    states, on_host, step_buffers = footprint.states, States(0, 0, 0), footprint.step_buffers
+    states, on_host = footprint.states, States(0, 0, 0)
     if job.offload != "none" or job.placement == "auto":
         states, on_host = _offloaded(job, held, states)
-        step_buffers = 0
-    buffers = footprint.lasting_buffers + _largest_fresh_gradient(job, held)
-    buffers += BYTES[job.precision] * job.model_spec.masked_pairs(job.seq)
-    activations = stage.layers * layer_activations(job, job.recompute) * micro_batches_in_flight(job, stage)
-    working = max(_backward_activations(job, stage), footprint.backward_buffers)
-    logits = _logits(job) if stage.is_last else 0
-    # The logits are gone before any block's backward pass begins, and all activations before the optimizer's step.
-    if working >= logits:
-        activations += working
-        logits = 0
-    if step_buffers > activations + logits:
-        buffers += step_buffers
-        activations = logits = 0
+        footprint = footprint._replace(step_buffers=0)
+    activations, logits, buffers = max(_moments(job, stage, footprint, states.gradients), key=sum)
+    if activations < 0:
+        activations, logits, buffers = 0, 0, activations + logits + buffers
+    buffers += footprint.lasting_buffers + BYTES[job.precision] * job.model_spec.masked_pairs(job.seq)
     parts = states._asdict()
     parts.update(activations=activations, logits=logits, gathered=footprint.gathered, buffers=buffers)
     return parts, on_host._asdict()

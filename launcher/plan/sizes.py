@@ -30,7 +30,14 @@ def held_by(job: Job, stage: Stage) -> Holdings:
     if job.ep > 1:
         all_experts = stage.layers * experts
         shards = total / ((total - all_experts) / shards + all_experts / state_layout(job).expert_shard.size)
-    return Holdings(total, one_block, ends, stage.layers, shards)
+    largest = model.largest_block_matrix(job.layout)
+    if stage.is_first or stage.is_last:
+        largest = max(largest, table_values(job))
+    return Holdings(total, one_block, ends, stage.layers, largest, shards)
+
+
+def table_values(job: Job) -> int:
+    return job.model_spec.vocab_rows(job.mp) * job.model_spec.hidden
 
 
 def expert_rows(job: Job) -> float:

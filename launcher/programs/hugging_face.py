@@ -51,6 +51,12 @@ class HuggingFaceScript(Script):
             settings["engine"] = "FSDP"
         return settings
 
+    def environment(self, job: Job) -> dict[str, str]:
+        if job.backend != "fsdp" or job.offload == "none" or job.accelerate_keys or not _shards(job):
+            return {}
+        # Only by these does accelerate add gloo to NCCL, which cannot sum the norms of gradients on the host.
+        return {"ACCELERATE_USE_FSDP": "true", "FSDP_OFFLOAD_PARAMS": "true"}
+
     def check(self, job: Job) -> Iterator[Problem]:
         for fix in self._fixes_for_what_it_lacks(job):
             asked = as_flags({name: getattr(job, name) for name in fix})

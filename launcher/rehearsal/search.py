@@ -145,8 +145,8 @@ class _TrainerSearch:
     def _promising(self, nodes: int, gpus: int) -> list[Choice]:
         """Return the choices on this machine that may fit and beat the best so far, with the fastest first."""
         known = [one.result for one in self._found.values() if one.result.has_figures and one.result.record["steps"]]
-        fitting = [one.result for one in self._found.values() if one.fits and one.result.fullness <= ROOMY]
-        best_s = min((result.step_time_s or 0 for result in fitting), default=float("inf"))
+        fitting = [one.result for choice, one in self._found.items() if one.fits and choice.ranks == nodes * gpus]
+        best_s = min((result.step_time_s or 0 for result in fitting if result.fullness <= ROOMY), default=float("inf"))
         forecasts = {choice: forecast(choice, known) for choice in self._choices(nodes, gpus)}
         promising = [
             choice

@@ -57,7 +57,7 @@ def answer(request: Request, limits: Limits, display: Display, *, searches: bool
     warnings = list(checked.warnings)
     if not checked.target.is_known:
         warnings.append(
-            f"This machine has no GPU, so the rehearsal is for a {checked.target.hardware.name}. See --hardware."
+            f"This machine has no GPU, so the rehearsal is for the {checked.target.hardware.name}. See --hardware."
         )
     with scratch_folder() as scratch:
         if checked.job.script:

@@ -35,3 +35,22 @@ def test_predicted_states_are_what_the_ranks_hold(train, backend, zero, model, r
     held = {"parameters": parameters, "gradients": gradients, "optimizer": optimizer}
     record_property("ratios", {part: predicted[part] / size for part, size in held.items()})
     assert {part: predicted[part] for part in held} == pytest.approx(held, rel=0.05)
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize(
+    "model",
+    [
+        "--preset gpt3-175b -l 8 -m 8 -c 1",
+        pytest.param("--preset llama3.1-405b -l 4 -m 16 --sequence-parallel", marks=pytest.mark.full),
+        pytest.param("--preset gpt3-175b -m 8 -c 1", marks=pytest.mark.full),
+        pytest.param("--preset llama3.1-405b -m 8 -c 1", marks=pytest.mark.full),
+    ],
+)
+def test_the_predicted_peak_of_a_large_model(model, record_property):
+    options = f"--json {model} -n 128 -g 8 --backend fsdp --zero 3 -b 2 --accum 1 --hardware a100-80gb"
+    predicted, found = call("plan", options).json["memory_bytes"], call("rehearse", options).json["memory_bytes"]
+    tensors = predicted["total"] - predicted["runtime"] - predicted["allocator"]
+    peak = found["total"] - found["workspaces"]
+    record_property("bytes", [tensors, peak])
+    assert tensors == pytest.approx(peak, rel=0.05)

@@ -78,8 +78,8 @@ def test_without_namespaces_a_write_is_refused_and_is_not_called_the_jobs_fault(
     project()
     options = script("import sys, tempfile; tempfile.mkdtemp(); open(sys.argv[1], 'w'); open('weights.bin', 'w')")
     before = snapshot()
-    result = real("rehearse --json", ONE_GPU, options, "-- {out}/fine", preexec_fn=without(UNSHARE))
-    assert result.json["outcome"] == "unknown" and "may not write to weights.bin" in result.json["error"]
+    result = real("rehearse", ONE_GPU, options, "-- {out}/fine", preexec_fn=without(UNSHARE))
+    assert result.code == 2 and "may not write to weights.bin" in result.out
     assert snapshot() == before
 
 

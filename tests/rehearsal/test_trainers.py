@@ -67,7 +67,7 @@ def test_logits_that_pile_up_in_an_evaluation_do_not_fit():
     model_folder()
     body = """
         def metrics(found): return {"right": (found.predictions.argmax(-1) == found.label_ids).mean()}
-        hf.Trainer(load(), arguments, train_dataset=rows(), eval_dataset=rows(), compute_metrics=metrics).train()
+        hf.Trainer(load(), arguments, train_dataset=rows(), eval_dataset=rows(512), compute_metrics=metrics).train()
     """
     job = f"{ONE_GPU} --zero 0 -b 1 --eval-every 500 {HF} {script(TRAINER, body)}"
     found = rehearsed(job, outcome="does not fit")

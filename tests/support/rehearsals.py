@@ -1,6 +1,7 @@
 """Writes scripts and models to rehearse, and stands in for a hub and a tracker."""
 
 import contextlib
+import hashlib
 import http.server
 import json
 import textwrap
@@ -15,13 +16,14 @@ ONE_GPU = "--backend fsdp --hardware a100-80gb"
 # This has Llama 3.1 8B's width and vocabulary.
 LLAMA = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32}
 LLAMA |= {"num_key_value_heads": 8, "num_hidden_layers": 2, "vocab_size": 128256, "dtype": "bfloat16"}
+LLAMA["architectures"] = ["LlamaForCausalLM"]
 LLAMA_PARAMETERS = 2 * 128256 * 4096 + 2 * (2 * 4096**2 + 2 * 4096 * 1024 + 3 * 4096 * 14336 + 2 * 4096) + 4096
 TRAINER = """\
 import torch, transformers as hf
 (arguments,) = hf.HfArgumentParser(hf.TrainingArguments).parse_args_into_dataclasses()
 def load(name="model", **settings):
     return hf.AutoModelForCausalLM.from_pretrained(name, **settings)
-def rows(count=512, length=1024):
+def rows(count=4096, length=1024):
     return [{"input_ids": ids, "labels": ids} for ids in torch.randint(100, (count, length))]
 """
 
@@ -56,7 +58,11 @@ def serving(folder=None):
             if "Range" in self.headers:
                 first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
                 content = content[first : last + 1]
-            headers = {"Content-Length": len(content), "ETag": f"tag-of-{file.name}", "X-Repo-Commit": "a" * 40}
+            headers = {
+                "Content-Length": len(content),
+                "ETag": hashlib.sha1(file.name.encode()).hexdigest(),
+                "X-Repo-Commit": "a" * 40,
+            }
             for name, value in (headers | ({} if content else {"X-Error-Code": "EntryNotFound"})).items():
                 self.send_header(name, str(value))
             self.end_headers()

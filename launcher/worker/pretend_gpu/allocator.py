@@ -23,7 +23,9 @@ class Block:
     stream: int
     made_in: str = ""
     part: str = ""
-    freed_in: str = ""
+    # These count the backward passes that had ended when it was made, and when it was freed.
+    made_after: int = 0
+    freed_after: int | None = None
 
 
 def rounded(size: int, unit: int = _SMALLEST_BLOCK) -> int:

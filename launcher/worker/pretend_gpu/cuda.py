@@ -13,6 +13,8 @@ import torch
 from .ledger import LEDGER, contents_of
 
 torch_c: Any = torch._C
+# The kernels that we register last as long as this object does.
+KERNELS = torch.library.Library("aten", "IMPL")
 
 
 class Card(NamedTuple):
@@ -187,12 +189,27 @@ def _let_storages_be_copied() -> None:
         setattr(torch.UntypedStorage, name, method)
 
 
+def _let_tensors_be_printed() -> None:
+    """Printing turns dispatch modes off, and DeepSpeed prints its parameters into debug messages."""
+    show: Any = torch.Tensor.__repr__
+
+    def shown(tensor: Any, **named: Any) -> str:
+        if tensor.is_cuda:
+            return f"tensor(..., size={tuple(tensor.shape)}, device='{tensor.device}', dtype={tensor.dtype})"
+        return str(show(tensor, **named))
+
+    torch.Tensor.__repr__ = shown  # type: ignore[method-assign,assignment]
+
+
 def install(card: Card) -> None:
     """Replace torch's view of the GPUs. Call this before any framework is imported."""
     labels.register_cards()
     _replace_torch_cuda(card)
     _let_storages_be_resized()
     _let_storages_be_copied()
+    _let_tensors_be_printed()
+    # FSDP 1 calls this with dispatch modes turned off.
+    KERNELS.impl("record_stream", always(None), "AutogradCUDA")
     # DDP times its steps with CUDA's own events.
     torch_c._distributed_c10d.Logger.set_runtime_stats_and_log = always(None)
     # With this, `torch.tensor(..., device="cuda")` comes to the dispatcher as a copy from the host.

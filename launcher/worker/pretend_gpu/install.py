@@ -15,25 +15,20 @@ from .values import is_hollow, is_made_up, note_made_up
 _KIB = 2**10
 # A CPU build would take these operators apart, and so make tensors that a GPU does not.
 _FUSED_ON_GPUS = ("silu_backward", "mish_backward", "_fused_rms_norm")
-_overrides: Any = None
 
 
 def install_hollow_gpu(card: cuda.Card, own_card: int, mailbox: Mailbox) -> HollowGpu:
-    global _overrides
     cuda.install(card)
     # Libraries ask this before they use flash-attn.
     torch.version.cuda = torch.version.cuda or "13.0"
     labels.reserve_large_blocks_only()
     world.install(mailbox)
-    _overrides = torch.library.Library("aten", "IMPL")
-    _overrides.impl("scaled_dot_product_attention", attention.attend, "AutogradCUDA")
-    # FSDP 1 calls this with dispatch modes turned off.
-    _overrides.impl("record_stream", cuda.always(None), "AutogradCUDA")
+    cuda.KERNELS.impl("scaled_dot_product_attention", attention.attend, "AutogradCUDA")
     for name in _FUSED_ON_GPUS:
         # The dispatch mode answers first, so this kernel only has to exist.
         if not has_kernel(getattr(torch.ops.aten, name).default, "CUDA"):
-            _overrides.impl(name, cuda.always(None), "CUDA")
-    _replace_what_bypasses_modes()
+            cuda.KERNELS.impl(name, cuda.always(None), "CUDA")
+    _note_lists_of_made_up_values()
     # These sizes are torch's defaults for cuBLAS.
     gpu = HollowGpu(own_card, 32768 * _KIB if card.capability >= (9, 0) else 8320 * _KIB)
     _start_in_new_threads(gpu)
@@ -41,22 +36,15 @@ def install_hollow_gpu(card: cuda.Card, own_card: int, mailbox: Mailbox) -> Holl
     return gpu
 
 
-def _replace_what_bypasses_modes() -> None:
+def _note_lists_of_made_up_values() -> None:
     to_list = Tensor.tolist
-    show: Any = Tensor.__repr__
 
     def listed(tensor: Tensor) -> Any:
         if type(tensor) is Tensor and (is_hollow(tensor) or is_made_up(tensor)):
             note_made_up("a number that was read from a tensor")
         return to_list(tensor.cpu() if tensor.is_cuda else tensor)
 
-    def shown(tensor: Tensor, **named: Any) -> str:
-        if tensor.is_cuda:
-            return f"tensor(..., size={tuple(tensor.shape)}, device='{tensor.device}', dtype={tensor.dtype})"
-        return str(show(tensor, **named))
-
-    for name, method in (("tolist", listed), ("__repr__", shown)):
-        setattr(Tensor, name, method)
+    Tensor.tolist = listed  # type: ignore[method-assign,assignment]
 
 
 def _start_in_new_threads(gpu: HollowGpu) -> None:

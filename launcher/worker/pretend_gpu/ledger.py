@@ -33,15 +33,26 @@ class Ledger:
         self.host_live = self.host_peak = self.host_training_peak = 0
         self.peaks: Counter[str] = Counter()
         self.peak_phase, self.peak_place, self.peak_node = self.stage, Place("", ""), ""
-        self._events_to_peak = 0
+        self._follows_backward = self._was_in_backward = False
+        self._events_to_peak = self._backward_passes = 0
 
     @property
     def phase(self) -> str:
-        return "backward" if is_in_backward() else self.stage
+        if is_in_backward():
+            self._was_in_backward = True
+            return "backward"
+        if self._was_in_backward:
+            self._was_in_backward, self._follows_backward = False, True
+            self._backward_passes += 1
+        # Clipping and reducing the gradients count with the optimizer's step.
+        return "optimizer" if self.stage == "forward" and self._follows_backward else self.stage
+
+    def begin_forward(self) -> None:
+        self._follows_backward = self.phase == "backward"
 
     def allocate(self, size: int, part: str = "") -> Block:
         phase = self.phase
-        block = Block(rounded(size), labels.current_stream(), phase, part)
+        block = Block(rounded(size), labels.current_stream(), phase, part, self._backward_passes)
         self.events.append(block)
         self.live += block.size
         if self.live > self.peaks[phase]:
@@ -53,7 +64,7 @@ class Ledger:
         return block
 
     def free(self, block: Block) -> None:
-        block.freed_in = self.phase
+        block.freed_after = self._backward_passes if self.phase == "backward" else None
         self.events.append(block)
         self.live -= block.size
 
@@ -93,7 +104,7 @@ class Ledger:
 def part_of(block: Block) -> str:
     if block.part:
         return block.part
-    if block.made_in == "backward" and block.freed_in != "backward":
+    if block.made_in == "backward" and block.freed_after != block.made_after:
         return "gradients"
     return _PART_MADE_IN.get(block.made_in, "buffers")
 

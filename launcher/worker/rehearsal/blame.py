@@ -19,7 +19,9 @@ _NEEDS_A_CARD = re.compile(
     "without CUDA|no rule registered for H|cudart|nvrtc|Storage device not recognized",
     re.IGNORECASE,
 )
-_NEEDS_THE_NETWORK = re.compile("Connect(ion)?(Error|Timeout)|OfflineMode|gaierror|URLError|ProxyError|ReadTimeout")
+_NEEDS_THE_NETWORK = re.compile(
+    "Connect(ion)?(Error|Timeout)|OfflineMode|gaierror|URLError|ProxyError|ReadTimeout|LocalEntryNotFound"
+)
 # A mistake of these kinds does not depend on any value.
 _STATIC = (NameError, ImportError, AttributeError, TypeError, SyntaxError, BrokenRule)
 

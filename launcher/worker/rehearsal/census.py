@@ -3,6 +3,7 @@
 import gc
 import math
 import sys
+import weakref
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
@@ -11,6 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from ..pretend_gpu.ledger import contents_of
+
+# The garbage collector does not list what was there when it was frozen, as the first module with a weight was.
+UNLISTED_MODULES: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
 class Census(NamedTuple):
@@ -87,10 +91,14 @@ def _label(tensor: Any, part: str) -> None:
 def label_weights() -> None:
     """Label the weights of every model, a frozen one's too."""
     with torch._C.DisableTorchFunction():
-        for item in gc.get_objects():
+        objects = gc.get_objects()
+        for item in objects:
             kind = type(item)
             if kind.__name__ == "DeepSpeedZeroOptimizer_Stage3":
                 _label(getattr(item, "grad_partitions_flat_buffer", None), "gradients")
+            elif kind.__name__ == "BF16_Optimizer":
+                for flat in item.fp32_groups_gradients_flat:
+                    _label(flat, "gradients")
             elif kind.__name__ == "FSDPParam":
                 _label(item.sharded_param, "parameters")
                 for gathered in item.all_gather_outputs:
@@ -101,7 +109,7 @@ def label_weights() -> None:
                     _label(getattr(item.flat_param, name, None), "gathered")
             elif kind.__name__ == "QuantState":
                 _label(item.absmax, "parameters")
-        for item in gc.get_objects():
+        for item in (*objects, *(weight for module in UNLISTED_MODULES for weight in module.parameters())):
             if issubclass(type(item), nn.Parameter):
                 _label(getattr(item, "ds_tensor", item), "parameters")
                 _label(item.grad if item.is_leaf else None, "gradients")

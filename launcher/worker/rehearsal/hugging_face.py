@@ -1,6 +1,7 @@
 """Takes Hugging Face's Trainer through two steps, an evaluation and a save, and lets the script go on from there."""
 
 import functools
+import sys
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,8 @@ from ..pretend_gpu.ledger import LEDGER
 from ..pretend_gpu.shapes import mapped
 from ..pretend_gpu.values import note_made_up
 from .watch import STEPS, Watch
+
+_MOST_PREDICTED_VALUES = 2**24
 
 
 def adapt(module: Any, rehearsal: Any) -> None:
@@ -34,6 +37,7 @@ def adapt(module: Any, rehearsal: Any) -> None:
             return method(*given, **named)
 
     _wrap(module.Trainer, "train", train)
+    _wrap(sys.modules["transformers.trainer_pt_utils"], "nested_numpify", _one_row_if_large)
     _wrap(module.Trainer, "evaluation_loop", functools.partial(_evaluate, watch))
     for name in ("_save_checkpoint", "save_model"):
         _wrap(module.Trainer, name, save)
@@ -42,6 +46,12 @@ def adapt(module: Any, rehearsal: Any) -> None:
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     method = getattr(owner, name)
     setattr(owner, name, functools.wraps(method)(lambda *given, **named: wrapper(method, *given, **named)))
+
+
+def _one_row_if_large(to_numpy: Callable[[Any], Any], tensors: Any) -> Any:
+    """Cut hollow logits down on their way to numpy, which would really copy them."""
+    values = to_numpy(tensors)
+    return values[:1] if getattr(values, "size", 0) > _MOST_PREDICTED_VALUES else values
 
 
 class _Steps:
@@ -75,8 +85,6 @@ class _Steps:
         before = WORK.copy()
         self._last_loss = step(*given, **named)
         self._last_work = WORK - before
-        if self._trainer.accelerator.sync_gradients:
-            LEDGER.stage = "optimizer"
         return self._last_loss
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -124,8 +132,7 @@ class _Gathering:
             self._batches = len(loader)
         except TypeError:
             self._batches = 0
-        self._seen = self._batch_bytes = 0
-        self._kept: Any = None
+        self._seen = self._batch_bytes = self._on_gpu = 0
 
     def predict(self, step: Callable[..., Any], *given: Any, **named: Any) -> Any:
         loss, logits, labels = step(*given, **named)

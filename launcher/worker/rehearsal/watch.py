@@ -102,6 +102,7 @@ class Watch:
 
     def _on_forward(self) -> None:
         self.forward_passes += 1
+        LEDGER.begin_forward()
         is_training = torch.is_grad_enabled()
         if is_training and self.model is None:
             self.model = census.of_running_model()
@@ -125,6 +126,7 @@ class Watch:
 
     def begin_step(self) -> None:
         LEDGER.stage = "forward"
+        LEDGER.begin_forward()
         self._work_before = WORK.copy()
         self._host_after_set_up = LEDGER.host_live
 
@@ -192,8 +194,9 @@ class Watch:
         return min(reserved, most_reserved(LEDGER.events, LEDGER.peak)), reserved
 
 
-def _collect_garbage(*_: Any) -> None:
+def _collect_garbage(module: Any, *_: Any) -> None:
     """Turn the garbage collector back on, since tensors in cycles count until it finds them, as on a GPU."""
     if not gc.isenabled():
+        census.UNLISTED_MODULES.add(module)
         gc.freeze()
         gc.enable()
