@@ -74,6 +74,8 @@ def read_runs() -> list[Run]:
             hardware = load_hardware(row["hardware"])
             if row["set"].startswith("bloom"):
                 hardware = hardware._replace(network_gbps=BLOOM_NETWORK_GBPS)
+            # These runs were made by other trainers.
+            job = job.changed(script=row["set"])
             memory = None if row["memory_gib"] in ("", "oom") else float(row["memory_gib"])
             runs.append(Run(row["set"], job, hardware, float(row["step_time_s"] or 0) or None, memory))
     return runs

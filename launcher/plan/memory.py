@@ -152,6 +152,9 @@ def _stage_memory(job: Job, stage: Stage) -> tuple[dict[str, float], dict[str, f
     activations, logits, buffers = max(_moments(job, stage, footprint, states.gradients), key=sum)
     if activations < 0:
         activations, logits, buffers = 0, 0, activations + logits + buffers
+    if job.script:
+        # Only our own trainer is known to hold these at different moments.
+        buffers = max(buffers, footprint.reduce_buffers + BYTES[job.precision] * held.ends)
     buffers += footprint.lasting_buffers + BYTES[job.precision] * job.model_spec.masked_pairs(job.seq)
     parts = states._asdict()
     parts.update(activations=activations, logits=logits, gathered=footprint.gathered, buffers=buffers)

@@ -100,7 +100,7 @@ def test_nothing_is_sent_to_a_hub_or_a_tracker(command, monkeypatch):
         monkeypatch.setenv("WANDB_API_KEY", "k" * 40)
         monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
         body = f"""
-            import subprocess, sys, httpx, huggingface_hub, pytest, requests, wandb
+            import os, subprocess, sys, httpx, huggingface_hub, pytest, requests, wandb
             huggingface_hub.create_repo("me/model")
             huggingface_hub.HfApi().upload_file(path_or_fileobj=b"x", path_in_repo="x", repo_id="me/model")
             wandb.init(mode="online").log({{"loss": 1}})
@@ -109,10 +109,12 @@ def test_nothing_is_sent_to_a_hub_or_a_tracker(command, monkeypatch):
                     library.post("{address}/metrics", json={{}})
             posting = "import urllib.request as web; web.urlopen('{address}/metrics', b'x')"
             assert subprocess.run([sys.executable, "-c", posting]).returncode
+            os.environ["GPTLAUNCH_ALLOWED_HOSTS"] = "127.0.0.1"
+            requests.post("{address}/reward")
             print("read", requests.get("{address}/data").status_code)
         """
         assert "read 404" in call(command, "--backend fsdp", script(body)).out
-    assert seen == [("GET", "/data", 0)]
+    assert seen == [("POST", "/reward", 0), ("GET", "/data", 0)]
 
 
 def test_a_rehearsal_is_ended_at_its_limit_of_time_with_all_its_processes():

@@ -51,8 +51,8 @@ MISTAKES = {
     "different devices": f"model(torch.ones(1, {WIDTH}))",
     "one dtype": f"model(torch.ones(1, {WIDTH}, device='cuda').half())",
     "same reduction dim": "model(torch.ones(1, 7, device='cuda'))",
-    "the id 9 is outside the rows": "torch.nn.Embedding(9, 4).cuda()(torch.tensor([9]).cuda())",
-    "the id 5 is outside the classes": "torch.nn.functional.cross_entropy(torch.ones(1, 5), torch.tensor([5]))",
+    "9 is out of range for the 9 rows": "torch.nn.Embedding(9, 4).cuda()(torch.tensor([9]).cuda())",
+    "5 is out of range for the 5 classes": "torch.nn.functional.cross_entropy(torch.ones(1, 5), torch.tensor([5]))",
     "invalid device ordinal": "torch.ones(1, device='cuda:3')",
     "ValueError: its own": "for number in range(2):\n    loss = step()\n    if number: raise ValueError('its own')",
     "NameError": "step(); step(); undefined()",
@@ -181,3 +181,95 @@ def test_a_refusal_is_written_to_the_junit_file_and_other_files_are_left_alone()
     assert "only an earlier rehearsal's" in refusal("--junit notes.xml", command="rehearse")
     refusal("--junit out.xml --mp 3", command="rehearse")
     assert ElementTree.parse("out.xml").getroot().get("failures") == "1"
+
+
+@full
+def test_results_that_pile_up_in_a_loops_evaluation_are_counted():
+    body = """
+        step(); model.eval()
+        with torch.no_grad():
+            rows = torch.utils.data.DataLoader(torch.zeros(1000, 2))
+            kept = [model(torch.ones(2**11, model.in_features, device="cuda")) for _ in rows]
+    """
+    found = rehearsed(ONE_GPU, script(LOOP, body), outcome="does not fit")
+    assert found["memory_bytes"]["evaluation"] / GIB == pytest.approx(250, abs=1)
+
+
+@full
+def test_samplers_workers_texts_and_saves_to_a_stream_work_as_in_the_real_job():
+    body = """
+        import datasets, io
+        from torch.utils import data
+        class Stream(data.IterableDataset):
+            def __iter__(self):
+                yield from [torch.tensor([data.get_worker_info().num_workers, self.opened])] * 4
+        def begin(worker):
+            data.get_worker_info().dataset.opened = 7
+        assert next(iter(data.DataLoader(Stream(), num_workers=2, worker_init_fn=begin))).tolist() == [[2, 7]]
+        rows = [torch.ones(9 if place == 3 else 2) for place in range(6)]
+        assert next(iter(data.DataLoader(rows, 2, sampler=data.SubsetRandomSampler([0, 1, 2])))).shape == (2, 2)
+        texts = datasets.Dataset.from_dict({"text": ["a", "b" * 99, "c"], "labels": [[1, 2], [1], [1]]})
+        assert next(iter(data.DataLoader(texts, collate_fn=list)))[0]["text"] == "b" * 99
+        stream = io.BytesIO()
+        torch.save({"model": model.state_dict(), "epoch": 3}, stream)
+        stream.seek(0)
+        saved = torch.load(stream)
+        assert saved["epoch"] == 3 and saved["model"]["weight"].is_cuda
+    """
+    found = rehearsed(ONE_GPU, "--script-memory 2G", script(LOOP, body, FOR_EVER))
+    assert found["peak_bytes"] / GIB == pytest.approx(20, abs=0.1)
+
+
+@full
+def test_a_missing_file_after_a_first_evaluation_is_the_jobs_fault():
+    body = """
+        with torch.no_grad():
+            for row in torch.utils.data.DataLoader(torch.zeros(9, 2)):
+                model(torch.ones(1, model.in_features, device="cuda"))
+        open("train.jsonl")
+    """
+    assert "train.jsonl" in rehearsed(ONE_GPU, script(LOOP, body), outcome="fails")["error"]
+
+
+@full
+@pytest.mark.parametrize("accum", [1, 4])
+def test_an_accelerate_loops_evaluation_and_save_follow_its_epoch(accum):
+    body = f"""
+        import accelerate, torch
+        accelerator = accelerate.Accelerator(gradient_accumulation_steps={accum})
+        model = torch.nn.Linear(8, 2**24)
+        loaders = [torch.utils.data.DataLoader(torch.ones(2000, 8), 4) for _ in range(2)]
+        optimizer = torch.optim.AdamW(model.parameters())
+        model, optimizer, training, held_out = accelerator.prepare(model, optimizer, *loaders)
+        while True:
+            model.train()
+            for rows in training:
+                with accelerator.accumulate(model):
+                    accelerator.backward(model(rows).sum()); optimizer.step(); optimizer.zero_grad()
+            model.eval()
+            with torch.no_grad():
+                kept = [model(rows) for rows in held_out]
+            accelerator.save_state("state")
+    """
+    found = rehearsed("--backend fsdp --gpus 2 --hardware l4", script(body), outcome="does not fit")
+    assert found["memory_bytes"]["evaluation"] / GIB == pytest.approx(1000 / 16, abs=1) and found["error"] is None
+
+
+@full
+@pytest.mark.parametrize("kind", ["full", "sharded"])
+def test_lightning_saves_under_fsdp(kind):
+    body = f"""
+        import lightning, torch
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layers = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096) for _ in range(4)))
+            def training_step(self, rows):
+                return self.layers(rows).sum()
+            def configure_optimizers(self):
+                return torch.optim.AdamW(self.parameters())
+        strategy = lightning.pytorch.strategies.FSDPStrategy(state_dict_type="{kind}")
+        lightning.Trainer(devices=4, strategy=strategy).fit(Model(), torch.utils.data.DataLoader(torch.ones(99, 4096)))
+    """
+    found = rehearsed("--backend fsdp --gpus 4 --hardware l4", script(body))
+    assert found["parameters"] == 4 * 4096 * 4097 and found["phase_peak_bytes"]["saving"] > 8 * found["parameters"]

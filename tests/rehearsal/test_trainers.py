@@ -120,6 +120,7 @@ def test_what_a_hollow_model_computes_stays_out_of_the_cache_of_datasets(monkeyp
         import datasets, torch
         data = datasets.load_dataset("json", data_files="rows.jsonl", split="train")
         data.map(lambda row: {"score": torch.randn(10**6, device="cuda").sum().item()})
+        datasets.Dataset.from_generator(lambda: [{"score": 1.0}])
     """
     rehearsed(ONE_GPU, script(body), outcome="unknown")
     assert [path.name for path in Path("home").rglob("*.arrow")] == ["json-train.arrow"]
@@ -179,3 +180,16 @@ def test_the_search_names_the_fewest_gpus_and_run_auto_refuses():
     best = rehearsed("--search", job, outcome="does not fit")["candidates"][0]
     assert (best["outcome"], best["settings"]["gpus"]) == ("fits", 4)
     assert "--gpus 4" in refusal("--auto", job)
+
+
+@full
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_sharded_checkpoint_is_saved_and_the_best_one_is_loaded_again(version):
+    model_folder()
+    fsdp = {"fsdp_version": version, "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP"}
+    config = {"distributed_type": "FSDP", "fsdp_config": fsdp | {"fsdp_state_dict_type": "SHARDED_STATE_DICT"}}
+    Path("fsdp.yaml").write_text(json.dumps(config))
+    body = "hf.Trainer(load(), arguments, train_dataset=rows(), eval_dataset=rows()).train()"
+    job = f"--gpus 4 -b 1 --eval-every 500 --accelerate-config fsdp.yaml {HF} {script(TRAINER, body)}"
+    found = rehearsed(job, "-- --load_best_model_at_end")
+    assert found["parameters"] == LLAMA_PARAMETERS and {"saving", "evaluation"} <= found["phase_peak_bytes"].keys()

@@ -65,6 +65,8 @@ def show_answer(answer: Answer, request: Request) -> None:
             output.say(f"  {output.as_last_drawn(line)}")
     if result.has_figures:
         _show_figures(result)
+    elif result.record.get("steps"):
+        output.say(f"\nUntil then, the job's tensors had peaked at {_gib(result.record['peak_bytes'])}.")
     for title, items in (("Made up", result.made_up), ("Not rehearsed", result.not_rehearsed)):
         if items:
             output.say("\n".join([f"\n{title}:", *(f"  - {item}" for item in items)]))
@@ -118,13 +120,15 @@ def _show_candidates(candidates: list[Candidate]) -> None:
         rows.append([result.outcome, *figures, as_flags(settings) or "as given"])
     output.say()
     output.table(("outcome", "GiB needed", "step s", "settings"), rows)
-    output.say()
+    output.say("Other settings were forecast not to fit, or to be no faster.\n")
 
 
 def _advise(answer: Answer, request: Request) -> None:
     job = answer.checked.job
     if answer.candidates is None:
-        if answer.result.outcome == DOES_NOT_FIT:
+        if answer.result.outcome == DOES_NOT_FIT and answer.result.record["peak_at"]["phase"] == "evaluation":
+            output.say("Evaluate in smaller batches, and move the results off the GPU as they come.")
+        elif answer.result.outcome == DOES_NOT_FIT:
             output.say("--search looks for settings that fit.")
         return
     if job.script and job.script_args != "hf":

@@ -4,6 +4,9 @@
 class BrokenRule(RuntimeError):
     """Reports what a real GPU would refuse too."""
 
+    # A traceback then shows the name alone.
+    __module__ = "builtins"
+
 
 class Unsupported(RuntimeError):
     """Reports what a real GPU could do, and the pretend one cannot."""

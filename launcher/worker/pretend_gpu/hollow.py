@@ -70,7 +70,10 @@ class HollowGpu(CudaRules):
                 labels.label_storage(call.args[1], labels.HOST)
             result = self.on_host(call, self.own_card)
         if call.operator.name in ("resize_", "resize_as_", "set_") and not result.is_meta:
-            adopt(result, result.is_cuda).resize(result.untyped_storage().nbytes(), result.is_cuda)
+            was_hollow = is_hollow(result)
+            contents = adopt(result, result.is_cuda)
+            contents.resize(result.untyped_storage().nbytes(), result.is_cuda)
+            contents.is_hollow = was_hollow
         return result
 
     def object_to_card(self, card: int) -> None:
@@ -206,9 +209,9 @@ class HollowGpu(CudaRules):
         """Check the ids and labels on which a GPU would fail with a device-side assert."""
         name = call.operator.name
         if name == "embedding":
-            ids, count, ignored, what = call.args[1], len(call.args[0]), None, "the rows of an embedding"
+            ids, count, ignored, what = call.args[1], len(call.args[0]), None, "rows of an embedding"
         elif name == "nll_loss_forward":
-            ids, count, ignored, what = call.args[1], call.args[0].shape[-1], call.args[4], "the classes of a loss"
+            ids, count, ignored, what = call.args[1], call.args[0].shape[-1], call.args[4], "classes of a loss"
         else:
             return
         if is_hollow(ids) or is_made_up(ids):
@@ -219,7 +222,7 @@ class HollowGpu(CudaRules):
             return (wrong if ignored is None else wrong[wrong != ignored])[:1].tolist()
 
         if wrong := self.on_host(call, labels.HOST, wrong_ids):
-            raise BrokenRule(f"the id {wrong[0]:,} is outside {what}, which number {count:,}")
+            raise BrokenRule(f"{wrong[0]:,} is out of range for the {count:,} {what}, which count from 0")
 
     def _account(self, call: Call, cost: Cost, card: int) -> None:
         is_backward = is_in_backward()

@@ -1,11 +1,14 @@
 """Makes each DataLoader yield its longest rows, and end as soon as the rehearsal has seen enough of it."""
 
+import contextlib
 import heapq
 import itertools
+import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
+import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from ..pretend_gpu.ledger import LEDGER
@@ -16,20 +19,28 @@ EVALUATED_BATCHES = 2
 _MOST_ROWS = 20_000
 _MOST_STREAMED_ROWS = 1000
 _SEARCH_S = 2.0
+_SAMPLERS_OF_EVERY_ROW = (
+    *("SequentialSampler", "RandomSampler", "SeedableRandomSampler", "DistributedSampler", "LengthGroupedSampler"),
+)
+workers: Any = torch.utils.data._utils.worker
 
 
 def install(watch: Any) -> None:
     make_iterator = DataLoader._get_iterator
 
     def make_own_iterator(loader: Any) -> Any:
+        worker = _Worker(loader)
         # Workers would only fetch what nobody uses.
-        workers, loader.num_workers = loader.num_workers, 0
-        timeout, loader.timeout = loader.timeout, 0
+        own = {name: vars(loader)[name] for name in ("num_workers", "timeout")}
+        vars(loader).update(dict.fromkeys(own, 0))
         try:
-            iterator: Any = make_iterator(loader)
+            with worker.at_work():
+                if own["num_workers"] and loader.worker_init_fn:
+                    loader.worker_init_fn(0)
+                iterator: Any = make_iterator(loader)
         finally:
-            loader.num_workers, loader.timeout = workers, timeout
-        iterator._dataset_fetcher = _Fetcher(iterator._dataset_fetcher, loader, watch)
+            vars(loader).update(own)
+        iterator._dataset_fetcher = _Fetcher(iterator._dataset_fetcher, loader, worker, _Ending(loader, watch), watch)
         return iterator
 
     setattr(DataLoader, "_get_iterator", make_own_iterator)  # noqa: B010
@@ -37,67 +48,106 @@ def install(watch: Any) -> None:
     setattr(DataLoader, "__iter__", make_own_iterator)  # noqa: B010
 
 
+class _Worker:
+    """Lets a dataset see itself in the loader's first worker, if the loader has any."""
+
+    def __init__(self, loader: Any) -> None:
+        self._info = None
+        if loader.num_workers:
+            self._info = workers.WorkerInfo(id=0, num_workers=loader.num_workers, seed=0, dataset=loader.dataset)
+
+    @contextlib.contextmanager
+    def at_work(self) -> Iterator[None]:
+        before, workers._worker_info = workers._worker_info, self._info
+        try:
+            yield
+        finally:
+            workers._worker_info = before
+
+
 class _Fetcher:
-    def __init__(self, fetcher: Any, loader: Any, watch: Any) -> None:
-        self._fetcher, self._loader, self._watch = fetcher, loader, watch
+    def __init__(self, fetcher: Any, loader: Any, worker: _Worker, ending: "_Ending", watch: Any) -> None:
+        self._fetcher, self._loader, self._worker, self._ending, self._watch = fetcher, loader, worker, ending, watch
+        # Within a worker, torch's collator would put the batch into shared memory.
+        self._collate, fetcher.collate_fn = fetcher.collate_fn, lambda rows: rows
         self._longest: list[Any] = []
-        self._passes_seen = watch.forward_passes
-        self._used_batches = 0
-        self._trains = False
-        self._began_after_training = watch.has_enough_steps
 
     def fetch(self, indices: Any) -> Any:
-        self._end_if_seen_enough()
-        if not (self._fetcher.auto_collation and _has_even_batches(self._loader.batch_sampler)):
-            note_made_up("the longest batch: the loader makes its own batches, so its first ones were taken", "")
-            batch = self._fetcher.fetch(indices)
-        elif isinstance(self._loader.dataset, IterableDataset):
-            batch = self._fetch_from_stream(len(indices))
-        else:
-            if len(self._longest) < len(indices):
-                self._longest = _longest_of(_lengths(self._loader.dataset), len(indices))
-            batch = self._fetcher.fetch(self._longest[-len(indices) :])
+        self._ending.end_if_seen_enough()
+        with self._worker.at_work():
+            rows = self._rows(indices)
+        batch = self._collate(rows)
         if not self._watch.shapes and not self._watch.has_trained and LEDGER.stage != "evaluation":
             self._watch.shapes = _shapes_of(batch)
         return batch
 
-    def _fetch_from_stream(self, count: int) -> Any:
+    def _rows(self, indices: Any) -> Any:
+        batcher = self._loader.batch_sampler
+        while hasattr(batcher, "batch_sampler"):
+            batcher = batcher.batch_sampler
+        # A batch sampler of the script's own may fill its batches by their tokens.
+        if getattr(type(batcher), "__iter__", None) is not BatchSampler.__iter__:
+            note_made_up("the longest batch: the loader makes its own batches, so its first ones were taken", "")
+            return self._fetcher.fetch(indices)
+        if isinstance(self._loader.dataset, IterableDataset):
+            return self._rows_of_stream(len(indices))
+        if len(self._longest) < len(indices):
+            self._longest = _longest_of(_lengths(self._loader.dataset, batcher.sampler), len(indices))
+        return self._fetcher.fetch(self._longest[-len(indices) :])
+
+    def _rows_of_stream(self, count: int) -> list[Any]:
         if not self._longest:
-            rows = list(
-                _for_a_while(itertools.islice(self._fetcher.dataset_iter, max(count, _MOST_STREAMED_ROWS)), count)
-            )
+            first = itertools.islice(self._fetcher.dataset_iter, max(count, _MOST_STREAMED_ROWS))
+            rows = list(_for_a_while(first, count))
             if not rows:
                 raise StopIteration
             note_made_up(f"the longest rows of a stream, which were chosen from its first {len(rows):,}", "")
             self._longest = [rows[place] for place in _longest_of(dict(enumerate(map(_length, rows))), count)]
         # A collator may change the rows that it gets.
-        return self._fetcher.collate_fn([row.copy() if isinstance(row, dict) else row for row in self._longest])
+        return [row.copy() if isinstance(row, dict) else row for row in self._longest]
 
-    def _end_if_seen_enough(self) -> None:
+
+class _Ending:
+    """Ends a loader that feeds training after the last rehearsed step, and any other after two batches."""
+
+    def __init__(self, loader: Any, watch: Any) -> None:
+        self._loader, self._watch = loader, watch
+        self._passes_seen = watch.forward_passes
+        self._trains = False
+        self._began_after_training = watch.has_enough_steps
+        self._live_after_batches: list[int] = []
+
+    def end_if_seen_enough(self) -> None:
         watch = self._watch
         if watch.forward_passes == self._passes_seen:
             return
         self._passes_seen = watch.forward_passes
-        if LEDGER.stage in ("forward", "between steps") and not (self._trains or watch.is_led):
-            self._trains = watch.steps > 0 or LEDGER.stage == "forward" or watch.has_trained
-            watch.open_training_loaders += self._trains
+        if not (self._trains or watch.is_led) and LEDGER.stage in ("forward", "between steps"):
+            self._trains = watch.has_training_loader = True
         if self._trains and watch.has_enough_steps and not self._began_after_training:
-            watch.open_training_loaders -= 1
             raise StopIteration
         if self._trains or (watch.is_led and LEDGER.stage != "evaluation"):
             return
-        self._used_batches += 1
-        if self._used_batches >= EVALUATED_BATCHES:
-            if not watch.is_led:
-                watch.doubt = "It came after the rehearsal had cut an evaluation short, and made its results up."
+        self._live_after_batches.append(LEDGER.live)
+        if len(self._live_after_batches) >= EVALUATED_BATCHES:
+            if not watch.counts_predictions:
+                self._count_the_rest()
             raise StopIteration
 
-
-def _has_even_batches(sampler: Any) -> bool:
-    """Return whether any rows may share a batch. A sampler of the script's own may fill batches by their tokens."""
-    while hasattr(sampler, "batch_sampler"):
-        sampler = sampler.batch_sampler
-    return type(sampler).__iter__ is BatchSampler.__iter__
+    def _count_the_rest(self) -> None:
+        """Count what the other batches would leave on the GPU, if each leaves as much as the last one has."""
+        if not self._watch.is_led:
+            self._watch.doubt = "It came after the rehearsal had cut an evaluation short, and made its results up."
+        growth = self._live_after_batches[-1] - self._live_after_batches[-2]
+        try:
+            left = len(self._loader) - EVALUATED_BATCHES
+        except TypeError:
+            self._watch.not_rehearsed.add("what piles up over a streamed evaluation, after its first two batches")
+            return
+        if left > 0:
+            self._watch.not_rehearsed.add("what is done with the results of an evaluation's later batches")
+        if growth > 0 and left > 0:
+            LEDGER.pass_through(growth * left, "evaluation")
 
 
 def _for_a_while(items: Iterable[Any], at_least: int) -> Iterator[Any]:
@@ -108,29 +158,38 @@ def _for_a_while(items: Iterable[Any], at_least: int) -> Iterator[Any]:
             return
 
 
-def _lengths(dataset: Any) -> Mapping[int, int]:
-    if lengths := _lengths_in_arrow(dataset):
+def _lengths(dataset: Any, sampler: Any) -> Mapping[Any, int]:
+    if type(sampler).__name__ not in _SAMPLERS_OF_EVERY_ROW:
+        places: Iterable[Any] = itertools.islice(sampler, _MOST_ROWS)
+        size = len(sampler) if isinstance(sampler, Sized) else _MOST_ROWS
+    elif lengths := _lengths_in_arrow(dataset):
         return lengths
-    size = len(dataset)
-    # A large prime visits the rows in an order that is spread out, however early the search ends.
-    places = (turn * 2_147_483_647 % size for turn in range(min(size, _MOST_ROWS)))
-    lengths = dict(_for_a_while(((place, _length(dataset[place])) for place in places), 1))
-    if len(lengths) < size and len(set(lengths.values())) > 1:
-        note_made_up(f"the longest rows, which were chosen from {len(lengths):,} of the {size:,}", "")
-    return lengths
+    else:
+        size = len(dataset)
+        # A large prime visits the rows in an order that is spread out, however early the search ends.
+        places = (turn * 2_147_483_647 % size for turn in range(min(size, _MOST_ROWS)))
+    found = list(_for_a_while(((place, _length(dataset[place])) for place in places), 1))
+    if len(found) < size and len({length for _, length in found}) > 1:
+        note_made_up(f"the longest rows, which were chosen from {len(found):,} of the {size:,}", "")
+    return dict(found)
 
 
 def _lengths_in_arrow(dataset: Any) -> dict[int, int] | None:
     """Return the lengths of the longest rows of one of Hugging Face's datasets, without decoding any row."""
-    if not hasattr(dataset, "_indices") or dataset.format["type"] == "custom":
+    kind = getattr(sys.modules.get("datasets.arrow_dataset"), "Dataset", ())
+    if not isinstance(dataset, kind) or dataset.format["type"] == "custom":
         return None
     import numpy as np
     import pyarrow as pa
     import pyarrow.compute as compute
 
-    columns = [dataset.data.column(name) for name in dataset.format["columns"]]
-    lists = [column for column in columns if hasattr(column.type, "value_type")]
-    if not lists or not all(pa.types.is_primitive(column.type.value_type) for column in lists):
+    names = dataset.format["columns"]
+    columns = [dataset.data.column(name) for name in names]
+    # Until it is tokenized, a row is as long as its text. An image or a sound is a struct.
+    if not any(name.endswith("_ids") for name in names) or any(pa.types.is_struct(one.type) for one in columns):
+        return None
+    lists = [column for column in columns if pa.types.is_primitive(getattr(column.type, "value_type", pa.string()))]
+    if not lists:
         return None
     lengths = np.sum([compute.list_value_length(column).fill_null(0).to_numpy() for column in lists], axis=0)
     if dataset._indices is not None:

@@ -84,6 +84,11 @@ def _doubt(error: BaseException, frames: list[tuple[FrameType, int]], watch: Any
         return "That is in the rehearsal's own code."
     if watch is None or isinstance(error, _STATIC):
         return None
+    if isinstance(error, OSError) and not watch.has_trained:
+        return None
+    is_about_files = isinstance(error, OSError | ValueError) or type(error).__name__ == "CheckpointException"
+    if is_about_files and watch.has_trained and re.search("checkpoint|ckpt", str(error)):
+        return "The real job would have saved more checkpoints than the rehearsal has."
     if watch.doubt:
         return str(watch.doubt)
     if watch.has_read_made_up and frames and any(map(watch.may_be_made_up, _values_tested(*frames[-1]))):

@@ -38,7 +38,8 @@ def _running_modules() -> list[nn.Module]:
 
 
 def is_evaluating() -> bool:
-    return not any(module.training for module in _running_modules())
+    modules = _running_modules()
+    return bool(modules) and not any(module.training for module in modules)
 
 
 def of_running_model() -> Census | None:

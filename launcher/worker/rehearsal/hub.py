@@ -124,7 +124,7 @@ def adapt_transformers(module: Any, _: Any) -> None:
 
 
 def adapt_datasets(module: Any, rehearsal: Any) -> None:
-    """Send new results of `map` to the scratch folder, since a model's made-up outputs may be among them."""
+    """Send what `map` and generators make to the scratch folder, since a model's made-up outputs may be among them."""
     usual_path = module.Dataset._get_cache_file_path
 
     def scratch_path(dataset: Any, fingerprint: str) -> str:
@@ -133,4 +133,13 @@ def adapt_datasets(module: Any, rehearsal: Any) -> None:
             return str(path)
         return str(Path(rehearsal.brief["scratch"], path.name))
 
+    generate = module.Dataset.from_generator
+
+    @functools.wraps(generate)
+    def generate_into_scratch(*given: Any, **named: Any) -> Any:
+        call = inspect.signature(generate).bind(*given, **named)
+        call.arguments["cache_dir"] = rehearsal.brief["scratch"]
+        return generate(*call.args, **call.kwargs)
+
     module.Dataset._get_cache_file_path = scratch_path
+    module.Dataset.from_generator = staticmethod(generate_into_scratch)

@@ -105,13 +105,13 @@ def _evaluate(watch: Watch, loop: Callable[..., Any], trainer: Any, loader: Any,
     trainer.prediction_step = functools.partial(gathering.predict, trainer.prediction_step)
     if trainer.compute_metrics and not trainer.args.batch_eval_metrics:
         trainer.compute_metrics = functools.partial(gathering.measure, trainer.compute_metrics)
-    was_led, watch.is_led = watch.is_led, True
+    was_led, watch.is_led, watch.counts_predictions = watch.is_led, True, True
     try:
         with watch.stage("evaluation"):
             result = loop(trainer, loader, *given, **named)
             gathering.end()
     finally:
-        watch.is_led = was_led
+        watch.is_led, watch.counts_predictions = was_led, False
         trainer.compute_metrics = own["compute_metrics"]
         del trainer.prediction_step
         if own["prediction_step"]:

@@ -22,7 +22,9 @@ VARIABLE = "GPTLAUNCH_REHEARSAL"
 # For each module that has to be adapted, this names our module and the function in it that does so.
 _ADAPTED_BY = {
     "torch": "watch.begin",
-    "torch.distributed.checkpoint.filesystem": "weight_files.adapt_distributed_checkpoints",
+    "torch.distributed.checkpoint.filesystem": "sharded_saves.adapt_files",
+    "torch.distributed.checkpoint.default_planner": "sharded_saves.adapt_planner",
+    "torch.distributed.fsdp._optim_utils": "sharded_saves.adapt_optimizer_state",
     "safetensors": "weight_files.adapt_reading",
     "safetensors.torch": "weight_files.adapt_writing",
     "huggingface_hub.file_download": "hub.adapt_downloads",
@@ -93,10 +95,7 @@ class Rehearsal:
             return
         if error is None:
             self._conclude({})
-        frames = error.__traceback__
-        while frames and is_plumbing(frames.tb_frame.f_code.co_filename):
-            frames = frames.tb_next
-        traceback.print_exception(type(error), error, frames or error.__traceback__)
+        _show_error(error)
         result = blame(error, self.watch)._asdict()
         if self._is_rank or has_trained:
             self._conclude(result)
@@ -118,6 +117,12 @@ class Rehearsal:
         file = self.folder / f"{kind}-{self.brief['rank']}.json"
         if not file.exists():
             write_whole(file, json.dumps(figures | result).encode(), durably=False)
+
+
+def _show_error(error: BaseException) -> None:
+    shown = traceback.TracebackException.from_exception(error)
+    shown.stack[:] = [frame for frame in shown.stack if not is_plumbing(frame.filename)] or shown.stack
+    print(*shown.format(), sep="", end="", file=sys.stderr)
 
 
 def _show_stack() -> None:

@@ -19,7 +19,7 @@ from ..pretend_gpu.install import install_hollow_gpu
 from ..pretend_gpu.ledger import LEDGER, is_in_backward
 from ..pretend_gpu.mailbox import Mailbox
 from ..pretend_gpu.values import MADE_UP, is_made_up
-from . import batches, census, weight_files
+from . import batches, census, pickled_files
 
 STEPS = 2
 # A loop whose optimizers take turns, or whose loader reads ahead, may need a few more.
@@ -36,12 +36,15 @@ class Watch:
         self.steps = self.forward_passes = 0
         # While a trainer's adaptation counts the steps, the rules for a plain loop do not apply.
         self.is_led = False
+        # The Trainer's adaptation counts an evaluation's predictions itself.
+        self.counts_predictions = False
+        self.has_training_loader = False
         # This says why an error would now be no proof of a fault in the job.
         self.doubt: str | None = None
         self.settings: dict[str, Any] = {}
         self.not_rehearsed: set[str] = set()
         self.shapes: dict[str, list[int]] = {}
-        self.open_training_loaders = self._host_after_set_up = 0
+        self._host_after_set_up = 0
         self.model: census.Census | None = None
         self._rounds_stepped: Counter[int] = Counter()
         self._stepped: set[int] = set()
@@ -56,7 +59,7 @@ class Watch:
         register_optimizer_step_post_hook(self._after_update)
         torch.nn.modules.module.register_module_parameter_registration_hook(_collect_garbage)
         batches.install(self)
-        weight_files.adapt_torch_save()
+        pickled_files.install(brief["scratch"])
         self._note_compiling()
 
     def _note_compiling(self) -> None:
@@ -97,35 +100,42 @@ class Watch:
         before, LEDGER.stage = LEDGER.stage, name
         try:
             yield
+        except BaseException:
+            if name == "saving" and int(os.environ["WORLD_SIZE"]) > 1:
+                self.doubt = "That is in a save, for which the other ranks' answers were made up."
+            raise
         finally:
             LEDGER.stage = before
 
     def _on_forward(self) -> None:
         self.forward_passes += 1
+        is_training, was_in_forward = torch.is_grad_enabled(), LEDGER.phase == "forward"
         LEDGER.begin_forward()
-        is_training = torch.is_grad_enabled()
         if is_training and self.model is None:
             self.model = census.of_running_model()
         if self.is_led or LEDGER.stage == "optimizer":
             return
-        if not is_training:
-            if LEDGER.stage == "between steps" and census.is_evaluating():
-                LEDGER.stage = "evaluation"
-            return
+        if is_training:
+            self._on_training_forward()
+        # Recomputation turns gradients off within a training step too.
+        elif not was_in_forward and LEDGER.stage != "evaluation" and census.is_evaluating():
+            LEDGER.stage = "evaluation"
+
+    def _on_training_forward(self) -> None:
         if self._stepped:
             has_enough = self.has_enough_steps
             self.end_step(self._work_at_update)
             # A loader that has read ahead gets to end its epoch, after which a script often evaluates and saves.
-            waits_for_epoch = self.open_training_loaders and self.steps == STEPS
+            waits_for_epoch = self.has_training_loader and self.steps == STEPS
             if (has_enough and not waits_for_epoch) or self.steps >= _MOST_STEPS:
-                self.not_rehearsed.add("what the loop does only after further steps, such as evaluating or saving")
+                unseen = "" if LEDGER.peaks["evaluation"] else ". No evaluation had been seen by then"
+                self.not_rehearsed.add(f"what the script does after its first {self.steps} steps{unseen}")
                 self._end()
-            self.begin_step()
-        elif LEDGER.stage != "forward":
+        if LEDGER.stage != "forward":
             self.begin_step()
 
     def begin_step(self) -> None:
-        LEDGER.stage = "forward"
+        LEDGER.stage, self.doubt = "forward", None
         LEDGER.begin_forward()
         self._work_before = WORK.copy()
         self._host_after_set_up = LEDGER.host_live

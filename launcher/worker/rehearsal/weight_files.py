@@ -1,6 +1,5 @@
-"""Reads and writes files of weights without their contents."""
+"""Reads and writes safetensors files without their contents."""
 
-import functools
 import json
 import math
 import os
@@ -14,7 +13,7 @@ from torch import Tensor
 from ..pretend_gpu.labels import HOST
 from ..pretend_gpu.ledger import LEDGER, adopt
 from ..pretend_gpu.shapes import layout_of
-from ..pretend_gpu.values import is_hollow, is_too_large, new_tensor
+from ..pretend_gpu.values import is_too_large, new_tensor
 
 _LENGTH = struct.Struct("<Q")
 _DTYPES = {
@@ -153,37 +152,3 @@ def adapt_reading(module: Any, rehearsal: Any) -> None:
 
 def adapt_writing(module: Any, _: Any) -> None:
     module.save_file = save_hollow
-
-
-def adapt_torch_save() -> None:
-    """Make `torch.save` leave out the contents of tensors, if any of them is hollow."""
-    save = torch.save
-
-    @functools.wraps(save)
-    def save_without_weights(item: Any, target: Any, *given: Any, **named: Any) -> None:
-        if not _holds_weights(item):
-            return save(item, target, *given, **named)
-        if not isinstance(target, str | os.PathLike):
-            # A stream cannot be sparse.
-            return save(None, target)
-        with torch.serialization.skip_data():
-            return save(item, target, *given, **named)
-
-    vars(torch).update(save=save_without_weights)
-    vars(torch.serialization).update(save=save_without_weights)
-
-
-def _holds_weights(item: Any) -> bool:
-    if isinstance(item, Tensor):
-        local = getattr(item, "_local_tensor", item)
-        return type(local) is not Tensor or local.is_cuda or is_hollow(local)
-    if isinstance(item, Mapping):
-        return any(map(_holds_weights, item.values()))
-    if isinstance(item, list | tuple):
-        return any(map(_holds_weights, item))
-    return isinstance(item, torch.nn.Module)
-
-
-def adapt_distributed_checkpoints(module: Any, _: Any) -> None:
-    """Make the writer copy to the host in its own thread. Its other way needs CUDA's own streams."""
-    module._OverlappingCpuLoader = lambda resolve, *_, **__: module._SerialCpuLoader(resolve)

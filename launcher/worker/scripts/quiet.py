@@ -2,10 +2,12 @@
 
 import functools
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Callable
 from typing import Any
+from urllib.parse import urlsplit
 
 from ..imports import Adaptation, ImportWatcher
 
@@ -20,8 +22,9 @@ _SWITCHES = {
     "DISABLE_SAFETENSORS_CONVERSION": "true",
 }
 _WRITING = ("POST", "PUT", "PATCH", "DELETE")
-# The hub is asked about files with a POST.
-_ONLY_ASKS = "/paths-info/"
+# The hub is asked about files with a POST, and a cloud's storage is signed in to with one.
+_ONLY_ASKS = re.compile(r"/paths-info/|/token$|^(https://)?sts\.[\w.-]*amazonaws\.com")
+_ALLOWED = "GPTLAUNCH_ALLOWED_HOSTS"
 _UPLOADS = (
     *("create_commit", "upload_file", "upload_folder", "upload_large_folder", "preupload_lfs_files"),
     *("create_branch", "create_tag", "delete_file", "delete_folder", "update_repo_settings"),
@@ -30,7 +33,8 @@ _UPLOADS = (
 
 class WithheldConnectionError(ConnectionError):
     def __init__(self, method: str, target: Any) -> None:
-        super().__init__(f"gptlaunch withholds the {method} to {target}, since the script is only being tried")
+        way = f"--env {_ALLOWED}=HOST lets it through"
+        super().__init__(f"gptlaunch withholds the {method} to {target}, since the script is only being tried. {way}")
 
 
 def keep_quiet() -> None:
@@ -48,15 +52,22 @@ def keep_quiet() -> None:
 
 
 def _withhold(method: str, target: Any) -> None:
-    if method.upper() in _WRITING and _ONLY_ASKS not in str(target):
-        raise WithheldConnectionError(method, str(target).partition("?")[0])
+    address = str(target).partition("?")[0]
+    is_allowed = urlsplit(address if "://" in address else f"//{address}").hostname in _allowed_hosts()
+    if method.upper() in _WRITING and not (is_allowed or _ONLY_ASKS.search(address)):
+        raise WithheldConnectionError(method, address)
+
+
+def _allowed_hosts() -> list[str]:
+    return os.environ.get(_ALLOWED, "").split(",")
 
 
 def _withhold_from_http_client(event: str, details: tuple[Any, ...]) -> None:
     """Watch what `requests`, `urllib` and the cloud providers' clients send."""
     if event == "http.client.send" and isinstance(details[1], bytes):
         method, _, rest = details[1][:2000].decode("latin-1").partition(" ")
-        _withhold(method, details[0].host + rest.partition(" ")[0])
+        if method in _WRITING:
+            _withhold(method, details[0].host + rest.partition(" ")[0])
 
 
 def _before(owner: Any, name: str, check: Callable[..., None]) -> None:
