@@ -103,7 +103,13 @@ class ColossalAI(Backend):
             flattened = max(buckets, held.largest) * (BYTES[job.grad_dtype] * (1 if job.zero else 2))
             if job.zero and job.accum == 1:
                 flattened += held.largest * width
-            return Footprint(states, reduce_buffers=flattened, step_buffers=step_buffers)
+            footprint = Footprint(states, reduce_buffers=flattened, step_buffers=step_buffers)
+            if job.zero == 2:
+                return footprint._replace(overlap_buffers=flattened)
+            if job.zero == 0 and job.pp == 1:
+                # DDP has buckets for all the gradients.
+                return footprint._replace(lasting_buffers=held.total * width)
+            return footprint
         if job.accum == 1:
             # Gemini then writes the gradients over the 16-bit weights.
             states = states._replace(gradients=0)

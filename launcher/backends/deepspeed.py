@@ -143,14 +143,18 @@ class DeepSpeed(Backend):
 
     def footprint(self, job: Job, held: Holdings) -> Footprint:
         states, width = states_with_masters(job, held), BYTES[job.precision]
-        # A tensor that is larger than a bucket is reduced whole.
-        bucket = max(_bucket_size(job), held.ends) * BYTES[job.grad_dtype]
+        bucket = _bucket_size(job) * BYTES[job.grad_dtype]
+        # A tensor that is larger than a bucket is widened and reduced whole.
+        largest = held.largest * (width + BYTES[job.grad_dtype])
+        # Outside ZeRO's own buckets, the gradients are flattened in larger ones.
+        flattened = max(held.largest, min(held.total, _STAGE_0_BUCKET)) * BYTES[job.grad_dtype]
         if job.zero == 3:
             return Footprint(
                 states,
                 gathered=max(held.live, min(held.total, _ZERO_3_GROUP)) * width,
                 lasting_buffers=bucket + held.one_block * width,
                 step_buffers=min(widened_gradients(job, held), BYTES["fp32"] * _ZERO_3_GROUP),
+                reduce_buffers=largest,
                 first_gradients=states.gradients,
             )
         sums = held.total * BYTES["fp32"]
@@ -160,13 +164,13 @@ class DeepSpeed(Backend):
         if has_bf16_optimizer(job):
             # The bf16 optimizer keeps the 16-bit gradients beside their fp32 sums.
             states = states._replace(gradients=sums + held.total * width)
-            return Footprint(states, first_gradients=sums, reduce_buffers=bucket)
+            return Footprint(states, first_gradients=sums, reduce_buffers=flattened)
         step_buffers = widened_gradients(job, held)
         if job.zero > 0:
-            return Footprint(states, lasting_buffers=2 * bucket, step_buffers=step_buffers)
+            return Footprint(states, lasting_buffers=2 * bucket, step_buffers=step_buffers, reduce_buffers=largest)
         states, step_buffers = with_sums_of_our_own(job, held, states)
-        # A bucket is flattened, and then widened for its reduction.
-        flattened = max(held.largest, min(held.total, _STAGE_0_BUCKET)) * (width + BYTES[job.grad_dtype])
+        # Here a bucket is flattened in 16 bits first.
+        flattened += flattened * width / BYTES[job.grad_dtype]
         # A pipeline zeroes its own gradients, and does not free them.
         zeroed = held.total * width if job.pp > 1 and job.widens_gradients else 0
         return Footprint(

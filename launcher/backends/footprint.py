@@ -44,6 +44,8 @@ class Footprint(NamedTuple):
     backward_buffers: float = 0
     # These are held while the last gradients are reduced, when a micro-batch's activations are gone.
     reduce_buffers: float = 0
+    # One block's gradients are being reduced in these, while the next block's backward pass runs.
+    overlap_buffers: float = 0
     # These gradients exist before a step's first backward pass. The others are made by it.
     first_gradients: float = 0
     # True if the output layer's gradient stays whole until the backward pass ends.

@@ -47,12 +47,18 @@ class Fsdp(Backend):
         gathered = held.live if job.zero == 3 and job.pp == 1 else held.total
         # Whole gradients are copied to be reduced. They take the place of the weights, unless those stay gathered.
         reduced_width = grad_width + (width if job.zero == 2 and job.accum > 1 and not waits_to_reduce else 0)
+        replaced = 0.0
+        if job.zero < 3 and job.accum == job.pp == 1:
+            # Each block's weights are let go as its gradients are made.
+            replaced = min(gathered * width, states.gradients)
         return Footprint(
             states,
-            gathered=gathered * width,
+            gathered=gathered * width - replaced,
+            first_gradients=replaced,
             # A block's whole gradients take the place of its activations as they are made, until they are reduced.
             backward_buffers=held.one_block * width,
             reduce_buffers=max(held.ends, held.one_block) * reduced_width,
+            overlap_buffers=0 if waits_to_reduce else held.one_block * grad_width,
             keeps_head_gradient=True,
         )
 

@@ -127,8 +127,9 @@ def _moments(job: Job, stage: Stage, footprint: Footprint, gradients: float) -> 
     if stage.is_last:
         yield _Moment(saved - unmade, _logits(job), table)
     yield _Moment(saved + working - unmade, 0, kept)
-    others = max(0, saved - one_batch)
-    yield _Moment(max(others, one_batch / stage.layers) + working, 0, kept)
+    one_layer, others = one_batch / stage.layers, max(0, saved - one_batch)
+    yield _Moment(saved - one_layer + working - unmade, 0, kept + footprint.overlap_buffers)
+    yield _Moment(max(others, one_layer) + working, 0, kept + footprint.overlap_buffers)
     yield _Moment(others, 0, table if stage.is_first else 0)
     yield _Moment(0, 0, footprint.reduce_buffers)
     yield _Moment(0, 0, footprint.step_buffers)

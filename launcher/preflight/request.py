@@ -1,8 +1,11 @@
 """Defines a job as the user asked for it, and the purpose that it is checked for."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+from launcher.problems import Fix, as_flags
 
 if TYPE_CHECKING:
     from launcher.job.portable import PortableJob
@@ -41,3 +44,23 @@ class Purpose(Enum):
     def examines_hosts(self) -> bool:
         """Return whether the hosts are checked, as far as they can be seen. A plan is for any machine."""
         return self not in (Purpose.PLAN, Purpose.SEARCH, Purpose.REHEARSAL)
+
+
+def arguments_with(request: Request, choices: Fix) -> list[str]:
+    """Return the arguments for `gptlaunch run`: what was given, and what the search chose."""
+    from launcher.job.environment import withhold_secrets
+
+    flags = withhold_secrets({**request.flags, **choices})[0]
+    words = [word for name in request.presets for word in ("--preset", name)]
+    words += [word for name in request.job_files for word in ("--job", name)]
+    if request.at_least_zero_1:
+        words.append("-z")
+    flags.pop("auto", None)
+    after_dashes = flags.pop("args", ())
+    for name, given in flags.items():
+        values = given if isinstance(given, list | tuple) else [given]
+        for value in values:
+            words += shlex.split(as_flags({name: value}))
+    if after_dashes:
+        words += ["--", *after_dashes]
+    return words

@@ -72,7 +72,7 @@ def on_a_terminal(command, **env):
     return shown.decode()
 
 
-@pytest.mark.wide
+@pytest.mark.full
 @pytest.mark.parametrize("command", ["run --mp 3", f"run {TINY} -s 2 --backend fsdp"], ids=["refusal", "live bar"])
 def test_no_color_takes_every_colour_away(command):
     colour = r"\x1b\[(\d+;)*[349]\d(;\d+)*m"

@@ -174,6 +174,7 @@ def test_an_image_without_gptlaunch_is_named_as_the_cause(kubernetes):
     assert "The image must hold gptlaunch" in result.json["error"]
 
 
+@pytest.mark.full
 def test_text_stays_text_and_secrets_go_by_reference(kubernetes):
     awkward = ["$(GPTLAUNCH_HOST) $$ $HOME", "a: b\n- c #d", "'\"\\", "\U0001f600\u2028\x7f"]
     name = 'it\'s "1": $(HOME) \U0001f600'
@@ -197,6 +198,7 @@ def test_text_stays_text_and_secrets_go_by_reference(kubernetes):
     assert "hunter2" not in kubernetes.ask("get jobs -o json")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("options", "expected"),
     [

@@ -67,6 +67,7 @@ def test_deepspeeds_default_reduces_while_the_last_backward_pass_goes_on(train):
     assert 0 < products_after < events.count("product") / 2
 
 
+@pytest.mark.full
 def test_colossalai_would_send_a_bucket_for_each_vector(train):
     unmended = "from launcher.worker.engines import colossalai_fixes as f\nf.reduce_vectors_last = print"
     assert len(messages(third_step(train, "--backend colossalai", before=unmended)[0])) > 20

@@ -77,7 +77,7 @@ def test_the_comparison_notices_in_the_loss_when(train, name):
     assert train.differences(options, before=breakage)[0].loss > limit.loss
 
 
-@pytest.mark.wide
+@pytest.mark.full
 @pytest.mark.parametrize("layout", ["-g 2 -m 2 --accum 8", "-g 2"])
 def test_colossalai_follows_the_reference_when_buckets_leave_during_the_backward_pass(train, layout):
     found, limit = train.differences(f"--backend colossalai --zero 2 {layout}", before=SMALL_BUCKETS)
@@ -192,7 +192,7 @@ def test_validation_does_not_depend_on_the_layout_or_disturb_training(train):
     assert all(losses(run) == pytest.approx(losses(plain), abs=1e-5) for run in runs)
 
 
-@pytest.mark.wide
+@pytest.mark.full
 def test_dropout_masks_depend_on_the_seed_and_place_and_not_on_backend_pipeline_or_recompute(train):
     base = f"{PARITY} --precision fp32 -s 4 -m 2 --dropout 0.3"
     first = train(base, "-g 2 --save-every 2")

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from launcher.cli.options.job_options import JobCommand, arguments_with
+from launcher.cli.options.job_options import JobCommand
 from launcher.cli.terminal import output
 from launcher.cli.terminal.describe import describe_job, duration
+from launcher.preflight.request import arguments_with
 from launcher.problems import Refusal
 from launcher.units import GIB, counted
 

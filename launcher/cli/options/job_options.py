@@ -1,6 +1,5 @@
 """Generates the command-line flags from the declarations of the job's options."""
 
-import shlex
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
@@ -14,7 +13,7 @@ from launcher.data.names import TOKEN_SUFFIXES
 from launcher.job.declaration import Option, describe_default
 from launcher.job.options import OPTIONS, WITHOUT_FLAG
 from launcher.job.values import SWITCH
-from launcher.problems import Fix, as_flags, flag
+from launcher.problems import flag
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
@@ -156,23 +155,3 @@ def _take_request(values: dict[str, Any]) -> "Request":
 
     flags = {name: value for name in OPTIONS if (value := values.pop(name, None)) not in (None, ())}
     return Request(flags, values.pop("presets"), values.pop("job_files"), values.pop("at_least_zero_1"))
-
-
-def arguments_with(request: "Request", choices: Fix) -> list[str]:
-    """Return the arguments for `gptlaunch run`: what was given, and what the search chose."""
-    from launcher.job.environment import withhold_secrets
-
-    flags = withhold_secrets({**request.flags, **choices})[0]
-    words = [word for name in request.presets for word in ("--preset", name)]
-    words += [word for name in request.job_files for word in ("--job", name)]
-    if request.at_least_zero_1:
-        words.append("-z")
-    flags.pop("auto", None)
-    after_dashes = flags.pop("args", ())
-    for name, given in flags.items():
-        values = given if isinstance(given, list | tuple) else [given]
-        for value in values:
-            words += shlex.split(as_flags({name: value}))
-    if after_dashes:
-        words += ["--", *after_dashes]
-    return words

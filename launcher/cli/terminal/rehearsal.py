@@ -3,11 +3,10 @@
 import shlex
 from typing import Any
 
-from launcher.cli.options.job_options import arguments_with
 from launcher.cli.terminal import output
 from launcher.cli.terminal.describe import duration
 from launcher.job.secrets import masked_job
-from launcher.preflight.request import Request
+from launcher.preflight.request import Request, arguments_with
 from launcher.problems import as_flags
 from launcher.rehearsal.result import DOES_NOT_FIT, FAILS, FITS, Result
 from launcher.rehearsal.search import ROOMY, Candidate

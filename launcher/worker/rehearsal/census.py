@@ -62,15 +62,19 @@ def of_model(model: nn.Module) -> Census:
 def _weights(model: nn.Module) -> Iterator[tuple[Any, int, int, bool]]:
     """Yield each weight's identity, its number of values, its bytes, and whether it is trained."""
     module: Any
+    flattened = set()
     for module in model.modules():
         # FSDP 1 keeps many weights in one flat one.
         flat = getattr(vars(module).get("_handle"), "flat_param", None)
         if flat is not None:
+            flattened |= {
+                (id(info.module), info.param_name) for info in (*flat._param_infos, *flat._shared_param_infos)
+            }
             trained = [weight.requires_grad for weight in flat._params or [flat] * len(flat._numels)]
             for (name, owner, _), count, trains in zip(flat._param_infos, flat._numels, trained, strict=True):
                 yield (id(owner), name), _unpacked(owner, name, count), count * flat.itemsize, trains
         for name, weight in module._parameters.items():
-            if weight is not None and name != "_flat_param" and not hasattr(weight, "_fsdp_flattened"):
+            if weight is not None and name != "_flat_param" and (id(module), name) not in flattened:
                 count = math.prod(getattr(weight, "ds_shape", weight.shape))
                 yield id(weight), _unpacked(module, name, count), count * weight.itemsize, weight.requires_grad
 

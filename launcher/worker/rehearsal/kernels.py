@@ -93,3 +93,8 @@ def adapt_deepspeed_accelerator(module: Any, _: Any) -> None:
 
 def adapt_colossalai(module: Any, _: Any) -> None:
     module._check_for_nccl_hccl_backend = always(True)
+
+
+def adapt_colossalai_shapes(module: Any, _: Any) -> None:
+    """Take back the meta kernels with which ColossalAI replaces torch's own. That of LayerNorm has wrong shapes."""
+    module.meta_lib._destroy()

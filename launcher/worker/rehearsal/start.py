@@ -39,6 +39,7 @@ _ADAPTED_BY = {
     "bitsandbytes.cuda_specs": "kernels.adapt_bitsandbytes_search",
     "bitsandbytes.cextension": "kernels.adapt_bitsandbytes_library",
     "bitsandbytes.functional": "kernels.adapt_bitsandbytes",
+    "colossalai._analyzer._subclasses._meta_registration": "kernels.adapt_colossalai_shapes",
     "colossalai.pipeline.p2p": "kernels.adapt_colossalai",
     "deepspeed.ops.op_builder.builder": "kernels.adapt_deepspeed_builder",
     "deepspeed.accelerator.cuda_accelerator": "kernels.adapt_deepspeed_accelerator",
