@@ -39,6 +39,20 @@ class HollowGpu(CudaRules):
         # A tensor has its label off while a kernel works on it, which no other thread may see.
         self._lock = threading.RLock()
 
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if types or kwargs or not operator_of(function).is_view or type(args[0]) is not Tensor or not args[0].is_cuda:
+            return super().__torch_dispatch__(function, types, args, kwargs)
+        # Most of a sharded job's operators are views, which need none of the checks.
+        with self._lock:
+            labels.label(args[0], labels.HOST)
+            try:
+                result = function(*args)
+            finally:
+                labels.label(args[0], self.own_card)
+            for view in (result,) if type(result) is Tensor else result:
+                labels.label(view, self.own_card)
+        return result
+
     def run(self, call: Call) -> Any:
         operator = call.operator
         with self._lock:

@@ -39,9 +39,10 @@ class Operator:
         self.written = [argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write]
         self.is_composite: bool = has_kernel(function, "CompositeImplicitAutograd") and not has_kernel(function, "CUDA")
         self.is_pointwise = torch.Tag.pointwise in function.tags
+        self.is_view: bool = function.is_view and not self.is_composite
         # Such an operator reads and writes no values.
         self.only_reshapes: bool = (
-            (function.is_view and not self.is_composite)
+            self.is_view
             or torch.Tag.inplace_view in function.tags
             or self.name in (*_RESHAPING, "_has_compatible_shallow_copy_type")
         )
