@@ -30,7 +30,8 @@ training.dataset_kwargs = {"skip_prepare_dataset": True}
 if own.liger:
     from liger_kernel.transformers import apply_liger_kernel_to_mistral
 
-    apply_liger_kernel_to_mistral()
+    # Those runs fused the loss, RMSNorm and RoPE, and not the MLP.
+    apply_liger_kernel_to_mistral(swiglu=False)
 
 loading = {"torch_dtype": torch.bfloat16, "attn_implementation": "flash_attention_2"}
 if own.method == "QLoRA":
