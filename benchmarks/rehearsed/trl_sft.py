@@ -48,7 +48,7 @@ if own.method != "full":
     targets = ["q_proj", "k_proj", "v_proj", "o_proj"]
     adapters = LoraConfig(r=16, lora_dropout=0.1, target_modules=targets, task_type="CAUSAL_LM")
 ids = torch.randint(model.config.vocab_size, (256, own.length)).numpy()
-rows = Dataset.from_dict({"input_ids": ids, "labels": ids})
+rows = Dataset.from_dict({"input_ids": ids, "labels": ids, "attention_mask": ids * 0 + 1})
 tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE()), eos_token="</s>", pad_token="</s>")
 trainer = SFTTrainer(model, training, default_data_collator, rows, None, tokenizer, peft_config=adapters)
 if adapters and trainer.is_fsdp_enabled:

@@ -150,12 +150,13 @@ def _stage_memory(job: Job, stage: Stage) -> tuple[dict[str, float], dict[str, f
     if job.offload != "none" or job.placement == "auto":
         states, on_host = _offloaded(job, held, states)
         footprint = footprint._replace(step_buffers=0)
+    if job.script:
+        # Only our own trainer is known to hold these at different moments.
+        passing = footprint.reduce_buffers + BYTES[job.precision] * held.ends
+        footprint = footprint._replace(reduce_buffers=0, lasting_buffers=footprint.lasting_buffers + passing)
     activations, logits, buffers = max(_moments(job, stage, footprint, states.gradients), key=sum)
     if activations < 0:
         activations, logits, buffers = 0, 0, activations + logits + buffers
-    if job.script:
-        # Only our own trainer is known to hold these at different moments.
-        buffers = max(buffers, footprint.reduce_buffers + BYTES[job.precision] * held.ends)
     buffers += footprint.lasting_buffers + BYTES[job.precision] * job.model_spec.masked_pairs(job.seq)
     parts = states._asdict()
     parts.update(activations=activations, logits=logits, gathered=footprint.gathered, buffers=buffers)

@@ -213,7 +213,9 @@ def test_plan_and_the_check_of_fit_take_a_scripts_model_from_the_option():
         "plan --json --hardware h100-80gb -g 8 -b 1 --seq 2048",
         "--backend fsdp --model config.json --zero 3 --grad-dtype bf16",
     )
-    assert call("plan --json --zero 3", job).json["memory_bytes"] == own.json["memory_bytes"]
+    scripts, ours = call("plan --json --zero 3", job).json["memory_bytes"], own.json["memory_bytes"]
+    assert all(scripts[part] == ours[part] for part in ("parameters", "gradients", "optimizer", "activations"))
+    assert scripts["buffers"] > ours["buffers"]
     assert "trains every weight with AdamW" in call("plan", job).out
     assert any("That assumes" in text and "--zero" in text for text in dry_run(job, "--zero 0")["warnings"])
     layouts = call("plan --search --json", job).json["layouts"]

@@ -43,8 +43,8 @@ def rehearse(
     """Run a job at full size without a GPU or weights, and say whether it fits and what would go wrong.
 
     \b
-    gptlaunch rehearse --gpus 8 --hardware h100-80gb --zero 3 --script train.py --script-args hf -- --config sft.yaml
-    gptlaunch rehearse --search --gpus 8 --hardware a100-40gb --script train.py --script-args hf
+    gptlaunch rehearse --gpus 8 --hardware h100-80gb --script train.py
+    gptlaunch rehearse --search --gpus 8 --script sft.py --script-args hf
 
     The script really runs, as one rank, for two steps. What it writes is thrown away.
     Exits 0 if the job fits, 1 if it does not fit or fails, and 2 if it cannot be rehearsed.
