@@ -25,7 +25,7 @@ parser.add_argument("--method", choices=("full", "LoRA", "QLoRA"))
 parser.add_argument("--liger", type=int)
 parser.set_defaults(max_steps=100, optim="adamw_torch", gradient_checkpointing=True, save_strategy="no")
 training, own = parser.parse_args_into_dataclasses()
-training.dataset_kwargs = {"skip_prepare_dataset": True}
+training.dataset_kwargs, training.remove_unused_columns = {"skip_prepare_dataset": True}, False
 
 if own.liger:
     from liger_kernel.transformers import apply_liger_kernel_to_mistral
