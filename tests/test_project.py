@@ -64,7 +64,7 @@ def test_the_wheel_holds_every_module_template_and_preset():
     import zipfile
 
     packed = set(zipfile.ZipFile(build_wheel()).namelist())
-    wanted = {str(path.relative_to(ROOT)) for path in (ROOT / "launcher").rglob("*.py")}
+    wanted = {str(path.relative_to(ROOT)) for kind in ("py", "cpp") for path in (ROOT / "launcher").rglob(f"*.{kind}")}
     wanted |= {
         f"launcher/{path.relative_to(ROOT)}"
         for folder in ("templates", "presets")

@@ -170,7 +170,7 @@ class DeepSpeed(Backend):
             return Footprint(states, lasting_buffers=2 * bucket, step_buffers=step_buffers, reduce_buffers=largest)
         states, step_buffers = with_sums_of_our_own(job, held, states)
         # Here a bucket is flattened in 16 bits first.
-        flattened += flattened * width / BYTES[job.grad_dtype]
+        flattened += flattened * width // BYTES[job.grad_dtype]
         # A pipeline zeroes its own gradients, and does not free them.
         zeroed = held.total * width if job.pp > 1 and job.widens_gradients else 0
         return Footprint(
