@@ -41,8 +41,8 @@ from launcher.units import BYTES
 # These count values. Smaller messages waste a link's time on latency, and larger ones only cost memory.
 _SMALLEST_BUCKET = 2**22
 _LARGEST_BUCKET = 200_000_000
-# ZeRO 3 converts its gradients to fp32 in groups of this many, and keeps as many parameters gathered.
 _STAGE_0_BUCKET = 500_000_000
+# ZeRO 3 converts its gradients to fp32 in groups of this many, and keeps as many parameters gathered.
 _ZERO_3_GROUP = 10**9
 
 

@@ -16,7 +16,8 @@ from launcher.units import BYTES, GIB
 
 # Even when memory is tight, the allocator's blocks are rounded up and split.
 _FRAGMENTATION = 0.05
-_HOST_PROCESS_BYTES = 4 * GIB
+# This is a rank's Python, libraries and CUDA runtime.
+HOST_PROCESS_BYTES = 4 * GIB
 
 
 class Memory(NamedTuple):
@@ -170,7 +171,7 @@ def estimate_memory(job: Job, hardware: Hardware) -> Memory:
     needed = runtime + tensors * (1 + _FRAGMENTATION)
     total = max(needed, min(hardware.memory_gib * GIB, runtime + tensors * (1 + hardware.allocator_cache)))
     parts |= {"allocator": total - runtime - tensors, "runtime": runtime}
-    host["runtime"] = 0 if job.device == "cpu" else _HOST_PROCESS_BYTES
+    host["runtime"] = 0 if job.device == "cpu" else HOST_PROCESS_BYTES
     on_node = job.gpus * (sum(host.values()) + (needed if job.device == "cpu" else 0))
     return Memory(
         {name: round(size) for name, size in parts.items()},

@@ -6,14 +6,13 @@ from typing import Any
 
 from launcher.job.spec import Job
 from launcher.plan.hardware import Hardware
+from launcher.plan.memory import HOST_PROCESS_BYTES
 from launcher.preflight.check import CheckedJob
 from launcher.rehearsal.timing import step_seconds
 from launcher.units import GIB
 
 FITS, DOES_NOT_FIT, FAILS, UNKNOWN = "fits", "does not fit", "fails", "unknown"
 EXIT_CODES = {FITS: 0, DOES_NOT_FIT: 1, FAILS: 1, UNKNOWN: 2}
-# This is a rank's Python, libraries and CUDA runtime.
-_HOST_PROCESS_BYTES = 4 * GIB
 _NO_STEP = (
     "The script ended without a step of any torch optimizer, so its training was not seen. If it starts the training "
     "through a launcher of its own, give --script the file that trains."
@@ -81,7 +80,7 @@ class Result:
 
     @property
     def host_parts(self) -> dict[str, int]:
-        parts = {"tensors": self.record["host_bytes"] * self.job.gpus, "runtime": _HOST_PROCESS_BYTES * self.job.gpus}
+        parts = {"tensors": self.record["host_bytes"] * self.job.gpus, "runtime": HOST_PROCESS_BYTES * self.job.gpus}
         if self.job.script:
             # Only one rank gathers a model to save it.
             parts["tensors"] = self.record["host_bytes"] + self.record["host_training_bytes"] * (self.job.gpus - 1)

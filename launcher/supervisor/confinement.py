@@ -24,7 +24,7 @@ _UNCONFINED = (
 
 
 def confine(job: Job, *, hides_cards: bool, also_writable: Sequence[Path] = ()) -> None:
-    """Have all that is started in the job's run folder confined. Refuse if the kernel cannot do it."""
+    """Have all that is started in the job's run folder confined."""
     rules = {
         "writable": [job.out, *map(str, also_writable)],
         "wanted": sorted(set(_named_folders(job)), key=len)[:_MOST_FOLDERS],

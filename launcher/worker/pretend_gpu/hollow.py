@@ -184,7 +184,9 @@ class HollowGpu(CudaRules):
         moved = sum(tensor.nbytes for tensor in (*call.tensors, *written))
         if call.operator.name == "copy_":
             moved = 2 * call.args[0].nbytes
-        self._account(call, Cost({"traffic_bytes": moved}), self.own_card if written and written[0].is_cuda else -1)
+        self._account(
+            call, Cost({"traffic_bytes": moved}), self.own_card if written and written[0].is_cuda else labels.HOST
+        )
         return written[0] if call.operator.function._schema.returns else None
 
     def _by_value(self, call: Call, card: int, has_hollow: bool) -> Any:
