@@ -2,6 +2,7 @@
 
 import math
 
+_ADVICE = "Lower the learning rate, lengthen the warm-up, or look for a bad sample."
 NON_FINITE_STEPS = 3
 # This many overflows halve any loss scale down to 1.
 FP16_OVERFLOWS = 200
@@ -47,4 +48,8 @@ def describe_bad_state(step: int) -> str:
 
 
 def describe_scripts_divergence(finding: str) -> str:
-    return f"{finding} Lower the learning rate, lengthen the warm-up, or look for a bad sample."
+    return f"{finding} {_ADVICE}"
+
+
+def is_scripts_divergence(message: str) -> bool:
+    return message.endswith(_ADVICE)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from launcher.problems import nearest
+from launcher.problems import Refusal, brief, nearest
 
 # Each unit stands for this power of ten.
 _COUNT_UNITS = {"K": 3, "M": 6, "B": 9, "T": 12}
@@ -22,6 +22,13 @@ class Kind(NamedTuple):
     parse: Callable[[Any], Any]
     repeats: bool = False
     choices: tuple[str, ...] = ()
+
+    def parse_flag(self, flag: str, text: str) -> Any:
+        """Parse the value of a command's own flag, or refuse it."""
+        try:
+            return self.parse(text)
+        except ValueError as wanted:
+            raise Refusal(f"{flag} must be {wanted}, not {brief(text)}.") from None
 
 
 def whole(low: int, high: int = 2**31 - 1) -> Kind:

@@ -89,7 +89,7 @@ class Result:
     @property
     def made_up(self) -> list[str]:
         places: dict[str, list[str]] = {}
-        for what, where, _ in self.record.get("made_up", ()):
+        for what, where in self.record.get("made_up", ()):
             places.setdefault(what, []).extend(filter(None, [where]))
         return [f"{what}, at {', '.join(lines)}" if lines else what for what, lines in places.items()]
 

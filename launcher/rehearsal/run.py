@@ -24,6 +24,7 @@ from launcher.store.files import write_json, write_whole
 from launcher.store.run.folder import RunFolder
 from launcher.store.run.saved_job import RunInputs, SavedJob
 from launcher.supervisor.confinement import confine, confined
+from launcher.supervisor.failures import end_of_log
 from launcher.supervisor.processes import ProcessTree
 from launcher.units import GIB
 
@@ -176,10 +177,8 @@ def _urgency(record: Mapping[str, Any]) -> tuple[bool, int]:
 
 
 def _last_lines(log: Path) -> list[str]:
-    with contextlib.suppress(FileNotFoundError), log.open("rb") as file:
-        file.seek(max(0, log.stat().st_size - 2**16))
-        return file.read().decode(errors="replace").rstrip().split("\n")[-_LOG_LINES:]
-    return []
+    text = end_of_log(log).rstrip()
+    return text.split("\n")[-_LOG_LINES:] if text else []
 
 
 @contextlib.contextmanager

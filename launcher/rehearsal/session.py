@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from threading import Event
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from launcher.hosts.machine import look_at_machine
 from launcher.job.cluster_values import ALL_MEMORY, MEMORY, mebibytes
-from launcher.job.values import SECONDS, Kind
+from launcher.job.values import SECONDS
 from launcher.preflight.check import CheckedJob, check_job
 from launcher.preflight.request import Purpose, Request
-from launcher.problems import Fix, Problem, Refusal, as_flags, brief
-from launcher.rehearsal.result import Result
+from launcher.problems import Fix, Problem, Refusal, as_flags
+from launcher.rehearsal.result import DOES_NOT_FIT, Result
 from launcher.rehearsal.run import Limits, rehearse, scratch_folder
 from launcher.rehearsal.search import AT_ONCE, Candidate, search
 from launcher.runner.display import Display
@@ -32,22 +32,20 @@ class Answer(NamedTuple):
     def needs_more_gpus(self) -> bool:
         return self.result.job.world_size > self.checked.job.world_size
 
+    @property
+    def outcome(self) -> str:
+        """Return the outcome on the GPUs that were asked for."""
+        return DOES_NOT_FIT if self.needs_more_gpus else self.result.outcome
+
 
 def limits_from(time_text: str | None = None, memory_text: str | None = None) -> Limits:
-    seconds = _parsed("--script-time", SECONDS, time_text or "10m")
+    seconds = SECONDS.parse_flag("--script-time", time_text or "10m")
     memory = look_at_machine().memory_bytes
     if memory_text is None:
         memory //= 2
-    elif (size := _parsed("--script-memory", MEMORY, memory_text)) != ALL_MEMORY:
+    elif (size := MEMORY.parse_flag("--script-memory", memory_text)) != ALL_MEMORY:
         memory = mebibytes(size) * 2**20
     return Limits(seconds, memory)
-
-
-def _parsed(flag: str, kind: Kind, text: str) -> Any:
-    try:
-        return kind.parse(text)
-    except ValueError as wanted:
-        raise Refusal(f"{flag} must be {wanted}, not {brief(text)}.") from None
 
 
 def answer(request: Request, limits: Limits, display: Display, *, searches: bool) -> Answer:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from launcher.job.values import SECONDS
 from launcher.preflight.check import CheckedJob, check_job
 from launcher.preflight.request import Purpose, Request
-from launcher.problems import Refusal, brief
+from launcher.problems import Refusal
 from launcher.render.files import render
 from launcher.runner.display import Display
 from launcher.runner.single_process import run_single_process
@@ -29,7 +29,7 @@ def smoke_test(
     with check_job(request, Purpose.SMOKE) as full:
         if not full.job.script and (script_steps or script_time):
             raise Refusal("--script-steps and --script-time bound a script, and there is no --script. Leave them out.")
-        limits = _script_limits(script_steps, script_time)
+        limits = Limits(script_steps or 10, SECONDS.parse_flag("--script-time", script_time or "5m"))
         rendered = render(full.job, full.site)
     display.warn(*full.warnings, *rendered.warnings)
     display.describe_job(full.job)
@@ -43,13 +43,6 @@ def smoke_test(
         report.update(shrunk=shrunk(full.job, small.job), untested=list(untested(full.job, small.job)))
         display.say("\n".join(notes_of(report)))
         yield from _run_miniature(small, display)
-
-
-def _script_limits(steps: int | None, time_text: str | None) -> Limits:
-    try:
-        return Limits(steps or 10, SECONDS.parse(time_text or "5m"))
-    except ValueError as wanted:
-        raise Refusal(f"--script-time must be {wanted}, not {brief(time_text)}.") from None
 
 
 def _run_miniature(small: CheckedJob, display: Display) -> Iterator[Verdict]:

@@ -61,7 +61,7 @@ def first_failure(records: list[ExitRecord], folder: RunFolder, place_of: Callab
     log = folder.rank_log(rank)
     if first.explained:
         return Breakdown(error, None, log, first.may_pass)
-    log_text = _log_text(log, first.log_offset)
+    log_text = end_of_log(log, first.log_offset)
     if first.error is None:
         error = _with_last_lines(error, log_text)
     failure = _diagnosed(error, log, log_text)
@@ -102,7 +102,7 @@ def _describe_ending(record: ExitRecord) -> str:
 
 def launcher_failure(name: str, code: int, log: Path, log_offset: int = 0) -> Breakdown:
     ending = f"was ended by {signal_name(-code)}" if code < 0 else f"exited with code {code}"
-    log_text = _log_text(log, log_offset)
+    log_text = end_of_log(log, log_offset)
     return _diagnosed(_with_last_lines(f"{name} {ending} before its ranks had finished.", log_text), log, log_text)
 
 
@@ -129,10 +129,10 @@ def blaming_full_disk(breakdown: Breakdown, folders: Iterable[Path]) -> Breakdow
 
 
 def with_last_words(error: str, log: Path) -> str:
-    return _with_last_lines(error, _log_text(log, 0))
+    return _with_last_lines(error, end_of_log(log))
 
 
-def _log_text(log: Path, offset: int) -> str:
+def end_of_log(log: Path, offset: int = 0) -> str:
     with contextlib.suppress(OSError), afresh(log).open("rb") as file:
         file.seek(max(offset, log.stat().st_size - _SEARCHED_BYTES))
         return file.read().decode(errors="replace")

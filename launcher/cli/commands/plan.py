@@ -11,6 +11,7 @@ from launcher.cli.terminal import output
 from launcher.cli.terminal.describe import describe_job, duration
 from launcher.preflight.request import arguments_with
 from launcher.problems import Refusal
+from launcher.results.formats import gibibytes
 from launcher.units import GIB, counted
 
 if TYPE_CHECKING:
@@ -69,7 +70,7 @@ def plan(request: "Request", search: bool, top: int, as_json: bool) -> None:
 
 def _plan_by_rehearsal(request: "Request", search: bool) -> None:
     from launcher.cli.terminal.display import Terminal
-    from launcher.cli.terminal.rehearsal import answer_as_json, outcome_of, show_answer
+    from launcher.cli.terminal.rehearsal import answer_as_json, show_answer
     from launcher.rehearsal.result import FITS
     from launcher.rehearsal.session import answer, limits_from
 
@@ -81,7 +82,7 @@ def _plan_by_rehearsal(request: "Request", search: bool) -> None:
             "`gptlaunch rehearse` shows more, and --model has the plan made by formulas."
         )
     show_answer(found, request)
-    output.result({"fits": outcome_of(found) == FITS, **answer_as_json(found)})
+    output.result({"fits": found.outcome == FITS, **answer_as_json(found)})
 
 
 def _search(checked: "CheckedJob", request: "Request", top: int) -> dict[str, Any]:
@@ -131,23 +132,22 @@ def _chosen(estimate: "Estimate") -> dict[str, Any]:
 def _show_estimate(estimate: "Estimate") -> None:
     from launcher.preflight.resources.fit import describe_assumptions, describe_need
 
-    def gib(size: float) -> str:
-        return f"{size / GIB:,.2f} GiB"
-
     job, figures = estimate.job, estimate.to_json()
     unit = "rank" if job.device == "cpu" else "GPU"
     total = figures["memory_bytes"]["total"]
     output.say("\n".join(describe_job(job)))
-    output.bars(f"Memory of the fullest {unit}: {gib(total)}", estimate.memory.parts, total, gib)
+    output.bars(f"Memory of the fullest {unit}: {gibibytes(total)}", estimate.memory.parts, total, gibibytes)
     if job.offload != "none":
         on_host = figures["host_memory_bytes"]["total"]
-        output.bars(f"Memory of its host: {gib(on_host)}", estimate.memory.host_parts, on_host, gib)
+        output.bars(f"Memory of its host: {gibibytes(on_host)}", estimate.memory.host_parts, on_host, gibibytes)
     output.bars(f"One step: {duration(estimate.step_time_s)}", estimate.seconds, estimate.step_time_s, duration)
     output.say(f"\n{_verdict(estimate)}: it needs {describe_need(estimate)}.", bold=True)
     if job.device != "cpu" and total - estimate.memory.needed >= GIB:
         output.say("That is less than the total above, as the allocator gives most of its cache back when it must.")
     if (copy := estimate.memory.checkpoint_copy) >= GIB:
-        output.say(f"While a checkpoint is written, its copy takes {gib(copy)} of each host's memory, if it is spare.")
+        output.say(
+            f"While a checkpoint is written, its copy takes {gibibytes(copy)} of each host's memory, if it is spare."
+        )
     if assumed := describe_assumptions(job):
         output.say(f"That assumes {assumed}. LoRA and quantized weights need less.")
     if job.experts and job.ep * job.mp > 1:

@@ -33,7 +33,7 @@ _COUNT = click.IntRange(1, 10**6)
 def proxy(
     request: "Request", proxy_name: str, micro_batches: int | None, dry_run: bool, as_json: bool, **own: Any
 ) -> int:
-    """Rehearse a job's communication without its model: send its messages, and sleep where it would compute.
+    """Time a job's communication without its model: send its messages, and sleep where it would compute.
 
     NAME is `job`, for the job that the options describe, or one of resnet50, resnet152, resnet152-scal, bert-large,
     gpt2-large, cosmoflow, dlrm, gpt3, gpt3-moe, gpt3-one-step and gpt3-moe-one-step. Those take --pp, --mp, --layers,

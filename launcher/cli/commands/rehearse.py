@@ -51,7 +51,7 @@ def rehearse(
     """
     from launcher.cli.terminal.display import Terminal
     from launcher.cli.terminal.junit import check_junit_path, write_junit
-    from launcher.cli.terminal.rehearsal import answer_as_json, describe_verdict, outcome_of, show_answer
+    from launcher.cli.terminal.rehearsal import answer_as_json, describe_verdict, show_answer
     from launcher.rehearsal.result import EXIT_CODES, FITS
     from launcher.rehearsal.session import answer, limits_from
     from launcher.smoke.verdicts import Verdict
@@ -62,7 +62,7 @@ def rehearse(
     verdicts, notes = [], []
     try:
         found = answer(request, limits_from(script_time, script_memory), Terminal(), searches=search)
-        verdicts.append(Verdict(_CHECK, outcome_of(found) == FITS, describe_verdict(found)))
+        verdicts.append(Verdict(_CHECK, found.outcome == FITS, describe_verdict(found)))
         notes = [f"Made up: {item}" for item in found.result.made_up]
         notes += [f"Not rehearsed: {item}" for item in found.result.not_rehearsed]
     except (Refusal, Failure) as error:
@@ -73,4 +73,4 @@ def rehearse(
             write_junit(junit, _COMMAND, verdicts, notes, time.monotonic() - began)
     show_answer(found, request)
     output.result(answer_as_json(found))
-    return EXIT_CODES[outcome_of(found)]
+    return EXIT_CODES[found.outcome]

@@ -11,6 +11,7 @@ from launcher.problems import as_flags
 from launcher.rehearsal.result import DOES_NOT_FIT, FAILS, FITS, Result
 from launcher.rehearsal.search import ROOMY, Candidate
 from launcher.rehearsal.session import Answer
+from launcher.results.formats import gibibytes
 from launcher.units import GIB, counted
 
 _PHASES = {
@@ -25,17 +26,12 @@ _PHASES = {
 _OVERHEADS = {"allocator": "allocator's waste", "cuda_context": "CUDA context", "nccl": "NCCL"}
 
 
-def outcome_of(answer: Answer) -> str:
-    """Return the outcome on the GPUs that were asked for."""
-    return DOES_NOT_FIT if answer.needs_more_gpus else answer.result.outcome
-
-
 def answer_as_json(answer: Answer) -> dict[str, Any]:
     shown = answer.result
     if answer.candidates and answer.needs_more_gpus:
         ranks = answer.checked.job.world_size
         shown = next(one.result for one in answer.candidates if one.result.job.world_size == ranks)
-    document = shown.to_json() | {"outcome": outcome_of(answer)}
+    document = shown.to_json() | {"outcome": answer.outcome}
     if answer.candidates is not None:
         document["candidates"] = [candidate.to_json() for candidate in answer.candidates]
     return document | {"job": masked_job(shown.job).to_json(), "warnings": list(answer.checked.warnings)}
@@ -65,7 +61,7 @@ def show_answer(answer: Answer, request: Request) -> None:
     if result.has_figures:
         _show_figures(result)
     elif result.record.get("steps"):
-        output.say(f"\nUntil then, the job's tensors had peaked at {_gib(result.record['peak_bytes'])}.")
+        output.say(f"\nUntil then, the job's tensors had peaked at {gibibytes(result.record['peak_bytes'])}.")
     for title, items in (("Made up", result.made_up), ("Not rehearsed", result.not_rehearsed)):
         if items:
             output.say("\n".join([f"\n{title}:", *(f"  - {item}" for item in items)]))
@@ -88,14 +84,14 @@ def _show_figures(result: Result) -> None:
         facts.append(f"{name} of {' x '.join(map(str, shape))}")
     output.say(f"Rehearsed {'; '.join(facts)}.")
     parts = result.record["parts"] | {_OVERHEADS[name]: size for name, size in result.overheads.items()}
-    output.bars(f"Memory of the fullest GPU: {_gib(result.needed_bytes)}", parts, result.needed_bytes, _gib)
+    output.bars(f"Memory of the fullest GPU: {gibibytes(result.needed_bytes)}", parts, result.needed_bytes, gibibytes)
     at = figures["peak_at"]
     where = f"in {_PHASES[at['phase']]}"
     if at["node"]:
         where += f" ({at['node']})"
     if lines := ", from ".join(dict.fromkeys(filter(None, (at["line"], at["own_line"])))):
         where += f", at {lines}"
-    output.say(f"Its tensors peak at {_gib(figures['peak_bytes'])} {where}.")
+    output.say(f"Its tensors peak at {gibibytes(figures['peak_bytes'])} {where}.")
     peaks = figures["phase_peak_bytes"]
     output.say(f"By phase: {', '.join(f'{name} {peaks[name] / GIB:,.1f}' for name in _PHASES if name in peaks)}.")
     output.say(f"Each host needs about {figures['host_memory_bytes']['total'] / GIB:,.0f} GiB.")
@@ -104,10 +100,6 @@ def _show_figures(result: Result) -> None:
         if steps := result.record["settings"].get("steps", 0 if job.script else job.steps):
             hours = steps * step_s * job.world_size / 3600
             output.say(f"{counted(steps, 'step')} of that length: {duration(steps * step_s)}, {hours:,.1f} GPU-hours.")
-
-
-def _gib(size: float) -> str:
-    return f"{size / GIB:,.2f} GiB"
 
 
 def _show_candidates(candidates: list[Candidate]) -> None:

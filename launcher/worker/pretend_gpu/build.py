@@ -44,7 +44,7 @@ def _compile(torch: Path, library: Path) -> None:
         )
     with tempfile.TemporaryDirectory(dir=library.parent) as folder:
         draft = Path(folder, library.name)
-        compiling = [compiler, "-std=c++20", "-shared", "-fPIC", f"-I{torch}/include", str(_SOURCE)]
+        compiling = [compiler, "-std=c++20", "-O1", "-shared", "-fPIC", f"-I{torch}/include", str(_SOURCE)]
         linking = [f"-L{torch}/lib", f"-Wl,-rpath,{torch}/lib", "-lc10", "-ltorch_cpu", "-o", str(draft)]
         done = subprocess.run([*compiling, *linking], capture_output=True, text=True, errors="replace")
         if done.returncode:

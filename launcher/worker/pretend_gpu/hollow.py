@@ -17,6 +17,8 @@ from .values import is_hollow, is_made_up, is_too_large, made_up_result, note_ma
 
 aten = torch.ops.aten
 _KEYS = torch_c.DispatchKey
+# This needs no kernel for the device, and its result has the label of its argument.
+_DETACH = aten.detach.default
 # The kernels of these libraries allocate through torch and launch through a handle that is stubbed, so they can run.
 _KERNEL_KEYS = {"bitsandbytes": _KEYS.CUDA, "_c10d_functional": _KEYS.CompositeExplicitAutograd}
 _READS_A_NUMBER = ("_local_scalar_dense", "equal", "allclose")
@@ -44,9 +46,11 @@ class HollowGpu(CudaRules):
             return super().__torch_dispatch__(function, types, args, kwargs)
         # Most of a sharded job's operators are views, which need none of the checks.
         with self._lock:
+            if function is _DETACH:
+                return function._op(*args)
             labels.label(args[0], labels.HOST)
             try:
-                result = function(*args)
+                result = function._op(*args)
             finally:
                 labels.label(args[0], self.own_card)
             for view in (result,) if type(result) is Tensor else result:

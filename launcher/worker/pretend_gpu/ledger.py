@@ -36,8 +36,8 @@ class Ledger:
         self._follows_backward = self._was_in_backward = False
         self._events_to_peak = self._backward_passes = 0
 
-    @property
-    def phase(self) -> str:
+    def note_phase(self) -> str:
+        """Return the job's phase, and count a backward pass that has ended since the last call."""
         if is_in_backward():
             self._was_in_backward = True
             return "backward"
@@ -48,10 +48,10 @@ class Ledger:
         return "optimizer" if self.stage == "forward" and self._follows_backward else self.stage
 
     def begin_forward(self) -> None:
-        self._follows_backward = self.phase == "backward"
+        self._follows_backward = self.note_phase() == "backward"
 
     def allocate(self, size: int, part: str = "") -> Block:
-        phase = self.phase
+        phase = self.note_phase()
         block = Block(rounded(size), labels.current_stream(), phase, part, self._backward_passes)
         self.events.append(block)
         self.live += block.size
@@ -64,7 +64,7 @@ class Ledger:
         return block
 
     def free(self, block: Block) -> None:
-        block.freed_after = self._backward_passes if self.phase == "backward" else None
+        block.freed_after = self._backward_passes if self.note_phase() == "backward" else None
         self.events.append(block)
         self.live -= block.size
 

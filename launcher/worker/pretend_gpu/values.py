@@ -4,7 +4,6 @@ Ids, masks and labels are real, since libraries choose shapes and kernels by the
 A hollow float is taken to be 1, and a hollow integer to be 0.
 """
 
-from collections import Counter
 from typing import Any
 
 import torch
@@ -24,13 +23,13 @@ _MOST_INTEGER_BYTES = 2**28
 _MOST_MADE_UP_FLOATS = 64
 _MOST_MADE_UP_INTEGERS = 2**23
 
-# This counts each made-up value that has steered the job, by what it is and where.
-MADE_UP: Counter[tuple[str, str]] = Counter()
+# The keys say what each made-up value is, and where it has steered the job. A dict keeps their order.
+MADE_UP: dict[tuple[str, str], None] = {}
 
 
 def note_made_up(what: str, where: str | None = None) -> None:
     if not is_for_our_records():
-        MADE_UP[what, here().line if where is None else where] += 1
+        MADE_UP[what, here().line if where is None else where] = None
 
 
 def is_too_large(values: int, dtype: torch.dtype) -> bool:

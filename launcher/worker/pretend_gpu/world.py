@@ -107,7 +107,7 @@ def _peer(rank: int | None, group: Any, rank_in_group: int | None) -> int:
 
 def _isend(tensor: Tensor, dst: Any = None, group: Any = None, tag: int = 0, group_dst: Any = None) -> _Transfer:
     peer = _peer(dst, group, group_dst)
-    _count("send", [dist.get_rank(), peer], tensor.nbytes)
+    _count("send", (dist.get_rank(), peer), tensor.nbytes)
     _mailbox.post(f"to-{peer}", tensor, [peer])
     return _Transfer(always(None))
 
@@ -123,10 +123,25 @@ def _irecv(tensor: Tensor, src: Any = None, group: Any = None, tag: int = 0, gro
     return _Transfer(finish)
 
 
-def _count(kind: str, ranks: list[int], size: int) -> None:
+@functools.cache
+def _kind_of(name: str) -> str:
+    return next((kind for start, kind in _KINDS.items() if name.startswith(start)), name)
+
+
+@functools.cache
+def _ranks_of(group: Any) -> tuple[int, ...]:
+    return tuple(dist.get_process_group_ranks(group))
+
+
+@functools.cache
+def _nodes_among(ranks: tuple[int, ...]) -> int:
+    per_node = int(os.environ["LOCAL_WORLD_SIZE"])
+    return len({rank // per_node for rank in ranks})
+
+
+def _count(kind: str, ranks: tuple[int, ...], size: int) -> None:
     if len(ranks) > 1:
-        per_node = int(os.environ["LOCAL_WORLD_SIZE"])
-        key = f"{kind} {len(ranks)} {len({rank // per_node for rank in ranks})}"
+        key = f"{kind} {len(ranks)} {_nodes_among(ranks)}"
         WORK[f"messages {key}"] += 1
         WORK[f"message_bytes {key}"] += size
 
@@ -134,10 +149,10 @@ def _count(kind: str, ranks: list[int], size: int) -> None:
 def communicate(call: Call, on_host: Callable[[Callable[..., None]], None]) -> Any:
     """Answer a collective. `on_host` runs a function while the call's tensors have their labels off."""
     name, group = call.operator.name.strip("_"), group_of(call)
-    kind = next((kind for start, kind in _KINDS.items() if name.startswith(start)), name)
+    kind = _kind_of(name)
     outputs = tensors_in(call.args[:1])
     inputs = tensors_in(call.args[1:2]) or outputs
-    ranks = dist.get_process_group_ranks(group)
+    ranks = _ranks_of(group)
     if call.on_gpu and name != "barrier":
         size = max(sum(tensor.nbytes for tensor in side) for side in (outputs, inputs))
         _count(kind if kind in _KINDS.values() else "all_gather", ranks, size)
@@ -146,7 +161,7 @@ def communicate(call: Call, on_host: Callable[[Callable[..., None]], None]) -> A
     elif any(map(is_hollow, call.tensors)):
         for tensor in outputs:
             spoil(tensor)
-            if kind == "all_gather" and LEDGER.phase in ("forward", "backward"):
+            if kind == "all_gather" and LEDGER.note_phase() in ("forward", "backward"):
                 contents = adopt(tensor, call.on_gpu != [])
                 contents.count_as(contents.part or "gathered")
     elif name != "barrier":
@@ -165,8 +180,8 @@ def _is_sum(call: Call) -> bool:
     return bool(call.argument("reduce_op").op() == int(c10d.ReduceOp.SUM))
 
 
-def _broadcast(tensor: Tensor, ranks: list[int], root: int) -> None:
-    topic = f"all-{hash(tuple(ranks))}"
+def _broadcast(tensor: Tensor, ranks: tuple[int, ...], root: int) -> None:
+    topic = f"all-{hash(ranks)}"
     if root == dist.get_rank():
         _mailbox.post(topic, tensor, ranks)
     elif _mailbox.is_rehearsed(root):

@@ -10,6 +10,7 @@ from ..pretend_gpu.costs import WORK
 from ..pretend_gpu.ledger import LEDGER
 from ..pretend_gpu.shapes import mapped
 from ..pretend_gpu.values import note_made_up
+from ..scripts.link import Covers
 from .watch import STEPS, Watch
 
 _MOST_PREDICTED_VALUES = 2**24
@@ -22,14 +23,14 @@ def adapt(module: Any, rehearsal: Any) -> None:
     def train(method: Callable[..., Any], trainer: Any, *given: Any, **named: Any) -> Any:
         callback = callback_type(trainer, watch)
         trainer.add_callback(callback)
-        step = trainer.training_step
-        trainer.training_step = functools.partial(callback.micro_batch, step)
+        covers = Covers()
+        covers.add(trainer, "training_step", callback.micro_batch)
         watch.is_led = True
         try:
             return method(trainer, *given, **named)
         finally:
             watch.is_led = False
-            trainer.training_step = step
+            covers.remove_all()
             trainer.remove_callback(callback)
 
     def save(method: Callable[..., Any], *given: Any, **named: Any) -> Any:
@@ -101,10 +102,10 @@ class _Steps:
 
 def _evaluate(watch: Watch, loop: Callable[..., Any], trainer: Any, loader: Any, *given: Any, **named: Any) -> Any:
     gathering = _Gathering(trainer, loader, watch)
-    own = {name: vars(trainer).get(name) for name in ("prediction_step", "compute_metrics")}
-    trainer.prediction_step = functools.partial(gathering.predict, trainer.prediction_step)
+    covers = Covers()
+    covers.add(trainer, "prediction_step", gathering.predict)
     if trainer.compute_metrics and not trainer.args.batch_eval_metrics:
-        trainer.compute_metrics = functools.partial(gathering.measure, trainer.compute_metrics)
+        covers.add(trainer, "compute_metrics", gathering.measure)
     was_led, watch.is_led, watch.counts_predictions = watch.is_led, True, True
     try:
         with watch.stage("evaluation"):
@@ -112,10 +113,7 @@ def _evaluate(watch: Watch, loop: Callable[..., Any], trainer: Any, loader: Any,
             gathering.end()
     finally:
         watch.is_led, watch.counts_predictions = was_led, False
-        trainer.compute_metrics = own["compute_metrics"]
-        del trainer.prediction_step
-        if own["prediction_step"]:
-            trainer.prediction_step = own["prediction_step"]
+        covers.remove_all()
     if not was_led and result.predictions is not None:
         watch.doubt = "It came after the rehearsal had cut an evaluation short, and made its results up."
     return result

@@ -12,6 +12,7 @@ import traceback
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ...divergence import is_scripts_divergence
 from ...store.files import write_whole
 from ..imports import Adaptation, ImportWatcher
 from ..pretend_gpu.errors import Unsupported
@@ -25,6 +26,7 @@ _ADAPTED_BY = {
     "torch.distributed.checkpoint.filesystem": "sharded_saves.adapt_files",
     "torch.distributed.checkpoint.default_planner": "sharded_saves.adapt_planner",
     "torch.distributed.fsdp._optim_utils": "sharded_saves.adapt_optimizer_state",
+    "torch.distributed.tensor._sharding_prop": "shortcuts.adapt_sharding_propagation",
     "safetensors": "weight_files.adapt_reading",
     "safetensors.torch": "weight_files.adapt_writing",
     "huggingface_hub.file_download": "hub.adapt_downloads",
@@ -43,6 +45,8 @@ _ADAPTED_BY = {
     "colossalai.pipeline.p2p": "kernels.adapt_colossalai",
     "deepspeed.ops.op_builder.builder": "kernels.adapt_deepspeed_builder",
     "deepspeed.accelerator.cuda_accelerator": "kernels.adapt_deepspeed_accelerator",
+    "deepspeed.utils.nvtx": "shortcuts.adapt_deepspeed_ranges",
+    "deepspeed.runtime.engine": "shortcuts.adapt_deepspeed_engine",
 }
 
 
@@ -105,8 +109,8 @@ class Rehearsal:
 
     def refuse(self, message: str) -> NoReturn:
         """End with an error by which gptlaunch would end the real job."""
-        is_made_up = "finite" in message and self.watch is not None and self.watch.has_trained
-        self._conclude({"error": message, "is_jobs_fault": not is_made_up})
+        # A rehearsal's losses and weights are made up.
+        self._conclude({"error": message, "is_jobs_fault": not is_scripts_divergence(message)})
 
     def _conclude(self, result: dict[str, Any]) -> NoReturn:
         self._write("result", result)

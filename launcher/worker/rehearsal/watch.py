@@ -109,7 +109,7 @@ class Watch:
 
     def _on_forward(self) -> None:
         self.forward_passes += 1
-        is_training, was_in_forward = torch.is_grad_enabled(), LEDGER.phase == "forward"
+        is_training, was_in_forward = torch.is_grad_enabled(), LEDGER.note_phase() == "forward"
         LEDGER.begin_forward()
         if is_training and self.model is None:
             self.model = census.of_running_model()
@@ -187,7 +187,7 @@ class Watch:
             "work": self._step_work,
             "settings": self.settings,
             "shapes": self.shapes,
-            "made_up": [[what, where, count] for (what, where), count in MADE_UP.items()],
+            "made_up": list(MADE_UP),
             "not_rehearsed": sorted(self.not_rehearsed),
         }
 

@@ -24,6 +24,11 @@ _POLL_S = 0.05
 _WITHOUT_US = "With --no-integrations, the script can load $GPTLAUNCH_RESUME itself."
 
 
+def is_trial() -> bool:
+    """Return whether this runs under `smoke` or `rehearse`, which must leave the real job's files as they are."""
+    return "GPTLAUNCH_SMOKE" in os.environ or "GPTLAUNCH_REHEARSAL" in os.environ
+
+
 class Link:
     def __init__(self, folder: Path, end_with_error: Callable[[str], NoReturn]) -> None:
         self.folder = folder
@@ -75,11 +80,6 @@ class Link:
             return bool(json.loads((self.folder / "status.json").read_bytes())["state"] == "completed")
         except (OSError, ValueError, KeyError):
             return False
-
-    @property
-    def is_trial(self) -> bool:
-        """Return whether this runs under `smoke` or `rehearse`, which must leave the real job's files as they are."""
-        return "GPTLAUNCH_SMOKE" in os.environ or "GPTLAUNCH_REHEARSAL" in os.environ
 
     @property
     def saves_by_default(self) -> bool:

@@ -13,7 +13,7 @@ from ..imports import Adaptation, ImportWatcher
 from . import accelerate, children
 from .hugging_face import follow as hugging_face
 from .lightning import follow as lightning
-from .link import Link
+from .link import Link, is_trial
 from .loader_workers import shelter_workers
 from .loop import Loop
 from .quiet import keep_quiet
@@ -44,13 +44,13 @@ def see_through(rank: Any, script: str, arguments: list[str]) -> None:
 
     link = Link(rank.folder, rank.fail)
     rehearsal = _rehearse_if_asked(link, is_rank=True)
-    if link.is_trial:
+    if is_trial():
         keep_quiet()
     with link.failing_on_errors():
         link.export_variables(link.recover(is_supervised=rank.is_supervised))
     if link.job.get("accelerate_keys", {}).get("distributed_type") == "DEEPSPEED":
         _import_from_working_folder()
-    if link.job.get("integrations", True) or link.is_trial:
+    if link.job.get("integrations", True) or is_trial():
         children.follow_children(rank.record.parent)
     _follow(link)
     # Exit handlers run in reverse, once the script's threads have ended. The script's own may still need the groups.
@@ -78,7 +78,7 @@ def see_through(rank: Any, script: str, arguments: list[str]) -> None:
 
 def follow_in_child() -> None:
     """Follow what trains in a Python process that the script has started."""
-    if "GPTLAUNCH_SMOKE" in os.environ or "GPTLAUNCH_REHEARSAL" in os.environ:
+    if is_trial():
         keep_quiet()
     if not children.become_child():
         # A process without a rank is some helper, such as one that evaluates.

@@ -17,7 +17,7 @@ from ...store.scripts.demands import demands_in, describe_contradiction
 from ...store.scripts.seals import Seal, portable
 from ...store.scripts.trainings import TrainingRecord, Trainings
 from .children import announce_training
-from .link import Guard, Link
+from .link import Guard, Link, is_trial
 from .marks import checksum, mark, mark_of_model, mark_of_samples, mark_of_site, mark_of_weights
 from .peers import Peers
 from .sealer import SaveRequest, Sealer
@@ -125,7 +125,7 @@ class Training:
     @property
     def folder_aside(self) -> str | None:
         """Return another folder to save in, if the usual one holds checkpoints that new ones would push out."""
-        if self._link.is_trial:
+        if is_trial():
             return str(self._link.folder / "model")
         if self.is_repeated:
             return str(self._link.checkpoint_folder / f"training-{self.record.number}")

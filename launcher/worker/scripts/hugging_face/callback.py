@@ -11,7 +11,7 @@ from typing import Any
 from ....store.scripts.continuation import continued_batch
 from ....store.scripts.seals import Seal
 from ..hyperparameters import Hyperparameters
-from ..link import Covers, Link
+from ..link import Covers, Link, is_trial
 from ..randomness import random_state, set_random_state
 from ..sealer import SaveRequest
 from ..stopping import CutShort, signals
@@ -143,7 +143,7 @@ class TrainerCallback:
     def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any = None, **_: Any) -> None:
         training = self.training
         # Change the folder only now, since the script may have resumed from its own.
-        if self._link.is_trial:
+        if is_trial():
             args.output_dir, args.push_to_hub = training.folder_aside, False
         elif training.folder_aside:
             self._borrow(output_dir=training.folder_aside)

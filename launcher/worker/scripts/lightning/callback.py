@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..hyperparameters import Hyperparameters
-from ..link import Covers, Guard, Link
+from ..link import Covers, Guard, Link, is_trial
 from ..sealer import SaveRequest
 from ..stopping import CutShort, signals
 from ..tensors import is_finite
@@ -102,7 +102,7 @@ class LightningCallback:
             return
         with training.steering():
             self._hyperparameters = Hyperparameters(trainer.optimizers, trainer.lr_scheduler_configs)
-            if self._link.is_trial:
+            if is_trial():
                 training.claim([])
             else:
                 training.claim(savers.local_folders(trainer))
