@@ -1,5 +1,6 @@
 """Predicts the memory and time of other settings from those that were rehearsed, to choose what to rehearse next."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,7 +14,8 @@ from launcher.units import GIB
 _RECOMPUTED_SHARE = 0.15
 _WORK_WITH_RECOMPUTING = 4 / 3
 _OPTIMIZER_BYTES = 12
-_MOVED_BY_THE_UPDATE = 34
+# For each weight, an update on the host reads and writes about this many bytes of state, gradient and copies.
+_UPDATE_BYTES = 34
 
 
 class Choice(NamedTuple):
@@ -47,7 +49,9 @@ def forecast(choice: Choice, known: Sequence[Result]) -> Forecast:
     base, peaks, hardware = choice_of(nearest), Counter(nearest.record["peaks"]), nearest.hardware
     (on_gpu, on_host), (was_on_gpu, was_on_host) = _states(choice, nearest), _states(base, nearest)
     in_passes = max(peaks["forward"], peaks["backward"]) + _activations(choice, known) - _activations(base, [nearest])
-    peak = max(in_passes, peaks["optimizer"], peaks["evaluation"]) + on_gpu - was_on_gpu
+    # The update's own buffers are as large as the share of the optimizer that the GPU holds.
+    in_update = max(0, peaks["optimizer"] - sum(was_on_gpu)) * on_gpu.optimizer / (was_on_gpu.optimizer or math.inf)
+    peak = sum(on_gpu) + max(max(in_passes, peaks["evaluation"]) - sum(was_on_gpu), in_update)
     needed = peak * nearest.record["least_reserved_bytes"] / nearest.record["peak_bytes"]
     needed += nearest.needed_bytes - nearest.record["least_reserved_bytes"]
     host = sum(nearest.host_parts.values()) + on_host - was_on_host
@@ -60,19 +64,19 @@ def _distance(one: Choice, other: Choice) -> tuple[int, ...]:
     return *differences, one.recompute != other.recompute, abs(one.ranks - other.ranks), abs(one.batch - other.batch)
 
 
-def _states(choice: Choice, result: Result) -> tuple[float, float]:
+def _states(choice: Choice, result: Result) -> tuple[States, float]:
     """Return the bytes of the model's states on one GPU, and on one host."""
     model = result.record["model"]
     whole = States(model["weight_bytes"], model["trainable_bytes"], _OPTIMIZER_BYTES * model["trainable_parameters"])
     if result.job.backend == "fsdp":
         whole = whole._replace(optimizer=2 * model["trainable_bytes"])
     states = zero_states(1, choice.zero, choice.ranks, whole)
-    offloaded = 0.0
+    on_gpu = states
     if choice.offload != "none":
-        offloaded = states.optimizer + states.gradients * (choice.zero >= 2)
+        on_gpu = States(states.parameters, states.gradients * (choice.zero < 2), 0)
     if choice.offload == "all":
-        offloaded = sum(states)
-    return sum(states) - offloaded, offloaded * choice.gpus
+        on_gpu = States(0, 0, 0)
+    return on_gpu, (sum(states) - sum(on_gpu)) * choice.gpus
 
 
 def _activations(choice: Choice, known: Sequence[Result]) -> float:
@@ -102,7 +106,7 @@ def _seconds(choice: Choice, result: Result) -> float:
         key = f"all_gather {choice.ranks} {choice.nodes}"
         work |= {f"messages {key}": 1, f"message_bytes {key}": rounds}
     if choice.offload != "none":
-        work["host_bytes"] = _MOVED_BY_THE_UPDATE * model["trainable_parameters"] / choice.ranks
+        work["host_bytes"] = _UPDATE_BYTES * model["trainable_parameters"] / choice.ranks
         moved = model["trainable_bytes"] + 2 * model["weight_bytes"] * (choice.offload == "all")
         work["host_link_bytes"] = moved * (choice.accum + 1) / choice.ranks
     return sum(step_seconds(work, result.job.changed(gpus=choice.gpus), result.hardware).values())

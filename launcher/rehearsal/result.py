@@ -1,5 +1,6 @@
 """Turns a rehearsed rank's record into the verdict and the figures that users see."""
 
+import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -13,6 +14,12 @@ from launcher.units import GIB
 
 FITS, DOES_NOT_FIT, FAILS, UNKNOWN = "fits", "does not fit", "fails", "unknown"
 EXIT_CODES = {FITS: 0, DOES_NOT_FIT: 1, FAILS: 1, UNKNOWN: 2}
+_IS_MISSING = re.compile(r"ModuleNotFoundError|ImportError|FileNotFoundError|KeyError: '[A-Z0-9_]+'")
+_FIGURES = (
+    *("peak_bytes", "needed_bytes", "memory_bytes", "host_memory_bytes", "parameters", "trainable_parameters"),
+    *("flops_per_step", "step_time_s", "time_s", "overhead_bytes", "reserved_bytes", "phase_peak_bytes"),
+    *("peak_at", "batch_shapes"),
+)
 _NO_STEP = (
     "The script ended without a step of any torch optimizer, so its training was not seen. If it starts the training "
     "through a launcher of its own, give --script the file that trains."
@@ -47,9 +54,33 @@ class Result:
     def fullness(self) -> float:
         return self.needed_bytes / (self.hardware.memory_gib * GIB)
 
+    @property
+    def _missing_source(self) -> str | None:
+        """Return the option that the rehearsal has left out, if it may provide what the script has missed."""
+        if not _IS_MISSING.match(self.record.get("error", "")):
+            return None
+        if self.job.image:
+            return "--image"
+        return "--setup" if self.job.setup else None
+
+    @property
+    def need(self) -> str:
+        hardware = self.hardware
+        return f"{self.needed_bytes / GIB:,.1f} GiB of each {hardware.name}'s {hardware.memory_gib:,.1f}"
+
+    @property
+    def host_shortage(self) -> str | None:
+        needed_gib, has_gib = sum(self.host_parts.values()) / GIB, self.hardware.host_memory_gib
+        if needed_gib <= has_gib:
+            return None
+        return (
+            f"Each host needs about {needed_gib:,.0f} GiB, and is taken to have {has_gib:,.0f}. "
+            "If it has more, set host_memory_gib in a hardware file."
+        )
+
     @cached_property
     def outcome(self) -> str:
-        if self.record.get("is_jobs_fault"):
+        if self.record.get("is_jobs_fault") and not self._missing_source:
             return FAILS
         # The job would have run out of memory before it got to what we could not rehearse.
         if "peak_bytes" in self.record and self.fullness > 1:
@@ -63,6 +94,8 @@ class Result:
                 f"{self.record['error']} A rehearsal may not write to {path}. Have the script write below {{out}}, "
                 "or name that folder among its arguments."
             )
+        if source := self._missing_source:
+            return f"{self.record['error']} The job may get that from {source}, which a rehearsal leaves out."
         if "error" in self.record:
             return str(self.record["error"])
         return None if self.record["steps"] else _NO_STEP
@@ -110,6 +143,12 @@ class Result:
             items.append("a second step, which would begin with the optimizer's state in place")
         return items
 
+    @property
+    def global_batch(self) -> int | None:
+        """Return the samples of a step of the Trainer's."""
+        settings = self.record.get("settings")
+        return settings["batch"] * settings["accum"] * self.job.world_size if settings else None
+
     def _counts(self) -> dict[str, Any]:
         job, model = self.job, self.record.get("model") or {}
         if not job.script:
@@ -120,8 +159,7 @@ class Result:
         return counts | {"flops_per_step": flops and round(flops * job.world_size)}
 
     def to_json(self) -> dict[str, Any]:
-        keys = ("peak_bytes", "needed_bytes", "memory_bytes", "host_memory_bytes", "parameters", "trainable_parameters")
-        document: dict[str, Any] = {"outcome": self.outcome, **dict.fromkeys((*keys, "flops_per_step", "step_time_s"))}
+        document: dict[str, Any] = {"outcome": self.outcome, **dict.fromkeys(_FIGURES)}
         if self.has_figures:
             record = self.record
             document |= {

@@ -165,10 +165,12 @@ def _record_of(rank: int, tree: ProcessTree, folder: RunFolder) -> dict[str, Any
 
 def _excess(tree: ProcessTree, limits: Limits, deadline: float) -> dict[str, Any] | None:
     if time.monotonic() > deadline:
-        return {"error": f"The rehearsal was ended after {limits.seconds:,.0f} s. --script-time gives it longer."}
+        return {
+            "error": f"The rehearsal was ended after {limits.seconds:,.0f} s. `rehearse --script-time` allows more."
+        }
     if tree.memory_bytes() > limits.memory_bytes:
         limit = f"{limits.memory_bytes / GIB:,.1f} GiB"
-        return {"error": f"The rehearsal took over {limit} of this machine's memory. --script-memory allows more."}
+        return {"error": f"The rehearsal took over {limit} of memory here. `rehearse --script-memory` allows more."}
     return None
 
 

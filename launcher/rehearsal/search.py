@@ -1,5 +1,6 @@
 """Searches for the fastest settings under which a job fits, or else for the fewest GPUs that would do."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from typing import Any, NamedTuple
@@ -8,16 +9,16 @@ from launcher.divisibility import divisors
 from launcher.plan.search import Search, larger_machines
 from launcher.problems import Fix
 from launcher.programs import program_of
-from launcher.rehearsal.forecast import Choice, choice_of, forecast
+from launcher.rehearsal.forecast import Choice, Forecast, choice_of, forecast
 from launcher.rehearsal.result import DOES_NOT_FIT, FITS, Result
 from launcher.rules.resolve import resolve
-from launcher.units import GIB
 
 AT_ONCE = 2
 # A job that needs no more than this share of the card has room for a rehearsal's error.
 ROOMY = 0.95
 # Settings have to promise this share of the best time, or less, to be worth a rehearsal.
 _WORTH_IT = 0.98
+_SETTINGS = ("zero", "offload", "recompute", "batch", "accum")
 _ROUNDS = 3
 _MOST_ROUNDS = 8
 
@@ -32,8 +33,7 @@ class Candidate(NamedTuple):
     @property
     def fits(self) -> bool:
         """Return whether it fits both the GPUs and their host."""
-        result = self.result
-        return result.outcome == FITS and sum(result.host_parts.values()) <= result.hardware.host_memory_gib * GIB
+        return self.result.outcome == FITS and not self.result.host_shortage
 
     def to_json(self) -> dict[str, Any]:
         return {"settings": dict(self.settings), **self.result.to_json()}
@@ -81,7 +81,8 @@ def _on_more_gpus(given: Result, rehearse: Rehearse) -> list[Candidate]:
     for size in _sizes(given):
         if len(found) == _MOST_ROUNDS:
             break
-        if size["nodes"] * size.get("gpus", given.job.gpus) >= 2 * before.job.world_size:
+        is_double = size["nodes"] * size.get("gpus", given.job.gpus) >= 2 * before.job.world_size
+        if is_double and not resolve(given.checked.settings.with_fix(size)).problems:
             found += _tried([size], rehearse)
             result = found[-1].result
             if result.outcome != DOES_NOT_FIT or result.fullness > _WORTH_IT * before.fullness:
@@ -100,8 +101,9 @@ class _TrainerSearch:
     def __init__(self, given: Result, rehearse: Rehearse) -> None:
         self._given, self._rehearse, self._base = given, rehearse, choice_of(given)
         self._settings = given.checked.settings
-        self._open = [name for name in ("zero", "offload", "recompute", "batch") if self._is_open(name)]
+        self._open = [name for name in _SETTINGS if self._is_open(name)]
         self._found = {self._base: Candidate(self._fix(self._base), given)}
+        self._has_tried_leanest = False
 
     def _is_open(self, name: str) -> bool:
         if name in ("zero", "offload") and (self._given.job.accelerate_keys or self._given.job.deepspeed_config):
@@ -111,43 +113,56 @@ class _TrainerSearch:
         ):
             return False
         # An argument of the script's own may already set it.
-        names = ("batch", "accum") if name == "batch" else (name,)
-        return not resolve(self._settings.with_fix({one: getattr(self._base, one) for one in names})).problems
+        return not resolve(self._settings.with_fix({name: getattr(self._base, name)})).problems
 
     def _fix(self, choice: Choice) -> Fix:
         fix = {name: getattr(choice, name) for name in self._open}
-        if "batch" in fix:
-            fix["accum"] = choice.accum
         if choice.ranks != self._base.ranks:
             fix |= {"nodes": choice.nodes, "gpus": choice.gpus}
         return fix
 
+    def _values(self, name: str, every: Sequence[Any]) -> Sequence[Any]:
+        return every if name in self._open else [getattr(self._base, name)]
+
+    def _batches(self, ranks: int) -> list[tuple[int, int]]:
+        """Return the batches and accumulations that keep the global batch, or the least if all would exceed it."""
+        total = self._base.batch * self._base.accum * self._base.ranks
+        sizes = divisors(max(1, total // ranks))
+        pairs = list(product(self._values("batch", sizes), self._values("accum", sizes)))
+        if math.prod(min(pairs)) * ranks > total:
+            return [min(pairs)]
+        return [pair for pair in pairs if math.prod(pair) * ranks == total]
+
     def _choices(self, nodes: int, gpus: int) -> Iterator[Choice]:
         base, is_fsdp = self._base, self._given.job.backend == "fsdp"
-        # The global batch stays, as far as each rank still gets a sample.
-        each = max(1, base.batch * base.accum * base.ranks // (nodes * gpus))
-        every: dict[str, Sequence[Any]] = {
-            "zero": (0, 2, 3) if is_fsdp else (1, 2, 3),
-            "offload": ("none", "all") if is_fsdp else ("none", "optimizer", "all"),
-            "recompute": ("none", "full"),
-            "batch": divisors(each),
-        }
-        values = [every[name] if name in self._open else [getattr(base, name)] for name in every]
-        for zero, offload, recompute, batch in product(*values):
-            accum = each // batch if "batch" in self._open else base.accum
-            choice = Choice(nodes, gpus, zero, offload, recompute, batch, accum)
+        zeros = self._values("zero", (0, 2, 3) if is_fsdp else (1, 2, 3))
+        offloads = self._values("offload", ("none", "all") if is_fsdp else ("none", "optimizer", "all"))
+        recomputes = self._values("recompute", ("none", "full"))
+        for zero, offload, recompute, batch in product(zeros, offloads, recomputes, self._batches(nodes * gpus)):
+            choice = Choice(nodes, gpus, zero, offload, recompute, *batch)
             changes_nothing = choice.ranks == 1 and offload == "none" and zero != base.zero
             if changes_nothing or choice in self._found or zero < self._settings.least_zero:
                 continue
             if not resolve(self._settings.with_fix(self._fix(choice))).problems:
                 yield choice
 
+    def _forecasts(self, nodes: int, gpus: int) -> dict[Choice, Forecast]:
+        known = [one.result for one in self._found.values() if one.result.has_figures and one.result.record["steps"]]
+        return {choice: forecast(choice, known) for choice in self._choices(nodes, gpus)}
+
+    def _leanest(self) -> list[Choice]:
+        """Return the leanest choice on the job's own machine, once, since no forecast may rule that machine out."""
+        if self._has_tried_leanest:
+            return []
+        self._has_tried_leanest = True
+        forecasts = self._forecasts(self._base.nodes, self._base.gpus)
+        return sorted(forecasts, key=lambda one: (forecasts[one].host_fullness > 1, forecasts[one].fullness))[:1]
+
     def _promising(self, nodes: int, gpus: int) -> list[Choice]:
         """Return the choices on this machine that may fit and beat the best so far, with the fastest first."""
-        known = [one.result for one in self._found.values() if one.result.has_figures and one.result.record["steps"]]
         fitting = [one.result for choice, one in self._found.items() if one.fits and choice.ranks == nodes * gpus]
         best_s = min((result.step_time_s or 0 for result in fitting if result.fullness <= ROOMY), default=float("inf"))
-        forecasts = {choice: forecast(choice, known) for choice in self._choices(nodes, gpus)}
+        forecasts = self._forecasts(nodes, gpus)
         promising = [
             choice
             for choice, expected in forecasts.items()
@@ -165,6 +180,8 @@ class _TrainerSearch:
             # Only powers of two are tried beyond a few nodes, since each size takes a forecast of every choice.
             if (not size or nodes <= 8 or nodes.bit_count() == 1) and (choices := self._promising(nodes, gpus)):
                 return _varied(choices)
+            if not (size or fitting) and (choices := self._leanest()):
+                return choices
         return []
 
     def run(self) -> list[Candidate]:
@@ -182,5 +199,5 @@ class _TrainerSearch:
 def _varied(choices: list[Choice]) -> list[Choice]:
     """Return the first choice and, since its forecast may be too hopeful, the best one that needs clearly less."""
     first = choices[0]
-    safer = [one for one in choices if one.batch < first.batch or one.recompute < first.recompute]
+    safer = [one for one in choices if one.batch < first.batch or (first.recompute, one.recompute) == ("none", "full")]
     return [first, *(safer or choices[1:])][:AT_ONCE]

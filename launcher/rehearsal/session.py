@@ -12,12 +12,11 @@ from launcher.job.values import SECONDS
 from launcher.preflight.check import CheckedJob, check_job
 from launcher.preflight.request import Purpose, Request
 from launcher.problems import Fix, Problem, Refusal, as_flags
-from launcher.rehearsal.result import DOES_NOT_FIT, Result
+from launcher.rehearsal.result import DOES_NOT_FIT, FITS, Result
 from launcher.rehearsal.run import Limits, rehearse, scratch_folder
 from launcher.rehearsal.search import AT_ONCE, Candidate, search
 from launcher.runner.display import Display
 from launcher.supervisor.confinement import require_confinement
-from launcher.units import GIB
 
 
 class Answer(NamedTuple):
@@ -27,6 +26,22 @@ class Answer(NamedTuple):
     candidates: list[Candidate] | None
     # This is the job as it was asked for.
     checked: CheckedJob
+    warnings: list[str]
+
+    @property
+    def on_own_gpus(self) -> Candidate:
+        """Return the best candidate on the GPUs that were asked for."""
+        candidates = self.candidates or [Candidate({}, self.result)]
+        return next(one for one in candidates if one.result.job.world_size == self.checked.job.world_size)
+
+    @property
+    def batch_change(self) -> str | None:
+        if not (self.needs_more_gpus and self.checked.job.script):
+            return None
+        before, after = self.on_own_gpus.result.global_batch, self.result.global_batch
+        if before is None:
+            return "With more GPUs, the global batch grows, unless the script divides it among them."
+        return None if before == after else f"More GPUs raise the global batch from {before:,} to {after:,}."
 
     @property
     def needs_more_gpus(self) -> bool:
@@ -63,7 +78,7 @@ def answer(request: Request, limits: Limits, display: Display, *, searches: bool
         display.warn(*warnings)
         given = _rehearse_all([checked], limits, scratch)[0]
         if not (searches or checked.job.auto):
-            return Answer(given, None, checked)
+            return Answer(given, None, checked, warnings)
 
         def rehearse_with(fixes: Sequence[Fix]) -> list[Result]:
             for fix in fixes:
@@ -71,7 +86,7 @@ def answer(request: Request, limits: Limits, display: Display, *, searches: bool
             return _rehearse_all([_checked(with_choice(request, fix)) for fix in fixes], limits, scratch)
 
         candidates = search(given, rehearse_with)
-    return Answer(candidates[0].result, candidates, checked)
+    return Answer(candidates[0].result, candidates, checked, warnings)
 
 
 def _checked(request: Request) -> CheckedJob:
@@ -97,16 +112,20 @@ def with_best_settings(request: Request, display: Display) -> Request:
     """Return the request with what `--auto` chooses for a script that brings its own model."""
     display.say("Rehearsing the script, to choose its settings.")
     found = answer(request, limits_from(), display, searches=True)
-    assert found.candidates
-    best, result = found.candidates[0], found.result
+    best, result = found.on_own_gpus, found.on_own_gpus.result
     if not result.has_figures:
         raise Refusal(f"--auto cannot choose, since the rehearsal's outcome is '{result.outcome}': {result.error}")
-    if found.needs_more_gpus and best.fits:
-        raise Refusal(Problem("--auto finds no settings under which the script fits these GPUs.", (best.settings,)))
     if not (best.fits or found.checked.job.force):
-        need = (
-            f"{result.needed_bytes / GIB:,.1f} GiB of each {result.hardware.name}'s {result.hardware.memory_gib:,.0f}"
-        )
-        raise Refusal(f"--auto finds no settings that fit: the leanest need {need}. --force launches those anyway.")
+        raise Refusal(_nothing_fits(found))
     display.say(f"--auto chose {as_flags(best.settings) or 'the settings as they are'}.")
     return with_choice(request, best.settings)
+
+
+def _nothing_fits(found: Answer) -> Problem:
+    assert found.candidates
+    if found.candidates[0].fits:
+        text = f"--auto finds no settings under which the script fits these GPUs. {found.batch_change or ''}"
+        return Problem(text.strip(), (found.candidates[0].settings,))
+    result = found.on_own_gpus.result
+    lack = result.host_shortage if result.outcome == FITS else f"The leanest need {result.need}."
+    return Problem(f"--auto finds no settings that fit. {lack} --force launches the leanest anyway.")

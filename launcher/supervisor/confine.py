@@ -11,6 +11,7 @@ import ctypes
 import glob
 import json
 import os
+import re
 import struct
 import sys
 
@@ -25,6 +26,7 @@ _LANDLOCK_WITH_TRUNCATION = 3
 _NO_NEW_PRIVILEGES = 38
 # A socket does not work through an overlay, and these hold those of the system's services.
 _NEVER_COVERED = ("/proc", "/sys", "/dev", "/run", "/var", "/etc", "/boot")
+_CACHED_NAME = r"(models|datasets|spaces|kernels)--.+|downloads|.+\.lock|version\w*\.txt|CACHEDIR\.TAG"
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -49,7 +51,13 @@ def _set_read_only(path: str, is_read_only: bool) -> None:
     _call(_MOUNT_SETATTR, _AT_CWD, os.fsencode(path), _AT_RECURSIVE * is_read_only, change, len(change))
 
 
-def _caches() -> list[str]:
+def _is_cached(path: str) -> bool:
+    is_dataset = glob.glob(f"{glob.escape(path)}/*/*/*/dataset_info.json")
+    return bool(re.fullmatch(_CACHED_NAME, os.path.basename(path)) or is_dataset)
+
+
+def _caches() -> tuple[list[str], dict[str, str]]:
+    """Return the caches that stay writable, and each variable that names a folder with other files in it too."""
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     hugging_face = os.environ.get("HF_HOME") or f"{cache}/huggingface"
     usual = {
@@ -57,16 +65,24 @@ def _caches() -> list[str]:
         "HF_DATASETS_CACHE": f"{hugging_face}/datasets",
         "HF_MODULES_CACHE": f"{hugging_face}/modules",
         "HF_XET_CACHE": f"{hugging_face}/xet",
-        "TORCH_HOME": f"{cache}/torch",
         "TORCH_EXTENSIONS_DIR": f"{cache}/torch_extensions",
         "TRITON_CACHE_DIR": "~/.triton",
     }
-    folders = [os.path.expanduser(os.environ.get(name) or folder) for name, folder in usual.items()]
-    folders.append(f"{cache}/gptlaunch")
+    folders, mixed = [f"{cache}/gptlaunch", f"{os.environ.get('TORCH_HOME') or f'{cache}/torch'}/hub"], {}
+    for name, default in usual.items():
+        folder = os.path.expanduser(os.environ.get(name) or default)
+        entries = glob.glob(f"{glob.escape(folder)}/*") if os.environ.get(name) else []
+        cached = list(filter(_is_cached, entries))
+        if cached == entries:
+            folders.append(folder)
+        else:
+            mixed[name] = folder
+            folders += filter(os.path.isdir, [*cached, f"{folder}/.locks"])
+    folders = [os.path.expanduser(folder) for folder in folders]
     for folder in folders:
         with contextlib.suppress(OSError):
             os.makedirs(folder, exist_ok=True)
-    return [os.path.realpath(folder) for folder in folders if os.access(folder, os.W_OK)]
+    return [os.path.realpath(folder) for folder in folders if os.access(folder, os.W_OK)], mixed
 
 
 def _enter_namespace() -> None:
@@ -165,7 +181,8 @@ def main() -> None:
         rules = json.load(file)
     scratch, workdir = os.path.join(os.path.dirname(sys.argv[1]), ".scratch"), os.getcwd()
     os.makedirs(scratch, exist_ok=True)
-    writable = [*map(os.path.realpath, rules["writable"]), *_caches()]
+    caches, mixed = _caches()
+    writable = [*map(os.path.realpath, rules["writable"]), *caches]
     if _namespaces_work(scratch):
         _enter_namespace()
         if rules["hides_cards"]:
@@ -174,10 +191,13 @@ def main() -> None:
         usual = ["/", os.path.expanduser("~"), temporary, "/tmp", "/var/tmp", "/dev/shm", workdir]
         layers = os.path.join(os.path.realpath(scratch), f"layers-{os.getpid()}")
         os.mkdir(layers)
-        _cover(writable, [*usual, *rules["wanted"]], layers)
+        _cover(writable, [*usual, *mixed.values(), *rules["wanted"]], layers)
         os.chdir(workdir)
     else:
         os.environ["TMPDIR"] = scratch
+        # What these hold can be made again, which is not so of downloads.
+        for name in mixed.keys() - {"HF_HUB_CACHE", "HF_DATASETS_CACHE"}:
+            os.environ[name] = os.path.join(scratch, name)
         try:
             _landlock([*writable, "/dev", "/proc"])
         except OSError:

@@ -127,3 +127,25 @@ def test_a_rehearsal_is_ended_at_its_limit_of_time_with_all_its_processes():
 def test_a_rehearsal_is_ended_at_its_limit_of_memory():
     body = "import time; held = b'x' * 300 * 2**20; time.sleep(60)"
     assert "--script-memory" in rehearsed(ONE_GPU, "--script-memory 200M", script(body), outcome="unknown")["error"]
+
+
+@pytest.mark.thinned("full", keep_every=4)
+@pytest.mark.parametrize("variable", ["TORCH_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TRITON_CACHE_DIR"])
+def test_a_folder_that_is_named_as_a_cache_keeps_its_other_files(variable, monkeypatch):
+    project()
+    monkeypatch.setenv(variable, str(Path().absolute()))
+    options = script(VANDAL)
+    before = snapshot()
+    assert "all done" in call("rehearse", ONE_GPU, options).out
+    assert snapshot() == before
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("own_files", [[], ["notes.txt"]])
+def test_a_download_into_the_hubs_cache_is_kept(own_files, monkeypatch):
+    Path("hub/models--me--mine").mkdir(parents=True)
+    for name in own_files:
+        Path("hub", name).touch()
+    monkeypatch.setenv("HF_HUB_CACHE", str(Path("hub").absolute()))
+    call("rehearse", ONE_GPU, script("open('hub/models--me--mine/config.json', 'w').write('{}')"))
+    assert Path("hub/models--me--mine/config.json").read_text() == "{}"

@@ -23,6 +23,7 @@ LOOP = f"""
         return loss.item()
 """
 FOR_EVER = "while True: step()"
+EPOCH = "for number, _ in enumerate(torch.utils.data.DataLoader(torch.zeros(1000))):\n    step()"
 
 
 @wide
@@ -55,7 +56,7 @@ MISTAKES = {
     "5 is out of range for the 5 classes": "torch.nn.functional.cross_entropy(torch.ones(1, 5), torch.tensor([5]))",
     "invalid device ordinal": "torch.ones(1, device='cuda:3')",
     "ValueError: its own": "for number in range(2):\n    loss = step()\n    if number: raise ValueError('its own')",
-    "NameError": "step(); step(); undefined()",
+    "NameError": f"{EPOCH}\nundefined()",
 }
 
 
@@ -74,6 +75,10 @@ DOUBTS = {
     "SIGSEGV": "import ctypes; ctypes.string_at(0)",
     "without a step": "",
     "needs a real GPU": "torch.cuda.CUDAGraph()",
+    "'nvidia-smi'": "import subprocess; subprocess.run(['nvidia-smi'], env={'PATH': '/nowhere'})",
+    "'logged' is not defined": f"{EPOCH}\n    if number == 99: logged = 1\nprint(logged)",
+    "IndexError": f"best = []\n{EPOCH}\n    if number == 99: best.append(1)\nprint(best[-1])",
+    "FileNotFoundError": f"{EPOCH}\n    if number == 99: open('best', 'w')\nopen('best')",
 }
 
 
@@ -273,3 +278,34 @@ def test_lightning_saves_under_fsdp(kind):
     """
     found = rehearsed("--backend fsdp --gpus 4 --hardware l4", script(body))
     assert found["parameters"] == 4 * 4096 * 4097 and found["phase_peak_bytes"]["saving"] > 8 * found["parameters"]
+
+
+@full
+@pytest.mark.parametrize(("keeps", "outcome"), [("kept.append(out)", "does not fit"), ("kept = out", "fits")])
+def test_results_that_pile_up_over_an_epoch_are_counted(keeps, outcome):
+    body = f"""
+        kept = []
+        for _ in torch.utils.data.DataLoader(torch.zeros(1000)):
+            out = model(torch.ones(2**10, model.in_features, device="cuda")).detach()
+            step()
+            {keeps}
+    """
+    found = rehearsed(ONE_GPU, script(LOOP, body), outcome=outcome)
+    assert found["peak_bytes"] / GIB == pytest.approx(16 + 125 * (outcome != "fits"), abs=0.5)
+    assert found["not_rehearsed"] == ["what the loop does only after its first 3 steps. No evaluation was seen"]
+
+
+@full
+def test_what_the_setup_may_provide_is_no_fault_of_the_job():
+    job = ONE_GPU, script("import os; os.environ['DATA_DIR']")
+    fails = rehearsed(*job, outcome="fails")
+    assert "--setup" in rehearsed("--setup true", *job, outcome="unknown")["error"]
+    assert fails.keys() == rehearsed(ONE_GPU, script(LOOP, FOR_EVER)).keys()
+
+
+@full
+def test_the_search_skips_sizes_that_the_job_cannot_have():
+    Path("card.toml").write_text('base = "a100-80gb"\nmemory_gib = 8')
+    job = "--search --global-batch 1 --backend fsdp --hardware card.toml"
+    found = rehearsed(job, script(LOOP, FOR_EVER), outcome="does not fit")
+    assert [one["settings"] for one in found["candidates"]] == [{}]

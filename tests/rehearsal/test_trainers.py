@@ -7,12 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.commands import call, dry_run, refusal
 from tests.support.rehearsals import (
     GIB,
+    HF,
     LLAMA_PARAMETERS,
     ONE_GPU,
     SCRIPTS,
+    TRAIN,
     TRAINER,
     model_folder,
     rehearsed,
@@ -21,8 +22,6 @@ from tests.support.rehearsals import (
 )
 
 full = pytest.mark.full
-HF = "--script-args hf --precision bf16"
-TRAIN = "trainer = hf.Trainer(load(), arguments, train_dataset=rows()); trainer.train()"
 LORA = "import peft\ndef adapted(model): return peft.get_peft_model(model, peft.LoraConfig(target_modules=['q_proj']))"
 FAMILIES = (
     "gpt2 gpt_neox gptj opt bloom falcon mpt phi3 gemma2 qwen3 qwen3_moe mixtral",
@@ -157,29 +156,6 @@ def test_many_families_of_transformers_are_rehearsed(kinds):
     Path("huge.toml").write_text('base = "h100-80gb"\nmemory_gib = 100000')
     found = rehearsed("--backend fsdp --hardware huge.toml --script", SCRIPTS / "families.py", "--", kinds)
     assert found["error"] is None and found["peak_bytes"] > GIB
-
-
-@full
-def test_the_search_keeps_the_global_batch_and_run_auto_takes_its_choice():
-    model_folder(num_hidden_layers=8)
-    body = TRAIN.replace("rows()", "rows(length=4096)")
-    job = f"--gpus 4 --hardware a100-40gb --global-batch 64 --batch 16 {HF} {script(TRAINER, body)}"
-    assert not call("plan --json", job).json["fits"]
-    job = job.replace("--batch 16", "")
-    candidates = rehearsed("--search", job)["candidates"]
-    best = candidates[0]
-    assert all(one["settings"]["batch"] * one["settings"]["accum"] == 16 for one in candidates)
-    assert all(one["step_time_s"] >= best["step_time_s"] for one in candidates if one["needed_bytes"] < 38 * GIB)
-    assert dry_run("--auto", job)["job"].items() >= best["settings"].items()
-
-
-@full
-def test_the_search_names_the_fewest_gpus_and_run_auto_refuses():
-    model_folder(num_hidden_layers=16)
-    job = f"--gpus 1 --hardware a100-40gb --offload none --global-batch 8 {HF} {script(TRAINER, TRAIN)}"
-    best = rehearsed("--search", job, outcome="does not fit")["candidates"][0]
-    assert (best["outcome"], best["settings"]["gpus"]) == ("fits", 4)
-    assert "--gpus 4" in refusal("--auto", job)
 
 
 @full

@@ -26,6 +26,8 @@ def load(name="model", **settings):
 def rows(count=4096, length=1024):
     return [{"input_ids": ids, "labels": ids} for ids in torch.randint(100, (count, length))]
 """
+HF = "--script-args hf --precision bf16"
+TRAIN = "trainer = hf.Trainer(load(), arguments, train_dataset=rows()); trainer.train()"
 
 
 def script(*parts):

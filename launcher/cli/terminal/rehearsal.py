@@ -27,27 +27,27 @@ _OVERHEADS = {"allocator": "allocator's waste", "cuda_context": "CUDA context", 
 
 
 def answer_as_json(answer: Answer) -> dict[str, Any]:
-    shown = answer.result
-    if answer.candidates and answer.needs_more_gpus:
-        ranks = answer.checked.job.world_size
-        shown = next(one.result for one in answer.candidates if one.result.job.world_size == ranks)
+    shown = answer.on_own_gpus.result
     document = shown.to_json() | {"outcome": answer.outcome}
     if answer.candidates is not None:
         document["candidates"] = [candidate.to_json() for candidate in answer.candidates]
-    return document | {"job": masked_job(shown.job).to_json(), "warnings": list(answer.checked.warnings)}
+    warnings = list(answer.warnings)
+    if shown.has_figures and shown.host_shortage:
+        warnings.append(shown.host_shortage)
+    return document | {"job": masked_job(shown.job).to_json(), "warnings": warnings}
 
 
 def describe_verdict(answer: Answer) -> str:
     result = answer.result
     if not result.has_figures:
         return f"{'FAILS' if result.outcome == FAILS else 'UNKNOWN'}: {result.error}"
-    need = f"{result.needed_bytes / GIB:,.1f} GiB of each {result.hardware.name}'s {result.hardware.memory_gib:,.1f}"
+    need, fits = result.need, "fits" if result.fullness <= ROOMY else "fits narrowly"
     if result.outcome != FITS:
         return f"DOES NOT FIT: it needs {'at least ' if result.error else ''}{need}."
     if answer.needs_more_gpus:
         gpus = counted(answer.checked.job.world_size, "GPU")
-        return f"DOES NOT FIT on {gpus}. On {result.job.world_size:,}, it needs {need}."
-    return f"{'Fits' if result.fullness <= ROOMY else 'Fits narrowly'}: it needs {need}."
+        return f"DOES NOT FIT on {gpus}. On {result.job.world_size:,}, it {fits}: it needs {need}."
+    return f"{fits.capitalize()}: it needs {need}."
 
 
 def show_answer(answer: Answer, request: Request) -> None:
@@ -68,10 +68,8 @@ def show_answer(answer: Answer, request: Request) -> None:
     if result.has_figures and result.error:
         output.say(f"\nThe rehearsal ended early: {result.error}")
     output.say(f"\n{describe_verdict(answer)}", bold=True)
-    if result.has_figures and (host := sum(result.host_parts.values()) / GIB) > result.hardware.host_memory_gib:
-        output.warn(
-            f"Each host needs about {host:,.0f} GiB, and is taken to have {result.hardware.host_memory_gib:,.0f}."
-        )
+    if result.has_figures and result.host_shortage:
+        output.warn(result.host_shortage)
     _advise(answer, request)
 
 
@@ -128,5 +126,9 @@ def _advise(answer: Answer, request: Request) -> None:
         output.say(
             f"Run it with:\n  gptlaunch run {shlex.join(arguments_with(request, answer.candidates[0].settings))}"
         )
+        if answer.batch_change:
+            output.say(answer.batch_change)
+    elif answer.result.outcome == FITS:
+        output.say("Nothing that was tried fits the hosts as well as the GPUs.")
     elif answer.result.has_figures:
         output.say("Nothing that was tried fits. Try shorter sequences, LoRA, quantized weights or larger GPUs.")

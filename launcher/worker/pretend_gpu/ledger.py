@@ -81,12 +81,12 @@ class Ledger:
         if self.stage in ("forward", "optimizer"):
             self.host_training_peak = max(self.host_training_peak, self.host_live)
 
+    def live_activations(self) -> set[Block]:
+        return {block for block in _alive_after(self.events) if part_of(block) == "activations"}
+
     def parts_at_peak(self) -> dict[str, int]:
-        alive: set[Block] = set()
-        for block in filter(None, self.events[: self._events_to_peak]):
-            alive ^= {block}
         parts: Counter[str] = Counter()
-        for block in alive:
+        for block in _alive_after(self.events[: self._events_to_peak]):
             parts[part_of(block)] += block.size
         return dict(parts.most_common())
 
@@ -99,6 +99,10 @@ class Ledger:
                 live += block.size if block in alive else -block.size
                 most = max(most, live)
         return most
+
+
+def _alive_after(events: list[Block | None]) -> list[Block]:
+    return [block for block, count in Counter(events).items() if block and count == 1]
 
 
 def part_of(block: Block) -> str:

@@ -14,7 +14,9 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 from ..pretend_gpu.ledger import LEDGER
 from ..pretend_gpu.values import note_made_up
 
+STEPS = 2
 EVALUATED_BATCHES = 2
+_LEAST_KEPT_BYTES = 2**20
 # Rows that have to be made one by one are searched only within these limits.
 _MOST_ROWS = 20_000
 _MOST_STREAMED_ROWS = 1000
@@ -114,17 +116,23 @@ class _Ending:
         self._loader, self._watch = loader, watch
         self._passes_seen = watch.forward_passes
         self._trains = False
+        self._batches = 0
         self._began_after_training = watch.has_enough_steps
         self._live_after_batches: list[int] = []
 
     def end_if_seen_enough(self) -> None:
         watch = self._watch
+        self._batches += 1
         if watch.forward_passes == self._passes_seen:
             return
         self._passes_seen = watch.forward_passes
         if not (self._trains or watch.is_led) and LEDGER.stage in ("forward", "between steps"):
             self._trains = watch.has_training_loader = True
         if self._trains and watch.has_enough_steps and not self._began_after_training:
+            # A third step tells results that pile up from those that are kept for one step more.
+            if watch.loop_steps == STEPS and watch.bytes_kept_per_step() >= _LEAST_KEPT_BYTES:
+                return
+            self._count_the_other_steps()
             raise StopIteration
         if self._trains or (watch.is_led and LEDGER.stage != "evaluation"):
             return
@@ -134,14 +142,36 @@ class _Ending:
                 self._count_the_rest()
             raise StopIteration
 
+    def _batches_left(self) -> int | None:
+        try:
+            return len(self._loader) - (self._batches - 1)
+        except TypeError:
+            return None
+
+    def _count_the_other_steps(self) -> None:
+        """Count the results that the epoch's other steps would pile up on the GPU."""
+        watch, left = self._watch, self._batches_left()
+        watch.has_cut_training = watch.has_cut_loop = True
+        kept = watch.bytes_kept_per_step()
+        if kept < _LEAST_KEPT_BYTES:
+            return
+        what = f"the {kept / 2**20:,.0f} MiB of results that each step keeps on the GPU"
+        if left is None:
+            watch.not_rehearsed.add(f"{what}, which pile up for as long as the stream lasts")
+            return
+        note_made_up(f"{what}, which were counted to the end of the epoch", "")
+        in_a_step = max(LEDGER.peaks[phase] for phase in ("forward", "backward", "optimizer")) - LEDGER.live
+        LEDGER.pass_through(
+            kept * left * watch.loop_steps // max(1, self._batches - 1) + max(0, in_a_step), "activations"
+        )
+
     def _count_the_rest(self) -> None:
         """Count what the other batches would leave on the GPU, if each leaves as much as the last one has."""
         if not self._watch.is_led:
             self._watch.doubt = "It came after the rehearsal had cut an evaluation short, and made its results up."
         growth = self._live_after_batches[-1] - self._live_after_batches[-2]
-        try:
-            left = len(self._loader) - EVALUATED_BATCHES
-        except TypeError:
+        left = self._batches_left()
+        if left is None:
             self._watch.not_rehearsed.add("what piles up over a streamed evaluation, after its first two batches")
             return
         if left > 0:

@@ -1,6 +1,7 @@
 """Tells an error that the real job would have too from one that only the rehearsal has."""
 
 import ast
+import contextlib
 import errno
 import linecache
 import re
@@ -16,7 +17,7 @@ from ..pretend_gpu.places import OURS, is_plumbing, line_of
 _NEEDS_A_CARD = re.compile(
     "not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|libcuda|libnvidia|NVML|active drivers|_cuda_[a-z]|"
     "from the 'CUDA' backend|ATen_cuda|CUDA driver|CUDA_HOME|dummy base class|The rehearsal is out of|"
-    "without CUDA|no rule registered for H|cudart|nvrtc|Storage device not recognized",
+    "without CUDA|no rule registered for H|cudart|nvrtc|nvidia-smi|nvcc|Storage device not recognized",
     re.IGNORECASE,
 )
 _NEEDS_THE_NETWORK = re.compile(
@@ -24,6 +25,7 @@ _NEEDS_THE_NETWORK = re.compile(
 )
 # A mistake of these kinds does not depend on any value.
 _STATIC = (NameError, ImportError, AttributeError, TypeError, SyntaxError, BrokenRule)
+_OF_WHAT_IS_MISSING = (LookupError, ZeroDivisionError, UnboundLocalError, FileNotFoundError)
 
 
 class Blame(NamedTuple):
@@ -82,6 +84,8 @@ def _doubt(error: BaseException, frames: list[tuple[FrameType, int]], watch: Any
     is_in_mechanism = innermost and innermost.co_filename.startswith((OURS + "pretend_gpu", OURS + "rehearsal"))
     if is_in_mechanism and not isinstance(error, BrokenRule | OSError):
         return "That is in the rehearsal's own code."
+    if watch and watch.has_cut_training and frames and _may_need_more_steps(error, frames[-1][0]):
+        return "It came after the rehearsal had cut the training short, and later steps might have prevented it."
     if watch is None or isinstance(error, _STATIC):
         return None
     if isinstance(error, OSError) and not watch.has_trained:
@@ -96,13 +100,22 @@ def _doubt(error: BaseException, frames: list[tuple[FrameType, int]], watch: Any
     return None
 
 
+def _may_need_more_steps(error: BaseException, frame: FrameType) -> bool:
+    """Return whether the error is about something that is missing, which a later step could have made."""
+    if isinstance(error, NameError) and not isinstance(error, UnboundLocalError):
+        names = (node for node in _nodes_of(frame) if isinstance(node, ast.Name))
+        return any(node.id == error.name and isinstance(node.ctx, ast.Store) for node in names)
+    return isinstance(error, _OF_WHAT_IS_MISSING) or bool(re.search("NoneType|empty|at least one", str(error)))
+
+
+def _nodes_of(frame: FrameType) -> Iterator[ast.AST]:
+    with contextlib.suppress(SyntaxError):
+        yield from ast.walk(ast.parse("".join(linecache.getlines(frame.f_code.co_filename))))
+
+
 def _values_tested(frame: FrameType, number: int) -> Iterator[Any]:
     """Yield the values of the variables in the conditions that have led to a line."""
-    try:
-        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
-    except SyntaxError:
-        return
-    for node in ast.walk(tree):
+    for node in _nodes_of(frame):
         if isinstance(node, ast.If | ast.Assert) and node.lineno <= number <= (node.end_lineno or 0):
             for name in ast.walk(node.test):
                 if isinstance(name, ast.Name):

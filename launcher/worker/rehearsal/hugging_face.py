@@ -11,7 +11,8 @@ from ..pretend_gpu.ledger import LEDGER
 from ..pretend_gpu.shapes import mapped
 from ..pretend_gpu.values import note_made_up
 from ..scripts.link import Covers
-from .watch import STEPS, Watch
+from .batches import STEPS
+from .watch import Watch
 
 _MOST_PREDICTED_VALUES = 2**24
 
@@ -27,11 +28,13 @@ def adapt(module: Any, rehearsal: Any) -> None:
         covers.add(trainer, "training_step", callback.micro_batch)
         watch.is_led = True
         try:
-            return method(trainer, *given, **named)
+            result = method(trainer, *given, **named)
         finally:
             watch.is_led = False
             covers.remove_all()
             trainer.remove_callback(callback)
+        watch.has_cut_training = trainer.state.global_step < trainer.state.max_steps
+        return result
 
     def save(method: Callable[..., Any], *given: Any, **named: Any) -> Any:
         with watch.stage("saving"):

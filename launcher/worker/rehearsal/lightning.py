@@ -6,7 +6,8 @@ from typing import Any
 
 from ..pretend_gpu.ledger import LEDGER
 from . import census
-from .watch import STEPS, Watch
+from .batches import STEPS
+from .watch import Watch
 
 
 def adapt(module: Any, rehearsal: Any) -> None:
@@ -19,9 +20,11 @@ def adapt(module: Any, rehearsal: Any) -> None:
         trainer.callbacks.insert(0, callback_type(watch))
         watch.is_led = True
         try:
-            return fit(trainer, *given, **named)
+            result = fit(trainer, *given, **named)
         finally:
             watch.is_led = False
+        watch.has_cut_training = trainer.should_stop
+        return result
 
     @functools.wraps(save)
     def watched_save(*given: Any, **named: Any) -> Any:

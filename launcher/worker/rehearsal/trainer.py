@@ -16,7 +16,7 @@ def _train(watch: Any) -> None:
     from launcher.worker.engines import make_engine
     from launcher.worker.ranks import Ranks
     from launcher.worker.read_config import read_config
-    from launcher.worker.rehearsal.watch import STEPS
+    from launcher.worker.rehearsal.batches import STEPS
 
     saved = RunFolder(Path(os.environ["GPTLAUNCH_JOB"]).parent).read_job()
     config, job = read_config(Path(os.environ["GPTLAUNCH_CONFIG"]), saved.job)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from ..pretend_gpu.allocator import most_mapped, most_reserved
+from ..pretend_gpu.allocator import Block, most_mapped, most_reserved
 from ..pretend_gpu.costs import WORK
 from ..pretend_gpu.cuda import Card
 from ..pretend_gpu.install import install_hollow_gpu
@@ -20,8 +20,8 @@ from ..pretend_gpu.ledger import LEDGER, is_in_backward
 from ..pretend_gpu.mailbox import Mailbox
 from ..pretend_gpu.values import MADE_UP, is_made_up
 from . import batches, census, pickled_files
+from .batches import STEPS
 
-STEPS = 2
 # A loop whose optimizers take turns, or whose loader reads ahead, may need a few more.
 _MOST_STEPS = 6
 
@@ -38,7 +38,9 @@ class Watch:
         self.is_led = False
         # The Trainer's adaptation counts an evaluation's predictions itself.
         self.counts_predictions = False
-        self.has_training_loader = False
+        self.has_training_loader = self.has_cut_loop = False
+        # This holds from the early end of a training until another step begins.
+        self.has_cut_training = False
         # This says why an error would now be no proof of a fault in the job.
         self.doubt: str | None = None
         self.settings: dict[str, Any] = {}
@@ -51,6 +53,7 @@ class Watch:
         self._work_before: Counter[str] = Counter()
         self._step_work: Counter[str] = Counter()
         self._work_at_update: Counter[str] = Counter()
+        self._activations_after: dict[int, set[Block]] = {}
         name, memory, capability, on_node = brief["card"]
         mailbox = Mailbox(folder, brief["rank"], brief["ranks"])
         gpu = install_hollow_gpu(Card(name, memory, tuple(capability), on_node), brief["rank"] % on_node, mailbox)
@@ -128,14 +131,14 @@ class Watch:
             # A loader that has read ahead gets to end its epoch, after which a script often evaluates and saves.
             waits_for_epoch = self.has_training_loader and self.steps == STEPS
             if (has_enough and not waits_for_epoch) or self.steps >= _MOST_STEPS:
-                unseen = "" if LEDGER.peaks["evaluation"] else ". No evaluation had been seen by then"
-                self.not_rehearsed.add(f"what the script does after its first {self.steps} steps{unseen}")
+                self.has_cut_loop = True
                 self._end()
         if LEDGER.stage != "forward":
             self.begin_step()
 
     def begin_step(self) -> None:
         LEDGER.stage, self.doubt = "forward", None
+        self.has_cut_training = False
         LEDGER.begin_forward()
         self._work_before = WORK.copy()
         self._host_after_set_up = LEDGER.host_live
@@ -163,6 +166,20 @@ class Watch:
         self._work_at_update = WORK.copy()
         if not (self.is_led or is_in_backward()):
             LEDGER.stage = "between steps"
+            self._activations_after[self.steps] = LEDGER.live_activations()
+
+    @property
+    def loop_steps(self) -> int:
+        return len(self._activations_after)
+
+    def bytes_kept_per_step(self) -> int:
+        """Return the bytes of the results that a plain loop's last step has added to those of the earlier ones."""
+        if self.loop_steps < STEPS:
+            return 0
+        *_, before, after = self._activations_after.values()
+        growth = sum(block.size for block in after) - sum(block.size for block in before)
+        # Batches can differ in size, and a first step can fill a cache. Neither does both of these.
+        return min(growth, sum(block.size for block in before & after))
 
     def figures(self) -> dict[str, Any]:
         if self._stepped:
@@ -171,6 +188,9 @@ class Watch:
             census.label_weights()
         if "trl" in sys.modules and "triton" not in sys.modules:
             self.not_rehearsed.add("TRL's Triton kernels, which need less memory. Install triton here to have them")
+        if self.has_cut_loop:
+            unseen = "" if LEDGER.peaks["evaluation"] else ". No evaluation was seen"
+            self.not_rehearsed.add(f"what the loop does only after its first {self.steps} steps{unseen}")
         needed, reserved = self._allocator_bytes()
         return {
             "steps": self.steps,
