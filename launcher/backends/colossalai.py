@@ -105,7 +105,10 @@ class ColossalAI(Backend):
                 flattened += held.largest * width
             footprint = Footprint(states, reduce_buffers=flattened, step_buffers=step_buffers)
             if job.zero == 2:
-                return footprint._replace(overlap_buffers=flattened)
+                # A gradient is copied into a bucket, which is then widened.
+                reducing = 2 * width + BYTES[job.grad_dtype]
+                in_block = max(buckets, held.largest_in_block)
+                return footprint._replace(overlap_buffers=in_block * reducing, head_buffers=held.head * reducing)
             if job.zero == 0 and job.pp == 1:
                 # DDP has buckets for all the gradients.
                 return footprint._replace(lasting_buffers=held.total * width)
@@ -117,10 +120,16 @@ class ColossalAI(Backend):
             # The fp32 sums are kept beside Gemini's own 16-bit gradients.
             states = states._replace(gradients=states.gradients + width * held.total / held.shards)
         largest = max(held.ends, held.one_block)
-        gathered = min(held.total, 2 * max(largest, _GEMINI_CHUNK))
+        # Gradients that are accumulated need a chunk beside that of their weights.
+        chunks = 2 if job.accum > 1 else 1
+        gathered = min(held.total, chunks * max(held.one_block, _GEMINI_CHUNK))
+        reducing = chunks * width + BYTES[job.grad_dtype]
         return Footprint(
             states,
             gathered=gathered * width,
+            gathered_at_ends=max(held.largest, _GEMINI_CHUNK) * width,
+            head_buffers=held.head * reducing,
+            reduce_buffers=held.largest * reducing,
             step_buffers=BYTES["fp32"] * largest / held.shards,
             first_gradients=states.gradients,
         )

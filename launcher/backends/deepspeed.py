@@ -147,12 +147,18 @@ class DeepSpeed(Backend):
         # A tensor that is larger than a bucket is widened and reduced whole.
         largest = held.largest * (width + BYTES[job.grad_dtype])
         # Outside ZeRO's own buckets, the gradients are flattened in larger ones.
-        flattened = max(held.largest, min(held.total, _STAGE_0_BUCKET)) * BYTES[job.grad_dtype]
+        flattened = _fullest_flat_bucket(job, held) * BYTES[job.grad_dtype]
         if job.zero == 3:
+            kept = min(held.total, _ZERO_3_GROUP)
+            # The last blocks stay gathered for their backward pass, unless they are to be recomputed.
+            at_ends = max(held.largest + min(held.one_block, _LARGEST_BUCKET), kept * (job.recompute != "full"))
             return Footprint(
                 states,
-                gathered=max(held.live, min(held.total, _ZERO_3_GROUP)) * width,
-                lasting_buffers=bucket + held.one_block * width,
+                gathered=max(held.live - held.ends, kept) * width,
+                gathered_at_ends=at_ends * width,
+                lasting_buffers=bucket,
+                # The weight is let go as its 16-bit gradient is widened.
+                head_buffers=held.head * BYTES[job.grad_dtype],
                 step_buffers=min(widened_gradients(job, held), BYTES["fp32"] * _ZERO_3_GROUP),
                 reduce_buffers=largest,
                 first_gradients=states.gradients,
@@ -171,6 +177,9 @@ class DeepSpeed(Backend):
         states, step_buffers = with_sums_of_our_own(job, held, states)
         # Here a bucket is flattened in 16 bits first.
         flattened += flattened * width // BYTES[job.grad_dtype]
+        if is_sharded_anyway(job):
+            # The bf16 optimizer's gradients are one tensor, which is widened whole.
+            flattened = max(flattened, _reduced_together(job, held) * BYTES[job.grad_dtype])
         # A pipeline zeroes its own gradients, and does not free them.
         zeroed = held.total * width if job.pp > 1 and job.widens_gradients else 0
         return Footprint(
@@ -186,6 +195,17 @@ class DeepSpeed(Backend):
 def is_sharded_anyway(job: Job) -> bool:
     """Return whether the job is a bf16 pipeline, which gets the sharded bf16 optimizer even at stage 0."""
     return job.pp > 1 and job.precision == "bf16"
+
+
+def _reduced_together(job: Job, held: Holdings) -> int:
+    return max(held.total - held.spread, held.spread * (job.dp > job.ep))
+
+
+def _fullest_flat_bucket(job: Job, held: Holdings) -> int:
+    reduced = _reduced_together(job, held)
+    if reduced <= _STAGE_0_BUCKET:
+        return reduced
+    return max(held.largest, min(reduced - held.largest, _STAGE_0_BUCKET))
 
 
 def _bucket_size(job: Job) -> int:

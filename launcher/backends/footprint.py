@@ -18,6 +18,13 @@ class Holdings(NamedTuple):
     largest: int
     # The optimizer's state is divided over this many ranks. Experts that --ep spreads have fewer, which lowers it.
     shards: float
+    # This counts the output layer, whose gradient is made first. It is 0 if that is tied, or on another stage.
+    head: int
+    # This counts the places at which its chunks receive activations or gradients from another stage.
+    inlets: int
+    largest_in_block: int
+    # This counts the experts that --ep spreads, whose gradients are reduced apart from the others.
+    spread: int
 
     @property
     def live(self) -> int:
@@ -37,6 +44,8 @@ class Footprint(NamedTuple):
     states: States
     # These are whole copies of sharded layers.
     gathered: float = 0
+    # This much is gathered while the first or the last layer is at work. None means as much as for a block.
+    gathered_at_ends: float | None = None
     lasting_buffers: float = 0
     # These are held only during the optimizer's step, when the activations are gone.
     step_buffers: float = 0
@@ -44,12 +53,19 @@ class Footprint(NamedTuple):
     backward_buffers: float = 0
     # These are held while the last gradients are reduced, when a micro-batch's activations are gone.
     reduce_buffers: float = 0
+    # The output layer's gradient is reduced in these, with all the activations still there.
+    head_buffers: float = 0
     # One block's gradients are being reduced in these, while the next block's backward pass runs.
     overlap_buffers: float = 0
     # These gradients exist before a step's first backward pass. The others are made by it.
     first_gradients: float = 0
     # True if the output layer's gradient stays whole until the backward pass ends.
     keeps_head_gradient: bool = False
+
+
+def boundary_bytes(job: Job) -> float:
+    """Return the bytes of the activations that one micro-batch passes from block to block."""
+    return BYTES[job.precision] * job.micro_batch_tokens / job.layout.token_shares * job.model_spec.hidden
 
 
 def moment_bytes(job: Job) -> float:

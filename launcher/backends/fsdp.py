@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from launcher.backends.base import Backend, Replacement
-from launcher.backends.footprint import Footprint, Holdings, States, moment_bytes, zero_states
+from launcher.backends.footprint import Footprint, Holdings, States, boundary_bytes, moment_bytes, zero_states
 from launcher.backends.limits import HSDP, LACKS_GEMINI, ZERO_0, Limit
 from launcher.job.spec import Job
 from launcher.units import BYTES
@@ -55,6 +55,8 @@ class Fsdp(Backend):
             states,
             gathered=gathered * width - replaced,
             first_gradients=replaced,
+            # torch's pipelines keep a buffer for all that each micro-batch of a step will receive.
+            lasting_buffers=job.accum * held.inlets * boundary_bytes(job),
             # A block's whole gradients take the place of its activations as they are made, until they are reduced.
             backward_buffers=held.one_block * width,
             reduce_buffers=max(held.ends, held.one_block) * reduced_width,

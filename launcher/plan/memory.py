@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from launcher.backends import backend_of
-from launcher.backends.footprint import Footprint, Holdings, States
+from launcher.backends.footprint import Footprint, Holdings, States, boundary_bytes
 from launcher.divisibility import divide_rounding_up
 from launcher.job.loss_chunks import chunk_count, slice_rows
 from launcher.job.spec import Job
@@ -34,14 +34,15 @@ class _Moment(NamedTuple):
     activations: float
     logits: float
     buffers: float
+    gathered: float
 
 
 def layer_activations(job: Job, recompute: str) -> float:
     """Return the bytes that one block saves for one micro-batch."""
+    if recompute == "full":
+        return boundary_bytes(job) / job.ckpt_layers
     width, tokens = BYTES[job.precision], job.micro_batch_tokens
     own_tokens = tokens / job.layout.token_shares
-    if recompute == "full":
-        return width * own_tokens * job.model_spec.hidden / job.ckpt_layers
     block = job.model_spec.block_activations
     saved = width * (block.saved_whole * own_tokens + block.saved_split * tokens / job.mp)
     if job.cp > 1:
@@ -91,6 +92,11 @@ def _backward_activations(job: Job, stage: Stage) -> float:
     widest = job.micro_batch_tokens * model.block_activations.widest / job.mp
     if model.mixture:
         widest = expert_rows(job) * max(model.hidden, model.mixture.share(job.layout).width)
+        # The rows are summed in one tensor that has a place for every choice of the tensor group's tokens.
+        widest = max(widest, job.micro_batch_tokens * job.top_k * model.hidden / 2)
+    if job.sequence_parallel:
+        # A column layer gathers its input again, and makes that input's whole gradient.
+        widest = max(widest, job.micro_batch_tokens * model.hidden)
     passing = 2 * (BYTES[job.precision] * widest + _scores(job))
     if job.recompute == "selective":
         return passing + _scores(job)
@@ -119,21 +125,27 @@ def _moments(job: Job, stage: Stage, footprint: Footprint, gradients: float) -> 
     """Yield what is held beside the states at each moment of a step that can be its peak."""
     in_flight = micro_batches_in_flight(job, stage)
     one_batch = stage.layers * layer_activations(job, job.recompute)
+    if not stage.is_last:
+        # A stage keeps its output for the backward pass.
+        one_batch += boundary_bytes(job) * job.interleave
     saved, working = one_batch * in_flight, max(_backward_activations(job, stage), footprint.backward_buffers)
     # A new gradient is made whole before it is added to the sum.
     table = BYTES[job.precision] * table_values(job)
-    kept = table if stage.is_last and footprint.keeps_head_gradient else 0
+    is_tied = stage.is_first and job.model_spec.tied_tensor
+    kept = table if stage.is_last and (footprint.keeps_head_gradient or is_tied) else 0
+    in_blocks, at_ends = footprint.gathered, footprint.gathered_at_ends or footprint.gathered
     # If no forward pass follows a backward pass, the activations peak before the gradients have been made.
     unmade = max(0, gradients - footprint.first_gradients) if job.accum <= in_flight else 0
     if stage.is_last:
-        yield _Moment(saved - unmade, _logits(job), table)
-    yield _Moment(saved + working - unmade, 0, kept)
+        yield _Moment(saved - unmade, _logits(job), table, at_ends)
+        yield _Moment(saved - unmade, 0, footprint.head_buffers, at_ends)
+    yield _Moment(saved + working - unmade, 0, kept, in_blocks)
     one_layer, others = one_batch / stage.layers, max(0, saved - one_batch)
-    yield _Moment(saved - one_layer + working - unmade, 0, kept + footprint.overlap_buffers)
-    yield _Moment(max(others, one_layer) + working, 0, kept + footprint.overlap_buffers)
-    yield _Moment(others, 0, table if stage.is_first else 0)
-    yield _Moment(0, 0, footprint.reduce_buffers)
-    yield _Moment(0, 0, footprint.step_buffers)
+    yield _Moment(saved - one_layer + working - unmade, 0, kept + footprint.overlap_buffers, in_blocks)
+    yield _Moment(max(others, one_layer) + working, 0, kept + footprint.overlap_buffers, in_blocks)
+    yield _Moment(others, 0, table if stage.is_first else 0, at_ends)
+    yield _Moment(0, 0, footprint.reduce_buffers, at_ends)
+    yield _Moment(0, 0, footprint.step_buffers, at_ends)
 
 
 def _offloaded(job: Job, held: Holdings, states: States) -> tuple[States, States]:
@@ -155,12 +167,15 @@ def _stage_memory(job: Job, stage: Stage) -> tuple[dict[str, float], dict[str, f
         # Only our own trainer is known to hold these at different moments.
         passing = footprint.reduce_buffers + BYTES[job.precision] * held.ends
         footprint = footprint._replace(reduce_buffers=0, lasting_buffers=footprint.lasting_buffers + passing)
-    activations, logits, buffers = max(_moments(job, stage, footprint, states.gradients), key=sum)
+        if footprint.gathered_at_ends:
+            gathered = footprint.gathered + footprint.gathered_at_ends
+            footprint = footprint._replace(gathered=gathered, gathered_at_ends=None, head_buffers=0)
+    activations, logits, buffers, gathered = max(_moments(job, stage, footprint, states.gradients), key=sum)
     if activations < 0:
         activations, logits, buffers = 0, 0, activations + logits + buffers
     buffers += footprint.lasting_buffers + BYTES[job.precision] * job.model_spec.masked_pairs(job.seq)
     parts = states._asdict()
-    parts.update(activations=activations, logits=logits, gathered=footprint.gathered, buffers=buffers)
+    parts.update(activations=activations, logits=logits, gathered=gathered, buffers=buffers)
     return parts, on_host._asdict()
 
 

@@ -27,13 +27,16 @@ def held_by(job: Job, stage: Stage) -> Holdings:
     one_block, ends = model.block_parameters(job.mp) + experts, model.end_parameters(job.mp, stage)
     total = stage.layers * one_block + ends
     shards: float = backend_of(job).state_shards(job)
+    spread = 0
     if job.ep > 1:
-        all_experts = stage.layers * experts
-        shards = total / ((total - all_experts) / shards + all_experts / state_layout(job).expert_shard.size)
-    largest = model.largest_block_matrix(job.layout)
+        spread = stage.layers * experts
+        shards = total / ((total - spread) / shards + spread / state_layout(job).expert_shard.size)
+    largest = in_block = model.largest_block_matrix(job.layout)
     if stage.is_first or stage.is_last:
         largest = max(largest, table_values(job))
-    return Holdings(total, one_block, ends, stage.layers, largest, shards)
+    head = table_values(job) if stage.is_last and not model.tied_tensor else 0
+    inlets = 2 * job.interleave - stage.is_first - stage.is_last
+    return Holdings(total, one_block, ends, stage.layers, largest, shards, head, inlets, in_block, spread)
 
 
 def table_values(job: Job) -> int:

@@ -76,7 +76,8 @@ def rehearse(checked: CheckedJob, limits: Limits, scratch: Path, is_cancelled: E
 
 def _shortened(job: Job) -> Job:
     """Return the job with only as many of our trainer's micro-batches as it takes to reach the peak."""
-    if job.script:
+    # FSDP's pipelines keep buffers for every micro-batch of a step.
+    if job.script or (job.backend == "fsdp" and job.pp > 1):
         return job
     accum = min(job.accum, max(3, 2 * job.pp))
     return job.changed(accum=accum, global_batch=job.batch * accum * job.dp)
