@@ -6,6 +6,7 @@ it is rehearsed with this environment's libraries instead.
 
 import argparse
 import csv
+import functools
 import statistics
 import subprocess
 import sys
@@ -15,6 +16,9 @@ from pathlib import Path
 from rehearsed import SCRIPTS, rehearse, write_models
 
 GIB = 2**30
+PEFT_LENGTH_LIMIT = 768
+# This is from ia3--llama-3.2-3B-default.json, beside PEFT's other results. All its runs have the same batches.
+IA3_RESERVED_BYTES = 23_234_347_008
 _BOTH = "peft==0.13.2 accelerate==1.0.1 bitsandbytes==0.43.3"
 LIBRARIES = {
     "2025-01": f"{_BOTH} transformers==4.48.1 trl==0.13.0 tokenizers==0.21.4 huggingface_hub==0.28.1 datasets==3.2.0",
@@ -45,11 +49,24 @@ def side_folder(name: str) -> Path:
     return folder
 
 
-def arguments_of(run: dict[str, str], folder: Path, uses_current: bool) -> list[object]:
-    side = ["--env", f"PYTHONPATH={side_folder('liger' if uses_current else run['libraries'])}"]
+def peft_loop(libraries: str, length: int, adapters: str) -> list[object]:
+    options = ["--hardware", "l40s", "--backend", "fsdp", "--env", f"PYTHONPATH={side_folder(libraries)}"]
+    return [*options, "--script", SCRIPTS / "peft_loop.py", "--", "llama-3.2-3b", length, *adapters.split()]
+
+
+@functools.cache
+def longest_peft_batch(folder: Path) -> int:
+    """Return the length of the longest batch, which PEFT does not publish, from a run that is not in our table."""
+    short, long = 640, PEFT_LENGTH_LIMIT
+    low, high = (rehearse(folder, *peft_loop("2026-07", length, "IA3"))["reserved_bytes"] for length in (short, long))
+    return round(short + (long - short) * (IA3_RESERVED_BYTES - low) / (high - low))
+
+
+def arguments_of(run: dict[str, str], folder: Path, uses_current: bool, length: int | None) -> list[object]:
+    libraries = "liger" if uses_current else run["libraries"]
     if run["measure"] == "reserved":
-        script = ["--script", SCRIPTS / "peft_loop.py", "--", "llama-3.2-3b", *run["adapters"].split()]
-        return ["--hardware", "l40s", "--backend", "fsdp", *side, *script]
+        return peft_loop(libraries, length or longest_peft_batch(folder), run["adapters"])
+    side = ["--env", f"PYTHONPATH={side_folder(libraries)}"]
     options = ["--hardware", "a100-80gb", "--gpus", run["gpus"], "--backend", "fsdp", *side]
     if run["gpus"] != "1":
         (folder / "fsdp.yaml").write_text(FSDP.format(precision="bf16" if run["bf16"] == "1" else "'no'"))
@@ -63,6 +80,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--current", action="store_true")
     parser.add_argument("--rows", type=int, nargs="*", help="Rehearse only these rows, counted from 0.")
+    parser.add_argument("--peft-length", type=int, help="Give PEFT's batches this length, and do not work it out.")
     options = parser.parse_args()
     with Path(__file__).with_name("finetune_runs.csv").open() as file:
         runs = list(csv.DictReader(file))
@@ -71,7 +89,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         write_models(Path(name))
         for run in [runs[row] for row in options.rows] if options.rows else runs:
-            found = rehearse(Path(name), *arguments_of(run, Path(name), options.current))
+            found = rehearse(Path(name), *arguments_of(run, Path(name), options.current, options.peft_length))
             key = {"allocated": "peak_bytes", "reserved": "reserved_bytes"}[run["measure"]]
             if not found.get(key):
                 gib, verdict = "", found.get("error") or found["errors"]
@@ -83,6 +101,8 @@ def main() -> None:
             what = f"{run['method']} {run['adapters']}".strip()
             cells = (what, run["gpus"], run["batch"], run["measure"], run["gib"], gib, verdict)
             print(f"| {' | '.join(map(str, cells))} |", flush=True)
+        if longest_peft_batch.cache_info().currsize:
+            print(f"\nPEFT's longest batch was taken to be {longest_peft_batch(Path(name))} tokens long.")
     if errors:
         print(
             f"\nThe median error is {statistics.median(map(abs, errors)):.1%}, the worst {max(map(abs, errors)):.1%}."

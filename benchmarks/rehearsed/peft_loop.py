@@ -1,24 +1,26 @@
-"""Trains in a plain loop on padded batches of 4 x 768 tokens, as PEFT's comparison of methods on MetaMathQA does.
+"""Trains in a plain loop on padded batches of 4 rows, as PEFT's comparison of methods on MetaMathQA does.
 
-The arguments are the model, and for LoRA its rank, its targets, and perhaps the word DoRA.
+The arguments are the model, the rows' length, and the adapter: IA3, or LoRA's rank, its targets and perhaps DoRA.
 """
 
 import sys
 
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import IA3Config, LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-name, *adapters = sys.argv[1:]
+name, length, *adapters = sys.argv[1:]
 model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16, device_map="cuda")
-if adapters:
+if adapters == ["IA3"]:
+    model = get_peft_model(model, IA3Config())
+elif adapters:
     targets = [word for word in adapters if word.endswith("_proj")]
     rank = int(adapters[0].removeprefix("r="))
     model = get_peft_model(model, LoraConfig(r=rank, target_modules=targets, use_dora="DoRA" in adapters))
 model.train()
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 for _ in range(5000):
-    ids = torch.randint(model.config.vocab_size, (4, 768), device="cuda")
+    ids = torch.randint(model.config.vocab_size, (4, int(length)), device="cuda")
     mask = torch.ones_like(ids)
     mask[-1, -8:] = 0
     optimizer.zero_grad()

@@ -173,15 +173,18 @@ class DeepSpeed(Backend):
             return Footprint(states, first_gradients=sums, reduce_buffers=flattened)
         step_buffers = widened_gradients(job, held)
         if job.zero > 0:
-            return Footprint(states, lasting_buffers=2 * bucket, step_buffers=step_buffers, reduce_buffers=largest)
+            footprint = Footprint(states, lasting_buffers=2 * bucket, step_buffers=step_buffers, reduce_buffers=largest)
+            if job.zero == 2:
+                return footprint._replace(head_buffers=held.head * (width + BYTES[job.grad_dtype]))
+            return footprint
         states, step_buffers = with_sums_of_our_own(job, held, states)
         # Here a bucket is flattened in 16 bits first.
         flattened += flattened * width // BYTES[job.grad_dtype]
-        if is_sharded_anyway(job):
-            # The bf16 optimizer's gradients are one tensor, which is widened whole.
-            flattened = max(flattened, _reduced_together(job, held) * BYTES[job.grad_dtype])
         # A pipeline zeroes its own gradients, and does not free them.
         zeroed = held.total * width if job.pp > 1 and job.widens_gradients else 0
+        if is_sharded_anyway(job):
+            # The bf16 optimizer's gradients are one tensor, which is widened whole once our own sums are gone.
+            flattened = max(flattened, _reduced_together(job, held) * BYTES[job.grad_dtype]) - zeroed
         return Footprint(
             states, lasting_buffers=zeroed, step_buffers=max(0, step_buffers - zeroed), reduce_buffers=flattened
         )

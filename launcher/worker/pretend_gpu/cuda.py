@@ -1,6 +1,7 @@
 """Stands in for `torch.cuda` and `torch.accelerator`."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -60,6 +61,11 @@ class Stream(torch.Stream):
         return event or Event()
 
 
+@functools.cache
+def _stream_on(card: int, stream_id: int) -> Stream:
+    return Stream(stream_id=stream_id)
+
+
 @contextlib.contextmanager
 def _on_stream(stream: Any) -> Iterator[None]:
     before = labels.current_stream()
@@ -114,8 +120,8 @@ def _functions(card: Card) -> dict[str, Any]:
         "memory_stats": _memory_stats,
         "empty_cache": LEDGER.empty_cache,
         "set_device": _set_device,
-        "current_stream": lambda *_, **__: Stream(stream_id=labels.current_stream()),
-        "default_stream": lambda *_, **__: Stream(stream_id=0),
+        "current_stream": lambda *_, **__: _stream_on(labels.current_card(), labels.current_stream()),
+        "default_stream": lambda *_, **__: _stream_on(labels.current_card(), 0),
         "set_stream": lambda stream: labels.set_stream(stream.stream_id),
         "stream": _on_stream,
         # The CPU's kernels draw the random numbers, so the CPU's generator is every card's.

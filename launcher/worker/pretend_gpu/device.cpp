@@ -8,9 +8,10 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <sys/mman.h>
 
+#include <array>
+#include <atomic>
 #include <cstdlib>
 #include <cstring>
-#include <memory>
 #include <utility>
 
 namespace {
@@ -67,6 +68,9 @@ class Reserving final : public c10::Allocator {
       TORCH_CHECK(start, "The rehearsal is out of memory.");
       return {std::memset(start, 0, size), start, &std::free, device_at(kHost)};
     }
+    if (Mapping* spare = take_spare(size)) {
+      return {spare->start, spare, &unmap, device_at(kHost)};
+    }
     void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     TORCH_CHECK(start != MAP_FAILED, "The rehearsal is out of address space. Check `ulimit -v`.");
     return {start, new Mapping{start, size}, &unmap, device_at(kHost)};
@@ -77,15 +81,43 @@ class Reserving final : public c10::Allocator {
  private:
   static constexpr size_t kLargeBytes = 65536;
   static constexpr size_t kAlignment = 64;
+  static constexpr size_t kSpares = 4093;
+  static constexpr size_t kSparesOfASize = 8;
 
   struct Mapping {
     void* start;
     size_t size;
   };
 
+  // A model's layers ask for the same sizes over and over, and emptying a mapping is faster than making one.
+  static inline std::array<std::atomic<Mapping*>, kSpares> spares{};
+
+  static Mapping* take_spare(size_t size) {
+    for (size_t turn = 0; turn < kSparesOfASize; ++turn) {
+      std::atomic<Mapping*>& place = spares[(size + turn) % kSpares];
+      Mapping* spare = place.exchange(nullptr);
+      if (spare && spare->size == size) {
+        return spare;
+      }
+      discard(spare);
+    }
+    return nullptr;
+  }
+
   static void unmap(void* context) {
-    const std::unique_ptr<Mapping> mapping(static_cast<Mapping*>(context));
-    munmap(mapping->start, mapping->size);
+    Mapping* mapping = static_cast<Mapping*>(context);
+    madvise(mapping->start, mapping->size, MADV_DONTNEED);
+    for (size_t turn = 0, first = mapping->size; mapping && turn < kSparesOfASize; ++turn) {
+      mapping = spares[(first + turn) % kSpares].exchange(mapping);
+    }
+    discard(mapping);
+  }
+
+  static void discard(Mapping* mapping) {
+    if (mapping) {
+      munmap(mapping->start, mapping->size);
+      delete mapping;
+    }
   }
 };
 

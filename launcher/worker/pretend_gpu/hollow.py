@@ -13,11 +13,11 @@ from .errors import BrokenRule, Unsupported
 from .ledger import LEDGER, adopt, is_in_backward
 from .rules import CPU, Call, CudaRules, has_kernel, operator_of, torch_c
 from .shapes import Given, Layout, Outline, mapped, outline_of
-from .values import is_hollow, is_made_up, is_too_large, made_up_result, note_made_up, read_hollow, spoil
+from .values import is_hollow, is_made_up, made_up_result, note_made_up, read_hollow, spoil
 
 aten = torch.ops.aten
 _KEYS = torch_c.DispatchKey
-# This needs no kernel for the device, and its result has the label of its argument.
+# Below autograd, this is a shallow copy, which has the label of its argument.
 _DETACH = aten.detach.default
 # The kernels of these libraries allocate through torch and launch through a handle that is stubbed, so they can run.
 _KERNEL_KEYS = {"bitsandbytes": _KEYS.CUDA, "_c10d_functional": _KEYS.CompositeExplicitAutograd}
@@ -47,14 +47,15 @@ class HollowGpu(CudaRules):
         # Most of a sharded job's operators are views, which need none of the checks.
         with self._lock:
             if function is _DETACH:
-                return function._op(*args)
-            labels.label(args[0], labels.HOST)
+                return args[0].data
+            base = args[0]._cdata
+            labels.label_tensor(base, labels.HOST)
             try:
                 result = function._op(*args)
             finally:
-                labels.label(args[0], self.own_card)
+                labels.label_tensor(base, self.own_card)
             for view in (result,) if type(result) is Tensor else result:
-                labels.label(view, self.own_card)
+                labels.label_tensor(view._cdata, self.own_card)
         return result
 
     def run(self, call: Call) -> Any:
@@ -127,7 +128,7 @@ class HollowGpu(CudaRules):
             return self._really(call, card, reads_values)
         self._check_indices(call)
         self._account(call, outline.cost, card)
-        if has_hollow or outline.cost.flops or _has_large_result(outline):
+        if has_hollow or outline.cost.flops or outline.is_large:
             return self._skip(call, outline, card)
         if name in _UNSET:
             return self._zeros(outline.result, card)
@@ -259,7 +260,8 @@ class HollowGpu(CudaRules):
             WORK["host_link_bytes"] += int(moved // 2)
             return
         WORK["kernels"] += 1
-        WORK.update(cost.work)
+        for kind, amount in cost.work.items():
+            WORK[kind] += amount  # type: ignore[assignment]
         if not cost.flops:
             return
         # Gradients are on in the backward pass only while activations are recomputed.
@@ -278,10 +280,6 @@ def _check_fit(source: Tensor, target: Tensor) -> None:
 
 def _is_fused_update(name: str) -> bool:
     return name.startswith(("_foreach_", "_fused_", "_amp_foreach_")) and name.endswith("_")
-
-
-def _has_large_result(outline: Outline) -> bool:
-    return any(is_too_large(layout.values, layout.dtype) for layout in outline.layouts)
 
 
 def _masks_of(call: Call) -> bool:

@@ -18,11 +18,11 @@ current_stream = _library.get_stream
 set_stream = _library.set_stream
 register_cards = _library.register_cards
 reserve_large_blocks_only = _library.reserve_large_blocks_only
-_label_tensor = _library.label_tensor
+label_tensor = _library.label_tensor
 
 
 def label(tensor: Any, card: int) -> None:
-    _label_tensor(tensor._cdata, card)
+    label_tensor(tensor._cdata, card)
 
 
 def label_storage(storage: Any, card: int) -> None:

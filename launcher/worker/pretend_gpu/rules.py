@@ -14,6 +14,7 @@ from .errors import BrokenRule, Unsupported
 
 torch_c: Any = torch._C
 CPU = torch.device("cpu")
+SEQUENCE_TYPES = (list, tuple)
 _FAKE_MODE = torch_c._TorchDispatchModeKey.FAKE
 # These take tensors from both sides.
 _MAY_MIX = frozenset(
@@ -72,9 +73,10 @@ class Call:
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     found = []
     for value in values:
-        if isinstance(value, Tensor):
+        # `isinstance` would ask Tensor's metaclass about every number, which takes several times as long.
+        if issubclass(type(value), Tensor):
             found.append(value)
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, SEQUENCE_TYPES):
             found += tensors_in(value)
     return found
 

@@ -8,8 +8,12 @@ from torch import Tensor
 
 from .costs import Cost, cost_of
 from .errors import BrokenRule, Unsupported
-from .rules import Call
+from .rules import SEQUENCE_TYPES, Call
 
+# A larger result is left hollow.
+MOST_FLOATS = 2**16
+_MOST_BOOLEANS = 2**22
+_MOST_INTEGER_BYTES = 2**28
 _META = torch.device("meta")
 # These take the lengths of their results from floats.
 _SIZED_BY_FLOATS = ("arange", "range", "upsample")
@@ -32,11 +36,19 @@ class Given(NamedTuple):
 class Outline(NamedTuple):
     # This is the result, with a Layout or a Given in place of each tensor.
     result: Any
-    layouts: list[Layout]
+    is_large: bool
     cost: Cost
 
 
 _outlines: dict[Any, Outline] = {}
+
+
+def is_too_large(values: int, dtype: torch.dtype) -> bool:
+    if values <= MOST_FLOATS:
+        return False
+    if dtype is torch.bool:
+        return values > _MOST_BOOLEANS
+    return dtype.is_floating_point or dtype.is_complex or values * dtype.itemsize > _MOST_INTEGER_BYTES
 
 
 def layout_of(tensor: Tensor) -> Layout:
@@ -46,14 +58,15 @@ def layout_of(tensor: Tensor) -> Layout:
 def _signature(values: Any) -> tuple[Any, ...]:
     parts: list[Any] = []
     for value in values:
-        if isinstance(value, Tensor):
-            parts += (value.shape, value.stride(), value.dtype)
-        elif isinstance(value, list | tuple):
+        kind = type(value)
+        if issubclass(kind, SEQUENCE_TYPES):
             parts.append(_signature(value))
-        elif isinstance(value, float | torch.Generator):
-            parts.append(type(value))
+        elif issubclass(kind, Tensor):
+            parts += (value.shape, value.stride(), value.dtype)
+        elif kind is float or kind is torch.Generator:
+            parts.append(kind)
         else:
-            parts += (type(value), value)
+            parts += (kind, value)
     return tuple(parts)
 
 
@@ -107,7 +120,9 @@ def _work_out(call: Call) -> Outline:
         layouts.append(layout_of(tensor))
         return layouts[-1]
 
-    return Outline(mapped(describe, result), layouts, cost_of(meta, result))
+    described = mapped(describe, result)
+    is_large = any(is_too_large(layout.values, layout.dtype) for layout in layouts)
+    return Outline(described, is_large, cost_of(meta, result))
 
 
 def _check_types(call: Call) -> None:

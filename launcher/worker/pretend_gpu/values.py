@@ -14,11 +14,8 @@ from .errors import Unsupported
 from .ledger import adopt, contents_of
 from .places import here, is_for_our_records
 from .rules import CPU, Call
-from .shapes import Layout, mapped
+from .shapes import MOST_FLOATS, Layout, mapped
 
-_MOST_FLOATS = 2**16
-_MOST_BOOLEANS = 2**22
-_MOST_INTEGER_BYTES = 2**28
 # A made-up result up to this size is really written. It may be a loss, a count or an index.
 _MOST_MADE_UP_FLOATS = 64
 _MOST_MADE_UP_INTEGERS = 2**23
@@ -32,20 +29,12 @@ def note_made_up(what: str, where: str | None = None) -> None:
         MADE_UP[what, here().line if where is None else where] = None
 
 
-def is_too_large(values: int, dtype: torch.dtype) -> bool:
-    if values <= _MOST_FLOATS:
-        return False
-    if dtype is torch.bool:
-        return values > _MOST_BOOLEANS
-    return dtype.is_floating_point or dtype.is_complex or values * dtype.itemsize > _MOST_INTEGER_BYTES
-
-
 def is_hollow(tensor: Tensor) -> bool:
     contents = contents_of(tensor.untyped_storage())
     if contents:
         return contents.is_hollow
     # It came from numpy or from a file.
-    return tensor.is_floating_point() and tensor.numel() > _MOST_FLOATS
+    return tensor.is_floating_point() and tensor.numel() > MOST_FLOATS
 
 
 def is_made_up(tensor: Tensor) -> bool:

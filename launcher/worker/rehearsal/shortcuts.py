@@ -2,7 +2,10 @@
 
 from typing import Any, NoReturn
 
-from ..pretend_gpu.cuda import always
+from torch import Tensor
+
+from ..pretend_gpu import labels
+from ..pretend_gpu.cuda import always, torch_c
 from ..pretend_gpu.errors import Unsupported
 
 
@@ -25,6 +28,35 @@ def adapt_deepspeed_engine(module: Any, _: Any) -> None:
     module.DeepSpeedEngine._check_for_duplicates = check_if_any
     module.DeepSpeedEngine.get_deepspeed_compile_backend = refuse
     module.is_deepcompile_supported = always(False)
+
+
+def adapt_deepspeed_collectives(module: Any, _: Any) -> None:
+    reduce = module.reduce_scatter_coalesced
+
+    def reduce_quickly(tensors: list[Tensor], *given: Any, **named: Any) -> Any:
+        return reduce([tensor.as_subclass(_Gradient) for tensor in tensors], *given, **named)
+
+    module.reduce_scatter_coalesced = reduce_quickly
+
+
+class _Gradient(Tensor):
+    """Is cut into a slice for each rank without the dispatch mode, which would take three times as long."""
+
+    __torch_function__ = torch_c._disabled_torch_function_impl
+
+    def view(self, *shape: Any) -> Any:  # type: ignore[override]
+        return super().view(*shape).as_subclass(_Gradient)
+
+    def __getitem__(self, index: Any) -> Any:
+        if not isinstance(index, slice):
+            return super().__getitem__(index)
+        card = self.get_device()
+        with torch_c._DisableTorchDispatch():
+            labels.label(self, labels.HOST)
+            part = super().__getitem__(index)
+            labels.label(self, card)
+        labels.label(part, card)
+        return part
 
 
 def adapt_sharding_propagation(module: Any, _: Any) -> None:

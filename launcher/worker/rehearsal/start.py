@@ -46,6 +46,7 @@ _ADAPTED_BY = {
     "deepspeed.ops.op_builder.builder": "kernels.adapt_deepspeed_builder",
     "deepspeed.accelerator.cuda_accelerator": "kernels.adapt_deepspeed_accelerator",
     "deepspeed.utils.nvtx": "shortcuts.adapt_deepspeed_ranges",
+    "deepspeed.runtime.comm.coalesced_collectives": "shortcuts.adapt_deepspeed_collectives",
     "deepspeed.runtime.engine": "shortcuts.adapt_deepspeed_engine",
 }
 

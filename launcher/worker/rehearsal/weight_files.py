@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ..pretend_gpu.labels import HOST
 from ..pretend_gpu.ledger import LEDGER, adopt
-from ..pretend_gpu.shapes import layout_of
-from ..pretend_gpu.values import is_too_large, new_tensor
+from ..pretend_gpu.shapes import is_too_large, layout_of
+from ..pretend_gpu.values import new_tensor
 
 _LENGTH = struct.Struct("<Q")
 _DTYPES = {
