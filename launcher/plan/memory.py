@@ -93,7 +93,7 @@ def _backward_activations(job: Job, stage: Stage) -> float:
     if model.mixture:
         widest = expert_rows(job) * max(model.hidden, model.mixture.share(job.layout).width)
         # The rows are summed in one tensor that has a place for every choice of the tensor group's tokens.
-        widest = max(widest, job.micro_batch_tokens * job.top_k * model.hidden / 2)
+        widest = max(widest, job.micro_batch_tokens * model.mixture.top_k * model.hidden / 2)
     if job.sequence_parallel:
         # A column layer gathers its input again, and makes that input's whole gradient.
         widest = max(widest, job.micro_batch_tokens * model.hidden)

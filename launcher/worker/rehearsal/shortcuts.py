@@ -44,7 +44,7 @@ class _Gradient(Tensor):
 
     __torch_function__ = torch_c._disabled_torch_function_impl
 
-    def view(self, *shape: Any) -> Any:  # type: ignore[override]
+    def view(self, *shape: Any) -> Any:
         return super().view(*shape).as_subclass(_Gradient)
 
     def __getitem__(self, index: Any) -> Any:
