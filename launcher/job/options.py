@@ -373,6 +373,15 @@ class JobOptions:
         kinds.WORDS, (), "The script's arguments. {config} and {out} are filled in.", traits=FREE_TEXT,
     )
     workdir: str | None = _own(kinds.PATH, None, "The folder in which the script runs.", derived="this one")
+    code: str | None = _own(
+        choice("saved", "current"), None,
+        "On a resume, or with a run's job.json: take the run's copy of your project, or copy the project anew.",
+        derived="saved", traits=ONE_LAUNCH | SPARSE | REAL_RUN,
+    )
+    code_root: str | None = _own(
+        kinds.PATH, None, "Your project's folder, which is copied into the run.",
+        derived="the git work tree around the script, or else its folder", traits=SPARSE | SAME_LEARNING,
+    )
     integrations: bool = _own(
         kinds.SWITCH, True,
         "Follow a script's Hugging Face or Lightning trainer: record its steps, save when told to stop, and resume.",

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from launcher.data.lengths import advise_on_lengths, advise_on_repeats, check_lengths
+from launcher.preflight.inputs.code import advise_on_code, check_code
 from launcher.preflight.inputs.continued_data import check_continued_data
 from launcher.preflight.inputs.folders import check_folders
 from launcher.preflight.inputs.length import advise_on_epochs, advise_on_schedule
@@ -45,7 +46,10 @@ def _check_files(resolved: ResolvedJob, purpose: Purpose) -> Iterator[Problem]:
         yield from check_from_afar(job, start, scheduler, resolved.paths)
         return
     yield from check_folders(job, start, begins_now=purpose.contacts_hosts and not isinstance(scheduler, Queue))
-    yield from program_of(job).check_files(job)
+    yield from check_code(job, start, resolved.settings, scheduler)
+    # Saved code was checked when it was copied, and the project may be in the middle of an edit by now.
+    if not (start.code and (start.code.holds(job.script) or not str(job.script).startswith("/"))):
+        yield from program_of(job).check_files(job)
     yield from check_scripts_checkpoint(job, start, sees_ranks_files=isinstance(scheduler, ThisMachine))
 
 
@@ -55,6 +59,8 @@ def advise_on_inputs(resolved: ResolvedJob, purpose: Purpose) -> Iterator[str]:
     yield from advise_on_placement(job, scheduler, settings)
     if isinstance(scheduler, RemoteQueue):
         yield from advise_from_afar(job, scheduler, resolved.paths)
+    else:
+        yield from advise_on_code(job, start, settings, resolved.streams)
     yield from advise_on_scripts_batch(job, start)
     yield from advise_on_min_nodes(job, scheduler, settings, resolved.target)
     dataset, streams = resolved.dataset, resolved.streams

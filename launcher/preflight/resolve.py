@@ -10,6 +10,7 @@ from launcher.hosts.ports import reserve_port
 from launcher.job.settings import Settings
 from launcher.job.spec import Job
 from launcher.plan.estimate import Estimate, estimate
+from launcher.preflight.inputs.code import with_saved_code
 from launcher.preflight.inputs.data import inspect_data, inspect_data_from_afar
 from launcher.preflight.inputs.folders import choose_out
 from launcher.preflight.inputs.length import measure_length
@@ -98,6 +99,7 @@ def resolve_job(request: Request, purpose: Purpose) -> ResolvedJob:
 
     # The hosts decide the device and the precision, so they are asked before there is a job.
     draft = data.settings.as_job().changed(out=choose_out(data.settings, start))
+    start = with_saved_code(start, draft, data.settings, scheduler)
     paths = paths_read(draft, data.dataset, start)
     image = plan_image(draft, scheduler, paths, looks_here=purpose.examines_hosts)
     port_is_fixed = scheduler.fixes_port(data.settings)

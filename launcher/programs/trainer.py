@@ -22,6 +22,10 @@ class Trainer(Program):
             yield Problem(
                 "--accelerate-config is for a script that uses accelerate, and there is no --script. Name it."
             )
+        if job.code or job.code_root:
+            yield Problem(
+                "--code and --code-root concern a script's project, and there is no --script. Leave them out."
+            )
         if not job.integrations:
             yield Problem("--no-integrations leaves a script's trainer alone, and there is no --script. Leave it out.")
 

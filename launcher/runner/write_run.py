@@ -19,10 +19,13 @@ from launcher.problems import Failure, Refusal
 from launcher.programs import program_of
 from launcher.render.files import Rendering
 from launcher.run_state import current_state
+from launcher.runner.write_code import write_code
 from launcher.schedulers import own_submission, submission_of
 from launcher.schedulers.base.scheduler import Queue
 from launcher.schedulers.base.submission import Submission
 from launcher.store.checkpoints.folder import CheckpointFolder
+from launcher.store.code.copying import remove_copy
+from launcher.store.code.packages import PACKAGES
 from launcher.store.files import reason, write_json, write_whole
 from launcher.store.run import metrics
 from launcher.store.run.folder import RunFolder, rendered_files
@@ -119,6 +122,7 @@ def _fill_and_claim(folder: RunFolder, checked: CheckedJob, rendered: Rendering,
     # Write the extra files only now, since a folder with them and no job.json would count as someone else's.
     for name in rendered.files.keys() - set(rendered_files()):
         write_whole(folder.path / name, rendered.files[name].encode(errors="surrogateescape"), is_private=is_private)
+    warnings += write_code(folder, checked)
     if checkpoints:
         warnings += checkpoints.claim()
     if launches and not job.is_trial:
@@ -135,8 +139,12 @@ def _fill_and_claim(folder: RunFolder, checked: CheckedJob, rendered: Rendering,
 def _undo(folder: RunFolder, existed: bool) -> None:
     """Remove what was written. A folder that existed stays: it may be a mount point, or someone's working folder."""
     with contextlib.suppress(OSError):
+        has_written_job = folder.holds_run()
         folder.job_file.unlink(missing_ok=True)
         shutil.rmtree(folder.logs, ignore_errors=True)
+        if has_written_job:
+            remove_copy(folder.path)
+            (folder.path / PACKAGES).unlink(missing_ok=True)
         if folder.is_unused():
             folder.remove_unfinished_staging()
         shutil.rmtree(folder.control)

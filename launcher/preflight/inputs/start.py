@@ -14,6 +14,7 @@ from launcher.job.values import step_range
 from launcher.problems import Problem, flag
 from launcher.store.checkpoints.reader import Checkpoint
 from launcher.store.checkpoints.search import best_checkpoint
+from launcher.store.code.saved import SavedCode
 from launcher.store.huggingface.base_model import BaseModel
 from launcher.store.run.folder import RunFolder
 from launcher.store.run.saved_job import RunInputs
@@ -36,6 +37,8 @@ class Start(NamedTuple):
     # The run whose metrics lead up to the resumed checkpoint, and whether the job continues in that run's folder.
     history: RunFolder | None = None
     in_place: bool = False
+    # The copy of the project that the job takes over, from its own run or from one that it repeats.
+    code: SavedCode | None = None
     # True if the job starts from something on a volume that this machine does not see.
     is_unseen: bool = False
     warnings: tuple[str, ...] = ()

@@ -1,6 +1,7 @@
 """Asks every host of a job about itself, in parallel, before anything is written."""
 
 import contextlib
+import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -75,6 +76,8 @@ def paths_read(job: Job, dataset: Dataset | None, start: Start) -> list[str]:
     else:
         paths += start.inputs.first_weights
     paths += program_of(job).paths_read(job)
+    if start.code and start.code.holds(job.script) and not os.path.exists(str(job.script)):
+        paths.remove(str(job.script))
     return [path for path in paths if path.startswith("/")]
 
 

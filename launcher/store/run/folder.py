@@ -19,6 +19,8 @@ from launcher.job.textfile import MAX_STORED_BYTES, read_small_file
 from launcher.migrations import Format, own_speeds_after_before_it_was_noted, saved_step_before_it_was_noted
 from launcher.problems import Refusal
 from launcher.programs import program_of
+from launcher.store.code.packages import PACKAGES
+from launcher.store.code.saved import CODE, DIFF, MANIFEST
 from launcher.store.files import afresh, first_free, read_json_lines, write_json
 from launcher.store.huggingface.base_model import BASE_MODEL
 from launcher.store.liveness import Liveness, is_claimed
@@ -38,6 +40,7 @@ from launcher.templating import built_in_names
 OWN_NAMES = (
     *("job.json", "status.json", "metrics.jsonl", "tokenizer.json", BASE_MODEL, SCRIPT_NOTES, "comparison.json"),
     *("logs", "data", "checkpoints", "model", "earlier", "tensorboard", "wandb", "profile", SEALS),
+    *(CODE, MANIFEST, DIFF, PACKAGES),
 )
 # Beside the rendered files, what a launch writes before job.json makes the folder a run.
 _STAGED = re.compile(r"(tokenizer|base_model)\.json|metrics\.jsonl|\..+\.\d+\.part|data/\.?[0-9a-f]{16}[.-].+")

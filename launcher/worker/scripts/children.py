@@ -25,9 +25,13 @@ def note_path(control: Path, pid: int) -> Path:
 
 
 def follow_children(control: Path) -> None:
-    """Make the Python processes that the script starts run our `sitecustomize`. Call this in the rank's process."""
+    """Have our `sitecustomize` follow what trains in a child. Call this in the rank's process."""
     rank = {"pid": os.getpid(), "place": _place(), "note": str(note_path(control, os.getpid()))}
     os.environ[_VARIABLE] = json.dumps(rank)
+
+
+def add_our_site() -> None:
+    """Make the Python processes that the script starts run our `sitecustomize`."""
     paths = [str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 

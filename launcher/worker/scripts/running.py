@@ -1,6 +1,7 @@
 """Runs the script as Python would, with the variables that it is promised, and sees it to its end."""
 
 import atexit
+import contextlib
 import functools
 import gc
 import os
@@ -9,8 +10,10 @@ import sys
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ...store.code.packages import note_packages
 from ..imports import Adaptation, ImportWatcher
 from . import accelerate, children
+from .frozen import freeze_project
 from .hugging_face import follow as hugging_face
 from .lightning import follow as lightning
 from .link import Link, is_trial
@@ -50,8 +53,16 @@ def see_through(rank: Any, script: str, arguments: list[str]) -> None:
         link.export_variables(link.recover(is_supervised=rank.is_supervised))
     if link.job.get("accelerate_keys", {}).get("distributed_type") == "DEEPSPEED":
         _import_from_working_folder()
-    if link.job.get("integrations", True) or is_trial():
+    with link.failing_on_errors():
+        is_frozen = freeze_project(link)
+    if link.is_first_rank and link.keeps_records:
+        with contextlib.suppress(OSError):
+            note_packages(rank.folder)
+    follows_children = link.job.get("integrations", True) or is_trial()
+    if follows_children:
         children.follow_children(rank.record.parent)
+    if follows_children or is_frozen:
+        children.add_our_site()
     _follow(link)
     # Exit handlers run in reverse, once the script's threads have ended. The script's own may still need the groups.
     atexit.register(close_groups)

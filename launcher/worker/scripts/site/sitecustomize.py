@@ -14,19 +14,22 @@ def _run_the_real_one() -> None:
         sys.modules["sitecustomize"] = ours
 
 
-def _follow() -> None:
+def _call(module: str, function: str) -> None:
     import importlib.util
 
-    package = os.path.abspath(os.path.join(__file__, "..", "..", "..", "..", "__init__.py"))
-    spec = importlib.util.spec_from_file_location("_gptlaunch", package)
-    assert spec and spec.loader
-    sys.modules["_gptlaunch"] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(sys.modules["_gptlaunch"])
-    importlib.import_module("_gptlaunch.worker.scripts.running").follow_in_child()
+    if "_gptlaunch" not in sys.modules:
+        package = os.path.abspath(os.path.join(__file__, "..", "..", "..", "..", "__init__.py"))
+        spec = importlib.util.spec_from_file_location("_gptlaunch", package)
+        assert spec and spec.loader
+        sys.modules["_gptlaunch"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules["_gptlaunch"])
+    getattr(importlib.import_module("_gptlaunch.worker.scripts." + module), function)()
 
 
 _run_the_real_one()
 # The workers of multiprocessing and of torch's compiler train nothing.
 _is_helper = any("multiprocessing" in word or "compile_worker" in word for word in getattr(sys, "orig_argv", ())[:4])
+if sys.hexversion >= 0x030B0000 and "GPTLAUNCH_CODE" in os.environ:
+    _call("frozen", "freeze_in_child")
 if sys.hexversion >= 0x030B0000 and "GPTLAUNCH_RANK" in os.environ and not _is_helper:
-    _follow()
+    _call("running", "follow_in_child")

@@ -1,0 +1,210 @@
+"""Copies a user's project into a run folder, and notes its commit and its uncommitted changes."""
+
+import contextlib
+import itertools
+import json
+import os
+import re
+import shutil
+import stat
+import time
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from launcher.job.spec import Job
+from launcher.migrations import Format
+from launcher.store.code.git import ask_git, names_in
+from launcher.store.code.project import Project, data_files, files_of, find_project, is_secret, named_files
+from launcher.store.code.saved import CODE, DIFF, MANIFEST, MARKS, SavedCode, digest, is_source, stamp_of
+from launcher.store.files import first_free
+
+MOST_FILE_BYTES = 2 * 2**20
+MOST_BYTES = 100 * 2**20
+MOST_FILES = 20_000
+LARGE, TOO_MANY, SECRET, UNREADABLE = "large", "over the limit", "secret", "unreadable"
+# The list of what was left out stops here, since a folder of data may have millions of files.
+_MOST_LISTED = 1000
+_DRAFT = ".code.part"
+_PRIVATE_KEY = re.compile(rb"PRIVATE KEY-----(\s|\\n)+[A-Za-z0-9+/]{40}")
+
+
+class _Choice(NamedTuple):
+    files: dict[str, os.stat_result]
+    links: dict[str, str]
+    # This has the reason for each.
+    left_out: dict[str, str]
+
+
+def copy_project(job: Job, outputs: Collection[str]) -> SavedCode:
+    """Copy the project as it is now, without the folders in `outputs`."""
+    project, run = find_project(job), Path(job.out)
+    copied_at = time.time_ns()
+    with _drafting(run) as draft, ThreadPoolExecutor(1) as beside:
+        history = beside.submit(_ask_history, project)
+        choice = _choose(project.root, files_of(project, job, {*map(os.path.realpath, outputs)}))
+        files = _copy_files(project.root, draft / CODE, choice)
+        commit, tracked, untracked = history.result()
+        _write_diff(project.root, [name for name in tracked if not (name in choice.left_out or is_secret(name))], draft)
+        large = [f"{project.root}/{name}" for name, reason in choice.left_out.items() if reason == LARGE]
+        data = itertools.islice(data_files(job), _MOST_LISTED)
+        unserved = [
+            path for path in (*named_files(job), *data, *large) if os.path.relpath(path, project.root) not in files
+        ]
+        document = {
+            "format": Format.CODE.version,
+            "root": project.root,
+            "commit": commit,
+            "dirty": bool(tracked or files.keys() & untracked) if commit else None,
+            "sha256": digest(json.dumps([{name: file[2] for name, file in files.items()}, choice.links]).encode()),
+            "copied_at_ns": copied_at,
+            "left_out": dict(list(choice.left_out.items())[:_MOST_LISTED]),
+            "left_out_count": len(choice.left_out),
+            "watched": {path: stamp_of(path) for path in unserved[:_MOST_LISTED]},
+            "links": choice.links,
+            "files": files,
+        }
+        (draft / MANIFEST).write_text(json.dumps(document))
+    return SavedCode(run, document)
+
+
+def copy_saved(saved: SavedCode, run: Path) -> SavedCode:
+    """Give a run the copy that another run has."""
+    with _drafting(run) as draft:
+        shutil.copytree(saved.folder, draft / CODE, symlinks=True)
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copy(saved.run / DIFF, draft)
+        document = saved.document | {"watched": {path: stamp_of(path) for path in saved.watched}}
+        (draft / MANIFEST).write_text(json.dumps(document))
+    return SavedCode(run, document)
+
+
+def remove_copy(run: Path) -> None:
+    for name in (MANIFEST, DIFF, ".gitignore"):
+        (run / name).unlink(missing_ok=True)
+    for name in (CODE, MARKS):
+        shutil.rmtree(run / name, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _drafting(run: Path) -> Iterator[Path]:
+    """Yield a folder whose contents then become the run's copy. An earlier one is kept, since it has made steps."""
+    draft = run / _DRAFT
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir()
+    try:
+        yield draft
+        if (run / MANIFEST).exists():
+            earlier = first_free(run / "earlier", "code-")
+            earlier.mkdir(parents=True)
+            _move(run, earlier, (CODE, DIFF, MARKS, MANIFEST))
+        _move(draft, run, (CODE, DIFF, MANIFEST))
+        # Otherwise a run inside its project would fill `git status`, and the project's linters, with the copy.
+        with contextlib.suppress(FileExistsError), (run / ".gitignore").open("x") as ignored:
+            ignored.write(f"/{CODE}/\n/earlier/code-*/\n")
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _move(source: Path, target: Path, names: tuple[str, ...]) -> None:
+    for name in names:
+        with contextlib.suppress(FileNotFoundError):
+            (source / name).rename(target / name)
+
+
+def _choose(root: str, names: list[str]) -> _Choice:
+    choice = _Choice({}, {}, {})
+    found = {}
+    for name in names:
+        try:
+            found[name] = facts = os.lstat(f"{root}/{name}")
+        except OSError:
+            continue
+        if stat.S_ISLNK(facts.st_mode):
+            choice.links[name] = os.readlink(f"{root}/{name}")
+    regular = [name for name, facts in found.items() if stat.S_ISREG(facts.st_mode)]
+    room = MOST_BYTES
+    # Where the limits are reached, code goes before configs, and both before data.
+    for name in sorted(regular, key=lambda name: (not name.endswith(".py"), not is_source(name), found[name].st_size)):
+        size = found[name].st_size
+        if is_secret(name):
+            choice.left_out[name] = SECRET
+        elif size > MOST_FILE_BYTES:
+            choice.left_out[name] = LARGE
+        elif size > room or len(choice.files) >= MOST_FILES:
+            choice.left_out[name] = TOO_MANY
+        else:
+            choice.files[name] = found[name]
+            room -= size
+    return choice
+
+
+def _copy_files(root: str, target: Path, choice: _Choice) -> dict[str, list[Any]]:
+    """Copy the chosen files and links, and return each file's size, time and SHA-256."""
+    # Whoever could not reach the project cannot read its copy either.
+    target.mkdir(0o700 | _access_to(Path(root)))
+    folders = {""}
+    for name in (*choice.files, *choice.links):
+        while (name := name.rpartition("/")[0]) not in folders:
+            folders.add(name)
+    for folder in sorted(folders)[1:]:
+        os.mkdir(f"{target}/{folder}", 0o700 | os.stat(f"{root}/{folder}").st_mode & 0o055)
+    for name, link in choice.links.items():
+        os.symlink(link, f"{target}/{name}")
+    files = {}
+    for name in sorted(choice.files):
+        facts = choice.files[name]
+        try:
+            content = _read(f"{root}/{name}")
+        except OSError:
+            choice.left_out[name] = UNREADABLE
+            continue
+        if b"PRIVATE KEY-----" in content and _PRIVATE_KEY.search(content):
+            choice.left_out[name] = SECRET
+            continue
+        # The copy is read-only, so that nobody takes it for the place to edit.
+        _write(f"{target}/{name}", content, 0o400 | facts.st_mode & 0o155)
+        files[name] = [len(content), facts.st_mtime_ns, digest(content)]
+    return files
+
+
+def _read(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.readall()
+
+
+def _write(path: str, content: bytes, mode: int) -> None:
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+    try:
+        while content:
+            content = content[os.write(descriptor, content) :]
+    finally:
+        os.close(descriptor)
+
+
+def _access_to(folder: Path) -> int:
+    """Return the permissions of the group and of others, as far as they can pass every folder on the way."""
+    passable = 0o011
+    for part in (folder, *folder.parents):
+        passable &= part.stat().st_mode
+    return passable | passable << 2
+
+
+def _ask_history(project: Project) -> tuple[str | None, list[str], list[str]]:
+    """Return the commit, the tracked files that differ from it, and the files that are not tracked."""
+    answer = None if project.is_loose else ask_git(project.root, "rev-parse", "HEAD", "--show-prefix")
+    if not answer:
+        return None, [], []
+    commit, prefix = os.fsdecode(answer).split("\n")[:2]
+    status = ask_git(project.root, "status", "--porcelain", "-z", "--no-renames", "--untracked-files=all", "--", ".")
+    is_tracked = {entry[3:].removeprefix(prefix): entry[:2] != "??" for entry in names_in(status or b"")}
+    tracked = [name for name in is_tracked if is_tracked[name]]
+    return commit, tracked, [name for name in is_tracked if not is_tracked[name]]
+
+
+def _write_diff(root: str, changed: list[str], draft: Path) -> None:
+    words = ("--literal-pathspecs", "diff", "--no-color", "--no-ext-diff", "--relative", "HEAD", "--")
+    patches = [ask_git(root, *words, *changed[first : first + 500]) or b"" for first in range(0, len(changed), 500)]
+    if any(patches):
+        _write(str(draft / DIFF), b"".join(patches), 0o600 | (draft / CODE).stat().st_mode & 0o044)

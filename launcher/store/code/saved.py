@@ -1,0 +1,128 @@
+"""Reads a run's copy of its project, and decides for each file whether the run reads that copy."""
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from enum import Enum, auto
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ...migrations import Format
+from ...problems import Refusal
+from ..files import afresh
+
+CODE, MANIFEST, DIFF, MARKS = "code", "code.json", "code.diff", ".code"
+_SOURCE_SUFFIXES = (
+    *(".py", ".pyi", ".yaml", ".yml", ".toml", ".json", ".jsonc", ".json5", ".jsonnet"),
+    *(".ini", ".cfg", ".conf", ".gin", ".jinja", ".jinja2", ".j2"),
+)
+
+
+def is_source(name: str) -> bool:
+    """Return whether this is code or a config, which native code does not write. It does write a tokenizer."""
+    return name.endswith(_SOURCE_SUFFIXES) and not name.endswith("tokenizer.json")
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def stamp_of(path: str | Path, stat: Any = os.stat) -> list[int] | None:
+    """Return a file's size and time, which change with it, or None if it is gone."""
+    try:
+        found = stat(path)
+    except OSError:
+        return None
+    return [found.st_size, found.st_mtime_ns]
+
+
+class Standing(Enum):
+    """Says how a file that was copied stands in the project now."""
+
+    UNCHANGED = auto()
+    # Someone has changed or removed it, so the run reads its copy.
+    EDITED = auto()
+    # The run itself has written or removed it.
+    WRITTEN = auto()
+    # It has changed since the run began, and native code may have done that. The run reads it as it is.
+    IN_DOUBT = auto()
+
+
+class SavedCode:
+    def __init__(self, run: Path, document: dict[str, Any]) -> None:
+        self.run, self.document = run, document
+        self.folder, self.marks = run / CODE, run / MARKS
+        self.root: str = document["root"]
+        # Each has a size, a time in nanoseconds and a SHA-256.
+        self.files: dict[str, list[Any]] = document["files"]
+        # These have the sizes and times of files that were not copied, and that the run may read.
+        self.watched: dict[str, list[int]] = document["watched"]
+
+    @classmethod
+    def of(cls, run: Path) -> "SavedCode | None":
+        try:
+            document = json.loads(afresh(run / MANIFEST).read_bytes())
+            Format.CODE.require(document["format"], run / MANIFEST)
+            return cls(run, document)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (OSError, ValueError, KeyError, TypeError):
+            raise Refusal(f"{run / MANIFEST} cannot be read. Restore it, or resume with --code current.") from None
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        return {name: self.document[name] for name in ("commit", "dirty", "sha256")}
+
+    def holds(self, path: str | None) -> bool:
+        return bool(path and path.startswith("/") and os.path.relpath(os.path.realpath(path), self.root) in self.files)
+
+    def mark_of(self, name: str) -> Path:
+        """Return the file whose existence tells every rank and attempt that the run has written this one."""
+        return self.marks / digest(os.fsencode(name))[:32]
+
+    def note_beginning(self) -> None:
+        with contextlib.suppress(OSError):
+            self.marks.mkdir(exist_ok=True)
+            (self.marks / "began").touch(exist_ok=False)
+
+    @cached_property
+    def began_ns(self) -> float:
+        """Return when a rank first started with this copy, by the file system's clock."""
+        stamp = stamp_of(self.marks / "began")
+        return stamp[1] if stamp else float("inf")
+
+    def standing(self, name: str, stat: Any = os.stat) -> Standing:
+        stamp = stamp_of(f"{self.root}/{name}", stat)
+        if stamp == self.files[name][:2]:
+            return Standing.UNCHANGED
+        if afresh(self.mark_of(name)).exists():
+            return Standing.WRITTEN
+        if stamp is None or is_source(name) or stamp[1] < self.began_ns:
+            return Standing.EDITED
+        return Standing.IN_DOUBT
+
+    def edited(self) -> list[str]:
+        """Return the files that differ in the project from the copy that the run would read."""
+        stamped_anew = [name for name in self.files if self.standing(name) is Standing.EDITED]
+        return self._differing(Path(self.root), stamped_anew)
+
+    def damaged(self) -> list[str]:
+        return self._differing(self.folder, list(self.files))
+
+    def _differing(self, folder: Path, names: Sequence[str]) -> list[str]:
+        def differs(name: str) -> bool:
+            size, _, sha256 = self.files[name]
+            try:
+                with open(f"{folder}/{name}", "rb") as file:
+                    return bool(digest(file.read(size + 1)) != sha256)
+            except OSError:
+                return True
+
+        return list(filter(differs, names))
+
+    def changed_outside(self) -> list[str]:
+        """Return the files that the copy lacks, and that have changed since it was made."""
+        return [path for path, stamp in self.watched.items() if stamp_of(path) != stamp]

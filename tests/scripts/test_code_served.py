@@ -1,0 +1,107 @@
+"""What a script reads of a project that is edited after its launch."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support.commands import call, dry_run, real, refusal
+from tests.support.projects import write
+
+pytestmark = pytest.mark.wide
+JOB = "--backend fsdp --out run --script train.py"
+AGAIN = "run --resume auto --out run"
+
+
+def output():
+    return Path("run/logs/rank-0.log").read_text()
+
+
+def test_edited_moved_and_removed_code_runs_as_it_was_copied_and_outputs_land_in_the_project():
+    script = """
+        import inspect, json, multiprocessing, os, pathlib, pickle, subprocess, sys
+        import edited, removed.inner, moved, space.part, ignored
+        def read(name):
+            return pathlib.Path(name).read_text()
+        def in_worker():
+            return edited.value
+        if __name__ == "__main__":
+            here = pathlib.Path(__file__).parent
+            found = [edited.value, removed.inner.value, moved.value, space.part.value, ignored.value]
+            found += [inspect.getsource(edited).split("'")[1], read("a.yaml"), read(here / "prompt.txt")]
+            found += [read("link.yaml"), *(read(f"conf/{name}") for name in os.listdir("conf"))]
+            found.append(subprocess.check_output([sys.executable, "-B", "tool.py", "old"], text=True).strip())
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                found.append(pool.apply(in_worker))
+            assert pickle.loads(pickle.dumps([open, os.stat])) == [open, os.stat] and open("a.yaml").name == "a.yaml"
+            assert os.path.getsize("a.yaml") == 3 and edited.__file__ == str(here / "edited.py")
+            (here / "found.json").write_text(json.dumps(found))
+    """
+    modules = ("edited.py", "removed/__init__.py", "removed/inner.py", "moved.py", "space/part.py", "ignored.py")
+    write(dict.fromkeys(modules, "value = 'old'") | dict.fromkeys(("a.yaml", "prompt.txt", "conf/b.yaml"), "old"))
+    write({"train.py": script, "tool.py": "import sys; print(sys.argv[1])", ".gitignore": "ignored.py"})
+    Path("link.yaml").symlink_to("a.yaml")
+    dry_run(JOB)
+    for folder in ("removed", "space", "conf"):
+        shutil.rmtree(folder)
+    Path("train.py").unlink()
+    write(dict.fromkeys(("edited.py", "moved/__init__.py", "a.yaml", "prompt.txt", "tool.py"), "value = 'newer'"))
+    subprocess.run(["python3", "-m", "compileall", "-q", "edited.py"], check=True)
+    result = real(AGAIN)
+    assert result.code == 0, result.err + output()
+    assert json.loads(Path("found.json").read_text()) == ["old"] * 12
+
+
+def test_what_the_run_itself_writes_or_removes_is_read_back_also_after_a_restart():
+    script = """
+        import os, pathlib, shutil, subprocess
+        if not os.path.exists("crashed"):
+            pathlib.Path("crashed").touch()
+            pathlib.Path("state.json").write_text("own")
+            pathlib.Path("draft").write_text("own")
+            os.replace("draft", "best.yaml")
+            subprocess.run("printf own > weights.pt", shell=True)
+            shutil.rmtree("configs")
+            os._exit(1)
+        print([pathlib.Path(name).read_text() for name in ("state.json", "best.yaml", "weights.pt")])
+        print(os.path.exists("configs"), os.path.exists("configs/a.yaml"), "configs" in os.listdir())
+    """
+    write({"train.py": script} | dict.fromkeys(("state.json", "best.yaml", "weights.pt", "configs/a.yaml"), "earlier"))
+    result = real("run --max-restarts 1", JOB)
+    assert "['own', 'own', 'own']\nFalse False False" in output()
+    assert "weights.pt has changed while the run was under way" in result.err and "state.json" not in result.err
+    assert not any("changed" in warning for warning in dry_run("--resume auto --out run")["warnings"])
+
+
+@pytest.mark.full
+def test_a_file_that_the_copy_lacks_is_named_if_it_has_changed():
+    write({"train.py": "import local; open('rows.txt').read()", "local.py": "", "rows.txt": ""})
+    write({".gitignore": "local.py\nrows.txt"})
+    dry_run(JOB)
+    write({"local.py": "a = 1", "rows.txt": "more"})
+    warnings = real(AGAIN).err
+    assert all(f"{name} has changed since the launch, and is not in" in warnings for name in ("local.py", "rows.txt"))
+
+
+def test_after_a_failure_changed_code_has_to_be_chosen():
+    write({"train.py": "1 / 0"})
+    assert call("run", JOB).code == 1
+    assert call("run --dry-run --resume auto --out run").code == 0
+    write({"train.py": "print('fixed')"})
+    refused = refusal("--resume auto --out run")
+    assert "train.py changed" in refused and "--code current" in refused and "--code saved" in refused
+    assert "ZeroDivisionError" in call(AGAIN, "--code saved").err
+    assert call(AGAIN, "--code current").code == 0 and "fixed" in output()
+    assert Path("run/earlier/code-1/code/train.py").read_text() == "1 / 0"
+
+
+@pytest.mark.full
+def test_launch_sh_by_hand_runs_the_copy_and_says_so():
+    write({"train.py": "print('old')"})
+    dry_run(JOB)
+    write({"train.py": "print('newer')"})
+    subprocess.run(["bash", "run/launch.sh"], check=True, env=os.environ)
+    assert "old" in output().split() and "train.py has changed since the launch" in output()
