@@ -98,7 +98,26 @@ class Result:
             return f"{self.record['error']} The job may get that from {source}, which a rehearsal leaves out."
         if "error" in self.record:
             return str(self.record["error"])
-        return None if self.record["steps"] else _NO_STEP
+        if not self.record["steps"]:
+            return _NO_STEP
+        piling, runs_out = self._piling()
+        return piling if runs_out else None
+
+    def _piling(self) -> tuple[str | None, bool]:
+        """Describe the results that a loop keeps on the GPU, and return whether they would fill it within an epoch."""
+        if not self.record.get("pile") or self.fullness > 1:
+            return None, False
+        kept, steps_left = self.record["pile"]
+        steps = round((self.hardware.memory_gib * GIB - self.needed_bytes) / kept)
+        text = (
+            f"Each step keeps {kept / 2**20:,.1f} MiB more on the GPU. Unless the script frees that, it runs out of "
+            f"memory after about {steps:,} steps."
+        )
+        return text, steps < (steps_left or 0)
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(filter(None, (self.host_shortage, self._piling()[0]))) if self.has_figures else []
 
     @cached_property
     def seconds(self) -> dict[str, float]:

@@ -26,7 +26,7 @@ _LANDLOCK_WITH_TRUNCATION = 3
 _NO_NEW_PRIVILEGES = 38
 # A socket does not work through an overlay, and these hold those of the system's services.
 _NEVER_COVERED = ("/proc", "/sys", "/dev", "/run", "/var", "/etc", "/boot")
-_CACHED_NAME = r"(models|datasets|spaces|kernels)--.+|downloads|.+\.lock|version\w*\.txt|CACHEDIR\.TAG"
+_CACHED_NAME = r"(models|datasets|spaces|kernels)--.+|.+\.lock|version\w*\.txt|CACHEDIR\.TAG"
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -52,7 +52,7 @@ def _set_read_only(path: str, is_read_only: bool) -> None:
 
 
 def _is_cached(path: str) -> bool:
-    is_dataset = glob.glob(f"{glob.escape(path)}/*/*/*/dataset_info.json")
+    is_dataset = glob.glob(f"{glob.escape(path)}/*/[0-9]*.[0-9]*.[0-9]*/")
     return bool(re.fullmatch(_CACHED_NAME, os.path.basename(path)) or is_dataset)
 
 
@@ -71,9 +71,10 @@ def _caches() -> tuple[list[str], dict[str, str]]:
     folders, mixed = [f"{cache}/gptlaunch", f"{os.environ.get('TORCH_HOME') or f'{cache}/torch'}/hub"], {}
     for name, default in usual.items():
         folder = os.path.expanduser(os.environ.get(name) or default)
-        entries = glob.glob(f"{glob.escape(folder)}/*") if os.environ.get(name) else []
+        is_chosen = os.environ.get(name) or (name.startswith("HF_") and os.environ.get("HF_HOME"))
+        entries = glob.glob(f"{glob.escape(folder)}/*") if is_chosen else []
         cached = list(filter(_is_cached, entries))
-        if cached == entries:
+        if set(entries) <= {*cached, f"{folder}/downloads"} and (cached or not entries):
             folders.append(folder)
         else:
             mixed[name] = folder

@@ -149,3 +149,20 @@ def test_a_download_into_the_hubs_cache_is_kept(own_files, monkeypatch):
     monkeypatch.setenv("HF_HUB_CACHE", str(Path("hub").absolute()))
     call("rehearse", ONE_GPU, script("open('hub/models--me--mine/config.json', 'w').write('{}')"))
     assert Path("hub/models--me--mine/config.json").read_text() == "{}"
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("variable", "name"),
+    [
+        ("HF_DATASETS_CACHE", "project/data/tokens/train/dataset_info.json"),
+        ("HF_DATASETS_CACHE", "downloads/model.bin"),
+        ("HF_HOME", "datasets/mine.jsonl"),
+    ],
+)
+def test_own_files_that_look_a_little_like_a_cache_are_kept(variable, name, monkeypatch):
+    Path("scratch", name).parent.mkdir(parents=True)
+    Path("scratch", name).write_text("precious")
+    monkeypatch.setenv(variable, str(Path("scratch").absolute()))
+    call("rehearse", ONE_GPU, script(f"open('scratch/{name}', 'w')"))
+    assert Path("scratch", name).read_text() == "precious"

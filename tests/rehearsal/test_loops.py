@@ -56,6 +56,7 @@ MISTAKES = {
     "5 is out of range for the 5 classes": "torch.nn.functional.cross_entropy(torch.ones(1, 5), torch.tensor([5]))",
     "invalid device ordinal": "torch.ones(1, device='cuda:3')",
     "ValueError: its own": "for number in range(2):\n    loss = step()\n    if number: raise ValueError('its own')",
+    "empty_cach": f"{EPOCH}\ntorch.cuda.empty_cach()",
     "NameError": f"{EPOCH}\nundefined()",
 }
 
@@ -281,18 +282,40 @@ def test_lightning_saves_under_fsdp(kind):
 
 
 @full
-@pytest.mark.parametrize(("keeps", "outcome"), [("kept.append(out)", "does not fit"), ("kept = out", "fits")])
-def test_results_that_pile_up_over_an_epoch_are_counted(keeps, outcome):
+@pytest.mark.parametrize(
+    ("keeps", "steps", "outcome", "words"),
+    [
+        ("kept.append(out)", 1000, "unknown", "128.0 MiB more on the GPU"),
+        ("kept.append(out[:2].clone())", 10**6, "unknown", "0.2 MiB more on the GPU"),
+        ("kept.append(out)", 20, "fits", "memory after about 4"),
+        ("kept = out", 1000, "fits", None),
+    ],
+)
+def test_results_that_pile_up_over_the_steps_are_named(keeps, steps, outcome, words):
     body = f"""
         kept = []
-        for _ in torch.utils.data.DataLoader(torch.zeros(1000)):
+        for _ in torch.utils.data.DataLoader(torch.zeros({steps})):
             out = model(torch.ones(2**10, model.in_features, device="cuda")).detach()
             step()
             {keeps}
     """
     found = rehearsed(ONE_GPU, script(LOOP, body), outcome=outcome)
-    assert found["peak_bytes"] / GIB == pytest.approx(16 + 125 * (outcome != "fits"), abs=0.5)
+    said = " ".join([found["error"] or "", *found["warnings"]])
+    assert words in said if words else "more on the GPU" not in said
     assert found["not_rehearsed"] == ["what the loop does only after its first 3 steps. No evaluation was seen"]
+
+
+@full
+def test_an_error_after_a_loader_that_reads_ahead_is_doubted_too():
+    body = """
+        import accelerate
+        logged = []
+        for number, _ in enumerate(accelerate.Accelerator().prepare(torch.utils.data.DataLoader(torch.zeros(99)))):
+            step()
+            if number == 50: logged.append(1)
+        1 / len(logged)
+    """
+    assert "cut the training short" in rehearsed(ONE_GPU, script(LOOP, body), outcome="unknown")["error"]
 
 
 @full

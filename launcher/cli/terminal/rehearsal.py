@@ -31,10 +31,7 @@ def answer_as_json(answer: Answer) -> dict[str, Any]:
     document = shown.to_json() | {"outcome": answer.outcome}
     if answer.candidates is not None:
         document["candidates"] = [candidate.to_json() for candidate in answer.candidates]
-    warnings = list(answer.warnings)
-    if shown.has_figures and shown.host_shortage:
-        warnings.append(shown.host_shortage)
-    return document | {"job": masked_job(shown.job).to_json(), "warnings": warnings}
+    return document | {"job": masked_job(shown.job).to_json(), "warnings": [*answer.warnings, *shown.warnings]}
 
 
 def describe_verdict(answer: Answer) -> str:
@@ -68,8 +65,7 @@ def show_answer(answer: Answer, request: Request) -> None:
     if result.has_figures and result.error:
         output.say(f"\nThe rehearsal ended early: {result.error}")
     output.say(f"\n{describe_verdict(answer)}", bold=True)
-    if result.has_figures and result.host_shortage:
-        output.warn(result.host_shortage)
+    output.warn(*result.warnings)
     _advise(answer, request)
 
 

@@ -106,7 +106,9 @@ class Reserving final : public c10::Allocator {
 
   static void unmap(void* context) {
     Mapping* mapping = static_cast<Mapping*>(context);
-    madvise(mapping->start, mapping->size, MADV_DONTNEED);
+    if (madvise(mapping->start, mapping->size, MADV_DONTNEED)) {
+      return discard(mapping);
+    }
     for (size_t turn = 0, first = mapping->size; mapping && turn < kSparesOfASize; ++turn) {
       mapping = spares[(first + turn) % kSpares].exchange(mapping);
     }

@@ -81,8 +81,10 @@ class Ledger:
         if self.stage in ("forward", "optimizer"):
             self.host_training_peak = max(self.host_training_peak, self.host_live)
 
-    def live_activations(self) -> set[Block]:
-        return {block for block in _alive_after(self.events) if part_of(block) == "activations"}
+    def live_results(self) -> set[Block]:
+        """Return the blocks that hold what a loop has computed in its steps and between them."""
+        alive = _alive_after(self.events)
+        return {block for block in alive if part_of(block) == "activations" or block.made_in == "between steps"}
 
     def parts_at_peak(self) -> dict[str, int]:
         parts: Counter[str] = Counter()

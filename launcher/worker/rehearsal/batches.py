@@ -16,7 +16,7 @@ from ..pretend_gpu.values import note_made_up
 
 STEPS = 2
 EVALUATED_BATCHES = 2
-_LEAST_KEPT_BYTES = 2**20
+_LEAST_KEPT_BYTES = 2**14
 # Rows that have to be made one by one are searched only within these limits.
 _MOST_ROWS = 20_000
 _MOST_STREAMED_ROWS = 1000
@@ -132,7 +132,7 @@ class _Ending:
             # A third step tells results that pile up from those that are kept for one step more.
             if watch.loop_steps == STEPS and watch.bytes_kept_per_step() >= _LEAST_KEPT_BYTES:
                 return
-            self._count_the_other_steps()
+            self._note_cut()
             raise StopIteration
         if self._trains or (watch.is_led and LEDGER.stage != "evaluation"):
             return
@@ -148,22 +148,11 @@ class _Ending:
         except TypeError:
             return None
 
-    def _count_the_other_steps(self) -> None:
-        """Count the results that the epoch's other steps would pile up on the GPU."""
+    def _note_cut(self) -> None:
         watch, left = self._watch, self._batches_left()
         watch.has_cut_training = watch.has_cut_loop = True
-        kept = watch.bytes_kept_per_step()
-        if kept < _LEAST_KEPT_BYTES:
-            return
-        what = f"the {kept / 2**20:,.0f} MiB of results that each step keeps on the GPU"
-        if left is None:
-            watch.not_rehearsed.add(f"{what}, which pile up for as long as the stream lasts")
-            return
-        note_made_up(f"{what}, which were counted to the end of the epoch", "")
-        in_a_step = max(LEDGER.peaks[phase] for phase in ("forward", "backward", "optimizer")) - LEDGER.live
-        LEDGER.pass_through(
-            kept * left * watch.loop_steps // max(1, self._batches - 1) + max(0, in_a_step), "activations"
-        )
+        if (kept := watch.bytes_kept_per_step()) >= _LEAST_KEPT_BYTES:
+            watch.pile = kept, left and left * watch.loop_steps // max(1, self._batches - 1)
 
     def _count_the_rest(self) -> None:
         """Count what the other batches would leave on the GPU, if each leaves as much as the last one has."""

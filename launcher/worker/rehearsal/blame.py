@@ -105,7 +105,7 @@ def _may_need_more_steps(error: BaseException, frame: FrameType) -> bool:
     if isinstance(error, NameError) and not isinstance(error, UnboundLocalError):
         names = (node for node in _nodes_of(frame) if isinstance(node, ast.Name))
         return any(node.id == error.name and isinstance(node.ctx, ast.Store) for node in names)
-    return isinstance(error, _OF_WHAT_IS_MISSING) or bool(re.search("NoneType|empty|at least one", str(error)))
+    return isinstance(error, _OF_WHAT_IS_MISSING) or bool(re.search(r"NoneType|\bempty\b|at least one", str(error)))
 
 
 def _nodes_of(frame: FrameType) -> Iterator[ast.AST]:

@@ -39,10 +39,12 @@ class Watch:
         # The Trainer's adaptation counts an evaluation's predictions itself.
         self.counts_predictions = False
         self.has_training_loader = self.has_cut_loop = False
-        # This holds from the early end of a training until another step begins.
+        # This holds from the early end of a training until a trainer begins another.
         self.has_cut_training = False
         # This says why an error would now be no proof of a fault in the job.
         self.doubt: str | None = None
+        # These are the bytes that each step of a loop adds to those it keeps, and the steps of its epoch, if known.
+        self.pile: tuple[int, int | None] | None = None
         self.settings: dict[str, Any] = {}
         self.not_rehearsed: set[str] = set()
         self.shapes: dict[str, list[int]] = {}
@@ -53,7 +55,7 @@ class Watch:
         self._work_before: Counter[str] = Counter()
         self._step_work: Counter[str] = Counter()
         self._work_at_update: Counter[str] = Counter()
-        self._activations_after: dict[int, set[Block]] = {}
+        self._results_after: dict[int, set[Block]] = {}
         name, memory, capability, on_node = brief["card"]
         mailbox = Mailbox(folder, brief["rank"], brief["ranks"])
         gpu = install_hollow_gpu(Card(name, memory, tuple(capability), on_node), brief["rank"] % on_node, mailbox)
@@ -138,7 +140,8 @@ class Watch:
 
     def begin_step(self) -> None:
         LEDGER.stage, self.doubt = "forward", None
-        self.has_cut_training = False
+        # A loader that reads ahead makes one more step after it has been cut.
+        self.has_cut_training &= not self.is_led
         LEDGER.begin_forward()
         self._work_before = WORK.copy()
         self._host_after_set_up = LEDGER.host_live
@@ -166,18 +169,20 @@ class Watch:
         self._work_at_update = WORK.copy()
         if not (self.is_led or is_in_backward()):
             LEDGER.stage = "between steps"
-            self._activations_after[self.steps] = LEDGER.live_activations()
+            self._results_after[self.steps] = LEDGER.live_results()
 
     @property
     def loop_steps(self) -> int:
-        return len(self._activations_after)
+        return len(self._results_after)
 
     def bytes_kept_per_step(self) -> int:
         """Return the bytes of the results that a plain loop's last step has added to those of the earlier ones."""
         if self.loop_steps < STEPS:
             return 0
-        *_, before, after = self._activations_after.values()
+        *_, before, after = self._results_after.values()
         growth = sum(block.size for block in after) - sum(block.size for block in before)
+        if self.loop_steps == STEPS:
+            return growth
         # Batches can differ in size, and a first step can fill a cache. Neither does both of these.
         return min(growth, sum(block.size for block in before & after))
 
@@ -207,6 +212,7 @@ class Watch:
             "work": self._step_work,
             "settings": self.settings,
             "shapes": self.shapes,
+            "pile": self.pile,
             "made_up": list(MADE_UP),
             "not_rehearsed": sorted(self.not_rehearsed),
         }
