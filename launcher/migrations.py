@@ -30,6 +30,7 @@ class Format(Enum):
     SCRIPT_NOTES = ("script notes", 1)
     SEAL = ("seal", 1)
     TRAININGS = ("trainings", 1)
+    ATTEMPTS = ("attempts", 1)
     CODE = ("code", 1)
     PACKAGES = ("packages", 1)
     PROFILE = ("profile", 1)

@@ -27,6 +27,7 @@ COMMANDS = {
         "stop": "Have a run save and end.",
         "stacks": "Show where each of a run's ranks is in its Python code.",
         "report": "Write an HTML page with the plots of one run or several.",
+        "diff": "Show how two runs differ in settings, code, packages and data.",
     },
     "Use a model": {
         "generate": "Have a run or a model continue a prompt.",

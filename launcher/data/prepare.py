@@ -49,6 +49,7 @@ def prepare(
     tokenizer: Tokenizer,
     prefix: Path,
     on_batch: Callable[[int], None] | None = None,
+    describe_inputs: Callable[[], object] | None = None,
 ) -> Preparation:
     """Tokenize the documents, and write all of the files beside `prefix`, or none.
 
@@ -70,6 +71,8 @@ def prepare(
         }
         notes |= {"tokenizer_identity": tokenizer.identity, "end_id": tokenizer.end_id}
         notes |= {"begin_ids": tokenizer.begin_ids, "special_tokens": tokenizer.takes_special_tokens}
+        if describe_inputs:
+            notes["inputs"] = describe_inputs()
         write_durably(beside(draft, ".gptlaunch.json"), json.dumps(notes, indent=2).encode())
         write_durably(beside(draft, ".tokenizer.json"), tokenizer.to_bytes())
         beside(prefix, ".bin").unlink(missing_ok=True)

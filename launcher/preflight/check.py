@@ -2,6 +2,7 @@
 
 import socket
 import sys
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -55,6 +56,8 @@ class CheckedJob:
     search: "Search | None"
     site: Site
     port_holder: socket.socket | None
+    # The time at which the check began, from which the job's first attempt is counted.
+    began_at: float
 
     @property
     def scheduler(self) -> Scheduler:
@@ -75,6 +78,7 @@ class CheckedJob:
 
 
 def check_job(request: Request, purpose: Purpose) -> CheckedJob:
+    began_at = time.time()
     resolved = resolve_job(request, purpose)
     with contextlib.ExitStack() as on_refusal:
         if resolved.port.holder:
@@ -82,7 +86,7 @@ def check_job(request: Request, purpose: Purpose) -> CheckedJob:
         problems = list(check_inputs(resolved, purpose))
         hosts = check_hosts(resolved, purpose)
         _refuse_if_any(resolved, [*problems, *hosts.diagnostics.problems])
-        checked = _approve(resolved, hosts, purpose)
+        checked = _approve(resolved, hosts, purpose, began_at)
         on_refusal.pop_all()
     return checked
 
@@ -94,7 +98,7 @@ def _refuse_if_any(resolved: ResolvedJob, problems: Sequence[Problem]) -> None:
         raise Refusal(*everything)
 
 
-def _approve(resolved: ResolvedJob, hosts: HostReport, purpose: Purpose) -> CheckedJob:
+def _approve(resolved: ResolvedJob, hosts: HostReport, purpose: Purpose, began_at: float) -> CheckedJob:
     # A queue is consulted only about a job without problems, so only the CPUs and the memory are decided this late.
     request = ResourceRequest(resolved.job)
     if isinstance(resolved.scheduler, Queue) and purpose.examines_hosts:
@@ -116,6 +120,7 @@ def _approve(resolved: ResolvedJob, hosts: HostReport, purpose: Purpose) -> Chec
         search=resolved.search,
         site=_site(resolved),
         port_holder=resolved.port.holder,
+        began_at=began_at,
     )
 
 

@@ -1,13 +1,15 @@
 """Reads a run's metrics as arrays, and sums them up in a few figures."""
 
+from array import array
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
 from numpy.typing import NDArray
 
 from launcher.problems import Refusal
+from launcher.store.run.metrics import TIME
 
 Curve = NDArray[np.float64]
 KEYS = (
@@ -15,6 +17,10 @@ KEYS = (
     *("router_loss", "expert_load_max", "expert_load_min"),
 )
 _COLUMNS = (*KEYS, "start_val_loss", "not_finite")
+# A curve of any other number that a script has recorded has this before its key.
+OWN = "own "
+MOST_OWN_CURVES = 60
+_KNOWN = frozenset((*_COLUMNS, TIME))
 _OF_THE_LAYOUT = ("step_time_s", "tokens_per_s", "tflops", "peak_memory_bytes")
 _CHUNK_BYTES = 2**20
 
@@ -28,17 +34,43 @@ def read_curves(path: Path, own_speeds_after: int = 0) -> dict[str, Curve]:
     The steps up to `own_speeds_after` keep their losses, but not the speed and memory of another layout.
     """
     chunks, lines_read = [np.empty((0, len(_COLUMNS)))], 0
+    own = _OwnNumbers()
     if path.exists():
         with path.open("rb") as file:
             while lines := file.readlines(_CHUNK_BYTES):
-                chunks.append(_parse(lines, path, lines_read))
+                chunks.append(_parse(lines, path, lines_read, own))
                 lines_read += len(lines)
     curves = dict(zip(_COLUMNS, np.concatenate(chunks).T, strict=True))
+    curves |= own.curves()
     curves["seconds"] = _running_total(curves["step"], curves["step_time_s"])
     curves["tokens"] = _running_total(curves["step"], (curves["tokens_per_s"] * curves["step_time_s"]).round())
     for key in _OF_THE_LAYOUT:
         curves[key][curves["step"] <= own_speeds_after] = np.nan
     return curves
+
+
+class _OwnNumbers:
+    """Gathers the numbers of keys that only a script knows."""
+
+    def __init__(self) -> None:
+        self._lines = 0
+        self._found: dict[str, tuple[Any, Any]] = {}
+
+    def add(self, record: dict[str, Any]) -> None:
+        if not _KNOWN.issuperset(record):
+            for key, value in record.items():
+                has_room = key in self._found or len(self._found) < MOST_OWN_CURVES
+                if key not in _KNOWN and has_room and isinstance(value, int | float):
+                    lines, values = self._found.setdefault(key, (array("q"), array("d")))
+                    lines.append(self._lines)
+                    values.append(value)
+        self._lines += 1
+
+    def curves(self) -> dict[str, Curve]:
+        curves = {OWN + key: np.full(self._lines, np.nan) for key in self._found}
+        for curve, (lines, values) in zip(curves.values(), self._found.values(), strict=True):
+            curve[np.asarray(lines)] = values
+        return curves
 
 
 def gaps_before(steps: Curve) -> Curve:
@@ -57,7 +89,7 @@ def _running_total(steps: Curve, per_step: Curve) -> Curve:
     return np.cumsum(filled * gaps_before(steps))
 
 
-def _parse(lines: list[bytes], path: Path, lines_before: int) -> Curve:
+def _parse(lines: list[bytes], path: Path, lines_before: int, own: _OwnNumbers) -> Curve:
     rows = np.empty((len(lines), len(_COLUMNS)))
     count = 0
     for number, line in enumerate(lines, lines_before + 1):
@@ -73,6 +105,7 @@ def _parse(lines: list[bytes], path: Path, lines_before: int) -> Curve:
                 if has_nuls:
                     continue
                 raise Refusal(f"Line {number:,} of {path} is not a step's metrics. Fix or remove it.") from None
+            own.add(record)
             count += 1
     return rows[:count]
 

@@ -1,8 +1,9 @@
 """Writes a checkpoint as a Hugging Face model folder, one tensor at a time."""
 
+import contextlib
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,24 @@ def is_free(out: Path) -> bool:
     return all(name == "lost+found" or name.startswith(_DRAFT) for name in os.listdir(out))
 
 
+@contextlib.contextmanager
+def drafting(out: Path) -> Iterator[Path]:
+    """Yield an empty folder, whose files appear in `out` once the block has ended without an error."""
+    # A folder that is there already may be a mount point or someone's working folder, and so cannot be replaced.
+    is_there = out.is_dir()
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=out if is_there else out.parent) as scratch:
+        draft = Path(scratch, "model")
+        draft.mkdir()
+        yield draft
+        if not is_there:
+            draft.replace(out)
+            return
+        # Move the config last, since nothing takes the folder for a model without it.
+        for path in sorted(draft.iterdir(), key=lambda path: path.name in ("config.json", "adapter_config.json")):
+            path.rename(out / path.name)
+
+
 def export(
     checkpoint: Checkpoint,
     tokenizer: Tokenizer | None,
@@ -50,12 +69,7 @@ def export(
     """Write the model to `out`. It appears only once all of it has been read back and matches the checkpoint."""
     dtype = _DTYPES[dtype_name]
     texts = describing_files(checkpoint, tokenizer, dtype.name)
-    # A folder that is there already may be a mount point or someone's working folder, and so cannot be replaced.
-    is_there = out.is_dir()
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=out if is_there else out.parent) as scratch:
-        draft = Path(scratch, "model")
-        draft.mkdir()
+    with drafting(out) as draft:
         model = checkpoint.job.model_spec
         shards = _plan_shards(model, dtype)
         for file, specs in shards.items():
@@ -67,12 +81,6 @@ def export(
         for name, text in texts.items():
             write_whole(draft / name, text)
         _check(draft, checkpoint, tokenizer, shards, dtype)
-        if not is_there:
-            draft.replace(out)
-            return
-        # Move the config last, since nothing takes the folder for a model without it.
-        for path in sorted(draft.iterdir(), key=lambda path: path.name == "config.json"):
-            path.rename(out / path.name)
 
 
 def _plan_shards(model: ModelSpec, dtype: np.dtype[Any]) -> _Shards:

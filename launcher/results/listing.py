@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from launcher.data.names import in_counting_order
 from launcher.problems import Failure, Refusal
+from launcher.results.history import history_of
 from launcher.results.overview import overview_of
 from launcher.run_state import shown_path, state_with
 from launcher.schedulers import submission_of
@@ -125,10 +126,11 @@ def _may_take_time(folder: RunFolder, submission: Submission | None) -> bool:
 def _row(folder: RunFolder, submission: Submission | None, warnings: list[str]) -> dict[str, Any]:
     row: dict[str, Any] = {"out": os.path.abspath(shown_path(folder)), "state": "unreadable", "error": None}
     row |= dict.fromkeys(("stopped", "diverged", "step", "steps", "loss", "val_loss"))
-    row |= dict.fromkeys(("seconds_left", "started_at", "updated_at"))
+    row |= dict.fromkeys(("seconds_left", "started_at", "updated_at", "gpu_hours", "goodput", "time_s"))
     try:
         state = state_with(folder, submission)
         overview = overview_of(folder, state.status)
+        history = history_of(folder, state.status)
         files = [path for path in (folder.job_file, folder.status_file, folder.metrics) if path.exists()]
         updated = max(path.stat().st_mtime for path in files)
     except (Refusal, Failure, OSError, ValueError) as error:
@@ -148,6 +150,7 @@ def _row(folder: RunFolder, submission: Submission | None, warnings: list[str]) 
         "seconds_left": overview.seconds_left,
         "started_at": status.get("started_at"),
         "updated_at": as_time(updated),
+        **history.to_json(),
     }
 
 

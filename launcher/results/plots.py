@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from plotly import colors, graph_objects, subplots
 
-from launcher.results.curves import Curve, has_value
+from launcher.results.curves import MOST_OWN_CURVES, OWN, Curve, has_value
 from launcher.results.scales import positions, window_for
 from launcher.units import GIB
 
@@ -76,10 +76,32 @@ class Plots(NamedTuple):
     leaving: dict[str, list[str]]
 
 
-def draw_plots(runs: Mapping[str, dict[str, Curve]]) -> Plots:
+def _as_text(text: str) -> str:
+    """Escape a name, since Plotly reads some tags as markup, and dollars as mathematics."""
+    return html.escape(text, quote=False).replace("$", "&#36;")
+
+
+def _own_panels(runs: Mapping[str, dict[str, Curve]], first_row: int) -> Iterator[_Panel]:
+    keys = dict.fromkeys(key for curves in runs.values() for key in curves if key.startswith(OWN))
+    for number, key in enumerate(list(keys)[:MOST_OWN_CURVES]):
+        place = {"row": first_row + number // 2, "col": 1 + number % 2}
+        yield _Panel(_as_text(key.removeprefix(OWN)) or " ", key, place, ".5~g")
+
+
+def _marks_trace(marks: Mapping[int, str], curves: dict[str, Curve], number: int) -> dict[str, Any]:
+    """Return the strokes across the loss at the steps where something began or changed."""
+    known = ~np.isnan(curves["loss"])
+    heights = np.interp(list(marks), curves["step"][known], curves["loss"][known]) if known.any() else [0] * len(marks)
+    marker = {"symbol": "line-ns", "size": 44, "line": {"width": 1.5, "color": COLOURS[number % len(COLOURS)]}}
+    texts = [_as_text(text).replace("\n", "<br>") for text in marks.values()]
+    return {"x": list(marks), "y": heights, "mode": "markers", "marker": marker, "text": texts, "hoverinfo": "text"}
+
+
+def draw_plots(runs: Mapping[str, dict[str, Curve]], marks: Mapping[str, Mapping[int, str]]) -> Plots:
     panels = list(_PANELS)
     if any(np.isfinite(curves["router_loss"]).any() for curves in runs.values()):
         panels += _EXPERT_PANELS
+    panels += _own_panels(runs, panels[-1].place["row"] + 1)
     lower_rows = panels[-1].place["row"] - 1
     heights = [420] + [270] * lower_rows
     figure = subplots.make_subplots(
@@ -92,23 +114,26 @@ def draw_plots(runs: Mapping[str, dict[str, Curve]]) -> Plots:
         horizontal_spacing=0.07,
     )
     for number, (name, curves) in enumerate(runs.items()):
-        # Plotly reads some tags in a name as markup, and dollars as mathematics.
-        label = html.escape(name, quote=False).replace("$", "&#36;")
-        shared = {"name": label, "legendgroup": str(number), "showlegend": False}
+        shared = {"name": _as_text(name), "legendgroup": str(number), "showlegend": False}
         for panel in panels:
-            for trace in _traces(panel, curves, number):
+            for trace in _traces(panel, curves, number) if panel.key in curves else ():
                 figure.add_trace(graph_objects.Scatter(shared | trace), **panel.place)
+        if marks.get(name):
+            trace = _marks_trace(marks[name], curves, number)
+            figure.add_trace(graph_objects.Scatter(shared | trace), **_LOSS_PANEL.place)
     figure.update_xaxes(matches="x", selector=lambda axis: axis.anchor != "y")
     figure.update_xaxes(title={"text": "step", "standoff": 4}, hoverformat=",d")
     figure.update_yaxes(rangemode="tozero", exponentformat="SI")
-    figure.update_yaxes(rangemode="normal", **_LOSS_PANEL.place)
+    for panel in panels:
+        if panel is _LOSS_PANEL or panel.key.startswith(OWN):
+            figure.update_yaxes(rangemode="normal", **panel.place)
     figure.update_yaxes(tickformat="~e", **_RATE_PANEL.place)
     figure.update_layout(
         template="plotly_white",
         height=sum(heights),
         hovermode="x",
         hoverlabel={"namelength": 40},
-        legend={"orientation": "h", "yanchor": "bottom", "y": 1.04, "tracegroupgap": 0},
+        legend={"orientation": "h", "yanchor": "bottom", "y": 1 + 38 / sum(heights), "tracegroupgap": 0},
         margin={"l": 50, "r": 10, "t": 60, "b": 40},
     )
     windows, leaving = _narrow_panels(figure, runs)

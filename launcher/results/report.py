@@ -1,7 +1,8 @@
 """Builds one HTML page for one run or several. The page needs no other file, and no network."""
 
-import json
+import itertools
 import os
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,16 +10,17 @@ from typing import Any, NamedTuple
 import jinja2
 
 import launcher
-from launcher.compat.deepspeed.schema import leaves
-from launcher.job.secrets import is_secret, masked
 from launcher.job.spec import Job
 from launcher.migrations import Format
 from launcher.problems import Failure, Refusal
-from launcher.programs import program_of
 from launcher.results import formats
 from launcher.results.curves import Curve, Measurements, measure, read_curves
+from launcher.results.history import PARTS as TIME_PARTS
+from launcher.results.history import History, TimedAttempt, history_of
 from launcher.results.plots import COLOURS, MOST_POINTS, draw_plots
+from launcher.results.settings import shown_settings, spelt
 from launcher.run_state import current_state, open_run, public_status
+from launcher.store.code.saved import SavedCode
 from launcher.store.run.comparison_file import read_comparison
 from launcher.store.run.folder import RunFolder
 from launcher.store.run.profile import PARTS, Profile
@@ -27,9 +29,6 @@ from launcher.store.scripts.notes import total_steps
 from launcher.templating import built_in_folder
 
 _SIGNATURE = b'<meta name="generator" content="gptlaunch'
-# These differ between any two runs, and say nothing about either.
-_INCIDENTAL = ("out", "port")
-_TEXTS = ("setup", "deepspeed_keys", "accelerate_keys", "template_texts")
 
 
 class Run(NamedTuple):
@@ -42,6 +41,18 @@ class Run(NamedTuple):
     estimate: dict[str, Any] | None
     settings: dict[str, Any]
     profile: Profile | None = None
+    history: History = History([])
+    code: str | None = None
+
+    @property
+    def marks(self) -> dict[int, str]:
+        """Return what to say at each step with which a later attempt began."""
+        marks: dict[int, str] = {}
+        for number, (before, one) in enumerate(itertools.pairwise(self.history.attempts), 2):
+            lines = [f"attempt {number}, after: {before.ended_by}", *changes_of(before, one)]
+            if (step := one.attempt.first_step) is not None:
+                marks[step] = "\n".join(filter(None, [marks.get(step), *lines]))
+        return marks
 
     @property
     def was_stopped(self) -> bool:
@@ -91,8 +102,17 @@ def _read_run(name: str, folder: RunFolder) -> Run:
     Format.JOB.require(saved.document.get("format"), folder.job_file)
     job, curves = saved.job, read_curves(folder.metrics, folder.own_speeds_after())
     readable = name.encode(errors="backslashreplace").decode()
-    settings, profile = folder.settings_to_show(), Profile.read(folder.profile)
-    return Run(readable, job, _status(folder), curves, measure(curves), saved.estimate, settings, profile)
+    settings, profile = shown_settings(folder), Profile.read(folder.profile)
+    status, code = _status(folder), SavedCode.of(folder.path)
+    run = Run(readable, job, status, curves, measure(curves), saved.estimate, settings, profile)
+    return run._replace(history=history_of(folder, status), code=code.describe() if code else None)
+
+
+def changes_of(before: TimedAttempt | None, one: TimedAttempt) -> list[str]:
+    changes = [f"{name}: {spelt(old)} to {spelt(new)}" for name, (old, new) in one.attempt.changed.items()]
+    if before and one.attempt.code and before.attempt.code != one.attempt.code:
+        changes.append(f"code: {one.attempt.code[:12]}")
+    return changes
 
 
 def _status(folder: RunFolder) -> Status:
@@ -105,32 +125,16 @@ def _status(folder: RunFolder) -> Status:
 
 def _settings(runs: Sequence[Run]) -> Iterator[tuple[str, list[str]]]:
     versions = [run.status.get("versions", {}) for run in runs]
-    shown = [_shown_settings(run) for run in runs]
+    shown = [run.settings | ({"code": run.code} if run.code else {}) for run in runs]
     for name in dict.fromkeys(name for own in shown for name in own):
-        yield name, [_spelt(own.get(name)) for own in shown]
+        yield name, [spelt(own.get(name)) for own in shown]
     for package in dict.fromkeys(package for own in versions for package in own):
         used = [own.get(package) for own in versions]
         # That only some runs use a package is no difference of versions.
         only = set(used) - {None}
         if len(only) <= 1:
             used = [*only] * len(runs)
-        yield f"{package} version", [*map(_spelt, used)]
-
-
-def _shown_settings(run: Run) -> dict[str, Any]:
-    """Return the run's settings without shell commands or anything like a secret, since the page is for sharing."""
-    own = {name: value for name, value in run.settings.items() if name not in (*_INCIDENTAL, *_TEXTS)}
-    prefix = "offered " if run.job.left_to_script and not program_of(run.job).resolves_autos else ""
-    for path, value in (*leaves(run.job.deepspeed_keys), *leaves(run.job.accelerate_keys)):
-        if not is_secret(path, str(value)):
-            own[prefix + path] = value
-    return dict(masked(own))
-
-
-def _spelt(value: Any) -> str:
-    if value in (None, (), {}):
-        return formats.UNKNOWN
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        yield f"{package} version", [*map(spelt, used)]
 
 
 def report_html(runs: Sequence[Run]) -> bytes:
@@ -143,19 +147,31 @@ def report_html(runs: Sequence[Run]) -> bytes:
     templates.filters.update(
         figure=formats.figure, gibibytes=formats.gibibytes, teraflops=formats.teraflops, deviation=_deviation
     )
+    templates.filters.update(moment=_moment, duration=_duration)
     settings = dict(_settings(runs))
+    curves = {run.name: run.curves for run in runs}
     longest = max(len(run.curves["step"]) for run in runs)
     page = templates.get_template("report.html.j2").render(
         version=launcher.__version__,
         runs=runs,
         colours=COLOURS,
         profile_parts=PARTS,
-        plots=draw_plots({run.name: run.curves for run in runs}) if longest else None,
+        plots=draw_plots(curves, {run.name: run.marks for run in runs}) if longest else None,
+        time_parts=TIME_PARTS,
+        changes_of=changes_of,
         is_thinned=longest > MOST_POINTS,
         differing={name: values for name, values in settings.items() if len(set(values)) > 1},
         shared={name: values[0] for name, values in settings.items() if len(set(values)) == 1},
     )
     return page.encode(errors="backslashreplace")
+
+
+def _moment(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(seconds))
+
+
+def _duration(seconds: float | None) -> str:
+    return formats.UNKNOWN if seconds is None else formats.rounded(seconds)
 
 
 def _deviation(predicted: float, measured: float | None) -> str:

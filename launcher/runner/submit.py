@@ -3,6 +3,8 @@
 import os
 import shlex
 import signal
+import time
+from dataclasses import replace
 from pathlib import Path
 
 from launcher.preflight.check import CheckedJob
@@ -14,6 +16,7 @@ from launcher.runner.result import LaunchResult
 from launcher.runner.stage import folder_for, staged
 from launcher.schedulers import own_submission
 from launcher.schedulers.base.scheduler import Queue
+from launcher.store.run.attempts import Attempts
 from launcher.store.run.folder import RunFolder
 from launcher.supervisor.outcome import Outcome
 
@@ -25,6 +28,7 @@ def submit(checked: CheckedJob, queue: Queue, display: Display) -> LaunchResult:
     with staged(checked, rendered) as checked:
         display.warn(*checked.warnings)
         folder.update_status(state="queued", error=None, signal=None)
+        replace(Attempts.read(folder.path), queued_at=time.time()).write(folder.path)
     log = queue.queue_log(folder)
     offset = log.stat().st_size if log.exists() else 0
     try:

@@ -10,6 +10,7 @@ from launcher.render.files import render
 from launcher.runner.display import Display
 from launcher.runner.recovery import check_for_remaining_hosts
 from launcher.runner.write_run import written
+from launcher.schedulers import own_submission
 from launcher.schedulers.base.scheduler import DirectScheduler
 from launcher.store.run.folder import RunFolder
 from launcher.store.run.status import describe_stop
@@ -46,7 +47,8 @@ def supervise_nodes(
     assert isinstance(scheduler, DirectScheduler)
     nodes = scheduler.nodes(job, folder, port_is_fixed=checked.site.port_is_fixed)
     time_warning = scheduler.queue.time_warning(job) if scheduler.queue else None
-    return supervise(job, folder, listener, nodes, Bounds(time_warning, has_seen_enough))
+    was_queued = own_submission(scheduler.environment) is not None and not job.lost_hosts
+    return supervise(job, folder, listener, nodes, Bounds(time_warning, has_seen_enough, checked.began_at, was_queued))
 
 
 def _go_on_after_losses(first: CheckedJob, outcome: Outcome, display: Display) -> Outcome:

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from launcher.job.secrets import masked_settings
 from launcher.job.spec import Job
 from launcher.store.files import afresh, read_json_lines, read_on
-from launcher.store.run.events import Configured, Event, Saved, Started, Warned
+from launcher.store.run.events import Configured, Event, Saved, Spent, Started, Warned
 from launcher.store.run.folder import RunFolder
 from launcher.store.run.metrics import as_json
 from launcher.store.scripts.reports import ReportReader
@@ -62,6 +62,8 @@ class Relay:
         """
         for report in self._reports.read_on(is_final):
             self.has_reported_save |= bool(report.checkpoint)
+            if report.spent:
+                self.tell(Spent(*report.spent))
             if report.settings:
                 self.tell(Configured(masked_settings(self._job, report.settings, os.environ)))
             if report.record:

@@ -12,6 +12,7 @@ from launcher.job.spec import Job
 from launcher.problems import Refusal
 from launcher.store.checkpoints.folder import CheckpointFolder
 from launcher.store.files import afresh, write_json
+from launcher.store.run.attempts import Ending
 from launcher.store.run.events import Noted, Warned
 from launcher.store.run.folder import RunFolder
 from launcher.store.run.resume_backup import restore_backup
@@ -23,6 +24,7 @@ from launcher.supervisor.nodes import Nodes
 from launcher.supervisor.outcome import Outcome
 from launcher.supervisor.relay import Listener, Relay
 from launcher.supervisor.stacks import summary
+from launcher.supervisor.timekeeper import Timekeeper
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 _POLL_S = 0.1
@@ -39,11 +41,14 @@ class Bounds(NamedTuple):
     time_warning: int | None
     # This is called at each sign of progress. If it returns True, the ranks are ended at once.
     has_seen_enough: Callable[[], bool]
+    # This is when the launch began to check the job, and whether a queue had started it.
+    began_at: float
+    was_queued: bool
 
 
 def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes, bounds: Bounds) -> Outcome:
     """Run the job to its end, restarting it after a crash. The caller must hold the folder's lock."""
-    has_saved = False
+    has_saved, started_at = False, bounds.began_at
     with noting_signals() as signals:
         for restart in range(job.max_restarts + 1):
             folder.clear_control()
@@ -51,7 +56,9 @@ def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes, bou
                 folder.note_launch()
             folder.update_status(state="running", error=None, signal=None, restarts=restart, hosts=nodes.hosts)
             folder.keep_room_for_ending(job.world_size)
-            attempt = _Attempt(job, folder, listener, signals, bounds)
+            keeper = Timekeeper(job, folder, listener, nodes.hosts, started_at)
+            keeper.begin(was_queued=bounds.was_queued and restart == 0)
+            attempt = _Attempt(job, folder, keeper, signals, bounds)
             breakdown = attempt.watch(nodes, restart)
             has_saved |= attempt.relay.has_saved
             # A rank that dies after the last step was saved has cost nothing.
@@ -65,6 +72,9 @@ def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes, bou
                 break
             if job.runs_users_script:
                 settle_script(folder, has_completed=False)
+            ending: Ending = "lost node" if breakdown.has_lost_nodes else "crash"
+            keeper.end(ending, masked_for(job, str(breakdown), nodes.environment))
+            started_at = time.time()
             listener.on_event(Warned(f"{breakdown}\nRestart {restart + 1} of {job.max_restarts}."))
         outcome = _conclude(folder.read_status(), breakdown, signals, attempt.was_asked_to_stop)
         outcome = outcome._replace(was_signalled=bool(signals) and not attempt.has_signal_from_within)
@@ -80,6 +90,7 @@ def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes, bou
             outcome = outcome._replace(
                 error=f"{outcome.error}\nNo step was made, so the run keeps its earlier settings."
             )
+        keeper.end(_ending_of(outcome, attempt.was_asked_to_stop, bounds), outcome.error)
         if outcome.has_lost_nodes and job.min_nodes:
             # With --min-nodes the run is not over yet.
             note_outcome(Outcome("running", 0), folder)
@@ -91,6 +102,17 @@ def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes, bou
                 write_json(folder.status_file, earlier)
         nodes.finish(outcome)
     return outcome._replace(has_saved=has_saved)
+
+
+def _ending_of(outcome: Outcome, was_asked_to_stop: bool, bounds: Bounds) -> Ending:
+    if outcome.state == "completed":
+        return "completed"
+    if outcome.state == "failed":
+        return "lost node" if outcome.has_lost_nodes else "crash"
+    number = outcome.exit_code - 128
+    if was_asked_to_stop or number == signal.SIGINT:
+        return "stop"
+    return "time limit" if number == bounds.time_warning else "signal"
 
 
 def _after_script(outcome: Outcome, folder: RunFolder) -> Status | None:
@@ -134,13 +156,13 @@ def noting_signals() -> Iterator[list[int]]:
 
 
 class _Attempt:
-    def __init__(self, job: Job, folder: RunFolder, listener: Listener, signals: list[int], bounds: Bounds) -> None:
+    def __init__(self, job: Job, folder: RunFolder, keeper: Timekeeper, signals: list[int], bounds: Bounds) -> None:
         self.job, self.folder, self.signals = job, folder, signals
-        self._bounds = bounds
+        self._bounds, self._keeper = bounds, keeper
         self.was_cut_short = False
         self.has_signal_from_within = self.was_asked_to_stop = False
         self._warned_at: float | None = None
-        self.relay = Relay(job, folder, listener)
+        self.relay = Relay(job, folder, keeper)
         self._beat, self._progress_at = 0, time.monotonic()
         self._stop_deadline: float | None = None
         self._stops_in_its_own_way = bool(job.script)
@@ -155,6 +177,7 @@ class _Attempt:
                 lost, ended_launcher = nodes.lost(), nodes.ended_launcher()
                 records = self.folder.messages.exit_records()
                 has_progressed = self.relay.pass_on()
+                self._keeper.tick()
                 if has_progressed:
                     self._progress_at = time.monotonic()
                 self._take_own_signal(self.folder.messages.stop_requested())

@@ -97,7 +97,8 @@ class Trainer:
         if self.recorder.unwritten:
             is_step_done = self._finish_step()
         if self.position.step == 0 and job.init_from and job.eval_steps and self.validation:
-            self.recorder.start_val_loss = self._evaluate(self.validation)
+            with self.recorder.spending("validating"):
+                self.recorder.start_val_loss = self._evaluate(self.validation)
             self.recorder.restart_clock()
         batches = self.training.read_ahead(self.position.samples, self.ranks.data_rank)
         while self.position.step < job.steps and not self.stop_signal:
@@ -155,16 +156,18 @@ class Trainer:
         self._fail_if_diverged(is_last)
         # Save first, since validating can take longer than a signal leaves us.
         if must_keep:
-            self._save(is_routine=self.saver.saves_by_default and not (is_last or self.stop_signal))
-        if is_last or self.stop_signal:
-            self.saver.wait()
+            with recorder.spending("saving"):
+                self._save(is_routine=self.saver.saves_by_default and not (is_last or self.stop_signal))
+                if is_last or self.stop_signal:
+                    self.saver.wait()
         return self._finish_step()
 
     def _finish_step(self) -> bool:
         is_done = True
         if self._validates():
             self.recorder.write(holds_last=True)
-            loss = self._evaluate(self.validation)
+            with self.recorder.spending("validating"):
+                loss = self._evaluate(self.validation)
             if loss is None:
                 is_done = False
                 self._save()

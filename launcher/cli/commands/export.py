@@ -15,6 +15,7 @@ from launcher.store.files import reason
 
 if TYPE_CHECKING:
     from launcher.store.checkpoints.reader import Checkpoint
+    from launcher.store.scripts.result import SavedModel
 
 
 @click.command()
@@ -24,18 +25,47 @@ if TYPE_CHECKING:
     "--tokenizer", metavar="NAME|PATH", type=LocalPath(), help="For a run on token files that did not name theirs."
 )
 @click.option(
-    "--dtype", type=click.Choice(["fp32", "bf16", "fp16"]), default="fp32", show_default=True, help="The weights' type."
+    "--dtype", type=click.Choice(["fp32", "bf16", "fp16"]), help="The weights' type. [fp32, or a script's own]"
 )
+@click.option("--merge", is_flag=True, help="Fold a script's adapter into its base model.")
 @output.json_option
-def export(source: Path, out: Path, tokenizer: str | None, dtype: str, as_json: bool) -> None:
-    """Write a run's newest checkpoint as a folder that Hugging Face's AutoModelForCausalLM loads."""
+def export(source: Path, out: Path, tokenizer: str | None, dtype: str | None, merge: bool, as_json: bool) -> None:
+    """Write a run's newest checkpoint, or the model that its script saved, as a Hugging Face model folder."""
     from launcher.results.export import is_free
-    from launcher.store.checkpoints.search import best_checkpoint
+    from launcher.store.checkpoints.search import best_checkpoint, model_of_script
+    from launcher.store.scripts.result import SavedModel, has_weights
 
     if not is_free(out):
         raise Refusal(f"--out {out} exists, and nothing is ever overwritten. Name a new or an empty folder.")
-    with best_checkpoint(source.absolute(), thorough=True) as (checkpoint, warnings):
-        _export(checkpoint, out, tokenizer, dtype, warnings)
+    source = source.absolute()
+    saved = SavedModel(source) if has_weights(source) else model_of_script(source)
+    if merge and not (saved and saved.is_adapter):
+        raise Refusal(f"--merge folds an adapter into its base model, and {source} has no adapter. Leave it out.")
+    if saved and tokenizer:
+        raise Refusal("A script's model keeps the tokenizer that it was trained with. Leave --tokenizer out.")
+    if saved:
+        _export_saved(saved, out, dtype, merge)
+        return
+    with best_checkpoint(source, thorough=True) as (checkpoint, warnings):
+        _export(checkpoint, out, tokenizer, dtype or "fp32", warnings)
+
+
+def _export_saved(saved: "SavedModel", out: Path, dtype: str | None, merges: bool) -> None:
+    from launcher.results.export import drafting
+    from launcher.worker.conversion import write_model
+
+    try:
+        with drafting(out.resolve()) as draft:
+            warnings = write_model(saved, draft, merges=merges, dtype=dtype)
+    except OSError as error:
+        raise Failure(f"Cannot export {saved.path} to {out}: {reason(error)}.") from None
+    output.warn(*warnings)
+    if saved.is_adapter and not merges:
+        output.say(f"Wrote the adapter of {saved.path} to {out}. With --merge, it is folded into its base model.")
+    else:
+        output.say(f"Wrote the model of {saved.path} to {out}.")
+    details = {"out": str(out.absolute()), "checkpoint": str(saved.path), "step": saved.step, "dtype": dtype}
+    output.result({**details, "parameters": None, "warnings": warnings})
 
 
 def _export(checkpoint: "Checkpoint", out: Path, tokenizer: str | None, dtype: str, warnings: list[str]) -> None:

@@ -8,14 +8,14 @@ import click
 
 from launcher.cli.options.paths import LocalPath
 from launcher.cli.terminal import output
-from launcher.cli.terminal.times import local_time, rounded
+from launcher.cli.terminal.times import local_time
 from launcher.problems import Refusal
-from launcher.results.formats import figure
+from launcher.results.formats import figure, rounded
 from launcher.results.listing import find_runs, list_runs
 from launcher.store.run.comparison_file import read_comparison
 from launcher.units import counted
 
-_HEADER = ("run", "state", "step", "loss", "val loss", "updated", "")
+_HEADER = ("run", "state", "step", "loss", "val loss", "GPU-hours", "goodput", "updated", "")
 _REMARK_WIDTH = 60
 
 
@@ -75,7 +75,7 @@ def _table(rows: list[dict[str, Any]], comparisons: dict[str, dict[str, Any]]) -
         remark = f"a comparison of {counted(len(variants[out]), 'run')}"
         if comparison["best"]:
             remark += f"; the best is {comparison['best']}"
-        lines.append((_near(out), str(comparison["state"]), "", "", "", "", remark))
+        lines.append((_near(out), str(comparison["state"]), "", "", "", "", "", "", remark))
         lines += [_line(f"  {os.path.basename(row['out'])}", row) for row in variants[out]]
     return lines
 
@@ -98,4 +98,5 @@ def _line(name: str, row: dict[str, Any]) -> tuple[str, ...]:
     losses = [figure(row[key], ".4f") for key in ("loss", "val_loss")]
     if row["diverged"]:
         losses[0] = "nan"
-    return (name.replace("\n", "\\n"), row["state"], step, *losses, updated, remark)
+    cost = figure(row["gpu_hours"] or None, ",.2f"), figure(row["goodput"], ".0%")
+    return (name.replace("\n", "\\n"), row["state"], step, *losses, *cost, updated, remark)

@@ -70,7 +70,7 @@ def prepare(
         raise Refusal("--tokenizer bytes has no special tokens to read. Leave --special-tokens out.")
     try:
         with _showing_progress(corpus) as on_batch:
-            result = write_token_files(corpus.documents(), loaded, prefix, on_batch)
+            result = write_token_files(corpus.documents(), loaded, prefix, on_batch, corpus.described)
     except NoText as refusal:
         raise Refusal(*refusal.problems, *corpus.warnings()) from None
     except OSError as error:

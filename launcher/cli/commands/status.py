@@ -2,6 +2,7 @@
 
 import shlex
 import time
+from collections import Counter
 from typing import Any
 
 import click
@@ -9,13 +10,17 @@ import click
 from launcher.cli.options.paths import LocalPath
 from launcher.cli.terminal import output
 from launcher.cli.terminal.describe import describe_job
-from launcher.cli.terminal.times import local_time, rounded, seconds_between
+from launcher.cli.terminal.times import local_time, seconds_between
 from launcher.job.hosts import name_some
+from launcher.results.formats import describe_cost, rounded
+from launcher.results.history import History, history_of
 from launcher.results.overview import overview_of
 from launcher.run_state import RunState, current_state, find_run, newest_checkpoint, shown_path
+from launcher.store.code.saved import SavedCode
 from launcher.store.run.folder import RunFolder
 from launcher.store.run.mirror import TOLD_TIMES
 from launcher.store.run.status import Status, as_time, is_plain_stop
+from launcher.store.scripts.result import saved_model
 from launcher.units import counted
 
 
@@ -36,6 +41,10 @@ def show_status(folder: RunFolder, state: RunState, as_json: bool) -> None:
     document = {"restarts": 0, **dict.fromkeys(TOLD_TIMES), **state.to_json()}
     document |= {"steps": job.steps, "last": last, "checkpoint": newest}
     document |= {"val_loss": overview.val_loss, "val_step": overview.val_step, "seconds_left": overview.seconds_left}
+    history, code = history_of(folder, state.status), SavedCode.of(folder.path)
+    document |= {"attempts": [attempt.to_json() for attempt in history.attempts], **history.to_json()}
+    model = saved_model(folder.script_checkpoints()) if job.runs_users_script else None
+    document |= {"code": code and code.summary, "result": model and str(model.path)}
     if job.runs_users_script:
         if steps or "steps" in job.left_to_script:
             document["steps"] = steps
@@ -53,6 +62,8 @@ def show_status(folder: RunFolder, state: RunState, as_json: bool) -> None:
         headline += f" {state.in_queue.text}"
     output.say(headline, bold=True)
     output.say("\n".join(describe_job(job, in_effect)))
+    if code:
+        output.say(f"code    {code.describe()}")
     if job.lost_hosts:
         output.say(f"without {name_some(list(job.lost_hosts))}")
     if last:
@@ -66,14 +77,30 @@ def show_status(folder: RunFolder, state: RunState, as_json: bool) -> None:
         output.say(f"left    about {rounded(overview.seconds_left)}, until {end}")
     if status.get("restarts") or job.max_restarts:
         output.say(f"crashes {counted(status.get('restarts', 0), 'restart')} in this launch, of {job.max_restarts}")
+    _show_history(history)
     if newest:
         output.say(f"saved   {newest}")
+    if model and str(model.path) != newest:
+        output.say(f"result  {model.path}")
     if is_plain_stop(status["error"]):
         output.say(f"ended   {status['error']}")
     elif status["error"]:
         output.say(f"error   {status['error']}")
     if newest and status["state"] in ("interrupted", "failed") and not state.is_active:
         output.say(f"Continue it with: gptlaunch run --resume {shlex.quote(str(shown_path(folder)))}")
+
+
+def _show_history(history: History) -> None:
+    if cost := describe_cost(history.gpu_hours, history.goodput):
+        output.say(f"cost    {cost}")
+    if spent := [
+        f"{part} {rounded(seconds)}" for part, seconds in history.seconds.items() if seconds and seconds >= 0.5
+    ]:
+        output.say(f"spent   {', '.join(spent)}")
+    if len(history.attempts) > 1:
+        endings = Counter(attempt.ended_by or "running" for attempt in history.attempts)
+        counts = ", ".join(f"{ending} {count}" for ending, count in endings.items())
+        output.say(f"tries   {counted(len(history.attempts), 'attempt')}: {counts}")
 
 
 def _describe_times(status: Status) -> str:

@@ -45,7 +45,7 @@ def opened(source: str) -> Iterator[TrainedModel]:
     A run's newest checkpoint is exported to a temporary folder, so that what is tried is what `export` gives.
     """
     from launcher.data.tokenizer import find_tokenizer
-    from launcher.store.checkpoints.search import is_run_or_checkpoint
+    from launcher.store.checkpoints.search import is_run_or_checkpoint, model_of_script
 
     if find_spec("transformers") is None:
         raise Refusal("This command needs transformers. Install it with `pip install 'transformers>=4.56'`.")
@@ -56,7 +56,13 @@ def opened(source: str) -> Iterator[TrainedModel]:
         raise Refusal(f"RUN_OR_MODEL must be {wanted}.") from None
     if Path(name).is_file():
         raise Refusal(f"{name} is a file. Name a run, a checkpoint or a Hugging Face model's folder.")
-    if is_run_or_checkpoint(name):
+    if saved := model_of_script(Path(name)):
+        from launcher.worker.conversion import write_model
+
+        with tempfile.TemporaryDirectory(prefix="gptlaunch-") as scratch:
+            warnings = write_model(saved, Path(scratch), merges=False, dtype=None, links=True)
+            yield TrainedModel(scratch, str(saved.path), find_tokenizer(scratch), warnings=tuple(warnings))
+    elif is_run_or_checkpoint(name):
         with tempfile.TemporaryDirectory(prefix="gptlaunch-") as scratch:
             yield _exported(Path(name), Path(scratch, "model"))
     else:

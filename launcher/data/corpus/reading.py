@@ -7,8 +7,9 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Generator, Iterator, Sequence
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from launcher.data.corpus.delimited import delimited_documents, looks_like_table
 from launcher.data.corpus.files import (
@@ -27,6 +28,7 @@ from launcher.problems import Refusal
 
 BLOCK_CHARS = 2**16
 Document = Iterator[str]
+_MOST_DESCRIBED = 1000
 
 
 class Corpus:
@@ -55,6 +57,18 @@ class Corpus:
         if self._bytes_by_share:
             return self._finished_bytes + self._bytes_by_share
         return self._finished_bytes + (self._packed.position if self._packed else 0)
+
+    def described(self) -> dict[str, Any]:
+        """Return what was read and how, for the token notes. Call it once the documents have been read."""
+        files = []
+        for path, size in zip(self._files.paths[:_MOST_DESCRIBED], self._sizes, strict=False):
+            if size is None or path == STANDARD_INPUT:
+                files.append({"path": str(path), "bytes": None, "changed_at": None})
+            else:
+                changed_at = datetime.fromtimestamp(path.stat().st_mtime, UTC).isoformat(timespec="seconds")
+                files.append({"path": str(path.absolute()), "bytes": size, "changed_at": changed_at})
+        reading = {"field": self.field if self._has_read_records else None, "unquoted": self._unquoted}
+        return {"files": files, "file_count": len(self._sizes), **reading, "skipped": self.bad.count}
 
     def warnings(self) -> Iterator[str]:
         """Yield the warnings about the inputs. Call it once the documents have been read."""

@@ -1,5 +1,6 @@
 """Finds the weights that a new job starts with (`--init-from`), and the shape of a named model (`--model`)."""
 
+import tempfile
 from pathlib import Path
 
 from launcher.data.tokenizer import find_tokenizer
@@ -7,9 +8,11 @@ from launcher.job.hosts import name_some
 from launcher.job.settings import Settings, Source
 from launcher.preflight.inputs.start import Start
 from launcher.problems import Refusal, flag
-from launcher.store.checkpoints.search import is_run_or_checkpoint
+from launcher.store.checkpoints.search import is_run_or_checkpoint, model_of_script
+from launcher.store.files import reason
 from launcher.store.huggingface.base_model import COMPANIONS, BaseModel, read_companion
 from launcher.store.huggingface.hub import HubAccess, NotDownloaded, find_files
+from launcher.store.scripts.result import SavedModel
 
 _SIZES = ("layers", "hidden", "heads", "vocab", "max_positions")
 
@@ -38,6 +41,8 @@ def with_first_weights(start: Start, asked: Settings, hub: HubAccess, *, may_fet
     if start.resumes or not (name and takes_weights):
         return start
     start = start.with_inputs(init_checkpoint=None, init_files=())
+    if saved_model := model_of_script(Path(name)):
+        return _from_scripts_model(start, Path(name), saved_model, asked, hub, may_fetch_shape)
     if is_run_or_checkpoint(name):
         return _from_checkpoint(start, Path(name))
     return _from_huggingface(start, name, asked, hub, may_fetch_shape)
@@ -51,6 +56,36 @@ def _from_checkpoint(start: Start, path: Path) -> Start:
     # Only the checkpoint's weights are taken, and the job begins at step 1.
     start = start._replace(resumes=None)
     return start.with_inputs(init_checkpoint=str(checkpoint.path)).with_shape_as_settings()
+
+
+def _from_scripts_model(
+    start: Start, run: Path, saved: SavedModel, asked: Settings, hub: HubAccess, may_fetch_shape: bool
+) -> Start:
+    """Start from a script's model. If the ranks cannot read it as it is, a launch writes it into that run."""
+    from launcher.worker.conversion import base_of, write_model
+
+    # A checkpoint may be rotated away while this job waits in a queue.
+    is_ready = not (saved.is_checkpoint or saved.is_adapter) and (saved.path / "tokenizer.json").exists()
+    folder = saved.path if is_ready else run / "exported" / f"step-{saved.step}-{saved.path.stat().st_mtime_ns:x}"
+    if not folder.exists() and hub.offline:
+        described = base_of(saved) if saved.is_adapter else str(saved.files)
+        shape = shape_of_model(described, hub, is_for_script=False).values
+        tokenizer = find_tokenizer(str(saved.files), hub) or find_tokenizer(saved.origin or described, hub)
+        start = start._replace(shape=shape, label=str(saved.path), tokenizer=tokenizer).with_shape_as_settings()
+        return start.with_warning(f"A launch will write {saved.path} as a whole model into {folder.parent}.")
+    if not folder.exists():
+        try:
+            folder.parent.mkdir(exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as scratch:
+                (draft := Path(scratch, "model")).mkdir()
+                for warning in write_model(saved, draft, merges=True, dtype=None):
+                    start = start.with_warning(warning)
+                draft.rename(folder)
+        except OSError as error:
+            if not folder.exists():
+                fix = f"Write it elsewhere with `gptlaunch export {run} --merge`, and name that folder."
+                raise Refusal(f"Cannot write the model into {folder.parent}: {reason(error)}. {fix}") from None
+    return _from_huggingface(start, str(folder), asked, hub, may_fetch_shape)
 
 
 def _from_huggingface(start: Start, name: str, asked: Settings, hub: HubAccess, may_fetch_shape: bool) -> Start:

@@ -13,6 +13,7 @@ from launcher.store.files import reason
 from launcher.store.run.folder import RunFolder
 from launcher.store.run.saved_job import Parent
 from launcher.store.scripts.notes import SCRIPT_NOTES
+from launcher.store.scripts.result import SavedModel, saved_model
 
 # Larger checkpoints have their checksums verified by the ranks, in parallel, and only their sizes before launch.
 _VERIFY_BEFORE_LAUNCH_BYTES = 2**31
@@ -23,6 +24,20 @@ _LISTINGS = 20
 def is_run_or_checkpoint(name: str) -> bool:
     """Return whether `name`, an absolute path or a name on the hub, holds a run or checkpoints."""
     return name.startswith("/") and (RunFolder(name).holds_run() or bool(checkpoints_under(Path(name))))
+
+
+def model_of_script(path: Path) -> SavedModel | None:
+    """Return the model of a script's run at `path`, or None if that is no such run. Refuse if it has saved none."""
+    run = RunFolder(path)
+    if not (run.holds_run() and run.read_job().job.runs_users_script):
+        return None
+    saved = saved_model(run.script_checkpoints(), verifies=True)
+    if saved is None:
+        raise Refusal(
+            f"The script of {path} has saved no model of transformers or adapter of PEFT that is still there. "
+            "If it has written one in another way, name that folder."
+        )
+    return saved
 
 
 def checkpoints_under(path: Path) -> list[Path]:

@@ -76,6 +76,12 @@ class SavedCode:
     def summary(self) -> dict[str, Any]:
         return {name: self.document[name] for name in ("commit", "dirty", "sha256")}
 
+    def describe(self) -> str:
+        commit, text = self.document["commit"], f"{self.document['sha256'][:12]}, a copy of {self.root}"
+        if commit:
+            text += f" at {commit[:12]}{', with uncommitted changes' if self.document['dirty'] else ''}"
+        return text
+
     def holds(self, path: str | None) -> bool:
         return bool(path and path.startswith("/") and os.path.relpath(os.path.realpath(path), self.root) in self.files)
 

@@ -28,18 +28,25 @@ class Warned(NamedTuple):
     text: str
 
 
+class Spent(NamedTuple):
+    # The training has stood still for this long, for "validating" or for "saving".
+    part: str
+    seconds: float
+
+
 class Configured(NamedTuple):
     # What a script says that it runs with.
     settings: dict[str, Any]
 
 
-Event = Started | Saved | Tested | Noted | Warned | Configured
+Event = Started | Saved | Tested | Noted | Warned | Spent | Configured
 _KINDS: dict[str, type[Event]] = {
     "started": Started,
     "saved": Saved,
     "tested": Tested,
     "note": Noted,
     "warning": Warned,
+    "spent": Spent,
     "settings": Configured,
 }
 _NAMES = {kind: name for name, kind in _KINDS.items()}

@@ -25,6 +25,7 @@ from launcher.store.files import afresh, first_free, read_json_lines, write_json
 from launcher.store.huggingface.base_model import BASE_MODEL
 from launcher.store.liveness import Liveness, is_claimed
 from launcher.store.locks import lock_if_possible
+from launcher.store.run.attempts import ATTEMPTS
 from launcher.store.run.events import Saved, Started
 from launcher.store.run.messages import LiveMessages
 from launcher.store.run.metrics import last_record
@@ -40,7 +41,7 @@ from launcher.templating import built_in_names
 OWN_NAMES = (
     *("job.json", "status.json", "metrics.jsonl", "tokenizer.json", BASE_MODEL, SCRIPT_NOTES, "comparison.json"),
     *("logs", "data", "checkpoints", "model", "earlier", "tensorboard", "wandb", "profile", SEALS),
-    *(CODE, MANIFEST, DIFF, PACKAGES),
+    *(CODE, MANIFEST, DIFF, PACKAGES, ATTEMPTS),
 )
 # Beside the rendered files, what a launch writes before job.json makes the folder a run.
 _STAGED = re.compile(r"(tokenizer|base_model)\.json|metrics\.jsonl|\..+\.\d+\.part|data/\.?[0-9a-f]{16}[.-].+")
@@ -288,7 +289,7 @@ class RunFolder:
 
     def set_aside_results(self, target: Path) -> None:
         """Move a finished run's records out of the way of a new one."""
-        paths = [self.metrics, self.tensorboard, self.wandb]
+        paths = [self.metrics, self.path / ATTEMPTS, self.tensorboard, self.wandb]
         # A script may have a `profile` folder of its own.
         if (self.profile / PROFILE_SUMMARY).exists():
             paths.append(self.profile)

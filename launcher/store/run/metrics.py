@@ -12,6 +12,8 @@ from typing import Any
 from launcher.store.files import parse_json_line, write_whole
 
 Record = dict[str, Any]
+# This key holds when the step ended, in seconds since 1970.
+TIME = "timestamp"
 # Room for the last line, and for some damage after it.
 _TAIL_BYTES = 2**16
 # About 30,000 steps.

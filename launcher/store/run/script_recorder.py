@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Callable
+from pathlib import Path
 
 from launcher.job.secrets import masked, masked_for, masked_settings
 from launcher.problems import Refusal, brief
@@ -14,8 +16,10 @@ from launcher.store.run.metrics import Record
 from launcher.store.run.resume_backup import drop_backup
 from launcher.store.scripts.loop_watch import LoopWatch
 from launcher.store.scripts.reports import Report, ReportReader
+from launcher.store.scripts.seals import portable
 from launcher.store.scripts.trainings import Trainings
 
+_MOST_RESULTS = 10
 _SOURCE = "$GPTLAUNCH_METRICS"
 
 
@@ -53,6 +57,10 @@ class ScriptRecorder:
                 self._notes = self._notes._replace(settings=masked_settings(self._job, report.settings, os.environ))
             if report.record:
                 self._take_record(report.record)
+            if report.result:
+                self._take_result(Path(report.result))
+            if report.origin:
+                self._notes = self._notes._replace(origin=report.origin)
             if report.checkpoint and report.is_followed:
                 saved.append(Saved(report.checkpoint.step, report.checkpoint.path))
             if not self._has_made_step and (report.checkpoint or "loss" in (report.record or ())):
@@ -114,8 +122,15 @@ class ScriptRecorder:
         if self._held and step == self._held[-1]["step"]:
             self._held[-1] |= record
         else:
-            self._held.append(record)
+            self._held.append(record | {metrics.TIME: record.get(metrics.TIME, round(time.time(), 3))})
         self._is_held_written = False
+
+    def _take_result(self, folder: Path) -> None:
+        # A script that is resumed only to save has made no step in this attempt.
+        step = self._held[-1]["step"] if self._held else self._folder.newest_saved_step()
+        path = portable(folder, self._folder.path)
+        earlier = [result for result in self._notes.results if result[1] != path]
+        self._notes = self._notes._replace(results=(*earlier[-_MOST_RESULTS:], (step, path)))
 
     def _cut_back(self, first: Record) -> None:
         """Drop the metrics that an earlier attempt wrote past its checkpoint."""

@@ -19,6 +19,10 @@ class ScriptNotes(NamedTuple):
     checkpoints: tuple[dict[str, Any], ...] = ()
     # True if `metrics.jsonl` is the script's own file, and not our copy of its reports.
     writes_metrics: bool = False
+    # Each has the step at which the script saved a model, and its folder. The newest is last.
+    results: tuple[tuple[int, str], ...] = ()
+    # This names the model that the script loaded.
+    origin: str | None = None
 
     def to_json(self) -> dict[str, Any]:
         return {"format": Format.SCRIPT_NOTES.version, **self._asdict()}
@@ -34,7 +38,9 @@ def read_script_notes(run: Path) -> ScriptNotes:
     try:
         saved = json.loads(path.read_bytes())
         Format.SCRIPT_NOTES.require(saved["format"], path)
-        return ScriptNotes(dict(saved["settings"]), noted_checkpoints(saved), bool(saved["writes_metrics"]))
+        notes = ScriptNotes(dict(saved["settings"]), noted_checkpoints(saved), bool(saved["writes_metrics"]))
+        results = tuple((int(step), str(path)) for step, path in saved.get("results", ()))
+        return notes._replace(results=results, origin=saved.get("origin"))
     except FileNotFoundError:
         return ScriptNotes({})
     except (OSError, ValueError, KeyError, TypeError, RecursionError):

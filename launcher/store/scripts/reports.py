@@ -34,6 +34,10 @@ class Report(NamedTuple):
     # callback of a trainer has already checked or sealed.
     workdir: str | None = None
     is_followed: bool = False
+    # Our own lines also say how long a validation or a save took, where a model was saved, and which it began as.
+    spent: tuple[str, float] | None = None
+    result: str | None = None
+    origin: str | None = None
 
 
 class ReportReader:
@@ -71,6 +75,12 @@ def _parse(line: bytes) -> Report:
         return Report(fault="is not one JSON object", line=_text(line))
     if workdir := _take(fields, "$workdir", str):
         return Report(workdir=workdir)
+    if spent := _take(fields, "$spent", list):
+        return Report(spent=(spent[0], spent[1]))
+    if result := _take(fields, "$result", str):
+        return Report(result=result)
+    if origin := _take(fields, "$origin", str):
+        return Report(origin=origin)
     is_followed = fields.pop("$followed", None) is True
     settings = _take(fields, "settings", dict)
     if settings is not None:

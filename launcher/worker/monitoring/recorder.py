@@ -15,7 +15,7 @@ from launcher.divergence import Divergence
 from launcher.job.spec import Job
 from launcher.store.files import reason
 from launcher.store.run import metrics
-from launcher.store.run.events import Started, Warned
+from launcher.store.run.events import Spent, Started, Warned
 from launcher.store.run.folder import RunFolder
 from launcher.store.run.metrics import Record
 from launcher.worker.monitoring.expert_metrics import routing_metrics
@@ -64,6 +64,14 @@ class Recorder:
         yield
         self._since += time.perf_counter() - began_at
 
+    @contextlib.contextmanager
+    def spending(self, part: str) -> Iterator[None]:
+        """Tell the supervisor how long the training stands still for "validating" or for "saving"."""
+        began_at = time.perf_counter()
+        yield
+        if self._ranks.rank == 0:
+            self._folder.messages.announce(Spent(part, time.perf_counter() - began_at), prints=False)
+
     def add(self, step: int, rate: float, loss: Tensor, norm: Tensor | float) -> None:
         self._pending.append((step, rate, loss, norm))
 
@@ -77,6 +85,7 @@ class Recorder:
         tallies, self._tallies = self._tallies, []
         routings = routing_metrics(job, tallies) if tallies else [{}] * len(pending)
         seconds = (time.perf_counter() - self._since) / len(pending)
+        now, last_step = time.time(), pending[-1][0]
         for (step, rate, _, norm), loss, routing in zip(pending, losses, routings, strict=True):
             record = {
                 "step": step,
@@ -89,6 +98,7 @@ class Recorder:
                 "tflops": job.flops_per_step / job.world_size / seconds / 1e12,
                 "peak_memory_bytes": peak_bytes,
                 **routing,
+                metrics.TIME: round(now - seconds * (last_step - step), 3),
             }
             if step == 1 and self.start_val_loss is not None:
                 record["start_val_loss"] = self.start_val_loss

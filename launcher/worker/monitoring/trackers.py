@@ -14,6 +14,7 @@ from launcher.job.spec import Job
 from launcher.store.files import write_whole
 from launcher.store.run.events import Warned
 from launcher.store.run.folder import RunFolder
+from launcher.store.run.metrics import TIME
 
 _PRIVATE_SETTINGS = options_with(Trait.PRIVATE)
 _UPLOAD_S = 45
@@ -99,6 +100,8 @@ class Trackers:
                     self._open[name] = kind(job, folder, after_step)
 
     def log(self, records: list[dict[str, Any]]) -> None:
+        # A tracker keeps times of its own.
+        records = [{key: value for key, value in record.items() if key != TIME} for record in records]
         for name, tracker in list(self._open.items()):
             with self._surviving(name):
                 tracker.log(records)

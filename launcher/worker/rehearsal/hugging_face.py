@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from ..covers import Covers
 from ..pretend_gpu.costs import WORK
 from ..pretend_gpu.ledger import LEDGER
 from ..pretend_gpu.shapes import mapped
 from ..pretend_gpu.values import note_made_up
-from ..scripts.link import Covers
 from .batches import STEPS
 from .watch import Watch
 

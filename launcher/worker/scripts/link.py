@@ -1,7 +1,6 @@
 """Links a script to its run: the job, the checkpoints to resume from, and the file that takes its reports."""
 
 import contextlib
-import functools
 import json
 import os
 import sys
@@ -111,6 +110,15 @@ class Link:
                 file.write(self._unsent)
             self._unsent = ""
 
+    @contextlib.contextmanager
+    def spending(self, part: str) -> Iterator[None]:
+        """Report how long the training stands still for "validating" or for "saving"."""
+        began_at = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.report({"$spent": [part, time.perf_counter() - began_at]})
+
     def warn(self, text: str) -> None:
         if text in self._warned:
             return
@@ -215,24 +223,3 @@ class Guard:
             if not self.has_failed:
                 self._link.warn(f"{self._loss} ({cause}). The training goes on as the script has it.")
             self.has_failed = True
-
-
-class Covers:
-    """Wraps methods of single objects with our own, until a training ends."""
-
-    def __init__(self) -> None:
-        # Each entry has the object, the name, and the object's own attribute (None for a method of its class).
-        self._covered: list[tuple[Any, str, Any]] = []
-
-    def add(self, owner: Any, name: str, cover: Callable[..., Any]) -> None:
-        """Replace a method with `cover`, which gets the original as its first argument."""
-        method = getattr(owner, name)
-        self._covered.append((owner, name, vars(owner).get(name)))
-        setattr(owner, name, functools.partial(cover, method))
-
-    def remove_all(self) -> None:
-        for owner, name, own in reversed(self._covered):
-            vars(owner).pop(name, None)
-            if own:
-                setattr(owner, name, own)
-        self._covered = []

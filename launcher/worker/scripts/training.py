@@ -270,7 +270,7 @@ class Training:
         guard = failure if saving.is_routine else contextlib.nullcontext
         draft = None
         has_flaw = self._has_flaw()
-        with link.own_work():
+        with link.own_work(), link.spending("saving"):
             if link.keeps_records:
                 with guard(), link.failing_on_refusal():
                     draft = self.sealer.begin(
@@ -302,7 +302,7 @@ class Training:
         # A rank that is interrupted while another waits for it cannot save, so several ranks are given longer.
         patience = grace / 2 if self.peers.count > 1 else min(grace / 4, _LONGEST_PATIENCE_S)
         try:
-            with signals.interrupting(patience):
+            with self._link.spending("validating"), signals.interrupting(patience):
                 yield
         except Overdue:
             self.peers.meet("overdue")

@@ -10,14 +10,16 @@ from typing import Any
 
 from ....store.scripts.continuation import continued_batch
 from ....store.scripts.seals import Seal
+from ...covers import Covers
 from ..hyperparameters import Hyperparameters
-from ..link import Covers, Link, is_trial
+from ..link import Link, is_trial
 from ..randomness import random_state, set_random_state
 from ..sealer import SaveRequest
 from ..stopping import CutShort, signals
 from ..tensors import is_finite
 from ..training import Training, numbers_in
 from .place import Place
+from .saved_models import keep_model_files
 from .settings import engine_of, is_replicated, replicas_of, set_batch, settings_of, tie_to_ranks, trains_alone
 
 TITLE = "the Trainer"
@@ -40,7 +42,7 @@ class TrainerCallback:
         self._rate: dict[str, float] = {}
         self._token_share = 1.0
         self._is_routine = self._is_ours = self._is_in_epoch = self._is_evaluating = self._owes_evaluation = False
-        self._can_seal = True
+        self._can_seal, self._has_saved_once = True, False
         self._saved_step = 0
         self._random_source: str | None = None
         self._own_folder: str | None = None
@@ -295,6 +297,9 @@ class TrainerCallback:
             if self.training.save(saving):
                 if saving.is_resumable:
                     self._saved_step = saving.step
+                if not (self._has_saved_once or is_trial()):
+                    self._has_saved_once = True
+                    keep_model_files(trainer, saving.path, self._link)
                 # A subclass may save under other names, and then has to rotate them itself.
                 self._can_seal = self.training.peers.from_first(saving.path.exists())
         finally:

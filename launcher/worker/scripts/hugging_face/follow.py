@@ -1,15 +1,18 @@
 """Follows Hugging Face's Trainer, and so TRL's trainers, through a callback."""
 
 import functools
+import importlib
 import inspect
 import itertools
 import json
 import os
+import sys
 from typing import Any
 
 from ...imports import Adaptation
 from ..link import Guard, Link
 from .callback import TITLE, TrainerCallback
+from .saved_models import follow_saves
 
 
 def adaptations(link: Link) -> dict[str, Adaptation]:
@@ -22,6 +25,9 @@ def adaptations(link: Link) -> dict[str, Adaptation]:
 
     return {
         "transformers.trainer": guarded(_follow_trainings, f"gptlaunch cannot follow {TITLE}"),
+        **dict.fromkeys(
+            ("transformers.modeling_utils", "peft.peft_model"), guarded(follow_saves, "gptlaunch cannot follow saves")
+        ),
         "transformers.training_args": guarded(_keep_to_cpu, f"gptlaunch cannot tell {TITLE} to use the CPU"),
         "transformers.integrations.deepspeed": guarded(_reopen_autos, f'gptlaunch cannot leave "auto" to {TITLE}'),
     }
@@ -50,6 +56,9 @@ def _keep_to_cpu(module: Any, link: Link) -> None:
     def finish_for_cpu(arguments: Any) -> None:
         arguments.use_cpu = True
         finish(arguments)
+        # On GPUs accelerate does this. Without it, a model that is loaded under ZeRO 3 is taken to have one rank.
+        if getattr(arguments, "deepspeed", None) and sys.modules["torch"].distributed.is_initialized():
+            importlib.import_module("deepspeed").init_distributed("gloo", verbose=False)
 
     module.TrainingArguments.__post_init__ = finish_for_cpu
     from torch.serialization import register_package

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from ..link import Covers
+from ...covers import Covers
 from ..training import length_of
 from .settings import replicas_of
 

@@ -10,8 +10,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from ...covers import Covers
 from ..hyperparameters import Hyperparameters
-from ..link import Covers, Guard, Link, is_trial
+from ..link import Guard, Link, is_trial
 from ..sealer import SaveRequest
 from ..stopping import CutShort, signals
 from ..tensors import is_finite

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ....store.scripts.continuation import continued_batch
-from ..link import Covers
+from ...covers import Covers
 from ..randomness import random_state, set_random_state
 from ..training import Training, numbers_in
 from . import order as lightning_order

@@ -1,0 +1,33 @@
+"""Implements `gptlaunch diff`."""
+
+import click
+
+from launcher.cli.options.paths import LocalPath
+from launcher.cli.terminal import output
+
+
+@click.command()
+@click.argument("first", metavar="RUN", type=LocalPath())
+@click.argument("second", metavar="RUN", type=LocalPath())
+@output.json_option
+def diff(first: str, second: str, as_json: bool) -> None:
+    """Show what differs between two runs: their settings, their code, their packages and their data."""
+    from launcher.results.differences import changed_lines, differences
+    from launcher.results.settings import spelt
+    from launcher.run_state import open_run
+
+    runs = open_run(first), open_run(second)
+    found = differences(*runs)
+    output.result(found)
+    if as_json:
+        return
+    for kind, differing in found.items():
+        if differing is None:
+            output.say(f"{kind}: only one of the runs has a record", bold=True)
+            continue
+        output.say(f"{kind}:" if differing else f"{kind}: no difference", bold=True)
+        for name, (one, other) in differing.items():
+            if kind == "code":
+                output.say("\n".join(changed_lines(name, *runs)))
+            else:
+                output.say(f"  {name}: {spelt(one)} -> {spelt(other)}")

@@ -1,0 +1,81 @@
+"""Finds the model or adapter that a script's run has come to."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from .checkpoints import ScriptCheckpoints
+from .notes import read_script_notes
+
+# This folder of a run has the config and the tokenizer that its sharded checkpoints lack.
+MODEL_FILES = ".model-files"
+ADAPTER_CONFIG = "adapter_config.json"
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors")
+_PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.bin")
+ZERO_TAG, FSDP_SHARDS, FSDP_WHOLE = "latest", "pytorch_model_fsdp_0", "pytorch_model_fsdp.bin"
+
+
+def is_described(folder: str | os.PathLike[str]) -> bool:
+    return any(Path(folder, name).is_file() for name in ("config.json", ADAPTER_CONFIG))
+
+
+def has_weights(folder: str | os.PathLike[str]) -> bool:
+    """Return whether transformers or PEFT can load the folder as it is."""
+    return is_described(folder) and any(_holds_values(Path(folder, name)) for name in (*_WEIGHTS, *_PICKLED))
+
+
+def _holds_values(file: Path) -> bool:
+    """Return False also for a mere header, as the Trainer writes for an adapter that ZeRO 3 has not gathered."""
+    try:
+        with file.open("rb") as opened:
+            start = 8 + int.from_bytes(opened.read(8), "little") if file.suffix == ".safetensors" else 0
+        return file.stat().st_size > start
+    except OSError:
+        return False
+
+
+class SavedModel(NamedTuple):
+    path: Path
+    step: int | None = None
+    # This holds the config. For a sharded checkpoint, it is another folder than `path`.
+    described_in: Path | None = None
+    # This is the model that the script began from, whose tokenizer serves if none was saved.
+    origin: str | None = None
+    is_checkpoint: bool = False
+
+    @property
+    def files(self) -> Path:
+        return self.described_in or self.path
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.described_in is not None
+
+    @property
+    def is_adapter(self) -> bool:
+        return (self.files / ADAPTER_CONFIG).is_file()
+
+
+def _model_in(folder: Path, step: int, run: Path) -> SavedModel | None:
+    if has_weights(folder):
+        return SavedModel(folder, step)
+    if not any((folder / name).exists() for name in (ZERO_TAG, FSDP_SHARDS, FSDP_WHOLE)):
+        return None
+    described_in = next(filter(is_described, (run / MODEL_FILES, folder)), None)
+    return SavedModel(folder, step, described_in) if described_in else None
+
+
+def saved_model(checkpoints: ScriptCheckpoints, *, verifies: bool = False) -> SavedModel | None:
+    """Return what the script saved last as a model, or its newest checkpoint if that is of a later step."""
+    run = checkpoints.run
+    notes = read_script_notes(run)
+    saves = (_model_in(Path(os.path.abspath(run / path)), step, run) for step, path in reversed(notes.results))
+    found = next(filter(None, saves), None)
+    for seal in checkpoints.seals():
+        if found and (found.step or 0) >= seal.step:
+            break
+        model = _model_in(seal.path, seal.step, run)
+        if model and not (verifies and seal.fault(thorough=False)):
+            found = model._replace(is_checkpoint=True)
+            break
+    return found._replace(origin=notes.origin) if found else None
