@@ -122,6 +122,8 @@ def test_a_result_that_is_gone_gives_way_to_the_checkpoint_and_then_to_a_refusal
 def test_a_sharded_fsdp_checkpoint_is_gathered(version, kind):
     """The Trainer shards only on GPUs, so its ranks are started by hand on the pretend one."""
     pretending = "from tests.support.pretend_gpu import over_gloo; over_gloo.install(); over_gloo.enforce_rules()\n"
+    # torch sees gloo beneath it, and so sends its Python objects from the host.
+    pretending += "over_gloo.OverGloo.takes_host_tensors = lambda *_: True\n"
     training = textwrap.dedent(TRAINING).replace("[None]).logits.detach()", "[None].cuda()).logits.detach().cpu()")
     write({"project/train.py": pretending + training})
     fsdp = {"fsdp_version": version, "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP"}

@@ -152,11 +152,11 @@ def _copy_files(root: str, target: Path, choice: _Choice) -> dict[str, list[Any]
         os.mkdir(f"{target}/{folder}", 0o700 | os.stat(f"{root}/{folder}").st_mode & 0o055)
     for name, link in choice.links.items():
         os.symlink(link, f"{target}/{name}")
-    files = {}
+    files, prefix = {}, f"{target}/"
     for name in sorted(choice.files):
         facts = choice.files[name]
         try:
-            content = _read(f"{root}/{name}")
+            content = _read(f"{root}/{name}", facts.st_size)
         except OSError:
             choice.left_out[name] = UNREADABLE
             continue
@@ -164,14 +164,22 @@ def _copy_files(root: str, target: Path, choice: _Choice) -> dict[str, list[Any]
             choice.left_out[name] = SECRET
             continue
         # The copy is read-only, so that nobody takes it for the place to edit.
-        _write(f"{target}/{name}", content, 0o400 | facts.st_mode & 0o155)
+        _write(prefix + name, content, 0o400 | facts.st_mode & 0o155)
         files[name] = [len(content), facts.st_mtime_ns, digest(content)]
     return files
 
 
-def _read(path: str) -> bytes:
-    with open(path, "rb", buffering=0) as file:
-        return file.readall()
+def _read(path: str, size: int) -> bytes:
+    """Read a file of about this size, with three system calls where `open` makes six."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        content = os.read(descriptor, size + 1)
+        if len(content) != size:
+            with open(descriptor, "rb", closefd=False) as file:
+                content += file.read(MOST_FILE_BYTES)
+        return content
+    finally:
+        os.close(descriptor)
 
 
 def _write(path: str, content: bytes, mode: int) -> None:

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from launcher.worker.pretend_gpu.rules import CudaRules
+from launcher.worker.pretend_gpu.shapes import mapped
 from tests.support.pretend_gpu import waits
 
 _CARD = cuda.Card("Pretend GPU", 80 * 2**30, (9, 0), 16)
@@ -41,6 +42,11 @@ class OverGloo(CudaRules):
         return self.on_host(call, labels.HOST, send_and_wait)
 
     def compute(self, call, card):
+        def finish(*args, **kwargs):
+            return mapped(torch.ops._c10d_functional.wait_tensor, call.operator.function(*args, **kwargs))
+
+        if call.operator.namespace == "_c10d_functional":
+            return self.on_host(call, card, finish)
         if card == labels.HOST or "empty" not in call.operator.name:
             return super().compute(call, card)
 
