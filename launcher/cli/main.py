@@ -82,7 +82,6 @@ class _LazyGroup(click.Group):
 @click.version_option(launcher.__version__, prog_name="gptlaunch")
 def gptlaunch() -> None:
     """Launch language-model training on DeepSpeed, FSDP or ColossalAI.
-
     Try `gptlaunch run --mp 4 --gpus 8`. It needs no GPU.
     """
 

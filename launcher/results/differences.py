@@ -8,7 +8,7 @@ from typing import Any
 from launcher.job.secrets import masked
 from launcher.results.settings import shown_settings
 from launcher.store.code.packages import noted_packages
-from launcher.store.code.saved import SavedCode
+from launcher.store.code.saved import CODE, SavedCode
 from launcher.store.run.folder import RunFolder
 
 # By a name, each of these has both runs' values. None stands for one that a run lacks.
@@ -51,7 +51,7 @@ def _data(run: RunFolder) -> dict[str, str]:
 
 def changed_lines(name: str, one: RunFolder, other: RunFolder) -> Iterator[str]:
     """Yield a file's changes between the runs' copies, as a unified diff."""
-    paths = [run.path / "code" / name for run in (one, other)]
+    paths = [run.path / CODE / name for run in (one, other)]
     contents = [path.read_bytes() if path.is_file() and not path.is_symlink() else b"" for path in paths]
     if any(b"\0" in content for content in contents) or contents[0] == contents[1]:
         yield f"{name} differs"

@@ -10,7 +10,7 @@ from launcher.results import formats
 from launcher.store.run.folder import RunFolder
 
 # These differ between any two runs, and say nothing about either.
-_INCIDENTAL = ("out", "port")
+_INCIDENTAL = ("out", "port", "resume", "code")
 _TEXTS = ("setup", "deepspeed_keys", "accelerate_keys", "template_texts")
 
 

@@ -37,6 +37,7 @@ class Timekeeper:
         self._recent: deque[tuple[int, float]] = deque(maxlen=_RECENT_STEPS)
         self._marks: dict[int, float] = {}
         self._after_step = 0
+        self._lacks_first_time = False
         if job.runs_users_script:
             with contextlib.suppress(OSError, Refusal):
                 self._after_step = folder.newest_saved_step()
@@ -80,18 +81,36 @@ class Timekeeper:
         attempt, step = self._attempt, record["step"]
         # A resume may only finish the checkpoint's own step, by validating it.
         is_owed = step <= self._after_step and (step == self._after_step or "loss" not in record)
-        if step > (attempt.last_step or 0) and not is_owed:
+        # A loop may count its steps anew in each epoch.
+        is_progress = step > (attempt.last_step or 0) or (attempt.last_step is not None and "loss" in record)
+        if is_progress and (attempt.last_step or not is_owed):
             busy_s = time.time() - attempt.started_at - attempt.validating_s - attempt.saving_s
             is_first = attempt.first_step is None
             if is_first:
-                attempt.first_step = self._after_step + 1 if 0 < self._after_step < step else step
-                attempt.starting_s = max(0, busy_s - (record.get("step_time_s") or 0))
-                self._marks[step] = busy_s - attempt.starting_s
-            attempt.last_step = step
-            self._recent.append((step, busy_s - attempt.starting_s))
+                self._begin_training(step, busy_s, record.get("step_time_s"))
+            elif self._lacks_first_time and step > self._recent[0][0]:
+                self._guess_first_time(step, busy_s)
+            attempt.last_step = max(step, attempt.last_step or 0)
+            self._recent.append((attempt.last_step, busy_s - attempt.starting_s))
             if is_first:
                 self._write()
         self._listener.on_step(record)
+
+    def _begin_training(self, step: int, busy_s: float, step_s: float | None) -> None:
+        attempt = self._attempt
+        attempt.first_step = self._after_step + 1 if 0 < self._after_step < step else step
+        attempt.starting_s = max(0, busy_s - (step_s or 0))
+        self._marks[step] = busy_s - attempt.starting_s
+        self._lacks_first_time = step_s is None
+
+    def _guess_first_time(self, step: int, busy_s: float) -> None:
+        """Take the steps up to a loop's first report to have been as fast as those up to its second."""
+        attempt, first = self._attempt, self._recent[0][0]
+        share = min(1, max(1, first - self._after_step) / (step - first))
+        self._marks[first] = min(attempt.starting_s, (busy_s - attempt.starting_s) * share)
+        attempt.starting_s -= self._marks[first]
+        self._recent[0] = first, self._marks[first]
+        self._lacks_first_time = False
 
     def _write(self) -> None:
         attempt = self._attempt

@@ -9,7 +9,7 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +57,7 @@ def write_model(saved: SavedModel, out: Path, *, merges: bool, dtype: str | None
     if (out / ADAPTER_CONFIG).exists():
         base = {"base_model_name_or_path": base_of(saved)}
         (out / ADAPTER_CONFIG).write_text(json.dumps(json.loads((out / ADAPTER_CONFIG).read_bytes()) | base, indent=2))
-    return _add_tokenizer(saved, out)
+    return [*saved.warnings, *_add_tokenizer(saved, out)]
 
 
 def _add_tokenizer(saved: SavedModel, out: Path) -> list[str]:
@@ -91,7 +91,7 @@ def _explaining(saved: SavedModel) -> Iterator[None]:
     except Refusal:
         raise
     except Exception as error:  # The libraries pass on any error of the files that they read.
-        reason = str(error).strip().partition("\n")[0]
+        reason = " ".join(str(error).split())[:300]
         raise Refusal(f"{saved.path} cannot be turned into a model: {reason}") from None
 
 
@@ -109,8 +109,8 @@ def _rewrite(saved: SavedModel, out: Path, merges: bool, dtype: str | None) -> N
         model, report = kind.from_pretrained(source, **loading)
     if saved.is_adapter:
         model = _with_adapter(model, saved)
-    elif missing := sorted(report["missing_keys"]):
-        raise Refusal(f"{saved.path} lacks the weights {missing[0]}. Name another checkpoint.")
+    else:
+        _refuse_if_missing(saved, report["missing_keys"])
     if saved.is_adapter and merges:
         model = model.merge_and_unload(safe_merge=True)
     if dtype:
@@ -132,16 +132,30 @@ def _class_of(saved: SavedModel, config: Any) -> Any:
 def _with_adapter(base: Any, saved: SavedModel) -> Any:
     import peft
 
+    weights = _gathered(saved.path) if saved.is_sharded else peft.load_peft_weights(str(saved.path), device="cpu")
+    _resize_embeddings(base, weights)
     if not saved.is_sharded:
         return peft.PeftModel.from_pretrained(base, saved.path)
     model = peft.get_peft_model(base, peft.PeftConfig.from_pretrained(str(saved.files)))
-    weights = _gathered(saved.path)
     if any(".default" in name for name in weights):
         weights = peft.get_peft_model_state_dict(model, weights)
-    if missing := sorted(peft.get_peft_model_state_dict(model).keys() - weights.keys()):
-        raise Refusal(f"{saved.path} lacks the weights {missing[0]}. Name another checkpoint.")
+    _refuse_if_missing(saved, peft.get_peft_model_state_dict(model).keys() - weights.keys())
     peft.set_peft_model_state_dict(model, weights)
     return model
+
+
+def _resize_embeddings(base: Any, weights: dict[str, Any]) -> None:
+    """Give the base as many tokens as the adapter has, since a script may have added some."""
+    table = base.get_input_embeddings()
+    place = next(name for name, module in base.named_modules() if module is table)
+    rows = [len(weight) for name, weight in weights.items() if f"{place}." in name and name.endswith(".weight")]
+    if rows and rows[0] != table.num_embeddings:
+        base.resize_token_embeddings(rows[0], mean_resizing=False)
+
+
+def _refuse_if_missing(saved: SavedModel, names: Iterable[str]) -> None:
+    if missing := sorted(names):
+        raise Refusal(f"{saved.path} lacks the weights {missing[0]}. Name another checkpoint.")
 
 
 def _gathered(checkpoint: Path) -> dict[str, Any]:

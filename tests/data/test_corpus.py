@@ -113,7 +113,9 @@ FORMS = {
 def token_files(*inputs, **options):
     result = (real if options else call)(PREPARE, "tokens", *inputs, **options)
     assert result.code == 0, result.err
-    return [path.read_bytes() for path in sorted(Path().glob("tokens.*"))]
+    notes = json.loads(Path("tokens.gptlaunch.json").read_text())
+    del notes["inputs"]
+    return [*(Path(f"tokens.{suffix}").read_bytes() for suffix in ("bin", "idx", "tokenizer.json")), notes]
 
 
 def documents():

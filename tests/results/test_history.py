@@ -10,7 +10,6 @@ from launcher.store.run.attempts import Attempt, Attempts
 from launcher.store.run.folder import RunFolder
 from tests.support.commands import TINY, call, dry_run, real
 from tests.support.projects import write
-from tests.support.runs import recorded
 from tests.support.scripts import script
 
 RUN = RunFolder("run")
@@ -87,7 +86,7 @@ def test_a_scripts_attempts_have_their_steps_their_code_and_their_errors():
     steps = [(one["first_step"], one["last_step"], one["ended_by"], one["code"]) for one in found["attempts"]]
     assert steps == [(1, 4, "crash", found["code"]["sha256"]), (3, 5, "completed", found["code"]["sha256"])]
     assert "ValueError: its own" in found["attempts"][0]["error"]
-    times = [record["timestamp"] for record in recorded("run")]
+    times = [record["timestamp"] for record in RUN.read_metrics()]
     assert began < times[0] and times == sorted(times)
     assert call("report run --out page.html").code == 0
     page = Path("page.html").read_text()
@@ -127,3 +126,11 @@ def test_prepare_notes_its_inputs():
     inputs = json.loads(Path("tokens.gptlaunch.json").read_text())["inputs"]
     assert (inputs["field"], inputs["file_count"]) == ("body", 1)
     assert inputs["files"][0].items() >= {"path": str(Path("a.jsonl").absolute()), "bytes": 17}.items()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("steps", ["[1, 2, 3] * 2", "range(10, 70, 10)"])
+def test_a_loop_that_counts_anew_or_reports_rarely_has_trained_all_along(steps):
+    body = f"for step in {steps}:\n    time.sleep(1)\n    report(step=step, loss=1)"
+    assert call("run --out run", script(body)).code == 0
+    assert 5.5 < call("status run --json").json["time_s"]["training"] < 9

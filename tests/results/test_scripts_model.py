@@ -13,11 +13,16 @@ from tests.support.commands import ROOT, call, dry_run, real, refusal
 from tests.support.projects import write
 from tests.support.runs import recorded
 
-full, wide = pytest.mark.full, pytest.mark.wide
+pytestmark = pytest.mark.full
 TRAINING = """
     import os, sys, torch, transformers as hf
     (arguments,) = hf.HfArgumentParser(hf.TrainingArguments).parse_args_into_dataclasses()
     model = hf.AutoModelForCausalLM.from_pretrained("base")
+    if os.environ.get("TOKENS"):
+        import peft
+        model.resize_token_embeddings(264)
+        settings = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["embed_tokens", "lm_head"])
+        model = peft.get_peft_model(model, settings)
     if os.environ.get("LORA"):
         import peft
         model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], task_type="CAUSAL_LM"))
@@ -25,7 +30,7 @@ TRAINING = """
     trainer = hf.Trainer(model, arguments, train_dataset=rows)
     trainer.train()
     model.eval()
-    logits = model(torch.arange(8)[None]).logits.detach()
+    logits = trainer.model_wrapped(torch.arange(8)[None]).logits.detach()
     if trainer.is_world_process_zero():
         torch.save(logits, "logits.pt")
     if os.environ.get("FINAL"):
@@ -64,11 +69,10 @@ def assert_has_the_trained_logits(folder):
         return hf.AutoModelForCausalLM.from_pretrained(name)(torch.arange(8)[None]).logits
 
     expected = torch.load("project/logits.pt")
-    assert (logits_of("project/base") - expected).abs().max() > 1e-3
+    assert (logits_of("project/base") - expected[..., :260]).abs().max() > 1e-3
     torch.testing.assert_close(logits_of(folder), expected)
 
 
-@wide
 def test_a_merged_lora_gives_the_logits_of_base_and_adapter_together():
     assert trained(ALONE, "--env LORA=1 --env FINAL=adapter") == os.path.abspath("project/adapter")
     assert call("export run --merge --out merged").code == call("export run --out alone").code == 0
@@ -82,7 +86,6 @@ def test_a_merged_lora_gives_the_logits_of_base_and_adapter_together():
     assert not Path("run/exported").exists()
 
 
-@full
 @pytest.mark.parametrize("kind", ["", "--env LORA=1"])
 def test_the_built_in_trainer_starts_from_a_scripts_run(kind):
     trained(ALONE, kind)
@@ -93,7 +96,6 @@ def test_the_built_in_trainer_starts_from_a_scripts_run(kind):
     assert recorded("from-run")[0]["loss"] == recorded("from-whole")[0]["loss"]
 
 
-@full
 @pytest.mark.parametrize("kind", ["", "--env LORA=1"])
 def test_a_zero_checkpoint_without_whole_weights_is_gathered(kind):
     zero = {"stage": 3, "stage3_gather_16bit_weights_on_model_save": False}
@@ -105,7 +107,6 @@ def test_a_zero_checkpoint_without_whole_weights_is_gathered(kind):
     assert_has_the_trained_logits("whole")
 
 
-@full
 def test_a_result_that_is_gone_gives_way_to_the_checkpoint_and_then_to_a_refusal():
     assert trained(ALONE, "--env FINAL=final") == os.path.abspath("project/final")
     assert "has no adapter" in refusal("run --merge --out out", command="export")
@@ -117,7 +118,6 @@ def test_a_result_that_is_gone_gives_way_to_the_checkpoint_and_then_to_a_refusal
     assert "has saved no model" in refusal("run --prompt a", command="generate")
 
 
-@full
 @pytest.mark.parametrize(("version", "kind"), [(1, ""), (2, ""), (2, "--env LORA=1")])
 def test_a_sharded_fsdp_checkpoint_is_gathered(version, kind):
     """The Trainer shards only on GPUs, so its ranks are started by hand on the pretend one."""
@@ -136,4 +136,19 @@ def test_a_sharded_fsdp_checkpoint_is_gathered(version, kind):
     assert Path(call("status run --json").json["result"], "pytorch_model_fsdp_0").is_dir()
     exported = call("export run --out whole", "--merge" if kind else "")
     assert exported.code == 0, exported.err
+    assert_has_the_trained_logits("whole")
+
+
+def test_an_adapter_with_added_tokens_is_merged():
+    trained(ALONE, "--env TOKENS=1 --env FINAL=adapter")
+    merged = call("export run --merge --out merged")
+    assert merged.code == 0, merged.err
+    assert_has_the_trained_logits("merged")
+
+
+def test_a_model_that_another_has_overwritten_is_not_taken_for_the_runs():
+    trained(ALONE, "--env FINAL=final")
+    shutil.copy("project/base/model.safetensors", "project/final")
+    exported = call("export run --out whole --json").json
+    assert "has been overwritten" in exported["warnings"][0] and exported["checkpoint"].endswith("checkpoint-2")
     assert_has_the_trained_logits("whole")

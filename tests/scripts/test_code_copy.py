@@ -1,7 +1,9 @@
 """What a launch copies of a user's project, and what it notes about it."""
 
+import contextlib
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -13,13 +15,16 @@ from tests.support.projects import commit_all, copied, git, write
 
 JOB = "--backend fsdp --out run --script train.py"
 KEY = "-----BEGIN OPENSSH PRIVATE " + "KEY-----\n" + "A" * 70
-KEPT = {"train.py": "", "pkg/a.py": "", "conf/a b é.yaml": "", "logs/keep.log": "", "env.py": "", "keys.py": ""}
+KEPT = {"train.py": "", "pkg/a.py": "", "conf/a b é.yaml": "", "logs/keep.log": "", "env.py": "", "secrets.py": ""}
+KEPT |= {"tokenizer_config.json": "", "tokens.txt": ""}
 RULES = {".gitignore": "*.log\n/build\n", "logs/.gitignore": "!keep.log\n"}
 NEVER = {
     **dict.fromkeys(("a.log", "pkg/b.log", "build/c.py", ".env", "pkg/.env.local", "prod.env", "tls.pem"), ""),
     **dict.fromkeys(("id_ed25519", "venv/pyvenv.cfg", "venv/bin/x.py", "conda/conda-meta/history", ".ssh/config"), ""),
     **dict.fromkeys(("old/.control/lock", "old/job.json", "pkg/__pycache__/a.pyc"), ""),
     **dict.fromkeys(("out/checkpoint-5/trainer_state.json", "out/checkpoint-5/config.json"), ""),
+    **dict.fromkeys((".env-prod", ".hf_token", "wandb_api_key.txt", "client_secret.json", "aws_credentials.json"), ""),
+    "locked": KEY.replace("\n", "\nProc-Type: 4,ENCRYPTED\n\n"),
     "deploy": KEY,
     "account.json": json.dumps({"private_key": KEY}),
 }
@@ -41,16 +46,18 @@ def test_ignored_files_secrets_environments_and_outputs_are_never_copied(has_git
 
 
 def test_the_commit_and_the_diff_give_the_tracked_files_again_and_leave_secrets_out():
-    write({"src/train.py": "a = 1\n", "gone.py": "b\n", ".env": "TOKEN=old\n"}, "project")
+    write({"src/train.py": "a = 1\n", "gone.py": "b\n", "deploy.txt": KEY, ".env": "TOKEN=old\n"}, "project")
     commit = commit_all("project")
     job = "--backend fsdp --script project/src/train.py --out"
     dry_run(job, "clean")
     assert (manifest("clean")["commit"], manifest("clean")["dirty"]) == (commit, False)
     write({"src/train.py": "a = 2\n", "new.py": "", ".env": "TOKEN=new\n"}, "project")
     Path("project/gone.py").unlink()
+    Path("project/deploy.txt").unlink()
     dry_run(job, "run")
     assert manifest()["dirty"] and manifest()["sha256"] != manifest("clean")["sha256"]
-    assert copied() == ["new.py", "src/train.py"] and "TOKEN" not in Path("run/code.diff").read_text()
+    assert copied() == ["new.py", "src/train.py"]
+    assert not re.search("TOKEN|PRIVATE", Path("run/code.diff").read_text())
     git("clone", "-q", "project", "again")
     git("apply", "../run/code.diff", folder="again")
     assert Path("again/src/train.py").read_text() == "a = 2\n" and not Path("again/gone.py").exists()
@@ -136,7 +143,6 @@ def test_a_resume_names_what_has_changed_and_a_touched_file_has_not():
 def test_an_edit_to_the_copy_is_refused():
     write({"train.py": ""})
     dry_run(JOB)
-    Path("run/code/train.py").chmod(0o600)
     Path("run/code/train.py").write_text("fixed = True")
     assert "is not as it was made: train.py" in refusal("--resume auto --out run")
     shutil.rmtree("run/code")
@@ -151,7 +157,10 @@ def test_a_repeat_takes_the_runs_code_and_says_how_the_packages_differ():
     write({"train.py": "a = 2"})
     assert any("numpy 1.0 is now" in warning for warning in dry_run("--job run/job.json --out same")["warnings"])
     dry_run("--job run/job.json --out new --code current")
-    assert [Path(run, "code/train.py").read_text() for run in ("same", "new")] == ["a = 1", "a = 2"]
+    with contextlib.chdir("new"):
+        dry_run("--job ../run/job.json --out ../elsewhere")
+    texts = [Path(run, "code/train.py").read_text() for run in ("same", "new", "elsewhere")]
+    assert texts == ["a = 1", "a = 2", "a = 1"]
 
 
 def test_a_repeat_of_the_built_in_trainer_says_how_the_data_differs():

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,11 @@ def test_edited_moved_and_removed_code_runs_as_it_was_copied_and_outputs_land_in
             found += [inspect.getsource(edited).split("'")[1], read("a.yaml"), read(here / "prompt.txt")]
             found += [read("link.yaml"), *(read(f"conf/{name}") for name in os.listdir("conf"))]
             found.append(subprocess.check_output([sys.executable, "-B", "tool.py", "old"], text=True).strip())
+            own_path = os.environ | {"PYTHONPATH": "."}
+            child = [sys.executable, "-c", "import edited; print(edited.value)"]
+            found.append(subprocess.check_output(child, env=own_path, text=True).strip())
+            found.append(os.read(os.open("a.yaml", os.O_RDONLY), 9).decode())
+            assert os.stat("a.yaml").st_mode & 0o200
             with multiprocessing.get_context("spawn").Pool(1) as pool:
                 found.append(pool.apply(in_worker))
             assert pickle.loads(pickle.dumps([open, os.stat])) == [open, os.stat] and open("a.yaml").name == "a.yaml"
@@ -52,7 +58,7 @@ def test_edited_moved_and_removed_code_runs_as_it_was_copied_and_outputs_land_in
     subprocess.run(["python3", "-m", "compileall", "-q", "edited.py"], check=True)
     result = real(AGAIN)
     assert result.code == 0, result.err + output()
-    assert json.loads(Path("found.json").read_text()) == ["old"] * 12
+    assert json.loads(Path("found.json").read_text()) == ["old"] * 14
 
 
 def test_what_the_run_itself_writes_or_removes_is_read_back_also_after_a_restart():
@@ -63,17 +69,34 @@ def test_what_the_run_itself_writes_or_removes_is_read_back_also_after_a_restart
             pathlib.Path("state.json").write_text("own")
             pathlib.Path("draft").write_text("own")
             os.replace("draft", "best.yaml")
-            subprocess.run("printf own > weights.pt", shell=True)
+            subprocess.run("printf own > weights.pt; printf own > stats.json; rm done.txt", shell=True)
             shutil.rmtree("configs")
             os._exit(1)
-        print([pathlib.Path(name).read_text() for name in ("state.json", "best.yaml", "weights.pt")])
+        print([pathlib.Path(name).read_text() for name in ("state.json", "best.yaml", "weights.pt", "stats.json")])
         print(os.path.exists("configs"), os.path.exists("configs/a.yaml"), "configs" in os.listdir())
+        assert not os.path.exists("done.txt")
     """
     write({"train.py": script} | dict.fromkeys(("state.json", "best.yaml", "weights.pt", "configs/a.yaml"), "earlier"))
+    write({"stats.json": "earlier", "done.txt": ""})
     result = real("run --max-restarts 1", JOB)
-    assert "['own', 'own', 'own']\nFalse False False" in output()
-    assert "weights.pt has changed while the run was under way" in result.err and "state.json" not in result.err
+    assert result.code == 0 and "['own', 'own', 'own', 'own']\nFalse False False" in output()
+    assert "weights.pt has changed since the run began" in result.err and "state.json" not in result.err
     assert not any("changed" in warning for warning in dry_run("--resume auto --out run")["warnings"])
+    os.utime("best.yaml", (time.time() + 9,) * 2)
+    assert "best.yaml changed after the last attempt" in " ".join(dry_run("--resume auto --out run")["warnings"])
+
+
+@pytest.mark.full
+def test_a_json_config_that_is_edited_under_a_running_job_is_served_at_its_restart():
+    script = """
+        import os, subprocess
+        print("read", open("config.json").read())
+        if not os.path.exists("crashed"):
+            subprocess.run("touch crashed; printf newer > config.json", shell=True)
+            os._exit(1)
+    """
+    write({"train.py": script, "config.json": "old"})
+    assert real("run --max-restarts 1", JOB).code == 0 and output().count("read old") == 2
 
 
 @pytest.mark.full
@@ -86,6 +109,7 @@ def test_a_file_that_the_copy_lacks_is_named_if_it_has_changed():
     assert all(f"{name} has changed since the launch, and is not in" in warnings for name in ("local.py", "rows.txt"))
 
 
+@pytest.mark.full
 def test_after_a_failure_changed_code_has_to_be_chosen():
     write({"train.py": "1 / 0"})
     assert call("run", JOB).code == 1

@@ -5,6 +5,7 @@ import os
 import pty
 import subprocess
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 from hypothesis import given, strategies
@@ -37,7 +38,7 @@ def test_rank_0s_lines_become_the_metrics_with_one_line_for_each_step(train):
         report(step=4, val_loss=1.5)
     """
     result = train.command("-g 2 --out run --json", script(body))
-    assert (result.code, result.json["last"]) == (0, {"step": 4, "val_loss": 1.5})
+    assert (result.code, result.json["last"]) == (0, {"step": 4, "val_loss": 1.5, "timestamp": ANY})
     assert recorded("run")[:3] == [
         {"step": 0, "val_loss": 9},
         {"step": 1, "loss": 4, "accuracy": 0.1, "grad_norm": 1.0},

@@ -21,9 +21,10 @@ def steps_in(folder):
 
 
 def recorded(run):
-    """Read strictly, as a user's own program would."""
+    """Read strictly, as a user's own program would, and leave the times out."""
     path = Path(run, "metrics.jsonl")
-    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+    records = [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+    return [{key: value for key, value in record.items() if key != "timestamp"} for record in records]
 
 
 def curve(run):

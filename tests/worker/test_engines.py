@@ -255,7 +255,7 @@ def test_a_loss_that_stays_non_finite_fails_the_run_and_is_never_saved(train):
 @EACH_BACKEND
 def test_editing_the_rendered_file_changes_the_run(train, backend):
     def edit(folder):
-        (path,) = set(folder.path.glob("*.json")) - {folder.job_file, folder.tokenizer}
+        (path,) = folder.path.glob("*_config.json")
         config = json.loads(path.read_text())
         config["optimizer"]["params"]["lr"], config["gradient_clipping"] = 0.01, 0.2
         path.write_text(json.dumps(config))

@@ -61,7 +61,7 @@ def _export_saved(saved: "SavedModel", out: Path, dtype: str | None, merges: boo
         raise Failure(f"Cannot export {saved.path} to {out}: {reason(error)}.") from None
     output.warn(*warnings)
     if saved.is_adapter and not merges:
-        output.say(f"Wrote the adapter of {saved.path} to {out}. With --merge, it is folded into its base model.")
+        output.say(f"Wrote the adapter of {saved.path} to {out}. Add --merge to fold it into its base model.")
     else:
         output.say(f"Wrote the model of {saved.path} to {out}.")
     details = {"out": str(out.absolute()), "checkpoint": str(saved.path), "step": saved.step, "dtype": dtype}

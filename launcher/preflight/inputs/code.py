@@ -13,6 +13,7 @@ from launcher.schedulers import own_submission
 from launcher.schedulers.base.scheduler import Scheduler
 from launcher.store.code.packages import describe_changes, installed_packages, noted_packages
 from launcher.store.code.saved import SavedCode
+from launcher.store.run.attempts import Attempts
 from launcher.store.run.folder import RunFolder
 from launcher.store.run.streams import Stream
 
@@ -38,7 +39,8 @@ def with_saved_code(start: Start, job: Job, settings: Settings, scheduler: Sched
         return start
     before = run.read_job().job
     # Another script, or another place for it, is other code.
-    is_other = any(getattr(job, name) != getattr(before, name) for name in ("script", "workdir", "code_root"))
+    places = filter(settings.is_newly_set, ("script", "workdir", "code_root"))
+    is_other = any(getattr(job, name) != getattr(before, name) for name in places)
     if _is_by_hand(scheduler) and (job.code == "current" or (is_other and not job.code)):
         return start
     return start._replace(code=SavedCode.of(run.path))
@@ -78,6 +80,9 @@ def advise_on_code(job: Job, start: Start, settings: Settings, streams: Sequence
                 f"{name_some(edited)} changed in {code.root} since the run's code was copied. Python reads the copy, "
                 "and other programs the files as they are now. --code current would take the changes."
             )
+        last = Attempts.read(code.run).attempts[-1:]
+        if last and last[0].ended_by and start.in_place and (own := code.read_as_they_are(1e9 * (last[0].seen_at + 1))):
+            yield f"{name_some(own)} changed after the last attempt. The run may write that, and reads it as it is."
         if outside := code.changed_outside():
             yield f"{name_some(outside)} changed since the run's code was copied, and the copy cannot serve that."
     run = earlier_run(start, settings)

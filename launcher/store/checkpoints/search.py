@@ -34,7 +34,7 @@ def model_of_script(path: Path) -> SavedModel | None:
     saved = saved_model(run.script_checkpoints(), verifies=True)
     if saved is None:
         raise Refusal(
-            f"The script of {path} has saved no model of transformers or adapter of PEFT that is still there. "
+            f"The script of {path} has saved no model of transformers or adapter of PEFT that is still as it saved it. "
             "If it has written one in another way, name that folder."
         )
     return saved

@@ -27,7 +27,7 @@ LARGE, TOO_MANY, SECRET, UNREADABLE = "large", "over the limit", "secret", "unre
 # The list of what was left out stops here, since a folder of data may have millions of files.
 _MOST_LISTED = 1000
 _DRAFT = ".code.part"
-_PRIVATE_KEY = re.compile(rb"PRIVATE KEY-----(\s|\\n)+[A-Za-z0-9+/]{40}")
+_PRIVATE_KEY = re.compile(rb"BEGIN [A-Z ]*PRIVATE KEY( BLOCK)?-----.{0,400}?[A-Za-z0-9+/]{60}", re.DOTALL)
 
 
 class _Choice(NamedTuple):
@@ -160,11 +160,10 @@ def _copy_files(root: str, target: Path, choice: _Choice) -> dict[str, list[Any]
         except OSError:
             choice.left_out[name] = UNREADABLE
             continue
-        if b"PRIVATE KEY-----" in content and _PRIVATE_KEY.search(content):
+        if _PRIVATE_KEY.search(content):
             choice.left_out[name] = SECRET
             continue
-        # The copy is read-only, so that nobody takes it for the place to edit.
-        _write(prefix + name, content, 0o400 | facts.st_mode & 0o155)
+        _write(prefix + name, content, 0o400 | facts.st_mode & 0o755)
         files[name] = [len(content), facts.st_mtime_ns, digest(content)]
     return files
 
@@ -214,5 +213,7 @@ def _ask_history(project: Project) -> tuple[str | None, list[str], list[str]]:
 def _write_diff(root: str, changed: list[str], draft: Path) -> None:
     words = ("--literal-pathspecs", "diff", "--no-color", "--no-ext-diff", "--relative", "HEAD", "--")
     patches = [ask_git(root, *words, *changed[first : first + 500]) or b"" for first in range(0, len(changed), 500)]
-    if any(patches):
-        _write(str(draft / DIFF), b"".join(patches), 0o600 | (draft / CODE).stat().st_mode & 0o044)
+    # The patch of a file that was removed has all of its old content.
+    of_each_file = re.split(rb"(?m)^(?=diff --git )", b"".join(patches))
+    if patch := b"".join(part for part in of_each_file if not _PRIVATE_KEY.search(part)):
+        _write(str(draft / DIFF), patch, 0o600 | (draft / CODE).stat().st_mode & 0o044)

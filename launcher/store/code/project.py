@@ -17,8 +17,10 @@ from launcher.store.code.git import unignored_files, work_tree_around
 
 MOST_SEARCHED = 200_000
 _SECRET = re.compile(
-    r"(^|/)(\.env(rc|\..*)?|[^/]*\.(env|pem|key|p12|pfx|jks|keytab)|id_(rsa|dsa|ecdsa|ed25519)[^/.]*|"
-    r"\.(netrc|pypirc|npmrc|git-credentials|s3cfg)|kaggle\.json|(credentials|secrets)(\.(json|ya?ml|toml|ini))?)$"
+    r"\.env(rc|[-_.].*)?|.*\.(env|pem|key|p12|pfx|jks|keytab)|id_(rsa|dsa|ecdsa|ed25519)[^.]*|kaggle\.json|"
+    r"\.(netrc|pypirc|npmrc|s3cfg|pgpass)|\.?token(\.txt)?|"
+    r"(.*[-_.])?(secrets?|credentials?|passwords?|api[-_]?keys?|(hf|access|auth|api|hub)[-_]token)([-_.].*)?",
+    re.IGNORECASE,
 )
 _NEVER_ENTERED = (
     *(".git", ".hg", ".svn", "__pycache__", "node_modules", "site-packages", ".ipynb_checkpoints"),
@@ -75,7 +77,7 @@ def _has_sign(folder: str, signs: Sequence[str] = _SIGNS) -> bool:
 
 
 def is_secret(name: str) -> bool:
-    return _SECRET.search(name) is not None
+    return not name.endswith(".py") and _SECRET.fullmatch(name.rpartition("/")[2]) is not None
 
 
 def named_files(job: Job) -> list[str]:

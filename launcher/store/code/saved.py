@@ -22,8 +22,8 @@ _SOURCE_SUFFIXES = (
 
 
 def is_source(name: str) -> bool:
-    """Return whether this is code or a config, which native code does not write. It does write a tokenizer."""
-    return name.endswith(_SOURCE_SUFFIXES) and not name.endswith("tokenizer.json")
+    """Return whether this is code or a config. A tokenizer's files are neither, and native code writes them."""
+    return name.endswith(_SOURCE_SUFFIXES) and not name.endswith(("tokenizer.json", "vocab.json"))
 
 
 def digest(content: bytes) -> str:
@@ -89,10 +89,28 @@ class SavedCode:
         """Return the file whose existence tells every rank and attempt that the run has written this one."""
         return self.marks / digest(os.fsencode(name))[:32]
 
+    def read_mark_of(self, name: str) -> Path:
+        """Return the file whose existence tells that the run has read this one, which is therefore an input."""
+        return self.mark_of(name).with_suffix(".read")
+
     def note_beginning(self) -> None:
+        """Note when the run first began, and which files had been removed by then."""
+        began = self.marks / "began"
         with contextlib.suppress(OSError):
             self.marks.mkdir(exist_ok=True)
-            (self.marks / "began").touch(exist_ok=False)
+            if not afresh(began).exists():
+                others = (name for name in self.files if not is_source(name) or name.endswith(".json"))
+                removed = [name for name in others if not os.path.lexists(f"{self.root}/{name}")]
+                draft = self.marks / f"{os.uname().nodename}-{os.getpid()}"
+                draft.write_text(json.dumps(removed))
+                draft.replace(began)
+
+    @cached_property
+    def _removed_before(self) -> set[str] | None:
+        try:
+            return set(json.loads((self.marks / "began").read_bytes()))
+        except (OSError, ValueError):
+            return None
 
     @cached_property
     def began_ns(self) -> float:
@@ -106,9 +124,19 @@ class SavedCode:
             return Standing.UNCHANGED
         if afresh(self.mark_of(name)).exists():
             return Standing.WRITTEN
-        if stamp is None or is_source(name) or stamp[1] < self.began_ns:
+        # Native code writes JSON too, so that counts as a config only once the run has read it.
+        if is_source(name) and (not name.endswith(".json") or self.read_mark_of(name).exists()):
             return Standing.EDITED
-        return Standing.IN_DOUBT
+        if stamp is None:
+            is_earlier = self._removed_before is None or name in self._removed_before
+        else:
+            is_earlier = stamp[1] < self.began_ns
+        return Standing.EDITED if is_earlier else Standing.IN_DOUBT
+
+    def read_as_they_are(self, changed_after_ns: float) -> list[str]:
+        """Return the files that have changed after this time, and that the run takes for its own outputs."""
+        own = [name for name in self.files if self.standing(name) in (Standing.WRITTEN, Standing.IN_DOUBT)]
+        return [name for name in own if (stamp_of(f"{self.root}/{name}") or [0, 0])[1] > changed_after_ns]
 
     def edited(self) -> list[str]:
         """Return the files that differ in the project from the copy that the run would read."""

@@ -19,8 +19,8 @@ class ScriptNotes(NamedTuple):
     checkpoints: tuple[dict[str, Any], ...] = ()
     # True if `metrics.jsonl` is the script's own file, and not our copy of its reports.
     writes_metrics: bool = False
-    # Each has the step at which the script saved a model, and its folder. The newest is last.
-    results: tuple[tuple[int, str], ...] = ()
+    # Each has the step at which the script saved a model, its folder, and the mark of its weights. The newest is last.
+    results: tuple[tuple[int, str, int], ...] = ()
     # This names the model that the script loaded.
     origin: str | None = None
 
@@ -39,7 +39,7 @@ def read_script_notes(run: Path) -> ScriptNotes:
         saved = json.loads(path.read_bytes())
         Format.SCRIPT_NOTES.require(saved["format"], path)
         notes = ScriptNotes(dict(saved["settings"]), noted_checkpoints(saved), bool(saved["writes_metrics"]))
-        results = tuple((int(step), str(path)) for step, path in saved.get("results", ()))
+        results = tuple((int(step), str(path), int(mark)) for step, path, mark in saved.get("results", ()))
         return notes._replace(results=results, origin=saved.get("origin"))
     except FileNotFoundError:
         return ScriptNotes({})

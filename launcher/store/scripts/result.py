@@ -1,6 +1,8 @@
 """Finds the model or adapter that a script's run has come to."""
 
+import contextlib
 import os
+import zlib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +14,7 @@ MODEL_FILES = ".model-files"
 ADAPTER_CONFIG = "adapter_config.json"
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors")
 _PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.bin")
+_SAMPLES, _SAMPLE_BYTES = 32, 2**10
 ZERO_TAG, FSDP_SHARDS, FSDP_WHOLE = "latest", "pytorch_model_fsdp_0", "pytorch_model_fsdp.bin"
 
 
@@ -34,6 +37,19 @@ def _holds_values(file: Path) -> bool:
         return False
 
 
+def mark_of_model(folder: Path) -> int:
+    """Return a checksum of samples from the folder's weights, which tells one training's from another's."""
+    mark = 0
+    with contextlib.suppress(OSError):
+        for path in sorted((*folder.glob("*model*.safetensors"), *folder.glob("*model*.bin"))):
+            with path.open("rb") as file:
+                size = os.fstat(file.fileno()).st_size
+                for sample in range(1, _SAMPLES + 1):
+                    start = max(0, size * sample // _SAMPLES - _SAMPLE_BYTES)
+                    mark = zlib.crc32(os.pread(file.fileno(), _SAMPLE_BYTES, start), mark)
+    return mark
+
+
 class SavedModel(NamedTuple):
     path: Path
     step: int | None = None
@@ -42,6 +58,7 @@ class SavedModel(NamedTuple):
     # This is the model that the script began from, whose tokenizer serves if none was saved.
     origin: str | None = None
     is_checkpoint: bool = False
+    warnings: tuple[str, ...] = ()
 
     @property
     def files(self) -> Path:
@@ -69,8 +86,14 @@ def saved_model(checkpoints: ScriptCheckpoints, *, verifies: bool = False) -> Sa
     """Return what the script saved last as a model, or its newest checkpoint if that is of a later step."""
     run = checkpoints.run
     notes = read_script_notes(run)
-    saves = (_model_in(Path(os.path.abspath(run / path)), step, run) for step, path in reversed(notes.results))
-    found = next(filter(None, saves), None)
+    found, warnings = None, []
+    for step, path, mark in reversed(notes.results):
+        found = _model_in(Path(os.path.abspath(run / path)), step, run)
+        if found and (found.is_sharded or mark_of_model(found.path) == mark):
+            break
+        if found:
+            warnings.append(f"{found.path} has been overwritten since the run saved its model there, and is not used.")
+        found = None
     for seal in checkpoints.seals():
         if found and (found.step or 0) >= seal.step:
             break
@@ -78,4 +101,4 @@ def saved_model(checkpoints: ScriptCheckpoints, *, verifies: bool = False) -> Sa
         if model and not (verifies and seal.fault(thorough=False)):
             found = model._replace(is_checkpoint=True)
             break
-    return found._replace(origin=notes.origin) if found else None
+    return found._replace(origin=notes.origin, warnings=tuple(warnings)) if found else None

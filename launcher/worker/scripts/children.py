@@ -30,10 +30,12 @@ def follow_children(control: Path) -> None:
     os.environ[_VARIABLE] = json.dumps(rank)
 
 
-def add_our_site() -> None:
-    """Make the Python processes that the script starts run our `sitecustomize`."""
-    paths = [str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")]
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+def with_our_site(python_path: str) -> str:
+    """Return a PYTHONPATH under which the Python processes that the script starts run our `sitecustomize`."""
+    site = str(Path(__file__).with_name("site"))
+    if site in python_path.split(os.pathsep):
+        return python_path
+    return os.pathsep.join(filter(None, [site, python_path]))
 
 
 def _place() -> list[str | None]:

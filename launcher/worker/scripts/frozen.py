@@ -9,6 +9,7 @@ import functools
 import io
 import os
 import re
+import subprocess
 import sys
 import time
 import tokenize
@@ -19,6 +20,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...store.code.saved import SavedCode, Standing, is_source, stamp_of
+from .children import with_our_site
 
 if TYPE_CHECKING:
     from .link import Link
@@ -89,6 +91,7 @@ class FrozenProject:
                 if function in able:
                     able.add(getattr(os, name))
         self._cover_imports()
+        _reach_children_with_own_paths()
 
     def run_saved_script(self) -> None:
         """Start again with `runpy` if this process's script was edited, since Python reads that file in native code."""
@@ -132,7 +135,9 @@ class FrozenProject:
             return None
         standing = self._code.standing(name, _real_stat)
         if is_read and standing is Standing.IN_DOUBT:
-            self._warn_once(name, "has changed while the run was under way, and is read as it is now")
+            self._warn_once(name, "has changed since the run began. The run may have written it, and reads it as it is")
+        elif is_read and name.endswith(".json"):
+            _touch(self._code.read_mark_of(name))
         if standing is not Standing.EDITED:
             return None
         if is_read and self._time_of(name) > self._named_until_ns:
@@ -158,7 +163,7 @@ class FrozenProject:
             self._warned.add(name)
             self._warn(f"{self._prefix}{name} {news}.")
 
-    def _note_writing(self, path: Any, folder: int | None = None) -> None:
+    def _note_writing(self, path: Any, folder: int | None = None, *, keeps_content: bool = False) -> None:
         name = self._name_of(path, folder) if self._may_be_ours(path) else None
         if name is None:
             return
@@ -166,12 +171,13 @@ class FrozenProject:
         if name in self._folders:
             names = [inner for inner in self._code.files if inner.startswith(f"{name}/")]
         for written in names:
-            with contextlib.suppress(OSError):
-                os.close(_real_os_open(self._code.mark_of(written), os.O_WRONLY | os.O_CREAT, 0o666))
+            if keeps_content and self._code.standing(written, _real_stat) is Standing.EDITED:
+                self._warn_once(written, "has changed since the launch, and the script alters or moves it as it is now")
+            _touch(self._code.mark_of(written))
 
     def _open(self, function: Any, file: Any, mode: Any = "r", *given: Any, **named: Any) -> Any:
         if isinstance(mode, str) and not set(mode).isdisjoint("wax+"):
-            self._note_writing(file)
+            self._note_writing(file, keeps_content="w" not in mode)
         elif len(given) < 6 and not named.get("opener") and (copy := self._copy_of(file)):
             # With an opener, the file object keeps the name that was asked for.
             named["opener"] = lambda _, flags: _real_os_open(copy, flags)
@@ -179,7 +185,9 @@ class FrozenProject:
 
     def _open_low(self, function: Any, path: Any, flags: int, *given: Any, **named: Any) -> Any:
         if flags & _WRITING:
-            self._note_writing(path, named.get("dir_fd"))
+            self._note_writing(path, named.get("dir_fd"), keeps_content=not flags & os.O_TRUNC)
+        elif named.get("dir_fd") is None and self._may_be_ours(path):
+            path = self._copy_of(path) or path
         return function(path, flags, *given, **named)
 
     def _read(self, function: Any, path: Any) -> Any:
@@ -192,7 +200,7 @@ class FrozenProject:
             function(path, dir_fd=dir_fd)
 
     def _rename(self, function: Any, src: Any, dst: Any, **folders: Any) -> None:
-        self._note_writing(src, folders.get("src_dir_fd"))
+        self._note_writing(src, folders.get("src_dir_fd"), keeps_content=True)
         self._note_writing(dst, folders.get("dst_dir_fd"))
         function(src, dst, **folders)
 
@@ -278,6 +286,25 @@ class FrozenProject:
             namespace.submodule_search_locations = [base]
             return namespace
         return None
+
+
+def _touch(mark: Path) -> None:
+    with contextlib.suppress(OSError):
+        os.close(_real_os_open(mark, os.O_WRONLY | os.O_CREAT, 0o666))
+
+
+def _reach_children_with_own_paths() -> None:
+    """Keep our `sitecustomize` on the path of a child to which the script gives a PYTHONPATH of its own."""
+    start = subprocess.Popen.__init__
+
+    @functools.wraps(start)
+    def start_with_site(process: Any, *given: Any, **named: Any) -> None:
+        environment = named.get("env")
+        if isinstance(environment, dict) and VARIABLE in environment:
+            named["env"] = environment | {"PYTHONPATH": with_our_site(str(environment.get("PYTHONPATH", "")))}
+        start(process, *given, **named)
+
+    setattr(subprocess.Popen, "__init__", start_with_site)  # noqa: B010
 
 
 @functools.lru_cache(maxsize=4096)

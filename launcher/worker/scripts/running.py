@@ -62,7 +62,7 @@ def see_through(rank: Any, script: str, arguments: list[str]) -> None:
     if follows_children:
         children.follow_children(rank.record.parent)
     if follows_children or is_frozen:
-        children.add_our_site()
+        os.environ["PYTHONPATH"] = children.with_our_site(os.environ.get("PYTHONPATH", ""))
     _follow(link)
     # Exit handlers run in reverse, once the script's threads have ended. The script's own may still need the groups.
     atexit.register(close_groups)
