@@ -113,6 +113,10 @@ FORMS = {
 def token_files(*inputs, **options):
     result = (real if options else call)(PREPARE, "tokens", *inputs, **options)
     assert result.code == 0, result.err
+    return written_files()
+
+
+def written_files():
     notes = json.loads(Path("tokens.gptlaunch.json").read_text())
     del notes["inputs"]
     return [*(Path(f"tokens.{suffix}").read_bytes() for suffix in ("bin", "idx", "tokenizer.json")), notes]
@@ -250,7 +254,7 @@ def test_a_bad_file_is_named_and_changes_nothing_even_with_skip_bad(name, expect
     said = refusal("plain.jsonl", name, "--out tokens --overwrite --tokenizer bytes --skip-bad", command="prepare")
     assert message in said
     assert name in said
-    assert [path.read_bytes() for path in sorted(Path().glob("tokens.*"))] == expected
+    assert written_files() == expected
     assert sorted(os.listdir()) == before
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from launcher.backends import BACKEND_NAMES
+from launcher.backends import BACKEND_NAMES, backend_of
 from launcher.job.spec import Job
 from launcher.store.checkpoints.reader import Checkpoint
 from launcher.worker.optim.adam import decay_groups
@@ -255,7 +255,7 @@ def test_a_loss_that_stays_non_finite_fails_the_run_and_is_never_saved(train):
 @EACH_BACKEND
 def test_editing_the_rendered_file_changes_the_run(train, backend):
     def edit(folder):
-        (path,) = folder.path.glob("*_config.json")
+        path = folder.path / backend_of(folder.read_job().job).config_name
         config = json.loads(path.read_text())
         config["optimizer"]["params"]["lr"], config["gradient_clipping"] = 0.01, 0.2
         path.write_text(json.dumps(config))

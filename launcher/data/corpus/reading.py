@@ -60,7 +60,7 @@ class Corpus:
 
     def described(self) -> dict[str, Any]:
         """Return what was read and how, for the token notes. Call it once the documents have been read."""
-        files = []
+        files: list[dict[str, Any]] = []
         for path, size in zip(self._files.paths[:_MOST_DESCRIBED], self._sizes, strict=False):
             if size is None or path == STANDARD_INPUT:
                 files.append({"path": str(path), "bytes": None, "changed_at": None})
