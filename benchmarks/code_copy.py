@@ -14,12 +14,15 @@ from launcher.store.code.copying import copy_project
 from launcher.store.code.packages import note_packages
 
 ROUNDS = 9
+SUFFIXES = (".py", ".py", ".py", ".yaml", ".json", ".md")
 
 
 def write_project(root: Path, files: int, *, has_git: bool) -> None:
     draw = random.Random(0)
     for number in range(files):
-        path = root / "tree" / f"package{number // 250}" / f"part{number // 25}" / f"module{number}.py"
+        path = (
+            root / "tree" / f"package{number // 250}" / f"part{number // 25}" / f"file{number}{draw.choice(SUFFIXES)}"
+        )
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(draw.randbytes(min(10**5, round(draw.lognormvariate(7.5, 1)))).hex())
     (root / "tree/train.py").write_text("")

@@ -18,6 +18,7 @@ from launcher.schedulers import own_submission
 from launcher.schedulers.base.scheduler import Queue
 from launcher.store.run.attempts import Attempts
 from launcher.store.run.folder import RunFolder
+from launcher.store.run.mirror import Mirror
 from launcher.supervisor.outcome import Outcome
 
 
@@ -28,7 +29,8 @@ def submit(checked: CheckedJob, queue: Queue, display: Display) -> LaunchResult:
     with staged(checked, rendered) as checked:
         display.warn(*checked.warnings)
         folder.update_status(state="queued", error=None, signal=None)
-        replace(Attempts.read(folder.path), queued_at=time.time()).write(folder.path)
+        if not isinstance(folder, Mirror):
+            replace(Attempts.read(folder.path), queued_at=time.time()).write(folder.path)
     log = queue.queue_log(folder)
     offset = log.stat().st_size if log.exists() else 0
     try:

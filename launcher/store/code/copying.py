@@ -160,12 +160,17 @@ def _copy_files(root: str, target: Path, choice: _Choice) -> dict[str, list[Any]
         except OSError:
             choice.left_out[name] = UNREADABLE
             continue
-        if _PRIVATE_KEY.search(content):
+        if _holds_key(content):
             choice.left_out[name] = SECRET
             continue
         _write(prefix + name, content, 0o400 | facts.st_mode & 0o755)
         files[name] = [len(content), facts.st_mtime_ns, digest(content)]
     return files
+
+
+def _holds_key(content: bytes) -> bool:
+    # The plain search is many times faster, and almost always enough.
+    return b"PRIVATE KEY" in content and _PRIVATE_KEY.search(content) is not None
 
 
 def _read(path: str, size: int) -> bytes:
@@ -215,5 +220,5 @@ def _write_diff(root: str, changed: list[str], draft: Path) -> None:
     patches = [ask_git(root, *words, *changed[first : first + 500]) or b"" for first in range(0, len(changed), 500)]
     # The patch of a file that was removed has all of its old content.
     of_each_file = re.split(rb"(?m)^(?=diff --git )", b"".join(patches))
-    if patch := b"".join(part for part in of_each_file if not _PRIVATE_KEY.search(part)):
+    if patch := b"".join(part for part in of_each_file if not _holds_key(part)):
         _write(str(draft / DIFF), patch, 0o600 | (draft / CODE).stat().st_mode & 0o044)

@@ -149,11 +149,13 @@ class FrozenProject:
         return stamp[1] if stamp else 1
 
     def _warn_if_changed_outside(self, name: str) -> None:
+        if _NEVER_CODE.search(name):
+            return
         changed_ns = self._time_of(name)
         # Anything but code that is newer than the run may be the run's own output.
         is_own = changed_ns >= self._code.began_ns and not name.endswith(".py")
         is_known = self._prefix + name in self._code.watched and changed_ns < self._named_until_ns
-        if changed_ns <= self._code.document["copied_at_ns"] or is_own or is_known or _NEVER_CODE.search(name):
+        if changed_ns <= self._code.document["copied_at_ns"] or is_own or is_known:
             return
         if not Path(self._prefix, name).is_relative_to(os.path.realpath(self._code.run)):
             self._warn_once(name, "has changed since the launch, and is not in the run's copy. It is read as it is now")
