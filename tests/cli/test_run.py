@@ -20,6 +20,7 @@ from tests.support.training import job_of, losses
 
 RUN = RunFolder("run")
 METRICS = {"step", "loss", "lr", "grad_norm", "step_time_s", "tokens_per_s", "tflops", "peak_memory_bytes"}
+METRICS |= {"timestamp"}
 
 
 @pytest.mark.wide

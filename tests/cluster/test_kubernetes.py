@@ -62,6 +62,7 @@ def test_two_pods_give_the_single_node_losses_across_an_eviction(kubernetes, tra
     assert "already holds a run" in submit(kubernetes, JOB).err
 
 
+@pytest.mark.full
 def test_a_stopped_job_stays_stopped_and_resumes_by_its_path_alone(kubernetes, train):
     kubernetes.set_image_variables(slowed(0.4))
     out = kubernetes.mount / "run"
