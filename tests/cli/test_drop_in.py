@@ -75,14 +75,7 @@ def test_the_function_cases(train, mp, gpus, batch):
 
 
 @pytest.mark.wide
-@pytest.mark.parametrize(
-    ("mp", "saved_on", "loaded_on"),
-    [
-        (2, 4, 4),
-        (1, 2, 1),
-        *(pytest.param(*case, marks=pytest.mark.full) for case in [(1, 2, 4), (2, 4, 2), (2, 2, 4)]),
-    ],
-)
+@pytest.mark.parametrize(("mp", "saved_on", "loaded_on"), [(2, 4, 4), (1, 2, 1), (1, 2, 4), (2, 4, 2), (2, 2, 4)])
 @pytest.mark.full
 def test_the_checkpoint_cases(train, mp, saved_on, loaded_on):
     whole = final_loss(train, *arguments(mp, saved_on, 8, "--save ckpt --save-interval 8 ", "zero2"))

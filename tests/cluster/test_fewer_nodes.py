@@ -33,7 +33,7 @@ def losing(ssh, name, *options, env=None):
 
 
 @pytest.mark.wide
-@pytest.mark.parametrize("lost", ["gamma", pytest.param("alpha", marks=full)])
+@pytest.mark.parametrize("lost", ["gamma", "alpha"])
 @pytest.mark.full
 def test_three_nodes_lose_one_and_end_with_the_uninterrupted_losses(ssh, train, lost):
     code, errors = losing(ssh, lost, "--min-nodes 2")

@@ -294,9 +294,9 @@ def test_an_edited_script_still_finds_its_checkpoint_and_another_model_does_not(
     stopped(train.command(options, "--out run", before=at_optimizer_step(2, SIGNAL_ITSELF, 0)))
     text = Path("train.py").read_text()
     Path("train.py").write_text(text.replace("n_layer=1", "n_layer=2"))
-    assert "begins another training than the one that saved" in failed(train.command("--resume run"))
+    assert "begins another training than the one that saved" in failed(train.command("--resume run --code current"))
     Path("train.py").write_text(f"print('edited')\n{text}")
-    assert "step 1/4" not in done(train.command("--resume run")).out
+    assert "step 1/4" not in done(train.command("--resume run --code current")).out
     assert list(losses("run")) == [1, 2, 3, 4]
 
 
