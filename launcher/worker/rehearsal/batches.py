@@ -131,6 +131,7 @@ class _Ending:
         if self._trains and watch.has_enough_steps and not self._began_after_training:
             # A third step tells results that pile up from those that are kept for one step more.
             if watch.loop_steps == STEPS and watch.bytes_kept_per_step() >= _LEAST_KEPT_BYTES:
+                watch.has_extra_step = True
                 return
             self._note_cut()
             raise StopIteration

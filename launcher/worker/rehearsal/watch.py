@@ -38,7 +38,7 @@ class Watch:
         self.is_led = False
         # The Trainer's adaptation counts an evaluation's predictions itself.
         self.counts_predictions = False
-        self.has_training_loader = self.has_cut_loop = False
+        self.has_training_loader = self.has_cut_loop = self.has_extra_step = False
         # This holds from the early end of a training until a trainer begins another.
         self.has_cut_training = False
         # This says why an error would now be no proof of a fault in the job.
@@ -131,7 +131,7 @@ class Watch:
             has_enough = self.has_enough_steps
             self.end_step(self._work_at_update)
             # A loader that has read ahead gets to end its epoch, after which a script often evaluates and saves.
-            waits_for_epoch = self.has_training_loader and self.steps == STEPS
+            waits_for_epoch = self.has_training_loader and self.steps <= STEPS + self.has_extra_step
             if (has_enough and not waits_for_epoch) or self.steps >= _MOST_STEPS:
                 self.has_cut_loop = True
                 self._end()
