@@ -125,8 +125,10 @@ def _choose(root: str, names: list[str]) -> _Choice:
             choice.links[name] = os.readlink(f"{root}/{name}")
     regular = [name for name, facts in found.items() if stat.S_ISREG(facts.st_mode)]
     room = MOST_BYTES
-    # Where the limits are reached, code goes before configs, and both before data.
-    for name in sorted(regular, key=lambda name: (not name.endswith(".py"), not is_source(name), found[name].st_size)):
+    if len(regular) > MOST_FILES or sum(facts.st_size for facts in found.values()) > room:
+        # Code goes before configs, and both before data.
+        regular.sort(key=lambda name: (not name.endswith(".py"), not is_source(name), found[name].st_size))
+    for name in regular:
         size = found[name].st_size
         if is_secret(name):
             choice.left_out[name] = SECRET

@@ -14,13 +14,15 @@ from typing import Any, NamedTuple
 
 from launcher.job.spec import Job
 from launcher.store.code.git import unignored_files, work_tree_around
+from launcher.store.code.saved import is_source
 
 MOST_SEARCHED = 200_000
-_SECRET = re.compile(
-    r"\.env(rc|[-_.].*)?|.*\.(env|pem|key|p12|pfx|jks|keytab)|id_(rsa|dsa|ecdsa|ed25519)[^.]*|kaggle\.json|"
-    r"\.(netrc|pypirc|npmrc|s3cfg|pgpass)|\.?token(\.txt)?|"
-    r"(.*[-_.])?(secrets?|credentials?|passwords?|api[-_]?keys?|(hf|access|auth|api|hub)[-_]token)([-_.].*)?",
-    re.IGNORECASE,
+_SECRET_NAME = re.compile(
+    r"\.env(rc|[-_.].*)?|id_(rsa|dsa|ecdsa|ed25519)[^.]*|kaggle\.json|\.(netrc|pypirc|npmrc|s3cfg|pgpass)|"
+    r"\.?token(\.txt)?|.*\.(env|pem|key|p12|pfx|jks|keytab)"
+)
+_SECRET_WORD = re.compile(
+    r"(?<![^-_.])(secrets?|credentials?|passwords?|api[-_]?keys?|(hf|access|auth|api|hub)[-_]token)(?![^-_.])"
 )
 _NEVER_ENTERED = (
     *(".git", ".hg", ".svn", "__pycache__", "node_modules", "site-packages", ".ipynb_checkpoints"),
@@ -77,7 +79,8 @@ def _has_sign(folder: str, signs: Sequence[str] = _SIGNS) -> bool:
 
 
 def is_secret(name: str) -> bool:
-    return not name.endswith(".py") and _SECRET.fullmatch(name.rpartition("/")[2]) is not None
+    base = name.rpartition("/")[2].lower()
+    return not base.endswith(".py") and bool(_SECRET_NAME.fullmatch(base) or _SECRET_WORD.search(base))
 
 
 def named_files(job: Job) -> list[str]:
@@ -120,8 +123,10 @@ def _unignored(root: str, folder: str, is_entered: Callable[[str], bool]) -> Ite
         return
     for name in names:
         yield folder + name
-        # Only a name without a suffix is looked at, which spares a large project a system call for each file.
-        is_repository = "." not in name[-4:] and os.path.exists(f"{root}/{folder}{name}/.git")
+        # Most names are plainly those of files, which spares a large project a system call for each.
+        is_repository = not (is_source(name) or name.endswith((".md", ".txt"))) and os.path.exists(
+            f"{root}/{folder}{name}/.git"
+        )
         if is_repository and is_entered(folder + name) and not os.path.islink(f"{root}/{folder}{name}"):
             yield from _unignored(root, f"{folder}{name}/", is_entered)
 
