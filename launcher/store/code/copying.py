@@ -176,7 +176,7 @@ def _holds_key(content: bytes) -> bool:
 
 
 def _read(path: str, size: int) -> bytes:
-    """Read a file of about this size, with three system calls where `open` makes six."""
+    """Read a file of about this size, without the buffer that `open` sets up."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         content = os.read(descriptor, size + 1)

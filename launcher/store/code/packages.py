@@ -16,7 +16,7 @@ _METADATA = re.compile(r"([^-]+)-([^-]+)(-py[\d.]+)?\.(dist|egg)-info")
 
 
 def installed_packages() -> dict[str, str]:
-    """Return the versions of this Python's packages. Their folders' names tell them 50 times as fast as their files."""
+    """Return the versions of this Python's packages. Their folders' names tell them without opening a file."""
     found = {"python": ".".join(map(str, sys.version_info[:3]))}
     for folder in filter(None, sys.path):
         with contextlib.suppress(OSError):
