@@ -26,6 +26,11 @@ def _data_mesh(mesh: DeviceMesh) -> DeviceMesh:
     return mesh["replicate", "shard"] if mesh["replicate"].size() > 1 else mesh["shard"]
 
 
+def _ask_for_gradient(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    """Have a stage's input take a gradient. torch 2.11 omits that if a validation precedes the first step."""
+    inputs[0].requires_grad_()
+
+
 class Fsdp(Engine):
     def __init__(self, job: Job, config: dict[str, Any], ranks: Ranks) -> None:
         super().__init__(job, config, ranks)
@@ -179,6 +184,8 @@ class FsdpPipeline(Fsdp):
         hidden = torch.empty(tokens // job.layout.token_shares, job.model_spec.hidden, **meta)
         loss = torch.empty((), device="meta", requires_grad=True)
         ids = torch.empty(job.batch, job.seq // job.cp, dtype=torch.int64, device="meta")
+        if not chunk.is_first:
+            chunk.register_forward_pre_hook(_ask_for_gradient, prepend=True)
         return PipelineStage(
             chunk,
             index,

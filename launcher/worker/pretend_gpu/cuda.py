@@ -10,6 +10,7 @@ from . import labels
 
 # isort: split
 import torch
+from torch._subclasses import fake_tensor
 
 from .ledger import LEDGER, contents_of
 
@@ -216,6 +217,8 @@ def install(card: Card) -> None:
     _let_tensors_be_printed()
     # FSDP 1 calls this with dispatch modes turned off.
     KERNELS.impl("record_stream", always(None), "AutogradCUDA")
+    # DTensor works out shapes on fake tensors, the first of which would start CUDA itself.
+    vars(fake_tensor).update(init_gpu_context=always(None))
     # DDP times its steps with CUDA's own events.
     torch_c._distributed_c10d.Logger.set_runtime_stats_and_log = always(None)
     # With this, `torch.tensor(..., device="cuda")` comes to the dispatcher as a copy from the host.

@@ -11,6 +11,7 @@ from launcher.worker.pretend_gpu import cuda, labels
 import torch
 import torch.distributed as dist
 
+from launcher.worker.pretend_gpu import attention
 from launcher.worker.pretend_gpu.rules import CudaRules
 from launcher.worker.pretend_gpu.shapes import mapped
 from tests.support.pretend_gpu import waits
@@ -18,6 +19,7 @@ from tests.support.pretend_gpu import waits
 _CARD = cuda.Card("Pretend GPU", 80 * 2**30, (9, 0), 16)
 # Waiting for one of these at once would stop a pipeline, whose two ends each begin with a send.
 _POINT_TO_POINT = ("send", "recv_")
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 gloo_groups = set()
 
 
@@ -99,6 +101,14 @@ def install():
     cuda.install(_CARD)
     torch.cuda.synchronize = lambda *args, **kwargs: waits.note()
     cuda.Event.synchronize = cuda.Stream.synchronize = waits.note
+    # A CUDA build would choose kernels that the CPU does not have.
+    for kernel in ("cudnn", "flash", "mem_efficient"):
+        getattr(torch.backends.cuda, f"enable_{kernel}_sdp")(False)
+    cuda.KERNELS.impl("scaled_dot_product_attention", attention.attend, "AutogradCUDA")
+    plain_norm = functools.partial(torch.ops.aten._fused_rms_norm.default._op_dk, _COMPOSITE)
+    cuda.KERNELS.impl(
+        "rms_norm", lambda x, shape, weight=None, eps=None: plain_norm(x, shape, weight, eps)[0], "AutogradCUDA"
+    )
     # Only hollow tensors are entered in the ledger, and a run's records need a peak.
     cuda.LEDGER.allocate(1)
     _replace_nccl()
