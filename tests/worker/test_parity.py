@@ -2,7 +2,9 @@
 
 import itertools
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from launcher.job.parity import allowed
 from tests.support.matrix import (
@@ -53,6 +55,18 @@ def test_every_pair_of_settings_follows_the_reference_and_resumes_bitwise(train,
     resumed = train("--resume", whole.path / "checkpoints/step-4", "--out resumed")
     assert losses(resumed) == losses(whole)
     assert resumed.read_metrics()[-1]["val_loss"] == whole.read_metrics()[-1]["val_loss"]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("options", ["--zero 0 --precision fp32", "--zero 1 --precision bf16"])
+def test_a_pipelines_tied_tables_stay_equal_so_that_a_resume_ends_in_the_same_state(train, options):
+    job = f"{PARITY} {MIXTURES['gpt2-moe']} -l 2 -s 3 --backend deepspeed -g 8 --pp 2 --ep 2 --save-every 2"
+    whole = train(job, options)
+    resumed = train("--resume", whole.path / "checkpoints/step-2", "--out resumed")
+    files = sorted((whole.path / "checkpoints/step-3").glob("*.safetensors"))
+    assert len(files) == 8
+    for file in files:
+        np.testing.assert_equal(load_file(file), load_file(resumed.path / "checkpoints/step-3" / file.name))
 
 
 @pytest.mark.full

@@ -181,6 +181,7 @@ class DeepSpeedPipeline(DeepSpeed):
     def __init__(self, job: Job, config: dict[str, Any], ranks: Ranks) -> None:
         super().__init__(job, config, ranks)
         fixes.reduce_tied_wide_gradients(self.engine)
+        fixes.reduce_tied_gradients_last(self.engine)
 
     def _loss(self, loss: Tensor, targets: Tensor) -> Tensor:
         return self._scaled(loss)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
+from deepspeed.runtime.pipe.schedule import ReduceGrads, ReduceTiedGrads
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -117,3 +118,14 @@ def reduce_tied_wide_gradients(engine: Any) -> None:
     engine.module.get_tied_weights_and_groups = lambda: [
         (SimpleNamespace(grad=weight.grad_accum), group) for weight, group in tied
     ]
+
+
+def reduce_tied_gradients_last(engine: Any) -> None:
+    """Sum a tied table's gradients over the stages after the data ranks' reduction, if that leaves them whole.
+
+    Each stage's reduction rounds in its own way, so in DeepSpeed's order the two tables drift apart.
+    """
+    if engine.zero_optimization() and not engine.using_bf16_optimizer:
+        return
+    steps = engine._INSTRUCTION_MAP
+    engine._INSTRUCTION_MAP = steps | {ReduceTiedGrads: steps[ReduceGrads], ReduceGrads: steps[ReduceTiedGrads]}
