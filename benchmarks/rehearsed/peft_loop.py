@@ -3,7 +3,10 @@
 The arguments are the model, the rows' length, and the adapter: IA3, or LoRA's rank, its targets and perhaps DoRA.
 """
 
+import json
+import os
 import sys
+import time
 
 import torch
 from peft import IA3Config, LoraConfig, get_peft_model
@@ -19,7 +22,8 @@ elif adapters:
     model = get_peft_model(model, LoraConfig(r=rank, target_modules=targets, use_dora="DoRA" in adapters))
 model.train()
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-for _ in range(5000):
+for step in range(1, 11):
+    began = time.perf_counter()
     ids = torch.randint(model.config.vocab_size, (4, int(length)), device="cuda")
     mask = torch.ones_like(ids)
     mask[-1, -8:] = 0
@@ -28,3 +32,7 @@ for _ in range(5000):
     outputs.loss.backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
+    torch.cuda.synchronize()
+    figures = {"step_time_s": time.perf_counter() - began, "peak_memory_bytes": torch.cuda.max_memory_allocated()}
+    with open(os.environ["GPTLAUNCH_METRICS"], "a") as file:
+        print(json.dumps({"step": step, **figures}), file=file)

@@ -22,6 +22,7 @@ parser = HfArgumentParser(SFTConfig)
 parser.add_argument("--model")
 parser.add_argument("--length", type=int)
 parser.add_argument("--method", choices=("full", "LoRA", "QLoRA"))
+parser.add_argument("--attention", default="flash_attention_2")
 parser.add_argument("--liger", type=int)
 parser.set_defaults(max_steps=100, optim="adamw_torch", gradient_checkpointing=True, save_strategy="no")
 training, own = parser.parse_args_into_dataclasses()
@@ -33,7 +34,7 @@ if own.liger:
     # Those runs fused the loss, RMSNorm and RoPE, and not the MLP.
     apply_liger_kernel_to_mistral(swiglu=False)
 
-loading = {"torch_dtype": torch.bfloat16, "attn_implementation": "flash_attention_2"}
+loading = {"torch_dtype": torch.bfloat16, "attn_implementation": own.attention}
 if own.method == "QLoRA":
     loading["quantization_config"] = BitsAndBytesConfig(
         load_in_4bit=True,
