@@ -91,15 +91,15 @@ def resolve_job(request: Request, purpose: Purpose) -> ResolvedJob:
     start = merged.start
     placement = place(merged.settings, merged.environment)
     scheduler = placement.scheduler
+    start, settings = with_saved_code(start, placement.settings, scheduler)
     findings = Diagnostics(placement.problems, [*start.warnings, *merged.warnings, *placement.warnings])
 
     inspect = inspect_data_from_afar if isinstance(scheduler, RemoteQueue) else inspect_data
-    data = measure_length(inspect(with_runtime(placement.settings, scheduler), start, merged.hub), start)
+    data = measure_length(inspect(with_runtime(settings, scheduler), start, merged.hub), start)
     findings += data.diagnostics
 
     # The hosts decide the device and the precision, so they are asked before there is a job.
     draft = data.settings.as_job().changed(out=choose_out(data.settings, start))
-    start = with_saved_code(start, draft, data.settings, scheduler)
     paths = paths_read(draft, data.dataset, start)
     image = plan_image(draft, scheduler, paths, looks_here=purpose.examines_hosts)
     port_is_fixed = scheduler.fixes_port(data.settings)

@@ -1,9 +1,6 @@
 """Writes a checkpoint as a Hugging Face model folder, one tensor at a time."""
 
-import contextlib
-import os
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +18,10 @@ from launcher.store.checkpoints.reader import Checkpoint
 from launcher.store.checkpoints.safetensors_layout import header
 from launcher.store.files import write_json, write_whole
 from launcher.store.huggingface import model_folder
+from launcher.store.huggingface.drafts import drafting
 from launcher.store.huggingface.hub import OFFLINE
 
 SHARD_BYTES = 5 * 10**9
-_DRAFT = ".gptlaunch-export-"
 _DTYPES: dict[str, np.dtype[Any]] = {
     "fp32": np.dtype("<f4"),
     "fp16": np.dtype("<f2"),
@@ -32,31 +29,6 @@ _DTYPES: dict[str, np.dtype[Any]] = {
 }
 # The tensors of each file.
 _Shards = dict[str, list[TensorSpec]]
-
-
-def is_free(out: Path) -> bool:
-    """Return whether `out` is new or empty, apart from a mount point's lost+found and a killed export's draft."""
-    if not out.is_dir():
-        return not out.exists()
-    return all(name == "lost+found" or name.startswith(_DRAFT) for name in os.listdir(out))
-
-
-@contextlib.contextmanager
-def drafting(out: Path) -> Iterator[Path]:
-    """Yield an empty folder, whose files appear in `out` once the block has ended without an error."""
-    # A folder that is there already may be a mount point or someone's working folder, and so cannot be replaced.
-    is_there = out.is_dir()
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=out if is_there else out.parent) as scratch:
-        draft = Path(scratch, "model")
-        draft.mkdir()
-        yield draft
-        if not is_there:
-            draft.replace(out)
-            return
-        # Move the config last, since nothing takes the folder for a model without it.
-        for path in sorted(draft.iterdir(), key=lambda path: path.name in ("config.json", "adapter_config.json")):
-            path.rename(out / path.name)
 
 
 def export(

@@ -79,7 +79,7 @@ def history_of(folder: RunFolder, status: Status) -> History:
             kept_through = min(own_limit, attempt.first_step - 1)
         elif is_running:
             kept_through = status.get("saved_step", 0)
-    since = saved.queued_at or next((attempt.seen_at for attempt in saved.attempts[-1:]), now)
+    since = saved.waiting_since or now
     return History(timed[::-1], max(0, now - since) if status["state"] == "queued" else 0)
 
 

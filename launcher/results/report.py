@@ -104,8 +104,8 @@ def _read_run(name: str, folder: RunFolder) -> Run:
     readable = name.encode(errors="backslashreplace").decode()
     settings, profile = shown_settings(folder), Profile.read(folder.profile)
     status, code = _status(folder), SavedCode.of(folder.path)
-    run = Run(readable, job, status, curves, measure(curves), saved.estimate, settings, profile)
-    return run._replace(history=history_of(folder, status), code=code.describe() if code else None)
+    history, described = history_of(folder, status), code.describe() if code else None
+    return Run(readable, job, status, curves, measure(curves), saved.estimate, settings, profile, history, described)
 
 
 def changes_of(before: TimedAttempt | None, one: TimedAttempt) -> list[str]:

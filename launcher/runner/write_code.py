@@ -1,5 +1,6 @@
 """Gives a run its copy of the user's project, and notes its packages."""
 
+import json
 from pathlib import Path
 
 from launcher.job.hosts import name_some
@@ -8,6 +9,7 @@ from launcher.programs import program_of
 from launcher.store.code import copying
 from launcher.store.code.packages import PACKAGES, note_packages
 from launcher.store.code.saved import CODE, MANIFEST, SavedCode
+from launcher.store.files import write_whole
 from launcher.store.run.folder import RunFolder
 
 
@@ -19,7 +21,11 @@ def write_code(folder: RunFolder, checked: CheckedJob) -> list[str]:
     # A script's first rank notes them again, as they are where it runs.
     if not job.has_own_python and not (job.runs_users_script and (folder.path / PACKAGES).exists()):
         note_packages(folder.path)
-    if not job.runs_users_script or (saved and checked.start.in_place):
+    if not job.runs_users_script:
+        return []
+    if saved and checked.start.in_place:
+        if saved.moved_from:
+            write_whole(folder.path / MANIFEST, json.dumps(saved.document).encode())
         return []
     if (folder.path / CODE).exists() and not (folder.path / MANIFEST).exists():
         return [f"{folder.path / CODE} is the script's own, so the project is not copied, and runs as it is."]

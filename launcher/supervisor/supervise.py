@@ -72,8 +72,7 @@ def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes, bou
                 break
             if job.runs_users_script:
                 settle_script(folder, has_completed=False)
-            ending: Ending = "lost node" if breakdown.has_lost_nodes else "crash"
-            keeper.end(ending, masked_for(job, str(breakdown), nodes.environment))
+            keeper.end(_failure(breakdown), masked_for(job, str(breakdown), nodes.environment))
             started_at = time.time()
             listener.on_event(Warned(f"{breakdown}\nRestart {restart + 1} of {job.max_restarts}."))
         outcome = _conclude(folder.read_status(), breakdown, signals, attempt.was_asked_to_stop)
@@ -108,11 +107,15 @@ def _ending_of(outcome: Outcome, was_asked_to_stop: bool, bounds: Bounds) -> End
     if outcome.state == "completed":
         return "completed"
     if outcome.state == "failed":
-        return "lost node" if outcome.has_lost_nodes else "crash"
+        return _failure(outcome)
     number = outcome.exit_code - 128
     if was_asked_to_stop or number == signal.SIGINT:
         return "stop"
     return "time limit" if number == bounds.time_warning else "signal"
+
+
+def _failure(failed: Breakdown | Outcome) -> Ending:
+    return "lost node" if failed.has_lost_nodes else "crash"
 
 
 def _after_script(outcome: Outcome, folder: RunFolder) -> Status | None:

@@ -49,8 +49,7 @@ class Timekeeper:
         if history.attempts and not history.attempts[-1].ended_by:
             history.attempts[-1].ended_by = "killed"
         if was_queued:
-            # A job that is requeued has waited since its last attempt.
-            self._attempt.queued_at = history.queued_at or next((one.seen_at for one in history.attempts[-1:]), None)
+            self._attempt.queued_at = history.waiting_since
         history.attempts.append(self._attempt)
         history.queued_at = None
         self._write()

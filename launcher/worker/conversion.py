@@ -57,7 +57,7 @@ def write_model(saved: SavedModel, out: Path, *, merges: bool, dtype: str | None
     if (out / ADAPTER_CONFIG).exists():
         base = {"base_model_name_or_path": base_of(saved)}
         (out / ADAPTER_CONFIG).write_text(json.dumps(json.loads((out / ADAPTER_CONFIG).read_bytes()) | base, indent=2))
-    return [*saved.warnings, *_add_tokenizer(saved, out)]
+    return _add_tokenizer(saved, out)
 
 
 def _add_tokenizer(saved: SavedModel, out: Path) -> list[str]:

@@ -151,4 +151,5 @@ def test_a_model_that_another_has_overwritten_is_not_taken_for_the_runs():
     shutil.copy("project/base/model.safetensors", "project/final")
     exported = call("export run --out whole --json").json
     assert "has been overwritten" in exported["warnings"][0] and exported["checkpoint"].endswith("checkpoint-2")
+    assert any("has been overwritten" in warning for warning in dry_run("--init-from run")["warnings"])
     assert_has_the_trained_logits("whole")

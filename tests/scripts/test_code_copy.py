@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from launcher.store.code import copying
-from tests.support.commands import call, dry_run, refusal
+from tests.support.commands import call, dry_run, real, refusal
 from tests.support.projects import commit_all, copied, git, write
 
 JOB = "--backend fsdp --out run --script train.py"
@@ -175,3 +175,20 @@ def test_code_options_without_a_copy_or_a_script_are_refused():
     assert "neither resumes a run" in refusal(JOB, "--code saved")
     assert "there is no --script" in refusal("--code-root .")
     assert call("run --dry-run --resume auto --code saved", JOB).code == 0
+
+
+def test_committing_a_link_leaves_the_copys_checksum_as_it_was():
+    write({"train.py": ""}, "project")
+    Path("project/a").symlink_to("train.py")
+    commit_all("project")
+    Path("project/b").symlink_to("train.py")
+    dry_run("--backend fsdp --script project/train.py --out before")
+    commit_all("project")
+    dry_run("--backend fsdp --script project/train.py --out after")
+    assert manifest("before")["sha256"] == manifest("after")["sha256"]
+
+
+def test_rules_are_read_as_file_names_are_in_any_locale():
+    write({"train.py": "", "résultats/a.txt": "", ".gitignore": "\ufeffrésultats/\r\n"})
+    assert real("run --dry-run", JOB, env={"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}).code == 0
+    assert copied() == [".gitignore", "train.py"]

@@ -1,5 +1,6 @@
 """What a script reads of a project that is edited after its launch."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -129,3 +130,22 @@ def test_launch_sh_by_hand_runs_the_copy_and_says_so():
     write({"train.py": "print('newer')"})
     subprocess.run(["bash", "run/launch.sh"], check=True, env=os.environ)
     assert "old" in output().split() and "train.py has changed since the launch" in output()
+
+
+@pytest.mark.parametrize("again", ["--resume auto --out {}/run", "--job {}/run/job.json --out again"])
+@pytest.mark.parametrize("has_moved", [False, True])
+def test_the_runs_own_config_is_read_from_another_folder_and_after_the_project_has_moved(again, has_moved):
+    script = "import sys, helper\nprint('read', helper.value, *(open(it.split('=')[-1]).read() for it in sys.argv[1:]))"
+    write({"src/train.py": script, "src/helper.py": "value = 'old'", "src/a.yaml": "old", "b.yaml": "old"}, "project")
+    root = Path("project").absolute()
+    with contextlib.chdir("project/src"):
+        dry_run("--backend fsdp --out ../run --script train.py --code-root .. -- a.yaml", f"b={root}/b.yaml")
+    place = Path("elsewhere/src")
+    if has_moved:
+        root = root.rename(Path("elsewhere").absolute())
+        assert "ran in the folder src" in refusal(again.format(root))
+    write({"src/helper.py": "value = 'new'", "src/a.yaml": "new", "b.yaml": "new"}, "elsewhere")
+    with contextlib.chdir(place):
+        result = real("run", again.format(root))
+    assert "read old old old" in result.out, result.out + result.err
+    assert ("takes its place" in result.err) == has_moved

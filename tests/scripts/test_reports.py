@@ -10,7 +10,7 @@ from unittest.mock import ANY
 import pytest
 from hypothesis import given, strategies
 
-from launcher.store.scripts.reports import LONGEST_LINE, ReportReader
+from launcher.store.scripts.reports import LONGEST_LINE, ReportReader, _parse
 from tests.support.commands import GPTLAUNCH, call, dry_run, refusal, words
 from tests.support.runs import recorded
 from tests.support.scripts import script
@@ -294,3 +294,8 @@ def test_a_crash_is_restarted_although_the_launcher_has_the_other_ranks_stop_in_
     """
     result = call("run -g 2 --max-restarts 1", script(body))
     assert result.code == 0 and "Restart 1 of 1" in result.err
+
+
+@pytest.mark.parametrize("spent", ["[]", '["resting", 1.0]', '["saving", "long"]', '["saving", -1.0]'])
+def test_a_line_that_only_looks_like_our_own_is_a_fault(spent):
+    assert _parse(f'{{"$spent": {spent}}}'.encode()).fault

@@ -86,3 +86,11 @@ def test_a_share_of_warm_up_has_its_older_flag_under_4_x():
     job = with_version("4.57.1")
     assert "--warmup_ratio 0.1" in " ".join(dry_run(job, "--warmup-fraction 0.1")["command"])
     assert "--warmup_steps 7" in " ".join(dry_run(job, "--warmup-steps 7")["command"])
+
+
+@pytest.mark.full
+def test_under_4_x_a_deepspeed_schedule_may_be_left_to_a_trainer_that_does_not_warm_up():
+    job = f"--device cpu -d {EXAMPLES}/ds_auto.json --script {EXAMPLES}/hf_trainer.py --out run {LAST_4}"
+    result = real("run", job, "-- --report_to none --deepspeed {config} --output_dir trained --max_steps 3")
+    assert result.code == 0, result.out + result.err
+    assert column("run", "step") == [1, 2, 3]

@@ -31,8 +31,8 @@ if TYPE_CHECKING:
 @output.json_option
 def export(source: Path, out: Path, tokenizer: str | None, dtype: str | None, merge: bool, as_json: bool) -> None:
     """Write a run's newest checkpoint, or the model that its script saved, as a Hugging Face model folder."""
-    from launcher.results.export import is_free
     from launcher.store.checkpoints.search import best_checkpoint, model_of_script
+    from launcher.store.huggingface.drafts import is_free
     from launcher.store.scripts.result import SavedModel, has_weights
 
     if not is_free(out):
@@ -51,12 +51,12 @@ def export(source: Path, out: Path, tokenizer: str | None, dtype: str | None, me
 
 
 def _export_saved(saved: "SavedModel", out: Path, dtype: str | None, merges: bool) -> None:
-    from launcher.results.export import drafting
+    from launcher.store.huggingface.drafts import drafting
     from launcher.worker.conversion import write_model
 
     try:
         with drafting(out.resolve()) as draft:
-            warnings = write_model(saved, draft, merges=merges, dtype=dtype)
+            warnings = [*saved.warnings, *write_model(saved, draft, merges=merges, dtype=dtype)]
     except OSError as error:
         raise Failure(f"Cannot export {saved.path} to {out}: {reason(error)}.") from None
     output.warn(*warnings)

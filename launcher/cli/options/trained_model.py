@@ -61,7 +61,7 @@ def opened(source: str) -> Iterator[TrainedModel]:
 
         with tempfile.TemporaryDirectory(prefix="gptlaunch-") as scratch:
             warnings = write_model(saved, Path(scratch), merges=False, dtype=None, links=True)
-            yield TrainedModel(scratch, str(saved.path), find_tokenizer(scratch), warnings=tuple(warnings))
+            yield TrainedModel(scratch, str(saved.path), find_tokenizer(scratch), warnings=(*saved.warnings, *warnings))
     elif is_run_or_checkpoint(name):
         with tempfile.TemporaryDirectory(prefix="gptlaunch-") as scratch:
             yield _exported(Path(name), Path(scratch, "model"))

@@ -7,7 +7,6 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Generator, Iterator, Sequence
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO, Any
 
@@ -25,6 +24,7 @@ from launcher.data.corpus.records import NOT_UNICODE, BadRecords, Records
 from launcher.data.corpus.unpacking import NotText, PackedFile, as_text, unpacked
 from launcher.data.foreign import ARROW, HEAD_BYTES, PARQUET, describe_if_no_text
 from launcher.problems import Refusal
+from launcher.store.run.status import as_time
 
 BLOCK_CHARS = 2**16
 Document = Iterator[str]
@@ -65,7 +65,7 @@ class Corpus:
             if size is None or path == STANDARD_INPUT:
                 files.append({"path": str(path), "bytes": None, "changed_at": None})
             else:
-                changed_at = datetime.fromtimestamp(path.stat().st_mtime, UTC).isoformat(timespec="seconds")
+                changed_at = as_time(path.stat().st_mtime)
                 files.append({"path": str(path.absolute()), "bytes": size, "changed_at": changed_at})
         reading = {"field": self.field if self._has_read_records else None, "unquoted": self._unquoted}
         return {"files": files, "file_count": len(self._sizes), **reading, "skipped": self.bad.count}

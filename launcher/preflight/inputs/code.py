@@ -7,9 +7,11 @@ from pathlib import Path
 from launcher.job.hosts import name_some
 from launcher.job.settings import Settings
 from launcher.job.spec import Job
+from launcher.preflight.inputs.project_place import in_runs_folder
 from launcher.preflight.inputs.start import Start
 from launcher.problems import Problem
 from launcher.schedulers import own_submission
+from launcher.schedulers.base.remote import RemoteQueue
 from launcher.schedulers.base.scheduler import Scheduler
 from launcher.store.code.packages import describe_changes, installed_packages, noted_packages
 from launcher.store.code.saved import SavedCode
@@ -33,17 +35,20 @@ def _is_by_hand(scheduler: Scheduler) -> bool:
     return scheduler.is_first_start or not own_submission(scheduler.environment)
 
 
-def with_saved_code(start: Start, job: Job, settings: Settings, scheduler: Scheduler) -> Start:
-    run = earlier_run(start, settings)
+def with_saved_code(start: Start, settings: Settings, scheduler: Scheduler) -> tuple[Start, Settings]:
+    run, job = earlier_run(start, settings), settings.as_job()
     if not (run and job.runs_users_script and run.holds_run()):
-        return start
+        return start, settings
     before = run.read_job().job
     # Another script, or another place for it, is other code.
     places = filter(settings.is_newly_set, ("script", "workdir", "code_root"))
     is_other = any(getattr(job, name) != getattr(before, name) for name in places)
-    if _is_by_hand(scheduler) and (job.code == "current" or (is_other and not job.code)):
-        return start
-    return start._replace(code=SavedCode.of(run.path))
+    takes_current = job.code == "current" or (is_other and not job.code)
+    if not (_is_by_hand(scheduler) and takes_current):
+        start = start._replace(code=SavedCode.of(run.path))
+    if isinstance(scheduler, RemoteQueue):
+        return start, settings
+    return in_runs_folder(start, settings, before)
 
 
 def check_code(job: Job, start: Start, settings: Settings, scheduler: Scheduler) -> Iterator[Problem]:
@@ -61,7 +66,7 @@ def check_code(job: Job, start: Start, settings: Settings, scheduler: Scheduler)
             "Restore the copy, or make your changes in the project itself.",
             _BOTH_WAYS[:1],
         )
-    elif run and not job.code and _is_by_hand(scheduler) and _has_failed(run) and (edited := start.code.edited()):
+    elif run and not job.code and _is_by_hand(scheduler) and _has_failed(run) and (edited := start.code.edited):
         yield Problem(
             f"The last attempt of {run.path} failed, and {name_some(edited)} changed since its code was copied. "
             "Say which code to run.",
@@ -75,10 +80,10 @@ def _has_failed(run: RunFolder) -> bool:
 
 def advise_on_code(job: Job, start: Start, settings: Settings, streams: Sequence[Stream]) -> Iterator[str]:
     if code := start.code:
-        if edited := code.edited():
+        if code.edited:
             yield (
-                f"{name_some(edited)} changed in {code.root} since the run's code was copied. Python reads the copy, "
-                "and other programs the files as they are now. --code current would take the changes."
+                f"{name_some(code.edited)} changed in {code.root} since the run's code was copied. Python reads the "
+                "copy, and other programs the files as they are now. --code current would take the changes."
             )
         last = Attempts.read(code.run).attempts[-1:]
         if last and last[0].ended_by and start.in_place and (own := code.read_as_they_are(1e9 * (last[0].seen_at + 1))):

@@ -1,6 +1,5 @@
 """Finds the weights that a new job starts with (`--init-from`), and the shape of a named model (`--model`)."""
 
-import tempfile
 from pathlib import Path
 
 from launcher.data.tokenizer import find_tokenizer
@@ -11,6 +10,7 @@ from launcher.problems import Refusal, flag
 from launcher.store.checkpoints.search import is_run_or_checkpoint, model_of_script
 from launcher.store.files import reason
 from launcher.store.huggingface.base_model import COMPANIONS, BaseModel, read_companion
+from launcher.store.huggingface.drafts import drafting
 from launcher.store.huggingface.hub import HubAccess, NotDownloaded, find_files
 from launcher.store.scripts.result import SavedModel
 
@@ -64,6 +64,8 @@ def _from_scripts_model(
     """Start from a script's model. If the ranks cannot read it as it is, a launch writes it into that run."""
     from launcher.worker.conversion import base_of, write_model
 
+    for warning in saved.warnings:
+        start = start.with_warning(warning)
     # A checkpoint may be rotated away while this job waits in a queue.
     is_ready = not (saved.is_checkpoint or saved.is_adapter) and (saved.path / "tokenizer.json").exists()
     folder = saved.path if is_ready else run / "exported" / f"step-{saved.step}-{saved.path.stat().st_mtime_ns:x}"
@@ -75,12 +77,9 @@ def _from_scripts_model(
         return start.with_warning(f"A launch will write {saved.path} as a whole model into {folder.parent}.")
     if not folder.exists():
         try:
-            folder.parent.mkdir(exist_ok=True)
-            with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as scratch:
-                (draft := Path(scratch, "model")).mkdir()
+            with drafting(folder) as draft:
                 for warning in write_model(saved, draft, merges=True, dtype=None):
                     start = start.with_warning(warning)
-                draft.rename(folder)
         except OSError as error:
             if not folder.exists():
                 fix = f"Write it elsewhere with `gptlaunch export {run} --merge`, and name that folder."

@@ -27,9 +27,12 @@ def is_run_or_checkpoint(name: str) -> bool:
 
 
 def model_of_script(path: Path) -> SavedModel | None:
-    """Return the model of a script's run at `path`, or None if that is no such run. Refuse if it has saved none."""
+    """Return the model of a script's run at `path`, or None if that is no such run. Refuse if it has saved none.
+
+    A relative path is a name on the hub.
+    """
     run = RunFolder(path)
-    if not (run.holds_run() and run.read_job().job.runs_users_script):
+    if not (path.is_absolute() and run.holds_run() and run.read_job().job.runs_users_script):
         return None
     saved = saved_model(run.script_checkpoints(), verifies=True)
     if saved is None:

@@ -69,7 +69,7 @@ def copy_project(job: Job, outputs: Collection[str]) -> SavedCode:
     return SavedCode(run, document)
 
 
-def copy_saved(saved: SavedCode, run: Path) -> SavedCode:
+def copy_saved(saved: SavedCode, run: Path) -> None:
     """Give a run the copy that another run has."""
     with _drafting(run) as draft:
         shutil.copytree(saved.folder, draft / CODE, symlinks=True)
@@ -77,7 +77,6 @@ def copy_saved(saved: SavedCode, run: Path) -> SavedCode:
             shutil.copy(saved.run / DIFF, draft)
         document = saved.document | {"watched": {path: stamp_of(path) for path in saved.watched}}
         (draft / MANIFEST).write_text(json.dumps(document))
-    return SavedCode(run, document)
 
 
 def remove_copy(run: Path) -> None:
@@ -118,11 +117,11 @@ def _choose(root: str, names: list[str]) -> _Choice:
     found = {}
     for name in names:
         try:
-            found[name] = facts = os.lstat(f"{root}/{name}")
+            found[name] = os.lstat(f"{root}/{name}")
         except OSError:
             continue
-        if stat.S_ISLNK(facts.st_mode):
-            choice.links[name] = os.readlink(f"{root}/{name}")
+    for name in sorted(name for name, facts in found.items() if stat.S_ISLNK(facts.st_mode)):
+        choice.links[name] = os.readlink(f"{root}/{name}")
     regular = [name for name, facts in found.items() if stat.S_ISREG(facts.st_mode)]
     room = MOST_BYTES
     if len(regular) > MOST_FILES or sum(facts.st_size for facts in found.values()) > room:

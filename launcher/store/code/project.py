@@ -1,5 +1,6 @@
 """Finds a script's project, and lists the files of it that may be copied."""
 
+import codecs
 import contextlib
 import functools
 import itertools
@@ -153,7 +154,7 @@ def _walk(root: str, start: str, is_entered: Callable[[str], bool]) -> Iterator[
 
 def _rules_in(root: str, folder: str) -> list[Any]:
     try:
-        text = Path(root, folder, ".gitignore").read_text("utf-8-sig", errors="surrogateescape")
+        text = os.fsdecode(Path(root, folder, ".gitignore").read_bytes().removeprefix(codecs.BOM_UTF8))
     except OSError:
         return []
     from pathspec import GitIgnoreSpec

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 from collections.abc import Sequence
 from enum import Enum, auto
 from functools import cached_property
@@ -15,6 +16,8 @@ from ...problems import Refusal
 from ..files import afresh
 
 CODE, MANIFEST, DIFF, MARKS = "code", "code.json", "code.diff", ".code"
+# In a rank, `os.stat` comes to answer for the copy.
+_real_stat = os.stat
 _SOURCE_SUFFIXES = (
     *(".py", ".pyi", ".yaml", ".yml", ".toml", ".json", ".jsonc", ".json5", ".jsonnet"),
     *(".ini", ".cfg", ".conf", ".gin", ".jinja", ".jinja2", ".j2"),
@@ -30,10 +33,10 @@ def digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def stamp_of(path: str | Path, stat: Any = os.stat) -> list[int] | None:
+def stamp_of(path: str | Path) -> list[int] | None:
     """Return a file's size and time, which change with it, or None if it is gone."""
     try:
-        found = stat(path)
+        found = _real_stat(path)
     except OSError:
         return None
     return [found.st_size, found.st_mtime_ns]
@@ -56,6 +59,7 @@ class SavedCode:
         self.run, self.document = run, document
         self.folder, self.marks = run / CODE, run / MARKS
         self.root: str = document["root"]
+        self.moved_from: str | None = document.get("moved_from")
         # Each has a size, a time in nanoseconds and a SHA-256.
         self.files: dict[str, list[Any]] = document["files"]
         # These have the sizes and times of files that were not copied, and that the run may read.
@@ -81,6 +85,13 @@ class SavedCode:
         if commit:
             text += f" at {commit[:12]}{', with uncommitted changes' if self.document['dirty'] else ''}"
         return text
+
+    def moved(self, old_root: str, root: str) -> "SavedCode":
+        """Return the same copy, for a project that now lies in another folder."""
+        watched = {
+            re.sub(f"^{re.escape(self.root)}(?=/)", lambda _: root, path): stamp for path, stamp in self.watched.items()
+        }
+        return SavedCode(self.run, self.document | {"root": root, "moved_from": old_root, "watched": watched})
 
     def holds(self, path: str | None) -> bool:
         return bool(path and path.startswith("/") and os.path.relpath(os.path.realpath(path), self.root) in self.files)
@@ -118,8 +129,8 @@ class SavedCode:
         stamp = stamp_of(self.marks / "began")
         return stamp[1] if stamp else float("inf")
 
-    def standing(self, name: str, stat: Any = os.stat) -> Standing:
-        stamp = stamp_of(f"{self.root}/{name}", stat)
+    def standing(self, name: str) -> Standing:
+        stamp = stamp_of(f"{self.root}/{name}")
         if stamp == self.files[name][:2]:
             return Standing.UNCHANGED
         if afresh(self.mark_of(name)).exists():
@@ -138,6 +149,7 @@ class SavedCode:
         own = [name for name in self.files if self.standing(name) in (Standing.WRITTEN, Standing.IN_DOUBT)]
         return [name for name in own if (stamp_of(f"{self.root}/{name}") or [0, 0])[1] > changed_after_ns]
 
+    @cached_property
     def edited(self) -> list[str]:
         """Return the files that differ in the project from the copy that the run would read."""
         stamped_anew = [name for name in self.files if self.standing(name) is Standing.EDITED]

@@ -44,6 +44,11 @@ class Attempts:
     # These are the last settings with which a step was made.
     settings: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def waiting_since(self) -> float | None:
+        """Return when the job entered the queue. One that is requeued has waited since its last attempt."""
+        return self.queued_at or (self.attempts[-1].seen_at if self.attempts else None)
+
     @classmethod
     def read(cls, run: Path) -> "Attempts":
         """Read the file. A run of an earlier release has none, and one that is damaged counts as none."""

@@ -1,6 +1,7 @@
 """Reads what a script appends to `$GPTLAUNCH_METRICS`, which is one JSON object on each line."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -75,8 +76,9 @@ def _parse(line: bytes) -> Report:
         return Report(fault="is not one JSON object", line=_text(line))
     if workdir := _take(fields, "$workdir", str):
         return Report(workdir=workdir)
-    if spent := _take(fields, "$spent", list):
-        return Report(spent=(spent[0], spent[1]))
+    match fields.get("$spent"):
+        case ["validating" | "saving" as part, float(seconds)] if 0 <= seconds < math.inf:
+            return Report(spent=(part, seconds))
     if result := _take(fields, "$result", str):
         return Report(result=result)
     if origin := _take(fields, "$origin", str):

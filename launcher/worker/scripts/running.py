@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from ...store.code.packages import note_packages
 from ..imports import Adaptation, ImportWatcher
 from . import accelerate, children
-from .frozen import freeze_project
+from .frozen.start import freeze_project
 from .hugging_face import follow as hugging_face
 from .lightning import follow as lightning
 from .link import Link, is_trial

@@ -79,6 +79,16 @@ def _reopen_autos(module: Any, link: Link) -> None:
         return process(holder, arguments, *rest, **named)
 
     module.HfTrainerDeepSpeedConfig.trainer_config_process = reopen_and_process
+    finalize = module.HfTrainerDeepSpeedConfig.trainer_config_finalize
+
+    @functools.wraps(finalize)
+    def finalize_with_warmup(holder: Any, *given: Any, **named: Any) -> None:
+        finalize(holder, *given, **named)
+        # DeepSpeed refuses the 0 that older Trainers fill in. It has always warmed up for at least two steps.
+        if holder.get_value("scheduler.params.warmup_num_steps") == 0:
+            holder.config["scheduler"]["params"]["warmup_num_steps"] = 1
+
+    module.HfTrainerDeepSpeedConfig.trainer_config_finalize = finalize_with_warmup
 
 
 def _is_the_runs_config(config: dict[str, Any]) -> bool:

@@ -30,6 +30,6 @@ _run_the_real_one()
 # The workers of multiprocessing and of torch's compiler train nothing.
 _is_helper = any("multiprocessing" in word or "compile_worker" in word for word in getattr(sys, "orig_argv", ())[:4])
 if sys.hexversion >= 0x030B0000 and "GPTLAUNCH_CODE" in os.environ:
-    _call("frozen", "freeze_in_child")
+    _call("frozen.start", "freeze_in_child")
 if sys.hexversion >= 0x030B0000 and "GPTLAUNCH_RANK" in os.environ and not _is_helper:
     _call("running", "follow_in_child")
