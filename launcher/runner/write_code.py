@@ -1,6 +1,5 @@
 """Gives a run its copy of the user's project, and notes its packages."""
 
-import json
 from pathlib import Path
 
 from launcher.job.hosts import name_some
@@ -9,7 +8,6 @@ from launcher.programs import program_of
 from launcher.store.code import copying
 from launcher.store.code.packages import PACKAGES, note_packages
 from launcher.store.code.saved import CODE, MANIFEST, SavedCode
-from launcher.store.files import write_whole
 from launcher.store.run.folder import RunFolder
 
 
@@ -24,13 +22,13 @@ def write_code(folder: RunFolder, checked: CheckedJob) -> list[str]:
     if not job.runs_users_script:
         return []
     if saved and checked.start.in_place:
-        if saved.moved_from:
-            write_whole(folder.path / MANIFEST, json.dumps(saved.document).encode())
+        if saved.has_just_moved:
+            copying.note_move(saved)
         return []
     if (folder.path / CODE).exists() and not (folder.path / MANIFEST).exists():
         return [f"{folder.path / CODE} is the script's own, so the project is not copied, and runs as it is."]
     if saved:
-        copying.copy_saved(saved, folder.path)
+        copying.copy_saved(saved, job)
         return []
     outputs = [job.out, *program_of(job).folders_saved_into(job)]
     return _describe_gaps(copying.copy_project(job, outputs), job.script)

@@ -24,6 +24,10 @@ _MOST_MARKS = 50
 _INCIDENTAL = (*options_with(Trait.ONE_LAUNCH), *FREE_TEXT, "port", "master_addr", "before_loss", "template_texts")
 
 
+def _has_loss(record: dict[str, Any]) -> bool:
+    return any("loss" in key and "val" not in key for key in record)
+
+
 class Timekeeper:
     """Listens to an attempt, and passes all of it on. Nothing that goes wrong here may end the job."""
 
@@ -81,7 +85,7 @@ class Timekeeper:
         # A resume may only finish the checkpoint's own step, by validating it.
         is_owed = step <= self._after_step and (step == self._after_step or "loss" not in record)
         # A loop may count its steps anew in each epoch.
-        is_progress = step > (attempt.last_step or 0) or (attempt.last_step is not None and "loss" in record)
+        is_progress = step > (attempt.last_step or 0) or (attempt.last_step is not None and _has_loss(record))
         if is_progress and (attempt.last_step or not is_owed):
             busy_s = time.time() - attempt.started_at - attempt.validating_s - attempt.saving_s
             is_first = attempt.first_step is None

@@ -14,17 +14,14 @@ from pathlib import Path
 from typing import Any
 
 from launcher.problems import Refusal
-from launcher.store.scripts.result import ADAPTER_CONFIG, FSDP_SHARDS, FSDP_WHOLE, ZERO_TAG, SavedModel
+from launcher.store.scripts.result import ADAPTER_CONFIG, FSDP_SHARDS, FSDP_WHOLE, WEIGHT_FILES, ZERO_TAG, SavedModel
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _BESIDE_WEIGHTS = (
     *("generation_config.json", "*processor_config.json", "chat_template.*", "tokenizer*", "*.model", "*.tiktoken"),
     *("special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
 )
-_OF_WEIGHTS = (
-    *("config.json", ADAPTER_CONFIG, "model*.safetensors*", "adapter_model.*", "pytorch_model.bin*"),
-    *("pytorch_model-*", "modeling_*.py", "configuration_*.py"),
-)
+_OF_WEIGHTS = ("config.json", ADAPTER_CONFIG, *WEIGHT_FILES, "modeling_*.py", "configuration_*.py")
 
 
 def base_of(saved: SavedModel) -> str:

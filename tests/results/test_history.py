@@ -131,6 +131,6 @@ def test_prepare_notes_its_inputs():
 @pytest.mark.full
 @pytest.mark.parametrize("steps", ["[1, 2, 3] * 2", "range(10, 70, 10)"])
 def test_a_loop_that_counts_anew_or_reports_rarely_has_trained_all_along(steps):
-    body = f"for step in {steps}:\n    time.sleep(1)\n    report(step=step, loss=1)"
+    body = f"for step in {steps}:\n    time.sleep(1)\n    report(step=step, train_loss=1)"
     assert call("run --out run", script(body)).code == 0
     assert 5.5 < call("status run --json").json["time_s"]["training"] < 9

@@ -8,7 +8,10 @@ import textwrap
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
+from launcher.store.scripts.result import checksum_of_weights
 from tests.support.commands import ROOT, call, dry_run, real, refusal
 from tests.support.projects import write
 from tests.support.runs import recorded
@@ -153,3 +156,15 @@ def test_a_model_that_another_has_overwritten_is_not_taken_for_the_runs():
     assert "has been overwritten" in exported["warnings"][0] and exported["checkpoint"].endswith("checkpoint-2")
     assert any("has been overwritten" in warning for warning in dry_run("--init-from run")["warnings"])
     assert_has_the_trained_logits("whole")
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
+def test_a_change_of_one_small_tensor_shows_and_a_file_beside_the_weights_does_not(file):
+    save = save_file if file.endswith("safetensors") else torch.save
+    weights = {"body": torch.zeros(10**6), "head": torch.zeros(8), "tail": torch.zeros(10**6)}
+    save(weights, file)
+    before = checksum_of_weights(Path())
+    torch.save(weights, "ema_model.bin")
+    assert checksum_of_weights(Path()) == before
+    save(weights | {"head": torch.ones(8)}, file)
+    assert checksum_of_weights(Path()) != before

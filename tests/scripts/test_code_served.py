@@ -143,9 +143,44 @@ def test_the_runs_own_config_is_read_from_another_folder_and_after_the_project_h
     place = Path("elsewhere/src")
     if has_moved:
         root = root.rename(Path("elsewhere").absolute())
-        assert "ran in the folder src" in refusal(again.format(root))
     write({"src/helper.py": "value = 'new'", "src/a.yaml": "new", "b.yaml": "new"}, "elsewhere")
     with contextlib.chdir(place):
         result = real("run", again.format(root))
     assert "read old old old" in result.out, result.out + result.err
     assert ("takes its place" in result.err) == has_moved
+
+
+def failed_in(project, out):
+    script = (
+        "import os, sys; print('read', open('prompt.txt').read(), os.getcwd()); sys.exit('FIXED' not in os.environ)"
+    )
+    write({"train.py": script, "prompt.txt": "old"}, project)
+    with contextlib.chdir(project):
+        assert real("run --backend fsdp --script train.py --out", out).code == 1
+    return "run --env FIXED=1 --resume auto --out"
+
+
+@pytest.mark.parametrize("move", [shutil.move, shutil.copytree])
+@pytest.mark.parametrize("code", ["saved", "current"])
+def test_a_run_follows_the_project_that_it_was_moved_or_copied_with(move, code):
+    again = failed_in("first", "runs/a")
+    move("first", "second")
+    write({"second/prompt.txt": "new"})
+    os.utime("second/prompt.txt", (1, 1))
+    word = {"saved": "old", "current": "new"}[code]
+    assert f"read {word} {Path('second').absolute()}" in real(again, "second/runs/a --code", code).out
+
+
+def test_only_an_empty_folder_stands_in_for_a_project_that_is_gone():
+    again = failed_in("project", "../run")
+    shutil.rmtree("project")
+    assert "in its new place, or in an empty folder" in real(again, "run --code saved").err
+    Path("empty").mkdir()
+    with contextlib.chdir("empty"):
+        assert f"read old {Path.cwd()}" in real(again, "../run --code saved").out
+
+
+def test_a_json_config_that_an_argument_names_is_served_before_it_was_ever_read():
+    script = "import os, sys\nos.system('echo new > a.json')\nprint('read', open(sys.argv[1]).read())"
+    write({"train.py": script, "a.json": "old"})
+    assert "read old" in real("run", JOB, "-- a.json").out

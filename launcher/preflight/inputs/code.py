@@ -1,5 +1,6 @@
 """Decides whether a job runs a saved copy of its project, and says what has changed since that was made."""
 
+import contextlib
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ from launcher.job.settings import Settings
 from launcher.job.spec import Job
 from launcher.preflight.inputs.project_place import in_runs_folder
 from launcher.preflight.inputs.start import Start
-from launcher.problems import Problem
+from launcher.problems import Problem, Refusal
 from launcher.schedulers import own_submission
 from launcher.schedulers.base.remote import RemoteQueue
 from launcher.schedulers.base.scheduler import Scheduler
@@ -44,11 +45,16 @@ def with_saved_code(start: Start, settings: Settings, scheduler: Scheduler) -> t
     places = filter(settings.is_newly_set, ("script", "workdir", "code_root"))
     is_other = any(getattr(job, name) != getattr(before, name) for name in places)
     takes_current = job.code == "current" or (is_other and not job.code)
-    if not (_is_by_hand(scheduler) and takes_current):
-        start = start._replace(code=SavedCode.of(run.path))
+    code = None
+    if _is_by_hand(scheduler) and takes_current:
+        # A copy that cannot be read is one reason to make a new one.
+        with contextlib.suppress(Refusal):
+            code = SavedCode.of(run.path)
+    else:
+        start = start._replace(code=(code := SavedCode.of(run.path)))
     if isinstance(scheduler, RemoteQueue):
         return start, settings
-    return in_runs_folder(start, settings, before)
+    return in_runs_folder(start, settings, run, code)
 
 
 def check_code(job: Job, start: Start, settings: Settings, scheduler: Scheduler) -> Iterator[Problem]:

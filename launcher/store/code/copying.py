@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 from launcher.job.spec import Job
 from launcher.migrations import Format
 from launcher.store.code.git import ask_git, names_in
-from launcher.store.code.project import Project, data_files, files_of, find_project, is_secret, named_files
+from launcher.store.code.project import Project, data_files, files_of, find_project, is_named_as_secret, named_files
 from launcher.store.code.saved import CODE, DIFF, MANIFEST, MARKS, SavedCode, digest, is_source, stamp_of
-from launcher.store.files import first_free
+from launcher.store.files import first_free, write_whole
 
 MOST_FILE_BYTES = 2 * 2**20
 MOST_BYTES = 100 * 2**20
@@ -46,7 +46,9 @@ def copy_project(job: Job, outputs: Collection[str]) -> SavedCode:
         choice = _choose(project.root, files_of(project, job, {*map(os.path.realpath, outputs)}))
         files = _copy_files(project.root, draft / CODE, choice)
         commit, tracked, untracked = history.result()
-        _write_diff(project.root, [name for name in tracked if not (name in choice.left_out or is_secret(name))], draft)
+        _write_diff(
+            project.root, [name for name in tracked if not (name in choice.left_out or is_named_as_secret(name))], draft
+        )
         large = [f"{project.root}/{name}" for name, reason in choice.left_out.items() if reason == LARGE]
         data = itertools.islice(data_files(job), _MOST_LISTED)
         unserved = [
@@ -66,17 +68,28 @@ def copy_project(job: Job, outputs: Collection[str]) -> SavedCode:
             "files": files,
         }
         (draft / MANIFEST).write_text(json.dumps(document))
-    return SavedCode(run, document)
+    code = SavedCode(run, document)
+    code.note_inputs(named_files(job))
+    return code
 
 
-def copy_saved(saved: SavedCode, run: Path) -> None:
-    """Give a run the copy that another run has."""
+def copy_saved(saved: SavedCode, job: Job) -> None:
+    """Give a job's run the copy that another run has."""
+    run = Path(job.out)
     with _drafting(run) as draft:
         shutil.copytree(saved.folder, draft / CODE, symlinks=True)
         with contextlib.suppress(FileNotFoundError):
             shutil.copy(saved.run / DIFF, draft)
         document = saved.document | {"watched": {path: stamp_of(path) for path in saved.watched}}
         (draft / MANIFEST).write_text(json.dumps(document))
+    SavedCode(run, document).note_inputs(named_files(job))
+
+
+def note_move(code: SavedCode) -> None:
+    write_whole(code.run / MANIFEST, json.dumps(code.document).encode())
+    # In a folder that only stands in for the project, the run has neither written nor removed anything.
+    if not code.is_at(code.root):
+        code.forget_beginning()
 
 
 def remove_copy(run: Path) -> None:
@@ -129,7 +142,7 @@ def _choose(root: str, names: list[str]) -> _Choice:
         regular.sort(key=lambda name: (not name.endswith(".py"), not is_source(name), found[name].st_size))
     for name in regular:
         size = found[name].st_size
-        if is_secret(name):
+        if is_named_as_secret(name):
             choice.left_out[name] = SECRET
         elif size > MOST_FILE_BYTES:
             choice.left_out[name] = LARGE

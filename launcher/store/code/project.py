@@ -20,11 +20,12 @@ from launcher.store.code.saved import is_source
 MOST_SEARCHED = 200_000
 _SECRET_NAME = re.compile(
     r"\.env(rc|[-_.].*)?|id_(rsa|dsa|ecdsa|ed25519)[^.]*|kaggle\.json|\.(netrc|pypirc|npmrc|s3cfg|pgpass)|"
-    r"\.?token(\.txt)?|.*\.(env|pem|key|p12|pfx|jks|keytab)"
+    r"(.*[-_.])?(token|keys?)(\.\w+)?|.*\.(env|pem|p12|pfx|jks|keytab)"
 )
 _SECRET_WORD = re.compile(
     r"(?<![^-_.])(secrets?|credentials?|passwords?|api[-_]?keys?|(hf|access|auth|api|hub)[-_]token)(?![^-_.])"
 )
+_SECRET_FOLDER = re.compile(r"(^|/)\.?(secrets?|credentials?|keys)/")
 _NEVER_ENTERED = (
     *(".git", ".hg", ".svn", "__pycache__", "node_modules", "site-packages", ".ipynb_checkpoints"),
     *(".ssh", ".aws", ".gnupg", ".kube", ".docker", ".cache"),
@@ -79,9 +80,12 @@ def _has_sign(folder: str, signs: Sequence[str] = _SIGNS) -> bool:
     return False
 
 
-def is_secret(name: str) -> bool:
-    base = name.rpartition("/")[2].lower()
-    return not base.endswith(".py") and bool(_SECRET_NAME.fullmatch(base) or _SECRET_WORD.search(base))
+def is_named_as_secret(name: str) -> bool:
+    name = name.lower()
+    base = name.rpartition("/")[2]
+    if base.endswith(".py"):
+        return False
+    return bool(_SECRET_NAME.fullmatch(base) or _SECRET_WORD.search(base) or _SECRET_FOLDER.search(name))
 
 
 def named_files(job: Job) -> list[str]:

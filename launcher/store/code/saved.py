@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from enum import Enum, auto
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +16,7 @@ from ...problems import Refusal
 from ..files import afresh
 
 CODE, MANIFEST, DIFF, MARKS = "code", "code.json", "code.diff", ".code"
+_ENOUGH_TO_KNOW = 50
 # In a rank, `os.stat` comes to answer for the copy.
 _real_stat = os.stat
 _SOURCE_SUFFIXES = (
@@ -55,8 +56,8 @@ class Standing(Enum):
 
 
 class SavedCode:
-    def __init__(self, run: Path, document: dict[str, Any]) -> None:
-        self.run, self.document = run, document
+    def __init__(self, run: Path, document: dict[str, Any], *, has_just_moved: bool = False) -> None:
+        self.run, self.document, self.has_just_moved = run, document, has_just_moved
         self.folder, self.marks = run / CODE, run / MARKS
         self.root: str = document["root"]
         self.moved_from: str | None = document.get("moved_from")
@@ -86,12 +87,21 @@ class SavedCode:
             text += f" at {commit[:12]}{', with uncommitted changes' if self.document['dirty'] else ''}"
         return text
 
+    def is_at(self, root: str) -> bool:
+        """Return whether that folder has most of the project's modules, or else of its files."""
+        names = [name for name in self.files if name.endswith(".py")][:_ENOUGH_TO_KNOW] or [*self.files][
+            :_ENOUGH_TO_KNOW
+        ]
+        return 2 * sum(os.path.isfile(f"{root}/{name}") for name in names) > len(names)
+
     def moved(self, old_root: str, root: str) -> "SavedCode":
         """Return the same copy, for a project that now lies in another folder."""
         watched = {
             re.sub(f"^{re.escape(self.root)}(?=/)", lambda _: root, path): stamp for path, stamp in self.watched.items()
         }
-        return SavedCode(self.run, self.document | {"root": root, "moved_from": old_root, "watched": watched})
+        return SavedCode(
+            self.run, self.document | {"root": root, "moved_from": old_root, "watched": watched}, has_just_moved=True
+        )
 
     def holds(self, path: str | None) -> bool:
         return bool(path and path.startswith("/") and os.path.relpath(os.path.realpath(path), self.root) in self.files)
@@ -103,6 +113,16 @@ class SavedCode:
     def read_mark_of(self, name: str) -> Path:
         """Return the file whose existence tells that the run has read this one, which is therefore an input."""
         return self.mark_of(name).with_suffix(".read")
+
+    def note_inputs(self, paths: Iterable[str]) -> None:
+        """Note the JSON files among these real paths as inputs, before the run has read them."""
+        for name in (os.path.relpath(path, self.root) for path in paths if path.endswith(".json")):
+            if name in self.files:
+                self.marks.mkdir(exist_ok=True)
+                self.read_mark_of(name).touch()
+
+    def forget_beginning(self) -> None:
+        (self.marks / "began").unlink(missing_ok=True)
 
     def note_beginning(self) -> None:
         """Note when the run first began, and which files had been removed by then."""

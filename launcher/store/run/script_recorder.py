@@ -16,7 +16,7 @@ from launcher.store.run.metrics import Record
 from launcher.store.run.resume_backup import drop_backup
 from launcher.store.scripts.loop_watch import LoopWatch
 from launcher.store.scripts.reports import Report, ReportReader
-from launcher.store.scripts.result import mark_of_model
+from launcher.store.scripts.result import checksum_of_weights
 from launcher.store.scripts.seals import portable
 from launcher.store.scripts.trainings import Trainings
 
@@ -131,7 +131,9 @@ class ScriptRecorder:
         step = self._held[-1]["step"] if self._held else self._folder.newest_saved_step()
         path = portable(folder, self._folder.path)
         earlier = [result for result in self._notes.results if result[1] != path]
-        self._notes = self._notes._replace(results=(*earlier[-_MOST_RESULTS:], (step, path, mark_of_model(folder))))
+        self._notes = self._notes._replace(
+            results=(*earlier[-_MOST_RESULTS:], (step, path, checksum_of_weights(folder)))
+        )
 
     def _cut_back(self, first: Record) -> None:
         """Drop the metrics that an earlier attempt wrote past its checkpoint."""

@@ -1,10 +1,11 @@
 """Finds the model or adapter that a script's run has come to."""
 
 import contextlib
+import json
 import os
 import zlib
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from .checkpoints import ScriptCheckpoints
 from .notes import read_script_notes
@@ -14,7 +15,8 @@ MODEL_FILES = ".model-files"
 ADAPTER_CONFIG = "adapter_config.json"
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors")
 _PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.bin")
-_SAMPLES, _SAMPLE_BYTES = 32, 2**10
+WEIGHT_FILES = ("model*.safetensors*", "adapter_model.*", "pytorch_model.bin*", "pytorch_model-*")
+_SAMPLE_BYTES, _DIRECTORY_BYTES = 2**8, 2**18
 ZERO_TAG, FSDP_SHARDS, FSDP_WHOLE = "latest", "pytorch_model_fsdp_0", "pytorch_model_fsdp.bin"
 
 
@@ -37,17 +39,26 @@ def _holds_values(file: Path) -> bool:
         return False
 
 
-def mark_of_model(folder: Path) -> int:
-    """Return a checksum of samples from the folder's weights, which tells one training's from another's."""
-    mark = 0
-    with contextlib.suppress(OSError):
-        for path in sorted((*folder.glob("*model*.safetensors"), *folder.glob("*model*.bin"))):
+def checksum_of_weights(folder: Path) -> int:
+    """Return a checksum of samples from each of the folder's tensors, which tells one training's from another's."""
+    checksum = 0
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        for path in sorted(path for pattern in WEIGHT_FILES for path in folder.glob(pattern)):
             with path.open("rb") as file:
-                size = os.fstat(file.fileno()).st_size
-                for sample in range(1, _SAMPLES + 1):
-                    start = max(0, size * sample // _SAMPLES - _SAMPLE_BYTES)
-                    mark = zlib.crc32(os.pread(file.fileno(), _SAMPLE_BYTES, start), mark)
-    return mark
+                for start, length in _samples_in(file):
+                    checksum = zlib.crc32(os.pread(file.fileno(), length, max(0, start)), checksum)
+    return checksum
+
+
+def _samples_in(file: BinaryIO) -> list[tuple[int, int]]:
+    size = os.fstat(file.fileno()).st_size
+    if not file.name.endswith(".safetensors"):
+        # torch's zip archive ends with a checksum of each tensor.
+        return [(size - _DIRECTORY_BYTES, _DIRECTORY_BYTES)]
+    length = min(size, int.from_bytes(file.read(8), "little"))
+    spans = [entry["data_offsets"] for name, entry in json.loads(file.read(length)).items() if name != "__metadata__"]
+    ends = [end for start, stop in spans for end in ((start + stop) // 2, stop)]
+    return [(8 + length + end - _SAMPLE_BYTES, _SAMPLE_BYTES) for end in ends]
 
 
 class SavedModel(NamedTuple):
@@ -89,7 +100,7 @@ def saved_model(checkpoints: ScriptCheckpoints, *, verifies: bool = False) -> Sa
     found, warnings = None, []
     for step, path, mark in reversed(notes.results):
         found = _model_in(Path(os.path.abspath(run / path)), step, run)
-        if found and (found.is_sharded or mark_of_model(found.path) == mark):
+        if found and (found.is_sharded or checksum_of_weights(found.path) == mark):
             break
         if found:
             warnings.append(f"{found.path} has been overwritten since the run saved its model there, and is not used.")
