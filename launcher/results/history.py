@@ -4,6 +4,7 @@ import itertools
 import time
 from typing import Any, NamedTuple
 
+from launcher.results.settings import spelt
 from launcher.store.run.attempts import Attempt, Attempts
 from launcher.store.run.folder import RunFolder
 from launcher.store.run.status import Status, as_time
@@ -36,6 +37,13 @@ class History(NamedTuple):
     waiting_s: float = 0
 
     @property
+    def changes(self) -> list[str]:
+        """Return a line for each attempt that made steps with other settings or code than the one before."""
+        trained = [one for one in self.attempts if one.attempt.first_step is not None]
+        found = ((one.attempt.first_step, changes_of(before, one)) for before, one in itertools.pairwise(trained))
+        return [f"from step {step:,}, {'; '.join(changes)}" for step, changes in found if changes]
+
+    @property
     def has_steps(self) -> bool:
         return any(one.attempt.trained for one in self.attempts)
 
@@ -60,6 +68,13 @@ class History(NamedTuple):
 
     def to_json(self) -> dict[str, Any]:
         return {"gpu_hours": self.gpu_hours, "goodput": self.goodput, "time_s": self.seconds}
+
+
+def changes_of(before: TimedAttempt | None, one: TimedAttempt) -> list[str]:
+    changes = [f"{name}: {spelt(old)} to {spelt(new)}" for name, (old, new) in one.attempt.changed.items()]
+    if before and one.attempt.code and before.attempt.code != one.attempt.code:
+        changes.append(f"code: {one.attempt.code[:12]}")
+    return changes
 
 
 def history_of(folder: RunFolder, status: Status) -> History:

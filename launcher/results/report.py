@@ -16,7 +16,7 @@ from launcher.problems import Failure, Refusal
 from launcher.results import formats
 from launcher.results.curves import Curve, Measurements, measure, read_curves
 from launcher.results.history import PARTS as TIME_PARTS
-from launcher.results.history import History, TimedAttempt, history_of
+from launcher.results.history import History, changes_of, history_of
 from launcher.results.plots import COLOURS, MOST_POINTS, draw_plots
 from launcher.results.settings import shown_settings, spelt
 from launcher.run_state import current_state, open_run, public_status
@@ -106,13 +106,6 @@ def _read_run(name: str, folder: RunFolder) -> Run:
     status, code = _status(folder), SavedCode.of(folder.path)
     history, described = history_of(folder, status), code.describe() if code else None
     return Run(readable, job, status, curves, measure(curves), saved.estimate, settings, profile, history, described)
-
-
-def changes_of(before: TimedAttempt | None, one: TimedAttempt) -> list[str]:
-    changes = [f"{name}: {spelt(old)} to {spelt(new)}" for name, (old, new) in one.attempt.changed.items()]
-    if before and one.attempt.code and before.attempt.code != one.attempt.code:
-        changes.append(f"code: {one.attempt.code[:12]}")
-    return changes
 
 
 def _status(folder: RunFolder) -> Status:

@@ -14,7 +14,15 @@ from pathlib import Path
 from typing import Any
 
 from launcher.problems import Refusal
-from launcher.store.scripts.result import ADAPTER_CONFIG, FSDP_SHARDS, FSDP_WHOLE, WEIGHT_FILES, ZERO_TAG, SavedModel
+from launcher.store.scripts.result import (
+    ADAPTER_CONFIG,
+    FSDP_SHARDS,
+    FSDP_WHOLE,
+    WEIGHT_FILES,
+    ZERO_TAG,
+    SavedModel,
+    checksum_of_weights,
+)
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _BESIDE_WEIGHTS = (
@@ -34,6 +42,11 @@ def base_of(saved: SavedModel) -> str:
         raise Refusal(f"{saved.path} is an adapter of a model that was never saved, so it cannot be used.")
     if named and not str(saved.origin).endswith(f"/{os.path.basename(os.path.normpath(named))}"):
         return str(named)
+    if saved.origin_checksum not in (None, checksum_of_weights(Path(str(saved.origin)))):
+        raise Refusal(
+            f"{saved.origin} is gone, or has other weights than {saved.path} was trained on. Put that model back, or "
+            "name the adapter's own folder to use it with the model as it is now."
+        )
     return str(saved.origin)
 
 

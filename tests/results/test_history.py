@@ -100,6 +100,7 @@ def test_a_resume_with_another_rate_is_marked():
     first, second = call("status run --json").json["attempts"]
     assert first["changed"] == {} and second["changed"].items() >= {"lr": [0.01, 0.02], "steps": [2, 4]}.items()
     assert (second["first_step"], second["last_step"]) == (3, 4)
+    assert "changed from step 3, " in call("status run").out and "lr: 0.01 to 0.02" in call("diff run run").err
 
 
 def test_diff_names_settings_code_packages_and_data():

@@ -168,3 +168,14 @@ def test_a_change_of_one_small_tensor_shows_and_a_file_beside_the_weights_does_n
     assert checksum_of_weights(Path()) == before
     save(weights | {"head": torch.ones(8)}, file)
     assert checksum_of_weights(Path()) != before
+
+
+def test_an_adapter_follows_its_moved_project_and_is_not_put_on_a_base_that_has_changed():
+    trained(ALONE, "--env LORA=1 --env FINAL=adapter")
+    Path("moved").mkdir()
+    for name in ("run", "project"):
+        Path(name).rename(f"moved/{name}")
+    assert call("status moved/run --json").json["result"] == str(Path("moved/project/adapter").absolute())
+    assert call("export moved/run --merge --out merged").code == 0
+    shutil.copy("merged/model.safetensors", "moved/project/base")
+    assert "has other weights than" in call("export moved/run --merge --out again").err

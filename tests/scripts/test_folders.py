@@ -1,13 +1,15 @@
 """A folder that a script saves into has one owner, wherever it lies."""
 
+import contextlib
 import shutil
 from pathlib import Path
 
 import pytest
 
-from tests.support.commands import refusal
+from tests.support.commands import real, refusal
+from tests.support.projects import write
 from tests.support.runs import contents
-from tests.support.scripts import LIGHTNING, LOOP, TRAINER, done, failed, knobs, losses, once, script, stopped
+from tests.support.scripts import EXAMPLES, LIGHTNING, LOOP, TRAINER, done, failed, knobs, losses, once, script, stopped
 
 full = pytest.mark.full
 NO_ATTRIBUTES = """
@@ -104,3 +106,16 @@ def test_a_loop_that_reports_its_whole_folder_does_not_claim_the_one_above(train
     for name in ("run-1", "run-2"):
         done(train.command(script(body), "--", f"scratch/{name}"))
     assert "is about to remove or overwrite" in failed(train.command(script(body), "-- scratch/run-1"))
+
+
+@full
+def test_checkpoints_beside_the_run_are_found_after_the_project_has_moved():
+    write({"project/train.py": (EXAMPLES / "hf_trainer.py").read_text()})
+    with contextlib.chdir("project"):
+        job = "--backend fsdp --zero 0 --script train.py --script-args hf --out runs/a -s 4 --save-every 2"
+        assert real("run", job, "-- --output_dir outputs").code == 0
+    Path("project").rename("moved")
+    resumed = real("run --resume moved/runs/a -s 6")
+    assert resumed.code == 0, resumed.err
+    assert real("status moved/runs/a --json").json["attempts"][-1]["first_step"] == 5
+    assert Path("moved/outputs/checkpoint-6").is_dir() and not Path("project").exists()

@@ -13,11 +13,15 @@ from launcher.cli.terminal import output
 def diff(first: str, second: str, as_json: bool) -> None:
     """Show what differs between two runs: their settings, their code, their packages and their data."""
     from launcher.results.differences import changed_lines, differences
+    from launcher.results.history import history_of
     from launcher.results.settings import spelt
-    from launcher.run_state import open_run
+    from launcher.run_state import open_run, public_status
 
     runs = open_run(first), open_run(second)
     found = differences(*runs)
+    for run in runs:
+        if changes := history_of(run, public_status(run)).changes:
+            output.warn(f"{run.path} is compared as it was last. It changed {', and '.join(changes)}.")
     output.result(found)
     if as_json:
         return

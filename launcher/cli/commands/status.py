@@ -101,6 +101,8 @@ def _show_history(history: History) -> None:
         endings = Counter(attempt.ended_by or "running" for attempt in history.attempts)
         counts = ", ".join(f"{ending} {count}" for ending, count in endings.items())
         output.say(f"tries   {counted(len(history.attempts), 'attempt')}: {counts}")
+    for change in history.changes:
+        output.say(f"changed {change}")
 
 
 def _describe_times(status: Status) -> str:

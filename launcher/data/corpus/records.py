@@ -12,7 +12,7 @@ from launcher.units import counted
 MAX_RECORD_CHARS = 2**28
 NOT_UNICODE = "not valid UTF-8 or UTF-16 text. Save the file as UTF-8."
 _CHAT_FIELDS = ("messages", "conversations", "conversation")
-_FINE_TUNING = "The built-in trainer learns from plain text. To fine-tune on chats, use examples/trl_lora_chat.py."
+_FINE_TUNING = "Only plain text can be read here. To fine-tune on chats, use examples/trl_lora_chat.py."
 
 
 class BadRecords:

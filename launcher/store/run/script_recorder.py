@@ -35,6 +35,7 @@ class ScriptRecorder:
         self._notes = folder.read_script_notes()
         self._written_notes = self._notes if folder.script_notes.exists() else None
         self._track = track
+        self._has_origin = False
         self._has_loss = self._has_made_step = False
         # An earlier recorder may have given some warnings already.
         self._warned = {event.text for event in folder.messages.read_events()[0] if isinstance(event, Warned)}
@@ -61,7 +62,7 @@ class ScriptRecorder:
             if report.result:
                 self._take_result(Path(report.result))
             if report.origin:
-                self._notes = self._notes._replace(origin=report.origin)
+                self._take_origin(report.origin)
             if report.checkpoint and report.is_followed:
                 saved.append(Saved(report.checkpoint.step, report.checkpoint.path))
             if not self._has_made_step and (report.checkpoint or "loss" in (report.record or ())):
@@ -125,6 +126,14 @@ class ScriptRecorder:
         else:
             self._held.append(record | {metrics.TIME: record.get(metrics.TIME, round(time.time(), 3))})
         self._is_held_written = False
+
+    def _take_origin(self, name: str) -> None:
+        checksum = None
+        if os.path.isabs(name):
+            name, checksum = portable(Path(name), self._folder.path), checksum_of_weights(Path(name))
+        if name != self._notes.origin or not self._has_origin:
+            self._notes = self._notes._replace(origin=name, origin_checksum=checksum)
+        self._has_origin = True
 
     def _take_result(self, folder: Path) -> None:
         # A script that is resumed only to save has made no step in this attempt.

@@ -42,7 +42,7 @@ class ScriptFolder:
         owner = self.other_owner()
         if owner is None or self._is_everyones():
             return None
-        way_out = "Give this run a folder of its own, such as {out}/model."
+        way_out = "Give this run a folder of its own, such as {out}/model in an argument after --."
         if owner.is_in_place() and is_active(Path(owner.out)):
             return f"The run {owner.out} is saving into {self.path}. {way_out}"
         if not any(written < began_at for written in self._times_of_entries()):

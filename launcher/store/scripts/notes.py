@@ -23,6 +23,8 @@ class ScriptNotes(NamedTuple):
     results: tuple[tuple[int, str, int], ...] = ()
     # This names the model that the script loaded.
     origin: str | None = None
+    # This is the checksum of that model's weights, if they are in a folder.
+    origin_checksum: int | None = None
 
     def to_json(self) -> dict[str, Any]:
         return {"format": Format.SCRIPT_NOTES.version, **self._asdict()}
@@ -40,7 +42,7 @@ def read_script_notes(run: Path) -> ScriptNotes:
         Format.SCRIPT_NOTES.require(saved["format"], path)
         notes = ScriptNotes(dict(saved["settings"]), noted_checkpoints(saved), bool(saved["writes_metrics"]))
         results = tuple((int(step), str(path), int(mark)) for step, path, mark in saved.get("results", ()))
-        return notes._replace(results=results, origin=saved.get("origin"))
+        return notes._replace(results=results, origin=saved.get("origin"), origin_checksum=saved.get("origin_checksum"))
     except FileNotFoundError:
         return ScriptNotes({})
     except (OSError, ValueError, KeyError, TypeError, RecursionError):

@@ -9,6 +9,7 @@ from typing import BinaryIO, NamedTuple
 
 from .checkpoints import ScriptCheckpoints
 from .notes import read_script_notes
+from .seals import located
 
 # This folder of a run has the config and the tokenizer that its sharded checkpoints lack.
 MODEL_FILES = ".model-files"
@@ -68,6 +69,7 @@ class SavedModel(NamedTuple):
     described_in: Path | None = None
     # This is the model that the script began from, whose tokenizer serves if none was saved.
     origin: str | None = None
+    origin_checksum: int | None = None
     is_checkpoint: bool = False
     warnings: tuple[str, ...] = ()
 
@@ -99,7 +101,7 @@ def saved_model(checkpoints: ScriptCheckpoints, *, verifies: bool = False) -> Sa
     notes = read_script_notes(run)
     found, warnings = None, []
     for step, path, mark in reversed(notes.results):
-        found = _model_in(Path(os.path.abspath(run / path)), step, run)
+        found = _model_in(located(path, run), step, run)
         if found and (found.is_sharded or checksum_of_weights(found.path) == mark):
             break
         if found:
@@ -112,4 +114,7 @@ def saved_model(checkpoints: ScriptCheckpoints, *, verifies: bool = False) -> Sa
         if model and not (verifies and seal.fault(thorough=False)):
             found = model._replace(is_checkpoint=True)
             break
-    return found._replace(origin=notes.origin, warnings=tuple(warnings)) if found else None
+    origin = notes.origin
+    if origin and notes.origin_checksum is not None:
+        origin = str(located(origin, run))
+    return found and found._replace(origin=origin, origin_checksum=notes.origin_checksum, warnings=tuple(warnings))

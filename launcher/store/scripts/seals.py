@@ -54,7 +54,7 @@ class Seal(NamedTuple):
             saved = json.loads(file.read_bytes())
             Format.SEAL.require(saved["format"], file)
             saved["files"] = {name: SealedFile(*entry) for name, entry in saved["files"].items()}
-            saved["path"] = Path(os.path.abspath(run / saved["path"]))
+            saved["path"] = located(saved["path"], run)
             return cls(*(saved[field] for field in cls._fields))
         return None
 
@@ -93,9 +93,17 @@ class Seal(NamedTuple):
 
 
 def portable(path: Path, run: Path) -> str:
-    """Return a path as it is stored. One inside the run follows it when it is moved or copied."""
-    real = path.parent.resolve() / path.name
-    return str(real.relative_to(run.resolve()) if real.is_relative_to(run.resolve()) else path)
+    """Return a path as it is stored. One inside the run is relative, and any other is RUN/./THE WAY FROM THERE."""
+    real, home = path.parent.resolve() / path.name, run.resolve()
+    return str(real.relative_to(home)) if real.is_relative_to(home) else f"{home}/./{os.path.relpath(path, home)}"
+
+
+def located(stored: str, run: Path) -> Path:
+    """Return where a stored path is now. One that is gone may have moved along with the run."""
+    path = Path(os.path.abspath(run / stored))
+    _, is_outside, way = stored.partition("/./")
+    moved = Path(os.path.normpath(run.resolve() / way))
+    return moved if is_outside and not os.path.lexists(path) and moved.exists() else path
 
 
 def describe_files(checkpoint: Path) -> dict[str, SealedFile]:

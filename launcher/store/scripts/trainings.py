@@ -12,6 +12,7 @@ from ...migrations import Format
 from ...problems import Refusal
 from ..files import write_json
 from .checkpoints import ScriptCheckpoints
+from .seals import located
 
 # What is known of a training as it begins, with how a message names each.
 MARKS = {
@@ -68,6 +69,7 @@ class Trainings:
         # This attempt's earlier trainings are over, even if the script got past them by catching an error.
         passed: dict[str, Any] = {"has_ended": True, "is_final": True}
         self._records = [one._replace(**passed) if one.attempt == attempt else one for one in self._records]
+        self._records = [self._with_same_spelling(one, marks.get("folder")) for one in self._records]
         waiting = [one for one in self._records if one.attempt != attempt]
         candidates = [one for one in waiting if self._may_be(one, marks)]
         record = min(candidates, key=lambda one: len(one.differences(marks)), default=None)
@@ -84,6 +86,13 @@ class Trainings:
         record = record._replace(marks=marks, attempt=attempt, has_ended=has_ended)
         self._put(record)
         return record, changed
+
+    def _with_same_spelling(self, known: TrainingRecord, folder: str | None) -> TrainingRecord:
+        """Return the record with this spelling of its folder, which changes when the run or its project is moved."""
+        before, run = known.marks.get("folder"), self._checkpoints.run
+        if before and folder and located(before, run) == located(folder, run):
+            return known._replace(marks={**known.marks, "folder": folder})
+        return known
 
     def _may_be(self, known: TrainingRecord, marks: Mapping[str, Any]) -> bool:
         differing = known.differences(marks)
@@ -124,7 +133,7 @@ class Trainings:
         return bool(self._records) and self._records[-1].is_final
 
     def folders(self) -> list[Path]:
-        return [self._checkpoints.run / one.marks["folder"] for one in self._records if one.marks.get("folder")]
+        return [located(one.marks["folder"], self._checkpoints.run) for one in self._records if one.marks.get("folder")]
 
     def note_completion(self) -> None:
         if self._path.exists():

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ....store.code.saved import SavedCode, Standing, is_source, stamp_of
+from ....store.code.saved import SavedCode, Standing, digest, is_source, stamp_of
 
 _MOST_WARNINGS = 10
-_NEVER_CODE = re.compile(r"\.pyc$|-packages/")
+_NEVER_CODE = re.compile(r"\.pyc$|-packages/|(^|/)(job|\.owner)\.json$|\.control/")
 # These names keep the functions as they are before they are covered.
 real_os_open, _real_listdir = os.open, os.listdir
 
@@ -76,9 +76,15 @@ class ProjectView:
             _touch(self.code.read_mark_of(name))
         if standing is not Standing.EDITED:
             return None
-        if is_read and self._time_of(name) > self._named_until_ns:
+        if is_read and name not in self._warned and self._time_of(name) > self._named_until_ns and self._differs(name):
             self._warn_once(name, "has changed since the launch. The run reads the copy that was made then")
         return f"{self.code.folder}/{name}"
+
+    def _differs(self, name: str) -> bool:
+        size, _, sha256 = self.code.files[name]
+        with contextlib.suppress(OSError), open(real_os_open(self._prefix + name, os.O_RDONLY), "rb") as file:
+            return bool(digest(file.read(size + 1)) != sha256)
+        return True
 
     def _time_of(self, name: str) -> int:
         stamp = stamp_of(self._prefix + name)

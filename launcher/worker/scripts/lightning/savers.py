@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ....store.scripts.seals import portable
+from ....store.scripts.seals import located, portable
 
 _PATHS = ("best_model_path", "kth_best_model_path", "last_model_path")
 
@@ -30,7 +30,7 @@ def return_to_folders(trainer: Any, stored: list[str | None], run: Path) -> None
     """Point the callbacks at their stored folders, before they choose new ones. A folder the script names stays."""
     for saver, folder in zip(trainer.checkpoint_callbacks, stored, strict=False):
         if folder and getattr(saver, "dirpath", "") is None:
-            saver.dirpath = os.path.realpath(run / folder)
+            saver.dirpath = os.path.realpath(located(folder, run))
 
 
 def carry_states_over(trainer: Any, checkpoint: Mapping[str, Any], loaded: Path) -> None:
