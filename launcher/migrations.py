@@ -35,6 +35,7 @@ class Format(Enum):
     PACKAGES = ("packages", 1)
     PROFILE = ("profile", 1)
     COMPARISON = ("comparison", 1)
+    WRITER = ("writer", 1)
     HARDWARE = ("hardware", 1)
     PROXY = ("proxy", 1)
     # Kubernetes carries the portable job to its Pods. The note and the news make up a mirror.
@@ -132,3 +133,13 @@ def fault_of_noted_checkpoint(path: Path, stamp: int | None) -> str | None:
         content.seek(max(0, file.stat().st_size - _STAMPED_BYTES))
         found = zlib.crc32(beginning + content.read(_STAMPED_BYTES))
     return None if found == stamp else "it has changed since it was saved"
+
+
+def members_of_comparison(saved: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Return the variants that a `comparison.json` lists. Up to 0.3 it had only their folders, and its last table."""
+    if "members" in saved:
+        return list(saved["members"])
+    rows = {os.path.basename(row["out"]): row for row in saved.get("variants", ()) if row.get("out")}
+    folders = [folder for folder in saved.get("folders", ()) if folder in rows or folder in saved.get("jobs", ())]
+    named = {folder: rows.get(folder, {"name": folder, "settings": {}}) for folder in folders}
+    return [{"name": row["name"], "settings": row["settings"], "folder": folder} for folder, row in named.items()]

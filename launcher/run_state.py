@@ -1,9 +1,10 @@
 """Looks at and stops a run from outside, however it was launched."""
 
+import contextlib
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,10 +15,13 @@ from launcher.schedulers.base.submission import QueueState, Submission
 from launcher.store.checkpoints.search import checkpoints_under
 from launcher.store.run.folder import RunFolder
 from launcher.store.run.mirror import Mirror
-from launcher.store.run.status import ACTIVE, Status, is_plain_stop
+from launcher.store.run.status import ACTIVE, State, Status, is_plain_stop
+from launcher.store.run.writers import writer_of
 
 # Added to the job's --grace, as time to notice the request and to end the ranks on every node.
 _STOP_SLACK_S = 90
+# Telling whether another host's run is alive can take seconds of waiting.
+AT_ONCE = 32
 _SHORTEST_PAUSE_S = 2
 _LONGEST_PAUSE_S = 30
 _UNANSWERED_LIMIT_S = 1800
@@ -36,6 +40,8 @@ def open_run(path: str) -> RunFolder:
 
 def find_run(path: str) -> RunFolder:
     """Return the run's folder, or its mirror if it was submitted from here and is out of sight or not yet written."""
+    if not RunFolder(path).holds_run():
+        path = writer_of(path) or path
     mirror = Mirror(path)
     return mirror if mirror.is_fresher() else open_run(path)
 
@@ -74,6 +80,11 @@ class RunState(NamedTuple):
         is_waited_for = self.is_in_doubt and self.may_answer_later
         return self.status["state"] in ACTIVE or self.in_queue is not None or is_waited_for
 
+    @property
+    def has_broken_off(self) -> bool:
+        """Return whether the run has ended without completing, and nothing is going to start it again."""
+        return self.status["state"] in ("failed", "interrupted") and not self.is_active
+
     def to_json(self) -> dict[str, Any]:
         document = {**self.status, "stopped": is_plain_stop(self.status["error"])}
         if self.submission:
@@ -103,8 +114,9 @@ def state_with(folder: RunFolder, submission: Submission | None) -> RunState:
         in_queue = submission.queue_state() if submission else None
     except (Failure, Refusal) as error:
         unanswered, may_answer_later = str(error), isinstance(error, Failure)
-    was_active = folder.read_status().get("state") in ACTIVE
-    is_gone = was_active and not (in_queue or unanswered or folder.is_locked())
+    stored = folder.read_status().get("state")
+    was_queued = stored == "queued"
+    is_gone = stored in ACTIVE and not (in_queue or unanswered or folder.is_locked())
     # Read again, since the run may have ended in good order meanwhile.
     status = public_status(folder)
     if submission and submission.failure and (status["state"] != "failed" or status.get("may_restart")):
@@ -114,12 +126,53 @@ def state_with(folder: RunFolder, submission: Submission | None) -> RunState:
         owner = submission or "The process that ran it"
         status["state"] = "interrupted"
         status["error"] = f"{owner} ended silently: it was cancelled or killed."
-        if submission and folder.read_job().job.setup:
+        if submission and was_queued and folder.read_job().job.after:
+            status["state"], status["error"] = _fate_behind_others(submission)
+        elif submission and folder.read_job().job.setup:
             status["error"] = f"{owner} ended silently: it was cancelled or killed, or a command of --setup failed."
     elif in_queue and in_queue.is_waiting:
         status["state"] = "queued"
         status["error"] = None
     return RunState(status, submission, in_queue, unanswered, may_answer_later)
+
+
+def _fate_behind_others(submission: Submission) -> tuple[State, str]:
+    """Return the state and the error of a job that has left its queue while it waited for other runs."""
+    after = submission.folder.read_job().job.after
+    for path in after:
+        with contextlib.suppress(Refusal):
+            if (state := current_state(find_run(path))).has_broken_off:
+                return "failed", describe_never_begun(path, state)
+    return "interrupted", f"{submission} never began: it was cancelled, or {' or '.join(after)} had broken off."
+
+
+def describe_never_begun(earlier: str, state: RunState) -> str:
+    error = (state.status["error"] or "").partition("\n")[0]
+    how = f"failed: {error}" if state.status["state"] == "failed" else "was stopped."
+    return f"The job never began, since {earlier} {how}"
+
+
+def states_of(folders: Sequence[RunFolder]) -> list[RunState]:
+    """Return the states of many runs, asking each queue about all of them at once where it allows that."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    submissions = [*map(open_submission, folders)]
+    look_up_together(submissions)
+    with ThreadPoolExecutor(AT_ONCE) as threads:
+        return list(threads.map(state_with, folders, submissions))
+
+
+def open_submission(folder: RunFolder) -> Submission | None:
+    """Return the run's submission, or None if the run has completed, so that its queue is not asked."""
+    with contextlib.suppress(OSError):
+        if (submission := submission_of(folder)) and folder.read_status().get("state") != "completed":
+            return submission
+    return None
+
+
+def look_up_together(submissions: Sequence[Submission | None]) -> None:
+    for kind in {type(submission) for submission in submissions if submission}:
+        kind.look_up_together([submission for submission in submissions if isinstance(submission, kind)])
 
 
 class Watch:

@@ -18,7 +18,7 @@ COMMANDS = {
         "run": "Check a job, launch it and see it through.",
         "init": "Write a commented job file.",
         "prepare": "Turn text, JSON, CSV or Parquet into token files.",
-        "compare": "Run variants of a job, and show which is best.",
+        "compare": "Run variants of a job side by side, and show which is best.",
     },
     "Follow a run": {
         "list": "List the runs below a folder.",

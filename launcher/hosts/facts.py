@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from launcher.asking_once import once
 from launcher.hosts import fabric
 from launcher.hosts.gpus import Driver, Gpu, Gpus
 from launcher.hosts.machine import Machine, look_at_interpreter, look_at_machine, package_versions
@@ -78,9 +79,10 @@ def gather_facts(questions: Questions, environment: Mapping[str, str], *, may_st
     if questions.python is None or may_start_python or not os.path.exists(questions.python):
         try:
             side = [questions.side_packages] if questions.side_packages else []
-            interpreter = look_at_interpreter(questions.python)
+            interpreter = once(("interpreter", questions.python), lambda: look_at_interpreter(questions.python))
             first = environment.get("PYTHONPATH", "").split(os.pathsep)
-            packages = package_versions([*side, *first, *interpreter.search_path])
+            places = (*side, *first, *interpreter.search_path)
+            packages = once(("packages", places), lambda: package_versions(list(places)))
             toolchain = look_at_toolchain(interpreter, environment)
         except Refusal as refusal:
             fault = str(refusal)
@@ -91,7 +93,7 @@ def gather_facts(questions: Questions, environment: Mapping[str, str], *, may_st
     devices = fabric.active_devices()
     environment = fabric.with_nccl_conf(environment)
     return Facts(
-        look_at_machine(),
+        once("machine", look_at_machine),
         packages,
         fault,
         interfaces,

@@ -16,6 +16,7 @@ class Gpu(NamedTuple):
     memory_bytes: int
     # True for a MIG slice, which has a share of its card's memory and speed.
     is_slice: bool = False
+    used_bytes: int = 0
 
 
 class Driver(NamedTuple):
@@ -97,6 +98,7 @@ def _ask_driver() -> tuple[list[Gpu], dict[str, Gpu], Driver]:
                 pynvml.nvmlDeviceGetUUID(handle),
                 pynvml.nvmlDeviceGetCudaComputeCapability(handle),
                 _memory_bytes(handle),
+                used_bytes=_memory_bytes(handle, "used"),
             )
             own_slices = _slices_of(card, handle)
             slices |= own_slices
@@ -119,7 +121,7 @@ def _slices_of(card: Gpu, handle: object) -> dict[str, Gpu]:
                 part = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, index)
                 name, uuid = pynvml.nvmlDeviceGetName(part), pynvml.nvmlDeviceGetUUID(part)
                 place = f"{pynvml.nvmlDeviceGetGpuInstanceId(part)}/{pynvml.nvmlDeviceGetComputeInstanceId(part)}"
-                gpu = Gpu(name, uuid, card.capability, _memory_bytes(part), is_slice=True)
+                gpu = Gpu(name, uuid, card.capability, _memory_bytes(part), True, _memory_bytes(part, "used"))
                 slices |= {uuid: gpu, f"MIG-{card.uuid}/{place}": gpu}
     return slices
 
@@ -135,12 +137,12 @@ def _driver() -> Driver:
     return Driver(pynvml.nvmlSystemGetDriverVersion(), (cuda // 1000, cuda % 1000 // 10))
 
 
-def _memory_bytes(handle: object) -> int:
+def _memory_bytes(handle: object, kind: str = "total") -> int:
     """Return a GPU's memory, or 0 if the driver does not say, as for a MIG parent or memory shared with the host."""
     import pynvml
 
     try:
-        return int(pynvml.nvmlDeviceGetMemoryInfo(handle).total)
+        return int(getattr(pynvml.nvmlDeviceGetMemoryInfo(handle), kind))
     except pynvml.NVMLError:
         return 0
 

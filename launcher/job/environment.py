@@ -6,6 +6,8 @@ from typing import Any
 from launcher.job.secrets import is_secret
 from launcher.job.spec import Job
 
+# With these, a comparison gives one of its variants a share of the hosts, and of one host's GPUs.
+HOSTS_VARIABLE, GPUS_VARIABLE = "GPTLAUNCH_HOSTS", "GPTLAUNCH_GPUS"
 # These are not forwarded into an image, which has its own.
 _SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "CUDA_HOME")
 FORWARDED_NAMES = (*_SEARCH_PATHS, "CUDA_DEVICE_MAX_CONNECTIONS")

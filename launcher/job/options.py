@@ -430,6 +430,10 @@ class JobOptions:
         choice(*scheduler_names()), "local", "How the nodes are reached.", derived="from the options below",
     )
     hostfile: str | None = _launch(kinds.PATH, None, "Hosts to reach over ssh.", traits=REAL_RUN)
+    after: tuple[str, ...] = _launch(
+        kinds.repeated("RUN", kinds.PATH.parse), (), "Start once that run has completed. Repeatable.",
+        traits=ONE_LAUNCH | SPARSE | REAL_RUN | ADDS_UP,
+    )
     node_rank: int | None = _launch(
         whole(0), None, "Run only this node's part, under another scheduler.", traits=ONE_LAUNCH,
     )

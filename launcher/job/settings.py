@@ -22,6 +22,7 @@ _MOST_SHOWN = 3
 ADD_UP = options_with(Trait.ADDS_UP)
 TAKE_TABLES = (*NOT_FROM_USERS, "rope_scaling")
 _DEFAULT_JOB = Job()
+ARGUMENTS_REPLACED = "The script's arguments from"
 
 
 def option_name(key: str) -> str:
@@ -130,7 +131,7 @@ class Settings:
         if name != "args":
             new, old = _as_given(name, value, source), _as_given(name, self[name], earlier)
             return f"{name} = {new} from {source.label} overrides {old} from {earlier.label}."
-        text = f"The script's arguments from {source.label} replace all of those from {earlier.label}."
+        text = f"{ARGUMENTS_REPLACED} {source.label} replace all of those from {earlier.label}."
         if lost := [word for word in _flags_in(self[name]) if word not in _flags_in(value)]:
             text += f" It no longer gets {', '.join(lost)}."
         return text

@@ -14,6 +14,7 @@ from launcher.models.base import ModelSpec
 # These modules of ours are launched as a --script is. Run folders store their names.
 PROXY = "launcher.worker.proxy"
 CALIBRATION = "launcher.worker.calibrate"
+TASK = "launcher.worker.task"
 
 
 class Job(JobOptions):
@@ -33,7 +34,7 @@ class Job(JobOptions):
 
     @property
     def runs_users_script(self) -> bool:
-        return self.script not in (None, PROXY, CALIBRATION)
+        return self.script not in (None, PROXY, CALIBRATION, TASK)
 
     @property
     def world_size(self) -> int:

@@ -11,6 +11,9 @@ from launcher.data.dataset import Dataset
 from launcher.hosts.build_checks import needs_torch_adam
 from launcher.hosts.examine import HostCheck
 from launcher.hosts.machine import Machine
+from launcher.job.declaration import Reach
+from launcher.job.options import MODEL_OPTIONS, options_reaching
+from launcher.job.portable import PortableJob
 from launcher.job.settings import Settings
 from launcher.job.spec import Job
 from launcher.plan.estimate import Estimate
@@ -41,6 +44,8 @@ class CheckedJob:
 
     job: Job
     settings: Settings
+    # This is the request with its files read, from which the job can be checked again.
+    asked: PortableJob
     # The options to derive again when the saved job is launched anew.
     derived: frozenset[str]
     warnings: tuple[str, ...]
@@ -108,6 +113,7 @@ def _approve(resolved: ResolvedJob, hosts: HostReport, purpose: Purpose, began_a
     return CheckedJob(
         job=request.job,
         settings=resolved.settings,
+        asked=resolved.asked,
         derived=_derived_when_saved(resolved),
         warnings=tuple(warnings),
         start=resolved.start,
@@ -128,6 +134,10 @@ def _derived_when_saved(resolved: ResolvedJob) -> frozenset[str]:
     derived = resolved.derived
     if resolved.settings.values.get("device", "auto") == "auto":
         derived |= {"device"}
+    if resolved.start.awaited and not (resolved.start.resumes or resolved.job.script):
+        # The shape, the vocabulary and whatever follows from those are only stand-ins so far.
+        stated = Settings(resolved.asked.sources)
+        derived |= {name for name in (*MODEL_OPTIONS, *options_reaching(Reach.FLAGS)) if name not in stated}
     if isinstance(resolved.scheduler, Queue):
         # The job is resolved again inside its allocation, and must then take no more nodes than it asked for.
         derived -= {"nodes"}

@@ -12,6 +12,8 @@ from launcher.job.secrets import FREE_TEXT, known_secrets, secrets_in
 from launcher.job.settings import Settings, Source, option_name
 from launcher.job.sources import is_built_in_preset, read_job_file, read_preset
 from launcher.models import options_of_other_families
+from launcher.preflight.inputs.awaited import refuse_awaited_checkpoint, with_awaited_data, with_awaited_weights
+from launcher.preflight.inputs.earlier_runs import EarlierRuns, find_earlier_runs
 from launcher.preflight.inputs.init_from import shape_of_model, with_first_weights
 from launcher.preflight.inputs.remote_paths import unseen_start
 from launcher.preflight.inputs.resume import find_start
@@ -55,11 +57,11 @@ def merge_settings(request: Request, purpose: Purpose) -> MergedSettings:
     Refuse if a source cannot be read: without it, the rules would judge a job that nobody asked for.
     """
     if request.asked:
-        hub = HubAccess(offline=False, secrets={})
+        hub = HubAccess(offline=False, secrets=request.secrets)
         settings, start = _beneath_start(request.asked, hub, purpose)
         if request.asked.requires_zero:
             settings = settings.with_zero_required()
-        return MergedSettings(_with_defaults(settings), start, {}, hub, (), request.asked)
+        return MergedSettings(_with_defaults(settings), start, request.secrets, hub, (), request.asked)
     files = _read_files(request)
     typed = Source("the command line", "flags", request.flags)
     for source in (*files.sources, typed):
@@ -110,14 +112,25 @@ def _beneath_start(whole: PortableJob, hub: HubAccess, purpose: Purpose) -> tupl
     """Find the job's start, and return it with the settings layered over those of that run or those weights."""
     asked = Settings(whole.sources)
     try:
-        start = unseen_start(asked, may_ask=purpose.contacts_hosts)
-        if start is None:
-            start = with_first_weights(find_start(asked), asked, hub, may_fetch_shape=purpose is not Purpose.DRY_RUN)
+        earlier = find_earlier_runs(asked["after"], may_ask=purpose.contacts_hosts)
+        refuse_awaited_checkpoint(asked, earlier)
+        start = unseen_start(asked, may_ask=purpose.contacts_hosts) or _start_here(asked, earlier, hub, purpose)
     except Refusal as refusal:
         raise Refusal(*refusal.problems, *asked.problems) from None
     settings = Settings([*whole.implied, *start.sources, *whole.sources])
     withhold(known_secrets(settings.as_job(), {**os.environ, **hub.secrets}))
-    return settings, start
+    return settings, with_awaited_data(start._replace(earlier=earlier), settings)
+
+
+def _start_here(asked: Settings, earlier: EarlierRuns, hub: HubAccess, purpose: Purpose) -> Start:
+    start = find_start(asked)
+    awaiting = with_awaited_weights(start, asked, earlier)
+    return awaiting or with_first_weights(start, asked, hub, may_fetch_shape=purpose is not Purpose.DRY_RUN)
+
+
+def stated_settings(request: Request) -> Settings:
+    """Return what a request's presets, job files and flags say, without reading anything that those name."""
+    return Settings([*_read_files(request).sources, Source("the command line", "flags", request.flags)])
 
 
 def _with_shape_of_model(sources: list[Source], asked: Settings, hub: HubAccess) -> list[Source]:

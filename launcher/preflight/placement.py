@@ -1,5 +1,6 @@
 """Chooses a job's scheduler, from its options and from a Slurm allocation around us."""
 
+import os
 from collections.abc import Iterator, Mapping
 
 from launcher.job.settings import Settings
@@ -7,7 +8,7 @@ from launcher.job.spec import Job
 from launcher.problems import Problem, Refusal, flag
 from launcher.schedulers import all_queues, kubernetes, scheduler_named
 from launcher.schedulers.base.remote import RemoteQueue
-from launcher.schedulers.base.scheduler import Placement, Scheduler
+from launcher.schedulers.base.scheduler import Placement, Queue, Scheduler
 from launcher.schedulers.local import Local
 from launcher.schedulers.slurm import scheduler as slurm
 
@@ -40,6 +41,10 @@ def place_or_refuse(settings: Settings, environment: Mapping[str, str]) -> Place
 def names_its_hosts(settings: Settings, environment: Mapping[str, str]) -> bool:
     """Return whether a hostfile or a queue gives the job its hosts."""
     return _scheduler_name(settings, environment) != "local"
+
+
+def is_for_queue(settings: Settings) -> bool:
+    return isinstance(place(settings, os.environ).scheduler, Queue)
 
 
 def shares_files(settings: Settings, environment: Mapping[str, str]) -> bool:

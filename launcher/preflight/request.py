@@ -19,7 +19,7 @@ class Request(NamedTuple):
     at_least_zero_1: bool = False
     # Settings that the command decides for itself, whatever a file says.
     left_out: Sequence[str] = ()
-    # Variables that were already taken out of the flags, by a command that made this request from another.
+    # Variables for the job that are not stored, from a command that has made this request from another.
     secrets: Mapping[str, str] = {}
     # A job that was resolved before. The presets override it.
     saved: "Source | None" = None

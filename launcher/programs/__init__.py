@@ -1,12 +1,13 @@
 """Describes what runs on the ranks: the built-in trainer, a user's script, or one of our probes."""
 
 from launcher.job.settings import Settings
-from launcher.job.spec import Job
+from launcher.job.spec import TASK, Job
 from launcher.programs.base import Program
 from launcher.programs.hugging_face import HuggingFaceScript
 from launcher.programs.megatron import MegatronScript
 from launcher.programs.probe import Probe
 from launcher.programs.script import Script
+from launcher.programs.task import Task
 from launcher.programs.trainer import Trainer
 
 
@@ -21,4 +22,4 @@ def program_of(job: Job | Settings) -> Program:
         return MegatronScript(job.script, job.script_args)
     if job.runs_users_script:
         return Script(job.script, knows_model=bool(job.model))
-    return Probe(job.script)
+    return Task(job.args) if job.script == TASK else Probe(job.script)

@@ -46,6 +46,10 @@ class Program(ABC):
         """Return those of the given options that reach the script only if it reads them."""
         return {}
 
+    def options_out_of_reach(self, job: Job) -> list[str]:
+        """Return the options that, as far as can be seen, have no way of reaching the program."""
+        return []
+
     def demands(self, job: Job) -> dict[str, Any]:
         """Return those of the given options that a script must not contradict."""
         return self.options_given(job)

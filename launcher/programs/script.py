@@ -140,17 +140,25 @@ class Script(Program):
         yield from self._advise_on_config(job, settings)
 
     def _advise_on_config(self, job: Job, settings: Settings) -> Iterator[str]:
-        if job.accelerate_keys:
-            return
-        arguments = " ".join(self.arguments(job, {}))
-        if job.script_args or "{config}" in arguments or "{out}/ds_config" in arguments:
-            return
         given = _typed(("deepspeed_config", *_IN_CONFIG), job, settings)
-        if given and not self._may_mention("GPTLAUNCH_(CONFIG|JOB)"):
+        if given and not self._may_get_config(job):
             yield (
                 f"{', '.join(given)} may not reach the script, which is not given the rendered config. Pass it after "
                 "--, as in `-- --deepspeed {config}`, or use --script-args hf if the script parses TrainingArguments."
             )
+
+    def _may_get_config(self, job: Job) -> bool:
+        if job.accelerate_keys or job.script_args:
+            return True
+        arguments = " ".join(self.arguments(job, {}))
+        return "{config}" in arguments or "{out}/ds_config" in arguments or self._may_mention("GPTLAUNCH_(CONFIG|JOB)")
+
+    def options_out_of_reach(self, job: Job) -> list[str]:
+        if job.template_texts or self._may_mention("GPTLAUNCH_JOB"):
+            return []
+        ours = (*_FOR_REPORTS, *_FOR_SEALS, *_FOR_TRAINERS)
+        names = [name for name in self.options_not_passed(job) if name not in ours]
+        return names if self._may_get_config(job) else [*names, *_IN_CONFIG]
 
     def _may_mention(self, pattern: str) -> bool:
         """Return whether the script's source matches the pattern. Assume so if it is not read, as for a module."""

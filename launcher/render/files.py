@@ -8,7 +8,7 @@ from typing import NamedTuple
 import launcher
 from launcher.backends import backend_of
 from launcher.backends.starters import Torchrun
-from launcher.job.environment import stated
+from launcher.job.environment import GPUS_VARIABLE, stated
 from launcher.job.spec import Job
 from launcher.programs import program_of
 from launcher.programs.templates import fill_for
@@ -134,6 +134,8 @@ def _environment(job: Job, site: Site) -> dict[str, str]:
         env["GPTLAUNCH_SIDE_PACKAGES"] = site.side_packages
     if job.device == "cpu":
         env["CUDA_VISIBLE_DEVICES"] = ""
+    elif GPUS_VARIABLE in users_own:
+        env["CUDA_VISIBLE_DEVICES"] = users_own[GPUS_VARIABLE]
     elif isinstance(site.scheduler, Local) and job.nodes == 1 and "CUDA_VISIBLE_DEVICES" in users_own:
         env["CUDA_VISIBLE_DEVICES"] = users_own["CUDA_VISIBLE_DEVICES"]
     return env | stated(job)

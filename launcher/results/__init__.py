@@ -1,1 +1,1 @@
-"""Turns runs into figures, listings, comparisons, reports and exports."""
+"""Turns runs into figures, listings, reports and exports."""

@@ -12,8 +12,7 @@ from launcher.data.names import in_counting_order
 from launcher.problems import Failure, Refusal
 from launcher.results.history import history_of
 from launcher.results.overview import overview_of
-from launcher.run_state import shown_path, state_with
-from launcher.schedulers import submission_of
+from launcher.run_state import AT_ONCE, look_up_together, open_submission, shown_path, state_with
 from launcher.schedulers.base.submission import Submission
 from launcher.store.files import reason
 from launcher.store.run.comparison_file import COMPARISON_FILE
@@ -22,8 +21,6 @@ from launcher.store.run.mirror import all_mirrors
 from launcher.store.run.status import ACTIVE, as_time, is_plain_stop
 
 MOST_DEPTH = 8
-# Telling whether another host's run is alive can take seconds of waiting.
-_AT_ONCE = 32
 
 
 class RunSearch(NamedTuple):
@@ -91,11 +88,10 @@ class Listing(NamedTuple):
 
 
 def list_runs(folders: Sequence[RunFolder]) -> Listing:
-    submissions = [_open_submission(folder) for folder in folders]
-    for kind in {type(submission) for submission in submissions if submission}:
-        kind.look_up_together([submission for submission in submissions if isinstance(submission, kind)])
+    submissions = [*map(open_submission, folders)]
+    look_up_together(submissions)
     warnings: list[str] = []
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
+    with ThreadPoolExecutor(AT_ONCE) as pool:
         # Only the runs that may have to wait get a thread. Threads would slow the others down.
         waits = {
             index: pool.submit(_row, folder, submission, warnings)
@@ -107,14 +103,6 @@ def list_runs(folders: Sequence[RunFolder]) -> Listing:
             for index, folder in enumerate(folders)
         ]
     return Listing(rows, list(dict.fromkeys(warnings)))
-
-
-def _open_submission(folder: RunFolder) -> Submission | None:
-    """Return the run's submission, or None if the run has completed, so that its queue is not asked."""
-    with contextlib.suppress(OSError):
-        if (submission := submission_of(folder)) and folder.read_status().get("state") != "completed":
-            return submission
-    return None
 
 
 def _may_take_time(folder: RunFolder, submission: Submission | None) -> bool:

@@ -21,7 +21,7 @@ from launcher.results.plots import COLOURS, MOST_POINTS, draw_plots
 from launcher.results.settings import shown_settings, spelt
 from launcher.run_state import current_state, open_run, public_status
 from launcher.store.code.saved import SavedCode
-from launcher.store.run.comparison_file import read_comparison
+from launcher.store.run.comparison_file import home_of_comparison, read_comparison
 from launcher.store.run.folder import RunFolder
 from launcher.store.run.profile import PARTS, Profile
 from launcher.store.run.status import Status, is_plain_stop
@@ -88,10 +88,14 @@ def read_runs(paths: Sequence[str]) -> list[Run]:
 
 
 def _folders_in(path: str) -> list[RunFolder]:
-    comparison = read_comparison(Path(path))
+    comparison = read_comparison(home_of_comparison(Path(path)))
     if comparison is None:
-        return [open_run(path)]
+        # On a volume, a comparison's folder has only its runs.
+        inner = sorted(Path(path).glob("*/job.json")) if not RunFolder(path).holds_run() else []
+        return [RunFolder(file.parent) for file in inner] or [open_run(path)]
     folders = [RunFolder(Path(path, name)) for name in comparison.get("folders", ())]
+    if not Path(path).exists():
+        open_run(str(folders[0].path))
     if not any(folder.holds_run() for folder in folders):
         raise Refusal(f"No variant of the comparison {path} has started yet.")
     return [folder for folder in folders if folder.holds_run()]

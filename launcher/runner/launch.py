@@ -1,5 +1,7 @@
 """Launches a checked job: it supervises the job, follows node 0, or submits the job to a queue."""
 
+from dataclasses import replace
+
 from launcher.preflight.check import CheckedJob
 from launcher.preflight.inputs.script_resume import is_complete
 from launcher.runner.aftermath import advise_on_missing_metrics, continue_or_advise
@@ -7,6 +9,7 @@ from launcher.runner.display import Display
 from launcher.runner.result import LaunchResult
 from launcher.runner.submit import submit
 from launcher.runner.supervision import see_through
+from launcher.runner.waiting import after_earlier_runs, has_to_wait
 from launcher.schedulers.base.remote import RemoteQueue
 from launcher.schedulers.base.scheduler import Queue
 from launcher.schedulers.local import NodeRank
@@ -26,11 +29,23 @@ def launch(checked: CheckedJob, display: Display) -> LaunchResult:
     if is_complete(job, checked.start):
         display.say(f"{job.out} is complete. Another --steps, or other arguments after --, would extend it.")
         return _nothing_to_do(checked, folder)
+    if has_to_wait(checked):
+        return _wait_and_launch(checked, display)
     if isinstance(scheduler, NodeRank) and job.node_rank:
         return _follow(checked, folder, scheduler, display)
     if isinstance(scheduler, Queue):
         return submit(checked, scheduler, display)
     return _supervise(checked, folder, display)
+
+
+def _wait_and_launch(checked: CheckedJob, display: Display) -> LaunchResult:
+    later = after_earlier_runs(checked, display)
+    if isinstance(later, Outcome):
+        display.error(str(later.error))
+        return LaunchResult(RunFolder(checked.job.out), later, checked.warnings)
+    with later:
+        new_warnings = tuple(warning for warning in later.warnings if warning not in checked.warnings)
+        return launch(replace(later, warnings=new_warnings), display)
 
 
 def _is_finished(checked: CheckedJob, folder: RunFolder) -> bool:

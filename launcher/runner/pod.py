@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +38,7 @@ _LOCK_S = 300
 _AFTER_FIRST_POD_S = 2
 
 
-def run_pod(display: Display) -> int:
+def run_pod(display: Display, sum_up: Callable[[RunFolder], dict[str, Any]]) -> int:
     """Run one node of the job that a Kubernetes manifest carries, and return the exit code."""
     if "GPTLAUNCH_ASKED" not in os.environ:
         raise Refusal("Only a Pod runs this. Submit a job with `gptlaunch run --launcher kubernetes`.")
@@ -52,7 +52,11 @@ def run_pod(display: Display) -> int:
         outcome = _follow(job.changed(node_rank=index, master_addr=first_pod(os.environ)), submission, display)
     else:
         outcome = _lead(asked, submission, display)
-    display.say(as_news(**outcome.as_status()))
+    summary = None
+    if outcome.state == "completed" and not index:
+        with contextlib.suppress(OSError, Refusal):
+            summary = sum_up(submission.folder)
+    display.say(as_news(**outcome.as_status(), summary=summary))
     return _exit_code(outcome)
 
 

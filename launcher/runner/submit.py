@@ -15,7 +15,8 @@ from launcher.runner.display import Display
 from launcher.runner.result import LaunchResult
 from launcher.runner.stage import folder_for, staged
 from launcher.schedulers import own_submission
-from launcher.schedulers.base.scheduler import Queue
+from launcher.schedulers.base.scheduler import JobGroup, Queue
+from launcher.schedulers.base.submission import Submission
 from launcher.store.run.attempts import Attempts
 from launcher.store.run.folder import RunFolder
 from launcher.store.run.mirror import Mirror
@@ -24,21 +25,11 @@ from launcher.supervisor.outcome import Outcome
 
 def submit(checked: CheckedJob, queue: Queue, display: Display) -> LaunchResult:
     job, folder = checked.job, folder_for(checked)
-    rendered = render(job, checked.site)
-    queue.try_out(job, rendered.files[queue.file_name])
-    with staged(checked, rendered) as checked:
-        display.warn(*checked.warnings)
-        folder.update_status(state="queued", error=None, signal=None)
-        if not isinstance(folder, Mirror):
-            replace(Attempts.read(folder.path), queued_at=time.time()).write(folder.path)
+    checked = stage_for_queue(checked, queue)
+    display.warn(*checked.warnings)
     log = queue.queue_log(folder)
     offset = log.stat().st_size if log.exists() else 0
-    try:
-        submission = queue.submit(folder)
-    except Failure as failure:
-        folder.update_status(state="failed", error=str(failure))
-        raise
-    submission.note.write_text(submission.noted)
+    (submission,) = hand_in(queue, JobGroup([folder], folder.path, jobs_before(checked)))
     if not job.wait:
         display.describe_launch(checked)
     display.say(f"Submitted as {submission}.", bold=True)
@@ -46,6 +37,39 @@ def submit(checked: CheckedJob, queue: Queue, display: Display) -> LaunchResult:
         return LaunchResult(folder, _wait_for(folder, log, offset, display), checked.warnings, submission)
     display.say(f"Follow it with: gptlaunch status {shlex.quote(job.out)}")
     return LaunchResult(folder, Outcome("queued", 0), checked.warnings, submission)
+
+
+def stage_for_queue(checked: CheckedJob, queue: Queue) -> CheckedJob:
+    """Write a run that is about to be submitted, and return its job as it was written."""
+    rendered = render(checked.job, checked.site)
+    queue.try_out(checked.job, rendered.files[queue.file_name])
+    with staged(checked, rendered) as checked:
+        note_queued(folder_for(checked))
+    return checked
+
+
+def note_queued(folder: RunFolder) -> None:
+    folder.update_status(state="queued", error=None, signal=None)
+    if not isinstance(folder, Mirror):
+        replace(Attempts.read(folder.path), queued_at=time.time()).write(folder.path)
+
+
+def jobs_before(checked: CheckedJob) -> list[Submission]:
+    return [run.submission for run in checked.start.earlier.pending if run.submission]
+
+
+def hand_in(queue: Queue, group: JobGroup) -> list[Submission]:
+    """Submit written runs, and note each one's job. If the queue rejects some, those have failed."""
+    submissions = []
+    try:
+        for submission in queue.submit_group(group):
+            submission.note.write_text(submission.noted)
+            submissions.append(submission)
+    except (Failure, Refusal) as failure:
+        for folder in set(group.folders) - {submission.folder for submission in submissions}:
+            folder.update_status(state="failed", error=str(failure))
+        raise
+    return submissions
 
 
 def _wait_for(folder: RunFolder, log: Path, offset: int, display: Display) -> Outcome:

@@ -21,6 +21,9 @@ def write_code(folder: RunFolder, checked: CheckedJob) -> list[str]:
         note_packages(folder.path)
     if not job.runs_users_script:
         return []
+    if saved and checked.start.shares_code:
+        copying.link_saved(saved, job)
+        return []
     if saved and checked.start.in_place:
         if saved.has_just_moved:
             copying.note_move(saved)
@@ -30,11 +33,16 @@ def write_code(folder: RunFolder, checked: CheckedJob) -> list[str]:
     if saved:
         copying.copy_saved(saved, job)
         return []
-    outputs = [job.out, *program_of(job).folders_saved_into(job)]
-    return _describe_gaps(copying.copy_project(job, outputs), job.script)
+    return describe_gaps(copying.copy_project(job, outputs_of(checked)), job.script)
 
 
-def _describe_gaps(code: SavedCode, script: str | None) -> list[str]:
+def outputs_of(checked: CheckedJob) -> list[str]:
+    """Return the paths that are left out of the copy, because this job or an earlier one is going to write them."""
+    job = checked.job
+    return [job.out, *program_of(job).folders_saved_into(job), *checked.start.earlier.outputs]
+
+
+def describe_gaps(code: SavedCode, script: str | None) -> list[str]:
     warnings = []
     too_many = [name for name, reason in code.document["left_out"].items() if reason == copying.TOO_MANY]
     if too_many:

@@ -154,7 +154,7 @@ def _undo(folder: RunFolder, existed: bool) -> None:
 
 def _tokenize(folder: RunFolder, checked: CheckedJob) -> list[Stream]:
     job, dataset = checked.job, checked.dataset
-    if job.script:
+    if job.script or checked.start.awaited:
         return []
     if dataset is None:
         raise Refusal(f"Writing {folder.path} needs the tokenizer {job.tokenizer}. Download it, or leave --out out.")
@@ -252,6 +252,7 @@ def _write_job(folder: RunFolder, checked: CheckedJob, rendered: Rendering, is_p
         auto_keys=backend.auto_keys(job, config) if job.left_to_script else None,
         demands=program_of(job).demands(job) or None,
         script_folders=tuple(program_of(job).folders_saved_into(job)),
+        awaited=() if checked.start.resumes else checked.start.awaited,
         own_speeds_after=_own_speeds_after(folder, checked),
     )
     estimate = checked.estimate.to_json() if checked.estimate else None

@@ -247,9 +247,9 @@ def test_arguments_and_environment_through_slurm(slurm):
 
 
 @full
-def test_a_comparison_submits_its_variants_in_turn_and_goes_on_past_one_that_slurm_ends(slurm):
+def test_a_comparison_waits_for_its_variants_and_goes_on_past_one_that_slurm_ends(slurm):
     variants = "--variant '--setup false' --variant '--zero 3'"
-    result = slurm.real("compare --json --out trial -n 2 --launcher slurm --backend fsdp", JOB, variants)
+    result = slurm.real("compare --json --wait --out trial -n 2 --launcher slurm --backend fsdp", JOB, variants)
     assert result.code == 0, result.err
     ended, completed = result.json["variants"]
     assert (ended["state"], completed["state"]) == ("interrupted", "completed")

@@ -125,9 +125,7 @@ def test_an_image_a_volume_and_kubectl_are_needed(monkeypatch):
     assert "kubectl is not installed here" in refusal(ON_CLUSTER, command="run")
 
 
-@pytest.mark.parametrize(
-    "command", ["compare --dry-run --vary zero=1,2", "proxy dlrm", "calibrate --out /mnt/unseen/a"]
-)
+@pytest.mark.parametrize("command", ["proxy dlrm", "calibrate --out /mnt/unseen/a"])
 def test_commands_that_read_their_runs_do_not_submit(command):
     assert "Kubernetes" in refusal(ON_CLUSTER, command=command)
 

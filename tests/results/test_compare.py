@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from launcher.comparison.ranking import Entrant, choose_best
 from launcher.job.spec import Job
-from launcher.results.ranking import choose_best
 from launcher.store.run.folder import RunFolder
 from tests.support.commands import TINY, call, refusal, slowed, started, wait_until
 from tests.support.training import job_of, losses
@@ -199,8 +199,6 @@ def test_a_sweep_shows_validation_losses_and_marks_the_lowest(train):
     ],
 )
 def test_what_the_best_is_chosen_by(both, second, val_loss, verdict):
-    rows = [
-        {"name": "good", "loss": 2.5, "val_loss": 2, "tokens_per_s": 10},
-        {"name": "fast", "loss": 2.4, "val_loss": val_loss, "tokens_per_s": 20},
-    ]
-    assert choose_best(rows, {"good": Job(**both), "fast": Job(**both | second)})[:2] == verdict
+    good = Entrant("good", Job(**both), {"loss": 2.5, "val_loss": 2, "tokens_per_s": 10})
+    fast = Entrant("fast", Job(**both | second), {"loss": 2.4, "val_loss": val_loss, "tokens_per_s": 20})
+    assert choose_best([good, fast])[:2] == verdict

@@ -54,7 +54,8 @@ def test_a_second_run_cannot_touch_a_folder_that_the_script_names_itself(train, 
 def test_the_variants_of_a_comparison_do_not_share_a_folder(train):
     knobs(steps=2)
     result = train.call("compare --json --vary lr=0.1,0.2", TRAINER, "-- --output_dir shared")
-    assert [row["state"] for row in result.json["variants"]] == ["completed", "refused"]
+    assert [row["state"] for row in result.json["variants"]] == ["completed", "completed"]
+    assert sorted(path.name for path in Path("shared").iterdir()) == ["lr-0.1", "lr-0.2"]
 
 
 @full

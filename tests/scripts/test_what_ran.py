@@ -83,7 +83,7 @@ def test_values_that_the_script_agrees_with_end_nothing(train):
 
 @full
 def test_compare_names_no_winner_among_runs_that_would_be_the_same(train):
-    result = train.call("compare --json --vary lr=1e-4,1e-3", UNPASSED)
+    result = train.call("compare --json --force --vary lr=1e-4,1e-3", UNPASSED)
     assert (result.code, result.json["best"]) == (1, None)
 
 

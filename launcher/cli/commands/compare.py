@@ -1,10 +1,9 @@
 """Implements `gptlaunch compare`."""
 
 import shlex
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
@@ -12,77 +11,140 @@ from launcher.cli.options.job_options import JobCommand
 from launcher.cli.options.usage import describe_usage_error
 from launcher.cli.terminal import output
 from launcher.job.values import PATH
-from launcher.problems import Refusal, brief
+from launcher.problems import Refusal, brief, nearest
 from launcher.units import counted
 
 if TYPE_CHECKING:
+    from launcher.comparison.checking import CheckedVariant
+    from launcher.comparison.folder import Comparison, Member
+    from launcher.comparison.running import Sweep
     from launcher.preflight.request import Request
-    from launcher.results.comparison import Comparison
-    from launcher.results.ranking import Verdict
-    from launcher.results.variants import Variant
-
-_REASONS = {
-    "val_loss": "which has the lowest validation loss",
-    "loss": "which has the lowest loss at its last step",
-    "tokens_per_s": "which is the fastest, as the variants all train the same thing",
-    "step_time_s": "which has the shortest step, as the variants all train the same thing",
-}
 
 
 @click.command(cls=JobCommand)
 @click.option("--vary", "axes", multiple=True, metavar="NAME=A,B", help="Try each value. Several multiply.")
 @click.option("--variant", "listed", multiple=True, metavar='"FLAGS"', help="Try these flags together. Repeatable.")
+@click.option("--best-by", metavar="METRIC[:max]", help="The recorded number that decides. The lowest wins, or :max.")
+@click.option("--parallel", type=click.IntRange(1), metavar="N", help="At most N at once. [as many as find free GPUs]")
 @click.option("--dry-run", is_flag=True, help="List the variants and check them; run none.")
 @output.json_option
-def compare(request: "Request", axes: tuple[str, ...], listed: tuple[str, ...], dry_run: bool, as_json: bool) -> int:
-    """Run variants of one job, one after another, and print their speed, memory and loss in one table.
+def compare(
+    request: "Request",
+    axes: tuple[str, ...],
+    listed: tuple[str, ...],
+    best_by: str | None,
+    parallel: int | None,
+    dry_run: bool,
+    as_json: bool,
+) -> int:
+    """Run variants of one job side by side, and print their speed, memory and loss in one table.
 
     \b
     gptlaunch compare -g 2 --vary backend=deepspeed,fsdp --vary zero=1,3
-    gptlaunch compare --job job.toml --steps 200 --vary lr=1e-4,3e-4,1e-3
+    gptlaunch compare --script sft.py --vary rank=8,32 --partition gpu -- --lora_r {rank}
     gptlaunch compare -g 2 --variant "--mp 2" --variant "--backend fsdp --zero 3"
 
-    With neither option, it tries each backend. If it is interrupted, the same command continues it.
-    Exits 0 if any variant completes, 1 if none does, and 2 if all are refused.
+    With neither option, it tries each backend. Given again, the command runs only what is missing.
+    Exits 0 if any variant completes or is submitted, 1 if none does, and 2 if all are refused.
     """
-    from launcher.preflight.request import Purpose
-    from launcher.results.comparison import Comparison, default_path
-    from launcher.results.variants import check_all, expand
+    from launcher.comparison.continuing import comparison_for, enter
+    from launcher.comparison.running import Sweep, due_variants
 
-    variants, warnings = expand(request, axes, [*map(_read_variant, listed)])
-    variants, held = check_all(variants, Purpose.DRY_RUN if dry_run else Purpose.RUN)
-    if all(variant.refusal for variant in variants):
-        reasons = {variant.refusal: f"{variant.name}: {variant.refusal}" for variant in variants}
-        if len(reasons) > 1:
-            raise Refusal(*reasons.values())
-        raise Refusal(*map(str, reasons))
-    warnings += dict.fromkeys([*held, *(warning for variant in variants for warning in variant.warnings)])
-    output.warn(*warnings)
     try:
-        path = Path(PATH.parse(request.flags["out"])) if "out" in request.flags else default_path(variants)
+        path = Path(PATH.parse(request.flags["out"])) if "out" in request.flags else None
     except ValueError as wanted:
         raise Refusal(f"--out must be {wanted}.") from None
-    comparison = Comparison(path, variants)
-    code = 0
+    variants, warnings = _checked_variants(request, axes, listed, path, dry_run)
+    comparison = comparison_for(path, variants)
+    if best_by:
+        _check_criterion(best_by, variants)
+        comparison.document["criterion"] = best_by
+    members = enter(comparison, variants)
+    output.warn(*warnings)
+    sweep = Sweep(comparison, variants, due_variants(comparison, variants, members), parallel)
     if dry_run:
-        rows = comparison.rows()
-        verdict = comparison.verdict(rows)
-    else:
-        with comparison.claimed(), output.aside():
-            code = _run_all(comparison, warnings)
-            rows = comparison.rows()
-            verdict = comparison.verdict(rows)
-            state = "unfinished" if code else "completed"
-            comparison.save(state, variants=rows, best=verdict.best, best_by=verdict.by)
-    best = {"best": verdict.best, "best_by": verdict.by}
-    output.result({"out": str(path), "variants": rows, **best, "warnings": warnings})
-    _show(rows, verdict)
-    if dry_run:
+        _show_dry_run(comparison, members, sweep, warnings, as_json)
+        return 0
+    waits = any(one.checked and one.checked.job.wait for one in variants)
+    return _run(comparison, members, sweep, warnings, waits=waits)
+
+
+def _checked_variants(
+    request: "Request", axes: Sequence[str], listed: Sequence[str], path: Path | None, dry_run: bool
+) -> tuple[list["CheckedVariant"], list[str]]:
+    from launcher.asking_once import asking_once
+    from launcher.comparison.checking import check_all
+    from launcher.comparison.continuing import has_saved
+    from launcher.comparison.variants import expand
+    from launcher.preflight.request import Purpose
+
+    unchecked, warnings = expand(request, axes, [*map(_read_variant, listed)], has_saved(path))
+    with asking_once():
+        variants, held = check_all(unchecked, Purpose.DRY_RUN if dry_run else Purpose.RUN)
+    if all(one.refusal for one in variants):
+        reasons = {one.refusal: f"{one.variant.name}: {one.refusal}" for one in variants}
+        raise Refusal(*(reasons.values() if len(reasons) > 1 else map(str, reasons)))
+    own = (warning for one in variants if one.checked for warning in one.checked.warnings)
+    return variants, [*warnings, *dict.fromkeys([*held, *own])]
+
+
+def _check_criterion(text: str, variants: Sequence["CheckedVariant"]) -> None:
+    from launcher.comparison.ranking import Criterion
+
+    key = Criterion.parse(text).key
+    if not any(one.checked and one.checked.job.script for one in variants):
+        from launcher.results.curves import KEYS
+
+        if key not in (known := (*KEYS, "mfu")):
+            raise Refusal(f"The built-in trainer records no {brief(key)}{nearest(key, known)}. See its metrics.jsonl.")
+
+
+def _show_dry_run(
+    comparison: "Comparison", members: Sequence["Member"], sweep: "Sweep", warnings: list[str], as_json: bool
+) -> None:
+    from launcher.cli.terminal.comparison import show_submissions, show_table
+    from launcher.comparison.table import table_of
+
+    table, files = table_of(comparison, members), list(sweep.files_to_submit())
+    submissions = [{"variants": names, "file": text} for names, text in files]
+    output.result({"out": str(comparison.path), **table.to_json(), "submissions": submissions, "warnings": warnings})
+    if not as_json:
+        show_table(table)
+        show_submissions(files)
         output.say("Dry run: nothing was written or started.")
-    elif code:
-        output.say(f"Interrupted. The same command continues in {path}")
-    elif any(row["state"] == "completed" for row in rows):
-        output.say(f"Plot them with: gptlaunch report {shlex.quote(str(path))}")
+
+
+def _run(
+    comparison: "Comparison", members: Sequence["Member"], sweep: "Sweep", warnings: list[str], waits: bool
+) -> int:
+    from launcher.cli.terminal.comparison import show_table
+    from launcher.cli.terminal.display import Terminal
+    from launcher.comparison.running import wait_for_queue
+    from launcher.comparison.table import table_of
+
+    display, path = Terminal(is_brief=True), shlex.quote(str(comparison.path))
+    with output.aside():
+        with comparison.claimed():
+            output.say(
+                f"{'Comparing' if comparison.is_new else 'Continuing'} {counted(len(members), 'variant')} in {path}"
+            )
+            code = sweep.start(display)
+            comparison.save(state="unfinished" if code else "submitted")
+        members = [comparison.members[member.folder] for member in members]
+        if waits and not code:
+            wait_for_queue(comparison, members, display)
+        table = table_of(comparison, members)
+    is_active = any(row["state"] in ("queued", "running") for row in table.rows)
+    if not is_active:
+        comparison.save(state="unfinished" if code else "completed", **table.to_json())
+    output.result({"out": str(comparison.path), **table.to_json(), "warnings": warnings})
+    show_table(table)
+    if code:
+        output.say(f"Interrupted. The same command continues in {comparison.path}")
+    elif is_active:
+        output.say(f"Follow them with: gptlaunch status {path}")
+    elif any(row["state"] == "completed" for row in table.rows):
+        output.say(f"Plot them with: gptlaunch report {path}")
     else:
         return 1
     return code
@@ -95,80 +157,3 @@ def _read_variant(text: str) -> "Request":
         reason = describe_usage_error(error) if isinstance(error, click.UsageError) else f"{error}."
         example = 'It takes a job\'s flags, as in --variant "--backend fsdp --zero 3".'
         raise Refusal(f"--variant {brief(text)}: {reason} {example}") from None
-
-
-def _run_all(comparison: "Comparison", warned: list[str]) -> int:
-    """Run each variant that is due. Return the exit code of the signal that stopped the comparison, or 0."""
-    from launcher.results.variants import refused
-
-    count = len(comparison.variants)
-    output.say(f"{'Comparing' if comparison.is_new else 'Continuing'} {counted(count, 'variant')} in {comparison.path}")
-    for index, variant in enumerate(comparison.variants):
-        if not comparison.is_due(variant):
-            continue
-        output.say(f"[{index + 1}/{count}] {variant.name}", bold=True)
-        try:
-            code = _run_one(variant, comparison.folder_of(variant).path, warned)
-        except Refusal as refusal:
-            comparison.variants[index] = refused(variant, refusal)
-            continue
-        # A scheduler may end a submitted variant, as at its time limit. That is no request to stop the comparison.
-        if code > 128 and not variant.is_submitted:
-            return code
-    return 0
-
-
-def _run_one(variant: "Variant", path: Path, warned: Iterable[str]) -> int:
-    from launcher.cli.terminal.display import Terminal
-    from launcher.preflight.check import check_job
-    from launcher.preflight.request import Purpose
-    from launcher.results.variants import with_flags
-    from launcher.runner.launch import launch
-
-    with check_job(with_flags(variant, out=str(path), resume="auto").request, Purpose.RUN) as checked:
-        new_warnings = tuple(warning for warning in checked.warnings if warning not in warned)
-        return launch(replace(checked, warnings=new_warnings), Terminal(is_brief=True)).outcome.exit_code
-
-
-def _show(rows: list[dict[str, Any]], verdict: "Verdict") -> None:
-    from launcher.results.formats import figure, gibibytes, teraflops
-
-    header = ("variant", "tokens/s", "TFLOP/s per GPU", "MFU", "peak memory", "loss", "val loss", "loss difference", "")
-    table = [
-        (
-            row["name"],
-            figure(row["tokens_per_s"], ",.0f"),
-            teraflops(row["tflops"]),
-            figure(row["mfu"], ".1%"),
-            gibibytes(row["peak_memory_bytes"]),
-            figure(row["loss"], ".4f"),
-            figure(row["val_loss"], ".4f"),
-            figure(row["loss_difference"], ".1e"),
-            _remark(row, is_best=row["name"] == verdict.best),
-        )
-        for row in rows
-    ]
-    output.table(header, table)
-    if done := [row for row in rows if row["state"] == "completed"]:
-        output.say("\nSpeeds are medians after the first step. A loss difference is the largest at any step.")
-    if verdict.by:
-        output.say(f"The best is {verdict.best}, {_REASONS[verdict.by]}.", bold=True)
-    elif verdict.obstacle:
-        output.say(verdict.obstacle)
-    if done and done[0] is not rows[0]:
-        output.say(f"The first variant has no losses, so the differences are from {done[0]['name']}.")
-    if any(row["steps"] is None for row in done):
-        output.say("A script has figures only if it reports them to $GPTLAUNCH_METRICS.")
-    if any(row["mfu"] is None and row["tflops"] for row in done):
-        output.say("MFU needs this hardware's peak. Give --hardware a file with its peak_tflops.")
-    if len({row["global_batch"] for row in done}) > 1:
-        output.say("The global batches differ, so the training losses are on different samples.")
-
-
-def _remark(row: dict[str, Any], *, is_best: bool) -> str:
-    if is_best:
-        return "; ".join(filter(None, ["best", row["reason"]]))
-    if row["state"] == "completed":
-        return str(row["reason"] or "")
-    reason = (row["reason"] or "").partition("\n")[0]
-    return f"{row['state']}: {reason}" if reason else str(row["state"])

@@ -3,20 +3,33 @@
 import math
 import tempfile
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
+from launcher.cli.options.queued import QueuedCommand
 from launcher.cli.options.trained_model import device_option, opened, source_argument
 from launcher.cli.terminal import output
-from launcher.job.values import SOURCES, TOKEN_TYPES
+from launcher.job.values import SOURCES, TOKEN_TYPES, split_weight
 from launcher.problems import Failure, Refusal
+
+if TYPE_CHECKING:
+    from launcher.runner.task import TaskFiles
 
 _USUAL_SEQ = 1024
 # Beyond this loss, the perplexity is too large for a float.
 _LARGEST_LOSS = 700
 
 
-@click.command()
+def _files(source: str, data: tuple[str, ...], device: str, **_: object) -> "TaskFiles":
+    from launcher.runner.task import TaskFiles
+
+    # Any other source may be a name on the hub.
+    models = [source] if source.startswith(("/", ".")) else []
+    return TaskFiles([*models, *(split_weight(path)[0] for path in data)], device=device)
+
+
+@click.command(cls=QueuedCommand, files=_files)
 @source_argument
 @click.option("--data", required=True, multiple=True, metavar="PATH", help="Token files or a text file. Repeatable.")
 @click.option("--token-dtype", type=click.Choice(TOKEN_TYPES), help="The type of token files that do not state it.")

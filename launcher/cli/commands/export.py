@@ -8,17 +8,32 @@ from typing import TYPE_CHECKING
 import click
 
 from launcher.cli.options.paths import LocalPath
+from launcher.cli.options.queued import QueuedCommand
 from launcher.cli.terminal import output
 from launcher.job.values import PATH_OR_NAME
 from launcher.problems import Failure, Refusal
 from launcher.store.files import reason
+from launcher.store.huggingface.drafts import is_free
 
 if TYPE_CHECKING:
+    from launcher.runner.task import TaskFiles
     from launcher.store.checkpoints.reader import Checkpoint
     from launcher.store.scripts.result import SavedModel
 
 
-@click.command()
+def _require_free(out: Path) -> None:
+    if not is_free(out):
+        raise Refusal(f"--out {out} exists, and nothing is ever overwritten. Name a new or an empty folder.")
+
+
+def _files(source: Path, out: Path, **_: object) -> "TaskFiles":
+    from launcher.runner.task import TaskFiles
+
+    _require_free(out)
+    return TaskFiles([str(source)], str(out))
+
+
+@click.command(cls=QueuedCommand, files=_files)
 @click.argument("source", metavar="RUN_OR_CHECKPOINT", type=LocalPath(path_type=Path))
 @click.option("--out", required=True, metavar="DIR", type=LocalPath(path_type=Path), help="A new or empty folder.")
 @click.option(
@@ -32,11 +47,9 @@ if TYPE_CHECKING:
 def export(source: Path, out: Path, tokenizer: str | None, dtype: str | None, merge: bool, as_json: bool) -> None:
     """Write a run's newest checkpoint, or the model that its script saved, as a Hugging Face model folder."""
     from launcher.store.checkpoints.search import best_checkpoint, model_of_script
-    from launcher.store.huggingface.drafts import is_free
     from launcher.store.scripts.result import SavedModel, has_weights
 
-    if not is_free(out):
-        raise Refusal(f"--out {out} exists, and nothing is ever overwritten. Name a new or an empty folder.")
+    _require_free(out)
     source = source.absolute()
     saved = SavedModel(source) if has_weights(source) else model_of_script(source)
     if merge and not (saved and saved.is_adapter):

@@ -9,10 +9,10 @@ import click
 from launcher.cli.options.paths import LocalPath
 from launcher.cli.terminal import output
 from launcher.cli.terminal.times import local_time
+from launcher.comparison.folder import Comparison
 from launcher.problems import Refusal
 from launcher.results.formats import figure, rounded
 from launcher.results.listing import find_runs, list_runs
-from launcher.store.run.comparison_file import read_comparison
 from launcher.units import counted
 
 _HEADER = ("run", "state", "step", "loss", "val loss", "GPU-hours", "goodput", "updated", "")
@@ -32,13 +32,11 @@ def list_command(folder: Path, as_json: bool) -> None:
     comparisons = {}
     for path in found.comparisons:
         try:
-            saved = read_comparison(path) or {}
+            comparisons[os.path.abspath(path)] = _summary_of(Comparison(Path(os.path.abspath(path))), rows)
         except Refusal as refusal:
             # With no runs beside it, the file is another tool's that has the same name.
             if any(run.path.parent == path for run in found.runs):
                 warnings.append(str(refusal))
-            continue
-        comparisons[os.path.abspath(path)] = {"state": _state_of(saved), "best": saved.get("best")}
     for row in rows:
         parent = os.path.dirname(row["out"])
         row["comparison"] = parent if parent in comparisons else None
@@ -53,14 +51,15 @@ def list_command(folder: Path, as_json: bool) -> None:
         output.say(f"There is no run below {folder.absolute()}. Start one with `gptlaunch run`.")
 
 
-def _state_of(comparison: dict[str, Any]) -> str | None:
-    """Return the state to show for a comparison, which has failed if it ended and no variant completed.
+def _summary_of(comparison: Comparison, rows: list[dict[str, Any]]) -> dict[str, Any]:
+    states = [row["state"] for row in rows if os.path.dirname(row["out"]) == str(comparison.path)]
+    state, best = comparison.state(states), comparison.document.get("best")
+    # Nobody was there when a submitted comparison ended.
+    if comparison.document.get("state") == "submitted":
+        from launcher.comparison.table import table_of
 
-    Its file says "completed" once every variant has had its turn, however those ended.
-    """
-    outcomes = [variant.get("state") for variant in comparison.get("variants", ())]
-    has_failed = comparison.get("state") == "completed" and "completed" not in outcomes
-    return "failed" if has_failed else comparison.get("state")
+        best = table_of(comparison).verdict.best if state == "completed" else None
+    return {"state": state, "best": best}
 
 
 def _table(rows: list[dict[str, Any]], comparisons: dict[str, dict[str, Any]]) -> list[tuple[str, ...]]:

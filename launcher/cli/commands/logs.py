@@ -1,6 +1,7 @@
 """Implements `gptlaunch logs`."""
 
 import os
+import time
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,7 @@ from launcher.cli.terminal import output
 from launcher.cli.terminal.describe import describe_job
 from launcher.cli.terminal.follow import Reader, as_it_is, follow_log
 from launcher.cli.terminal.replay import Replay
+from launcher.comparison.folder import Comparison
 from launcher.job.secrets import known_secrets
 from launcher.problems import Refusal
 from launcher.run_state import current_state, find_run, run_beside
@@ -22,6 +24,8 @@ from launcher.store.run.status import is_plain_stop
 from launcher.withheld import withhold
 
 _FIRST_TAIL_BYTES = 2**16
+# Each look asks the queue.
+_LOOK_S = 5
 
 
 @click.command()
@@ -31,8 +35,54 @@ _FIRST_TAIL_BYTES = 2**16
 @click.option("--raw", is_flag=True, help="The log as it is stored, with the frameworks' own output.")
 @click.option("--rank", type=click.IntRange(0), metavar="N", help="That rank's log, as it is stored.")
 def logs(run: str, rank: int | None, lines: int | None, follow: bool, raw: bool) -> int:
-    """Print what the run in the folder RUN has printed."""
-    folder = find_run(run)
+    """Print what the run in the folder RUN has printed, or each variant of a comparison."""
+    comparison = Comparison.at(run)
+    if comparison is None:
+        return _show_run(find_run(run), rank, lines, follow, raw)
+    if follow:
+        _follow_variants(comparison, rank, lines, raw)
+        return 0
+    for member in comparison.members.values():
+        if (folder := comparison.run_of(member)).holds_run():
+            output.say(f"--- {member.name}", bold=True)
+            _show_run(folder, rank, lines, follow, raw)
+    return 0
+
+
+def _follow_variants(comparison: Comparison, rank: int | None, lines: int | None, raw: bool) -> None:
+    """Print each variant's lines after its name as they come, until all have ended."""
+    offsets: dict[Path, int] = {}
+    readers: dict[str, Reader] = {}
+    looked_at, is_active = 0.0, True
+    while is_active and not output.reader_has_left():
+        if time.monotonic() - looked_at > _LOOK_S:
+            comparison, looked_at = Comparison(comparison.path), time.monotonic()
+            is_active = comparison.own_files.is_locked() or any(one.is_active for one in comparison.states().values())
+        for member in comparison.members.values():
+            folder = comparison.run_of(member)
+            path = _log_to_show(folder, rank) if isinstance(folder, Mirror) else folder.rank_log(rank or 0)
+            if not path.exists():
+                continue
+            if member.name not in readers:
+                job = folder.read_job().job
+                withhold(known_secrets(job, os.environ))
+                is_stored = raw or rank is not None or isinstance(folder, Mirror)
+                readers[member.name] = _after_name(
+                    member.name, as_it_is if is_stored else Replay(job, keeps_other_output=False).read
+                )
+            count = None if path in offsets else lines
+            offsets[path] = _show_stored(
+                path, offsets.get(path, 0), readers[member.name], count, holds_unfinished_line=is_active
+            )
+        lines = None
+        time.sleep(0.3)
+
+
+def _after_name(name: str, read: Reader) -> Reader:
+    return lambda line: [f"{name} | {shown}" for shown in read(line)]
+
+
+def _show_run(folder: RunFolder, rank: int | None, lines: int | None, follow: bool, raw: bool) -> int:
     job = folder.read_job().job
     withhold(known_secrets(job, os.environ))
     if rank is not None and rank >= job.world_size:

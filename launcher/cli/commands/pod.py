@@ -9,4 +9,6 @@ from launcher.runner.pod import run_pod
 @click.command(hidden=True)
 def pod() -> int:
     """Run one node of the job that a Kubernetes manifest carries."""
-    return run_pod(Terminal())
+    from launcher.results.summary import summary_of
+
+    return run_pod(Terminal(), summary_of)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from launcher.cli.options.paths import LocalPath
+from launcher.cli.options.queued import QueuedCommand
 from launcher.cli.terminal import output
 from launcher.job.values import PATH_OR_NAME
 from launcher.problems import Failure, Refusal
@@ -18,11 +19,20 @@ from launcher.units import counted
 
 if TYPE_CHECKING:
     from launcher.data.corpus import Corpus
+    from launcher.runner.task import TaskFiles
 
 _LINE_EVERY_S = 5
 
 
-@click.command()
+def _files(inputs: tuple[Path, ...], out: str, overwrite: bool, **_: object) -> "TaskFiles":
+    from launcher.runner.task import TaskFiles
+
+    if Path("-") in inputs:
+        raise Refusal("A job has no standard input to read. Write the text to a file, and name that.")
+    return TaskFiles([*map(str, inputs)], str(_free_prefix(out, overwrite)))
+
+
+@click.command(cls=QueuedCommand, files=_files)
 @click.argument("inputs", nargs=-1, required=True, type=LocalPath(allow_dash=True, path_type=Path))
 @click.option("--out", required=True, metavar="PREFIX", type=LocalPath(), help="Writes PREFIX.bin and PREFIX.idx.")
 @click.option(

@@ -80,8 +80,8 @@ def _dry_run(checked: "CheckedJob", as_json: bool) -> None:
     from launcher.render.files import render
 
     rendered = render(checked.job, checked.site)
-    # A dry run of a resume must not change the run.
-    writes = "out" not in checked.derived and not checked.start.in_place
+    # A dry run of a resume must not change the run, and a run that is started by hand would not wait for others.
+    writes = "out" not in checked.derived and not (checked.start.in_place or checked.start.earlier.pending)
     if writes:
         from launcher.runner.stage import command_by_hand, folder_for, staged
 

@@ -1,5 +1,6 @@
 """Implements `gptlaunch status`."""
 
+import json
 import shlex
 import time
 from collections import Counter
@@ -9,9 +10,12 @@ import click
 
 from launcher.cli.options.paths import LocalPath
 from launcher.cli.terminal import output
-from launcher.cli.terminal.describe import describe_job
+from launcher.cli.terminal.describe import describe_awaited, describe_job
 from launcher.cli.terminal.times import local_time, seconds_between
+from launcher.comparison.folder import Comparison
 from launcher.job.hosts import name_some
+from launcher.job.spec import TASK
+from launcher.programs.task import TASK_RESULT
 from launcher.results.formats import describe_cost, rounded
 from launcher.results.history import History, history_of
 from launcher.results.overview import overview_of
@@ -28,7 +32,12 @@ from launcher.units import counted
 @click.argument("run", type=LocalPath())
 @output.json_option
 def status(run: str, as_json: bool) -> None:
-    """Show the state, the losses and the time left of the run in the folder RUN, however it was launched."""
+    """Show the state, the losses and the time left of the run in the folder RUN, or a comparison's table so far."""
+    if comparison := Comparison.at(run):
+        from launcher.cli.terminal.comparison import show_comparison
+
+        show_comparison(comparison, as_json)
+        return
     folder = find_run(run)
     show_status(folder, current_state(folder), as_json)
 
@@ -45,6 +54,12 @@ def show_status(folder: RunFolder, state: RunState, as_json: bool) -> None:
     document |= {"attempts": [attempt.to_json() for attempt in history.attempts], **history.to_json()}
     model = saved_model(folder.script_checkpoints()) if job.runs_users_script else None
     document |= {"code": code and code.summary, "result": model and str(model.path)}
+    outcome = folder.path / TASK_RESULT
+    if job.script == TASK and outcome.exists():
+        document["result"] = json.loads(outcome.read_bytes())
+    awaited = folder.read_job().inputs.awaited
+    if awaited:
+        document["steps"] = None
     if job.runs_users_script:
         if steps or "steps" in job.left_to_script:
             document["steps"] = steps
@@ -61,9 +76,11 @@ def show_status(folder: RunFolder, state: RunState, as_json: bool) -> None:
     if state.in_queue:
         headline += f" {state.in_queue.text}"
     output.say(headline, bold=True)
-    output.say("\n".join(describe_job(job, in_effect)))
+    output.say("\n".join(describe_awaited(job, awaited) if awaited else describe_job(job, in_effect)))
     if code:
         output.say(f"code    {code.describe()}")
+    if job.after and status["state"] == "queued":
+        output.say(f"after   {name_some(list(job.after))}")
     if job.lost_hosts:
         output.say(f"without {name_some(list(job.lost_hosts))}")
     if last:
@@ -82,6 +99,9 @@ def show_status(folder: RunFolder, state: RunState, as_json: bool) -> None:
         output.say(f"saved   {newest}")
     if model and str(model.path) != newest:
         output.say(f"result  {model.path}")
+    elif isinstance(document["result"], dict):
+        numbers = {name: value for name, value in document["result"].items() if type(value) in (int, float)}
+        output.say(f"result  {', '.join(f'{name} {value:,.6g}' for name, value in numbers.items())}")
     if is_plain_stop(status["error"]):
         output.say(f"ended   {status['error']}")
     elif status["error"]:

@@ -6,12 +6,19 @@ from launcher import run_state
 from launcher.cli.commands.status import show_status
 from launcher.cli.options.paths import LocalPath
 from launcher.cli.terminal import output
+from launcher.comparison.folder import Comparison
 
 
 @click.command()
 @click.argument("run", type=LocalPath())
 @output.json_option
 def stop(run: str, as_json: bool) -> None:
-    """Have the run in the folder RUN save and end, and wait until it has. A queued job is cancelled."""
+    """Have the run or the comparison in the folder RUN save and end, and wait for that. A queued job is cancelled."""
+    if comparison := Comparison.at(run):
+        from launcher.cli.terminal.comparison import show_comparison
+
+        comparison.stop()
+        show_comparison(Comparison(comparison.path), as_json)
+        return
     folder = run_state.find_run(run)
     show_status(folder, run_state.stop(folder), as_json)

@@ -54,7 +54,7 @@ class _JobFlag(job_help.JobFlag):
         return OPTIONS[self.name].kind.choices if self.name in OPTIONS else ()
 
 
-def _flag(name: str, option: Option) -> _JobFlag:
+def job_flag(name: str, option: Option) -> _JobFlag:
     default = describe_default(option)
     described = f"{option.help} [{default}]" if default else option.help
     if option.kind is SWITCH:
@@ -72,7 +72,7 @@ def _all_flags() -> list[click.Parameter]:
     ]
     for name, option in OPTIONS.items():
         if name not in WITHOUT_FLAG:
-            flags.append(_flag(name, option))
+            flags.append(job_flag(name, option))
         if name == "zero":
             flags.append(_JobFlag(option, "-z", "at_least_zero_1", is_flag=True, help="At least --zero 1."))
     return [*flags, click.Argument(["args"], nargs=-1, metavar="[-- ARGS]")]

@@ -1,7 +1,7 @@
 """Describes a job in a few lines."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from launcher.backends import backend_of
@@ -65,6 +65,14 @@ def describe_job(job: Job, in_effect: Mapping[str, Any] | None = None) -> list[s
         *lines,
         f"layout  {_describe_ranks(job)} = {axes}; {', '.join(engine)}",
         f"batch   {batch}, for {counted(job.steps, 'step')}",
+    ]
+
+
+def describe_awaited(job: Job, awaited: Sequence[str]) -> list[str]:
+    """Describe a job of which little is known, since its inputs have yet to be written."""
+    return [
+        f"model   worked out from {name_some(list(awaited))}, once that is written",
+        f"layout  {_describe_ranks(job)}",
     ]
 
 
@@ -171,6 +179,10 @@ def describe_launch(checked: "CheckedJob") -> list[str]:
     from launcher.data.lengths import epochs
 
     job = checked.job
+    earlier = [run.path for run in checked.start.earlier.pending]
+    after = [f"after   {name_some(earlier)}"] if earlier else []
+    if checked.start.awaited:
+        return [*describe_awaited(job, checked.start.awaited), *after, f"out     {job.out}"]
     passes = epochs(job, checked.streams, checked.start.tokens_from(checked.streams, job))
     lines = [*describe_job(job, _in_effect_at_launch(checked)), *_describe_cooldown(checked)]
     for stream in checked.streams:
@@ -198,4 +210,4 @@ def describe_launch(checked: "CheckedJob") -> list[str]:
     history = checked.start.history
     if history and job.runs_users_script and (newest := history.script_checkpoints().newest()):
         lines.append(f"resume  {newest.path}")
-    return [*lines, f"out     {job.out}"]
+    return [*lines, *after, f"out     {job.out}"]

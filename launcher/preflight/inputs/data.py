@@ -5,6 +5,7 @@ from typing import NamedTuple
 from launcher.data.dataset import GPT2_VOCAB, Dataset
 from launcher.data.locate import Reading, locate_all
 from launcher.data.tokenizer import Tokenizer, load_tokenizer
+from launcher.job.hosts import name_some
 from launcher.job.settings import Settings
 from launcher.preflight.inputs.remote_paths import describe_unseen, unseen_data
 from launcher.preflight.inputs.start import Start
@@ -23,6 +24,9 @@ class DataInspection(NamedTuple):
 
 
 def inspect_data(settings: Settings, start: Start, hub: HubAccess) -> DataInspection:
+    if start.awaited:
+        warning = f"What the earlier runs write is checked only once the job begins: {name_some(list(start.awaited))}."
+        return DataInspection(settings.with_defaults(vocab=GPT2_VOCAB), None, Diagnostics(warnings=[warning]))
     if settings["script"]:
         return _for_script(settings.with_defaults(vocab=GPT2_VOCAB))
     warnings = []

@@ -16,13 +16,18 @@ from launcher.preflight.inputs.start import Start
 from launcher.problems import Diagnostics, Problem, Refusal
 from launcher.store.run.streams import Stream
 
+# This stands in until the data is written. No warm-up that a user gives is longer.
+_STEPS_IN_UNKNOWN_EPOCH = 10**6
+
 
 def measure_length(data: DataInspection, start: Start) -> DataInspection:
     with_cooldown = _with_unseen_cooldown if start.is_unseen else _with_cooldown
     settings, dataset = _with_split(with_cooldown(data.settings, start), start), data.dataset
     yardstick = Yardstick(start.step, start.tokens)
+    if start.awaited:
+        yardstick = yardstick._replace(samples_in_epoch=lambda job: _STEPS_IN_UNKNOWN_EPOCH * job.global_batch)
     problems: list[Problem] = []
-    if settings["epochs"] and not settings["script"] and not data.diagnostics.problems:
+    if settings["epochs"] and not (settings["script"] or start.awaited or data.diagnostics.problems):
         try:
             counted = _counted(dataset, start)
         except Refusal as refusal:

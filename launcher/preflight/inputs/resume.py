@@ -41,7 +41,9 @@ def in_place(run: RunFolder) -> Start:
     if isinstance(run, Mirror):
         saved, path = run.job_as_run(), run.real.path
     kept = [*_KEPT_ON_RESUME, "checkpoint_dir"]
-    if saved.job.left_to_script:
+    if saved.inputs.awaited:
+        kept = ["checkpoint_dir"]
+    elif saved.job.left_to_script:
         # The script derives its schedule from these options, so they must stay as they were given.
         left = {*saved.job.left_to_script, *saved.open_options}
         kept = [name for name in kept if name == "checkpoint_dir" or name not in left]

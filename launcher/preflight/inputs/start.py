@@ -11,6 +11,7 @@ from launcher.job.options import LENGTHS
 from launcher.job.settings import Settings, Source
 from launcher.job.spec import Job
 from launcher.job.values import step_range
+from launcher.preflight.inputs.earlier_runs import EarlierRuns
 from launcher.problems import Problem, flag
 from launcher.store.checkpoints.reader import Checkpoint
 from launcher.store.checkpoints.search import best_checkpoint
@@ -39,8 +40,13 @@ class Start(NamedTuple):
     in_place: bool = False
     # The copy of the project that the job takes over, from its own run or from one that it repeats.
     code: SavedCode | None = None
+    # True if that copy is a comparison's, to which the run only links.
+    shares_code: bool = False
     # True if the job starts from something on a volume that this machine does not see.
     is_unseen: bool = False
+    earlier: EarlierRuns = EarlierRuns()
+    # These inputs are still to be written by the earlier runs. The job is worked out again once they are.
+    awaited: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
 
     @classmethod

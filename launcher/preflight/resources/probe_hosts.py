@@ -78,6 +78,8 @@ def paths_read(job: Job, dataset: Dataset | None, start: Start) -> list[str]:
     paths += program_of(job).paths_read(job)
     if start.code and start.code.holds(job.script) and not os.path.exists(str(job.script)):
         paths.remove(str(job.script))
+    if start.code and start.code.folder.is_symlink():
+        paths.append(str(start.code.folder.resolve().parent))
     return [path for path in paths if path.startswith("/")]
 
 

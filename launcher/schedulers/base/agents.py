@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from launcher.job.environment import forwarded
+from launcher.job.environment import HOSTS_VARIABLE, forwarded
 from launcher.job.hosts import Host
 from launcher.job.settings import Settings
 from launcher.job.spec import Job
@@ -55,6 +55,8 @@ class AgentScheduler(DirectScheduler):
         if settings.origin("nodes") == "saved" and settings.is_newly_set("hostfile"):
             settings = settings.without("nodes")
         settings = settings.with_defaults(nodes=len(hosts))
+        if share := environment.get(HOSTS_VARIABLE):
+            hosts = [host for host in hosts if host.label in share.split()]
         chosen = [host for host in hosts if host.label not in settings["lost_hosts"]][: settings["nodes"]]
         taken = set(chosen)
         scheduler = cls(environment, chosen)

@@ -79,6 +79,5 @@ class BatchQueue(Queue):
 
     @classmethod
     def own_submission(cls, environment: Mapping[str, str]) -> BatchJob | None:
-        if cls.job_class.id_variable not in environment or not environment.get("GPTLAUNCH_BATCH"):
-            return None
-        return cls.job_class(RunFolder(environment["GPTLAUNCH_BATCH"]), environment[cls.job_class.id_variable])
+        job_id, folder = cls.job_class.id_in(environment), environment.get("GPTLAUNCH_BATCH")
+        return cls.job_class(RunFolder(folder), job_id) if job_id and folder else None

@@ -105,11 +105,24 @@ class ResourceRequest(NamedTuple):
     warnings: Sequence[str] = ()
 
 
+class JobGroup(NamedTuple):
+    """Holds written runs that are submitted together, and what they have to wait for."""
+
+    folders: Sequence[RunFolder]
+    # A queue may keep files of the whole group here.
+    home: Path
+    # These jobs have to complete first.
+    after: Sequence[Submission] = ()
+    most_at_once: int | None = None
+
+
 class Queue(Scheduler, ABC):
     """Hands the job to a cluster's queue, which starts gptlaunch again when the job's turn comes."""
 
     # The name of the file that is submitted.
     file_name: ClassVar[str]
+    # True if `submit_group` heeds `most_at_once`.
+    can_throttle: ClassVar[bool] = False
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         super().__init__(environment)
@@ -145,6 +158,22 @@ class Queue(Scheduler, ABC):
     @abstractmethod
     def own_submission(cls, environment: Mapping[str, str]) -> Submission | None:
         """Return the job that has started this process, if this queue has started it."""
+
+    def submit_group(self, group: JobGroup) -> Iterator[Submission]:
+        """Submit several runs, and yield each one's job once it is in the queue."""
+        yield from map(self.submit, group.folders)
+
+    def group_files(self, texts: Sequence[str], group: JobGroup) -> list[tuple[list[int], str]]:
+        """Return each file that `submit_group` would submit for runs with these texts, after the runs' numbers."""
+        return [([number], text) for number, text in enumerate(texts)]
+
+    def can_wait_for(self, job: Job, earlier: Submission | None) -> bool:
+        """Return whether `submit_group` can put the job behind that one. If not, gptlaunch itself waits."""
+        return False
+
+    def apart(self, group_name: str) -> "Queue | None":
+        """Return a queue whose jobs share no machine with others of this group, or None if it cannot see to that."""
+        return None
 
     def request_resources(self, job: Job, estimate: Estimate | None, *, may_ask: bool) -> ResourceRequest:
         """Choose the CPUs and the memory to ask for. With `may_ask`, it may consult the cluster and refuse the job."""

@@ -61,6 +61,11 @@ class Submission(ABC):
         return self.noted
 
     @property
+    def group_id(self) -> str:
+        """Return the id that the job has in common with those that were submitted as one with it."""
+        return self.job_id
+
+    @property
     def note(self) -> Path:
         return self.folder.submission_note(self.name)
 
@@ -95,4 +100,9 @@ class BatchJob(Submission):
     id_variable: ClassVar[str]
 
     def surrounds(self, environment: Mapping[str, str]) -> bool:
-        return environment.get(self.id_variable) == self.job_id
+        return self.id_in(environment) == self.job_id
+
+    @classmethod
+    def id_in(cls, environment: Mapping[str, str]) -> str | None:
+        """Return the id of the job that a process with this environment runs in."""
+        return environment.get(cls.id_variable)

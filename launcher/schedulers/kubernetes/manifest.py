@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from launcher.job.cluster_values import volume_holding, volumes_of
@@ -19,6 +19,7 @@ from launcher.supervisor.remote.container import IMAGES_PYTHON
 
 # This label is on the Job, its Service and its Pods. Its value identifies the run folder.
 RUN_LABEL = "gptlaunch/run"
+_GROUP_LABEL = "gptlaunch/comparison"
 # Linux takes no variable of more than 128 KiB.
 _MOST_CARRIED_BYTES = 120 * 1024
 # Each lost node fails every Pod once.
@@ -27,13 +28,15 @@ _MOST_LOST_NODES = 6
 _RDMA = re.compile(r"rdma|infiniband|roce|mlnx|mellanox|hostdev|(?<![a-z])(ib|efa|hca)(?![a-z])", re.IGNORECASE)
 
 
-def manifest(job: Job, asked: PortableJob, passed_on: Mapping[str, str]) -> str:
+def manifest(job: Job, asked: PortableJob, passed_on: Mapping[str, str], apart_from: str | None = None) -> str:
     labels = {"app.kubernetes.io/managed-by": "gptlaunch", RUN_LABEL: _run_key(job)}
+    apart = {_GROUP_LABEL: hashlib.sha256(os.fsencode(apart_from)).hexdigest()[:8]} if apart_from else {}
     return fill_for(
         job,
         "kubernetes.yaml",
         name=job_name(job),
-        labels=labels,
+        labels=labels | apart,
+        apart=apart,
         image=str(job.image).removeprefix("docker://").replace("#", "/"),
         command=[_unexpanded(job.python or IMAGES_PYTHON), "-P", "-m", "launcher", "pod"],
         carried=_unexpanded(_carried(job, asked)),
@@ -68,8 +71,8 @@ def _run_key(job: Job) -> str:
     return hashlib.sha256(os.fsencode(f"{volume.claim}:{os.path.relpath(job.out, volume.path)}")).hexdigest()[:8]
 
 
-def selector(job: Job) -> str:
-    return f"--selector={RUN_LABEL}={_run_key(job)}"
+def selector(jobs: Iterable[Job]) -> str:
+    return f"--selector={RUN_LABEL} in ({','.join(map(_run_key, jobs))})"
 
 
 def job_name(job: Job) -> str:

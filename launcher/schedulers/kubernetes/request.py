@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from typing import Any
 
+from launcher.asking_once import once
 from launcher.job.cluster_values import Volume, as_memory
 from launcher.job.spec import Job
 from launcher.problems import Problem, Refusal
@@ -46,7 +48,7 @@ def with_request(job: Job, request: NodeRequest) -> ResourceRequest:
 
 
 def with_acceptable_request(job: Job, request: NodeRequest, kubectl: Kubectl) -> ResourceRequest:
-    listed = kubectl.listed_if_allowed("nodes") or []
+    listed = _listed(kubectl, "nodes")
     nodes = [node.get("status", {}).get("allocatable", {}) for node in listed]
     suitable = [node for node in nodes if _pods_on(node, resources(job))]
     if suitable and not job.force:
@@ -65,6 +67,14 @@ def with_acceptable_request(job: Job, request: NodeRequest, kubectl: Kubectl) ->
     return ResourceRequest(
         job, [*warnings, *(problem.message for problem in problems), *_advise_on_claims(job, kubectl)]
     )
+
+
+def _listed(kubectl: Kubectl, kind: str) -> list[dict[str, Any]]:
+    return once((kubectl, kind), lambda: kubectl.listed_if_allowed(kind) or [])
+
+
+def _lacks(kubectl: Kubectl, kind: str, name: str) -> bool:
+    return once((kubectl, kind, name), lambda: "NotFound" in kubectl.ask("get", kind, name, "--output=name").stderr)
 
 
 def _pods_on(node: Mapping[str, str], asked: Mapping[str, str]) -> int:
@@ -94,13 +104,13 @@ def _shown(name: str, quantity: str) -> str:
 
 def _check_references(job: Job, kubectl: Kubectl) -> Iterator[Problem]:
     """Yield a problem for each missing namespace, claim or Secret, which a Pod would wait for forever."""
-    if job.namespace and "NotFound" in kubectl.ask("get", "namespace", job.namespace, "--output=name").stderr:
+    if job.namespace and _lacks(kubectl, "namespace", job.namespace):
         yield Problem(f"The cluster has no namespace {job.namespace}. Check --namespace.")
         return
     named = [("--volume", "PersistentVolumeClaim", Volume.parse(text).claim) for text in job.volume]
     named += [("--secret", "Secret", name) for name in job.secret]
     for option, kind, name in dict.fromkeys(named):
-        if "NotFound" in kubectl.ask("get", kind, name, "--output=name").stderr:
+        if _lacks(kubectl, kind, name):
             where = f"the namespace {kubectl.namespace}" if kubectl.namespace else "the namespace"
             yield Problem(f"{option} names the {kind} {name}, and {where} has none. Make it, or check --namespace.")
 
@@ -109,7 +119,7 @@ def _advise_on_claims(job: Job, kubectl: Kubectl) -> Iterator[str]:
     if job.nodes == 1:
         return
     used = {Volume.parse(text).claim for text in job.volume}
-    for claim in kubectl.listed_if_allowed("persistentvolumeclaims") or []:
+    for claim in _listed(kubectl, "persistentvolumeclaims"):
         name, modes = claim["metadata"]["name"], claim["spec"].get("accessModes", [])
         if name in used and not any(mode.endswith("Many") for mode in modes):
             yield f"The claim {name} is {', '.join(modes)}, so Pods on other nodes cannot mount it. Use ReadWriteMany."

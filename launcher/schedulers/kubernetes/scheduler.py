@@ -1,12 +1,14 @@
 """`--launcher kubernetes` submits an Indexed Job with a Pod for each node, through the user's `kubectl`."""
 
+import copy
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from launcher.asking_once import once
 from launcher.job.cluster_values import ALL_MEMORY, Volume, volume_holding, volumes_of
 from launcher.job.portable import PortableJob
 from launcher.job.secrets import is_secret, options_with_secrets
@@ -16,7 +18,7 @@ from launcher.problems import Failure, Problem, Refusal, flag
 from launcher.programs.base import SEARCH
 from launcher.schedulers.base.node_request import NodeRequest
 from launcher.schedulers.base.remote import RemoteQueue
-from launcher.schedulers.base.scheduler import Placement, ResourceRequest
+from launcher.schedulers.base.scheduler import JobGroup, Placement, ResourceRequest
 from launcher.schedulers.base.submission import Submission
 from launcher.schedulers.kubernetes import SUBMISSION_OPTIONS
 from launcher.store.run.folder import RunFolder, new_run_path
@@ -35,6 +37,7 @@ class Kubernetes(RemoteQueue):
     file_name = MANIFEST
     submission_options = SUBMISSION_OPTIONS
     _asked: PortableJob
+    _apart_from: str | None = None
 
     @classmethod
     def place(cls, settings: Settings, environment: Mapping[str, str]) -> Placement:
@@ -52,7 +55,7 @@ class Kubernetes(RemoteQueue):
         chosen = {name: settings[name] for name, source in settings.setters.items() if source.label == SEARCH}
         # A hardware file stays behind, and the Pods see their own cards.
         is_file = str(settings["hardware"]).startswith("/")
-        left_behind = ["auto", "wait"]
+        left_behind = ["auto", "wait", "after"]
         if is_file:
             left_behind.append("hardware")
         asked = asked.without(left_behind)
@@ -127,33 +130,52 @@ class Kubernetes(RemoteQueue):
     def render(self, job: Job, *, port_is_fixed: bool) -> str:
         from launcher.schedulers.kubernetes.manifest import manifest
 
-        return manifest(job, self._asked, self._passed_on(job))
+        return manifest(job, self._asked, self._passed_on(job), self._apart_from)
 
     def command_by_hand(self, folder: RunFolder) -> list[str]:
         return ["kubectl", "create", "--filename", str(folder.path / MANIFEST)]
 
+    def apart(self, group_name: str) -> "Kubernetes":
+        changed = copy.copy(self)
+        changed.queue, changed._apart_from = changed, group_name
+        return changed
+
     def try_out(self, job: Job, text: str) -> None:
-        kubectl = _kubectl(job)
-        _ended_jobs(job, kubectl)
-        answer = kubectl.ask("create", "--dry-run=server", "--filename=-", text=text)
-        # An earlier Job that has ended is no obstacle, because `submit` deletes it.
-        if objection := _objection(answer, "services|jobs"):
+        def ask() -> str | None:
+            kubectl = _kubectl(job)
+            _ended_jobs([job], kubectl)
+            answer = kubectl.ask("create", "--dry-run=server", "--filename=-", text=text)
+            # An earlier Job that has ended is no obstacle, because `submit` deletes it.
+            return _objection(answer, "services|jobs")
+
+        asked = (job.namespace, job.image, job.nodes, job.gpus, job.cpus, job.memory, job.resource, job.queue)
+        if objection := once(asked, ask):
             raise Refusal(f"Kubernetes would reject this job: {objection}")
 
     def submit(self, folder: RunFolder) -> Submission:
+        return next(self.submit_group(JobGroup([folder], folder.path)))
+
+    def submit_group(self, group: JobGroup) -> Iterator[Submission]:
         from launcher.schedulers.kubernetes.job import Address, KubernetesJob
         from launcher.schedulers.kubernetes.manifest import job_name
 
-        job = folder.read_job().job
-        kubectl = _kubectl(job)
-        # Delete by name, to spare a rival launch's new Job. Of two launches, the second one's `create` fails.
-        for name in _ended_jobs(job, kubectl):
-            kubectl.do("delete", f"job/{name}", f"service/{name}", "--ignore-not-found", "--cascade=background")
-        # `kubectl delete job` leaves the Service, which is the same for every launch.
-        answer = kubectl.ask("create", f"--filename={folder.path / MANIFEST}")
-        if objection := _objection(answer, "services"):
-            raise Failure(f"Kubernetes rejected the job: {objection}")
-        return KubernetesJob(folder, Address(job_name(job), kubectl.namespace, kubectl.context).to_text())
+        by_namespace: dict[Kubectl, dict[RunFolder, Job]] = {}
+        for folder in group.folders:
+            job = folder.read_job().job
+            by_namespace.setdefault(_kubectl(job), {})[folder] = job
+        for kubectl, jobs in by_namespace.items():
+            # Delete by name, to spare a rival launch's new Job. Of two launches, the second one's `create` fails.
+            if ended := _ended_jobs(jobs.values(), kubectl):
+                names = [f"{kind}/{name}" for name in ended for kind in ("job", "service")]
+                kubectl.do("delete", *names, "--ignore-not-found", "--cascade=background")
+            manifests = "\n---\n".join((folder.path / MANIFEST).read_text() for folder in jobs)
+            answer = kubectl.ask("create", "--filename=-", "--output=name", text=manifests, limit_s=60 + len(jobs))
+            for folder, job in jobs.items():
+                if f"job.batch/{job_name(job)}" in answer.stdout.split():
+                    yield KubernetesJob(folder, Address(job_name(job), kubectl.namespace, kubectl.context).to_text())
+            # `kubectl delete job` leaves the Service, which is the same for every launch.
+            if objection := _objection(answer, "services"):
+                raise Failure(f"Kubernetes rejected the job: {objection}")
 
     def expected_submission(self, folder: RunFolder) -> Submission:
         from launcher.schedulers.kubernetes.job import Address, KubernetesJob
@@ -188,18 +210,19 @@ class Kubernetes(RemoteQueue):
 def _kubectl(job: Job) -> "Kubectl":
     from launcher.schedulers.kubernetes.kubectl import Kubectl
 
-    return Kubectl(namespace=job.namespace).pinned()
+    return once(("kubectl", job.namespace), Kubectl(namespace=job.namespace).pinned)
 
 
-def _ended_jobs(job: Job, kubectl: "Kubectl") -> list[str]:
-    """Return the names of the earlier Jobs for this run folder. Refuse if one of them has not ended."""
+def _ended_jobs(jobs: Iterable[Job], kubectl: "Kubectl") -> list[str]:
+    """Return the names of the earlier Jobs for these run folders. Refuse if one of them has not ended."""
     from launcher.schedulers.kubernetes.manifest import selector
     from launcher.schedulers.kubernetes.state import condition
 
-    earlier = {found["metadata"]["name"]: found for found in kubectl.listed("jobs", selector(job))}
+    earlier = {found["metadata"]["name"]: found for found in kubectl.listed("jobs", selector(jobs))}
     for name, found in earlier.items():
         if not condition(found, "Complete", "Failed"):
-            raise Refusal(f"Kubernetes job {name} is queued or running for {job.out}. End it first.")
+            out = found["metadata"].get("annotations", {}).get("gptlaunch/out", "this folder")
+            raise Refusal(f"Kubernetes job {name} is queued or running for {out}. End it first.")
     return list(earlier)
 
 

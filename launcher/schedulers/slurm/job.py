@@ -48,7 +48,10 @@ def complaint(answer: "CompletedProcess[str]") -> str:
 
 
 class SlurmJob(BatchJob):
-    """Represents a Slurm job. Its note is what `sbatch --parsable` prints: JOB_ID, or JOB_ID;CLUSTER."""
+    """Represents a Slurm job. Its note is what `sbatch --parsable` prints: JOB_ID, or JOB_ID;CLUSTER.
+
+    The id of an array's task is ARRAY_TASK.
+    """
 
     name = "slurm"
     title = "Slurm"
@@ -61,9 +64,22 @@ class SlurmJob(BatchJob):
         return self.noted.partition(";")[0]
 
     @property
+    def group_id(self) -> str:
+        return self.job_id.partition("_")[0]
+
+    @property
+    def cluster(self) -> str:
+        return self.noted.partition(";")[2]
+
+    @property
     def _on_cluster(self) -> list[str]:
-        cluster = self.noted.partition(";")[2]
-        return [f"--clusters={cluster}"] if cluster else []
+        return [f"--clusters={self.cluster}"] if self.cluster else []
+
+    @classmethod
+    def id_in(cls, environment: Mapping[str, str]) -> str | None:
+        if "SLURM_ARRAY_JOB_ID" in environment and "SLURM_ARRAY_TASK_ID" in environment:
+            return f"{environment['SLURM_ARRAY_JOB_ID']}_{environment['SLURM_ARRAY_TASK_ID']}"
+        return super().id_in(environment)
 
     @classmethod
     def look_up_together(cls, submissions: Sequence[Self]) -> None:
@@ -83,7 +99,7 @@ class SlurmJob(BatchJob):
 
     def _ask_queue(self, ids: Sequence[str]) -> str:
         filters = [*self._on_cluster, f"--jobs={','.join(ids)}", f"--states={_ALIVE}"]
-        answer = ask_slurm("squeue", "--noheader", *filters, "--format=%T (%r)|%o|%i")
+        answer = ask_slurm("squeue", "--noheader", "--array", *filters, "--format=%T (%r)|%o|%i")
         if answer.returncode and "Invalid job id" not in answer.stderr:
             raise Failure(f"squeue failed: {complaint(answer)}")
         return answer.stdout
@@ -96,7 +112,7 @@ class SlurmJob(BatchJob):
         lines = [line for line in answer.splitlines() if line.endswith(f"|{self.job_id}")]
         if not lines:
             return None
-        found = re.fullmatch(r"([A-Z_]+ \(.*?\))\|(.*)\|\d+", lines[0])
+        found = re.fullmatch(r"([A-Z_]+ \(.*?\))\|(.*)\|[\d_]+", lines[0])
         if not found or self._is_anothers_script(found[2]):
             return None
         text = found[1].removesuffix(" (None)")
@@ -104,6 +120,9 @@ class SlurmJob(BatchJob):
 
     def _is_anothers_script(self, command: str | None) -> bool:
         """Return whether the job runs another run's script. Slurm reuses ids, and a copied run has its original's."""
+        task = self.job_id.partition("_")[2]
+        if command and task:
+            command = os.path.join(os.path.dirname(command), task, BATCH_SCRIPT)
         with contextlib.suppress(OSError):
             return bool(command) and not (self.folder.path / BATCH_SCRIPT).samefile(str(command))
         return False

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 
+from launcher.asking_once import once
 from launcher.job.cluster_values import ALL_MEMORY, MEMORY, as_memory, mebibytes
 from launcher.job.spec import Job
 from launcher.problems import Problem, Refusal
@@ -102,7 +103,7 @@ def _largest_node(job: Job, environment: Mapping[str, str]) -> tuple[int, int] |
     if clusters := value_of("clusters", options) or environment.get("SBATCH_CLUSTERS"):
         command.append(f"--clusters={clusters}")
     try:
-        listed = ask_slurm(*command).stdout
+        listed = once(tuple(command), lambda: ask_slurm(*command)).stdout
     except Refusal:
         return None
     sizes = []

@@ -132,10 +132,13 @@ def with_container_on_srun(settings: Settings) -> tuple[Settings, tuple[str, ...
     return settings.without("sbatch").with_source(Source("--sbatch", "file", values)), (warning,)
 
 
+def options_of(batch_script: str) -> list[SlurmOption]:
+    return list(options_in(re.findall(r"(?m)^#SBATCH\s+(.*)", batch_script)))
+
+
 def overriding_variables(batch_script: str, environment: Mapping[str, str]) -> list[str]:
     """Return the environment's variables that `sbatch` would let override a line of the script."""
-    options = options_in(re.findall(r"(?m)^#SBATCH\s+(.*)", batch_script))
-    names = {option.name for option in options} | {"array", "wait"}
+    names = {option.name for option in options_of(batch_script)} | {"array", "wait"}
     for alternatives in _ALTERNATIVES:
         if not names.isdisjoint(alternatives):
             names.update(alternatives)

@@ -5,8 +5,10 @@ import re
 import shlex
 import signal
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from launcher.asking_once import once
 from launcher.job.cluster_values import ALL_MEMORY, slurm_seconds
 from launcher.job.hosts import Host, expand_node_list
 from launcher.job.settings import Settings
@@ -16,12 +18,17 @@ from launcher.problems import Failure, Fix, Problem, Refusal, brief
 from launcher.schedulers.base.agents import AgentScheduler
 from launcher.schedulers.base.batch import BatchQueue
 from launcher.schedulers.base.node_request import NodeRequest
-from launcher.schedulers.base.scheduler import Placement, ResourceRequest
-from launcher.schedulers.slurm import rules
+from launcher.schedulers.base.scheduler import JobGroup, Placement, ResourceRequest
+from launcher.schedulers.base.submission import Submission
+from launcher.schedulers.slurm import arrays, rules
 from launcher.schedulers.slurm.job import BATCH_SCRIPT, SlurmJob, ask_slurm, complaint
-from launcher.schedulers.slurm.options import options_in, with_quoted_value
+from launcher.schedulers.slurm.options import options_in, value_of, with_quoted_value
+from launcher.store.files import first_free
 from launcher.store.run.folder import RunFolder
 from launcher.supervisor.remote.route import Connection, Route
+
+if TYPE_CHECKING:
+    from subprocess import CompletedProcess
 
 # Slurm checks time limits only every so often, and may send its warning this much early.
 _SLACK_S = 60
@@ -37,6 +44,7 @@ _OTHER_STREAMS = (
     *("SRUN_INPUT", "SRUN_OUTPUT", "SRUN_ERROR"),
 )
 _GPUS_FOR_PYXIS = {"NVIDIA_VISIBLE_DEVICES": "all", "NVIDIA_DRIVER_CAPABILITIES": "compute,utility"}
+_ARRAY = ".array-"
 _RUNTIMES = ("pyxis", "apptainer", "docker")
 
 
@@ -47,7 +55,7 @@ class Sbatch(BatchQueue):
     job_class = SlurmJob
     submission_options = ("partition", "account", "time", "sbatch", "srun", "name", "cpus", "memory", "wait")
     runtimes = _RUNTIMES
-    can_lose_hosts = True
+    can_lose_hosts = can_throttle = True
 
     @classmethod
     def place(cls, settings: Settings, environment: Mapping[str, str]) -> Placement:
@@ -59,13 +67,9 @@ class Sbatch(BatchQueue):
         return Srun.place_on(allocated_hosts(environment), "this Slurm allocation", settings, environment)
 
     def template_values(self, job: Job) -> dict[str, Any]:
-        log = f"{job.out.replace('%', '%%')}/logs/slurm.log"
-        # Slurm's file name patterns cannot spell a backslash or a control character. The script redirects itself too.
-        if re.search(r"[\\\x00-\x1f\x7f]", job.out):
-            log = "/dev/null"
         own_options = options_in(job.sbatch)
         return {
-            "log": log,
+            "log": arrays.output_pattern(job.out, "logs/slurm.log"),
             "own_lines": [with_quoted_value(line) for line in job.sbatch],
             "asks_for_gpus": job.device == "cuda" and not rules.asks_for_gpus(own_options),
             "asks_for_cpus": not any(option.name in rules.CPU_OPTIONS for option in own_options),
@@ -119,21 +123,62 @@ class Sbatch(BatchQueue):
             raise Refusal(f"Slurm would reject this job: {objection}. Check it against `sinfo`.")
 
     def _test(self, script: str) -> str | None:
-        answer = ask_slurm("sbatch", "--test-only", text=script, environment=self._environment_for(script))
+        def ask() -> "CompletedProcess[str]":
+            return ask_slurm("sbatch", "--test-only", text=script, environment=self._environment_for(script))
+
+        answer = once(arrays.request_in(script), ask)
         return complaint(answer) if answer.returncode else None
 
     def _environment_for(self, script: str) -> dict[str, str]:
         overriding = rules.overriding_variables(script, self.environment)
         return {name: value for name, value in self.environment.items() if name not in overriding}
 
-    def submit(self, folder: RunFolder) -> SlurmJob:
-        script = folder.path / BATCH_SCRIPT
-        environment = self._environment_for(script.read_text(errors="replace"))
-        answer = ask_slurm("sbatch", "--parsable", str(script), environment=environment)
+    def can_wait_for(self, job: Job, earlier: Submission | None) -> bool:
+        cluster = value_of("clusters", options_in(job.sbatch)) or self.environment.get("SBATCH_CLUSTERS")
+        return isinstance(earlier, SlurmJob) and (earlier.cluster == cluster or not cluster)
+
+    def submit(self, folder: RunFolder) -> Submission:
+        return next(self.submit_group(JobGroup([folder], folder.path)))
+
+    def group_files(self, texts: Sequence[str], group: JobGroup) -> list[tuple[list[int], str]]:
+        files = []
+        for numbers in arrays.alike(texts):
+            text = texts[numbers[0]]
+            if len(numbers) > 1:
+                place = first_free(group.home, _ARRAY)
+                text = arrays.array_script(text, len(numbers), place, group.home.name, group.most_at_once)
+            files.append((numbers, text))
+        return files
+
+    def submit_group(self, group: JobGroup) -> Iterator[Submission]:
+        texts = [(folder.path / BATCH_SCRIPT).read_text(errors="surrogateescape") for folder in group.folders]
+        completed = [f"afterok:{earlier.job_id}" for earlier in group.after]
+        ended: list[str] = []
+        for numbers in arrays.alike(texts):
+            runs, text = [group.folders[number] for number in numbers], texts[numbers[0]]
+            script = runs[0].path / BATCH_SCRIPT
+            if len(runs) > 1:
+                place, name = first_free(group.home, _ARRAY), runs[0].read_job().job.name or group.home.name
+                script = arrays.write_array(
+                    place, arrays.array_script(text, len(runs), place, name, group.most_at_once), runs
+                )
+            job_id, sign, cluster = self._sbatch(script, text, [*completed, *ended]).partition(";")
+            for task, run in enumerate(runs):
+                yield SlurmJob(run, f"{job_id}{f'_{task}' * (len(runs) > 1)}{sign}{cluster}")
+            # A throttle holds within one array, so the arrays take turns.
+            if group.most_at_once:
+                ended = [f"afterany:{job_id}"]
+
+    def _sbatch(self, script: Path, text: str, dependencies: Sequence[str]) -> str:
+        command = ["sbatch", "--parsable"]
+        if dependencies:
+            own = value_of("dependency", rules.options_of(text))
+            command += [f"--dependency={','.join(filter(None, (own, *dependencies)))}", "--kill-on-invalid-dep=yes"]
+        answer = ask_slurm(*command, str(script), environment=self._environment_for(text))
         if answer.returncode:
             raise Failure(f"Slurm rejected {script}: {complaint(answer)}")
         # A site's wrapper around sbatch may print other text before the id.
-        return SlurmJob(folder, answer.stdout.split()[-1])
+        return answer.stdout.split()[-1]
 
 
 class Srun(AgentScheduler):

@@ -49,11 +49,6 @@ def copy_project(job: Job, outputs: Collection[str]) -> SavedCode:
         _write_diff(
             project.root, [name for name in tracked if not (name in choice.left_out or is_named_as_secret(name))], draft
         )
-        large = [f"{project.root}/{name}" for name, reason in choice.left_out.items() if reason == LARGE]
-        data = itertools.islice(data_files(job), _MOST_LISTED)
-        unserved = [
-            path for path in (*named_files(job), *data, *large) if os.path.relpath(path, project.root) not in files
-        ]
         document = {
             "format": Format.CODE.version,
             "root": project.root,
@@ -63,7 +58,7 @@ def copy_project(job: Job, outputs: Collection[str]) -> SavedCode:
             "copied_at_ns": copied_at,
             "left_out": dict(list(choice.left_out.items())[:_MOST_LISTED]),
             "left_out_count": len(choice.left_out),
-            "watched": {path: stamp_of(path) for path in unserved[:_MOST_LISTED]},
+            "watched": _watched(job, project.root, files, choice.left_out),
             "links": choice.links,
             "files": files,
         }
@@ -71,6 +66,27 @@ def copy_project(job: Job, outputs: Collection[str]) -> SavedCode:
     code = SavedCode(run, document)
     code.note_inputs(named_files(job))
     return code
+
+
+def _watched(job: Job, root: str, files: Collection[str], left_out: dict[str, str]) -> dict[str, list[int] | None]:
+    """Return the stamps of the files that the job may read, and that the copy lacks."""
+    large = [f"{root}/{name}" for name, reason in left_out.items() if reason == LARGE]
+    data = itertools.islice(data_files(job), _MOST_LISTED)
+    unserved = [path for path in (*named_files(job), *data, *large) if os.path.relpath(path, root) not in files]
+    return {path: stamp_of(path) for path in unserved[:_MOST_LISTED]}
+
+
+def link_saved(shared: SavedCode, job: Job) -> None:
+    """Give a job's run links to a copy that several runs share."""
+    run = Path(job.out)
+    watched = _watched(job, shared.root, shared.files, shared.document["left_out"])
+    with _drafting(run) as draft:
+        for name in (CODE, DIFF, MANIFEST):
+            if name == MANIFEST and watched != shared.watched:
+                (draft / name).write_text(json.dumps(shared.document | {"watched": watched}))
+            elif (shared.run / name).exists():
+                (draft / name).symlink_to(os.path.relpath(shared.run / name, draft))
+    SavedCode(run, shared.document).note_inputs(named_files(job))
 
 
 def copy_saved(saved: SavedCode, job: Job) -> None:
@@ -95,6 +111,8 @@ def note_move(code: SavedCode) -> None:
 def remove_copy(run: Path) -> None:
     for name in (MANIFEST, DIFF, ".gitignore"):
         (run / name).unlink(missing_ok=True)
+    if (run / CODE).is_symlink():
+        (run / CODE).unlink()
     for name in (CODE, MARKS):
         shutil.rmtree(run / name, ignore_errors=True)
 
@@ -121,7 +139,10 @@ def _drafting(run: Path) -> Iterator[Path]:
 
 def _move(source: Path, target: Path, names: tuple[str, ...]) -> None:
     for name in names:
-        with contextlib.suppress(FileNotFoundError):
+        if (source / name).is_symlink():
+            (target / name).symlink_to(os.path.relpath((source / name).resolve(), target.resolve()))
+            (source / name).unlink()
+        elif (source / name).exists():
             (source / name).rename(target / name)
 
 

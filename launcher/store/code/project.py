@@ -118,7 +118,9 @@ def files_of(project: Project, job: Job, outputs: Collection[str]) -> list[str]:
         return is_entered(parent) and not (name in _NEVER_ENTERED or path in outputs or _has_sign(path))
 
     names = _used_by_script(root, job) if project.is_loose else _unignored(root, "", is_entered)
-    return [name for name in names if is_entered(name.rpartition("/")[0])]
+    # An output may also be the prefix of token files.
+    prefixes = tuple(f"{output.removeprefix(f'{root}/')}." for output in outputs if not os.path.isdir(output))
+    return [name for name in names if is_entered(name.rpartition("/")[0]) and not name.startswith(prefixes)]
 
 
 def _unignored(root: str, folder: str, is_entered: Callable[[str], bool]) -> Iterator[str]:

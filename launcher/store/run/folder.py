@@ -230,7 +230,10 @@ class RunFolder:
 
     def settings_in_effect(self) -> dict[str, Any]:
         """Return the settings that are certain in advance, overridden by those that a script has reported."""
-        job = self.read_job().job
+        saved = self.read_job()
+        if saved.inputs.awaited:
+            return {}
+        job = saved.job
         reported = self.read_script_notes().settings if job.runs_users_script else {}
         certain = program_of(job).settings_in_effect(job)
         if reported:

@@ -20,7 +20,10 @@ from launcher.store.run.status import ACTIVE, Status
 
 MARK = "@gptlaunch "
 TOLD_TIMES = ("started_at", "resumed_at", "ended_at")
-_TOLD = ("state", "error", "signal", "may_restart", "restarts", "checkpoint", "settings", "has_begun", *TOLD_TIMES)
+_TOLD = (
+    *("state", "error", "signal", "may_restart", "restarts"),
+    *("checkpoint", "settings", "has_begun", "summary", *TOLD_TIMES),
+)
 
 
 class Mirror(RunFolder):

@@ -48,6 +48,8 @@ class RunInputs(NamedTuple):
     demands: dict[str, Any] | None = None
     # The folders that a script is told to save into.
     script_folders: Sequence[str] = ()
+    # These inputs had yet to be written, so all that was derived from them is only a stand-in.
+    awaited: Sequence[str] = ()
 
     @property
     def first_weights(self) -> tuple[str, ...]:

@@ -66,10 +66,11 @@ class Status(TypedDict, total=False):
     saved_step: int
     versions: dict[str, str]
     ranks: list[RankReport]
-    # Only a `Mirror` has these three, since it lacks the files that would tell.
+    # Only a `Mirror` has these, since it lacks the files that would tell.
     has_begun: bool
     checkpoint: str | None
     settings: dict[str, Any]
+    summary: dict[str, Any] | None
 
 
 def without_damage(stored: dict[str, Any]) -> Status:

@@ -1,6 +1,7 @@
 /* A made-up NVML, with the calls that gptlaunch makes. It answers as a node with 8 H100s does. */
 #include <stdint.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 enum { OK = 0, CARDS = 8 };
 
@@ -36,7 +37,8 @@ int nvmlDeviceGetCudaComputeCapability(uintptr_t card, int *major, int *minor) {
 
 int nvmlDeviceGetMemoryInfo(uintptr_t card, uint64_t total_free_used[3]) {
     total_free_used[0] = total_free_used[1] = 81559ULL << 20;
-    total_free_used[2] = 0;
+    /* Somebody else is at work on the third card. */
+    total_free_used[2] = card == 3 && getenv("THIRD_CARD_IS_BUSY") ? 40ULL << 30 : 500ULL << 20;
     return OK;
 }
 

@@ -1,0 +1,1 @@
+"""Runs variants of one job, and compares them."""

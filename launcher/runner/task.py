@@ -1,0 +1,47 @@
+"""Turns a command such as `prepare` into a job, so that it can wait in a queue or behind other runs."""
+
+import glob
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from launcher.job.options import OPTIONS
+from launcher.job.spec import TASK
+from launcher.preflight.check import CheckedJob, check_job
+from launcher.preflight.merge_settings import stated_settings
+from launcher.preflight.request import Purpose, Request
+from launcher.problems import Refusal
+from launcher.schedulers.base.remote import RemoteQueue
+from launcher.store.run.folder import new_run_path
+
+# Of a site's preset, a command takes only what says where it runs.
+_SECTIONS = ("Launch", "Containers", "Slurm and Kubernetes", "Slurm", "Kubernetes")
+_NOT_FOR_TASKS = ("out", "hostfile", "node_rank", "master_addr", "device")
+
+
+class TaskFiles(NamedTuple):
+    reads: Sequence[str]
+    # This is a folder, or the prefix of token files.
+    writes: str | None = None
+    device: str = "cpu"
+
+
+def check_task(asked: Request, command: Sequence[str], files: TaskFiles) -> CheckedJob:
+    stated = stated_settings(asked)
+    if stated.problems:
+        raise Refusal(*stated.problems)
+    kept = {name for name, option in OPTIONS.items() if option.section in _SECTIONS} - {*_NOT_FOR_TASKS}
+    flags = {name: value for name, value in stated.values.items() if name in kept}
+    writes = [os.path.abspath(files.writes)] if files.writes else []
+    # The backend only decides that torchrun starts it.
+    flags |= {"script": TASK, "args": command, "probe": {"writes": writes}, "backend": "fsdp", "precision": "fp32"}
+    flags |= {"gpus": 1, "nodes": 1, "device": files.device}
+    if not stated["volume"]:
+        fresh = new_run_path()
+        flags["out"] = str(fresh.with_name(f"{command[0]}-{fresh.name}"))
+    checked = check_job(Request(flags), Purpose.RUN)
+    if not isinstance(checked.scheduler, RemoteQueue):
+        for path in files.reads:
+            if not (glob.glob(f"{glob.escape(path)}*") or glob.glob(path) or checked.start.earlier.may_write(path)):
+                raise Refusal(f"{path} does not exist, and no run of --after is going to write it. Check the path.")
+    return checked
