@@ -4,6 +4,7 @@ import contextlib
 import functools
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -27,9 +28,11 @@ from launcher.runner.launch import launch
 from launcher.runner.stage import folder_for
 from launcher.runner.submit import hand_in, jobs_before, stage_for_queue
 from launcher.runner.waiting import has_to_wait, wait_for
+from launcher.schedulers.base.batch import BatchQueue
 from launcher.schedulers.base.scheduler import JobGroup, Queue
 from launcher.units import counted
 
+_WRITERS = 4
 _WATCH_S = 2
 _LONGEST_WATCH_S = 30
 
@@ -128,14 +131,9 @@ class Sweep:
             yield replace(checked, warnings=tuple(fresh))
 
     def _submit(self, due: Sequence[Due], display: Display) -> None:
-        staged = []
-        for one in due:
-            try:
-                with self._checked_again(one, {}) as checked:
-                    assert isinstance(checked.scheduler, Queue)
-                    staged.append(stage_for_queue(checked, checked.scheduler))
-            except Refusal as refusal:
-                self._note_refusal(one, refused(one.variant, refusal).refusal)
+        # Most of the time goes to waiting for the disk.
+        with ThreadPoolExecutor(_WRITERS) as threads:
+            staged = list(filter(None, threads.map(self._stage, due)))
         display.warn(*dict.fromkeys(warning for checked in staged for warning in checked.warnings))
         if not staged:
             return
@@ -146,6 +144,20 @@ class Sweep:
         ids = list(dict.fromkeys(submission.group_id for submission in submissions))
         noun = "job" if len(ids) == 1 else "jobs"
         display.say(f"Submitted {counted(len(staged), 'variant')} as {queue.title} {noun} {name_some(ids)}.", bold=True)
+
+    def _stage(self, due: Due) -> CheckedJob | None:
+        queue = due.checked.scheduler
+        try:
+            # A new folder on this machine leaves nothing more to check.
+            if isinstance(queue, BatchQueue) and not (self._comparison.path / due.member.folder).exists():
+                checked = self._code.given_to(self._in_own_folder(due, replace(due.checked, warnings=())))
+                return stage_for_queue(checked, queue)
+            with self._checked_again(due, {}) as checked:
+                assert isinstance(checked.scheduler, Queue)
+                return stage_for_queue(checked, checked.scheduler)
+        except Refusal as refusal:
+            self._note_refusal(due, refused(due.variant, refusal).refusal)
+            return None
 
     def _note_refusal(self, due: Due, refusal: str | None) -> None:
         self._comparison.members[due.member.folder] = due.member._replace(refusal=refusal)

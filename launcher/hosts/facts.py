@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from launcher.asking_once import once
 from launcher.hosts import fabric
 from launcher.hosts.gpus import Driver, Gpu, Gpus
 from launcher.hosts.machine import Machine, look_at_interpreter, look_at_machine, package_versions
@@ -79,10 +78,9 @@ def gather_facts(questions: Questions, environment: Mapping[str, str], *, may_st
     if questions.python is None or may_start_python or not os.path.exists(questions.python):
         try:
             side = [questions.side_packages] if questions.side_packages else []
-            interpreter = once(("interpreter", questions.python), lambda: look_at_interpreter(questions.python))
+            interpreter = look_at_interpreter(questions.python)
             first = environment.get("PYTHONPATH", "").split(os.pathsep)
-            places = (*side, *first, *interpreter.search_path)
-            packages = once(("packages", places), lambda: package_versions(list(places)))
+            packages = package_versions([*side, *first, *interpreter.search_path])
             toolchain = look_at_toolchain(interpreter, environment)
         except Refusal as refusal:
             fault = str(refusal)
@@ -93,7 +91,7 @@ def gather_facts(questions: Questions, environment: Mapping[str, str], *, may_st
     devices = fabric.active_devices()
     environment = fabric.with_nccl_conf(environment)
     return Facts(
-        once("machine", look_at_machine),
+        look_at_machine(),
         packages,
         fault,
         interfaces,

@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
+from launcher.asking_once import once
 from launcher.job.hosts import name_some
 from launcher.preflight.check import CheckedJob
 from launcher.programs import program_of
 from launcher.store.code import copying
-from launcher.store.code.packages import PACKAGES, note_packages
+from launcher.store.code.packages import PACKAGES, installed_packages, note_packages
 from launcher.store.code.saved import CODE, MANIFEST, SavedCode
 from launcher.store.run.folder import RunFolder
 
@@ -18,7 +19,7 @@ def write_code(folder: RunFolder, checked: CheckedJob) -> list[str]:
         return []
     # A script's first rank notes them again, as they are where it runs.
     if not job.has_own_python and not (job.runs_users_script and (folder.path / PACKAGES).exists()):
-        note_packages(folder.path)
+        note_packages(folder.path, once("packages", installed_packages))
     if not job.runs_users_script:
         return []
     if saved and checked.start.shares_code:

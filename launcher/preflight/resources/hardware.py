@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from launcher.asking_once import once
 from launcher.hosts import checks
 from launcher.hosts.gpus import Gpu
 from launcher.hosts.machine import Machine
@@ -65,7 +66,7 @@ def suit_hardware(
             like = target.hardware.name
             warnings.append(f"The speed of a {card.name} is not known, so predicted times are a {like}'s.")
     else:
-        target = Target(load_hardware("cpu" if device == "cpu" else _ASSUMED), is_known=False)
+        target = Target(_load("cpu" if device == "cpu" else _ASSUMED), is_known=False)
     if settings["network_gbps"]:
         target = target._replace(hardware=target.hardware._replace(network_gbps=settings["network_gbps"]))
 
@@ -79,11 +80,15 @@ def suit_hardware(
     return HardwareChoice(settings, target, diagnostics)
 
 
+def _load(name: str) -> Hardware:
+    return once(("hardware", name), lambda: load_hardware(name))
+
+
 def _named_hardware(settings: Settings) -> tuple[Hardware | None, list[Problem]]:
     if settings["hardware"] in (None, "cpu"):
         return None, []
     try:
-        return load_hardware(settings["hardware"]), []
+        return _load(settings["hardware"]), []
     except Refusal as refusal:
         return None, refusal.problems
 
@@ -104,7 +109,7 @@ def _suit_precision(
 
 
 def _like_the_cpu(machine: Machine, ranks: int) -> Target:
-    core = load_hardware("cpu")
+    core = _load("cpu")
     memory_gib = machine.memory_bytes / GIB
     hardware = core._replace(
         memory_gib=memory_gib / ranks,
@@ -119,7 +124,7 @@ def _like_the_cpu(machine: Machine, ranks: int) -> Target:
 def _like_the_card(card: Gpu, machine: Machine) -> Target:
     memory_gib = card.memory_bytes / GIB
     named = next((name for word, name in _CARDS_BY_WORD.items() if word in card.name.split()), None)
-    like = load_hardware(named or _nearest_known_card(card.capability, memory_gib))
+    like = _load(named or _nearest_known_card(card.capability, memory_gib))
     is_that_card = bool(named or like.name.partition("-")[0].upper() in card.name) and not card.is_slice
     hardware = like._replace(memory_gib=memory_gib or like.memory_gib, host_memory_gib=machine.memory_bytes / GIB)
     return Target(hardware, is_known=memory_gib > 0, has_own_speeds=is_that_card)

@@ -1,11 +1,13 @@
 """Asks every host of a job about itself, in parallel, before anything is written."""
 
 import contextlib
+import functools
 import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from launcher.asking_once import once
 from launcher.backends import backend_of
 from launcher.data.dataset import Dataset
 from launcher.hosts import side_packages
@@ -93,7 +95,9 @@ def probe_hosts(
     folders = [nearest_existing(path) for path in (job.out, job.checkpoint_dir) if path]
     # In an image, the agent itself runs on --python.
     questions = Questions(None if job.image else job.python, side, paths, folders, markers=[])
-    here = gather_facts(questions, {**scheduler.environment, **stated(job)}, may_start_python=contacts_hosts)
+    environment = {**scheduler.environment, **stated(job)}
+    gather = functools.partial(gather_facts, questions, environment, may_start_python=contacts_hosts)
+    here = once((repr(questions), job.env), gather)
     will_run_ranks = isinstance(scheduler, ThisMachine) or (contacts_hosts and not isinstance(scheduler, Queue))
     if job.image and not scheduler.is_in_image:
         here = here._replace(packages=None, toolchain=Toolchain(), compiles_for=["cpu", "cuda"])

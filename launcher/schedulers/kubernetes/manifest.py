@@ -54,7 +54,10 @@ def manifest(job: Job, asked: PortableJob, passed_on: Mapping[str, str], apart_f
 
 def _carried(job: Job, asked: PortableJob) -> str:
     # The Pods were made for these values, so they must not be derived again there.
-    fixed = {name: getattr(job, name) for name in ("launcher", "out", "nodes", "gpus", "device", "grace", "port")}
+    fixed = {name: getattr(job, name) for name in ("launcher", "out", "nodes", "gpus", "device", "grace")}
+    # A lone Pod takes a free port, since it may share its host's network with others.
+    if job.nodes > 1:
+        fixed["port"] = job.port
     carried = asked.without(fixed).with_source(Source("the manifest", "preset", fixed)).to_text()
     if len(carried) > _MOST_CARRIED_BYTES:
         raise Refusal(

@@ -1,5 +1,6 @@
 """Reads the options of `sbatch` and `srun` in each of the spellings that those accept."""
 
+import functools
 import re
 import shlex
 from collections.abc import Iterable, Iterator
@@ -61,7 +62,12 @@ def with_quoted_value(line: str) -> str:
 
 
 def options_in(lines: Iterable[str]) -> list[SlurmOption]:
-    return [option for line in lines for option in _read_line(line)]
+    return [option for line in lines for option in _options_of_line(line)]
+
+
+@functools.cache
+def _options_of_line(line: str) -> tuple[SlurmOption, ...]:
+    return tuple(_read_line(line))
 
 
 def _read_line(line: str) -> Iterator[SlurmOption]:

@@ -25,8 +25,8 @@ def installed_packages() -> dict[str, str]:
     return dict(sorted(found.items()))
 
 
-def note_packages(run: Path) -> None:
-    document = {"format": Format.PACKAGES.version, "packages": installed_packages()}
+def note_packages(run: Path, packages: Mapping[str, str] | None = None) -> None:
+    document = {"format": Format.PACKAGES.version, "packages": packages or installed_packages()}
     write_whole(run / PACKAGES, json.dumps(document, indent=2).encode(), durably=False)
 
 
