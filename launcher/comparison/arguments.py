@@ -9,7 +9,12 @@ from launcher.job.settings import option_name
 
 # Hydra's ${name} is not ours.
 _PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_][\w.-]*)\}")
-_OUTPUT = re.compile(r"(--)?((.*\.)?(output|out|save|log|logging|default_root)[-_]dir|hydra\.run\.dir)")
+_OUTPUT = re.compile(r"(--)?((.*\.)?(output|out|save|log|logging|default_root)[-_]?(dir|folder|path)|hydra\.run\.dir)")
+# These may be read as well as written.
+_MAYBE_OUTPUT = re.compile(
+    r"(--)?(.*\.)?(output|out|save|(output|out|log)[-_]file|(checkpoint|ckpt|results?|work|run)[-_]?dir)"
+)
+_OVERRIDE = re.compile(r"[+~]*[A-Za-z_][\w.]*=")
 
 
 def names_in(arguments: Sequence[str]) -> set[str]:
@@ -42,7 +47,7 @@ def short_values(values: Sequence[str]) -> dict[str, str]:
 def _settings_in(arguments: Sequence[str]) -> Iterator[tuple[int, str, str]]:
     """Yield the place, the name and the value of each `--name VALUE`, `--name=VALUE` and `name=VALUE`."""
     for place, (before, word) in enumerate(itertools.pairwise(("", *arguments))):
-        if before.startswith("--") and "=" not in before and not word.startswith("--"):
+        if before.startswith("--") and "=" not in before and not (word.startswith("--") or _OVERRIDE.match(word)):
             yield place, before, word
         elif "=" in word:
             name, _, value = word.partition("=")
@@ -67,7 +72,19 @@ def without_outputs(arguments: Sequence[str]) -> list[str]:
 
 
 def with_subfolder(arguments: Sequence[str], places: Sequence[int], name: str) -> list[str]:
-    return [f"{word.rstrip('/')}/{name}" if place in places else word for place, word in enumerate(arguments)]
+    """Put a folder of this name below each of these folders, or the name into that of a file."""
+
+    def own(word: str) -> str:
+        file = re.fullmatch(r"(.*[^/=.])(\.[A-Za-z]\w*)", word)
+        return f"{file[1]}-{name}{file[2]}" if file else f"{word.rstrip('/')}/{name}"
+
+    return [own(word) if place in places else word for place, word in enumerate(arguments)]
+
+
+def doubtful_outputs(arguments: Sequence[str]) -> list[str]:
+    """Return the names of the arguments that sound as if the script wrote there, and that all variants share."""
+    found = _settings_in(arguments)
+    return [name for _, name, value in found if _MAYBE_OUTPUT.fullmatch(name) and not names_in([value])]
 
 
 def with_hydra_folder(arguments: Sequence[str], script: str) -> list[str]:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
@@ -39,6 +40,13 @@ class CheckedVariant(NamedTuple):
         assert self.checked
         if fingerprint in (_digest_of_job(self.checked), _digest_of_request(self.checked)):
             return True
+        job, before = self.checked.job, saved.job
+        if before.workdir and job.workdir and job.script and not os.path.exists(before.workdir):
+            # The project has moved.
+            script = (
+                before.script if os.path.basename(job.script) == os.path.basename(str(before.script)) else job.script
+            )
+            return fingerprint == _digest_of_job(self.checked, script=script, workdir=before.workdir)
         # The default of --grad-dtype has changed since the first comparisons were saved.
         was_derived = "grad_dtype" in self.checked.derived.intersection(saved.document.get("derived", ()))
         return was_derived and fingerprint == _digest_of_job(self.checked, grad_dtype=saved.job.grad_dtype)

@@ -1,6 +1,7 @@
 """Finds the comparison that a command continues, and enters its variants there."""
 
 import contextlib
+import json
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -66,14 +67,14 @@ def _earlier(paths: Sequence[Path], variants: Sequence[CheckedVariant]) -> Path 
 def enter(comparison: Comparison, variants: Sequence[CheckedVariant]) -> list[Member]:
     """List the variants in the comparison, and return them as its members. Refuse if one ran with other settings."""
     members = []
-    # A variant that an earlier release named otherwise keeps its folder.
     own_names = {one.variant.folder_name for one in variants}
-    renamed = {mark: folder for folder, mark in comparison.fingerprints.items() if folder not in own_names}
+    unnamed = [member for folder, member in comparison.members.items() if folder not in own_names]
     for one in variants:
         variant, fingerprint = one.variant, one.fingerprint
         folder = variant.folder_name
-        if folder not in comparison.members and "args" in variant.settings:
-            folder = renamed.pop(str(fingerprint), folder)
+        if folder not in comparison.members and (renamed := _under_other_name(comparison, one, unnamed)):
+            unnamed.remove(renamed)
+            folder = renamed.folder
         member = Member(variant.name, variant.settings, folder, one.refusal)
         if one.checked and folder in comparison.members and (run := comparison.run_of(member)).holds_run():
             begun = run.read_job()
@@ -87,6 +88,18 @@ def enter(comparison: Comparison, variants: Sequence[CheckedVariant]) -> list[Me
         comparison.members[folder] = member
         members.append(member)
     return members
+
+
+def _under_other_name(comparison: Comparison, one: CheckedVariant, members: Sequence[Member]) -> Member | None:
+    """Find a variant whose short name has had to grow, or that an earlier release named otherwise."""
+    settings = json.loads(json.dumps(one.variant.settings))
+    for member in members:
+        if not (one.checked and member.settings == settings):
+            continue
+        run = comparison.run_of(member)
+        if run.holds_run() and one.is_run_of(comparison.fingerprints.get(member.folder), run.read_job()):
+            return member
+    return None
 
 
 def _changes(before: Job, now: Job) -> str:

@@ -50,6 +50,7 @@ class Entrant(NamedTuple):
     figures: Mapping[str, float | None]
     code: str | None = None
     attempts: Sequence[Attempt] = ()
+    settings: Mapping[str, Any] = {}
 
 
 class Verdict(NamedTuple):
@@ -123,6 +124,10 @@ def _obstacle(entrants: Sequence[Entrant], jobs: Sequence[Job], key: str) -> str
         return None
     varied = _varied(jobs)
     names = {re.split(r"^[-+]+|\.", name)[-1].replace("-", "_") for name in differing_names([job.args for job in jobs])}
+    if jobs[0].script:
+        names |= {
+            name for one in entrants for name in one.settings if one.settings[name] != entrants[0].settings.get(name)
+        }
     if about_data := sorted(filter(_OF_DATA.fullmatch, names)):
         return f"they differ in {about_data[0]}, and so may be judged on different data."
     if "loss" not in key:

@@ -22,6 +22,7 @@ from launcher.preflight.check import CheckedJob, check_job
 from launcher.preflight.request import Purpose
 from launcher.problems import Failure, Refusal
 from launcher.render.files import render
+from launcher.results.formats import first_sentences
 from launcher.run_state import current_state
 from launcher.runner.display import Display
 from launcher.runner.launch import launch
@@ -112,6 +113,8 @@ class Sweep:
         first = self._due[0].checked if self._due else None
         if first and has_to_wait(first) and (outcome := wait_for(first.start.earlier, display, stop_signal)):
             display.error(str(outcome.error))
+            for one in self._due if outcome.state == "failed" else ():
+                self._note_refusal(one, outcome.error)
             return outcome.exit_code
         for due in self._by_queue():
             with asking_once():
@@ -131,6 +134,8 @@ class Sweep:
             yield replace(checked, warnings=tuple(fresh))
 
     def _submit(self, due: Sequence[Due], display: Display) -> None:
+        states = () if self._comparison.is_new else self._comparison.states().values()
+        beside = [state.submission for state in states if state.submission and state.in_queue]
         # Most of the time goes to waiting for the disk.
         with ThreadPoolExecutor(_WRITERS) as threads:
             staged = list(filter(None, threads.map(self._stage, due)))
@@ -140,7 +145,7 @@ class Sweep:
         queue = staged[0].scheduler
         assert isinstance(queue, Queue)
         after, most = jobs_before(staged[0]), self._most_at_once(queue)
-        submissions = hand_in(queue, JobGroup([*map(folder_for, staged)], self._comparison.home, after, most))
+        submissions = hand_in(queue, JobGroup([*map(folder_for, staged)], self._comparison.home, after, most, beside))
         ids = list(dict.fromkeys(submission.group_id for submission in submissions))
         noun = "job" if len(ids) == 1 else "jobs"
         display.say(f"Submitted {counted(len(staged), 'variant')} as {queue.title} {noun} {name_some(ids)}.", bold=True)
@@ -215,7 +220,7 @@ class Sweep:
     def _tell_end(self, display: Display, due: Due, refusal: str | None) -> None:
         self._note_refusal(due, refusal)
         status = current_state(self._comparison.run_of(due.member)).status
-        reason = (refusal or status["error"] or "").partition("\n")[0]
+        reason = first_sentences(refusal or status["error"] or "")
         display.say(f"{due.label} {'was refused' if refusal else status['state']}{f': {reason}' if reason else ''}")
 
 

@@ -40,6 +40,10 @@ class SharedCode:
                     f"{name_some(code.edited)} changed in {code.root} since the comparison's code was copied. Every "
                     "variant runs that copy. --code current would take the changes, for those that are still to run."
                 )
+            if outside := code.changed_outside():
+                self.warnings.append(
+                    f"{name_some(outside)} changed since the comparison began, and is read as it is now."
+                )
             self._copies[key] = code
 
     def _key_of(self, job: Job) -> str:

@@ -81,9 +81,10 @@ class _Figures:
         if actual := contradicted(demands, run.settings_in_effect()):
             row["reason"] = f"the script's own settings were in effect: {describe_differences(demands, actual)}"
         figures = summary["last"] | summary["measured"] | {"mfu": row["mfu"]}
+        figures |= {key: None for key, value in summary["last"].items() if value is None}
         if self._criterion:
             row["score"] = figures.get(self._criterion.key)
-        return Entrant(row["name"], job, figures, summary["code"], Attempts.read(run.path).attempts)
+        return Entrant(row["name"], job, figures, summary["code"], Attempts.read(run.path).attempts, row["settings"])
 
     def _peak_of_rank(self, run: RunFolder) -> float | None:
         """Return a rank's peak TFLOP/s. A card has its maker's figure. A CPU is timed while it is idle."""

@@ -4,7 +4,6 @@ import hashlib
 import itertools
 import math
 import re
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from launcher.comparison import arguments
 from launcher.job.declaration import Reach, Trait
 from launcher.job.environment import withhold_secrets
 from launcher.job.options import LAYOUT_OPTIONS, OPTIONS, options_reaching, options_with
-from launcher.job.secrets import masked
+from launcher.job.secrets import masked, secrets_in
 from launcher.job.settings import ADD_UP, ARGUMENTS_REPLACED, Settings, Source, option_name
 from launcher.preflight.merge_settings import stated_settings
 from launcher.preflight.placement import is_for_queue
@@ -81,13 +80,17 @@ def expand(
         for own in listed or [_NO_CHANGE]
         for chosen in itertools.product(*(axis.values for axis in axes.values()))
     ]
-    _refuse_unfilled(variants)
-    name, count = Counter(variant.name for variant in variants).most_common(1)[0]
-    if count > 1:
-        raise Refusal(f"The variant {name} is there twice. Remove one of them.")
+    _refuse_bad_variants(variants, axes)
     replaced = [name for name, axis in axes.items() if axis.is_option and name in base.flags and name not in ADD_UP]
     warnings = [f"--vary {name} takes the place of {flag(name)}." for name in replaced]
     warnings += [warning for warning in stated.warnings if warning.startswith(ARGUMENTS_REPLACED)]
+    warnings += [
+        f"{name} is an option of gptlaunch, so --vary sets {flag(name)} too. If you mean only the script's, rename it."
+        for name, axis in axes.items()
+        if axis.is_option and name in placeholders and OPTIONS[name].group in ("cluster", "launch")
+    ]
+    if doubtful := arguments.doubtful_outputs(stated["args"]):
+        warnings.append(f"All variants get the same {doubtful[0]}. If the script writes there, begin it with {{out}}/.")
     if any(variant.has_subfolder for variant in variants):
         warnings.append("Each variant writes into a subfolder of its own name, in the folder that its arguments name.")
     return variants, warnings
@@ -115,13 +118,28 @@ def _refuse_mistakes(base: Request, axes: Mapping[str, _Axis], listed: Sequence[
         raise Refusal(*problems)
 
 
-def _refuse_unfilled(variants: Sequence[Variant]) -> None:
+def _refuse_bad_variants(variants: Sequence[Variant], axes: Mapping[str, _Axis]) -> None:
     varied = {name for variant in variants for name in variant.filled_in}
+    named: dict[str, str] = {}
     for variant in variants:
-        for name in varied & arguments.names_in(variant.request.flags.get("args", ())):
+        words = variant.request.flags.get("args", ())
+        for name in varied & arguments.names_in(words):
             raise Refusal(
                 f"The script's arguments have {{{name}}}, and the variant {variant.name} has no {flag(name)}."
             )
+        for name, axis in axes.items():
+            if not (axis.is_option or name in variant.filled_in):
+                raise Refusal(
+                    f"The variant {variant.name} has no {{{name}}} in its arguments, so that would do nothing."
+                )
+            if name in variant.filled_in and not {*secrets_in(words)}.isdisjoint(axis.values):
+                raise Refusal(
+                    f"The values of {name} are secrets, and would name folders. Vary them with --env NAME=VALUE."
+                )
+        if variant.folder_name in named:
+            same = "is there twice" if named[variant.folder_name] == variant.name else "would share another's folder"
+            raise Refusal(f"The variant {variant.name} {same}. Remove one of them.")
+        named[variant.folder_name] = variant.name
 
 
 def _saves_by_default(stated: Settings, axes: Collection[str], listed: Sequence[Request]) -> bool:
@@ -159,7 +177,7 @@ def _read_axes(given: Sequence[str], placeholders: Collection[str], stated: Sett
 
 def _is_only_for_script(name: str, stated: Settings) -> bool:
     """Return whether a name is no option of ours, or one that would do nothing for this script."""
-    if name not in OPTIONS:
+    if name not in OPTIONS or name == "name":
         return True
     return not stated["script_args"] and name in options_reaching(Reach.FLAGS) and name not in LAYOUT_OPTIONS
 

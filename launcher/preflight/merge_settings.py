@@ -13,7 +13,7 @@ from launcher.job.settings import Settings, Source, option_name
 from launcher.job.sources import is_built_in_preset, read_job_file, read_preset
 from launcher.models import options_of_other_families
 from launcher.preflight.inputs.awaited import refuse_awaited_checkpoint, with_awaited_data, with_awaited_weights
-from launcher.preflight.inputs.earlier_runs import EarlierRuns, find_earlier_runs
+from launcher.preflight.inputs.earlier_runs import EarlierRuns, find_earlier_runs, inherited_runs
 from launcher.preflight.inputs.init_from import shape_of_model, with_first_weights
 from launcher.preflight.inputs.remote_paths import unseen_start
 from launcher.preflight.inputs.resume import find_start
@@ -112,6 +112,9 @@ def _beneath_start(whole: PortableJob, hub: HubAccess, purpose: Purpose) -> tupl
     """Find the job's start, and return it with the settings layered over those of that run or those weights."""
     asked = Settings(whole.sources)
     try:
+        if not asked["after"] and (inherited := inherited_runs(asked)):
+            whole = whole.with_source(Source("the run that never began", "saved", {"after": inherited}))
+            asked = Settings(whole.sources)
         earlier = find_earlier_runs(asked["after"], may_ask=purpose.contacts_hosts)
         refuse_awaited_checkpoint(asked, earlier)
         start = unseen_start(asked, may_ask=purpose.contacts_hosts) or _start_here(asked, earlier, hub, purpose)

@@ -34,3 +34,8 @@ def rounded(seconds: float) -> str:
     if hours:
         return f"{hours} h {minutes} min"
     return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+
+
+def first_sentences(error: str) -> str:
+    """Return an error's first line, without the words that lead over to the next."""
+    return error.partition("\n")[0].removesuffix(" Its log ends:")

@@ -7,6 +7,9 @@ import numpy as np
 from launcher.results.curves import KEYS, OWN, Curve, measure, read_curves
 from launcher.store.code.saved import SavedCode, digest, is_source
 from launcher.store.run.folder import RunFolder
+from launcher.store.run.metrics import recent_records
+
+_RECENT = 1000
 
 
 def curves_of(folder: RunFolder) -> dict[str, Curve]:
@@ -16,7 +19,12 @@ def curves_of(folder: RunFolder) -> dict[str, Curve]:
 def summary_of(folder: RunFolder, curves: dict[str, Curve] | None = None) -> dict[str, Any]:
     curves = curves or curves_of(folder)
     recorded = {key.removeprefix(OWN): curve for key, curve in curves.items() if key in KEYS or key.startswith(OWN)}
-    last = {key: float(known[-1]) for key, curve in recorded.items() if len(known := curve[np.isfinite(curve)])}
+    last: dict[str, float | None] = {
+        key: float(known[-1]) for key, curve in recorded.items() if len(known := curve[np.isfinite(curve)])
+    }
+    # A curve does not tell a value that was not finite from one that was not reported.
+    newest = {key: value for record in recent_records(folder.metrics, _RECENT) for key, value in record.items()}
+    last |= {key: None for key in last if key in newest and newest[key] is None}
     return {"measured": measure(curves)._asdict(), "last": last, "code": _digest_of_sources(folder)}
 
 

@@ -11,8 +11,10 @@ from launcher.preflight.check import CheckedJob, check_job
 from launcher.preflight.merge_settings import stated_settings
 from launcher.preflight.request import Purpose, Request
 from launcher.problems import Refusal
+from launcher.run_state import current_state
 from launcher.schedulers.base.remote import RemoteQueue
-from launcher.store.run.folder import new_run_path
+from launcher.store.run.folder import RunFolder, new_run_path
+from launcher.store.run.writers import writer_of
 
 # Of a site's preset, a command takes only what says where it runs.
 _SECTIONS = ("Launch", "Containers", "Slurm and Kubernetes", "Slurm", "Kubernetes")
@@ -30,6 +32,8 @@ def check_task(asked: Request, command: Sequence[str], files: TaskFiles) -> Chec
     stated = stated_settings(asked)
     if stated.problems:
         raise Refusal(*stated.problems)
+    if files.writes and (writer := writer_of(files.writes)) and current_state(RunFolder(writer)).is_active:
+        raise Refusal(f"{writer} is going to write {files.writes}. Stop that run, or give another --out.")
     kept = {name for name, option in OPTIONS.items() if option.section in _SECTIONS} - {*_NOT_FOR_TASKS}
     flags = {name: value for name, value in stated.values.items() if name in kept}
     writes = [os.path.abspath(files.writes)] if files.writes else []

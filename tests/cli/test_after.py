@@ -1,11 +1,14 @@
 """`--after` where gptlaunch itself waits, and the commands that become jobs."""
 
 import contextlib
+import json
+import os
 from pathlib import Path
 
 import pytest
 
 from launcher.store.run.folder import RunFolder
+from launcher.store.run.writers import note_writer
 from tests.support.commands import TINY, call, dry_run, real, refusal, started, wait_until
 from tests.support.scripts import script
 
@@ -43,6 +46,19 @@ def test_only_what_an_earlier_run_writes_is_left_unchecked():
     assert "needs its checkpoint now" in refusal("--after first --resume first --out second")
     dry_run(script("pass"), "--out scripted")
     assert dry_run("--after scripted --data typo")
+
+
+def test_a_run_that_never_began_still_waits_and_files_that_are_there_are_not_waited_for():
+    dry_run(TINY, "--out first")
+    dry_run(TINY, "--out second")
+    saved = json.loads(Path("second/job.json").read_text())
+    Path("second/job.json").write_text(json.dumps(saved | {"after": [str(Path("first").absolute())]}))
+    assert "was not started" in refusal("--resume auto --out second", command="run")
+    Path("text.txt").write_text("The quick brown fox. " * 100)
+    note_writer("tokens", str(Path("first").absolute()))
+    os.utime(".tokens.run", (1, 1))
+    assert call("prepare text.txt --tokenizer bytes --out tokens").code == 0
+    assert dry_run(TINY, "--data tokens --after tokens")["job"]["vocab"] == 256
 
 
 def test_a_command_is_checked_before_it_becomes_a_job():

@@ -204,3 +204,12 @@ def test_variants_share_out_the_gpus_of_a_hostfile(ssh):
     assert [row["state"] for row in result.json["variants"]] == ["completed"] * 4, result.err
     places = [path.read_text().split() for path in Path().glob("seen-*")]
     assert len({(host, gpu) for host, gpus in places for gpu in gpus.split(",")}) == 16
+
+
+@full
+def test_a_widened_sweep_keeps_to_its_limit_and_a_job_can_wait_for_all_of_it(slurm):
+    body = "os.mkdir('busy'); time.sleep(4); os.rmdir('busy'); open(f'done-{sys.argv[1]}', 'w')"
+    sweep = f"compare --out sweep --parallel 1 {ON_SLURM} {script(body)}"
+    assert slurm.real(sweep, "--vary a=1,2 -- {a}").code == slurm.real(sweep, "--vary a=1,2,3 -- {a}").code == 0
+    later = script("assert all(os.path.exists(f'done-{a}') for a in '123')", "later.py")
+    assert slurm.real("run --wait --after sweep", ON_SLURM, later).code == 0

@@ -1,5 +1,6 @@
 """Sweeps of a script's own arguments, on one machine."""
 
+import contextlib
 import json
 import signal
 import textwrap
@@ -74,6 +75,8 @@ def test_a_name_of_ours_that_would_do_nothing_for_the_script_is_only_filled_in()
         ("--output_dir out/", "--output_dir out/a-1_b-3"),
         ("trainer.output_dir=out-{a}", "trainer.output_dir=out-1/a-1_b-3"),
         ("--output-dir=out-{a}-{b}", "--output-dir=out-1-3"),
+        ("--bf16 outdir=o", "--bf16 outdir=o/a-1_b-3"),
+        ("--save_path best.pt", "--save_path best-a-1_b-3.pt"),
         ("--output_dir {out}/model", "--output_dir {out}/model"),
     ],
 )
@@ -99,6 +102,9 @@ def test_scripts_of_hydra_that_start_in_one_second_have_folders_of_their_own():
     ("options", "text"),
     [
         ("--vary rank=8,32 -- --lora_r {rnak}", "write {rank} in it"),
+        ("--vary k=s3cretAAA111,s3cretBBB222 -- --api_key {k}", "are secrets"),
+        ("--vary 'p=a b,a_b' -- {p}", "share another's folder"),
+        ("--vary r=1,2 --variant '-- {r}' --variant '-- 1'", "has no {r}"),
         ("--vary seed=1,2", "--seed does not reach the script"),
         ("--vary lr=0.1,0.2", "--lr does not reach the script"),
         ("--vary optimizer=adamw,lion -- {optimizer}", "a name that is no option"),
@@ -151,6 +157,13 @@ def test_no_winner_is_named_among_scripts_that_are_judged_on_different_things(fi
     ]
     verdict = choose_best(entrants, by and Criterion(by))
     assert obstacle in verdict.obstacle and not verdict.best if obstacle else verdict.best == first
+
+
+def test_the_name_that_varies_tells_of_other_data_too():
+    entrants = [
+        Entrant(name, Job(script="/a.py", args=(name,)), {"loss": 1}, settings={"dataset": name}) for name in "ab"
+    ]
+    assert "different data" in choose_best(entrants).obstacle
 
 
 def test_no_winner_is_named_by_speeds_on_a_shared_machine_or_across_other_code():
@@ -207,6 +220,20 @@ def test_a_widened_sweep_runs_only_what_is_missing_and_a_fix_needs_a_word():
     assert ([row["score"] for row in fixed.json["variants"]], fixed.json["best"]) == ([1, 2, 9], None)
     assert "ran different code" in fixed.err
     assert "chr(57)" in Path(first["out"], "a-9/earlier/code-1/code/train.py").read_text()
+
+
+@full
+def test_a_sweep_goes_on_when_its_names_grow_and_its_project_moves_and_a_diverged_figure_does_not_win():
+    Path("project").mkdir()
+    body = "report(step=1, loss=1, err=1)\nreport(step=2, loss=1, err=float('nan' if 'x' in sys.argv[1] else 9))"
+    sweep = "compare --json --out sweep --best-by err --backend fsdp --script train.py --vary"
+    with contextlib.chdir("project"):
+        script(body)
+        assert real(sweep, "c=a/x,a/y -- {c}").json["best"] == "c=y"
+    with contextlib.chdir(Path("project").rename("moved")):
+        wider = real(sweep, "c=a/x,a/y,b/x -- {c}")
+        assert (wider.json["best"], wider.err.count("/3] ")) == ("c=a/y", 1), wider.err
+        assert len(call("status sweep --json").json["variants"]) == 3
 
 
 @pytest.fixture

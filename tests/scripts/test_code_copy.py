@@ -16,7 +16,12 @@ from tests.support.projects import commit_all, copied, git, write
 JOB = "--backend fsdp --out run --script train.py"
 KEY = "-----BEGIN OPENSSH PRIVATE " + "KEY-----\n" + "A" * 70
 KEPT = {"train.py": "", "pkg/a.py": "", "conf/a b é.yaml": "", "logs/keep.log": "", "env.py": "", "secrets.py": ""}
-KEPT |= {"tokenizer_config.json": "", "tokens.txt": "", "token_classes.yaml": "", "secrets/load.py": ""}
+KEPT |= {
+    "tokenizer_config.json": "",
+    "tokens.txt": "",
+    "per_token.yaml": "learning_rate_of_embedding: 1e-4",
+    "secrets/load.py": "",
+}
 RULES = {".gitignore": "*.log\n/build\n", "logs/.gitignore": "!keep.log\n"}
 NEVER = {
     **dict.fromkeys(("a.log", "pkg/b.log", "build/c.py", ".env", "pkg/.env.local", "prod.env", "tls.pem"), ""),
@@ -24,7 +29,9 @@ NEVER = {
     **dict.fromkeys(("old/.control/lock", "old/job.json", "pkg/__pycache__/a.pyc"), ""),
     **dict.fromkeys(("out/checkpoint-5/trainer_state.json", "out/checkpoint-5/config.json"), ""),
     **dict.fromkeys((".env-prod", ".hf_token", "wandb_api_key.txt", "client_secret.json", "aws_credentials.json"), ""),
-    **dict.fromkeys(("wandb_key.txt", "github_token", "hf.token", "token.json", "keys.json", "secrets/wandb.txt"), ""),
+    **dict.fromkeys(
+        ("wandb_key.txt", "github_token", "hf.token", "token.json", "keys.json", "secrets/wandb.txt"), "0a" * 20
+    ),
     "locked": KEY.replace("\n", "\nProc-Type: 4,ENCRYPTED\n\n"),
     "deploy": KEY,
     "account.json": json.dumps({"private_key": KEY}),

@@ -139,7 +139,7 @@ def _run(
         comparison.save(state="unfinished" if code else "completed", **table.to_json())
     output.result({"out": str(comparison.path), **table.to_json(), "warnings": warnings})
     show_table(table)
-    if code:
+    if code > 128:
         output.say(f"Interrupted. The same command continues in {comparison.path}")
     elif is_active:
         output.say(f"Follow them with: gptlaunch status {path}")

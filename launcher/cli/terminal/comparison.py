@@ -8,7 +8,7 @@ from launcher.cli.terminal import output
 from launcher.comparison.folder import Comparison
 from launcher.comparison.table import Table, table_of
 from launcher.job.hosts import name_some
-from launcher.results.formats import UNKNOWN, figure, gibibytes, teraflops
+from launcher.results.formats import UNKNOWN, figure, first_sentences, gibibytes, teraflops
 from launcher.units import counted
 
 _REASONS = {
@@ -66,7 +66,7 @@ def _remark(row: dict[str, Any], *, is_best: bool) -> str:
         state += f" at step {last['step']:,}"
         if row["state"] == "running" and last.get("loss") is not None:
             state += f", loss {last['loss']:.4f}"
-    reason = (row["reason"] or "").partition("\n")[0]
+    reason = first_sentences(row["reason"] or "")
     return f"{state}: {reason}" if reason else state
 
 

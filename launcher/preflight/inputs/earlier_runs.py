@@ -4,12 +4,18 @@ import contextlib
 import glob
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
+from launcher.job.settings import Settings
+from launcher.migrations import members_of_comparison
 from launcher.problems import Refusal
-from launcher.run_state import RunState, current_state, find_run, public_status, shown_path
+from launcher.run_state import RunState, find_run, public_status, shown_path, states_of
+from launcher.schedulers import own_submission
 from launcher.schedulers.base.submission import Submission
+from launcher.store.run.comparison_file import home_of_comparison, read_comparison
 from launcher.store.run.folder import RunFolder
+from launcher.store.run.writers import is_written_without_run
 
 
 class EarlierRun(NamedTuple):
@@ -46,22 +52,44 @@ def is_within(path: str, output: str) -> bool:
     return path == output or path.startswith((f"{output}/", f"{output}."))
 
 
+def inherited_runs(asked: Settings) -> list[str]:
+    """Return the runs that a resumed run was to wait for, if it has never begun."""
+    run = RunFolder(asked["out"] if asked["resume"] == "auto" else asked["resume"] or "")
+    if not (asked["resume"] and run.holds_run()) or "started_at" in run.read_status() or own_submission(os.environ):
+        return []
+    return [path for path in run.read_job().job.after if _runs_at(path)]
+
+
+def _runs_at(path: str) -> list[RunFolder]:
+    """Return the run at this path, the one that writes it, or a comparison's runs."""
+    members = members_of_comparison(read_comparison(home_of_comparison(Path(path))) or {})
+    runs = []
+    for place in [os.path.join(path, one["folder"]) for one in members if not one.get("refusal")] or [path]:
+        with contextlib.suppress(Refusal):
+            runs.append(find_run(place))
+    return runs
+
+
 def find_earlier_runs(paths: Sequence[str], *, may_ask: bool) -> EarlierRuns:
     pending = []
     for path in paths:
-        try:
-            folder = find_run(path)
-        except Refusal:
-            raise Refusal(
-                f"--after {path} is no run. Name a run's folder, or the --out of a queued `prepare` or `export`."
-            ) from None
-        state = current_state(folder) if may_ask else RunState(public_status(folder))
-        if state.status["state"] == "completed":
+        runs = _runs_at(path)
+        states = states_of(runs) if may_ask else [RunState(public_status(run)) for run in runs]
+        if not any(state.is_active for state in states) and is_written_without_run(path):
             continue
-        if may_ask and not state.is_active:
-            how = {"failed": "has failed", "interrupted": "was stopped"}.get(state.status["state"], "was not started")
-            raise Refusal(f"--after {path} {how}, so the job would never begin. Start or resume that run first.")
-        pending.append(EarlierRun(folder, state.submission if state.in_queue else None))
+        if not runs:
+            raise Refusal(f"--after {path} is no run. Name a run's folder, or the --out of a `prepare` or an `export`.")
+        for run, state in zip(runs, states, strict=True):
+            if state.status["state"] == "completed":
+                continue
+            if may_ask and not state.is_active:
+                how = {"failed": "has failed", "interrupted": "was stopped"}.get(
+                    state.status["state"], "was not started"
+                )
+                raise Refusal(
+                    f"{shown_path(run)} {how}, so a job after it would never begin. Start or resume it first."
+                )
+            pending.append(EarlierRun(run, state.submission if state.in_queue else None))
     return _with_outputs(pending)
 
 
@@ -78,6 +106,5 @@ def _with_outputs(pending: Sequence[EarlierRun]) -> EarlierRuns:
         if saved.job.checkpoint_dir:
             outputs.append(saved.job.checkpoint_dir)
         has_script |= saved.job.runs_users_script
-        with contextlib.suppress(Refusal):
-            waiting += map(find_run, saved.job.after)
+        waiting += [run for path in saved.job.after for run in _runs_at(path)]
     return EarlierRuns(pending, outputs, has_script)

@@ -114,6 +114,8 @@ class JobGroup(NamedTuple):
     # These jobs have to complete first.
     after: Sequence[Submission] = ()
     most_at_once: int | None = None
+    # These jobs count towards that limit.
+    beside: Sequence[Submission] = ()
 
 
 class Queue(Scheduler, ABC):

@@ -153,7 +153,8 @@ class Sbatch(BatchQueue):
     def submit_group(self, group: JobGroup) -> Iterator[Submission]:
         texts = [(folder.path / BATCH_SCRIPT).read_text(errors="surrogateescape") for folder in group.folders]
         completed = [f"afterok:{earlier.job_id}" for earlier in group.after]
-        ended: list[str] = []
+        others = dict.fromkeys(other.group_id for other in group.beside if isinstance(other, SlurmJob))
+        ended = [f"afterany:{other}" for other in others] if group.most_at_once else []
         for numbers in arrays.alike(texts):
             runs, text = [group.folders[number] for number in numbers], texts[numbers[0]]
             script = runs[0].path / BATCH_SCRIPT

@@ -16,7 +16,15 @@ from typing import Any, NamedTuple
 from launcher.job.spec import Job
 from launcher.migrations import Format
 from launcher.store.code.git import ask_git, names_in
-from launcher.store.code.project import Project, data_files, files_of, find_project, is_named_as_secret, named_files
+from launcher.store.code.project import (
+    Project,
+    data_files,
+    files_of,
+    find_project,
+    holds_token,
+    is_named_as_secret,
+    named_files,
+)
 from launcher.store.code.saved import CODE, DIFF, MANIFEST, MARKS, SavedCode, digest, is_source, stamp_of
 from launcher.store.files import first_free, write_whole
 
@@ -195,7 +203,7 @@ def _copy_files(root: str, target: Path, choice: _Choice) -> dict[str, list[Any]
         except OSError:
             choice.left_out[name] = UNREADABLE
             continue
-        if _holds_key(content):
+        if _holds_key(content) or holds_token(name, content):
             choice.left_out[name] = SECRET
             continue
         _write(prefix + name, content, 0o400 | facts.st_mode & 0o755)
@@ -250,10 +258,15 @@ def _ask_history(project: Project) -> tuple[str | None, list[str], list[str]]:
     return commit, tracked, [name for name in is_tracked if not is_tracked[name]]
 
 
+def _is_secret_patch(patch: bytes) -> bool:
+    heading, _, rest = patch.partition(b"\n")
+    return _holds_key(patch) or holds_token(os.fsdecode(heading), rest.partition(b"\n@@")[2])
+
+
 def _write_diff(root: str, changed: list[str], draft: Path) -> None:
     words = ("--literal-pathspecs", "diff", "--no-color", "--no-ext-diff", "--relative", "HEAD", "--")
     patches = [ask_git(root, *words, *changed[first : first + 500]) or b"" for first in range(0, len(changed), 500)]
     # The patch of a file that was removed has all of its old content.
     of_each_file = re.split(rb"(?m)^(?=diff --git )", b"".join(patches))
-    if patch := b"".join(part for part in of_each_file if not _holds_key(part)):
+    if patch := b"".join(part for part in of_each_file if not _is_secret_patch(part)):
         _write(str(draft / DIFF), patch, 0o600 | (draft / CODE).stat().st_mode & 0o044)

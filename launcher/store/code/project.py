@@ -20,11 +20,14 @@ from launcher.store.code.saved import is_source
 MOST_SEARCHED = 200_000
 _SECRET_NAME = re.compile(
     r"\.env(rc|[-_.].*)?|id_(rsa|dsa|ecdsa|ed25519)[^.]*|kaggle\.json|\.(netrc|pypirc|npmrc|s3cfg|pgpass)|"
-    r"(.*[-_.])?(token|keys?)(\.\w+)?|.*\.(env|pem|p12|pfx|jks|keytab)"
+    r"\.?token(\.txt)?|.*\.(env|pem|key|token|p12|pfx|jks|keytab)"
 )
 _SECRET_WORD = re.compile(
     r"(?<![^-_.])(secrets?|credentials?|passwords?|api[-_]?keys?|(hf|access|auth|api|hub)[-_]token)(?![^-_.])"
 )
+# Configs have such names too, as per_token.yaml does, so the content decides.
+_DOUBTFUL_NAME = re.compile(r"(.*[-_.])?(token|keys?)(\.\w+)?")
+_TOKEN = re.compile(rb"(?<![\w-])(?=[\w-]*\d)(?=[\w-]*[A-Za-z])[\w-]*[A-Za-z0-9]{20}|\bhf_[A-Za-z]{30}")
 _SECRET_FOLDER = re.compile(r"(^|/)\.?(secrets?|credentials?|keys)/")
 _NEVER_ENTERED = (
     *(".git", ".hg", ".svn", "__pycache__", "node_modules", "site-packages", ".ipynb_checkpoints"),
@@ -86,6 +89,12 @@ def is_named_as_secret(name: str) -> bool:
     if base.endswith(".py"):
         return False
     return bool(_SECRET_NAME.fullmatch(base) or _SECRET_WORD.search(base) or _SECRET_FOLDER.search(name))
+
+
+def holds_token(name: str, content: bytes) -> bool:
+    """Return whether a file that is named as a token or a key has something in it that looks like one."""
+    is_doubtful = ("token" in (name := name.lower()) or "key" in name) and not name.endswith(".py")
+    return bool(is_doubtful and _DOUBTFUL_NAME.fullmatch(name.rpartition("/")[2]) and _TOKEN.search(content[:65536]))
 
 
 def named_files(job: Job) -> list[str]:

@@ -28,3 +28,12 @@ def writer_of(output: str) -> str | None:
         return str(note["run"])
     except (OSError, ValueError, KeyError, TypeError):
         return None
+
+
+def is_written_without_run(output: str) -> bool:
+    """Return whether token files or a model lie there that are newer than any run which was to write them."""
+    note = _note_of(output)
+    stem = note.with_name(note.name[1:].removesuffix(".run"))
+    noted_at = note.stat().st_mtime if note.exists() else 0
+    signs = (Path(f"{stem}.idx"), stem / "config.json", stem / "adapter_config.json")
+    return not (stem / "job.json").exists() and any(sign.exists() and sign.stat().st_mtime > noted_at for sign in signs)
