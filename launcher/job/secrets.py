@@ -27,6 +27,8 @@ _DOUBTFUL_FIELD = re.compile(r"(^|_)(key|pass|pwd|pat|sig|signature|auth|credent
 _GENERATED = re.compile(r"(?=.*\d)\S{8,}|\S{20,}")
 # These are no secret: a number, a switch, a path, a vocabulary token, a shell variable, or our own mask.
 _HARMLESS = re.compile(r"[\d.e+-]+|(?i:true|false|none)|[.~]{0,2}/.*|<.*>|\[.*]|\$(\{?[A-Z_][A-Z0-9_]*}?|\(.*)|\*+")
+# In a manifest, a key is the name of a label, such as topology.kubernetes.io/zone.
+_LABEL = re.compile(r"[a-z0-9.-]+\.(io|com|sh)/[a-z._-]+[]}]*")
 # These values keep a variable such as MAX_TOKEN_LEN=512 from counting as a secret.
 _PLAIN_VARIABLE = re.compile(r"\d{0,4}|true|false", re.IGNORECASE)
 # In a variable, less evidence is enough: a user in a URL, or the prefix of a well-known kind of token.
@@ -60,7 +62,7 @@ def _is_secret_field(name: str, value: str) -> bool:
         return False
     if _SECRET_FIELD.search(words) or (name.isupper() and _SECRET_VARIABLE.search(name)):
         return True
-    return bool(_DOUBTFUL_FIELD.search(words) and _GENERATED.fullmatch(value))
+    return bool(_DOUBTFUL_FIELD.search(words) and _GENERATED.fullmatch(value) and not _LABEL.fullmatch(value))
 
 
 def _spans(text: str) -> Iterator[tuple[int, int]]:

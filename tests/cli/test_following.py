@@ -69,7 +69,7 @@ def test_list_asks_slurm_once_for_all_its_jobs(monkeypatch):
         folder = staged(f"run{number}", state=state)
         folder.submission_note("slurm").write_text(str(number))
     Path("bin").mkdir()
-    Path("bin/squeue").write_text('#!/bin/sh\necho "$2" >> asked\necho "PENDING (Priority)||11\nRUNNING (None)||12"\n')
+    Path("bin/squeue").write_text('#!/bin/sh\necho "$3" >> asked\necho "PENDING (Priority)||11\nRUNNING (None)||12"\n')
     Path("bin/squeue").chmod(0o755)
     monkeypatch.setenv("PATH", str(Path("bin").absolute()))
     assert [row["state"] for row in listed().values()] == ["queued", "running", "interrupted", "completed"]

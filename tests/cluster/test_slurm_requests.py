@@ -202,7 +202,7 @@ def test_a_job_on_another_cluster_is_asked_after_there(monkeypatch):
     answers = {
         "sbatch": "echo '7;far'",
         "sinfo": "true",
-        "squeue": """[ "$2" = --clusters=far ] && echo 'CLUSTER: far
+        "squeue": """[ "$3" = --clusters=far ] && echo 'CLUSTER: far
 PENDING (Priority)||7'""",
     }
     for name, answer in answers.items():

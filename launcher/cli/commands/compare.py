@@ -41,7 +41,7 @@ def compare(
 
     \b
     gptlaunch compare -g 2 --vary backend=deepspeed,fsdp --vary zero=1,3
-    gptlaunch compare --script sft.py --vary rank=8,32 --partition gpu -- --lora_r {rank}
+    gptlaunch compare --script sft.py --vary rank=8,32 -- --lora_r {rank}
     gptlaunch compare -g 2 --variant "--mp 2" --variant "--backend fsdp --zero 3"
 
     With neither option, it tries each backend. Given again, the command runs only what is missing.
