@@ -36,6 +36,9 @@ class Format(Enum):
     PROFILE = ("profile", 1)
     COMPARISON = ("comparison", 1)
     WRITER = ("writer", 1)
+    HANDLE = ("handle", 1)
+    PULL = ("pull", 1)
+    SENT_FILES = ("sent files", 1)
     HARDWARE = ("hardware", 1)
     PROXY = ("proxy", 1)
     # Kubernetes carries the portable job to its Pods. The note and the news make up a mirror.

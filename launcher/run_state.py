@@ -14,7 +14,9 @@ from launcher.schedulers import submission_of
 from launcher.schedulers.base.submission import QueueState, Submission
 from launcher.store.checkpoints.search import checkpoints_under
 from launcher.store.run.folder import RunFolder
+from launcher.store.run.handle import refuse_handle
 from launcher.store.run.mirror import Mirror
+from launcher.store.run.pulled import PullNote
 from launcher.store.run.status import ACTIVE, State, Status, is_plain_stop
 from launcher.store.run.writers import writer_of
 
@@ -29,6 +31,8 @@ _UNANSWERED_LIMIT_S = 1800
 
 def open_run(path: str) -> RunFolder:
     folder = RunFolder(path)
+    if not folder.holds_run():
+        refuse_handle(path)
     if not folder.holds_run() and Mirror(path).holds_run():
         raise Refusal(f"{path} is on a volume that is not mounted here. Run this where it is, or copy the folder.")
     if not folder.holds_run():
@@ -67,6 +71,8 @@ class RunState(NamedTuple):
     unanswered: str | None = None
     # False if the queue's command is not even installed here.
     may_answer_later: bool = False
+    # This is set for a copy that was made while the run was active elsewhere.
+    pulled: PullNote | None = None
 
     @property
     def is_in_doubt(self) -> bool:
@@ -77,6 +83,8 @@ class RunState(NamedTuple):
     @property
     def is_active(self) -> bool:
         """Return whether the run is active, or has stopped while its queue may still start it again."""
+        if self.pulled:
+            return False
         is_waited_for = self.is_in_doubt and self.may_answer_later
         return self.status["state"] in ACTIVE or self.in_queue is not None or is_waited_for
 
@@ -115,6 +123,9 @@ def state_with(folder: RunFolder, submission: Submission | None) -> RunState:
     except (Failure, Refusal) as error:
         unanswered, may_answer_later = str(error), isinstance(error, Failure)
     stored = folder.read_status().get("state")
+    # Whoever launches a run here makes its `.control` folder, which is never pulled.
+    if stored in ACTIVE and not folder.control.exists() and (pulled := PullNote.of(folder.path)):
+        return RunState(public_status(folder), pulled=pulled)
     was_queued = stored == "queued"
     is_gone = stored in ACTIVE and not (in_queue or unanswered or folder.is_locked())
     # Read again, since the run may have ended in good order meanwhile.
@@ -238,6 +249,8 @@ def stop(folder: RunFolder) -> RunState:
             # Ask again each time, since a restart clears the request.
             folder.messages.ask_to_stop()
             time.sleep(1)
+    if state.pulled:
+        raise Refusal(f"{folder.path} is a copy of a run on {state.pulled.host}. Give `stop` that run's handle.")
     return state
 
 

@@ -27,6 +27,7 @@ COMMANDS = {
         "stop": "Have a run save and end.",
         "stacks": "Show where each of a run's ranks is in its Python code.",
         "report": "Write an HTML page with the plots of one run or several.",
+        "pull": "Bring a run's records and result from another machine.",
         "diff": "Show how two runs differ in settings, code, packages and data.",
     },
     "Use a model": {
@@ -50,6 +51,8 @@ COMMANDS = {
     },
 }
 _NAMES = [name for commands in COMMANDS.values() for name in commands]
+# Kubernetes runs the first of these, and a host that --on has reached runs the second.
+_UNLISTED = ("pod", "serve")
 # Any other command is the function of its own name, in the module of that name.
 _FUNCTIONS = {"list": "list_command"}
 
@@ -59,8 +62,7 @@ class _LazyGroup(click.Group):
         return _NAMES
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        # Only Kubernetes runs `pod`, so it is not listed.
-        if cmd_name not in (*_NAMES, "pod"):
+        if cmd_name not in (*_NAMES, *_UNLISTED):
             if ctx.resilient_parsing:
                 return None
             raise click.UsageError(f"No such command {cmd_name!r}{suggest_command(cmd_name, _NAMES)}.", ctx)
@@ -91,23 +93,31 @@ def run_command(arguments: list[str]) -> int:
     end = arguments.index("--") if "--" in arguments else len(arguments)
     output.reset(as_json="--json" in arguments[:end])
     try:
-        return int(gptlaunch.main(arguments, "gptlaunch", standalone_mode=False) or 0)
+        return int(gptlaunch.main(arguments, "gptlaunch", standalone_mode=False, obj=run_command) or 0)
     except click.exceptions.NoArgsIsHelpError as error:
         output.say(error.format_message())
         return 0
     except click.UsageError as error:
         output.refuse(explain_usage(error, arguments))
     except Refusal as refusal:
-        output.refuse([str(problem) for problem in refusal.problems])
+        output.refuse([_placed(str(problem)) for problem in refusal.problems])
     except (click.Abort, KeyboardInterrupt):
         return 128 + signal.SIGINT
     except Failure as failure:
         output.fail(str(failure))
         return 1
     except OSError as error:
-        output.fail(f"{error.filename}: {error.strerror}." if error.filename else str(error))
+        output.fail(_placed(f"{error.filename}: {error.strerror}." if error.filename else str(error)))
         return 1
     return 2
+
+
+def _placed(error: str) -> str:
+    """Name this machine in an error that is going to be read on another."""
+    from launcher.store.code import sent
+
+    received = sent.received()
+    return f"On {received.host}: {error}" if received else error
 
 
 def main() -> None:

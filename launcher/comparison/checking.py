@@ -19,7 +19,7 @@ from launcher.schedulers.local import NodeRank
 from launcher.store.run.saved_job import SavedJob
 
 # These say how one launch begins.
-INCIDENTAL = ("out", "port", "wait", "after", "code")
+INCIDENTAL = ("out", "port", "wait", "after", "code", "on", "detach")
 _NOT_PASSED_ON = ("may not reach the script", "only if the script reads")
 
 

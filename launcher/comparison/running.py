@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
 
+from launcher import under_way
 from launcher.asking_once import asking_once
 from launcher.comparison.checking import CheckedVariant, refused, without_needless_warnings
 from launcher.comparison.folder import Comparison, Member
@@ -111,7 +112,10 @@ class Sweep:
         display.warn(*self._code.warnings)
         stop_signal = self._comparison.own_files.messages.stop_requested
         first = self._due[0].checked if self._due else None
-        if first and has_to_wait(first) and (outcome := wait_for(first.start.earlier, display, stop_signal)):
+        waits = first is not None and has_to_wait(first)
+        if waits:
+            under_way.announce(str(self._comparison.path), goes_on=True)
+        if first and waits and (outcome := wait_for(first.start.earlier, display, stop_signal)):
             display.error(str(outcome.error))
             for one in self._due if outcome.state == "failed" else ():
                 self._note_refusal(one, outcome.error)
@@ -120,7 +124,9 @@ class Sweep:
             with asking_once():
                 self._submit(due, display)
         left = {one.member.folder for one in self._to_submit}
-        number = self._run([one for one in self._due if one.member.folder not in left], display)
+        to_run = [one for one in self._due if one.member.folder not in left]
+        under_way.announce(str(self._comparison.path), goes_on=bool(to_run))
+        number = self._run(to_run, display)
         return number and 128 + number
 
     @contextlib.contextmanager

@@ -98,6 +98,8 @@ def check_packages(job: Job, versions: Mapping[str, str]) -> Iterator[Problem]:
         state = f"{found} is installed" if found else "it is not installed"
         command = installer or f"{job.python or 'python'} -m pip install '{package}>={lowest}'"
         remedy = f"Run `{command}`"
+        if job.requirements:
+            remedy = f"Add it to {job.requirements}"
         if job.image:
             state += " in the image"
             remedy = "Add it there, or name another of the image's interpreters with --python"

@@ -1,5 +1,6 @@
 """Judges each host's facts against a job. `run` refuses on what fails here, and `doctor` shows all of it."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal, NamedTuple
 
@@ -122,6 +123,13 @@ def _has_interface(facts: Facts, name: str, by_prefix: bool) -> bool:
 
 def _software(job: Job, facts: Facts, first: Facts, first_name: str) -> Iterator[_Row]:
     faults = [Problem(facts.python_fault)] if facts.python_fault else []
+    if job.requirements and faults and not os.path.exists(str(job.python)):
+        # Only a job that is not launched goes on without its environment.
+        return
+    if job.requirements and faults:
+        faults = [
+            Problem(f"The environment of --requirements cannot be used: {facts.python_fault} See GPTLAUNCH_HOME.")
+        ]
     usual_python = "the image's" if job.image else "gptlaunch's own"
     yield from _judged("interpreter", job.python or usual_python, faults)
     if facts.packages is None:

@@ -155,6 +155,19 @@ def _resource(raw: Any) -> str:
     return text
 
 
+def split_destination(text: str) -> tuple[str, str]:
+    """Split [USER@]HOST[:FOLDER] into what ssh takes and the folder, which may be empty."""
+    found = re.fullmatch(r"((?:\w[\w.@-]*@)?)(?:(\w[\w.+-]*)|\[([0-9A-Fa-f:.]+)])(?::(.*))?", text, re.ASCII)
+    if not found or (found[4] or "").isdecimal() or (found[4] or "").startswith("//"):
+        raise ValueError("[USER@]HOST[:FOLDER], with a name that ssh knows (a port belongs in ssh's configuration)")
+    return found[1] + (found[2] or found[3]), found[4] or ""
+
+
+def _destination(raw: Any) -> str:
+    split_destination(LINE.parse(raw))
+    return str(raw)
+
+
 SLURM_TIME = Kind("LIMIT", _slurm_time)
 SBATCH_LINES = repeated('"OPTION"', _sbatch_line)
 SRUN_OPTIONS = repeated('"OPTION"', _srun_option)
@@ -166,3 +179,4 @@ NAMESPACE = Kind("NAME", _namespace)
 LABEL = Kind("NAME", _label)
 SECRETS = repeated("NAME", _secret)
 RESOURCES = repeated("NAME=N", _resource)
+DESTINATION = Kind("HOST[:FOLDER]", _destination)

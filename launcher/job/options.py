@@ -417,6 +417,18 @@ class JobOptions:
     )
     port: int = _launch(whole(1, 65535), 0, "Rendezvous port.", "-p", derived="a free one", traits=ONE_LAUNCH)
     python: str | None = _launch(kinds.PROGRAM, None, "The workers' interpreter.", derived="gptlaunch's own")
+    requirements: str | None = _launch(
+        kinds.PATH, None, "Build the workers' environment from this requirements.txt, pyproject.toml or uv.lock.",
+        traits=SPARSE,
+    )
+    on: str | None = _launch(
+        cluster.DESTINATION, None, "Do this on another machine, through your ssh, with the project sent to FOLDER.",
+        traits=ONE_LAUNCH | SPARSE | REAL_RUN,
+    )
+    detach: bool = _launch(
+        kinds.SWITCH, False, "Return once the job is under way. It outlives the terminal.",
+        traits=ONE_LAUNCH | SPARSE | REAL_RUN,
+    )
     out: str = _launch(kinds.PATH, "", "The run folder.", derived="a new one under runs/", traits=ONE_LAUNCH)
     env: tuple[str, ...] = _launch(
         kinds.VARIABLES, (), "Set a variable for the ranks, or pass one on. Repeatable.",

@@ -29,6 +29,9 @@ class HostReport(NamedTuple):
 def check_hosts(resolved: ResolvedJob, purpose: Purpose) -> HostReport:
     if not purpose.examines_hosts:
         return HostReport()
+    if purpose.is_far_from(resolved.job.on):
+        fit = list(_judge_fit(resolved))
+        return HostReport(fit, _weigh(fit, (), purpose))
     checks = _examine(resolved, purpose)
     obstacles: list[Problem] = []
     if resolved.is_placed:
@@ -50,13 +53,17 @@ def _examine(resolved: ResolvedJob, purpose: Purpose) -> list[HostCheck]:
     if not isinstance(scheduler, RemoteQueue):
         checks += survey.checks
         checks += examine(job, survey.hosts, survey.here, has_machine=survey.will_run_ranks)
-    # Megatron's memory is not that of our engines. Any other script has an estimate only if --model asks for one.
-    if resolved.estimate and not isinstance(program_of(job), MegatronScript):
-        checks += judge_fit(resolved.estimate, resolved.target, resolved.settings)
+    checks += _judge_fit(resolved)
     checks += resolved.port.checks
     if purpose is Purpose.DRY_RUN:
         checks += missing
     return checks
+
+
+def _judge_fit(resolved: ResolvedJob) -> Iterator[HostCheck]:
+    # Megatron's memory is not that of our engines. Any other script has an estimate only if --model asks for one.
+    if resolved.estimate and not isinstance(program_of(resolved.job), MegatronScript):
+        yield from judge_fit(resolved.estimate, resolved.target, resolved.settings)
 
 
 def _weigh(checks: Sequence[HostCheck], obstacles: Sequence[Problem], purpose: Purpose) -> Diagnostics:

@@ -1,5 +1,6 @@
 """Checks a resolved job against what it names: its scheduler, its start, its image, its folders and its data."""
 
+import os
 from collections.abc import Iterator
 
 from launcher.data.lengths import advise_on_lengths, advise_on_repeats, check_lengths
@@ -42,6 +43,10 @@ def check_inputs(resolved: ResolvedJob, purpose: Purpose) -> Iterator[Problem]:
 
 def _check_files(resolved: ResolvedJob, purpose: Purpose) -> Iterator[Problem]:
     job, start, scheduler = resolved.job, resolved.start, resolved.scheduler
+    if purpose.is_far_from(job.on):
+        if job.script and os.path.isfile(job.script):
+            yield from program_of(job).check_files(job.changed(python=job.python or "python3"))
+        return
     if isinstance(scheduler, RemoteQueue):
         yield from check_from_afar(job, start, scheduler, resolved.paths)
         return

@@ -45,6 +45,10 @@ class Purpose(Enum):
         """Return whether the hosts are checked, as far as they can be seen. A plan is for any machine."""
         return self not in (Purpose.PLAN, Purpose.SEARCH, Purpose.REHEARSAL)
 
+    def is_far_from(self, destination: str | None) -> bool:
+        """Return whether this machine only stands in for that of --on. All but a dry run is checked over there."""
+        return bool(destination) and self is Purpose.DRY_RUN
+
 
 def arguments_with(request: Request, choices: Fix) -> list[str]:
     """Return the arguments for `gptlaunch run`: what was given, and what the search chose."""

@@ -18,6 +18,7 @@ from launcher.preflight.inputs.start import Start
 from launcher.preflight.merge_settings import merge_settings
 from launcher.preflight.placement import place
 from launcher.preflight.request import Purpose, Request
+from launcher.preflight.resources.environment import with_environment
 from launcher.preflight.resources.fit import SearchResult, search_if_asked
 from launcher.preflight.resources.hardware import Target, suit_hardware
 from launcher.preflight.resources.image import (
@@ -93,21 +94,27 @@ def resolve_job(request: Request, purpose: Purpose) -> ResolvedJob:
     scheduler = placement.scheduler
     start, settings = with_saved_code(start, placement.settings, scheduler)
     findings = Diagnostics(placement.problems, [*start.warnings, *merged.warnings, *placement.warnings])
+    settings, on_environment = with_environment(
+        settings, purpose, may_build=not (placement.problems or settings.problems)
+    )
+    findings += on_environment
+    is_afar = purpose.is_far_from(settings["on"])
 
-    inspect = inspect_data_from_afar if isinstance(scheduler, RemoteQueue) else inspect_data
+    inspect = inspect_data_from_afar if is_afar or isinstance(scheduler, RemoteQueue) else inspect_data
     data = measure_length(inspect(with_runtime(settings, scheduler), start, merged.hub), start)
     findings += data.diagnostics
 
     # The hosts decide the device and the precision, so they are asked before there is a job.
     draft = data.settings.as_job().changed(out=choose_out(data.settings, start))
     paths = paths_read(draft, data.dataset, start)
-    image = plan_image(draft, scheduler, paths, looks_here=purpose.examines_hosts)
+    image = plan_image(draft, scheduler, paths, looks_here=purpose.examines_hosts and not is_afar)
     port_is_fixed = scheduler.fixes_port(data.settings)
     # A mistake may have changed where the job would run, and starting an image there may take minutes.
     spares_image = draft.image and (placement.problems or data.settings.problems)
     contacts_hosts = purpose.contacts_hosts and not spares_image
     survey = probe_hosts(draft, scheduler, image, paths, contacts_hosts=contacts_hosts, port_is_fixed=port_is_fixed)
-    hardware = suit_hardware(data.settings, scheduler, survey.machine if survey.will_run_ranks else None, purpose)
+    machine = survey.machine if survey.will_run_ranks and not is_afar else None
+    hardware = suit_hardware(data.settings, scheduler, machine, purpose)
     findings += hardware.diagnostics
 
     search = SearchResult(hardware.settings)

@@ -17,6 +17,7 @@ from launcher.schedulers.base.submission import Submission
 from launcher.store.files import reason
 from launcher.store.run.comparison_file import COMPARISON_FILE
 from launcher.store.run.folder import OWN_NAMES, RunFolder
+from launcher.store.run.handle import HANDLE, Handle
 from launcher.store.run.mirror import all_mirrors
 from launcher.store.run.status import ACTIVE, as_time, is_plain_stop
 
@@ -26,12 +27,13 @@ MOST_DEPTH = 8
 class RunSearch(NamedTuple):
     runs: list[RunFolder]
     comparisons: list[Path]
+    handles: list[Handle]
     warnings: list[str]
 
 
 def find_runs(top: Path) -> RunSearch:
     """Find the runs and comparisons below `top`. Links are followed, since runs/ so often is one."""
-    found = RunSearch([], [], [])
+    found = RunSearch([], [], [], [])
     seen = set()
     too_deep = []
     waiting: deque[tuple[Path, int]] = deque()
@@ -60,6 +62,12 @@ def _take_in(path: Path, entries: Sequence[os.DirEntry[str]], found: RunSearch) 
     """Add the folder to `found` if it is a run or a comparison, and return its subfolders that may hold runs."""
     names = {entry.name for entry in entries}
     if "pyvenv.cfg" in names or "conda-meta" in names:
+        return []
+    if HANDLE in names:
+        try:
+            found.handles.append(Handle.read(Path(os.path.abspath(path))))
+        except Refusal as refusal:
+            found.warnings.append(str(refusal))
         return []
     skipped = {"node_modules", "__pycache__", "site-packages", "lost+found"}
     # Other tools have a job.json too.
@@ -111,10 +119,14 @@ def _may_take_time(folder: RunFolder, submission: Submission | None) -> bool:
     return False
 
 
-def _row(folder: RunFolder, submission: Submission | None, warnings: list[str]) -> dict[str, Any]:
-    row: dict[str, Any] = {"out": os.path.abspath(shown_path(folder)), "state": "unreadable", "error": None}
+def blank_row(out: str) -> dict[str, Any]:
+    row: dict[str, Any] = {"out": out, "state": "unreadable", "error": None}
     row |= dict.fromkeys(("stopped", "diverged", "step", "steps", "loss", "val_loss"))
-    row |= dict.fromkeys(("seconds_left", "started_at", "updated_at", "gpu_hours", "goodput", "time_s"))
+    return row | dict.fromkeys(("seconds_left", "started_at", "updated_at", "gpu_hours", "goodput", "time_s"))
+
+
+def _row(folder: RunFolder, submission: Submission | None, warnings: list[str]) -> dict[str, Any]:
+    row = blank_row(os.path.abspath(shown_path(folder)))
     try:
         state = state_with(folder, submission)
         overview = overview_of(folder, state.status)

@@ -23,6 +23,7 @@ from launcher.run_state import current_state, open_run, public_status
 from launcher.store.code.saved import SavedCode
 from launcher.store.run.comparison_file import home_of_comparison, read_comparison
 from launcher.store.run.folder import RunFolder
+from launcher.store.run.handle import RECORDS
 from launcher.store.run.profile import PARTS, Profile
 from launcher.store.run.status import Status, is_plain_stop
 from launcher.store.scripts.notes import total_steps
@@ -82,9 +83,14 @@ def read_runs(paths: Sequence[str]) -> list[Run]:
 
     Each run is named by as much of its path as tells it from the others.
     """
-    folders = list({os.path.abspath(folder.path): folder for path in paths for folder in _folders_in(path)}.items())
+    folders = list({_shown(folder): folder for path in paths for folder in _folders_in(path)}.items())
     shared = os.path.commonpath([os.path.dirname(path) for path, _ in folders])
     return [_read_run(os.path.relpath(path, shared), folder) for path, folder in folders]
+
+
+def _shown(folder: RunFolder) -> str:
+    """Return the run's path, which for fetched records is that of their handle."""
+    return str(Path(*(part for part in Path(os.path.abspath(folder.path)).parts if part != RECORDS)))
 
 
 def _folders_in(path: str) -> list[RunFolder]:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from launcher import under_way
 from launcher.preflight.check import CheckedJob
 from launcher.preflight.inputs.script_resume import is_complete
 from launcher.runner.aftermath import advise_on_missing_metrics, continue_or_advise
@@ -86,6 +87,7 @@ def _follow(checked: CheckedJob, folder: RunFolder, node: NodeRank, display: Dis
     job = checked.job
     display.warn(*checked.warnings)
     display.say(f"Node {job.node_rank} of {job.nodes}. Node 0 writes {job.out}, and shows the progress.")
+    under_way.announce(job.out, goes_on=True)
     outcome = node.follow(job, folder)
     if outcome.error:
         display.error(outcome.error)

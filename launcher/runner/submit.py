@@ -7,6 +7,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from launcher import under_way
 from launcher.preflight.check import CheckedJob
 from launcher.problems import Failure, Refusal
 from launcher.render.files import render
@@ -33,6 +34,7 @@ def submit(checked: CheckedJob, queue: Queue, display: Display) -> LaunchResult:
     if not job.wait:
         display.describe_launch(checked)
     display.say(f"Submitted as {submission}.", bold=True)
+    under_way.announce(job.out, goes_on=job.wait)
     if job.wait:
         return LaunchResult(folder, _wait_for(folder, log, offset, display), checked.warnings, submission)
     display.say(f"Follow it with: gptlaunch status {shlex.quote(job.out)}")

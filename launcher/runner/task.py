@@ -18,7 +18,7 @@ from launcher.store.run.writers import writer_of
 
 # Of a site's preset, a command takes only what says where it runs.
 _SECTIONS = ("Launch", "Containers", "Slurm and Kubernetes", "Slurm", "Kubernetes")
-_NOT_FOR_TASKS = ("out", "hostfile", "node_rank", "master_addr", "device")
+_NOT_FOR_TASKS = ("out", "hostfile", "node_rank", "master_addr", "device", "requirements")
 
 
 class TaskFiles(NamedTuple):

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+from launcher import under_way
 from launcher.job.settings import Source
 from launcher.preflight.check import CheckedJob, check_job
 from launcher.preflight.inputs.earlier_runs import EarlierRuns
@@ -64,6 +65,7 @@ def after_earlier_runs(checked: CheckedJob, display: Display) -> CheckedJob | Ou
     asked = checked.asked.without(("after",))
     secrets = {name: checked.scheduler.environment[name] for name in job.env if name in checked.scheduler.environment}
     if job.node_rank or isinstance(checked.scheduler, RemoteQueue):
+        under_way.announce(job.out, goes_on=True)
         outcome = wait_for(checked.start.earlier, display, lambda: 0)
         asked = asked.without(("out",)).with_source(Source("--after", "flags", {"out": job.out}))
         return outcome or check_job(Request({}, secrets=secrets, asked=asked), Purpose.RUN)
@@ -72,6 +74,7 @@ def after_earlier_runs(checked: CheckedJob, display: Display) -> CheckedJob | Ou
         display.say(f"The run is in {job.out}")
         folder.clear_control()
         note_queued(folder)
+        under_way.announce(job.out, goes_on=True)
         if outcome := wait_for(checked.start.earlier, display, folder.messages.stop_requested):
             note_outcome(outcome, folder)
             return outcome

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from launcher import under_way
 from launcher.job.secrets import masked_for
 from launcher.job.spec import Job
 from launcher.problems import Refusal
@@ -173,6 +174,8 @@ class _Attempt:
     def watch(self, nodes: Nodes, restart: int) -> Breakdown | None:
         try:
             breakdown = nodes.start(restart, self.signals)
+            if breakdown is None and not self.signals:
+                under_way.announce(self.job.out, goes_on=True)
             self._take_own_signal(self.folder.messages.stop_requested())
             self._progress_at = time.monotonic()
             while breakdown is None:

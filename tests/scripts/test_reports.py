@@ -254,7 +254,9 @@ def test_by_hand_a_script_goes_on_from_its_checkpoint_and_starts_again_once_it_h
 
 @pytest.mark.wide
 def test_compare_fails_a_variant_whose_value_the_script_has_not_taken(train):
-    result = train.call("compare --vary zero=0,3", script("report(settings={'zero': 0}); report(step=1, train_loss=1)"))
+    result = train.call(
+        "compare --force --vary zero=0,3", script("report(settings={'zero': 0}); report(step=1, train_loss=1)")
+    )
     assert result.out.count("failed: Rank 0 failed: The script does not run with what you set: --zero is 3") == 1
     assert 'reported train_loss, and no "loss"' in result.err
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import shutil
 import signal
 import socket
@@ -51,11 +52,14 @@ def mounted(folder, size):
 
 
 class Namespace:
-    def __init__(self, role, folder):
+    def __init__(self, role, folder, hidden=()):
         self.name, self._log, self._daemons = f"gptlaunch-{os.getpid()}-{role}", folder / f"{role}.log", []
         system("ip netns add", self.name)
         # `ip netns exec` would hide /sys/fs/cgroup, without which slurmd does not start.
         self.prefix = ["nsenter", f"--net=/run/netns/{self.name}"]
+        if hidden:
+            mounts = "".join(f"mount -t tmpfs none {shlex.quote(str(path))} && " for path in hidden)
+            self.prefix += ["unshare", "--mount", "sh", "-c", f'{mounts}exec "$@"', "sh"]
         self.run("ip link set lo up")
 
     def run(self, *parts, env=None):
@@ -180,8 +184,8 @@ class SshCluster(Cluster):
 class SlurmCluster(Cluster):
     """The small nodes n1 and n2, and in the partition `gpu` the full-size g1 and g2. `urgent` preempts the others."""
 
-    def __init__(self, folder, stack):
-        self.head = stack.enter_context(contextlib.closing(Namespace("slurm", folder)))
+    def __init__(self, folder, stack, role="slurm", hidden=()):
+        self.head = stack.enter_context(contextlib.closing(Namespace(role, folder, hidden)))
         # With only 127.0.0.1, the daemons' address lookups find no usable interface.
         self.head.run("ip addr add 127.0.0.2/8 dev lo")
         self.env = {"SLURM_CONF": str(folder / "slurm.conf")}

@@ -12,12 +12,13 @@ from launcher.cli.terminal import output
 @output.json_option
 def diff(first: str, second: str, as_json: bool) -> None:
     """Show what differs between two runs: their settings, their code, their packages and their data."""
+    from launcher.cli.elsewhere import with_records
     from launcher.results.differences import changed_lines, differences
     from launcher.results.history import history_of
     from launcher.results.settings import spelt
     from launcher.run_state import open_run, public_status
 
-    runs = open_run(first), open_run(second)
+    runs = open_run(with_records(first, "code")), open_run(with_records(second, "code"))
     found = differences(*runs)
     for run in runs:
         if changes := history_of(run, public_status(run)).changes:

@@ -10,6 +10,7 @@ from launcher.cli.options.paths import LocalPath
 from launcher.cli.terminal import output
 from launcher.cli.terminal.times import local_time
 from launcher.comparison.folder import Comparison
+from launcher.data.names import in_counting_order
 from launcher.problems import Refusal
 from launcher.results.formats import figure, rounded
 from launcher.results.listing import find_runs, list_runs
@@ -37,6 +38,13 @@ def list_command(folder: Path, as_json: bool) -> None:
             # With no runs beside it, the file is another tool's that has the same name.
             if any(run.path.parent == path for run in found.runs):
                 warnings.append(str(refusal))
+    if found.handles:
+        from launcher.cli.elsewhere import list_through
+
+        elsewhere = list_through(found.handles)
+        rows = sorted([*rows, *elsewhere["runs"]], key=lambda row: in_counting_order(row["out"]))
+        comparisons |= {one.pop("out"): one for one in elsewhere["comparisons"]}
+        warnings += elsewhere["warnings"]
     for row in rows:
         parent = os.path.dirname(row["out"])
         row["comparison"] = parent if parent in comparisons else None
@@ -93,6 +101,8 @@ def _line(name: str, row: dict[str, Any]) -> tuple[str, ...]:
         remark = f"{remark[: _REMARK_WIDTH - 3]}..."
     if row["seconds_left"] is not None:
         remark = f"about {rounded(row['seconds_left'])} left"
+    if "on" in row:
+        remark = f"on {row['on']}; {remark}".removesuffix("; ")
     updated = local_time(row["updated_at"]) if row["updated_at"] else "-"
     losses = [figure(row[key], ".4f") for key in ("loss", "val_loss")]
     if row["diverged"]:

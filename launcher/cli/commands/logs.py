@@ -9,6 +9,7 @@ from pathlib import Path
 import click
 
 from launcher.cli.options.paths import LocalPath
+from launcher.cli.options.run_command import RunCommand
 from launcher.cli.terminal import output
 from launcher.cli.terminal.describe import describe_job
 from launcher.cli.terminal.follow import Reader, as_it_is, follow_log
@@ -28,7 +29,7 @@ _FIRST_TAIL_BYTES = 2**16
 _LOOK_S = 5
 
 
-@click.command()
+@click.command(cls=RunCommand)
 @click.argument("run", type=LocalPath())
 @click.option("--lines", "-n", type=click.IntRange(0), metavar="N", help="Only the last N lines.")
 @click.option("--follow", "-f", is_flag=True, help="Keep printing until the run ends.")

@@ -21,12 +21,13 @@ def report(paths: tuple[str, ...], out: Path, as_json: bool) -> None:
 
     A comparison's folder stands for all its runs. The page needs no other file and no network.
     """
+    from launcher.cli.elsewhere import with_records
     from launcher.results.report import is_report, read_runs, report_html
     from launcher.store.files import write_whole
 
     if out.exists() and not (out.is_file() and is_report(out)):
         raise Refusal(f"--out {out} exists, and only an earlier report is ever overwritten. Name a new file.")
-    runs = read_runs(paths)
+    runs = read_runs([with_records(path, "records") for path in paths])
     warnings = [f"{run.name} has recorded no step." for run in runs if run.measured.steps is None]
     output.warn(*warnings)
     try:

@@ -81,7 +81,9 @@ def _dry_run(checked: "CheckedJob", as_json: bool) -> None:
 
     rendered = render(checked.job, checked.site)
     # A dry run of a resume must not change the run, and a run that is started by hand would not wait for others.
-    writes = "out" not in checked.derived and not (checked.start.in_place or checked.start.earlier.pending)
+    writes = "out" not in checked.derived and not (
+        checked.start.in_place or checked.start.earlier.pending or checked.job.on
+    )
     if writes:
         from launcher.runner.stage import command_by_hand, folder_for, staged
 

@@ -3,6 +3,7 @@
 import click
 
 from launcher.cli.options.paths import LocalPath
+from launcher.cli.options.run_command import RunCommand
 from launcher.cli.terminal import output
 from launcher.problems import Refusal
 from launcher.run_state import current_state, find_run, run_beside, shown_path
@@ -11,7 +12,7 @@ from launcher.supervisor.collect_stacks import keep_stacks, take_stacks
 from launcher.supervisor.stacks import in_full, summary
 
 
-@click.command()
+@click.command(cls=RunCommand)
 @click.argument("run", type=LocalPath())
 @output.json_option
 def stacks(run: str, as_json: bool) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from launcher.cli.options.paths import LocalPath
+from launcher.cli.options.run_command import RunCommand
 from launcher.cli.terminal import output
 from launcher.cli.terminal.describe import describe_awaited, describe_job
 from launcher.cli.terminal.times import local_time, seconds_between
@@ -28,7 +29,7 @@ from launcher.store.scripts.result import saved_model
 from launcher.units import counted
 
 
-@click.command()
+@click.command(cls=RunCommand)
 @click.argument("run", type=LocalPath())
 @output.json_option
 def status(run: str, as_json: bool) -> None:
@@ -66,6 +67,10 @@ def show_status(folder: RunFolder, state: RunState, as_json: bool) -> None:
         document |= {"settings": in_effect}
     if state.unanswered and (state.is_active or state.is_in_doubt):
         output.warn(f"This is the run's own last word, since its queue cannot be asked: {state.unanswered}")
+    if state.pulled:
+        output.warn(
+            f"This is a copy of a run on {state.pulled.host}, as it was at {local_time(state.pulled.pulled_at)}."
+        )
     output.result(document)
     if as_json:
         return

@@ -5,11 +5,12 @@ import click
 from launcher import run_state
 from launcher.cli.commands.status import show_status
 from launcher.cli.options.paths import LocalPath
+from launcher.cli.options.run_command import RunCommand
 from launcher.cli.terminal import output
 from launcher.comparison.folder import Comparison
 
 
-@click.command()
+@click.command(cls=RunCommand)
 @click.argument("run", type=LocalPath())
 @output.json_option
 def stop(run: str, as_json: bool) -> None:

@@ -8,6 +8,7 @@ import click
 
 from launcher.cli.options import job_help
 from launcher.cli.options.paths import LocalPath
+from launcher.cli.options.placing import WORDS, place_command
 from launcher.cli.terminal import output
 from launcher.data.names import TOKEN_SUFFIXES
 from launcher.job.declaration import Option, describe_default
@@ -92,7 +93,8 @@ class JobCommand(click.Command):
         """Add the job's flags to `params`. `common` maps those that the short help shows to their descriptions."""
 
         def with_request(**values: Any) -> Any:
-            return callback(_take_request(values), **values)
+            request = _take_request(values)
+            return place_command(request, lambda: callback(request, **values))
 
         super().__init__(name, callback=with_request, params=[*params, *_all_flags()], **settings)
         self.common = common or {}
@@ -120,6 +122,7 @@ class JobCommand(click.Command):
         context.exit()
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta.setdefault(WORDS, list(args))
         after_dashes = len(args) - args.index("--") - 1 if "--" in args else 0
         own = args[: len(args) - after_dashes]
         rest = super().parse_args(ctx, args)

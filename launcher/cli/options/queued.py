@@ -3,6 +3,7 @@
 import contextlib
 import json
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -10,19 +11,23 @@ from click.core import ParameterSource
 
 from launcher.cli.options.job_options import job_flag
 from launcher.cli.options.paths import LocalPath
+from launcher.cli.options.placing import WORDS, place_command
 from launcher.cli.terminal import output
 from launcher.job.options import OPTIONS
 from launcher.problems import flag
 
 if TYPE_CHECKING:
+    from launcher.preflight.request import Request
     from launcher.runner.task import TaskFiles
 
 _IN_SLURM = ("partition", "account", "time", "sbatch", "name", "cpus", "memory", "wait", "setup", "env", "launcher")
 _IN_KUBERNETES = ("image", "volume", "namespace", "queue", "resource", "secret", "python")
-_NAMES = ("after", *_IN_SLURM, *_IN_KUBERNETES)
+_NAMES = ("after", "detach", *_IN_SLURM, *_IN_KUBERNETES)
+# These parameters of the three commands name what they read.
+_READ = ("inputs", "tokenizer", "source", "data")
 _EPILOG = (
     f"With --after RUN, a --preset, or any of {', '.join(map(flag, _NAMES[1:]))}, it becomes a job with a run folder. "
-    "Those options are as in `gptlaunch run`."
+    "--on HOST does it on another machine. Those options are as in `gptlaunch run`."
 )
 
 
@@ -34,25 +39,37 @@ class QueuedCommand(click.Command):
         super().__init__(name, **settings)
         self.epilog = _EPILOG
         self._files, self._own = files, list(self.params)
-        flags = [job_flag(name, OPTIONS[name]) for name in _NAMES]
+        flags = [job_flag(name, OPTIONS[name]) for name in (*_NAMES, "on")]
         for option in (*flags, click.Option(["--preset", "presets"], multiple=True, type=LocalPath())):
             option.hidden = True
             self.params.append(option)
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta[WORDS] = list(args)
+        return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
-        flags = {name: value for name in _NAMES if (value := ctx.params.pop(name)) not in (None, ())}
-        presets = ctx.params.pop("presets")
-        if not (flags or presets):
-            return super().invoke(ctx)
-        from launcher.cli.terminal.display import Terminal
         from launcher.preflight.request import Request
+
+        flags = {name: value for name in (*_NAMES, "on") if (value := ctx.params.pop(name)) not in (None, ())}
+        request = Request(flags, ctx.params.pop("presets"))
+        if not (flags or request.presets):
+            return super().invoke(ctx)
+        is_job = bool(flags.keys() - {"on"} or request.presets)
+        here = partial(self._launch, request, ctx) if is_job else partial(super().invoke, ctx)
+        given = [ctx.params.get(name) or () for name in _READ]
+        reads = [str(path) for paths in given for path in (paths if isinstance(paths, tuple) else [paths])]
+        return place_command(request, here, reads, is_job=is_job)
+
+    def _launch(self, request: "Request", ctx: click.Context) -> int:
+        from launcher.cli.terminal.display import Terminal
         from launcher.programs.task import TASK_RESULT
         from launcher.runner.launch import launch
         from launcher.runner.task import check_task
         from launcher.store.run.writers import note_writer
 
         files = self._files(**ctx.params)
-        with check_task(Request(flags, presets), [str(self.name), *self._words(ctx)], files) as checked:
+        with check_task(request, [str(self.name), *self._words(ctx)], files) as checked:
             if files.writes and checked.job.launcher != "kubernetes":
                 note_writer(files.writes, checked.job.out)
             launched = launch(checked, Terminal())

@@ -28,7 +28,9 @@ _LABELS = {
     "gathered": "gathered layers",
     "allocator": "allocator cache",
 }
-_as_json = _is_aside = _has_lost_reader = False
+_as_json = _is_aside = _has_lost_reader = _forgoes_bars = False
+_warnings: list[str] = []
+_added: dict[str, Any] = {}
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 
@@ -36,7 +38,23 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print the re
 def reset(*, as_json: bool) -> None:
     global _as_json, _has_lost_reader
     _as_json, _has_lost_reader = as_json, False
+    _warnings.clear()
+    _added.clear()
     withheld.forget_all()
+
+
+def forgo_bars() -> None:
+    """Draw no progress bar, since this process is going to leave the terminal."""
+    global _forgoes_bars
+    _forgoes_bars = True
+
+
+def draws_bars() -> bool:
+    return stream().isatty() and not _forgoes_bars
+
+
+def warnings_so_far() -> list[str]:
+    return list(_warnings)
 
 
 def printable(text: str) -> str:
@@ -89,6 +107,11 @@ def say(text: str = "", *, bold: bool = False) -> None:
     _write(text, stream())
 
 
+def pass_on(line: str, *, is_error: bool) -> None:
+    """Print a line of another gptlaunch's standard output or standard error."""
+    _write(printable(line), sys.stderr if is_error else sys.stdout)
+
+
 def say_log(text: str) -> None:
     """Print another program's output without its colours. Each redraw of a progress bar gets a line of its own."""
     for line in without_colours(text).splitlines():
@@ -105,6 +128,7 @@ def without_colours(text: str) -> str:
 
 
 def warn(*warnings: str) -> None:
+    _warnings.extend(warnings)
     for warning in warnings:
         _write(f"{click.style('warning:', fg='yellow')} {printable(warning)}", sys.stderr)
 
@@ -126,7 +150,11 @@ def ending(text: str) -> None:
 def result(document: dict[str, Any]) -> None:
     """Print the command's one JSON object, if --json was given."""
     if _as_json:
-        _write(json.dumps(_without_secrets(document), indent=2, allow_nan=False), sys.stdout)
+        _write(json.dumps(_without_secrets(document | _added), indent=2, allow_nan=False), sys.stdout)
+
+
+def add_to_result(keys: Mapping[str, Any]) -> None:
+    _added.update(keys)
 
 
 def _without_secrets(value: Any) -> Any:

@@ -173,7 +173,7 @@ class _ScriptBar(_Bar):
 
 @contextlib.contextmanager
 def showing_progress(job: Job, *, has_bar: bool = True) -> Iterator[Lines]:
-    if not (has_bar and output.stream().isatty()) or job.log_format != "plain":
+    if not (has_bar and output.draws_bars()) or job.log_format != "plain":
         yield Lines(job)
         return
     shown = _ScriptBar(job) if job.script else _Bar(job)

@@ -58,7 +58,7 @@ def _carried(job: Job, asked: PortableJob) -> str:
     # A lone Pod takes a free port, since it may share its host's network with others.
     if job.nodes > 1:
         fixed["port"] = job.port
-    carried = asked.without(fixed).with_source(Source("the manifest", "preset", fixed)).to_text()
+    carried = asked.without((*fixed, "on", "detach")).with_source(Source("the manifest", "preset", fixed)).to_text()
     if len(carried) > _MOST_CARRIED_BYTES:
         raise Refusal(
             f"The job's settings and templates take {len(carried) // 1024} KiB, and a manifest can carry "

@@ -11,6 +11,7 @@ from launcher.store.checkpoints.folder import CheckpointFolder
 from launcher.store.checkpoints.reader import Checkpoint, CheckpointDamage, held, is_checkpoint, list_checkpoints
 from launcher.store.files import reason
 from launcher.store.run.folder import RunFolder
+from launcher.store.run.handle import refuse_handle
 from launcher.store.run.saved_job import Parent
 from launcher.store.scripts.notes import SCRIPT_NOTES
 from launcher.store.scripts.result import SavedModel, saved_model
@@ -32,6 +33,8 @@ def model_of_script(path: Path) -> SavedModel | None:
     A relative path is a name on the hub.
     """
     run = RunFolder(path)
+    if path.is_absolute():
+        refuse_handle(path)
     if not (path.is_absolute() and run.holds_run() and run.read_job().job.runs_users_script):
         return None
     saved = saved_model(run.script_checkpoints(), verifies=True)

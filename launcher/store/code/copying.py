@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import json
 import os
-import re
 import shutil
 import stat
 import time
@@ -15,13 +14,13 @@ from typing import Any, NamedTuple
 
 from launcher.job.spec import Job
 from launcher.migrations import Format
-from launcher.store.code.git import ask_git, names_in
+from launcher.store.code import sent
+from launcher.store.code.history import History, ask_history
 from launcher.store.code.project import (
-    Project,
     data_files,
     files_of,
     find_project,
-    holds_token,
+    holds_secret,
     is_named_as_secret,
     named_files,
 )
@@ -35,10 +34,9 @@ LARGE, TOO_MANY, SECRET, UNREADABLE = "large", "over the limit", "secret", "unre
 # The list of what was left out stops here, since a folder of data may have millions of files.
 _MOST_LISTED = 1000
 _DRAFT = ".code.part"
-_PRIVATE_KEY = re.compile(rb"BEGIN [A-Z ]*PRIVATE KEY( BLOCK)?-----.{0,400}?[A-Za-z0-9+/]{60}", re.DOTALL)
 
 
-class _Choice(NamedTuple):
+class Choice(NamedTuple):
     files: dict[str, os.stat_result]
     links: dict[str, str]
     # This has the reason for each.
@@ -50,18 +48,20 @@ def copy_project(job: Job, outputs: Collection[str]) -> SavedCode:
     project, run = find_project(job), Path(job.out)
     copied_at = time.time_ns()
     with _drafting(run) as draft, ThreadPoolExecutor(1) as beside:
-        history = beside.submit(_ask_history, project)
-        choice = _choose(project.root, files_of(project, job, {*map(os.path.realpath, outputs)}))
+        asked = beside.submit(ask_history, project)
+        choice = choose(project.root, files_of(project, job, {*map(os.path.realpath, outputs)}))
         files = _copy_files(project.root, draft / CODE, choice)
-        commit, tracked, untracked = history.result()
-        _write_diff(
-            project.root, [name for name in tracked if not (name in choice.left_out or is_named_as_secret(name))], draft
-        )
+        history = asked.result()
+        is_dirty, patch = history.is_dirty(files), history.patch(choice.left_out)
+        if received := sent.received_at(project.root):
+            history, is_dirty, patch = History(project.root, received.commit), received.is_dirty, received.patch
+        if patch:
+            _write(str(draft / DIFF), patch, 0o600 | (draft / CODE).stat().st_mode & 0o044)
         document = {
             "format": Format.CODE.version,
             "root": project.root,
-            "commit": commit,
-            "dirty": bool(tracked or files.keys() & untracked) if commit else None,
+            "commit": history.commit,
+            "dirty": is_dirty,
             "sha256": digest(json.dumps([{name: file[2] for name, file in files.items()}, choice.links]).encode()),
             "copied_at_ns": copied_at,
             "left_out": dict(list(choice.left_out.items())[:_MOST_LISTED]),
@@ -154,8 +154,8 @@ def _move(source: Path, target: Path, names: tuple[str, ...]) -> None:
             (source / name).rename(target / name)
 
 
-def _choose(root: str, names: list[str]) -> _Choice:
-    choice = _Choice({}, {}, {})
+def choose(root: str, names: list[str], most_file_bytes: int = MOST_FILE_BYTES, room: int = MOST_BYTES) -> Choice:
+    choice = Choice({}, {}, {})
     found = {}
     for name in names:
         try:
@@ -165,7 +165,6 @@ def _choose(root: str, names: list[str]) -> _Choice:
     for name in sorted(name for name, facts in found.items() if stat.S_ISLNK(facts.st_mode)):
         choice.links[name] = os.readlink(f"{root}/{name}")
     regular = [name for name, facts in found.items() if stat.S_ISREG(facts.st_mode)]
-    room = MOST_BYTES
     if len(regular) > MOST_FILES or sum(facts.st_size for facts in found.values()) > room:
         # Code goes before configs, and both before data.
         regular.sort(key=lambda name: (not name.endswith(".py"), not is_source(name), found[name].st_size))
@@ -173,7 +172,7 @@ def _choose(root: str, names: list[str]) -> _Choice:
         size = found[name].st_size
         if is_named_as_secret(name):
             choice.left_out[name] = SECRET
-        elif size > MOST_FILE_BYTES:
+        elif size > most_file_bytes:
             choice.left_out[name] = LARGE
         elif size > room or len(choice.files) >= MOST_FILES:
             choice.left_out[name] = TOO_MANY
@@ -183,7 +182,7 @@ def _choose(root: str, names: list[str]) -> _Choice:
     return choice
 
 
-def _copy_files(root: str, target: Path, choice: _Choice) -> dict[str, list[Any]]:
+def _copy_files(root: str, target: Path, choice: Choice) -> dict[str, list[Any]]:
     """Copy the chosen files and links, and return each file's size, time and SHA-256."""
     # Whoever could not reach the project cannot read its copy either.
     target.mkdir(0o700 | _access_to(Path(root)))
@@ -203,17 +202,12 @@ def _copy_files(root: str, target: Path, choice: _Choice) -> dict[str, list[Any]
         except OSError:
             choice.left_out[name] = UNREADABLE
             continue
-        if _holds_key(content) or holds_token(name, content):
+        if holds_secret(name, content):
             choice.left_out[name] = SECRET
             continue
         _write(prefix + name, content, 0o400 | facts.st_mode & 0o755)
         files[name] = [len(content), facts.st_mtime_ns, digest(content)]
     return files
-
-
-def _holds_key(content: bytes) -> bool:
-    # The plain search is many times faster, and almost always enough.
-    return b"PRIVATE KEY" in content and _PRIVATE_KEY.search(content) is not None
 
 
 def _read(path: str, size: int) -> bytes:
@@ -244,29 +238,3 @@ def _access_to(folder: Path) -> int:
     for part in (folder, *folder.parents):
         passable &= part.stat().st_mode
     return passable | passable << 2
-
-
-def _ask_history(project: Project) -> tuple[str | None, list[str], list[str]]:
-    """Return the commit, the tracked files that differ from it, and the files that are not tracked."""
-    answer = None if project.is_loose else ask_git(project.root, "rev-parse", "HEAD", "--show-prefix")
-    if not answer:
-        return None, [], []
-    commit, prefix = os.fsdecode(answer).split("\n")[:2]
-    status = ask_git(project.root, "status", "--porcelain", "-z", "--no-renames", "--untracked-files=all", "--", ".")
-    is_tracked = {entry[3:].removeprefix(prefix): entry[:2] != "??" for entry in names_in(status or b"")}
-    tracked = [name for name in is_tracked if is_tracked[name]]
-    return commit, tracked, [name for name in is_tracked if not is_tracked[name]]
-
-
-def _is_secret_patch(patch: bytes) -> bool:
-    heading, _, rest = patch.partition(b"\n")
-    return _holds_key(patch) or holds_token(os.fsdecode(heading), rest.partition(b"\n@@")[2])
-
-
-def _write_diff(root: str, changed: list[str], draft: Path) -> None:
-    words = ("--literal-pathspecs", "diff", "--no-color", "--no-ext-diff", "--relative", "HEAD", "--")
-    patches = [ask_git(root, *words, *changed[first : first + 500]) or b"" for first in range(0, len(changed), 500)]
-    # The patch of a file that was removed has all of its old content.
-    of_each_file = re.split(rb"(?m)^(?=diff --git )", b"".join(patches))
-    if patch := b"".join(part for part in of_each_file if not _is_secret_patch(part)):
-        _write(str(draft / DIFF), patch, 0o600 | (draft / CODE).stat().st_mode & 0o044)

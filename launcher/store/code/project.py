@@ -8,12 +8,13 @@ import os
 import re
 import tempfile
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from launcher.job.spec import Job
+from launcher.store.code import sent
 from launcher.store.code.git import unignored_files, work_tree_around
 from launcher.store.code.saved import is_source
 
@@ -28,15 +29,16 @@ _SECRET_WORD = re.compile(
 # Configs have such names too, as per_token.yaml does, so the content decides.
 _DOUBTFUL_NAME = re.compile(r"(.*[-_.])?(token|keys?)(\.\w+)?")
 _TOKEN = re.compile(rb"(?<![\w-])(?=[\w-]*\d)(?=[\w-]*[A-Za-z])[\w-]*[A-Za-z0-9]{20}|\bhf_[A-Za-z]{30}")
+_PRIVATE_KEY = re.compile(rb"BEGIN [A-Z ]*PRIVATE KEY( BLOCK)?-----.{0,400}?[A-Za-z0-9+/]{60}", re.DOTALL)
 _SECRET_FOLDER = re.compile(r"(^|/)\.?(secrets?|credentials?|keys)/")
 _NEVER_ENTERED = (
     *(".git", ".hg", ".svn", "__pycache__", "node_modules", "site-packages", ".ipynb_checkpoints"),
-    *(".ssh", ".aws", ".gnupg", ".kube", ".docker", ".cache"),
+    *(".ssh", ".aws", ".gnupg", ".kube", ".docker", ".cache", ".gptlaunch"),
 )
 # A folder with one of these is an environment, a cache, or what a training has written.
 _SIGNS = (
     *("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", ".control", ".owner.json", ".hydra"),
-    *("trainer_state.json", "training_args.bin", "latest-run"),
+    *("trainer_state.json", "training_args.bin", "latest-run", ".handle.json", ".pulled.json"),
 )
 _IMPORTED = re.compile(rb"^\s*(?:from\s+(\w+)|import\s+([\w., ]+))", re.MULTILINE)
 
@@ -51,9 +53,15 @@ def find_project(job: Job) -> Project:
     if job.code_root:
         return Project(os.path.realpath(job.code_root), is_loose=False)
     folder = os.path.realpath(_folder_of_code(job))
+    if (received := sent.received()) and Path(folder).is_relative_to(received.root):
+        return Project(received.root, is_loose=False)
     tree = work_tree_around(folder)
     if tree and not _holds_much_else(tree):
         return Project(tree, is_loose=False)
+    return project_at(folder)
+
+
+def project_at(folder: str) -> Project:
     return Project(folder, _holds_much_else(folder))
 
 
@@ -91,7 +99,12 @@ def is_named_as_secret(name: str) -> bool:
     return bool(_SECRET_NAME.fullmatch(base) or _SECRET_WORD.search(base) or _SECRET_FOLDER.search(name))
 
 
-def holds_token(name: str, content: bytes) -> bool:
+def holds_secret(name: str, content: bytes) -> bool:
+    # The plain search is many times faster, and almost always enough.
+    return bool(b"PRIVATE KEY" in content and _PRIVATE_KEY.search(content)) or _holds_token(name, content)
+
+
+def _holds_token(name: str, content: bytes) -> bool:
     """Return whether a file that is named as a token or a key has something in it that looks like one."""
     is_doubtful = ("token" in (name := name.lower()) or "key" in name) and not name.endswith(".py")
     return bool(is_doubtful and _DOUBTFUL_NAME.fullmatch(name.rpartition("/")[2]) and _TOKEN.search(content[:65536]))
@@ -117,7 +130,28 @@ def data_files(job: Job) -> Iterator[str]:
 def files_of(project: Project, job: Job, outputs: Collection[str]) -> list[str]:
     """Return the names of the files and links below the root that are neither ignored nor in a folder of outputs."""
     root = project.root
+    is_entered = _entering(root, outputs)
+    names: Iterable[str]
+    if received := sent.received_at(root):
+        names = received.names
+    elif project.is_loose:
+        names = _used_by_script(root, job)
+    else:
+        names = _unignored(root, "", is_entered)
+    # An output may also be the prefix of token files.
+    prefixes = tuple(f"{output.removeprefix(f'{root}/')}." for output in outputs if not os.path.isdir(output))
+    return [name for name in names if is_entered(name.rpartition("/")[0]) and not name.startswith(prefixes)]
 
+
+def unignored_below(root: str, name: str) -> list[str]:
+    """Return the files that a name stands for in a folder that is no project, such as a home folder."""
+    is_entered = _entering(root, ())
+    if not os.path.isdir(f"{root}/{name}") or os.path.islink(f"{root}/{name}"):
+        return [name] if is_entered(name.rpartition("/")[0]) else []
+    return list(_walk(root, f"{name}/", is_entered)) if is_entered(name) else []
+
+
+def _entering(root: str, outputs: Collection[str]) -> Callable[[str], bool]:
     @functools.cache
     def is_entered(folder: str) -> bool:
         if not folder:
@@ -126,10 +160,7 @@ def files_of(project: Project, job: Job, outputs: Collection[str]) -> list[str]:
         path = f"{root}/{folder}"
         return is_entered(parent) and not (name in _NEVER_ENTERED or path in outputs or _has_sign(path))
 
-    names = _used_by_script(root, job) if project.is_loose else _unignored(root, "", is_entered)
-    # An output may also be the prefix of token files.
-    prefixes = tuple(f"{output.removeprefix(f'{root}/')}." for output in outputs if not os.path.isdir(output))
-    return [name for name in names if is_entered(name.rpartition("/")[0]) and not name.startswith(prefixes)]
+    return is_entered
 
 
 def _unignored(root: str, folder: str, is_entered: Callable[[str], bool]) -> Iterator[str]:

@@ -29,7 +29,7 @@ _TOLD = (
 class Mirror(RunFolder):
     def __init__(self, out: str | Path) -> None:
         self.real = RunFolder(os.path.abspath(os.path.expanduser(out)))
-        super().__init__(_home() / hashlib.sha256(bytes(self.real.path)).hexdigest()[:16])
+        super().__init__(state_home() / "runs" / hashlib.sha256(bytes(self.real.path)).hexdigest()[:16])
 
     def _times_of_change(self, before: Status, changes: Status) -> Status:
         """Clear the end time of an active run, and never set one. News may be hours old, so only the run knows it."""
@@ -91,12 +91,12 @@ class Mirror(RunFolder):
         write_whole(self.metrics, "".join(f"{json.dumps(record)}\n" for record in records).encode())
 
 
-def _home() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "gptlaunch", "runs")
+def state_home() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "gptlaunch")
 
 
 def all_mirrors() -> Iterator[Mirror]:
-    for path in _home().glob("*/job.json"):
+    for path in state_home().glob("runs/*/job.json"):
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             yield Mirror(json.loads(path.read_bytes())["out"])
 

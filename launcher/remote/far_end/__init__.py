@@ -1,0 +1,1 @@
+"""Serves one ssh session on the machine that `--on` names."""

@@ -1,0 +1,70 @@
+"""Answers the one request of a session: to launch something, to look at a run, or to hand over a run's files."""
+
+import contextlib
+import fcntl
+import os
+from collections.abc import Callable
+
+from launcher import under_way
+from launcher.problems import Failure, Refusal
+from launcher.remote.far_end.commands import run_while_linked
+from launcher.remote.far_end.journal import Journal
+from launcher.remote.far_end.project_folder import ProjectFolder
+from launcher.remote.wire import PATIENCE_S, LinkLost, Message, Wire
+from launcher.store.code import sent
+from launcher.store.locks import lock_if_possible
+
+
+def serve(run_command: Callable[[list[str]], int]) -> None:
+    wire = Wire(0, 1, PATIENCE_S)
+    with contextlib.suppress(LinkLost):
+        wire.send("ready", home=os.path.expanduser("~"))
+        request = wire.receive()
+        try:
+            if request["kind"] == "launch":
+                _launch(request, wire, run_command)
+            elif request["kind"] == "look":
+                run_while_linked(lambda: run_command(request["words"]), wire)
+            else:
+                from launcher.remote.far_end.handing_over import hand_over
+
+                hand_over(request, wire)
+        except Refusal as refusal:
+            wire.send("refusal", text=str(refusal))
+        except Failure as failure:
+            wire.send("failure", text=str(failure))
+        except OSError as error:
+            wire.send("failure", text=f"{error.filename or 'A file cannot be written'}: {error.strerror}.")
+        # The sender may still be writing, and would take a closed pipe for a lost link.
+        while True:
+            wire.receive()
+
+
+def _launch(request: Message, wire: Wire, run_command: Callable[[list[str]], int]) -> None:
+    journal = Journal(request["ticket"])
+    if journal.holds_earlier_try():
+        wire.send("earlier try")
+        journal.follow(wire)
+        return
+    folder = ProjectFolder(request["folder"], wire)
+    names = folder.update(request)
+    order = wire.receive()
+    workdir = os.path.join(folder.path, order["workdir"])
+    os.makedirs(workdir, exist_ok=True)
+    missing = [check for check in order["checks"] if not os.path.exists(os.path.join(workdir, check["path"]))]
+    if refused := [check["text"] for check in missing if check["is_needed"]]:
+        raise Refusal(*refused)
+    for check in missing:
+        wire.send("note", text=check["text"])
+
+    def work() -> int:
+        os.chdir(workdir)
+        os.environ.update(order["variables"], PWD=os.getcwd())
+        sent.receive(
+            sent.SentProject(order["host"], folder.path, names, order["commit"], order["is_dirty"], order["body"])
+        )
+        under_way.listen(lambda *_: lock_if_possible(folder.lock, fcntl.LOCK_UN))
+        return run_command(order["words"])
+
+    journal.start(work, folder.lock)
+    journal.follow(wire)

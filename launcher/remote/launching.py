@@ -1,0 +1,175 @@
+"""Has a host run a command that may launch something, leaves the run's handle here, and follows the command."""
+
+import contextlib
+import json
+import os
+import shlex
+import shutil
+import signal
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Protocol
+
+from launcher.problems import Failure, Refusal
+from launcher.remote.errand import Errand
+from launcher.remote.link import Link, linked
+from launcher.remote.paths import Places
+from launcher.remote.tickets import ticket_for
+from launcher.remote.wire import LinkLost
+from launcher.store.code.history import History, ask_history
+from launcher.store.files import first_free
+from launcher.store.run.handle import HANDLE, Handle
+
+
+class Listener(Protocol):
+    def note(self, text: str) -> None:
+        """Show a line that is no part of the command's own output."""
+
+    def on_handle(self, handle: Handle) -> None: ...
+
+    def on_text(self, text: str, *, is_error: bool) -> None: ...
+
+
+def look(host: str, words: list[str], listener: Listener, advice: str = "") -> int:
+    """Run a command that needs no project and starts nothing, and return its exit code."""
+    with linked(host, listener.note, lambda: advice) as link:
+        link.arrive()
+        link.wire.send("look", words=words)
+        return _pass_on(link, listener, lambda home: None)
+
+
+def _pass_on(link: Link, listener: Listener, on_under_way: Callable[[str], None]) -> int:
+    while (message := link.receive())["kind"] != "exit":
+        if message["kind"] == "under way":
+            on_under_way(json.loads(message["text"]))
+        else:
+            listener.on_text(message["text"], is_error=message["kind"] == "err")
+    return int(message["code"])
+
+
+class Launch:
+    def __init__(self, errand: Errand, listener: Listener, *, leaves_handle: bool) -> None:
+        self._errand, self._listener, self._leaves_handle = errand, listener, leaves_handle
+        self._may_have_begun = False
+        self._handle: Handle | None = None
+        # This handle was written ahead, in case the link is lost before the host has told of the run.
+        self._ahead: Handle | None = None
+
+    def run(self) -> int:
+        errand = self._errand
+        with (
+            ticket_for(errand.host, os.getcwd(), list(errand.words)) as ticket,
+            linked(errand.host, self._listener.note, self._advise, with_frameworks=errand.needs_frameworks) as link,
+        ):
+            try:
+                code = self._run(link, ticket.name)
+            except (Refusal, Failure):
+                self._forget(ticket)
+                raise
+            self._forget(ticket)
+            with contextlib.suppress(LinkLost):
+                link.wire.send("heard")
+            return code
+
+    def _forget(self, ticket: Path) -> None:
+        ticket.unlink(missing_ok=True)
+        if self._ahead and not self._handle:
+            shutil.rmtree(self._ahead.path)
+
+    def _run(self, link: Link, ticket: str) -> int:
+        errand = self._errand
+        # ssh is connecting meanwhile.
+        shipment = errand.shipment
+        history = ask_history(errand.project) if shipment and shipment.is_whole else History(errand.project.root)
+        places = errand.places(link.arrive()["home"])
+        words = [errand.words[0], *map(places.word, errand.words[1:])]
+        planned = self._planned_handle(places)
+        link.wire.send("launch", shipment.listing() if shipment else b"", ticket=ticket, folder=places.folder)
+        if (answer := link.receive())["kind"] == "earlier try":
+            self._listener.note(
+                f"This command has already reached {errand.host}, and is not started twice. It printed:"
+            )
+        else:
+            if shipment:
+                shipment.send(link, answer["names"], answer["others"], self._listener.note)
+            else:
+                link.wire.send("end", gone=[])
+            if planned and not (planned.path / HANDLE).exists():
+                self._ahead = planned
+                planned.write()
+            self._may_have_begun = True
+            link.wire.send(
+                "order",
+                history.patch(shipment.left_out if shipment else ()),
+                host=errand.host,
+                words=words,
+                workdir=places.workdir,
+                variables=errand.variables(),
+                checks=list(errand.checks(places)),
+                commit=history.commit,
+                is_dirty=history.is_dirty({*shipment.names} if shipment else ()),
+            )
+        self._may_have_begun = True
+        with _passing_on_interrupts(link):
+            code = _pass_on(link, self._listener, lambda home: self._leave_handle(home, planned, places))
+        if planned and not code and not self._handle:
+            self._leave_handle(planned.home, planned, places)
+        return code
+
+    def _planned_handle(self, places: Places) -> Handle | None:
+        errand = self._errand
+        if not (self._leaves_handle and (errand.out or errand.handle)):
+            return None
+        handle = Handle.around(errand.out) if errand.out else errand.handle
+        if handle:
+            self._listener.on_handle(handle)
+            # A variant's folder lies inside its comparison's handle.
+            return errand.handle_at(handle.path, handle.home, places) if (handle.path / HANDLE).exists() else None
+        assert errand.out
+        if errand.out.startswith("~"):
+            return None
+        home = places.absolute(places.path(errand.out))
+        path = places.handle_for(home) if errand.out.startswith("/") else Path(os.path.abspath(errand.out))
+        if not _is_free_for(path, errand.host, home):
+            raise Refusal(f"{path} would stand for the run on {errand.host}, and is taken. Give another --out.")
+        return errand.handle_at(path, home, places)
+
+    def _leave_handle(self, home: str, planned: Handle | None, places: Places) -> None:
+        if not self._leaves_handle:
+            return
+        errand = self._errand
+        path = places.handle_for(home)
+        if planned:
+            path = planned.path
+        elif (known := Handle.around(path)) and known.home == home and not (path / HANDLE).exists():
+            return
+        elif not _is_free_for(path, errand.host, home):
+            path = first_free(path.parent, f"{path.name}-")
+        self._handle = errand.handle_at(path, home, places)
+        self._handle.write()
+        self._listener.on_handle(self._handle)
+        self._listener.note(f"The run is in {errand.host}:{home}. Its handle here is {os.path.relpath(path)}.")
+
+    def _advise(self) -> str:
+        if self._handle:
+            handle = shlex.quote(os.path.relpath(self._handle.path))
+            return f"The job goes on. Follow it with: gptlaunch logs {handle} --follow"
+        if self._may_have_begun:
+            return "The command goes on over there. Give it again to see how it went: nothing is started twice."
+        return ""
+
+
+def _is_free_for(path: Path, host: str, home: str) -> bool:
+    if handle := Handle.around(path):
+        return (handle.host, handle.home) == (host, home)
+    return not os.path.lexists(path) or (path.is_dir() and not any(path.iterdir()))
+
+
+@contextlib.contextmanager
+def _passing_on_interrupts(link: Link) -> Iterator[None]:
+    """Have Ctrl-C mean what it would over there. A closed terminal or a shutdown here ends only this process."""
+    before = signal.signal(signal.SIGINT, lambda *_: link.wire.send("interrupt"))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)

@@ -1,0 +1,97 @@
+"""Finds the paths that a command names, and says what each is called on the host."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+from launcher.job import values as kinds
+from launcher.job.options import OPTIONS
+from launcher.job.settings import Settings, option_name
+from launcher.problems import Refusal, flag
+from launcher.store.run.handle import Handle
+
+_PATH_KINDS = (kinds.PATH, kinds.PATH_OR_NAME, kinds.SOURCES, kinds.SCRIPT, kinds.PROGRAM)
+_NOT_READ = ("out", "checkpoint_dir", "load", "code_root", "workdir")
+# Only its flag tells what a script does with a path.
+_WRITTEN = re.compile(r"out|save|log|cache|checkpoint|ckpt|result|dest|te?mp|export|report|run[-_.]?dir", re.IGNORECASE)
+_READ = re.compile(r"data|model|path|dir|file|folder|config|tokenizer", re.IGNORECASE)
+
+
+class NamedPath(NamedTuple):
+    # This is how a message introduces it.
+    label: str
+    text: str
+    # False where gptlaunch only guesses that a word is a path to read.
+    is_checked_there: bool = True
+    is_from_file: bool = False
+
+    @property
+    def here(self) -> str:
+        return os.path.abspath(os.path.expanduser(self.text))
+
+
+def paths_named(stated: Settings) -> Iterator[NamedPath]:
+    for name, source in stated.setters.items():
+        if OPTIONS[name].kind not in _PATH_KINDS or name in _NOT_READ or name not in stated:
+            continue
+        (raw,) = [value for key, value in source.values.items() if option_name(key) == name][:1]
+        for text in raw if isinstance(raw, list | tuple) else [raw]:
+            if name != "python" or "/" in text:
+                yield NamedPath(flag(name), kinds.split_weight(text)[0], is_from_file=source.origin != "flags")
+    for before, word in pairwise(("", *stated["args"])):
+        key, _, text = word.rpartition("=")
+        key = key or (before if before.startswith("-") else "")
+        looks_like_path = "/" in text or os.path.isfile(text) or _READ.search(key)
+        if text and looks_like_path and not (_WRITTEN.search(key) or "{" in text or kinds.is_url(text)):
+            yield NamedPath("The script's", text, is_checked_there=False, is_from_file=stated.origin("args") != "flags")
+
+
+class Places(NamedTuple):
+    """Maps this machine's paths to the host's. Of a whole home folder, only the files that are sent count."""
+
+    host: str
+    root: str
+    folder: str
+    is_loose: bool
+    sent: Sequence[str]
+
+    @property
+    def workdir(self) -> str:
+        """Return the folder over there that stands for the working folder, relative to the project's."""
+        return os.path.relpath(os.getcwd(), self.root) if Path.cwd().is_relative_to(self.root) else "."
+
+    def word(self, word: str) -> str:
+        key, sign, text = ("", "", word) if word.startswith("/") else word.rpartition("=")
+        return key + sign + self.path(text)
+
+    def path(self, text: str) -> str:
+        if not text or "\0" in text or len(text) > 4096:
+            return text
+        here = os.path.abspath(text)
+        handle = Handle.around(here) if here != os.getcwd() else None
+        if handle and handle.host != self.host:
+            raise Refusal(f"{text} stands for a run on {handle.host}, and this command is for {self.host}.")
+        if handle:
+            return text if handle.home == self.absolute(text) and not text.startswith("/") else handle.home
+        if not (text.startswith("/") or (os.path.lexists(here) and not Path.cwd().is_relative_to(self.root))):
+            return text
+        real = next((path for path in (here, os.path.realpath(here)) if Path(path).is_relative_to(self.root)), None)
+        if real is None:
+            return text
+        name = os.path.relpath(real, self.root)
+        if self.is_loose and not any(f"{one}/".startswith((f"{name}/", f"{name}.")) for one in self.sent):
+            return text
+        return os.path.normpath(f"{self.folder}/{name}")
+
+    def absolute(self, text: str) -> str:
+        return os.path.normpath(os.path.join(self.folder, self.workdir, text))
+
+    def handle_for(self, home: str) -> Path:
+        """Return the place here for the handle of a run's folder over there."""
+        if Path(home).is_relative_to(self.folder):
+            base = os.getcwd() if not Path.cwd().is_relative_to(self.root) else self.root
+            return Path(base, os.path.relpath(home, self.folder))
+        return Path("runs", os.path.basename(home)).absolute()

@@ -1,0 +1,99 @@
+"""Chooses the files of a project that travel to a host, and sends those that it lacks."""
+
+import contextlib
+import fnmatch
+import glob
+import json
+import os
+import zlib
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from launcher.job.spec import Job
+from launcher.remote.link import Link
+from launcher.store.code.copying import LARGE, SECRET, TOO_MANY, UNREADABLE, choose
+from launcher.store.code.project import Project, files_of, holds_secret, unignored_below
+from launcher.units import counted
+
+MOST_FILE_BYTES = 50 * 2**20
+MOST_BYTES = 500 * 2**20
+_WORTH_SAYING_BYTES = 2**20
+_REASONS = {
+    LARGE: f"it is over {MOST_FILE_BYTES // 2**20} MiB",
+    TOO_MANY: "the project is too large to send whole",
+    SECRET: "it may hold a secret",
+    UNREADABLE: "it cannot be read",
+}
+
+
+class Shipment:
+    def __init__(self, project: Project, job: Job, named: Collection[str] | None, also: Collection[str]) -> None:
+        """List the whole project, or else the files that the paths in `named` stand for, and `also` these."""
+        self.project, root = project, project.root
+        self.is_whole = named is None
+        self._named = tuple(path.removeprefix(f"{root}/") for path in named or () if path.startswith(f"{root}/"))
+        names = files_of(project, job, ()) if self.is_whole or self._named or job.script else []
+        if not self.is_whole:
+            names = [*(names if project.is_loose else filter(self._is_named, names)), *also]
+        if project.is_loose:
+            for name in self._named:
+                for path in glob.glob(f"{glob.escape(root)}/{name}") + glob.glob(f"{glob.escape(f'{root}/{name}')}.*"):
+                    names += unignored_below(root, path.removeprefix(f"{root}/"))
+        self._choice = choose(root, names, MOST_FILE_BYTES, MOST_BYTES)
+        self.left_out = self._choice.left_out
+
+    def _is_named(self, name: str) -> bool:
+        """Return whether a named path is this file, its folder, its prefix or a pattern for it."""
+        return any(
+            name == path or name.startswith((f"{path}/", f"{path}.")) or fnmatch.fnmatchcase(name, path)
+            for path in self._named
+        )
+
+    @property
+    def names(self) -> list[str]:
+        return [*self._choice.files, *self._choice.links]
+
+    @property
+    def size(self) -> int:
+        return sum(facts.st_size for facts in self._choice.files.values())
+
+    def holds(self, path: str) -> bool:
+        name = os.path.relpath(path, self.project.root)
+        return name == "." or any(f"{one}/".startswith(f"{name}/") for one in self.names)
+
+    def describe_absence(self, path: str) -> str:
+        """Say why a path of this machine does not travel."""
+        name = os.path.relpath(path, self.project.root)
+        if name.startswith("../") or name == "..":
+            return f"it lies outside the project {self.project.root}"
+        if os.path.realpath(path) != path:
+            return "a link leads to it"
+        return _REASONS.get(self.left_out.get(name, ""), "it is ignored, or is an output")
+
+    def listing(self) -> bytes:
+        files = {
+            name: [facts.st_size, facts.st_mtime_ns, 0o600 | facts.st_mode & 0o755]
+            for name, facts in self._choice.files.items()
+        }
+        return zlib.compress(json.dumps(files | self._choice.links).encode(), 1)
+
+    def send(self, link: Link, wanted: list[str], others: list[str], say: Callable[[str], None]) -> None:
+        """Send the wanted files. `others` were sent before, and are not offered now."""
+        size = sum(self._choice.files[name].st_size for name in wanted)
+        if size > _WORTH_SAYING_BYTES:
+            say(f"Sending {counted(len(wanted), 'file')} with {size / 1e6:,.0f} MB to {link.host}.")
+        root = self.project.root
+        gone = [
+            name for name in others if self.is_whole or self._is_named(name) or not os.path.lexists(f"{root}/{name}")
+        ]
+        for name in wanted:
+            content = None
+            with contextlib.suppress(OSError):
+                content = Path(root, name).read_bytes()
+            if content is None or holds_secret(name, content):
+                self.left_out[name] = UNREADABLE if content is None else SECRET
+                del self._choice.files[name]
+                gone.append(name)
+            else:
+                link.wire.send("file", zlib.compress(content, 1), name=name)
+        link.wire.send("end", gone=gone)

@@ -1,0 +1,281 @@
+"""`--on`, through a real sshd to a real Slurm, from a machine that shares no folder with them."""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from launcher.store.run.handle import Handle
+from tests.support import wheels
+from tests.support.cluster import require
+from tests.support.commands import TINY, wait_until, words
+from tests.support.laptop import Laptop
+from tests.support.projects import commit_all, copied, write
+from tests.support.scripts import REPORT, done
+
+pytestmark = pytest.mark.wide
+full = pytest.mark.full
+JOB = f"--backend fsdp --device cpu --python {sys.executable} --script train.py"
+QUEUED = f"{JOB} --partition main --memory 1G"
+HELD = f"{QUEUED} --sbatch=--hold"
+QUICK = REPORT + "import helper\nprint('value', helper.VALUE, sys.argv[1:])\nreport(step=1, loss=helper.VALUE)\n"
+ENDLESS = REPORT + "for step in range(1, 3000):\n    report(step=step, loss=1)\n    time.sleep(0.2)\n"
+
+
+@pytest.fixture(scope="module")
+def machines(tmp_path_factory):
+    require("ip", "gcc", "ssh", "sshd", "slurmctld", "slurmd", "munged", "sbatch", "fish")
+    with contextlib.ExitStack() as stack:
+        yield Laptop(stack, own=[tmp_path_factory.getbasetemp()])
+
+
+@pytest.fixture
+def laptop(machines):
+    write({"train.py": QUICK, "helper.py": "VALUE = 1\n", ".gitignore": "runs/\n.state/\n*.local\n"})
+    commit_all()
+    yield machines
+    machines.shape_link()
+    machines.slurm.ask("scancel --partition=main")
+    wait_until(machines.slurm.is_empty)
+
+
+def home_of(handle):
+    return Path(Handle.around(handle).home)
+
+
+def state_of(laptop, run):
+    return done(laptop.real("status --json", run)).json["state"]
+
+
+def queued_jobs(laptop):
+    return laptop.slurm.ask("squeue --noheader --format=%i").split()
+
+
+def test_a_job_is_sent_submitted_and_followed_through_its_handle_over_one_login(laptop):
+    write({"helper.py": "VALUE = 2\n", "new.yaml": "a: 1\n", "mine.local": "", ".env": "KEY=1\n"})
+    nasty = ["two words", "$(touch x) `id` 'a' \"b\" \\ ! é"]
+    submitted = done(
+        laptop.real("run --on login --json --out runs/a", HELD, "--", nasty, f"--config={Path.cwd()}/new.yaml")
+    ).json
+    logins, home = laptop.logins(), home_of("runs/a")
+    assert (submitted["out"], submitted["on"], submitted["home"]) == (f"{Path.cwd()}/runs/a", "login", str(home))
+    assert copied(home) == [".gitignore", "helper.py", "new.yaml", "train.py"]
+    assert "+VALUE = 2" in (home / "code.diff").read_text()
+
+    write({"helper.py": "VALUE = 3\n"})
+    second = done(laptop.real("run --on login --out runs/b", QUEUED))
+    assert "Follow it with: gptlaunch status runs/b" in second.out
+    assert "value 3" in done(laptop.real("logs runs/b --follow")).out
+    laptop.slurm.ask("scontrol release", submitted["slurm_job"])
+    assert f"value 2 {[*nasty, f'--config={home.parents[1]}/new.yaml']}" in done(laptop.real("logs runs/a -f")).out
+
+    status = done(laptop.real("status runs/a --json")).json
+    assert (status["state"], status["code"]["commit"], status["code"]["dirty"]) == ("completed", commit_of_head(), True)
+    rows = done(laptop.real("list --json")).json["runs"]
+    assert [(Path(row["out"]).name, row["on"], row["loss"]) for row in rows] == [("a", "login", 2), ("b", "login", 3)]
+    assert [run["name"] for run in done(laptop.real("report runs/a runs/b --json")).json["runs"]] == ["a", "b"]
+    assert list(done(laptop.real("diff runs/a runs/b --json")).json["code"]) == ["helper.py"]
+    assert "pull runs/a" in laptop.real("generate runs/a --prompt x").err.replace(f"{Path.cwd()}/", "")
+    assert laptop.logins() == logins
+
+
+def commit_of_head():
+    return subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, text=True).stdout.strip()
+
+
+def test_only_changes_are_sent_and_nothing_made_over_there_is_lost(laptop):
+    Path("table.bin").write_bytes(os.urandom(3_000_000))
+    write({"old/module.py": ""})
+    done(laptop.real("doctor --on login:work", JOB))
+    there, before = laptop.home / "work", laptop.carried("up")
+    write({"helper.py": "VALUE = 'edited there'", "output.txt": "kept"}, there)
+    shutil.rmtree("old")
+    again = done(laptop.real("doctor --on login:work", JOB))
+    assert laptop.carried("up") - before < 50_000
+    assert "helper.py had other content there" in again.err
+    assert (there / "helper.py").read_text() == "VALUE = 1\n" and not (there / "old").exists()
+    assert [path.read_text() for path in there.glob(".gptlaunch/replaced/*/*")] == ["VALUE = 'edited there'"]
+    assert (there / "output.txt").read_text() == "kept"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (f"{QUEUED} -- --data set.local", "set.local is not on login. It does not travel"),
+        ("--python {python} --data /scratch/none.bin", "On login: "),
+        ("--backend fsdp --script train.py", "Give --requirements FILE"),
+    ],
+)
+def test_a_refusal_names_the_machine_and_leaves_no_handle(laptop, options, message):
+    write({"set.local": "data"})
+    refused = laptop.real("run --on login --out runs/a", options.replace("{python}", sys.executable))
+    assert refused.code == 2 and message in refused.err and "On login: " in refused.err
+    assert not Path("runs/a").exists() and not queued_jobs(laptop)
+
+
+def test_a_secret_reaches_the_ranks_and_neither_a_disk_nor_a_command_line(laptop):
+    write(
+        {
+            "train.py": REPORT
+            + "report(step=1, loss=len(os.environ['MY_TOKEN'] + os.environ['HF_TOKEN']))\ntime.sleep(60)"
+        }
+    )
+    secrets = {"MY_TOKEN": "a1b2c3d4e5f6", "HF_TOKEN": "hf_0123456789abcdefghij"}
+    done(laptop.real("run --on login --detach --out runs/a --env MY_TOKEN", JOB, env=secrets))
+    assert wait_until(lambda: laptop.real("status runs/a --json").json["last"])["loss"] == 35
+    assert not [line for line in laptop.leftovers() for value in secrets.values() if value in line]
+    done(laptop.real("stop runs/a"))
+    places = [".", laptop.home / "gptlaunch", laptop.home / ".local/share/gptlaunch/commands"]
+    assert subprocess.run(words("grep -rlF", *(f"-e {value}" for value in secrets.values()), places)).returncode == 1
+
+
+def test_a_job_outlives_the_link_and_a_follower_and_stops_for_ctrl_c(laptop):
+    write({"train.py": ENDLESS})
+    with laptop.started("run --on login --out runs/a", JOB) as process:
+        wait_until(lambda: Handle.around("runs/a") and (home_of("runs/a") / "metrics.jsonl").exists())
+        laptop.cut_link()
+        assert process.wait(30) == 1 and "The job goes on" in process.stderr.read()
+    with laptop.started("logs runs/a --follow") as process:
+        time.sleep(1.5)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(30) == 130
+    assert state_of(laptop, "runs/a") == "running"
+    assert "train.py" in done(laptop.real("stacks runs/a")).out
+    assert done(laptop.real("stop runs/a --json")).json["state"] == "interrupted"
+    wait_until(lambda: not laptop.leftovers(), 20)
+
+    with laptop.started("run --resume runs/a") as process:
+        wait_until(lambda: state_of(laptop, "runs/a") == "running")
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == 130
+    assert state_of(laptop, "runs/a") == "interrupted"
+
+
+@pytest.mark.parametrize("out", ["", pytest.param("--out runs/a", marks=full)])
+def test_a_link_that_is_cut_as_the_job_is_submitted_never_submits_it_twice(laptop, out):
+    waiting = laptop.home / "submitting"
+    slow = laptop.folder / "far/bin/sbatch"
+    slow.write_text(f'#!/bin/sh\ntouch {waiting}; sleep 1; exec /usr/bin/sbatch "$@"\n')
+    slow.chmod(0o755)
+    with laptop.started("run --on login --json", out, HELD) as process:
+        wait_until(waiting.exists)
+        laptop.cut_link()
+        assert process.wait(30) == 1 and "nothing is started twice" in process.stderr.read()
+    again = done(laptop.real("run --on login --json", out, HELD))
+    slow.unlink()
+    waiting.unlink()
+    assert [again.json["slurm_job"]] == queued_jobs(laptop) and "not started twice" in again.err
+    assert state_of(laptop, again.json["out"]) == "queued"
+    assert laptop.real("run --on login --json", out, HELD).code == (2 if out else 0)
+
+
+def test_a_link_that_is_cut_while_files_are_sent_changes_nothing_and_the_rest_follows(laptop):
+    done(laptop.real("doctor --on login:cut", JOB))
+    write({"helper.py": "VALUE = 2\n"})
+    for number in range(8):
+        Path(f"part-{number}.bin").write_bytes(os.urandom(1_000_000))
+    laptop.shape_link(up=6_000_000)
+    assert laptop.real("run --on login:cut --out runs/a", HELD).code == 1
+    assert (laptop.home / "cut/helper.py").read_text() == "VALUE = 1\n" and not queued_jobs(laptop)
+    laptop.shape_link()
+    before = laptop.carried("up")
+    done(laptop.real("run --on login:cut --out runs/a", HELD))
+    assert laptop.carried("up") - before < 5_000_000 and len(queued_jobs(laptop)) == 1
+    for path in (*Path().glob("*.bin"), Path("helper.py")):
+        assert (home_of("runs/a") / "code" / path).read_bytes() == path.read_bytes()
+
+
+def test_a_pull_that_is_cut_leaves_no_folder_and_goes_on(laptop):
+    saves = "open(os.path.dirname(os.environ['GPTLAUNCH_JOB']) + '/weights.pt', 'wb').write(os.urandom(20_000_000))"
+    write({"train.py": f"{QUICK}{saves}"})
+    done(laptop.real("run --on login --out runs/a", JOB))
+    laptop.shape_link(down=12_000_000)
+    assert laptop.real("pull runs/a --out results").code == 1 and not Path("results").exists()
+    laptop.shape_link()
+    assert done(laptop.real("pull runs/a --out results --json")).json["fetched_bytes"] < 12_000_000
+    assert Path("results/weights.pt").read_bytes() == (home_of("runs/a") / "weights.pt").read_bytes()
+    assert done(laptop.real("pull runs/a --out results --json")).json["fetched_bytes"] == 0
+    assert state_of(laptop, "results") == "completed" and not list(Path().glob(".results*"))
+    assert "something other" in laptop.real("pull runs/a --out .git").err
+
+
+@full
+def test_a_link_that_is_cut_while_gptlaunch_or_an_environment_is_installed_leaves_nothing_half_done(laptop):
+    shutil.rmtree(laptop.home / ".local/share/gptlaunch", ignore_errors=True)
+    versions = laptop.home / ".local/share/gptlaunch/versions"
+    laptop.shape_link(up=5_000_000)
+    assert laptop.real("doctor --on login", JOB).code == 1
+    assert not list(versions.glob("[!.]*"))
+    laptop.shape_link()
+    with laptop.started("doctor --on login", JOB) as process:
+        wait_until(lambda: list(versions.glob(".*/environment")))
+        laptop.cut_link()
+        assert process.wait(30) == 1
+    done(laptop.real("doctor --on login", JOB))
+    assert len([path for path in versions.iterdir() if path.is_dir() and not path.is_symlink()]) == 1
+
+    wheels.pack(["torch"], laptop.wheels)
+    write({"requirements.txt": "torch\n"})
+    job = "run --on login --requirements requirements.txt --wait " + QUEUED.replace(f"--python {sys.executable}", "")
+    with laptop.started(job) as process:
+        wait_until(lambda: list(versions.parent.glob("environments/.*/pyvenv.cfg")))
+        laptop.cut_link()
+        assert process.wait(30) == 1
+    assert "value 1" in done(laptop.real(job)).out
+    assert len(done(laptop.real("list --json")).json["runs"]) == 1
+
+
+def test_a_sweep_has_one_handle_for_its_variants(laptop):
+    write({"train.py": REPORT + "report(step=1, loss=float(sys.argv[1]))"})
+    done(laptop.real("compare --on login --out sweep --wait", QUEUED, "--vary a=3,2 -- {a}"))
+    done(laptop.real("compare --out sweep --wait", QUEUED, "--vary a=3,2,1 -- {a}"))
+    assert done(laptop.real("status sweep --json")).json["best"] == "a=1"
+    assert done(laptop.real("status sweep/a-2 --json")).json["last"]["loss"] == 2
+    assert [one["best"] for one in done(laptop.real("list --json")).json["comparisons"]] == ["a=1"]
+    assert len(done(laptop.real("report sweep --json")).json["runs"]) == 3
+    done(laptop.real("pull sweep --out results"))
+    assert done(laptop.real("status results --json")).json["best"] == "a=1"
+
+
+@full
+def test_data_is_prepared_and_trained_on_over_there_and_goes_on_here(laptop):
+    wheels.pack(["torch", "deepspeed", "tensorboard", "plotly"], laptop.wheels)
+    write({"text/a.txt": "The quick brown fox. " * 500, "unrelated.txt": ""})
+    assert "--on login --data" in done(laptop.real("prepare --on login text --out data/t --tokenizer bytes")).out
+    job = f"{TINY} --backend fsdp --device cpu --steps 4 --data data/t --partition main --wait --out runs/a"
+    done(laptop.real("run --on login", job, timeout=900))
+    assert not (home_of("runs/a").parents[1] / "unrelated.txt").exists()
+    done(laptop.real("run --resume runs/a --steps 6 --wait"))
+    assert done(laptop.real("pull runs/a --out results --json")).json["result"].endswith("step-6")
+    assert done(laptop.real("generate results --prompt The --max-tokens 4 --json")).json["text"]
+
+
+@full
+def test_the_head_of_a_hostfile_is_reached_through_a_jump_host(laptop):
+    write({"hosts": "direct slots=1\nbehind slots=1\n"})
+    done(laptop.real("run --on behind --hostfile hosts --out runs/a", JOB))
+    assert "value 1" in done(laptop.real("logs runs/a --rank 1")).out
+
+
+def test_a_host_that_cannot_be_reached_is_named_with_sshs_own_words(laptop):
+    refused = laptop.real("run --on unknown-key --out runs/a --json", JOB)
+    assert refused.code == 1 and "Host key verification failed" in refused.json["errors"][0]
+    Handle(Path("runs/b").absolute(), "unknown-key", "/a/b", "/a", os.getcwd()).write()
+    assert [row["state"] for row in done(laptop.real("list --json")).json["runs"]] == ["unreachable"]
+
+
+def test_a_dry_run_contacts_no_host(laptop):
+    before = laptop.logins()
+    shown = done(
+        laptop.real("run --on direct --dry-run --json --out runs/a --gpus 8 --partition gpu --script train.py")
+    ).json
+    assert (
+        shown["sent"] == [".gitignore", "helper.py", "train.py"] and "--gpus-per-node=8" in shown["files"]["job.sbatch"]
+    )
+    assert laptop.logins() == before and not Path("runs").exists()
