@@ -174,6 +174,11 @@ class DeepSpeed(Backend):
         step_buffers = widened_gradients(job, held)
         if job.zero > 0:
             footprint = Footprint(states, lasting_buffers=2 * bucket, step_buffers=step_buffers, reduce_buffers=largest)
+            if job.widens_gradients:
+                # The rank's share of the sums is one tensor, made for its first bucket. Stage 1 has whole sums too.
+                first = sums / held.shards + (sums if job.zero == 1 and job.accum > 1 else 0)
+                states = states._replace(gradients=max(first, states.gradients))
+                footprint = footprint._replace(states=states, first_gradients=first)
             if job.zero == 2:
                 return footprint._replace(head_buffers=held.head * (width + BYTES[job.grad_dtype]))
             return footprint
@@ -188,6 +193,9 @@ class DeepSpeed(Backend):
         return Footprint(
             states, lasting_buffers=zeroed, step_buffers=max(0, step_buffers - zeroed), reduce_buffers=flattened
         )
+
+    def offloads_gradients(self, job: Job) -> bool:
+        return super().offloads_gradients(job) and (job.zero == 3 or not job.widens_gradients)
 
     def state_shards(self, job: Job) -> int:
         if is_sharded_anyway(job):

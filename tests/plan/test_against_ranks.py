@@ -54,3 +54,19 @@ def test_the_predicted_peak_of_a_large_model(model, record_property):
     peak = found["total"] - found["workspaces"]
     record_property("bytes", [tensors, peak])
     assert tensors == pytest.approx(peak, rel=0.1)
+
+
+# These peaks were measured on an H100, in GiB.
+@pytest.mark.parametrize(
+    ("options", "measured"),
+    [
+        ("--preset gpt2-medium --batch 8 --zero 2 --precision fp16", 12.49),
+        ("--preset gpt2-medium --batch 8 --backend fsdp --zero 3 --recompute full", 6.31),
+        ("--preset llama3.2-1b --seq 2048 --batch 2 --zero 2 --offload optimizer", 14.67),
+        ("--preset llama3.2-1b --seq 2048 --batch 2 --zero 1 --optimizer adamw8bit", 20.83),
+        ("--preset llama3.2-1b --seq 2048 --batch 2 --backend fsdp --zero 1", 27.70),
+    ],
+)
+def test_the_predicted_peak_is_a_real_cards(options, measured):
+    predicted = call("plan --json --hardware h100-80gb --gpus 1 --accum 2", options).json["memory_bytes"]
+    assert (predicted["total"] - predicted["runtime"] - predicted["allocator"]) / 2**30 == pytest.approx(measured, rel=0.03)

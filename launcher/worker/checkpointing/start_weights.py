@@ -1,6 +1,7 @@
 """Reads a job's first weights. Each source gives any stretch of any flattened tensor, in fp32."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from safetensors import safe_open
@@ -22,16 +23,22 @@ _BLOCK = 2**16
 
 def seeded_weights(job: Job) -> Reader:
     """Return a reader of initial weights. Each block has its own seed, so a rank draws only what it holds."""
+    # torch draws on one core, which would leave a GPU idle for ten seconds for each billion values.
+    threads = torch.get_num_threads()
+    each = ThreadPoolExecutor(threads).map if threads > 1 else map
 
     def read(name: str, start: int, length: int) -> Tensor:
         constant, deviation = job.model_spec.tensors[name].start
         if not deviation:
             return torch.full((length,), constant)
-        blocks = [
-            torch.randn(_BLOCK, generator=torch.Generator().manual_seed(seed_from(job.seed, name, block)))
-            for block in range(start // _BLOCK, (start + length - 1) // _BLOCK + 1)
-        ]
-        return torch.cat(blocks)[start % _BLOCK :][:length] * deviation
+        blocks = range(start // _BLOCK, (start + length - 1) // _BLOCK + 1)
+        values = torch.empty(len(blocks), _BLOCK)
+
+        def draw(block: int, row: Tensor) -> None:
+            row.normal_(generator=torch.Generator().manual_seed(seed_from(job.seed, name, block)))
+
+        list(each(draw, blocks, values))
+        return values.view(-1)[start % _BLOCK :][:length].mul_(deviation)
 
     return read
 
