@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from launcher.job.spec import Job
 from launcher.plan.hardware import Hardware
 from launcher.plan.memory import HOST_PROCESS_BYTES
 from launcher.preflight.check import CheckedJob
@@ -26,10 +25,9 @@ _NO_STEP = (
 )
 
 
-def runtime_bytes(job: Job, hardware: Hardware) -> dict[str, int]:
-    """Return what a GPU holds outside torch's allocator. The hardware's figure is for both parts together."""
-    half = round(hardware.runtime_gib * GIB / 2)
-    return {"cuda_context": half, "nccl": half if job.world_size > 1 else 0}
+def runtime_bytes(hardware: Hardware) -> dict[str, int]:
+    """Return what a GPU holds outside torch's allocator. NCCL makes its buffers for a single rank too."""
+    return dict.fromkeys(("cuda_context", "nccl"), round(hardware.runtime_gib * GIB / 2))
 
 
 class Result:
@@ -44,7 +42,7 @@ class Result:
     @property
     def overheads(self) -> dict[str, int]:
         waste = self.record["least_reserved_bytes"] - self.record["peak_bytes"]
-        return {"allocator": waste, **runtime_bytes(self.job, self.hardware)}
+        return {"allocator": waste, **runtime_bytes(self.hardware)}
 
     @property
     def needed_bytes(self) -> int:

@@ -120,7 +120,7 @@ def _brief(job: Job, hardware: Hardware, rank: int, ranks: list[int], scratch: P
         "rank": rank,
         "ranks": ranks,
         "card": [f"NVIDIA {hardware.name.upper()}", memory, hardware.generation, job.gpus],
-        "room_bytes": memory - sum(runtime_bytes(job, hardware).values()),
+        "room_bytes": memory - sum(runtime_bytes(hardware).values()),
         "scratch": str(scratch),
     }
 

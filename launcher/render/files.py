@@ -144,7 +144,7 @@ def _environment(job: Job, site: Site) -> dict[str, str]:
 def _flight_recorder(job: Job, users_own: Mapping[str, str]) -> dict[str, str]:
     """Return the variables that have each rank write out its last NCCL collectives when one times out.
 
-    Two of the variables have had two names, so both names are set.
+    Two of the variables have had two names, and the user may have set either.
     """
     env = {"TORCH_NCCL_DUMP_ON_TIMEOUT": users_own.get("TORCH_NCCL_DUMP_ON_TIMEOUT", "1")}
     chosen = {**users_own, **stated(job)}
@@ -152,8 +152,9 @@ def _flight_recorder(job: Job, users_own: Mapping[str, str]) -> dict[str, str]:
         ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE", "2000"),
         ("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE", in_run_folder(job.out, "logs/nccl-trace-")),
     ):
-        env[new] = env[old] = chosen.get(new, chosen.get(old, default))
-    return env
+        env[new] = chosen.get(new, chosen.get(old, default))
+    # An older torch needs this name. The size's old name would have each rank of a newer one print a warning.
+    return env | {"TORCH_NCCL_DEBUG_INFO_TEMP_FILE": env["TORCH_FR_DUMP_TEMP_FILE"]}
 
 
 def _adjustable_variables(job: Job, site: Site) -> dict[str, str]:

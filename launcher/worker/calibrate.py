@@ -46,7 +46,8 @@ class _Bench:
         return self.seconds(lambda: torch.autograd.grad(function(*inputs), inputs, gradient))
 
     def compute(self) -> dict[str, float]:
-        rows, (small, large) = (8192, (1024, 8192)) if self.is_gpu else (1024, (128, 768))
+        # On a GPU, even the small product has to take longer than the host takes to launch it.
+        rows, (small, large) = (32768, (2048, 8192)) if self.is_gpu else (1024, (128, 768))
         # Time per operation is (1 + knee x shortness) / speed, so two sizes give both.
         shortness = [1 / rows + 2 / side for side in (small, large)]
         costs = [

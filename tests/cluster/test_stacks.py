@@ -114,6 +114,7 @@ def test_the_flight_recorder_is_on_for_gpus_and_yields_to_the_user(monkeypatch):
     env = dry_run("--device cuda --out a")["env"]
     assert env["TORCH_FR_DUMP_TEMP_FILE"].endswith("/a/logs/nccl-trace-")
     assert (env["TORCH_FR_BUFFER_SIZE"], env["TORCH_NCCL_DUMP_ON_TIMEOUT"]) == ("2000", "1")
+    assert "TORCH_NCCL_TRACE_BUFFER_SIZE" not in env
     monkeypatch.setenv("TORCH_NCCL_TRACE_BUFFER_SIZE", "0")
     assert dry_run("--device cuda")["env"]["TORCH_FR_BUFFER_SIZE"] == "0"
     assert "TORCH_FR_BUFFER_SIZE" not in dry_run("--device cpu")["env"]

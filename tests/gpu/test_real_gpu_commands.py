@@ -105,8 +105,20 @@ def test_a_checkpoint_from_a_gpu_goes_on_and_is_judged_alike_on_the_cpu():
 def test_calibrating_measures_the_card():
     done("calibrate --gpus 1 --out card.toml")
     card = tomllib.loads(Path("card.toml").read_text())
-    assert 0 < card["matmul_efficiency"] <= 1
+    # 1 would mean that the fit has gone past the card's published peak.
+    assert 0.3 < card["matmul_efficiency"] < 1
     assert math.isfinite(done("plan --preset gpt2 --hardware card.toml --json").json["step_time_s"])
+
+
+@pytest.mark.parametrize(
+    "backend", ["fsdp", pytest.param("deepspeed", marks=pytest.mark.xfail(reason="41 MiB too low on an H100"))]
+)
+def test_a_rehearsal_gives_the_real_peak_and_torch_warns_of_nothing_that_we_set(backend):
+    job = f"--backend {backend} --zero 2 -l 4 -h 1024 --seq 1024 --vocab 32000 --batch 4 -s 3 --no-save --eval-steps 0"
+    run_on_gpus(1, job, "--data synthetic --out run")
+    rehearsed = done("rehearse --json --gpus 1 --data synthetic", job).json["peak_bytes"]
+    assert rehearsed == pytest.approx(RUN.last_metrics()["peak_memory_bytes"], rel=0.01)
+    assert "Environment variable" not in (RUN.logs / "rank-0.log").read_text()
 
 
 def test_a_proxy_delivers_its_values():

@@ -69,4 +69,6 @@ def test_the_predicted_peak_of_a_large_model(model, record_property):
 )
 def test_the_predicted_peak_is_a_real_cards(options, measured):
     predicted = call("plan --json --hardware h100-80gb --gpus 1 --accum 2", options).json["memory_bytes"]
-    assert (predicted["total"] - predicted["runtime"] - predicted["allocator"]) / 2**30 == pytest.approx(measured, rel=0.03)
+    assert (predicted["total"] - predicted["runtime"] - predicted["allocator"]) / 2**30 == pytest.approx(
+        measured, rel=0.03
+    )
