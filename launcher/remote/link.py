@@ -1,6 +1,7 @@
 """Opens a session with the gptlaunch on another machine, through the user's own ssh."""
 
 import contextlib
+import hashlib
 import os
 import signal
 import stat
@@ -27,7 +28,7 @@ class Unreachable(Failure):
     pass
 
 
-def _sharing() -> list[str]:
+def _sharing(configuration: bytes) -> list[str]:
     """Return the options with which later commands use the same connection, and so ask for no password."""
     # A socket's path is limited to about a hundred bytes.
     base = os.environ.get("XDG_RUNTIME_DIR") or tempfile.gettempdir()
@@ -37,7 +38,9 @@ def _sharing() -> list[str]:
     facts = folder.lstat()
     if facts.st_uid != os.getuid() or stat.S_IMODE(facts.st_mode) & 0o077:
         raise Refusal(f"{folder} is not yours alone, and would hold your connections. Set XDG_RUNTIME_DIR.")
-    return ["ControlMaster=auto", f"ControlPath={folder}/%C", f"ControlPersist={SHARED_FOR}"]
+    # ssh's own %C would confuse two hosts of one name that lie behind different proxies.
+    name = hashlib.sha256(configuration).hexdigest()[:32]
+    return ["ControlMaster=auto", f"ControlPath={folder}/{name}", f"ControlPersist={SHARED_FOR}"]
 
 
 def _ssh_command(host: str) -> list[str]:
@@ -49,7 +52,7 @@ def _ssh_command(host: str) -> list[str]:
     options = ["RemoteCommand=none", "ClearAllForwardings=yes", "ForwardX11=no"]
     options += [option for default, option in _UNLESS_CHOSEN.items() if default in chosen]
     if not any(line.startswith("controlpath ") for line in chosen):
-        options += _sharing()
+        options += _sharing(shown)
     elif "controlpersist no" in chosen:
         options += ["ControlMaster=auto", f"ControlPersist={SHARED_FOR}"]
     return ["ssh", "-T", *(word for option in options for word in ("-o", option)), "--", host, _COMMAND]

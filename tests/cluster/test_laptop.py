@@ -10,14 +10,16 @@ import time
 from pathlib import Path
 
 import pytest
+from uv import find_uv_bin
 
 from launcher.store.run.handle import Handle
 from tests.support import wheels
 from tests.support.cluster import require
-from tests.support.commands import TINY, wait_until, words
-from tests.support.laptop import Laptop
+from tests.support.commands import ROOT, TINY, wait_until, words
+from tests.support.laptop import PASSPHRASE, Laptop
+from tests.support.manual import commands_in
 from tests.support.projects import commit_all, copied, write
-from tests.support.scripts import REPORT, done
+from tests.support.scripts import EXAMPLES, REPORT, done, losses
 
 pytestmark = pytest.mark.wide
 full = pytest.mark.full
@@ -151,7 +153,8 @@ def test_a_job_outlives_the_link_and_a_follower_and_stops_for_ctrl_c(laptop):
     wait_until(lambda: not laptop.leftovers(), 20)
 
     with laptop.started("run --resume runs/a") as process:
-        wait_until(lambda: state_of(laptop, "runs/a") == "running")
+        wait_until(lambda: process.poll() is not None or state_of(laptop, "runs/a") == "running")
+        assert process.poll() is None, process.stderr.read()
         process.send_signal(signal.SIGINT)
         assert process.wait(60) == 130
     assert state_of(laptop, "runs/a") == "interrupted"
@@ -261,6 +264,61 @@ def test_the_head_of_a_hostfile_is_reached_through_a_jump_host(laptop):
     write({"hosts": "direct slots=1\nbehind slots=1\n"})
     done(laptop.real("run --on behind --hostfile hosts --out runs/a", JOB))
     assert "value 1" in done(laptop.real("logs runs/a --rank 1")).out
+
+
+@full
+def test_the_guide_takes_a_trl_script_to_a_host_that_has_only_a_python(laptop):
+    write_trl_project(laptop)
+    large, small = "gpu --gpus 8 --memory 200G", "main --gpus 2 --device cpu --memory 3G --steps 300"
+    shown = {}
+    for line in commands_in(ROOT / "docs/laptop.md", "gptlaunch"):
+        command = line.removeprefix("gptlaunch ")
+        if large in command:
+            command = f"{command.replace(large, small)} -- --model_name base"
+        if command.startswith("stop"):
+            with laptop.started("logs runs/a --follow") as follower:
+                cut_at = wait_until(lambda: losses(home_of("runs/a")), 300)
+                laptop.cut_link()
+                assert follower.wait(30) == 1
+            wait_until(lambda at=cut_at: len(losses(home_of("runs/a"))) > len(at))
+        shown[command.split()[0]] = done(laptop.real(command, timeout=900))
+    status = done(laptop.real("status results --json")).json
+    assert [attempt["ended_by"] for attempt in status["attempts"]] == ["stop", "completed"]
+    assert list(losses("results")) == list(range(1, 301)) and "Ahoy" in shown["generate"].out
+    assert str(laptop.home) in (home_of("runs/a") / "launch.sh").read_text()
+    assert sys.prefix not in (home_of("runs/a") / "launch.sh").read_text()
+
+
+def write_trl_project(laptop):
+    """A tiny model that has learnt nothing, the example, and a lock of the host's wheels."""
+    import transformers
+
+    needed = ["torch", "trl", "peft"]
+    wheels.pack(needed, laptop.wheels)
+    shutil.copy(EXAMPLES / "trl_lora_chat.py", "sft.py")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    tokenizer.save_pretrained("base")
+    shape = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+    transformers.set_seed(0)
+    config = transformers.LlamaConfig(vocab_size=len(tokenizer), initializer_range=0.2, **shape)
+    transformers.LlamaForCausalLM(config).save_pretrained("base")
+    python = "{}.{}".format(*sys.version_info)
+    Path("pyproject.toml").write_text(
+        f'[project]\nname = "mine"\nversion = "1"\nrequires-python = "=={python}.*"\ndependencies = {needed}\n'
+        f"[tool.uv]\nenvironments = [\"sys_platform == 'linux' and platform_machine == '{os.uname().machine}'\"]\n"
+    )
+    subprocess.run(words(find_uv_bin(), "lock --offline --no-index --find-links", laptop.wheels), check=True)
+
+
+def test_a_passphrase_is_asked_for_once(laptop):
+    asking = laptop.folder / "ask"
+    asking.write_text(f"#!/bin/sh\necho asked >> {Path.cwd()}/questions.local; echo {PASSPHRASE}\n")
+    asking.chmod(0o755)
+    env = {"SSH_ASKPASS": str(asking), "SSH_ASKPASS_REQUIRE": "force"}
+    done(laptop.real("run --on guarded --out runs/a", HELD, env=env))
+    for command in ("status runs/a", "stop runs/a", "pull runs/a --out results"):
+        done(laptop.real(command, env=env))
+    assert Path("questions.local").read_text() == "asked\n"
 
 
 def test_a_host_that_cannot_be_reached_is_named_with_sshs_own_words(laptop):

@@ -17,6 +17,7 @@ from tests.support.cluster import Cluster, Namespace, SlurmCluster, system, tool
 from tests.support.commands import ROOT, wait_until
 
 ADDRESS = "10.98.0.2"
+PASSPHRASE = "open-sesame"
 
 
 def own_requirements(*, with_frameworks):
@@ -47,13 +48,15 @@ class Laptop(Cluster):
         self.shape_link()
         self.env = {"PATH": f"{folder}/bin:{os.environ['PATH']}", "XDG_RUNTIME_DIR": str(folder / "run")}
         Path("/run/sshd").mkdir(exist_ok=True)
-        self.slurm.head.spawn("/usr/sbin/sshd -D -e -f", folder / "sshd_config")
+        self.slurm.head.spawn("/usr/sbin/sshd -D -e -p 22 -p 2222 -f", folder / "sshd_config")
         wait_until(lambda: ":22" in self.slurm.head.run("ss -ltn"))
 
     def _write_keys_and_configs(self):
         folder, fish = self.folder, tool("fish")
         for key in ("host", "user"):
             system("ssh-keygen -q -t ed25519 -N '' -f", folder / key)
+        shutil.copy(folder / "user", folder / "locked")
+        system("ssh-keygen -q -p -P '' -N", PASSPHRASE, "-f", folder / "locked")
         (folder / "known").write_text(f"ours {(folder / 'host.pub').read_text()}")
         (folder / "banner").write_text("Authorised users only\n")
         login = f"cd {self.home} && exec env HOME={self.home} SHELL={fish} PATH={folder}/far/bin:/usr/bin:/bin {fish}"
@@ -75,7 +78,9 @@ class Laptop(Cluster):
             f"Host login\n HostKeyAlias ours\n ProxyCommand {relay}\n"
             "Host behind\n HostName 127.0.0.1\n HostKeyAlias ours\n ProxyJump login\n"
             "Host direct\n HostKeyAlias ours\n"
-            f"Host *\n HostName {ADDRESS}\n IdentityFile {folder}/user\n UserKnownHostsFile {folder}/known\n"
+            f"Host guarded\n HostKeyAlias ours\n Port 2222\n IdentityFile {folder}/locked\n"
+            f"Host * !guarded\n IdentityFile {folder}/user\n"
+            f"Host *\n HostName {ADDRESS}\n UserKnownHostsFile {folder}/known\n"
             " StrictHostKeyChecking yes\n"
         )
         # ssh finds the user's configuration through the password database, which a test must not touch.

@@ -1,6 +1,7 @@
 """Packs installed packages into wheels again, for a host that reaches no index."""
 
 import re
+import sysconfig
 import zipfile
 from importlib import metadata
 
@@ -43,9 +44,11 @@ def _pack_one(package, folder):
 
 
 def write_tiny(folder, name, version):
+    """It brings one module, and the packages of the tests' own environment after its own."""
     with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
         info = f"{name}-{version}.dist-info"
         wheel.writestr(f"{name}.py", f"VERSION = {version!r}\n")
+        wheel.writestr(f"{name}.pth", sysconfig.get_path("purelib"))
         wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
         wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
         wheel.writestr(f"{info}/RECORD", "".join(f"{file},,\n" for file in (*wheel.namelist(), f"{info}/RECORD")))
