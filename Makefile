@@ -37,6 +37,7 @@ bench: install colossalai
 	$(BIN)/python benchmarks/listing.py
 	$(BIN)/python benchmarks/code_copy.py
 	$(BIN)/python benchmarks/sweeps.py
+	$(BIN)/python benchmarks/laptop.py
 	$(BIN)/python benchmarks/flatness.py
 	$(BIN)/python benchmarks/prepare.py
 	$(BIN)/python benchmarks/shards.py

@@ -43,7 +43,9 @@ class Echo:
         if self._handle:
             there, here = shlex.quote(self._handle.home), shlex.quote(os.path.relpath(self._handle.path))
             text = re.sub(
-                rf"(gptlaunch (?:\w+|run --resume) ){re.escape(there)}(?!\S)", lambda found: found[1] + here, text
+                rf"((?:gptlaunch \w+|--resume|--out) ){re.escape(there)}(?![.,`]?[^\s.,`])",
+                lambda found: found[1] + here,
+                text,
             )
         output.pass_on(text, is_error=is_error)
         if not is_error and output.reader_has_left() and self._ends_with_reader:

@@ -152,7 +152,8 @@ def test_a_job_outlives_the_link_and_a_follower_and_stops_for_ctrl_c(laptop):
     assert done(laptop.real("stop runs/a --json")).json["state"] == "interrupted"
     wait_until(lambda: not laptop.leftovers(), 20)
 
-    with laptop.started("run --resume runs/a") as process:
+    assert "use --resume auto --out runs/a." in laptop.real("run --resume runs/a").err
+    with laptop.started("run --resume auto --out runs/a") as process:
         wait_until(lambda: process.poll() is not None or state_of(laptop, "runs/a") == "running")
         assert process.poll() is None, process.stderr.read()
         process.send_signal(signal.SIGINT)
