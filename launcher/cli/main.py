@@ -83,9 +83,7 @@ class _LazyGroup(click.Group):
 @click.group(cls=_LazyGroup, context_settings={"max_content_width": 120, "help_option_names": ["-h", "--help"]})
 @click.version_option(launcher.__version__, prog_name="gptlaunch")
 def gptlaunch() -> None:
-    """Launch language-model training on DeepSpeed, FSDP or ColossalAI.
-    Try `gptlaunch run --mp 4 --gpus 8`. It needs no GPU.
-    """
+    """Launch language-model training. Try `gptlaunch run --mp 4 --gpus 8`."""
 
 
 def run_command(arguments: list[str]) -> int:

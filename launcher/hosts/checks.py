@@ -99,7 +99,8 @@ def check_packages(job: Job, versions: Mapping[str, str]) -> Iterator[Problem]:
         command = installer or f"{job.python or 'python'} -m pip install '{package}>={lowest}'"
         remedy = f"Run `{command}`"
         if job.requirements:
-            remedy = f"Add it to {job.requirements}"
+            name = os.path.basename(job.requirements)
+            remedy = f"Run `uv add {package}` in your project" if name == "uv.lock" else f"Add it to your {name}"
         if job.image:
             state += " in the image"
             remedy = "Add it there, or name another of the image's interpreters with --python"

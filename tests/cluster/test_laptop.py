@@ -262,9 +262,18 @@ def test_data_is_prepared_and_trained_on_over_there_and_goes_on_here(laptop):
 
 @full
 def test_the_head_of_a_hostfile_is_reached_through_a_jump_host(laptop):
-    write({"hosts": "direct slots=1\nbehind slots=1\n"})
+    write({"hosts": "direct slots=1\nsecond slots=1\n"})
     done(laptop.real("run --on behind --hostfile hosts --out runs/a", JOB))
     assert "value 1" in done(laptop.real("logs runs/a --rank 1")).out
+
+    write({"train.py": ENDLESS})
+    assert (
+        done(laptop.real("run --on behind --hostfile hosts --out runs/b --detach --json", JOB)).json["on"] == "behind"
+    )
+    laptop.cut_link()
+    wait_until(lambda: len(losses(home_of("runs/b"))) > 10)
+    assert done(laptop.real("stop runs/b --json")).json["state"] == "interrupted"
+    wait_until(lambda: not laptop.leftovers(), 20)
 
 
 @full
@@ -285,9 +294,27 @@ def test_the_guide_takes_a_trl_script_to_a_host_that_has_only_a_python(laptop):
         shown[command.split()[0]] = done(laptop.real(command, timeout=900))
     status = done(laptop.real("status results --json")).json
     assert [attempt["ended_by"] for attempt in status["attempts"]] == ["stop", "completed"]
-    assert list(losses("results")) == list(range(1, 301)) and "Ahoy" in shown["generate"].out
+    assert "login" in shown["doctor"].out and "this machine" not in shown["doctor"].out
+    assert list(losses("results")) == list(range(1, 301))
+    trained, untrained = answers_of(home_of("runs/a") / "model")
+    assert trained != untrained and trained.strip() in shown["generate"].out
     assert str(laptop.home) in (home_of("runs/a") / "launch.sh").read_text()
     assert sys.prefix not in (home_of("runs/a") / "launch.sh").read_text()
+
+
+def answers_of(adapter):
+    """What peft itself answers to the guide's question, with the host's adapter and without it."""
+    import peft
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained("base")
+    question = [{"role": "user", "content": "What is the capital of Peru?"}]
+    prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+    model = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained("base"), adapter)
+    for context in (contextlib.nullcontext, model.disable_adapter):
+        with context():
+            tokens = model.generate(**prompt, max_new_tokens=20, do_sample=False, eos_token_id=tokenizer.eos_token_id)
+        yield tokenizer.decode(tokens[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
 
 
 def write_trl_project(laptop):

@@ -77,7 +77,7 @@ class Laptop(Cluster):
         (folder / "ssh_config").write_text(
             f"Host login\n HostKeyAlias ours\n ProxyCommand {relay}\n"
             "Host behind\n HostName 127.0.0.1\n HostKeyAlias ours\n ProxyJump login\n"
-            "Host direct\n HostKeyAlias ours\n"
+            "Host direct second\n HostKeyAlias ours\n"
             f"Host guarded\n HostKeyAlias ours\n Port 2222\n IdentityFile {folder}/locked\n"
             f"Host * !guarded\n IdentityFile {folder}/user\n"
             f"Host *\n HostName {ADDRESS}\n UserKnownHostsFile {folder}/known\n"

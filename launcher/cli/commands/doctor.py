@@ -25,11 +25,15 @@ def doctor(request: "Request", as_json: bool) -> int:
     from rich.table import Table
     from rich.text import Text
 
+    from launcher.hosts.examine import THIS_MACHINE
     from launcher.preflight.check import check_job
     from launcher.preflight.request import Purpose
+    from launcher.store.code import sent
 
     with check_job(request, Purpose.DOCTOR) as checked:
         checks = sorted(checked.host_checks, key=lambda found: found.check.lower())
+    if received := sent.received():
+        checks = [one._replace(hosts=(received.host,)) if one.hosts == (THIS_MACHINE,) else one for one in checks]
     output.warn(*checked.warnings)
     failures = sum(found.level == "failure" for found in checks)
     rows = [{**found._asdict(), "detail": str(found.detail)} for found in checks]
