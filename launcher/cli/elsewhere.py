@@ -132,12 +132,16 @@ def _take_rows(handle: Handle, found: dict[str, Any], listed: dict[str, list[Any
 
 def describe_dry_run(errand: "Errand") -> dict[str, Any]:
     """Say what would travel, and return the JSON keys for that."""
+    from launcher.remote.paths import files_at
+
     shipment = errand.shipment
     names, size = (shipment.names, shipment.size) if shipment else ([], 0)
     folder = os.path.normpath(os.path.join("~", errand.folder))
     output.say(f"on      {errand.host}, in {folder}, with {counted(len(names), 'file')} of {size / 1e6:,.1f} MB")
-    for path in errand.named if shipment else ():
-        if shipment and os.path.exists(path.here) and not (shipment.holds(path.here) or Handle.around(path.here)):
-            reason = shipment.describe_absence(path.here)
-            output.warn(f"{path.label} {path.text} does not travel, since {reason}. It has to be on {errand.host}.")
+    for path, reasons in errand.staying():
+        text, reason = next(iter(reasons.items()))
+        output.warn(f"{path.label} {text} does not travel, since {reason}. It has to be on {errand.host}.")
+    for path in errand.named:
+        if path.is_checked_there and not (any(files_at(path.here)) or Handle.around(path.here)):
+            output.warn(f"{path.label} {path.text} is no file here. It has to be on {errand.host}.")
     return {"on": errand.host, "folder": folder, "sent": sorted(names)}

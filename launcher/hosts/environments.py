@@ -21,11 +21,14 @@ _LOWEST_PYTHON = ">=3.11"
 _INCLUDED = re.compile(r"(?:-[rc]|--requirement|--constraint)[ =]?\s*(\S+)")
 _EDITABLE = re.compile(r"(?:-e|--editable)[ =]?\s*(?:file:(?://)?)?([^\s\[#]+)")
 _LOCAL = re.compile(r"(?:[\w.\[\],-]+\s*@\s*)?(?:file:(?://)?)?([^-#\s\[;][^\s\[;#]*)")
+_LIST_NAME = re.compile(r"\w[\w./-]*\.(?:txt|in)\b")
 _FIND_LINKS = re.compile(r"(?:-f|--find-links)[ =]?\s*[^/\s][^:]*$")
 
 
 class Environment(NamedTuple):
     file: Path
+    # uv runs here.
+    root: Path
     folder: Path
     # These are the files that describe it, with `file` first.
     read: tuple[Path, ...]
@@ -44,11 +47,8 @@ class Environment(NamedTuple):
             say(f"Building the environment of {self.file} with uv. That is done once.")
             uv, place = find_uv_bin(), str(build.folder)
             env = {"VIRTUAL_ENV": place, "UV_PROJECT_ENVIRONMENT": place, "UV_PYTHON": f"{place}/bin/python"}
-            # pip's files name their own paths from their folder, and a project's settings for uv are found from there.
-            build.run(
-                [uv, "venv", "--quiet", "--no-project", "--python", self.python_request, place], {}, self.file.parent
-            )
-            build.run([uv, *self.install, "--compile-bytecode"], env, self.file.parent)
+            build.run([uv, "venv", "--quiet", "--no-project", "--python", self.python_request, place], {}, self.root)
+            build.run([uv, *self.install, "--compile-bytecode"], env, self.root)
 
         try:
             build_once(self.folder, fill, say)
@@ -83,10 +83,18 @@ class _Reader:
         elif path.is_dir() and not is_editable:
             raise Refusal(f"{file} installs a copy of the folder {path}, which would miss your later edits. {remedy}")
         elif path.is_dir():
-            self.facts.append(os.path.realpath(path))
-            for name in ("pyproject.toml", "setup.py", "setup.cfg"):
-                if (path / name).is_file() and path / name not in self.texts:
-                    self.text(path / name)
+            self.note_editable(path)
+
+    def note_editable(self, folder: Path) -> None:
+        self.facts.append(os.path.realpath(folder))
+        files = filter(Path.is_file, (folder / name for name in ("pyproject.toml", "setup.py", "setup.cfg")))
+        text = "".join(self.texts.get(file) or self.text(file) for file in files)
+        # A build may read its dependencies from lists.
+        lists = {folder / name for name in _LIST_NAME.findall(text)}
+        if "requirements" in text:
+            lists |= {*folder.glob("*requirements*.txt"), *folder.glob("requirements/*.txt")}
+        for file in sorted(filter(os.path.isfile, lists - self.texts.keys())):
+            self.note_local(file, file, is_editable=False, remedy="")
 
     def read_list(self, file: Path, root: Path) -> None:
         for line in map(str.strip, self.text(file).splitlines()):
@@ -121,7 +129,7 @@ def _tables_in(value: Any) -> Iterator[dict[str, Any]]:
         yield from _tables_in(inner)
 
 
-def read_environment(file: Path) -> Environment:
+def read_environment(file: Path, workdir: Path) -> Environment:
     reader, root, required = _Reader(), file.parent, ""
     install: tuple[str, ...]
     if file.name in ("uv.lock", "pyproject.toml"):
@@ -130,22 +138,24 @@ def read_environment(file: Path) -> Environment:
         required = str(project["project"].get("requires-python", ""))
         is_package = "build-system" in project
         if is_package or has_editables:
-            reader.facts.append(os.path.realpath(root))
+            reader.note_editable(root)
         install = (
             ("pip", "install", "--editable", ".") if is_package else ("pip", "install", "--requirements", file.name)
         )
         if file.name == "uv.lock":
             install = ("sync", "--frozen")
     elif file.suffix in (".txt", ".in"):
+        # As for pip, a list's own paths count from the working folder, except those of other lists.
+        root = workdir
         reader.read_list(file, root)
-        install = ("pip", "install", "--requirements", f"./{file.name}")
+        install = ("pip", "install", "--requirements", str(file))
     else:
         raise Refusal(f"--requirements takes a requirements.txt, a pyproject.toml or a uv.lock, and not {file.name}.")
     if (root / "uv.toml").is_file():
         reader.text(root / "uv.toml")
     request = _python_request(reader, root, required)
     key = hashlib.sha256(json.dumps([*reader.texts.values(), reader.facts, install[0]]).encode()).hexdigest()[:16]
-    return Environment(file, data_home() / "environments" / key, tuple(reader.texts), request, install)
+    return Environment(file, root, data_home() / "environments" / key, tuple(reader.texts), request, install)
 
 
 def _python_request(reader: _Reader, root: Path, required: str) -> str:

@@ -409,7 +409,7 @@ class JobOptions:
         kinds.POSITIVE, None, "A node's total network bandwidth.", derived="the hardware's",
     )
     auto: bool = _planning(kinds.SWITCH, False, "Take the best layout that plan --search finds.", traits=ONE_LAUNCH)
-    force: bool = _planning(kinds.SWITCH, False, "Launch although the job is not expected to fit.")
+    force: bool = _planning(kinds.SWITCH, False, "Launch although the job seems not to fit, or to lack an input.")
 
     device: str = _launch(
         choice("auto", "cuda", "cpu"), "auto", "auto uses CPU processes on a machine with no GPU.",

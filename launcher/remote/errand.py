@@ -21,6 +21,7 @@ from launcher.store.run.handle import Handle
 
 # These carry a user's logins to the hub and to a tracker. The other forwarded variables describe this machine.
 _FORWARDED = ("HF_", "WANDB_")
+_MOST_CHECKED = 1000
 
 
 @dataclass
@@ -35,6 +36,8 @@ class Errand:
     # This is the run that the command continues.
     handle: Handle | None = None
     has_ranks: bool = True
+    # These are the words of a comparison's --vary and --variant.
+    varied: Sequence[str] = ()
 
     @cached_property
     def host(self) -> str:
@@ -49,6 +52,8 @@ class Errand:
     def project(self) -> Project:
         if self.handle and not (self.stated["script"] or self.stated["code_root"]):
             return project_at(self.handle.project)
+        if self.stated["code_root"] and not os.path.isdir(self.stated["code_root"]):
+            raise Refusal(f"--code-root {self.stated['code_root']} is not a folder here. Name the project to send.")
         return find_project(self.stated.as_job().changed(workdir=os.getcwd()))
 
     @cached_property
@@ -64,10 +69,12 @@ class Errand:
     @cached_property
     def named(self) -> list[NamedPath]:
         named = [*self.files, *paths_named(self.stated)]
+        varied = filter(os.path.exists, self.varied)
+        named += [NamedPath("A variant's", word, is_checked_there=False, may_be_output=True) for word in varied]
         if self.stated["requirements"] and os.path.isfile(self.stated["requirements"]):
             from launcher.hosts.environments import read_environment
 
-            read = read_environment(Path(self.stated["requirements"])).read[1:]
+            read = read_environment(Path(self.stated["requirements"]), Path.cwd()).read[1:]
             named += [NamedPath("--requirements reads", os.path.relpath(path)) for path in read]
         return named
 
@@ -77,18 +84,26 @@ class Errand:
         if self.handle and not os.path.isdir(self.project.root):
             return None
         job = self.stated.as_job().changed(workdir=os.getcwd())
-        is_whole, only = job.runs_users_script and not self.project.is_loose, []
-        if self.handle and not job.script:
-            is_whole, only = self.handle.only is None, self.handle.only or []
-        named = [_resolved_folder(path.here) for path in self.named]
-        return Shipment(self.project, job, None if is_whole else named, only)
+        has_code = self._has_script or self.stated["requirements"] or (self._earlier and self._earlier.is_whole)
+        is_whole = has_code and not self.project.is_loose
+        return Shipment(self.project, job, None if is_whole else [_resolved_folder(path.here) for path in self.named])
+
+    @property
+    def _has_script(self) -> bool:
+        return bool(self.stated["script"] or {"script", "--script"} & {*self.varied})
+
+    @cached_property
+    def _earlier(self) -> Handle | None:
+        """Return the run whose settings the command takes over. Only the host has them."""
+        repeated = (Handle.around(path.here) for path in self.files if path.label == "--job")
+        return self.handle or next(filter(None, repeated), None)
 
     @property
     def needs_frameworks(self) -> bool:
         """Return whether ranks are going to run in gptlaunch's own environment."""
-        if any(self.stated[name] for name in ("python", "requirements", "image", "script")):
+        if self._has_script or any(self.stated[name] for name in ("python", "requirements", "image")):
             return False
-        return self.handle.needs_frameworks if self.handle else self.has_ranks
+        return self._earlier.needs_frameworks if self._earlier else self.has_ranks
 
     @cached_property
     def passed_on(self) -> tuple[str, ...]:
@@ -109,35 +124,47 @@ class Errand:
         sent = self.shipment.names if self.shipment else []
         return Places(self.host, self.project.root, folder, self.project.is_loose, sent)
 
-    def checks(self, places: Places) -> Iterator[dict[str, Any]]:
-        """Yield the paths to look for over there, each with what to say if it is missing."""
+    def staying(self) -> Iterator[tuple[NamedPath, dict[str, str]]]:
+        """Yield each named path that does not travel whole. What stays is given by its text, with the reason."""
         for path in self.named:
-            there = path.text if path.is_from_file else places.path(path.text)
-            missing = f"{path.label} {path.text} is not on {self.host}"
-            if not os.path.exists(path.here):
-                if there.startswith("/") and not (
-                    path.is_checked_there or self.stated["after"] or glob.has_magic(there)
-                ):
-                    yield {
-                        "path": there,
-                        "text": f"{missing}, nor on the machine that you submit from.",
-                        "is_needed": False,
-                    }
-            elif self.shipment and not Handle.around(path.here):
-                reason = self.shipment.describe_absence(_resolved_folder(path.here))
-                if path.is_from_file and there.startswith("/") and Path(there).is_relative_to(places.root):
-                    reason = "a file names it by its absolute path"
-                text = (
-                    f"{missing}. It does not travel from the machine that you submit from, since {reason}. Copy it to "
-                    f"{self.host}:{places.absolute(there)}, or name its place over there."
-                )
-                yield {"path": there, "text": text, "is_needed": not self.stated["after"]}
+            if not self.shipment or Handle.around(path.here):
+                continue
+            here, reasons = _resolved_folder(path.here), {}
+            for file in self.shipment.misses(here)[:_MOST_CHECKED]:
+                reasons[path.text if file == here else os.path.relpath(file)] = self.shipment.describe_absence(file)
+            if path.is_from_file and path.text.startswith("/") and not reasons and os.path.exists(here):
+                reasons[path.text] = "a file names it by its absolute path"
+            if reasons:
+                yield path, reasons
+
+    def checks(self, places: Places) -> Iterator[dict[str, Any]]:
+        """Yield the paths to look for over there. `parts` has the files of each, with what to say if one is missing."""
+
+        def there(path: NamedPath, text: str) -> str:
+            return text if path.is_from_file else places.path(text)
+
+        for path, reasons in self.staying():
+            is_guess = not path.is_checked_there
+            is_needed = not (self.stated["after"] or path.may_be_output or (is_guess and self.stated["force"]))
+            otherwise = " If the script does not read it, give --force." if is_guess and is_needed else ""
+            parts = {
+                there(path, text): f"{path.label} {text} is not on {self.host}. It does not travel from the machine "
+                f"that you submit from, since {reason}. Copy it to {self.host}:{places.absolute(there(path, text))}, "
+                f"or name its place over there.{otherwise}"
+                for text, reason in reasons.items()
+            }
+            yield {"path": there(path, path.text), "parts": parts, "is_needed": is_needed}
+        for path in self.named:
+            place = there(path, path.text)
+            is_known = os.path.exists(path.here) or path.is_checked_there or self.stated["after"]
+            if place.startswith("/") and not (is_known or glob.has_magic(place)):
+                text = f"{path.label} {path.text} is not on {self.host}, nor on the machine that you submit from."
+                yield {"path": place, "parts": {place: text}, "is_needed": False}
 
     def handle_at(self, path: Path, home: str, places: Places) -> Handle:
-        only = self.handle.only if self.handle else None
-        if self.shipment:
-            only = None if self.shipment.is_whole else self.shipment.names
-        return Handle(path, self.host, home, places.folder, places.root, only, self.passed_on, self.needs_frameworks)
+        is_whole = self.shipment.is_whole if self.shipment else bool(self.handle and self.handle.is_whole)
+        rest = (is_whole, self.passed_on, self.needs_frameworks)
+        return Handle(path, self.host, home, places.folder, places.root, *rest)
 
 
 def _resolved_folder(path: str) -> str:

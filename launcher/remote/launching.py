@@ -1,6 +1,7 @@
 """Has a host run a command that may launch something, leaves the run's handle here, and follows the command."""
 
 import contextlib
+import hashlib
 import json
 import os
 import shlex
@@ -15,7 +16,7 @@ from launcher.remote.errand import Errand
 from launcher.remote.link import Link, linked
 from launcher.remote.paths import Places
 from launcher.remote.tickets import ticket_for
-from launcher.remote.wire import LinkLost
+from launcher.remote.wire import LinkLost, Message
 from launcher.store.code.history import History, ask_history
 from launcher.store.files import first_free
 from launcher.store.run.handle import HANDLE, Handle
@@ -34,7 +35,7 @@ def look(host: str, words: list[str], listener: Listener, advice: str = "") -> i
     """Run a command that needs no project and starts nothing, and return its exit code."""
     with linked(host, listener.note, lambda: advice) as link:
         link.arrive()
-        link.wire.send("look", words=words)
+        link.wire.send("look", host=host, words=words)
         return _pass_on(link, listener, lambda home: None)
 
 
@@ -62,7 +63,7 @@ class Launch:
             linked(errand.host, self._listener.note, self._advise, with_frameworks=errand.needs_frameworks) as link,
         ):
             try:
-                code = self._run(link, ticket.name)
+                code = self._run(link, ticket)
             except (Refusal, Failure):
                 self._forget(ticket)
                 raise
@@ -76,45 +77,76 @@ class Launch:
         if self._ahead and not self._handle:
             shutil.rmtree(self._ahead.path)
 
-    def _run(self, link: Link, ticket: str) -> int:
+    def _run(self, link: Link, ticket: Path) -> int:
         errand = self._errand
         # ssh is connecting meanwhile.
         shipment = errand.shipment
         history = ask_history(errand.project) if shipment and shipment.is_whole else History(errand.project.root)
+        listing = shipment.listing() if shipment else b""
+        digest = hashlib.sha256(listing).hexdigest()
         places = errand.places(link.arrive()["home"])
         words = [errand.words[0], *map(places.word, errand.words[1:])]
         planned = self._planned_handle(places)
-        link.wire.send("launch", shipment.listing() if shipment else b"", ticket=ticket, folder=places.folder)
+        is_partial = bool(shipment and not shipment.is_whole)
+        sender = None if errand.handle else places.root
+        link.wire.send(
+            "launch", listing, ticket=ticket.name, folder=places.folder, sender=sender, is_partial=is_partial
+        )
         if (answer := link.receive())["kind"] == "earlier try":
             self._listener.note(
                 f"This command has already reached {errand.host}, and is not started twice. It printed:"
             )
         else:
-            if shipment:
-                shipment.send(link, answer["names"], answer["others"], self._listener.note)
-            else:
-                link.wire.send("end", gone=[])
+            self._send_files(link, answer)
             if planned and not (planned.path / HANDLE).exists():
                 self._ahead = planned
                 planned.write()
+            ticket.write_text(digest)
             self._may_have_begun = True
-            link.wire.send(
-                "order",
-                history.patch(shipment.left_out if shipment else ()),
-                host=errand.host,
-                words=words,
-                workdir=places.workdir,
-                variables=errand.variables(),
-                checks=list(errand.checks(places)),
-                commit=history.commit,
-                is_dirty=history.is_dirty({*shipment.names} if shipment else ()),
-            )
+            self._order(link, words, places, history)
         self._may_have_begun = True
+        has_changed = ticket.read_text() != digest
+
+        def on_under_way(home: str) -> None:
+            self._leave_handle(home, planned, places)
+            # The user now knows of the run, so the same command again is meant as a new one.
+            if self._handle:
+                ticket.unlink(missing_ok=True)
+
         with _passing_on_interrupts(link):
-            code = _pass_on(link, self._listener, lambda home: self._leave_handle(home, planned, places))
+            code = _pass_on(link, self._listener, on_under_way)
         if planned and not code and not self._handle:
             self._leave_handle(planned.home, planned, places)
-        return code
+        if has_changed and not code:
+            self._listener.note("That was with the project's files as they were then. To use today's, give it again.")
+        return code or int(has_changed)
+
+    def _send_files(self, link: Link, answer: Message) -> None:
+        shipment = self._errand.shipment
+        if not shipment:
+            link.wire.send("end", gone=[])
+            return
+        if answer["kind"] == "held":
+            # The job may use a file that an earlier command has sent, so none of those is left stale.
+            shipment.include(answer["names"])
+            link.wire.send("listing", shipment.listing())
+            answer = link.receive()
+        shipment.send(link, answer["names"], answer["others"], self._listener.note)
+
+    def _order(self, link: Link, words: list[str], places: Places, history: History) -> None:
+        errand, shipment = self._errand, self._errand.shipment
+        link.wire.send(
+            "order",
+            history.patch(shipment.left_out if shipment else ()),
+            host=errand.host,
+            words=words,
+            workdir=places.workdir,
+            variables=errand.variables(),
+            checks=list(errand.checks(places)),
+            commit=history.commit,
+            is_dirty=history.is_dirty({*shipment.names} if shipment else ()),
+            holds_folder=self._leaves_handle or bool(errand.stated["requirements"]),
+        )
 
     def _planned_handle(self, places: Places) -> Handle | None:
         errand = self._errand

@@ -1,9 +1,10 @@
 """Finds the paths that a command names, and says what each is called on the host."""
 
+import glob
 import os
 import re
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +19,8 @@ _NOT_READ = ("out", "checkpoint_dir", "load", "code_root", "workdir")
 # Only its flag tells what a script does with a path.
 _WRITTEN = re.compile(r"out|save|log|cache|checkpoint|ckpt|result|dest|te?mp|export|report|run[-_.]?dir", re.IGNORECASE)
 _READ = re.compile(r"data|model|path|dir|file|folder|config|tokenizer", re.IGNORECASE)
+_SURELY_READ = re.compile(r"data|train|eval|val|name[-_]or[-_]path|pretrained|config|tokenizer", re.IGNORECASE)
+_MOST_SEARCHED = 100_000
 
 
 class NamedPath(NamedTuple):
@@ -27,6 +30,8 @@ class NamedPath(NamedTuple):
     # False where gptlaunch only guesses that a word is a path to read.
     is_checked_there: bool = True
     is_from_file: bool = False
+    # A folder such as a script's --work_dir may be one that it makes.
+    may_be_output: bool = False
 
     @property
     def here(self) -> str:
@@ -46,7 +51,16 @@ def paths_named(stated: Settings) -> Iterator[NamedPath]:
         key = key or (before if before.startswith("-") else "")
         looks_like_path = "/" in text or os.path.isfile(text) or _READ.search(key)
         if text and looks_like_path and not (_WRITTEN.search(key) or "{" in text or kinds.is_url(text)):
-            yield NamedPath("The script's", text, is_checked_there=False, is_from_file=stated.origin("args") != "flags")
+            may_be_output = os.path.isdir(text) and bool(key) and not _SURELY_READ.search(key)
+            yield NamedPath("The script's", text, False, stated.origin("args") != "flags", may_be_output)
+
+
+def files_at(path: str) -> Iterator[str]:
+    """Yield the files that a folder, a pattern or a prefix stands for, without hidden ones and bytecode."""
+    found = [path] if os.path.exists(path) else [*glob.glob(path), *glob.glob(f"{glob.escape(path)}.*")]
+    for top in found:
+        below = glob.iglob(f"{glob.escape(top)}/**", recursive=True) if os.path.isdir(top) else [top]
+        yield from (one for one in islice(below, _MOST_SEARCHED) if os.path.isfile(one) and not one.endswith(".pyc"))
 
 
 class Places(NamedTuple):
@@ -87,7 +101,7 @@ class Places(NamedTuple):
         return os.path.normpath(f"{self.folder}/{name}")
 
     def absolute(self, text: str) -> str:
-        return os.path.normpath(os.path.join(self.folder, self.workdir, text))
+        return text if text.startswith("~") else os.path.normpath(os.path.join(self.folder, self.workdir, text))
 
     def handle_for(self, home: str) -> Path:
         """Return the place here for the handle of a run's folder over there."""

@@ -7,13 +7,14 @@ import os
 import shutil
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from launcher.job.hosts import name_some
 from launcher.problems import Failure, Refusal
 from launcher.remote.link import Link, linked
-from launcher.store.files import sync_folder, write_json
+from launcher.store.files import first_free, sync_folder, write_json
 from launcher.store.locks import lock_if_possible
 from launcher.store.run.handle import Handle
 from launcher.store.run.pulled import PullNote
@@ -56,9 +57,11 @@ def pull(
                 lock_if_possible(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise Refusal(f"Another command is fetching into {out}. Wait for that one.") from None
-            wanted = {name: stamp for name, stamp in stamps.items() if not _is_there(out / name, stamp)}
+            before = note.files if (note := PullNote.of(out)) else {}
+            wanted = {name: stamp for name, stamp in stamps.items() if _is_wanted(out / name, stamp, before.get(name))}
             fetched = _fetch(link, wanted, drafts, on_progress)
-            warnings = _find_bases(handle, runs, documents)
+            warnings = [*_find_bases(handle, runs, documents), *_describe_gaps(handle, listing)]
+            warnings += _set_aside(out, [name for name in wanted if not _is_there(out / name, before.get(name))])
             _put_in_place(handle, out, drafts, wanted, listing)
             shutil.rmtree(drafts)
     return Pull(runs, fetched, warnings)
@@ -74,8 +77,34 @@ def _require_room_for(handle: Handle, out: Path, run_id: str | None) -> None:
         raise Refusal(f"The copy in {out} has been continued on this machine. Name a new folder.")
 
 
-def _is_there(path: Path, stamp: list[int]) -> bool:
-    return path.is_file() and [path.stat().st_size, path.stat().st_mtime_ns] == stamp[:2]
+def _is_there(path: Path, stamp: list[int] | None) -> bool:
+    return bool(stamp and path.is_file() and [path.stat().st_size, path.stat().st_mtime_ns] == stamp[:2])
+
+
+def _is_wanted(path: Path, stamp: list[int], before: list[int] | None) -> bool:
+    return not (_is_there(path, stamp) or (path.exists() and stamp[:2] == before))
+
+
+def _set_aside(out: Path, names: list[str]) -> list[str]:
+    """Keep what was written here under these names, which the host's files are about to take. Return a warning."""
+    if not (edited := [name for name in names if os.path.lexists(out / name)]):
+        return []
+    aside = first_free(out / ".replaced")
+    for name in edited:
+        (aside / name).parent.mkdir(parents=True, exist_ok=True)
+        (out / name).rename(aside / name)
+    return [f"{name_some(edited)} had changed both here and over there. What was here is now in {aside}."]
+
+
+def _describe_gaps(handle: Handle, listing: dict[str, Any]) -> Iterator[str]:
+    for name, target in listing["links"].items():
+        yield f"{name} is a link to the folder {handle.host}:{target}, which was not brought."
+    runs = [run for run in listing["runs"].values() if run.get("state") == "completed"]
+    if runs and not any(run["result"] or run["checkpoint"] for run in runs):
+        yield (
+            "The run has saved no model that gptlaunch knows of. What a script writes outside its run folder stays "
+            f"on the host, and its relative paths lead into {handle.host}:{handle.folder}."
+        )
 
 
 def _draft_of(drafts: Path, name: str, stamp: list[int]) -> Path:
@@ -129,6 +158,7 @@ def _put_in_place(
     # The records go last, so that they never name a model that is not there yet.
     for name in sorted(wanted, key=lambda name: -name.count("/")):
         draft = _draft_of(drafts, name, wanted[name])
+        wanted[name][0] = draft.stat().st_size
         with draft.open("rb") as file:
             os.fsync(file.fileno())
         draft.chmod(0o600 | wanted[name][2] & 0o755)
@@ -140,7 +170,8 @@ def _put_in_place(
         write_json(target / name, document, is_private=name.endswith("job.json"))
     for prefix, run in listing["runs"].items():
         home = os.path.normpath(f"{handle.home}/{prefix}")
-        PullNote(handle.host, home, run["run_id"], as_time(time.time())).write(target / prefix)
+        files = {} if prefix else {name: stamp[:2] for name, stamp in (listing["stamps"] | wanted).items()}
+        PullNote(handle.host, home, run["run_id"], as_time(time.time()), files).write(target / prefix)
     if is_new:
         target.rename(out)
     sync_folder(out.parent)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from launcher.job.spec import Job
 from launcher.remote.link import Link
+from launcher.remote.paths import files_at
 from launcher.store.code.copying import LARGE, SECRET, TOO_MANY, UNREADABLE, choose
 from launcher.store.code.project import Project, files_of, holds_secret, unignored_below
 from launcher.units import counted
@@ -26,28 +27,34 @@ _REASONS = {
 }
 
 
+def _stands_for(path: str, name: str) -> bool:
+    """Return whether a named path is this file, its folder, its prefix or a pattern for it."""
+    return name == path or name.startswith((f"{path}/", f"{path}.")) or fnmatch.fnmatchcase(name, path)
+
+
 class Shipment:
-    def __init__(self, project: Project, job: Job, named: Collection[str] | None, also: Collection[str]) -> None:
-        """List the whole project, or else the files that the paths in `named` stand for, and `also` these."""
+    def __init__(self, project: Project, job: Job, named: Collection[str] | None) -> None:
+        """List the whole project, or else the files that the paths in `named` stand for."""
         self.project, root = project, project.root
         self.is_whole = named is None
         self._named = tuple(path.removeprefix(f"{root}/") for path in named or () if path.startswith(f"{root}/"))
         names = files_of(project, job, ()) if self.is_whole or self._named or job.script else []
-        if not self.is_whole:
-            names = [*(names if project.is_loose else filter(self._is_named, names)), *also]
+        if not (self.is_whole or project.is_loose):
+            names = [*filter(self._is_named, names)]
         if project.is_loose:
             for name in self._named:
                 for path in glob.glob(f"{glob.escape(root)}/{name}") + glob.glob(f"{glob.escape(f'{root}/{name}')}.*"):
                     names += unignored_below(root, path.removeprefix(f"{root}/"))
-        self._choice = choose(root, names, MOST_FILE_BYTES, MOST_BYTES)
+        self._candidates: list[str] = []
+        self.include(names)
+
+    def include(self, names: Collection[str]) -> None:
+        self._candidates += names
+        self._choice = choose(self.project.root, self._candidates, MOST_FILE_BYTES, MOST_BYTES)
         self.left_out = self._choice.left_out
 
     def _is_named(self, name: str) -> bool:
-        """Return whether a named path is this file, its folder, its prefix or a pattern for it."""
-        return any(
-            name == path or name.startswith((f"{path}/", f"{path}.")) or fnmatch.fnmatchcase(name, path)
-            for path in self._named
-        )
+        return any(_stands_for(path, name) for path in self._named)
 
     @property
     def names(self) -> list[str]:
@@ -57,9 +64,16 @@ class Shipment:
     def size(self) -> int:
         return sum(facts.st_size for facts in self._choice.files.values())
 
-    def holds(self, path: str) -> bool:
-        name = os.path.relpath(path, self.project.root)
-        return name == "." or any(f"{one}/".startswith(f"{name}/") for one in self.names)
+    def misses(self, path: str) -> list[str]:
+        """Return the path if it is here and none of it travels, and otherwise those of its files that stay."""
+        root = self.project.root
+        name = os.path.relpath(path, root)
+        if name == ".":
+            return []
+        if not any(_stands_for(name, one) for one in self.names):
+            return [path] if os.path.exists(path) else []
+        sent = {f"{root}/{one}" for one in self.names}
+        return sorted(file for file in files_at(path) if file not in sent and os.path.realpath(file) == file)
 
     def describe_absence(self, path: str) -> str:
         """Say why a path of this machine does not travel."""
@@ -82,10 +96,7 @@ class Shipment:
         size = sum(self._choice.files[name].st_size for name in wanted)
         if size > _WORTH_SAYING_BYTES:
             say(f"Sending {counted(len(wanted), 'file')} with {size / 1e6:,.0f} MB to {link.host}.")
-        root = self.project.root
-        gone = [
-            name for name in others if self.is_whole or self._is_named(name) or not os.path.lexists(f"{root}/{name}")
-        ]
+        root, gone = self.project.root, list(others)
         for name in wanted:
             content = None
             with contextlib.suppress(OSError):

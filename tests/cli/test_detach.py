@@ -46,6 +46,16 @@ def test_a_refusal_is_shown_as_without_it():
     assert "cannot --detach" in refusal("--detach", command="smoke")
 
 
+def test_a_job_files_detach_yields_to_a_flag_and_is_never_passed_over():
+    Path("job.toml").write_text("detach = true\n")
+    assert call("run --job job.toml --wait --partition gpu --gpus 1 --dry-run").code == 0
+    reading, writing = os.pipe()
+    os.write(writing, b"detach = true\n")
+    os.close(writing)
+    assert "--detach applies to the whole command" in call(f"run --job /dev/fd/{reading}").err
+    os.close(reading)
+
+
 @pytest.mark.wide
 def test_a_sweep_and_a_job_that_waits_for_another_free_the_terminal():
     job = script(WAITS)

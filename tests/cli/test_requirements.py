@@ -34,7 +34,7 @@ def built():
 
 
 def version_in(file):
-    environment = read_environment(Path(file).absolute())
+    environment = read_environment(Path(file).absolute(), Path.cwd())
     environment.build(lambda line: None)
     return subprocess.check_output([environment.python, "-c", SHOWS], text=True).split()[1]
 
@@ -72,6 +72,28 @@ def test_an_environment_is_built_once_for_each_content():
     assert version_in("a/requirements.txt") == version_in("b/requirements.txt") == "1" and len(built()) == 1
     write({"b/more.txt": "tiny==2\n"})
     assert version_in("b/requirements.txt") == "2" and len(built()) == 2
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"pyproject.toml": '[tool.setuptools.dynamic]\ndependencies = {file = ["a.txt"]}'},
+        {"setup.py": "setup(install_requires=open('a.txt').readlines())"},
+        {"setup.py": "setup(install_requires=read(f'requirements/{kind}' + '.txt'))"},
+    ],
+)
+def test_the_lists_that_an_editable_project_reads_count_and_it_is_found_from_the_working_folder(files):
+    write({**files, "lists/train.txt": "-e .\n"})
+    folders = set()
+    for version in "12":
+        write(dict.fromkeys(("a.txt", "requirements/base.txt"), f"tiny=={version}\n"))
+        folders.add(read_environment(Path("lists/train.txt").absolute(), Path.cwd()).folder)
+    assert len(folders) == 2
+
+
+def test_a_list_in_a_folder_finds_files_as_pip_does():
+    write({"lists/train.txt": "-r base.txt\n", "lists/base.txt": ".index/tiny-1-py3-none-any.whl\n"})
+    assert version_in("lists/train.txt") == "1"
 
 
 @pytest.mark.parametrize(
@@ -114,6 +136,7 @@ def test_racing_jobs_share_one_build_and_a_resume_keeps_its_environment():
     assert sum("Building the environment" in result.err for result in results) == len(built()) == 1
 
     write({"requirements.txt": "tiny==2\n"})
-    assert "has 1" in done(real("run --resume a -- again")).out
+    kept = done(real("run --resume a -- again"))
+    assert "has 1" in kept.out and "the run keeps its environment" in kept.err
     renewed = done(real("run --resume a --code current -- anew"))
     assert "has 2" in renewed.out and "gets a new one" in renewed.err

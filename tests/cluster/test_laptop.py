@@ -15,7 +15,7 @@ from uv import find_uv_bin
 from launcher.store.run.handle import Handle
 from tests.support import wheels
 from tests.support.cluster import require
-from tests.support.commands import ROOT, TINY, wait_until, words
+from tests.support.commands import ROOT, TINY, real, wait_until, words
 from tests.support.laptop import PASSPHRASE, Laptop
 from tests.support.manual import commands_in
 from tests.support.projects import commit_all, copied, write
@@ -95,6 +95,9 @@ def test_only_changes_are_sent_and_nothing_made_over_there_is_lost(laptop):
     Path("table.bin").write_bytes(os.urandom(3_000_000))
     write({"old/module.py": ""})
     done(laptop.real("doctor --on login:work", JOB))
+    write({"other/train.py": ""})
+    assert "another project" in laptop.real("doctor --on login:work --code-root other", JOB).err
+    shutil.rmtree("other")
     there, before = laptop.home / "work", laptop.carried("up")
     write({"helper.py": "VALUE = 'edited there'", "output.txt": "kept"}, there)
     shutil.rmtree("old")
@@ -110,15 +113,62 @@ def test_only_changes_are_sent_and_nothing_made_over_there_is_lost(laptop):
     ("options", "message"),
     [
         (f"{QUEUED} -- --data set.local", "set.local is not on login. It does not travel"),
+        pytest.param(f"{QUEUED} -- --data_dir text", "text/b.local is not on login", marks=full),
         ("--python {python} --data /scratch/none.bin", "On login: "),
         ("--backend fsdp --script train.py", "Give --requirements FILE"),
     ],
 )
 def test_a_refusal_names_the_machine_and_leaves_no_handle(laptop, options, message):
-    write({"set.local": "data"})
+    write({"set.local": "data", "text/a.txt": "", "text/b.local": ""})
     refused = laptop.real("run --on login --out runs/a", options.replace("{python}", sys.executable))
     assert refused.code == 2 and message in refused.err and "On login: " in refused.err
     assert not Path("runs/a").exists() and not queued_jobs(laptop)
+
+
+@full
+def test_paths_that_the_host_has_or_that_the_script_makes_are_not_refused(laptop):
+    write({"text/a.txt": "", "text/sample.local": "", "exp.local/old": ""})
+    write({"corpus.txt": ""}, home := laptop.folder / "home")
+    write({"corpus.txt": "", "own/text/whole.jsonl": ""}, laptop.home)
+    arguments = "-- --data_dir text --work_dir exp.local --eval_file '~/corpus.txt'"
+    launched = done(laptop.real("run --on login:own --out runs/a", HELD, arguments, env={"HOME": str(home)}))
+    assert "text/sample.local is not on login" in launched.err and "exp.local is not on" in launched.err
+    assert "corpus.txt is not" not in launched.err
+    shutil.rmtree(home_of("runs/a"))
+    assert "On login: " in laptop.real("status runs/a").err
+
+
+@full
+def test_a_command_that_names_its_script_indirectly_runs_todays_code(laptop):
+    write({"other.py": QUICK})
+    varied = JOB.replace("--script train.py", "--vary script=train.py,other.py")
+    done(laptop.real("compare --on login --out sweep", varied))
+    done(laptop.real("run --on login --out runs/a", JOB))
+    write({"helper.py": "VALUE = 2\n"})
+    assert "value 2" in done(laptop.real("run --on login --job runs/a/job.json --code current --out runs/b")).out
+
+    write({"helper.py": "VALUE = 3\n"})
+    folder = home_of("runs/a").parents[1]
+    write({"there.toml": 'script = "train.py"\n'}, folder)
+    assert "value 3" in done(laptop.real("run --on login --job there.toml", JOB.replace("--script train.py", ""))).out
+
+
+@full
+def test_a_command_is_repeated_once_its_run_is_known_and_a_long_one_holds_no_other_up(laptop):
+    write({"train.py": ENDLESS})
+    for _ in range(2):
+        with laptop.started("run --on login --resume auto --out runs/a", JOB) as process:
+            wait_until(lambda: laptop.real("status runs/a --json").json.get("state") == "running")
+            laptop.cut_link()
+            assert process.wait(30) == 1 and "not started twice" not in process.stderr.read()
+        done(laptop.real("stop runs/a"))
+
+    os.mkfifo(slow := laptop.home / "slow.txt")
+    with laptop.started("prepare --on login --out data/t --tokenizer bytes", slow) as process:
+        with slow.open("w") as text:
+            done(laptop.real("run --on login --out runs/b", HELD, timeout=30))
+            text.write("Some text. " * 100)
+        assert process.wait(30) == 0
 
 
 def test_a_secret_reaches_the_ranks_and_neither_a_disk_nor_a_command_line(laptop):
@@ -205,6 +255,12 @@ def test_a_pull_that_is_cut_leaves_no_folder_and_goes_on(laptop):
     assert done(laptop.real("pull runs/a --out results --json")).json["fetched_bytes"] < 12_000_000
     assert Path("results/weights.pt").read_bytes() == (home_of("runs/a") / "weights.pt").read_bytes()
     assert done(laptop.real("pull runs/a --out results --json")).json["fetched_bytes"] == 0
+    write({"results/launch.sh": "mine", "results/weights.pt": "mine"})
+    write({"weights.pt": "newer"}, home_of("runs/a"))
+    (home_of("runs/a") / "final").symlink_to(laptop.wheels)
+    warnings = " ".join(done(laptop.real("pull runs/a --out results --json")).json["warnings"])
+    kept = [Path("results", name).read_text() for name in ("launch.sh", ".replaced/1/weights.pt", "weights.pt")]
+    assert kept == ["mine", "mine", "newer"] and "final is a link" in warnings and "saved no model" in warnings
     assert state_of(laptop, "results") == "completed" and not list(Path().glob(".results*"))
     assert "something other" in laptop.real("pull runs/a --out .git").err
 
@@ -356,6 +412,13 @@ def test_a_host_that_cannot_be_reached_is_named_with_sshs_own_words(laptop):
     assert [row["state"] for row in done(laptop.real("list --json")).json["runs"]] == ["unreachable"]
 
 
+def test_a_package_travels_whole_for_its_environment():
+    write({"pyproject.toml": '[project]\nname = "mine"\n[build-system]\n', "src/mine/__init__.py": ""})
+    commit_all()
+    shown = done(real("run --on nowhere --dry-run --json --requirements pyproject.toml")).json
+    assert "src/mine/__init__.py" in shown["sent"]
+
+
 def test_a_dry_run_contacts_no_host(laptop):
     before = laptop.logins()
     shown = done(
@@ -365,3 +428,6 @@ def test_a_dry_run_contacts_no_host(laptop):
         shown["sent"] == [".gitignore", "helper.py", "train.py"] and "--gpus-per-node=8" in shown["files"]["job.sbatch"]
     )
     assert laptop.logins() == before and not Path("runs").exists()
+    write({"text/a.txt": "", "text/b.local": ""})
+    warned = done(laptop.real("run --on direct --dry-run --script train.py --requirements nope.txt -- --data text")).err
+    assert "text/b.local does not travel" in warned and "nope.txt is no file here" in warned

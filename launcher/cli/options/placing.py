@@ -1,6 +1,7 @@
 """Acts on `--on` and `--detach`, which decide where a command runs before it looks at anything else."""
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -47,7 +48,8 @@ def place_command(
     is_far = "on" in request.flags or handle or (stated["on"] and name not in _USUALLY_HERE)
     if name not in _LEAVE_A_RUN and request.flags.get("detach"):
         raise Refusal(f"`{name}` leaves no run to follow, so it cannot --detach. Leave that out.")
-    if stated["detach"] and stated["wait"]:
+    flagged = [name for name in ("detach", "wait") if request.flags.get(name)]
+    if stated["detach"] and stated["wait"] and len(flagged) != 1:
         raise Refusal("--detach returns at once, and --wait follows the job. Give only one.")
     if is_far and not sent.received():
         from launcher.cli.elsewhere import launch_elsewhere
@@ -56,7 +58,7 @@ def place_command(
         if context.params.get("dry_run"):
             return _dry_run(errand, here)
         return launch_elsewhere(errand, as_json=as_json, leaves_handle=name in _LEAVE_A_RUN and is_job)
-    if stated["detach"] and name in _LEAVE_A_RUN and not context.params.get("dry_run"):
+    if stated["detach"] and flagged != ["wait"] and name in _LEAVE_A_RUN and not context.params.get("dry_run"):
         from launcher.cli.detaching import detach
 
         if (code := detach()) is not None:
@@ -103,7 +105,9 @@ def _errand(
     files = [NamedPath("--job", name) for name in request.job_files]
     files += [NamedPath("--preset", name) for name in request.presets if name.endswith(".toml")]
     files += [NamedPath("The input", name) for name in reads]
-    return Errand(words, stated, files, request.flags.get("out"), handle, has_ranks=is_job or words[0] != "prepare")
+    params = click.get_current_context().params
+    varied = re.findall(r"""[^\s=,'"]+""", " ".join([*params.get("axes", ()), *params.get("listed", ())]))
+    return Errand(words, stated, files, request.flags.get("out"), handle, is_job or words[0] != "prepare", varied)
 
 
 def _dry_run(errand: "Errand", here: Callable[[], Any]) -> Any:

@@ -23,8 +23,12 @@ _ONLY_ON_PAPER = (Purpose.DRY_RUN, Purpose.PLAN, Purpose.SEARCH)
 
 
 def with_environment(settings: Settings, purpose: Purpose, *, may_build: bool) -> tuple[Settings, Diagnostics]:
-    if settings["on"] and purpose.contacts_hosts and not sent.received():
-        raise Refusal("--on applies to the whole command. Give it as a flag, or in a preset or a job file on disk.")
+    is_passed_over = {
+        "--on": settings["on"] and not sent.received(),
+        "--detach": settings["detach"] and settings.setters["detach"].label.startswith(("/dev/fd/", "/dev/stdin")),
+    }
+    for flag in filter(is_passed_over.get, is_passed_over) if purpose.contacts_hosts else ():
+        raise Refusal(f"{flag} applies to the whole command. Give it as a flag, or in a preset or a job file on disk.")
     try:
         settings = _without_rival(settings)
         if settings["requirements"]:
@@ -56,12 +60,12 @@ def _with_requirements(settings: Settings, purpose: Purpose, may_build: bool) ->
     before = settings["python"]
     # A run keeps its environment as it keeps its code, whatever has become of the file.
     if before and os.path.exists(before) and settings["code"] != "current":
-        return settings, Diagnostics()
+        return settings, Diagnostics(warnings=_changes_passed_over(settings))
     if settings["on"] and purpose is Purpose.DRY_RUN and not os.path.exists(settings["requirements"]):
         return settings, Diagnostics()
-    environment = _read(settings["requirements"])
+    environment = _read(settings["requirements"], settings["workdir"] or os.getcwd())
     warnings = []
-    if before and Path(before).parts[-3:] != environment.python.parts[-3:]:
+    if before and not _is_of(environment, before):
         warnings.append(f"{environment.file} has changed since the run's environment was built, so it gets a new one.")
     if purpose not in _ONLY_ON_PAPER and may_build:
         environment.build(lambda line: print(withheld.printed(line), file=sys.stderr, flush=True))
@@ -70,12 +74,24 @@ def _with_requirements(settings: Settings, purpose: Purpose, may_build: bool) ->
     return _with_python(settings, str(environment.python)), Diagnostics(warnings=warnings)
 
 
+def _is_of(environment: "Environment", python: str) -> bool:
+    return Path(python).parts[-3:] == environment.python.parts[-3:]
+
+
+def _changes_passed_over(settings: Settings) -> list[str]:
+    file = settings["requirements"]
+    with contextlib.suppress(Refusal):
+        if not _is_of(_read(file, settings["workdir"] or os.getcwd()), settings["python"]):
+            return [f"{file} has changed, and the run keeps its environment. --code current builds a new one."]
+    return []
+
+
 # A job that waits, and a comparison's later variants, are checked again. They keep what the file said at first.
 @functools.cache
-def _read(file: str) -> "Environment":
+def _read(file: str, workdir: str) -> "Environment":
     from launcher.hosts.environments import read_environment
 
-    return read_environment(Path(file))
+    return read_environment(Path(file), Path(workdir))
 
 
 def _with_python(settings: Settings, python: str) -> Settings:

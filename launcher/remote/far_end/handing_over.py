@@ -34,6 +34,8 @@ class RunCopy:
         self.documents: dict[str, object] = {}
         # These must not change while they are sent. The others are logs, or are replaced in one step.
         self.steady: set[str] = set()
+        # These lead to folders elsewhere, which may be whole datasets.
+        self.links: dict[str, str] = {}
         self.runs: dict[str, dict[str, object]] = {}
 
     def add(self, path: str) -> None:
@@ -100,30 +102,35 @@ class RunCopy:
             self.runs[prefix]["base"] = model.origin
 
     def _add_saved(self, path: Path, name: str, prefix: str, *, with_checkpoints: bool) -> str:
-        before = set(self.files)
         if path.is_file():
             self.files[prefix + name] = path
+            self.steady.add(prefix + name)
         elif name != ".":
             self._add_folder(path, f"{prefix}{name}/", is_whole=with_checkpoints)
-        self.steady |= self.files.keys() - before
+            self.steady |= {one for one in self.files if one.startswith(f"{prefix}{name}/")}
+        else:
+            self.steady |= {prefix + one.name for one in path.iterdir() if one.suffix in (".safetensors", ".bin")}
         return name
 
     def _add_folder(
         self, top: Path, prefix: str, left_out: frozenset[Path] | set[Path] = frozenset(), *, is_whole: bool = False
     ) -> None:
         for path in _files_below(top, left_out, is_whole or top.name == CODE):
-            self.files[prefix + str(path.relative_to(top))] = path
+            if path.is_file():
+                self.files[prefix + str(path.relative_to(top))] = path
+            elif not path.resolve().is_relative_to(top.resolve()):
+                self.links[prefix + str(path.relative_to(top))] = str(path.resolve())
 
 
 def _files_below(folder: Path, left_out: frozenset[Path] | set[Path], is_whole: bool) -> Iterator[Path]:
-    """Yield the files. Unless `is_whole`, leave out checkpoints, and hidden files, which are locks and drafts."""
+    """Yield the files. Unless `is_whole`, add links to folders, and leave out checkpoints, locks and drafts."""
     for path in sorted(folder.iterdir()) if folder.is_dir() else ():
         if path in left_out or not (is_whole or not (path.name.startswith(".") or _CHECKPOINT.fullmatch(path.name))):
             continue
-        if path.is_file():
-            yield path
-        elif path.name == CODE or not path.is_symlink():
+        if path.is_dir() and (path.name == CODE or not path.is_symlink()):
             yield from _files_below(path, left_out, is_whole or path.name == CODE)
+        elif path.is_file() or (path.is_dir() and not is_whole):
+            yield path
 
 
 def hand_over(request: Message, wire: Wire) -> None:
@@ -135,7 +142,7 @@ def hand_over(request: Message, wire: Wire) -> None:
             with contextlib.suppress(*() if name in copy.steady else (FileNotFoundError,)):
                 facts = copy.files[name].stat()
                 stamps[name] = [facts.st_size, facts.st_mtime_ns, facts.st_mode & 0o777]
-        listing = {"stamps": stamps, "documents": copy.documents, "runs": copy.runs}
+        listing = {"stamps": stamps, "documents": copy.documents, "runs": copy.runs, "links": copy.links}
         wire.send("listing", zlib.compress(json.dumps(listing).encode(), 1))
         for name, offset in wire.receive()["offsets"].items():
             _send_file(wire, copy.files[name], name, offset, stamps[name], is_steady=name in copy.steady)

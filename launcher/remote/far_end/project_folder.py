@@ -15,6 +15,7 @@ from typing import Any
 
 from launcher.job.hosts import name_some
 from launcher.migrations import Format
+from launcher.problems import Refusal
 from launcher.remote.wire import Message, Wire
 from launcher.store.files import first_free, write_whole
 from launcher.store.locks import lock_if_possible
@@ -48,15 +49,25 @@ class ProjectFolder:
             lock_if_possible(self.lock, fcntl.LOCK_EX)
         # Each file has what the sender said of it, and its stamp here.
         self._known: dict[str, list[Any]] = {}
+        self._sender: str | None = None
         with contextlib.suppress(OSError, ValueError, KeyError):
             saved = json.loads((self._own / "sent.json").read_bytes())
             Format.SENT_FILES.require(saved["format"], self._own / "sent.json")
-            self._known = saved["files"]
+            self._known, self._sender = saved["files"], saved["project"]
         self._aside: Path | None = None
         self._set_aside: list[str] = []
 
     def update(self, listing: Message) -> list[str]:
         """Take in what differs, and return the project's names. Nothing changes until all of it has arrived."""
+        if self._sender and listing["sender"] not in (None, self._sender):
+            raise Refusal(
+                f"{self.path} holds the files of another project, {self._sender}, which its jobs may need. Name "
+                f"another folder with --on HOST:FOLDER, or take this one over by removing {self._own / 'sent.json'}."
+            )
+        self._sender = self._sender or listing["sender"]
+        if listing["is_partial"]:
+            self._wire.send("held", names=list(self._known))
+            listing = self._wire.receive()
         offered: dict[str, Any] = json.loads(zlib.decompress(listing["body"])) if listing["body"] else {}
         stale = [name for name in offered if self._known.get(name) != [offered[name], _stamp(f"{self.path}/{name}")]]
         wanted = [name for name in stale if isinstance(offered[name], list) and not self._draft(name, offered).exists()]
@@ -72,7 +83,7 @@ class ProjectFolder:
         for name in filter(offered.__contains__, stale):
             self._place(name, offered)
         if stale or message["gone"]:
-            document = {"format": Format.SENT_FILES.version, "files": self._known}
+            document = {"format": Format.SENT_FILES.version, "project": self._sender, "files": self._known}
             write_whole(self._own / "sent.json", json.dumps(document).encode(), durably=False)
             shutil.rmtree(self._incoming)
         if self._set_aside:

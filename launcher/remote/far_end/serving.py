@@ -10,6 +10,7 @@ from launcher.problems import Failure, Refusal
 from launcher.remote.far_end.commands import run_while_linked
 from launcher.remote.far_end.journal import Journal
 from launcher.remote.far_end.project_folder import ProjectFolder
+from launcher.remote.paths import files_at
 from launcher.remote.wire import PATIENCE_S, LinkLost, Message, Wire
 from launcher.store.code import sent
 from launcher.store.locks import lock_if_possible
@@ -24,6 +25,7 @@ def serve(run_command: Callable[[list[str]], int]) -> None:
             if request["kind"] == "launch":
                 _launch(request, wire, run_command)
             elif request["kind"] == "look":
+                sent.receive(sent.SentProject(request["host"], "", [], None, None, b""))
                 run_while_linked(lambda: run_command(request["words"]), wire)
             else:
                 from launcher.remote.far_end.handing_over import hand_over
@@ -51,11 +53,10 @@ def _launch(request: Message, wire: Wire, run_command: Callable[[list[str]], int
     order = wire.receive()
     workdir = os.path.join(folder.path, order["workdir"])
     os.makedirs(workdir, exist_ok=True)
-    missing = [check for check in order["checks"] if not os.path.exists(os.path.join(workdir, check["path"]))]
-    if refused := [check["text"] for check in missing if check["is_needed"]]:
-        raise Refusal(*refused)
-    for check in missing:
-        wire.send("note", text=check["text"])
+    _look_for(order["checks"], workdir, {f"{folder.path}/{name}" for name in names}, wire)
+
+    def let_go(*_: object) -> None:
+        lock_if_possible(folder.lock, fcntl.LOCK_UN)
 
     def work() -> int:
         os.chdir(workdir)
@@ -63,8 +64,28 @@ def _launch(request: Message, wire: Wire, run_command: Callable[[list[str]], int
         sent.receive(
             sent.SentProject(order["host"], folder.path, names, order["commit"], order["is_dirty"], order["body"])
         )
-        under_way.listen(lambda *_: lock_if_possible(folder.lock, fcntl.LOCK_UN))
+        under_way.listen(let_go)
+        if not order["holds_folder"]:
+            let_go()
         return run_command(order["words"])
 
     journal.start(work, folder.lock)
     journal.follow(wire)
+
+
+def _look_for(checks: list[Message], workdir: str, sent_files: set[str], wire: Wire) -> None:
+    def placed(text: str) -> str:
+        return os.path.normpath(os.path.join(workdir, os.path.expanduser(text)))
+
+    refused = []
+    for check in checks:
+        text = next((text for part, text in check["parts"].items() if not os.path.exists(placed(part))), None)
+        if text is None:
+            continue
+        # Where this host keeps data of its own, the sender's may be only a sample.
+        if check["is_needed"] and all(file in sent_files for file in files_at(placed(check["path"]))):
+            refused.append(text)
+        else:
+            wire.send("note", text=text)
+    if refused:
+        raise Refusal(*refused)

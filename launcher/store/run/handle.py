@@ -23,8 +23,8 @@ class Handle(NamedTuple):
     folder: str
     # This is the project's folder here.
     project: str
-    # These files were sent, if that was not the whole project.
-    only: list[str] | None = None
+    # False if only the files that the job names were sent.
+    is_whole: bool = True
     # The values of these variables are sent again at a resume.
     variables: tuple[str, ...] = ()
     # True if the ranks run in gptlaunch's own environment.

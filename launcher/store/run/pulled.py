@@ -15,6 +15,8 @@ class PullNote(NamedTuple):
     home: str
     run_id: str | None
     pulled_at: str
+    # Each file has the size and the time with which it came. A comparison's own note has those of its variants.
+    files: dict[str, list[int]]
 
     @classmethod
     def of(cls, folder: Path) -> "PullNote | None":
