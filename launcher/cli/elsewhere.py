@@ -28,6 +28,8 @@ class Echo:
     ) -> None:
         self._host, self._as_json, self._handle, self._ends_with_reader = host, as_json, handle, ends_with_reader
         self._document = ""
+        # This is the value of --on, which may name a folder too.
+        self.destination = host
 
     def note(self, text: str) -> None:
         output.pass_on(text, is_error=True)
@@ -39,7 +41,8 @@ class Echo:
         if self._as_json and not is_error:
             self._document += text
             return
-        text = text.replace(": gptlaunch run --data", f": gptlaunch run --on {self._host} --data")
+        text = text.replace(": gptlaunch run --data", f": gptlaunch run --on {shlex.quote(self.destination)} --data")
+        text = re.sub(r"(Log: |The run is in )/", lambda found: f"{found[1]}{self._host}:/", text)
         if self._handle:
             there, here = shlex.quote(self._handle.home), shlex.quote(os.path.relpath(self._handle.path))
             text = re.sub(
@@ -62,6 +65,7 @@ def launch_elsewhere(errand: "Errand", *, as_json: bool, leaves_handle: bool) ->
     from launcher.remote.launching import Launch
 
     echo = Echo(errand.host, as_json=as_json)
+    echo.destination = errand.stated["on"] or errand.host
     code = Launch(errand, echo, leaves_handle=leaves_handle).run()
     output.result(echo.document())
     return code

@@ -59,7 +59,8 @@ def look_at_interpreter(python: str | None) -> Interpreter:
         answer = subprocess.run([python, "-c", probe], capture_output=True, text=True, timeout=60, check=True)
         version, search_path, headers = json.loads(answer.stdout.splitlines()[-1])
     except (OSError, subprocess.SubprocessError, ValueError, IndexError):
-        raise Refusal(f"--python {python} does not run as Python. Name an environment's bin/python.") from None
+        fault = "does not run as Python" if os.path.exists(python) or "/" not in python else "does not exist"
+        raise Refusal(f"--python {python} {fault}. Name an environment's bin/python.") from None
     if version < [3, 11]:
         raise Refusal(f"--python {python} is Python {version[0]}.{version[1]}, and the workers need 3.11 or newer.")
     return Interpreter(search_path, headers)

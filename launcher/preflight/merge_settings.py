@@ -23,6 +23,7 @@ from launcher.preflight.request import Purpose, Request
 from launcher.problems import Diagnostics, Refusal
 from launcher.programs import program_of
 from launcher.store.huggingface.hub import HubAccess
+from launcher.store.run.handle import refuse_handle
 from launcher.withheld import withhold
 
 _RATE_FOR_TRAINED_WEIGHTS = 5e-5
@@ -190,6 +191,7 @@ def _read_files(request: Request) -> _ReadResult:
     files, presets, problems = [], [], []
     for name in request.job_files:
         try:
+            refuse_handle(name)
             files.append(read_job_file(Path(name).expanduser()))
         except Refusal as refusal:
             problems += refusal.problems

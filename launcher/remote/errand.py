@@ -70,7 +70,7 @@ class Errand:
     def named(self) -> list[NamedPath]:
         named = [*self.files, *paths_named(self.stated)]
         varied = filter(os.path.exists, self.varied)
-        named += [NamedPath("A variant's", word, is_checked_there=False, may_be_output=True) for word in varied]
+        named += [NamedPath("A variant's", word, is_checked_there=False, is_doubtful=True) for word in varied]
         if self.stated["requirements"] and os.path.isfile(self.stated["requirements"]):
             from launcher.hosts.environments import read_environment
 
@@ -89,6 +89,10 @@ class Errand:
         return Shipment(self.project, job, None if is_whole else [_resolved_folder(path.here) for path in self.named])
 
     @property
+    def is_task(self) -> bool:
+        return self.words[0] in ("prepare", "eval", "export")
+
+    @property
     def _has_script(self) -> bool:
         return bool(self.stated["script"] or {"script", "--script"} & {*self.varied})
 
@@ -101,6 +105,8 @@ class Errand:
     @property
     def needs_frameworks(self) -> bool:
         """Return whether ranks are going to run in gptlaunch's own environment."""
+        if self.is_task:
+            return self.has_ranks and not self.stated["image"]
         if self._has_script or any(self.stated[name] for name in ("python", "requirements", "image")):
             return False
         return self._earlier.needs_frameworks if self._earlier else self.has_ranks
@@ -122,7 +128,7 @@ class Errand:
     def places(self, home: str) -> Places:
         folder = os.path.normpath(os.path.join(home, self.folder))
         sent = self.shipment.names if self.shipment else []
-        return Places(self.host, self.project.root, folder, self.project.is_loose, sent)
+        return Places(self.host, home, self.project.root, folder, self.project.is_loose, sent)
 
     def staying(self) -> Iterator[tuple[NamedPath, dict[str, str]]]:
         """Yield each named path that does not travel whole. What stays is given by its text, with the reason."""
@@ -145,7 +151,7 @@ class Errand:
 
         for path, reasons in self.staying():
             is_guess = not path.is_checked_there
-            is_needed = not (self.stated["after"] or path.may_be_output or (is_guess and self.stated["force"]))
+            is_needed = not (self.stated["after"] or path.is_doubtful or (is_guess and self.stated["force"]))
             otherwise = " If the script does not read it, give --force." if is_guess and is_needed else ""
             parts = {
                 there(path, text): f"{path.label} {text} is not on {self.host}. It does not travel from the machine "

@@ -117,6 +117,8 @@ class Launch:
             code = _pass_on(link, self._listener, on_under_way)
         if planned and not code and not self._handle:
             self._leave_handle(planned.home, planned, places)
+        if errand.is_task and errand.words[0] != "eval" and not (code or self._leaves_handle):
+            self._listener.note(f"That is on {errand.host}, where relative paths count from {places.absolute('.')}.")
         if has_changed and not code:
             self._listener.note("That was with the project's files as they were then. To use today's, give it again.")
         return code or int(has_changed)
@@ -153,15 +155,15 @@ class Launch:
         if not (self._leaves_handle and (errand.out or errand.handle)):
             return None
         handle = Handle.around(errand.out) if errand.out else errand.handle
+        if handle and handle.folder != places.folder:
+            raise Refusal(f"{handle.path} stands for a run of {errand.host}:{handle.folder}. Give another --out.")
         if handle:
             self._listener.on_handle(handle)
             # A variant's folder lies inside its comparison's handle.
             return errand.handle_at(handle.path, handle.home, places) if (handle.path / HANDLE).exists() else None
         assert errand.out
-        if errand.out.startswith("~"):
-            return None
         home = places.absolute(places.path(errand.out))
-        path = places.handle_for(home) if errand.out.startswith("/") else Path(os.path.abspath(errand.out))
+        path = places.handle_for(home) if errand.out.startswith(("/", "~/")) else Path(os.path.abspath(errand.out))
         if not _is_free_for(path, errand.host, home):
             raise Refusal(f"{path} would stand for the run on {errand.host}, and is taken. Give another --out.")
         return errand.handle_at(path, home, places)

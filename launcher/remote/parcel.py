@@ -17,6 +17,8 @@ _PACKAGE = Path(launcher.__file__).parent
 _FIRST_MODULES = ("store/locks.py", "hosts/built_once.py", "remote/wire.py", "remote/far_end/arrival.py")
 # Only the ranks and `report` import these, and they weigh gigabytes.
 _FRAMEWORKS = ("torch", "deepspeed", "tensorboard", "plotly")
+# `eval` and `export` need these, and nobody could add them to an environment that we keep.
+_FOR_MODELS = ("transformers>=4.56", "peft")
 
 
 def _files() -> Iterator[tuple[str, str]]:
@@ -56,7 +58,7 @@ def parcel_for(machine: str, *, with_frameworks: bool) -> dict[str, Any]:
             archive.write(find_uv_bin(), "bin/uv")
     needed = [line for line in requires("gptlaunch") or () if "extra ==" not in line]
     # On an old system, uv then goes back to the versions that have a wheel for it.
-    arguments = ["--only-binary", "torch,pyarrow,numpy,tokenizers,orjson", "--compile-bytecode", *needed]
+    arguments = ["--only-binary", "torch,pyarrow,numpy,tokenizers,orjson", "--compile-bytecode", *needed, *_FOR_MODELS]
     if not with_frameworks:
         arguments = ["--only-binary", ":all:", *(line for line in needed if not line.startswith(_FRAMEWORKS))]
     return {"body": packed.getvalue(), "python": ">=3.11", "arguments": arguments}

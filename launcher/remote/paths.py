@@ -1,5 +1,6 @@
 """Finds the paths that a command names, and says what each is called on the host."""
 
+import contextlib
 import glob
 import os
 import re
@@ -20,6 +21,8 @@ _NOT_READ = ("out", "checkpoint_dir", "load", "code_root", "workdir")
 _WRITTEN = re.compile(r"out|save|log|cache|checkpoint|ckpt|result|dest|te?mp|export|report|run[-_.]?dir", re.IGNORECASE)
 _READ = re.compile(r"data|model|path|dir|file|folder|config|tokenizer", re.IGNORECASE)
 _SURELY_READ = re.compile(r"data|train|eval|val|name[-_]or[-_]path|pretrained|config|tokenizer", re.IGNORECASE)
+_ENTRY = re.compile(r"""\b(\w+)["']? *[:=] *["']?([\w./-]+)""")
+_MOST_CONFIG_CHARACTERS = 2**16
 _MOST_SEARCHED = 100_000
 
 
@@ -30,8 +33,8 @@ class NamedPath(NamedTuple):
     # False where gptlaunch only guesses that a word is a path to read.
     is_checked_there: bool = True
     is_from_file: bool = False
-    # A folder such as a script's --work_dir may be one that it makes.
-    may_be_output: bool = False
+    # True if the job may well do without it, as without a --work_dir that the script makes.
+    is_doubtful: bool = False
 
     @property
     def here(self) -> str:
@@ -51,8 +54,18 @@ def paths_named(stated: Settings) -> Iterator[NamedPath]:
         key = key or (before if before.startswith("-") else "")
         looks_like_path = "/" in text or os.path.isfile(text) or _READ.search(key)
         if text and looks_like_path and not (_WRITTEN.search(key) or "{" in text or kinds.is_url(text)):
-            may_be_output = os.path.isdir(text) and bool(key) and not _SURELY_READ.search(key)
-            yield NamedPath("The script's", text, False, stated.origin("args") != "flags", may_be_output)
+            is_doubtful = os.path.isdir(text) and bool(key) and not _SURELY_READ.search(key)
+            yield NamedPath("The script's", text, False, stated.origin("args") != "flags", is_doubtful)
+            yield from _named_in_config(text)
+
+
+def _named_in_config(file: str) -> Iterator[NamedPath]:
+    """Yield this machine's paths that a script's config seems to name. Another argument may overrule them."""
+    if file.endswith((".yaml", ".yml", ".json", ".toml")):
+        with contextlib.suppress(OSError), open(file, errors="replace") as config:
+            for key, text in _ENTRY.findall(config.read(_MOST_CONFIG_CHARACTERS)):
+                if ("/" in text or _READ.search(key)) and not _WRITTEN.search(key) and os.path.exists(text):
+                    yield NamedPath(f"In {file},", text, is_checked_there=False, is_from_file=True, is_doubtful=True)
 
 
 def files_at(path: str) -> Iterator[str]:
@@ -67,6 +80,7 @@ class Places(NamedTuple):
     """Maps this machine's paths to the host's. Of a whole home folder, only the files that are sent count."""
 
     host: str
+    home: str
     root: str
     folder: str
     is_loose: bool
@@ -84,6 +98,8 @@ class Places(NamedTuple):
     def path(self, text: str) -> str:
         if not text or "\0" in text or len(text) > 4096:
             return text
+        if text.startswith("~/"):
+            return os.path.join(self.home, text[2:])
         here = os.path.abspath(text)
         handle = Handle.around(here) if here != os.getcwd() else None
         if handle and handle.host != self.host:
@@ -101,7 +117,7 @@ class Places(NamedTuple):
         return os.path.normpath(f"{self.folder}/{name}")
 
     def absolute(self, text: str) -> str:
-        return text if text.startswith("~") else os.path.normpath(os.path.join(self.folder, self.workdir, text))
+        return os.path.normpath(os.path.join(self.folder, self.workdir, re.sub("^~/", lambda _: f"{self.home}/", text)))
 
     def handle_for(self, home: str) -> Path:
         """Return the place here for the handle of a run's folder over there."""

@@ -79,7 +79,8 @@ class Shipment:
         """Say why a path of this machine does not travel."""
         name = os.path.relpath(path, self.project.root)
         if name.startswith("../") or name == "..":
-            return f"it lies outside the project {self.project.root}"
+            is_near = Path(path).is_relative_to(os.getcwd())
+            return f"it lies outside the project {self.project.root}{', which --code-root can widen' * is_near}"
         if os.path.realpath(path) != path:
             return "a link leads to it"
         return _REASONS.get(self.left_out.get(name, ""), "it is ignored, or is an output")

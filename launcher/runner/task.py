@@ -1,7 +1,9 @@
 """Turns a command such as `prepare` into a job, so that it can wait in a queue or behind other runs."""
 
+import contextlib
 import glob
 import os
+import subprocess
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -36,6 +38,11 @@ def check_task(asked: Request, command: Sequence[str], files: TaskFiles) -> Chec
         raise Refusal(f"{writer} is going to write {files.writes}. Stop that run, or give another --out.")
     kept = {name for name, option in OPTIONS.items() if option.section in _SECTIONS} - {*_NOT_FOR_TASKS}
     flags = {name: value for name, value in stated.values.items() if name in kept}
+    if stated["python"] and not stated["image"] and not _has_gptlaunch(stated["python"]):
+        if stated.origin("python") == "flags":
+            raise Refusal(f"`{command[0]}` needs gptlaunch, which --python {stated['python']} lacks. Leave that out.")
+        # A preset names the environment of the site's scripts.
+        del flags["python"]
     writes = [os.path.abspath(files.writes)] if files.writes else []
     # The backend only decides that torchrun starts it.
     flags |= {"script": TASK, "args": command, "probe": {"writes": writes}, "backend": "fsdp", "precision": "fp32"}
@@ -49,3 +56,9 @@ def check_task(asked: Request, command: Sequence[str], files: TaskFiles) -> Chec
             if not (glob.glob(f"{glob.escape(path)}*") or glob.glob(path) or checked.start.earlier.may_write(path)):
                 raise Refusal(f"{path} does not exist, and no run of --after is going to write it. Check the path.")
     return checked
+
+
+def _has_gptlaunch(python: str) -> bool:
+    with contextlib.suppress(OSError):
+        return not subprocess.run([python, "-P", "-c", "import launcher"], capture_output=True).returncode
+    return False

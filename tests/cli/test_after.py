@@ -62,6 +62,7 @@ def test_a_run_that_never_began_still_waits_and_files_that_are_there_are_not_wai
 
 
 def test_a_command_is_checked_before_it_becomes_a_job():
+    assert "needs gptlaunch" in call("prepare text.txt --out t --tokenizer bytes --python /bin/false").err
     Path("model").mkdir()
     Path("model/a").touch()
     assert "does not exist" in refusal("missing.txt --out tokens --launcher local", command="prepare")

@@ -137,7 +137,7 @@ def test_doctor_shows_every_host_with_a_remedy_for_each_failure(ssh):
     shown = " ".join(result.out.split())
     assert all(
         text in shown
-        for text in ("8 GPUs are visible", "accept its key", "Connection refused", "does not run as Python")
+        for text in ("8 GPUs are visible", "accept its key", "Connection refused", "python does not exist")
     )
     assert "cannot reach" in ssh.real("run --master-addr 10.99.0.1 --hostfile", ssh.hostfile, JOB).err
 

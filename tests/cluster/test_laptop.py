@@ -130,10 +130,14 @@ def test_paths_that_the_host_has_or_that_the_script_makes_are_not_refused(laptop
     write({"text/a.txt": "", "text/sample.local": "", "exp.local/old": ""})
     write({"corpus.txt": ""}, home := laptop.folder / "home")
     write({"corpus.txt": "", "own/text/whole.jsonl": ""}, laptop.home)
-    arguments = "-- --data_dir text --work_dir exp.local --eval_file '~/corpus.txt'"
+    write({"a.yaml": "data: text/sample.local\noutput_dir: exp.local\n"})
+    arguments = "-- --config a.yaml --data_dir text --work_dir exp.local --eval_file '~/corpus.txt'"
     launched = done(laptop.real("run --on login:own --out runs/a", HELD, arguments, env={"HOME": str(home)}))
     assert "text/sample.local is not on login" in launched.err and "exp.local is not on" in launched.err
-    assert "corpus.txt is not" not in launched.err
+    assert "corpus.txt is not" not in launched.err and launched.err.count("In a.yaml, ") == 1
+    assert f"{laptop.home}/corpus.txt" in (home_of("runs/a") / "job.json").read_text()
+    for mistake in ("--out runs/a", "--after runs/a", "--job runs/a/job.json", "--on login:other --out runs/a"):
+        assert "stands for a run" in laptop.real("run", mistake, JOB).err
     shutil.rmtree(home_of("runs/a"))
     assert "On login: " in laptop.real("status runs/a").err
 
@@ -305,7 +309,7 @@ def test_a_sweep_has_one_handle_for_its_variants(laptop):
 
 @full
 def test_data_is_prepared_and_trained_on_over_there_and_goes_on_here(laptop):
-    wheels.pack(["torch", "deepspeed", "tensorboard", "plotly"], laptop.wheels)
+    wheels.pack(["torch", "deepspeed", "tensorboard", "plotly", "transformers", "peft"], laptop.wheels)
     write({"text/a.txt": "The quick brown fox. " * 500, "unrelated.txt": ""})
     assert "--on login --data" in done(laptop.real("prepare --on login text --out data/t --tokenizer bytes")).out
     job = f"{TINY} --backend fsdp --device cpu --steps 4 --data data/t --partition main --wait --out runs/a"
@@ -314,6 +318,11 @@ def test_data_is_prepared_and_trained_on_over_there_and_goes_on_here(laptop):
     done(laptop.real("run --resume runs/a --steps 6 --wait"))
     assert done(laptop.real("pull runs/a --out results --json")).json["result"].endswith("step-6")
     assert done(laptop.real("generate results --prompt The --max-tokens 4 --json")).json["text"]
+
+    assert done(laptop.real("eval --on login runs/a --data text/a.txt --json")).json["loss"] > 0
+    exported = done(laptop.real("export --on login runs/a --out model --partition main --wait --json")).json["out"]
+    done(laptop.real("pull", exported, "--out exported"))
+    assert Path("exported/result/config.json").is_file()
 
 
 @full

@@ -20,9 +20,9 @@ def diff(first: str, second: str, as_json: bool) -> None:
 
     runs = open_run(with_records(first, "code")), open_run(with_records(second, "code"))
     found = differences(*runs)
-    for run in runs:
+    for name, run in zip((first, second), runs, strict=True):
         if changes := history_of(run, public_status(run)).changes:
-            output.warn(f"{run.path} is compared as it was last. It changed {', and '.join(changes)}.")
+            output.warn(f"{name} is compared as it was last. It changed {', and '.join(changes)}.")
     output.result(found)
     if as_json:
         return

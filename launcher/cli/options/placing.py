@@ -45,6 +45,8 @@ def place_command(
         return here()
     stated = _stated(request)
     handle = _continued(stated) if name in ("run", "compare") else None
+    if handle and name == "run" and not (stated["on"] or stated["resume"]):
+        raise Refusal(f"{handle.path} stands for a run on {handle.host}. Give another --out, or add --resume auto.")
     is_far = "on" in request.flags or handle or (stated["on"] and name not in _USUALLY_HERE)
     if name not in _LEAVE_A_RUN and request.flags.get("detach"):
         raise Refusal(f"`{name}` leaves no run to follow, so it cannot --detach. Leave that out.")

@@ -15,6 +15,7 @@ from launcher.schedulers import own_submission
 from launcher.schedulers.base.submission import Submission
 from launcher.store.run.comparison_file import home_of_comparison, read_comparison
 from launcher.store.run.folder import RunFolder
+from launcher.store.run.handle import refuse_handle
 from launcher.store.run.writers import is_written_without_run
 
 
@@ -78,6 +79,7 @@ def find_earlier_runs(paths: Sequence[str], *, may_ask: bool) -> EarlierRuns:
         if not any(state.is_active for state in states) and is_written_without_run(path):
             continue
         if not runs:
+            refuse_handle(path)
             raise Refusal(f"--after {path} is no run. Name a run's folder, or the --out of a `prepare` or an `export`.")
         for run, state in zip(runs, states, strict=True):
             if state.status["state"] == "completed":

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from launcher.comparison.folder import Comparison
+from launcher.job.spec import TASK
 from launcher.problems import Failure
 from launcher.remote.wire import BLOCK_BYTES, Message, Wire
 from launcher.run_state import current_state, open_run
@@ -63,7 +64,10 @@ class RunCopy:
         left_out = {run.data, run.checkpoints(saved.job), run.path / "earlier", run.path / SEALS}
         self._add_folder(run.path, prefix, left_out | {seal.path for seal in seals})
         self._add_folder(run.path / MODEL_FILES, f"{prefix}{MODEL_FILES}/")
-        if saved.job.runs_users_script:
+        if saved.job.script == TASK:
+            for folder in filter(Path.is_dir, map(Path, saved.job.probe["writes"])):
+                self.runs[prefix]["result"] = self._add_saved(folder, "result", prefix, with_checkpoints=True)
+        elif saved.job.runs_users_script:
             self._add_scripts_model(run, prefix)
         elif newest := next(iter(checkpoints_under(run.path)), None):
             self._stack.enter_context(held(newest))

@@ -57,7 +57,7 @@ class Handle(NamedTuple):
     def write(self) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         write_json(self.path / HANDLE, {"format": Format.HANDLE.version, **self._asdict(), "path": str(self.path)})
-        (self.path / ".gitignore").write_text(f"/{RECORDS}/\n")
+        (self.path / ".gitignore").write_text("*\n")
 
     @property
     def records(self) -> Path:
