@@ -15,7 +15,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.support.cluster import SlurmCluster
 from tests.support.commands import real
 
-ROUNDS = 5
+ROUNDS = 9
 VARIANTS = 256
 WAIT_S = 10
 JOB = "--backend fsdp --device cpu --script train.py"

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ from launcher import under_way
 from launcher.asking_once import asking_once
 from launcher.comparison.checking import CheckedVariant, refused, without_needless_warnings
 from launcher.comparison.folder import Comparison, Member
+from launcher.comparison.in_processes import map_in_processes
 from launcher.comparison.places import Pool
 from launcher.comparison.ranking import Criterion, compares_speed
 from launcher.comparison.shared_code import SharedCode
@@ -32,9 +32,10 @@ from launcher.runner.submit import hand_in, jobs_before, stage_for_queue
 from launcher.runner.waiting import has_to_wait, wait_for
 from launcher.schedulers.base.batch import BatchQueue
 from launcher.schedulers.base.scheduler import JobGroup, Queue
+from launcher.schedulers.base.submission import Submission
+from launcher.store.run.folder import RunFolder
 from launcher.units import counted
 
-_WRITERS = 4
 _WATCH_S = 2
 _LONGEST_WATCH_S = 30
 
@@ -46,6 +47,12 @@ class Due(NamedTuple):
     variant: Variant
     checked: CheckedJob
     label: str
+
+
+class Staged(NamedTuple):
+    folder: RunFolder
+    warnings: Sequence[str]
+    after: list[Submission]
 
 
 def due_variants(comparison: Comparison, variants: Sequence[CheckedVariant], members: Sequence[Member]) -> list[Due]:
@@ -142,33 +149,40 @@ class Sweep:
     def _submit(self, due: Sequence[Due], display: Display) -> None:
         states = () if self._comparison.is_new else self._comparison.states().values()
         beside = [state.submission for state in states if state.submission and state.in_queue]
-        # Most of the time goes to waiting for the disk.
-        with ThreadPoolExecutor(_WRITERS) as threads:
-            staged = list(filter(None, threads.map(self._stage, due)))
-        display.warn(*dict.fromkeys(warning for checked in staged for warning in checked.warnings))
+        staged = []
+        for one, outcome in zip(due, map_in_processes(self._stage, due), strict=True):
+            if isinstance(outcome, Staged):
+                staged.append(outcome)
+            else:
+                self._note_refusal(one, outcome)
+        display.warn(*dict.fromkeys(warning for one in staged for warning in one.warnings))
         if not staged:
             return
-        queue = staged[0].scheduler
+        queue = self._in_own_folder(due[0], due[0].checked).scheduler
         assert isinstance(queue, Queue)
-        after, most = jobs_before(staged[0]), self._most_at_once(queue)
-        submissions = hand_in(queue, JobGroup([*map(folder_for, staged)], self._comparison.home, after, most, beside))
+        after, most = staged[0].after, self._most_at_once(queue)
+        submissions = hand_in(
+            queue, JobGroup([one.folder for one in staged], self._comparison.home, after, most, beside)
+        )
         ids = list(dict.fromkeys(submission.group_id for submission in submissions))
         noun = "job" if len(ids) == 1 else "jobs"
         display.say(f"Submitted {counted(len(staged), 'variant')} as {queue.title} {noun} {name_some(ids)}.", bold=True)
 
-    def _stage(self, due: Due) -> CheckedJob | None:
+    def _stage(self, due: Due) -> Staged | str | None:
+        """Write a variant's run folder, or return why it was refused."""
         queue = due.checked.scheduler
         try:
             # A new folder on this machine leaves nothing more to check.
             if isinstance(queue, BatchQueue) and not (self._comparison.path / due.member.folder).exists():
                 checked = self._code.given_to(self._in_own_folder(due, replace(due.checked, warnings=())))
-                return stage_for_queue(checked, queue)
-            with self._checked_again(due, {}) as checked:
-                assert isinstance(checked.scheduler, Queue)
-                return stage_for_queue(checked, checked.scheduler)
+                checked = stage_for_queue(checked, queue)
+            else:
+                with self._checked_again(due, {}) as checked:
+                    assert isinstance(checked.scheduler, Queue)
+                    checked = stage_for_queue(checked, checked.scheduler)
         except Refusal as refusal:
-            self._note_refusal(due, refused(due.variant, refusal).refusal)
-            return None
+            return refused(due.variant, refusal).refusal
+        return Staged(folder_for(checked), checked.warnings, jobs_before(checked))
 
     def _note_refusal(self, due: Due, refusal: str | None) -> None:
         self._comparison.members[due.member.folder] = due.member._replace(refusal=refusal)

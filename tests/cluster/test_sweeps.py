@@ -114,6 +114,21 @@ def test_a_submitted_sweep_is_stopped_widened_and_waited_for(slurm):
     assert len(table(slurm, "sweep")["variants"]) == 5
 
 
+@pytest.mark.wide
+def test_a_large_sweep_is_written_whole_and_waits_behind_another_job(slurm):
+    job = f"{ON_SLURM} --memory 1G {script(QUICK)}"
+    first = slurm.real("run --json --out first --sbatch=--hold", job, "-- 1").json["slurm_job"]
+    values = ",".join(map(str, range(20)))
+    assert slurm.real("compare --out sweep --after first", job, f"--vary a={values} -- {{a}}").code == 0
+    rows = table(slurm, "sweep")["variants"]
+    assert [(row["state"], *RunFolder(row["out"]).read_job().job.args) for row in rows] == [
+        ("queued", value) for value in values.split(",")
+    ]
+    assert slurm.ask("squeue --noheader --array --format=%E").count(f"afterok:{first}") == 20
+    slurm.ask("scancel --partition=main")
+    wait_until(slurm.is_empty)
+
+
 @full
 def test_variants_whose_speeds_are_compared_take_turns_on_slurm(slurm):
     result = slurm.real("compare --json --wait --vary gpus=1,2 --vary zero=1,3 --backend fsdp -s 3", TINY, ON_SLURM)

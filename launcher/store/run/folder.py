@@ -70,29 +70,38 @@ def _take_lock(file: IO[bytes]) -> bool:
     return False
 
 
+def _entry(name: str) -> "functools.cached_property[Path]":
+    # A sweep or a listing opens thousands of folders, and uses few entries of each.
+    return functools.cached_property(lambda folder: folder.path / name)
+
+
 class RunFolder:
+    job_file = _entry("job.json")
+    # Once a script's `job.json` has lost its stand-in values, this has them, for `launch.sh` by hand.
+    offered_job = _entry(".offered.json")
+    metrics = _entry("metrics.jsonl")
+    status_file = _entry("status.json")
+    script_notes = _entry(SCRIPT_NOTES)
+    tokenizer = _entry("tokenizer.json")
+    base_model = _entry(BASE_MODEL)
+    data = _entry("data")
+    tensorboard = _entry("tensorboard")
+    wandb = _entry("wandb")
+    profile = _entry("profile")
+    launch_script = _entry("launch.sh")
+    logs = _entry("logs")
+    launcher_log = _entry("logs/launcher.log")
+    control = _entry(".control")
+    _room_for_ending = _entry(".control/room")
+    _lock = _entry(".control/lock")
+
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
-        self.job_file = self.path / "job.json"
-        # Once a script's `job.json` has lost its stand-in values, this has them, for `launch.sh` by hand.
-        self.offered_job = self.path / ".offered.json"
-        self.metrics = self.path / "metrics.jsonl"
-        self.status_file = self.path / "status.json"
-        self.script_notes = self.path / SCRIPT_NOTES
-        self.tokenizer = self.path / "tokenizer.json"
-        self.base_model = self.path / BASE_MODEL
-        self.data = self.path / "data"
-        self.tensorboard = self.path / "tensorboard"
-        self.wandb = self.path / "wandb"
-        self.profile = self.path / "profile"
-        self.launch_script = self.path / "launch.sh"
-        self.logs = self.path / "logs"
-        self.launcher_log = self.logs / "launcher.log"
-        self.control = self.path / ".control"
-        self.messages = LiveMessages(self.control)
         self.liveness = Liveness(self.control / "pulse")
-        self._room_for_ending = self.control / "room"
-        self._lock = self.control / "lock"
+
+    @functools.cached_property
+    def messages(self) -> LiveMessages:
+        return LiveMessages(self.control)
 
     def holds_run(self) -> bool:
         return self.job_file.is_file()
