@@ -42,7 +42,8 @@ class Echo:
             self._document += text
             return
         text = text.replace(": gptlaunch run --data", f": gptlaunch run --on {shlex.quote(self.destination)} --data")
-        text = re.sub(r"(Log: |The run is in )/", lambda found: f"{found[1]}{self._host}:/", text)
+        if not self._ends_with_reader:
+            text = re.sub(r"(Log: |The run is in )/", lambda found: f"{found[1]}{self._host}:/", text)
         if self._handle:
             there, here = shlex.quote(self._handle.home), shlex.quote(os.path.relpath(self._handle.path))
             text = re.sub(

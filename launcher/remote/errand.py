@@ -36,8 +36,9 @@ class Errand:
     # This is the run that the command continues.
     handle: Handle | None = None
     has_ranks: bool = True
-    # These are the words of a comparison's --vary and --variant.
-    varied: Sequence[str] = ()
+    # These are a comparison's --vary and --variant.
+    axes: Sequence[str] = ()
+    variants: Sequence[str] = ()
 
     @cached_property
     def host(self) -> str:
@@ -69,13 +70,14 @@ class Errand:
     @cached_property
     def named(self) -> list[NamedPath]:
         named = [*self.files, *paths_named(self.stated)]
-        varied = filter(os.path.exists, self.varied)
+        values = " ".join([*(axis.partition("=")[2] for axis in self.axes), *self.variants])
+        varied = filter(os.path.exists, re.findall(r"""[^\s=,'"]+""", values))
         named += [NamedPath("A variant's", word, is_checked_there=False, is_doubtful=True) for word in varied]
         if self.stated["requirements"] and os.path.isfile(self.stated["requirements"]):
             from launcher.hosts.environments import read_environment
 
             read = read_environment(Path(self.stated["requirements"]), Path.cwd()).read[1:]
-            named += [NamedPath("--requirements reads", os.path.relpath(path)) for path in read]
+            named += [NamedPath("--requirements reads", os.path.relpath(path), is_doubtful=True) for path in read]
         return named
 
     @cached_property
@@ -84,7 +86,7 @@ class Errand:
         if self.handle and not os.path.isdir(self.project.root):
             return None
         job = self.stated.as_job().changed(workdir=os.getcwd())
-        has_code = self._has_script or self.stated["requirements"] or (self._earlier and self._earlier.is_whole)
+        has_code = any(self._scripted) or self.stated["requirements"] or (self._earlier and self._earlier.is_whole)
         is_whole = has_code and not self.project.is_loose
         return Shipment(self.project, job, None if is_whole else [_resolved_folder(path.here) for path in self.named])
 
@@ -93,8 +95,10 @@ class Errand:
         return self.words[0] in ("prepare", "eval", "export")
 
     @property
-    def _has_script(self) -> bool:
-        return bool(self.stated["script"] or {"script", "--script"} & {*self.varied})
+    def _scripted(self) -> list[bool]:
+        """Return for each listed variant, or for the one job, whether it names a script."""
+        for_all = bool(self.stated["script"]) or any(axis.startswith("script=") for axis in self.axes)
+        return [for_all or bool(re.search(r"--script[ =]", variant)) for variant in self.variants or [""]]
 
     @cached_property
     def _earlier(self) -> Handle | None:
@@ -107,7 +111,7 @@ class Errand:
         """Return whether ranks are going to run in gptlaunch's own environment."""
         if self.is_task:
             return self.has_ranks and not self.stated["image"]
-        if self._has_script or any(self.stated[name] for name in ("python", "requirements", "image")):
+        if all(self._scripted) or any(self.stated[name] for name in ("python", "requirements", "image")):
             return False
         return self._earlier.needs_frameworks if self._earlier else self.has_ranks
 

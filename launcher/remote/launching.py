@@ -119,9 +119,9 @@ class Launch:
             self._leave_handle(planned.home, planned, places)
         if errand.is_task and errand.words[0] != "eval" and not (code or self._leaves_handle):
             self._listener.note(f"That is on {errand.host}, where relative paths count from {places.absolute('.')}.")
-        if has_changed and not code:
-            self._listener.note("That was with the project's files as they were then. To use today's, give it again.")
-        return code or int(has_changed)
+        if has_changed:
+            self._listener.note("warning: That was with the project's files of that time, which have changed since.")
+        return code
 
     def _send_files(self, link: Link, answer: Message) -> None:
         shipment = self._errand.shipment
@@ -130,7 +130,7 @@ class Launch:
             return
         if answer["kind"] == "held":
             # The job may use a file that an earlier command has sent, so none of those is left stale.
-            shipment.include(answer["names"])
+            shipment.refresh(answer["names"])
             link.wire.send("listing", shipment.listing())
             answer = link.receive()
         shipment.send(link, answer["names"], answer["others"], self._listener.note)

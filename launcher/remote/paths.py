@@ -9,6 +9,7 @@ from itertools import islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
+from launcher.data.names import TOKEN_SUFFIXES
 from launcher.job import values as kinds
 from launcher.job.options import OPTIONS
 from launcher.job.settings import Settings, option_name
@@ -23,6 +24,7 @@ _READ = re.compile(r"data|model|path|dir|file|folder|config|tokenizer", re.IGNOR
 _SURELY_READ = re.compile(r"data|train|eval|val|name[-_]or[-_]path|pretrained|config|tokenizer", re.IGNORECASE)
 _ENTRY = re.compile(r"""\b(\w+)["']? *[:=] *["']?([\w./-]+)""")
 _MOST_CONFIG_CHARACTERS = 2**16
+_MOST_IN_CONFIG = 20
 _MOST_SEARCHED = 100_000
 
 
@@ -47,7 +49,8 @@ def paths_named(stated: Settings) -> Iterator[NamedPath]:
             continue
         (raw,) = [value for key, value in source.values.items() if option_name(key) == name][:1]
         for text in raw if isinstance(raw, list | tuple) else [raw]:
-            if name != "python" or "/" in text:
+            is_bare_name = "/" not in text and (name == "python" or (name == "script" and not text.endswith(".py")))
+            if not is_bare_name:
                 yield NamedPath(flag(name), kinds.split_weight(text)[0], is_from_file=source.origin != "flags")
     for before, word in pairwise(("", *stated["args"])):
         key, _, text = word.rpartition("=")
@@ -56,21 +59,24 @@ def paths_named(stated: Settings) -> Iterator[NamedPath]:
         if text and looks_like_path and not (_WRITTEN.search(key) or "{" in text or kinds.is_url(text)):
             is_doubtful = os.path.isdir(text) and bool(key) and not _SURELY_READ.search(key)
             yield NamedPath("The script's", text, False, stated.origin("args") != "flags", is_doubtful)
-            yield from _named_in_config(text)
+            yield from islice(_named_in_config(text), _MOST_IN_CONFIG)
 
 
 def _named_in_config(file: str) -> Iterator[NamedPath]:
     """Yield this machine's paths that a script's config seems to name. Another argument may overrule them."""
+    entries = []
     if file.endswith((".yaml", ".yml", ".json", ".toml")):
         with contextlib.suppress(OSError), open(file, errors="replace") as config:
-            for key, text in _ENTRY.findall(config.read(_MOST_CONFIG_CHARACTERS)):
-                if ("/" in text or _READ.search(key)) and not _WRITTEN.search(key) and os.path.exists(text):
-                    yield NamedPath(f"In {file},", text, is_checked_there=False, is_from_file=True, is_doubtful=True)
+            entries = _ENTRY.findall(config.read(_MOST_CONFIG_CHARACTERS))
+    # A dataset in JSON has the same key in every row, so each key counts once.
+    for key, text in dict(reversed(entries)).items() if file.endswith(".json") else dict.fromkeys(entries):
+        if ("/" in text or _READ.search(key)) and not _WRITTEN.search(key) and os.path.exists(text):
+            yield NamedPath(f"In {file},", text, is_checked_there=False, is_from_file=True, is_doubtful=True)
 
 
 def files_at(path: str) -> Iterator[str]:
     """Yield the files that a folder, a pattern or a prefix stands for, without hidden ones and bytecode."""
-    found = [path] if os.path.exists(path) else [*glob.glob(path), *glob.glob(f"{glob.escape(path)}.*")]
+    found = [path] if os.path.exists(path) else [*glob.glob(path), *(path + suffix for suffix in TOKEN_SUFFIXES)]
     for top in found:
         below = glob.iglob(f"{glob.escape(top)}/**", recursive=True) if os.path.isdir(top) else [top]
         yield from (one for one in islice(below, _MOST_SEARCHED) if os.path.isfile(one) and not one.endswith(".pyc"))

@@ -99,7 +99,7 @@ def _set_aside(out: Path, names: list[str]) -> list[str]:
 def _describe_gaps(handle: Handle, listing: dict[str, Any]) -> Iterator[str]:
     for name, target in listing["links"].items():
         yield f"{name} is a link to the folder {handle.host}:{target}, which was not brought."
-    runs = [run for run in listing["runs"].values() if run.get("state") == "completed"]
+    runs = [run for run in listing["runs"].values() if run.get("state") == "completed" and "is_task" not in run]
     if runs and not any(run["result"] or run["checkpoint"] for run in runs):
         yield (
             "The run has saved no model that gptlaunch knows of. What a script writes outside its run folder stays "

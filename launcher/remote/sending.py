@@ -5,6 +5,7 @@ import fnmatch
 import glob
 import json
 import os
+import sys
 import zlib
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -45,13 +46,21 @@ class Shipment:
             for name in self._named:
                 for path in glob.glob(f"{glob.escape(root)}/{name}") + glob.glob(f"{glob.escape(f'{root}/{name}')}.*"):
                     names += unignored_below(root, path.removeprefix(f"{root}/"))
-        self._candidates: list[str] = []
-        self.include(names)
-
-    def include(self, names: Collection[str]) -> None:
-        self._candidates += names
-        self._choice = choose(self.project.root, self._candidates, MOST_FILE_BYTES, MOST_BYTES)
+        self._job = job
+        self._choice = choose(root, names, MOST_FILE_BYTES, MOST_BYTES)
         self.left_out = self._choice.left_out
+
+    def refresh(self, held: Collection[str]) -> None:
+        """Add the files that earlier commands have sent. The host has made room for those, so no total limits them."""
+        root, names = self.project.root, set(held) - {*self.names}
+        if self.project.is_loose:
+            names = {name for name in names if not name.startswith("/") and ".." not in name.split("/")}
+        elif names:
+            names &= {*files_of(self.project, self._job, ())}
+        more = choose(root, sorted(names), MOST_FILE_BYTES, sys.maxsize)
+        self._choice.files.update(more.files)
+        self._choice.links.update(more.links)
+        self.left_out.update(more.left_out)
 
     def _is_named(self, name: str) -> bool:
         return any(_stands_for(path, name) for path in self._named)
@@ -68,12 +77,14 @@ class Shipment:
         """Return the path if it is here and none of it travels, and otherwise those of its files that stay."""
         root = self.project.root
         name = os.path.relpath(path, root)
-        if name == ".":
+        files, links = self._choice.files, self._choice.links
+        if name == "." or name in files:
             return []
-        if not any(_stands_for(name, one) for one in self.names):
-            return [path] if os.path.exists(path) else []
-        sent = {f"{root}/{one}" for one in self.names}
-        return sorted(file for file in files_at(path) if file not in sent and os.path.realpath(file) == file)
+        is_behind_link = any(f"{name}/".startswith(f"{link}/") for link in links)
+        if is_behind_link or not any(_stands_for(name, one) for one in self.names):
+            is_sent = os.path.relpath(os.path.realpath(path), root) in files
+            return [path] if os.path.exists(path) and not is_sent else []
+        return sorted(file for file in files_at(path) if file.removeprefix(f"{root}/") not in files)
 
     def describe_absence(self, path: str) -> str:
         """Say why a path of this machine does not travel."""
@@ -97,7 +108,16 @@ class Shipment:
         size = sum(self._choice.files[name].st_size for name in wanted)
         if size > _WORTH_SAYING_BYTES:
             say(f"Sending {counted(len(wanted), 'file')} with {size / 1e6:,.0f} MB to {link.host}.")
-        root, gone = self.project.root, list(others)
+        root = self.project.root
+        # A job that is queued may need a file that this command has no business with.
+        gone = [
+            name
+            for name in others
+            if self.is_whole
+            or self._is_named(name)
+            or self.left_out.get(name) == LARGE
+            or not os.path.lexists(f"{root}/{name}")
+        ]
         for name in wanted:
             content = None
             with contextlib.suppress(OSError):

@@ -38,9 +38,9 @@ def check_task(asked: Request, command: Sequence[str], files: TaskFiles) -> Chec
         raise Refusal(f"{writer} is going to write {files.writes}. Stop that run, or give another --out.")
     kept = {name for name, option in OPTIONS.items() if option.section in _SECTIONS} - {*_NOT_FOR_TASKS}
     flags = {name: value for name, value in stated.values.items() if name in kept}
-    if stated["python"] and not stated["image"] and not _has_gptlaunch(stated["python"]):
+    if (python := stated["python"]) and not (stated["image"] or stated["setup"] or _has_gptlaunch(python)):
         if stated.origin("python") == "flags":
-            raise Refusal(f"`{command[0]}` needs gptlaunch, which --python {stated['python']} lacks. Leave that out.")
+            raise Refusal(f"`{command[0]}` needs gptlaunch, and --python {python} cannot import it. Leave that out.")
         # A preset names the environment of the site's scripts.
         del flags["python"]
     writes = [os.path.abspath(files.writes)] if files.writes else []
@@ -59,6 +59,6 @@ def check_task(asked: Request, command: Sequence[str], files: TaskFiles) -> Chec
 
 
 def _has_gptlaunch(python: str) -> bool:
-    with contextlib.suppress(OSError):
-        return not subprocess.run([python, "-P", "-c", "import launcher"], capture_output=True).returncode
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        return not subprocess.run([python, "-P", "-c", "import launcher"], capture_output=True, timeout=60).returncode
     return False

@@ -1,6 +1,7 @@
 """`--on`, through a real sshd to a real Slurm, from a machine that shares no folder with them."""
 
 import contextlib
+import json
 import os
 import shutil
 import signal
@@ -154,7 +155,10 @@ def test_a_command_that_names_its_script_indirectly_runs_todays_code(laptop):
     write({"helper.py": "VALUE = 3\n"})
     folder = home_of("runs/a").parents[1]
     write({"there.toml": 'script = "train.py"\n'}, folder)
+    write({".gitignore": "runs/\n.state/\nother.py\n", "other.py": "private"})
+    subprocess.run(words("git rm --cached --ignore-unmatch other.py"), check=True)
     assert "value 3" in done(laptop.real("run --on login --job there.toml", JOB.replace("--script train.py", ""))).out
+    assert (folder / "other.py").read_text() == QUICK
 
 
 @full
@@ -419,6 +423,20 @@ def test_a_host_that_cannot_be_reached_is_named_with_sshs_own_words(laptop):
     assert refused.code == 1 and "Host key verification failed" in refused.json["errors"][0]
     Handle(Path("runs/b").absolute(), "unknown-key", "/a/b", "/a", os.getcwd()).write()
     assert [row["state"] for row in done(laptop.real("list --json")).json["runs"]] == ["unreachable"]
+
+
+def test_only_inputs_that_stay_behind_are_named():
+    rows = json.dumps([{"image": f"images.local/{number}"} for number in range(50)])
+    write({f"images.local/{number}": "" for number in range(50)})
+    write({"train.py": "", "train.local": "", "rows.json": rows, "data/a.txt": "", ".gitignore": "*.local"})
+    Path("linked").symlink_to("/usr/share")
+    commit_all()
+    dry = "--on nowhere --dry-run --json"
+    warnings = done(real("run", dry, "--script train -- --data_path rows.json --data_dir linked")).json["warnings"]
+    staying = [warning.partition(" does not travel")[0] for warning in warnings if "has to be on" in warning]
+    assert staying == ["In rows.json, images.local/0", "The script's linked"]
+    write({"b.txt": "Some text. " * 9000, "c.txt": "More text. " * 9000})
+    assert done(real("compare", dry, "--vary data=b.txt,c.txt")).json["sent"] == ["b.txt", "c.txt"]
 
 
 def test_a_package_travels_whole_for_its_environment():

@@ -75,6 +75,14 @@ class Namespace:
         """All of them descend from what this test started here."""
         return [int(pid) for pid in system("ip netns pids", self.name).split()]
 
+    def commands(self):
+        """Map each process that is still there to its words."""
+        found = {}
+        for pid in self.pids():
+            with contextlib.suppress(psutil.Error):
+                found[pid] = psutil.Process(pid).cmdline()
+        return found
+
     def power_off(self):
         while pids := self.pids():
             for pid in pids:
@@ -232,8 +240,9 @@ class SlurmCluster(Cluster):
 
     def agent_on(self, node):
         nodes = {}
-        for process in map(psutil.Process, self.head.pids()):
+        for pid in self.head.pids():
             with contextlib.suppress(psutil.Error):
+                process = psutil.Process(pid)
                 if "launcher.supervisor.remote.agent" in process.cmdline() and process.name() != "srun":
                     nodes[process.environ()["SLURMD_NODENAME"]] = process
         return nodes[node]

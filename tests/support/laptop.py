@@ -10,8 +10,6 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
-import psutil
-
 from tests.support import wheels
 from tests.support.cluster import Cluster, Namespace, SlurmCluster, system, tool
 from tests.support.commands import ROOT, wait_until
@@ -97,17 +95,13 @@ class Laptop(Cluster):
         return sum(map(int, self._rules.with_suffix(f".{direction}").read_text().split()))
 
     def cut_link(self):
-        for process in map(psutil.Process, self.head.pids()):
-            with contextlib.suppress(psutil.Error):
-                if any(word.endswith("link_relay.py") for word in process.cmdline()):
-                    process.send_signal(signal.SIGKILL)
+        for pid, command in self.head.commands().items():
+            if any(word.endswith("link_relay.py") for word in command):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
 
     def logins(self):
         return (self.folder / "login.log").read_text().count("Accepted publickey")
 
     def leftovers(self):
-        commands = []
-        for process in map(psutil.Process, self.slurm.head.pids()):
-            with contextlib.suppress(psutil.Error):
-                commands.append(" ".join(process.cmdline()))
-        return [command for command in commands if "python" in command]
+        return [command for command in map(" ".join, self.slurm.head.commands().values()) if "python" in command]

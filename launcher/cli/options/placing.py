@@ -1,7 +1,6 @@
 """Acts on `--on` and `--detach`, which decide where a command runs before it looks at anything else."""
 
 import os
-import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -108,8 +107,8 @@ def _errand(
     files += [NamedPath("--preset", name) for name in request.presets if name.endswith(".toml")]
     files += [NamedPath("The input", name) for name in reads]
     params = click.get_current_context().params
-    varied = re.findall(r"""[^\s=,'"]+""", " ".join([*params.get("axes", ()), *params.get("listed", ())]))
-    return Errand(words, stated, files, request.flags.get("out"), handle, is_job or words[0] != "prepare", varied)
+    has_ranks, varied = is_job or words[0] != "prepare", (params.get("axes", ()), params.get("listed", ()))
+    return Errand(words, stated, files, request.flags.get("out"), handle, has_ranks, *varied)
 
 
 def _dry_run(errand: "Errand", here: Callable[[], Any]) -> Any:
@@ -128,5 +127,5 @@ def _dry_run(errand: "Errand", here: Callable[[], Any]) -> Any:
     output.warn(
         f"The paths below are this machine's. Files, packages and GPUs are checked on {errand.host} at a launch."
     )
-    output.add_to_result(keys)
+    output.add_to_result(keys | {"warnings": output.warnings_so_far()})
     return here()

@@ -150,7 +150,10 @@ def ending(text: str) -> None:
 def result(document: dict[str, Any]) -> None:
     """Print the command's one JSON object, if --json was given."""
     if _as_json:
-        _write(json.dumps(_without_secrets(document | _added), indent=2, allow_nan=False), sys.stdout)
+        whole = document | _added
+        if "warnings" in _added:
+            whole["warnings"] = [*_added["warnings"], *document.get("warnings", ())]
+        _write(json.dumps(_without_secrets(whole), indent=2, allow_nan=False), sys.stdout)
 
 
 def add_to_result(keys: Mapping[str, Any]) -> None:

@@ -65,6 +65,7 @@ class RunCopy:
         self._add_folder(run.path, prefix, left_out | {seal.path for seal in seals})
         self._add_folder(run.path / MODEL_FILES, f"{prefix}{MODEL_FILES}/")
         if saved.job.script == TASK:
+            self.runs[prefix]["is_task"] = True
             for folder in filter(Path.is_dir, map(Path, saved.job.probe["writes"])):
                 self.runs[prefix]["result"] = self._add_saved(folder, "result", prefix, with_checkpoints=True)
         elif saved.job.runs_users_script:
