@@ -34,10 +34,12 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     seen = Counter()
     for item in items:
-        thinned = item.get_closest_marker("thinned")
-        if thinned and not item.get_closest_marker("full"):
-            if seen[item.function] % thinned.kwargs["keep_every"]:
-                item.add_marker(thinned.args[0])
+        marks = sorted(item.iter_markers("thinned"), key=lambda mark: -mark.kwargs["keep_every"])
+        if marks and not item.get_closest_marker("full"):
+            for mark in marks:
+                if seen[item.function] % mark.kwargs["keep_every"] == 0:
+                    break
+                item.add_marker(mark.args[0])
             seen[item.function] += 1
     if part := config.getoption("part"):
         number, count = map(int, part.split("/"))

@@ -68,7 +68,7 @@ def test_a_scripts_model_that_cannot_be_planned_is_refused_in_the_scripts_terms(
     assert "built-in" not in error and "word" not in error
 
 
-@pytest.mark.wide
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("body", "cause"),
     [

@@ -285,6 +285,7 @@ def test_the_nodes_are_checked_inside_the_allocation(slurm):
     assert "On n1, n2: NCCL_SOCKET_IFNAME=ib9" in RUN.read_status()["error"]
 
 
+@full
 def test_inside_an_allocation_srun_is_used_and_a_dead_node_is_named(slurm):
     command = words(slurm.head.prefix, "salloc --nodes=2 --exclusive", [GPTLAUNCH], "run --out run", script(SLEEPER))
     with subprocess.Popen(
@@ -321,6 +322,7 @@ def test_each_node_can_be_started_by_another_scheduler_and_the_run_stopped_and_r
     assert losses(RUN) == losses(train(JOB, "--backend fsdp -g 2"))
 
 
+@full
 def test_a_node_that_never_joins_is_named():
     with node_parts(JOB, "--hang-timeout 2")[1] as first:
         assert first.wait(60) == 1

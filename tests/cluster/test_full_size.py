@@ -116,7 +116,7 @@ def node_on(ssh, node, hosts_file, *options):
     return started("run -n 2 --master-addr first -p 29511 --out run --node-rank", node, *options, prefix=prefix)
 
 
-@pytest.mark.wide
+@full
 def test_node_0_does_not_take_loopback_because_its_own_name_stands_for_that(ssh):
     job = f"{TINY} --device cpu --backend fsdp -s 2"
     with node_on(ssh, 0, "127.0.1.1 first\n", job) as first, node_on(ssh, 1, "10.99.0.2 first\n", job) as second:

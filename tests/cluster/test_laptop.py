@@ -299,6 +299,7 @@ def test_a_link_that_is_cut_while_gptlaunch_or_an_environment_is_installed_leave
     assert len(done(laptop.real("list --json")).json["runs"]) == 1
 
 
+@full
 def test_a_sweep_has_one_handle_for_its_variants(laptop):
     write({"train.py": REPORT + "report(step=1, loss=float(sys.argv[1]))"})
     done(laptop.real("compare --on login --out sweep --wait", QUEUED, "--vary a=3,2 -- {a}"))

@@ -52,7 +52,7 @@ def test_an_error_on_another_rank_lets_rank_0_publish(train):
     assert steps_in("run/checkpoints") == [2]
 
 
-@pytest.mark.wide
+@pytest.mark.full
 def test_a_save_that_is_stuck_shows_as_a_hang(train):
     options = "-s 1M --save-every 0.1s --hang-timeout 4s --out run"
     result = train.command(JOB, options, before=fault("is_rank(1) and hold_first_save(until_step=0)"))

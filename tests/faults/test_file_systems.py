@@ -35,7 +35,7 @@ def no_locks(request, monkeypatch):
     return in_every_process(f"without_flock({ERRORS_OF_FLOCK[request.param]})")
 
 
-@pytest.mark.wide
+@pytest.mark.full
 def test_without_locks_a_run_is_running_for_as_long_as_it_lives_and_no_longer(no_locks):
     with started("run --out run --device cpu", script(SAVES_WHEN_TOLD), env=no_locks) as process:
         wait_until(lambda: recorded("run") or process.poll() is not None)

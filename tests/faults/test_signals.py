@@ -126,7 +126,7 @@ def test_a_finished_job_does_not_wait_for_ever_to_close_its_groups(train):
     assert "finished its work, and was ended by SIGALRM" in result.err
 
 
-@pytest.mark.wide
+@full
 def test_each_start_gets_its_time_to_start():
     body = "sys.exit(0 if os.path.exists('crashed') else open('crashed', 'w').write('x'))"
     result = real("run --device cpu --setup 'sleep 2' --hang-timeout 2s --max-restarts 1", script(body))
@@ -134,7 +134,7 @@ def test_each_start_gets_its_time_to_start():
     assert "hung" not in result.err
 
 
-@pytest.mark.wide
+@full
 def test_a_rank_that_is_busy_for_longer_than_the_group_waits_is_named():
     body = """
         import datetime, torch.distributed as dist
@@ -166,7 +166,7 @@ def test_a_job_on_one_machine_listens_only_on_loopback(backend, is_script):
     assert {address.ip for address in listening} == {"127.0.0.1"}
 
 
-@pytest.mark.wide
+@full
 def test_a_loader_worker_that_is_stuck_in_native_code_is_still_ended():
     job = script("""
         import ctypes, torch

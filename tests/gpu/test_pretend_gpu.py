@@ -56,7 +56,7 @@ def cases():
             yield pytest.param(options, MIXTURES[mixture], id=f"{mixture}-{short(options)}", marks=marks)
 
 
-@pytest.mark.thinned("full", keep_every=2)
+@pytest.mark.thinned("full", keep_every=5)
 @pytest.mark.parametrize(("options", "model"), list(cases()))
 def test_the_cuda_branches_follow_the_reference_save_and_resume(train, options, model):
     whole, found = train.beside_reference(f"{job_for(options)} {model}", options, "--device cuda --save-every 2")

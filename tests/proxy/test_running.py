@@ -59,7 +59,7 @@ def test_a_slow_rank_is_named_as_a_straggler(train):
     assert json.loads((play(train, "dlrm", before=slow)[0].path / "proxy.json").read_text())["stragglers"] == [2]
 
 
-@pytest.mark.wide
+@pytest.mark.full
 def test_the_command_rehearses_a_job_and_writes_a_timeline():
     Path("launcher.py").write_text("raise SystemExit('the wrong launcher')\n")
     options = "proxy job --json -g 2 --backend fsdp --zero 3 -q 32 --iterations 3"

@@ -160,6 +160,7 @@ def failed_in(project, out):
     return "run --env FIXED=1 --resume auto --out"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("move", [shutil.move, shutil.copytree])
 @pytest.mark.parametrize("code", ["saved", "current"])
 def test_a_run_follows_the_project_that_it_was_moved_or_copied_with(move, code):

@@ -211,7 +211,7 @@ def test_a_rate_and_a_schedule_that_are_edited_in_the_scripts_own_file_take_effe
     assert call("status run --json").json["settings"]["lr"] == 0.002
 
 
-@pytest.mark.wide
+@full
 @pytest.mark.parametrize(
     ("kind", "seconds"),
     [

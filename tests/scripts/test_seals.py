@@ -159,7 +159,7 @@ def test_a_state_that_is_not_finite_never_counts_although_its_loss_was(train, ki
     assert newest("run").step == 2 and not newest("run").fault()
 
 
-@pytest.mark.wide
+@full
 @pytest.mark.parametrize(
     ("values", "kill"),
     [
@@ -418,7 +418,7 @@ def test_keep_leaves_a_loops_best_checkpoint(train):
     assert sorted(path.name for path in Path().glob("*.pt")) == ["best.pt", "step-3.pt"]
 
 
-@pytest.mark.wide
+@full
 @pytest.mark.parametrize("opens_once", [False, True])
 def test_a_relative_checkpoint_is_found_after_the_script_has_changed_its_folder(train, opens_once):
     body = f"""

@@ -49,6 +49,7 @@ PAIRS = [
 
 
 @pytest.mark.thinned("wide", keep_every=11)
+@pytest.mark.thinned("full", keep_every=5)
 @pytest.mark.parametrize(("options", "model"), PAIRS)
 def test_every_pair_of_settings_follows_the_reference_and_resumes_bitwise(train, options, model, record_property):
     whole = assert_follows_reference(train, options, "--save-every 4", 1, record_property, steps=6, model=model)

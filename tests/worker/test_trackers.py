@@ -90,7 +90,7 @@ replace(wandb, "init", lambda **settings: print("CONFIG", settings["config"]))
     assert "hush" not in log
 
 
-@pytest.mark.wide
+@pytest.mark.full
 def test_without_a_login_wandb_is_kept_offline_and_that_is_said_before_and_during_the_run():
     result = real("run", QUICK, "-s 2 --out run --wandb trial")
     assert result.code == 0, result.err
