@@ -3,8 +3,10 @@
 import contextlib
 import multiprocessing
 import signal
+import traceback
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
 from launcher.problems import Failure
@@ -13,12 +15,14 @@ _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 _MOST_PROCESSES = 4
 _ITEMS_EACH = 8
+_CLEAN_UP_S = 5
 
 
 def map_in_processes(work: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
     """Return the result for each item. Only results are pickled, and the others inherit what the first has cached.
 
     The standard pools will not do: one hangs if a worker is killed, and the other's workers hang if the parent is.
+    `work` must not use a library's threads, which a forked process lacks.
     """
     results, rest = [*map(work, items[:1])], items[1:]
     count = min(_MOST_PROCESSES, len(rest) // _ITEMS_EACH)
@@ -33,8 +37,7 @@ def map_in_processes(work: Callable[[_Item], _Result], items: Sequence[_Item]) -
             process = context.Process(target=_work_through, args=(work, share, writing, pipes))
             with writing:
                 process.start()
-            stack.callback(process.join)
-            stack.callback(process.terminate)
+            stack.callback(_end, process)
         try:
             answers = [pipe.recv() for pipe in pipes]
         except EOFError:
@@ -46,6 +49,13 @@ def map_in_processes(work: Callable[[_Item], _Result], items: Sequence[_Item]) -
     return results
 
 
+def _end(process: BaseProcess) -> None:
+    process.terminate()
+    process.join(_CLEAN_UP_S)
+    process.kill()
+    process.join()
+
+
 def _work_through(work: Callable[[Any], Any], share: Sequence[Any], pipe: Connection, others: list[Connection]) -> None:
     # The parent ends its workers itself, and their pipes break if it is killed.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -54,4 +64,6 @@ def _work_through(work: Callable[[Any], Any], share: Sequence[Any], pipe: Connec
     try:
         pipe.send([*map(work, share)])
     except Exception as error:
+        # A traceback is not pickled.
+        error.add_note(traceback.format_exc())
         pipe.send(error)

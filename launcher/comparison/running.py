@@ -129,7 +129,7 @@ class Sweep:
             return outcome.exit_code
         for due in self._by_queue():
             with asking_once():
-                self._submit(due, display)
+                self._submit(due, display, has_waited=waits)
         left = {one.member.folder for one in self._to_submit}
         to_run = [one for one in self._due if one.member.folder not in left]
         under_way.announce(str(self._comparison.path), goes_on=bool(to_run))
@@ -146,11 +146,14 @@ class Sweep:
             fresh = (one for one in checked.warnings if one not in self._warned and "code was copied" not in one)
             yield replace(checked, warnings=tuple(fresh))
 
-    def _submit(self, due: Sequence[Due], display: Display) -> None:
+    def _submit(self, due: Sequence[Due], display: Display, *, has_waited: bool) -> None:
         states = () if self._comparison.is_new else self._comparison.states().values()
         beside = [state.submission for state in states if state.submission and state.in_queue]
         staged = []
-        for one, outcome in zip(due, map_in_processes(self._stage, due), strict=True):
+        # Tokenizing takes every core by itself, with threads that would hang a forked process.
+        has_text = any(one.checked.dataset and one.checked.dataset.has_text for one in due)
+        outcomes = map(self._stage, due) if has_text else map_in_processes(self._stage, due)
+        for one, outcome in zip(due, outcomes, strict=True):
             if isinstance(outcome, Staged):
                 staged.append(outcome)
             else:
@@ -160,7 +163,7 @@ class Sweep:
             return
         queue = self._in_own_folder(due[0], due[0].checked).scheduler
         assert isinstance(queue, Queue)
-        after, most = staged[0].after, self._most_at_once(queue)
+        after, most = [] if has_waited else staged[0].after, self._most_at_once(queue)
         submissions = hand_in(
             queue, JobGroup([one.folder for one in staged], self._comparison.home, after, most, beside)
         )

@@ -1,6 +1,7 @@
 """Sweeps and chains on the real Slurm, the real Kubernetes control plane and real ssh hosts."""
 
 import json
+import os
 import shutil
 import time
 from pathlib import Path
@@ -8,8 +9,10 @@ from pathlib import Path
 import pytest
 
 from launcher.store.run.folder import RunFolder
+from tests.data.test_beginnings import save_tokenizer
 from tests.support import gpu_node
 from tests.support.commands import ROOT, TINY, wait_until
+from tests.support.projects import write
 from tests.support.runs import recorded
 from tests.support.scripts import script
 
@@ -125,6 +128,33 @@ def test_a_large_sweep_is_written_whole_and_waits_behind_another_job(slurm):
         ("queued", value) for value in values.split(",")
     ]
     assert slurm.ask("squeue --noheader --array --format=%E").count(f"afterok:{first}") == 20
+    slurm.ask("scancel --partition=main")
+    wait_until(slurm.is_empty)
+
+
+@full
+def test_a_large_sweep_tokenizes_its_text_on_every_core(slurm):
+    save_tokenizer("words")
+    Path("text.jsonl").write_text('{"text": "1 2 3 4 5 6"}\n' * 2000)
+    job = f"{TINY} {ON_SLURM} --backend fsdp --memory 1G --sbatch=--hold --data text.jsonl --tokenizer words"
+    seeds, env = ",".join(map(str, range(20))), {"TOKENIZERS_PARALLELISM": "true"}
+    swept = slurm.real("compare --out sweep", job, f"--vary seed={seeds}", env=env, timeout=60)
+    assert swept.code == 0 and states(slurm, "sweep") == ["queued"] * 20
+    slurm.ask("scancel --partition=main")
+    wait_until(slurm.is_empty)
+
+
+@full
+def test_a_sweep_that_has_waited_itself_names_no_job_to_slurm(slurm):
+    job = f"{ON_SLURM} --memory 1G {script(QUICK)}"
+    assert slurm.real("run --out first", job, "-- 1").code == 0
+    slow = script("time.sleep(10)", "slow.py")
+    assert slurm.real("run --out second --launcher local --device cpu --detach", slow).code == 0
+    write({"bin/sbatch": f'#!/bin/sh\necho "$@" >> {Path.cwd()}/calls; exec /usr/bin/sbatch "$@"\n'})
+    Path("bin/sbatch").chmod(0o755)
+    sweep = "compare --out sweep --after first --after second --sbatch=--hold"
+    swept = slurm.real(sweep, job, "--vary a=1,2 -- {a}", env={"PATH": f"{Path.cwd()}/bin:{os.environ['PATH']}"})
+    assert swept.code == 0 and "Waiting for" in swept.err and "afterok" not in Path("calls").read_text()
     slurm.ask("scancel --partition=main")
     wait_until(slurm.is_empty)
 

@@ -24,3 +24,9 @@ def test_a_worker_that_fails_or_is_killed_ends_the_whole(fault, error):
     with pytest.raises(error):
         map_in_processes(lambda item: item == 30 and fault(), range(50))
     assert set(multiprocessing.active_children()) <= set(before)
+
+
+def test_a_workers_error_says_where_it_was_raised():
+    with pytest.raises(ZeroDivisionError) as caught:
+        map_in_processes(lambda item: 1 / (item - 30), range(50))
+    assert "test_in_processes.py" in caught.value.__notes__[0]

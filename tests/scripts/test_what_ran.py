@@ -145,7 +145,7 @@ def wrapper(how):
 
 
 @full
-@pytest.mark.parametrize("how", ["subprocess", *(pytest.param(how, marks=full) for how in ("shell", "exec"))])
+@pytest.mark.parametrize("how", ["subprocess", "shell", "exec"])
 def test_a_training_in_a_process_that_the_script_starts_is_followed(train, how):
     knobs(slow_evaluation=0.2, eval_rows=20, arguments={"eval_strategy": "steps", "eval_steps": 3})
     stopped(train.command(wrapper(how), "--out run"))
