@@ -34,6 +34,10 @@ class Echo:
     def note(self, text: str) -> None:
         output.pass_on(text, is_error=True)
 
+    def warn(self, text: str) -> None:
+        output.warn(text)
+        output.add_to_result({"warnings": output.warnings_so_far()})
+
     def on_handle(self, handle: Handle) -> None:
         self._handle = handle
 

@@ -153,9 +153,6 @@ def read_environment(file: Path, workdir: Path) -> Environment:
         raise Refusal(f"--requirements takes a requirements.txt, a pyproject.toml or a uv.lock, and not {file.name}.")
     if (root / "uv.toml").is_file():
         reader.text(root / "uv.toml")
-    elif (file.parent / "uv.toml").is_file():
-        reader.text(file.parent / "uv.toml")
-        install += ("--config-file", str(file.parent / "uv.toml"))
     request = _python_request(reader, file.parent if (file.parent / ".python-version").is_file() else root, required)
     key = hashlib.sha256(json.dumps([*reader.texts.values(), reader.facts, install[0]]).encode()).hexdigest()[:16]
     return Environment(file, root, data_home() / "environments" / key, tuple(reader.texts), request, install)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.job.cluster_values import split_destination
-from launcher.job.settings import Settings
+from launcher.job.settings import Settings, option_name
 from launcher.problems import Refusal
 from launcher.remote.paths import NamedPath, Places, paths_named
 from launcher.remote.sending import Shipment
@@ -71,7 +71,7 @@ class Errand:
     def named(self) -> list[NamedPath]:
         named = [*self.files, *paths_named(self.stated)]
         values = " ".join([*(axis.partition("=")[2] for axis in self.axes), *self.variants])
-        varied = filter(os.path.exists, re.findall(r"""[^\s=,'"]+""", values))
+        varied = [word for word in re.findall(r"""[^\s=,'"]+""", values) if os.path.exists(os.path.expanduser(word))]
         named += [NamedPath("A variant's", word, is_checked_there=False, is_doubtful=True) for word in varied]
         if self.stated["requirements"] and os.path.isfile(self.stated["requirements"]):
             from launcher.hosts.environments import read_environment
@@ -86,9 +86,29 @@ class Errand:
         if self.handle and not os.path.isdir(self.project.root):
             return None
         job = self.stated.as_job().changed(workdir=os.getcwd())
-        has_code = any(self._scripted) or self.stated["requirements"] or (self._earlier and self._earlier.is_whole)
-        is_whole = has_code and not self.project.is_loose
+        is_whole = self._may_run_code and not self.project.is_loose
         return Shipment(self.project, job, None if is_whole else [_resolved_folder(path.here) for path in self.named])
+
+    @property
+    def _may_run_code(self) -> bool:
+        if any(self._scripted) or self.stated["requirements"] or (self._earlier and self._earlier.is_whole):
+            return True
+        # Settings that are not read here may name a script.
+        files = (path.here for path in self.files if path.label in ("--job", "--preset"))
+        is_unread = any(not (os.path.isfile(file) or Handle.around(file)) for file in files)
+        return is_unread or any(re.search(r"--job[ =]|\.toml\b", variant) for variant in self.variants)
+
+    def refuse_unclear_paths(self) -> None:
+        """Refuse a path from the home folder that could mean a file that is sent, or the host's own of that name."""
+        for path in self.named:
+            if not (path.text.startswith("~/") and self.shipment and self.shipment.has_any_of(path.here)):
+                continue
+            sent_to = os.path.join(self.folder, os.path.relpath(path.here, self.project.root))
+            if os.path.normpath(sent_to) != os.path.normpath(path.text[2:]):
+                raise Refusal(
+                    f"{path.label} {path.text} is in the project here, and is another place on {self.host}. Write "
+                    f"{os.path.relpath(path.here)} for the project's, or the absolute path of the host's."
+                )
 
     @property
     def is_task(self) -> bool:
@@ -97,7 +117,8 @@ class Errand:
     @property
     def _scripted(self) -> list[bool]:
         """Return for each listed variant, or for the one job, whether it names a script."""
-        for_all = bool(self.stated["script"]) or any(axis.startswith("script=") for axis in self.axes)
+        varied = {option_name(axis.partition("=")[0]) for axis in self.axes}
+        for_all = bool(self.stated["script"]) or "script" in varied
         return [for_all or bool(re.search(r"--script[ =]", variant)) for variant in self.variants or [""]]
 
     @cached_property

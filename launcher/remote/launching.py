@@ -26,6 +26,8 @@ class Listener(Protocol):
     def note(self, text: str) -> None:
         """Show a line that is no part of the command's own output."""
 
+    def warn(self, text: str) -> None: ...
+
     def on_handle(self, handle: Handle) -> None: ...
 
     def on_text(self, text: str, *, is_error: bool) -> None: ...
@@ -62,6 +64,7 @@ class Launch:
             ticket_for(errand.host, os.getcwd(), list(errand.words)) as ticket,
             linked(errand.host, self._listener.note, self._advise, with_frameworks=errand.needs_frameworks) as link,
         ):
+            link.warn = self._listener.warn
             try:
                 code = self._run(link, ticket)
             except (Refusal, Failure):
@@ -120,7 +123,10 @@ class Launch:
         if errand.is_task and errand.words[0] != "eval" and not (code or self._leaves_handle):
             self._listener.note(f"That is on {errand.host}, where relative paths count from {places.absolute('.')}.")
         if has_changed:
-            self._listener.note("warning: That was with the project's files of that time, which have changed since.")
+            self._listener.warn(
+                "That was with the project's files of that time, which have changed since. To use today's, stop what "
+                "it has started, and give the command again."
+            )
         return code
 
     def _send_files(self, link: Link, answer: Message) -> None:
@@ -129,7 +135,7 @@ class Launch:
             link.wire.send("end", gone=[])
             return
         if answer["kind"] == "held":
-            # The job may use a file that an earlier command has sent, so none of those is left stale.
+            # The job may use a file that an earlier command has sent, so those that may still travel are renewed.
             shipment.refresh(answer["names"])
             link.wire.send("listing", shipment.listing())
             answer = link.receive()

@@ -62,6 +62,7 @@ class Link:
     def __init__(self, host: str, say: Callable[[str], None], *, with_frameworks: bool = False) -> None:
         """Start to connect. `say` gets the lines that ssh and an installation print."""
         self.host, self._say, self._with_frameworks = host, say, with_frameworks
+        self.warn = say
         self._last_words: deque[str] = deque(maxlen=3)
         self._has_arrived = False
         command = _ssh_command(host)
@@ -96,8 +97,9 @@ class Link:
         return message
 
     def receive(self) -> Message:
-        while (message := self.wire.receive())["kind"] == "note":
-            self._say(f"{self.host}: {message['text']}")
+        while (message := self.wire.receive())["kind"] in ("note", "warning"):
+            show = self._say if message["kind"] == "note" else self.warn
+            show(f"{self.host}: {message['text']}")
         if message["kind"] == "refusal":
             raise Refusal(f"On {self.host}: {message['text']}")
         if message["kind"] == "failure":

@@ -14,7 +14,7 @@ from launcher.job.spec import Job
 from launcher.remote.link import Link
 from launcher.remote.paths import files_at
 from launcher.store.code.copying import LARGE, SECRET, TOO_MANY, UNREADABLE, choose
-from launcher.store.code.project import Project, files_of, holds_secret, unignored_below
+from launcher.store.code.project import Project, files_of, holds_secret, unignored_among, unignored_below
 from launcher.units import counted
 
 MOST_FILE_BYTES = 50 * 2**20
@@ -54,7 +54,7 @@ class Shipment:
         """Add the files that earlier commands have sent. The host has made room for those, so no total limits them."""
         root, names = self.project.root, set(held) - {*self.names}
         if self.project.is_loose:
-            names = {name for name in names if not name.startswith("/") and ".." not in name.split("/")}
+            names = {*unignored_among(root, names)}
         elif names:
             names &= {*files_of(self.project, self._job, ())}
         more = choose(root, sorted(names), MOST_FILE_BYTES, sys.maxsize)
@@ -75,16 +75,24 @@ class Shipment:
 
     def misses(self, path: str) -> list[str]:
         """Return the path if it is here and none of it travels, and otherwise those of its files that stay."""
-        root = self.project.root
-        name = os.path.relpath(path, root)
-        files, links = self._choice.files, self._choice.links
-        if name == "." or name in files:
+        if os.path.normpath(path) == self.project.root:
             return []
-        is_behind_link = any(f"{name}/".startswith(f"{link}/") for link in links)
-        if is_behind_link or not any(_stands_for(name, one) for one in self.names):
-            is_sent = os.path.relpath(os.path.realpath(path), root) in files
-            return [path] if os.path.exists(path) and not is_sent else []
-        return sorted(file for file in files_at(path) if file.removeprefix(f"{root}/") not in files)
+        if not self.has_any_of(path):
+            return [path] if os.path.exists(path) else []
+        return sorted(file for file in files_at(path) if self._name_there(file) not in self._choice.files)
+
+    def has_any_of(self, path: str) -> bool:
+        name = self._name_there(path)
+        if name == ".":
+            return not self.project.is_loose
+        return name in self._choice.files or any(_stands_for(name, one) for one in self.names)
+
+    def _name_there(self, path: str) -> str:
+        """Return a path's name in the project, with the links that travel followed."""
+        name = os.path.relpath(path, self.project.root)
+        if any(f"{name}/".startswith(f"{link}/") for link in self._choice.links):
+            return os.path.relpath(os.path.realpath(path), self.project.root)
+        return name
 
     def describe_absence(self, path: str) -> str:
         """Say why a path of this machine does not travel."""
@@ -101,7 +109,14 @@ class Shipment:
             name: [facts.st_size, facts.st_mtime_ns, 0o600 | facts.st_mode & 0o755]
             for name, facts in self._choice.files.items()
         }
-        return zlib.compress(json.dumps(files | self._choice.links).encode(), 1)
+        links = {name: self._target_there(name, target) for name, target in self._choice.links.items()}
+        return zlib.compress(json.dumps(files | links).encode(), 1)
+
+    def _target_there(self, name: str, target: str) -> str:
+        """Return a link's target, and make it relative if it is the absolute path of something that travels."""
+        if target.startswith("/") and self.has_any_of(real := os.path.realpath(target)):
+            return os.path.relpath(real, os.path.dirname(f"{self.project.root}/{name}"))
+        return target
 
     def send(self, link: Link, wanted: list[str], others: list[str], say: Callable[[str], None]) -> None:
         """Send the wanted files. `others` were sent before, and are not offered now."""

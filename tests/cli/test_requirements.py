@@ -57,6 +57,11 @@ def test_a_list_is_read_as_people_save_it(content):
     assert version_in("requirements.txt") == "1"
 
 
+def test_the_users_mirrors_count_whatever_lies_beside_the_list():
+    write({"env/requirements.txt": "tiny==1\n", "env/uv.toml": 'link-mode = "copy"\noffline = true\n'})
+    assert version_in("env/requirements.txt") == "1"
+
+
 def test_a_project_gives_its_dependencies_and_its_lock_what_was_locked():
     write({"pyproject.toml": PROJECT})
     subprocess.run([find_uv_bin(), "lock", "--quiet"], check=True)

@@ -102,9 +102,9 @@ def test_only_changes_are_sent_and_nothing_made_over_there_is_lost(laptop):
     there, before = laptop.home / "work", laptop.carried("up")
     write({"helper.py": "VALUE = 'edited there'", "output.txt": "kept"}, there)
     shutil.rmtree("old")
-    again = done(laptop.real("doctor --on login:work", JOB))
+    again = done(laptop.real("doctor --on login:work --json", JOB))
     assert laptop.carried("up") - before < 50_000
-    assert "helper.py had other content there" in again.err
+    assert "helper.py had other content there" in again.json["warnings"][0]
     assert (there / "helper.py").read_text() == "VALUE = 1\n" and not (there / "old").exists()
     assert [path.read_text() for path in there.glob(".gptlaunch/replaced/*/*")] == ["VALUE = 'edited there'"]
     assert (there / "output.txt").read_text() == "kept"
@@ -158,7 +158,27 @@ def test_a_command_that_names_its_script_indirectly_runs_todays_code(laptop):
     write({".gitignore": "runs/\n.state/\nother.py\n", "other.py": "private"})
     subprocess.run(words("git rm --cached --ignore-unmatch other.py"), check=True)
     assert "value 3" in done(laptop.real("run --on login --job there.toml", JOB.replace("--script train.py", ""))).out
-    assert (folder / "other.py").read_text() == QUICK
+    assert not (folder / "other.py").exists()
+
+
+@full
+def test_a_file_of_a_home_folder_stays_here_once_it_is_ignored(laptop):
+    shutil.rmtree(".git")
+    write({"texts/a.txt": "Some text. " * 100, "texts/notes.txt": "public", "b.txt": "More text. " * 100})
+    env, command = {"HOME": os.getcwd()}, "prepare --on login:loose --tokenizer bytes"
+    done(laptop.real(command, "texts --out t", env=env))
+    write({"texts/.gitignore": "notes.txt", "texts/notes.txt": "private", "texts/a.txt": "newer"})
+    done(laptop.real(command, "b.txt --out b", env=env))
+    there = laptop.home / "loose/texts"
+    assert [(there / name).read_text() for name in ("a.txt", "notes.txt")] == ["newer", "public"]
+
+
+@full
+def test_an_absolute_link_into_the_project_leads_to_the_hosts_file(laptop):
+    write({"configs/a.yaml": "a: 1"})
+    Path("configs/current.yaml").symlink_to(Path("configs/a.yaml").absolute())
+    done(laptop.real("doctor --on login:linked", JOB))
+    assert (laptop.home / "linked/configs/current.yaml").resolve() == laptop.home / "linked/configs/a.yaml"
 
 
 @full
@@ -229,7 +249,9 @@ def test_a_link_that_is_cut_as_the_job_is_submitted_never_submits_it_twice(lapto
         wait_until(waiting.exists)
         laptop.cut_link()
         assert process.wait(30) == 1 and "nothing is started twice" in process.stderr.read()
+    write({"helper.py": "VALUE = 2\n"})
     again = done(laptop.real("run --on login --json", out, HELD))
+    assert "have changed since" in again.json["warnings"][0]
     slow.unlink()
     waiting.unlink()
     assert [again.json["slurm_job"]] == queued_jobs(laptop) and "not started twice" in again.err
@@ -328,6 +350,8 @@ def test_data_is_prepared_and_trained_on_over_there_and_goes_on_here(laptop):
     exported = done(laptop.real("export --on login runs/a --out model --partition main --wait --json")).json["out"]
     done(laptop.real("pull", exported, "--out exported"))
     assert Path("exported/result/config.json").is_file()
+    task = done(laptop.real("prepare --on login text --out text --tokenizer bytes --launcher local --json")).json["out"]
+    assert done(laptop.real("pull", task, "--out prepared --json")).json["result"] is None
 
 
 @full
@@ -430,14 +454,36 @@ def test_only_inputs_that_stay_behind_are_named():
     rows = json.dumps([{"image": f"images.local/{number}"} for number in range(50)])
     write({f"images.local/{number}": "" for number in range(50)})
     write({"train.py": "", "train.local": "", "rows.json": rows, "data/a.txt": "", ".gitignore": "*.local"})
-    Path("linked").symlink_to("/usr/share")
+    for name, target in {"linked": "/usr/share", "data/b.txt": "a.txt", "current": "data"}.items():
+        Path(name).symlink_to(target)
     commit_all()
     dry = "--on nowhere --dry-run --json"
-    warnings = done(real("run", dry, "--script train -- --data_path rows.json --data_dir linked")).json["warnings"]
+    arguments = "--data_path rows.json --data_dir linked --train_dir data --eval_dir current"
+    warnings = done(real("run", dry, "--script train --", arguments)).json["warnings"]
     staying = [warning.partition(" does not travel")[0] for warning in warnings if "has to be on" in warning]
     assert staying == ["In rows.json, images.local/0", "The script's linked"]
     write({"b.txt": "Some text. " * 9000, "c.txt": "More text. " * 9000})
     assert done(real("compare", dry, "--vary data=b.txt,c.txt")).json["sent"] == ["b.txt", "c.txt"]
+
+
+@pytest.mark.parametrize("options", [["--variant", "--job j.toml"], ["--vary=--script=a.py,b.py"]])
+def test_a_sweep_whose_variants_name_the_script_takes_the_whole_project(options):
+    write({"a.py": "", "b.py": "", "helper.py": "", "j.toml": 'script = "a.py"'})
+    commit_all()
+    shown = done(real("compare --on nowhere --dry-run --json", options, "--vary a=1,2 -- {a}")).json
+    assert "helper.py" in shown["sent"]
+
+
+@pytest.mark.parametrize(
+    "options", ["--script=~/{}/train.py", "--script train.py -- --config=~/{}/a.yaml", "--job j.toml"]
+)
+def test_a_path_from_the_home_folder_that_means_two_files_is_refused(options):
+    name, env = Path.cwd().name, {"HOME": str(Path.cwd().parent)}
+    write({"train.py": "", "a.yaml": "", "j.toml": f'script = "~/{name}/train.py"'})
+    commit_all()
+    refused = real("run --on nowhere --dry-run", options.format(name), env=env)
+    assert refused.code == 2 and "is another place on nowhere" in refused.err
+    done(real(f"run --on nowhere:{name} --dry-run", options.format(name), env=env))
 
 
 def test_a_package_travels_whole_for_its_environment():

@@ -56,6 +56,7 @@ def place_command(
         from launcher.cli.elsewhere import launch_elsewhere
 
         errand = _errand(request, stated, handle, [name, *context.meta[WORDS]], reads, is_job)
+        errand.refuse_unclear_paths()
         if context.params.get("dry_run"):
             return _dry_run(errand, here)
         return launch_elsewhere(errand, as_json=as_json, leaves_handle=name in _LEAVE_A_RUN and is_job)

@@ -66,7 +66,9 @@ class RunCopy:
         self._add_folder(run.path / MODEL_FILES, f"{prefix}{MODEL_FILES}/")
         if saved.job.script == TASK:
             self.runs[prefix]["is_task"] = True
-            for folder in filter(Path.is_dir, map(Path, saved.job.probe["writes"])):
+            # What `prepare` writes is a prefix, which may be the name of its input's folder too.
+            written = saved.job.probe["writes"] if saved.job.args[0] == "export" else ()
+            for folder in filter(Path.is_dir, map(Path, written)):
                 self.runs[prefix]["result"] = self._add_saved(folder, "result", prefix, with_checkpoints=True)
         elif saved.job.runs_users_script:
             self._add_scripts_model(run, prefix)

@@ -88,7 +88,7 @@ class ProjectFolder:
             shutil.rmtree(self._incoming)
         if self._set_aside:
             text = f"{name_some(self._set_aside)} had other content there, which is now in {self._aside}."
-            self._wire.send("note", text=text)
+            self._wire.send("warning", text=text)
         return list(offered)
 
     def _draft(self, name: str, offered: dict[str, Any]) -> Path:

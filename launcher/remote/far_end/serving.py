@@ -86,6 +86,6 @@ def _look_for(checks: list[Message], workdir: str, sent_files: set[str], wire: W
         if check["is_needed"] and all(file in sent_files for file in files_at(placed(check["path"]))):
             refused.append(text)
         else:
-            wire.send("note", text=text)
+            wire.send("warning", text=text)
     if refused:
         raise Refusal(*refused)

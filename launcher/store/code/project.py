@@ -151,6 +151,21 @@ def unignored_below(root: str, name: str) -> list[str]:
     return list(_walk(root, f"{name}/", is_entered)) if is_entered(name) else []
 
 
+def unignored_among(root: str, names: Iterable[str]) -> Iterator[str]:
+    """Yield those files of a folder that is no project which the rules of their own folders allow."""
+    is_entered = _entering(root, ())
+
+    @functools.cache
+    def rules_for(folder: str) -> list[Any]:
+        return [*_rules_in(root, f"{folder}/"), *rules_for(folder.rpartition("/")[0])] if folder else []
+
+    for name in names:
+        folder = name.rpartition("/")[0]
+        is_inside = not name.startswith("/") and ".." not in name.split("/")
+        if is_inside and is_entered(folder) and not _is_ignored(name, rules_for(folder)):
+            yield name
+
+
 def _entering(root: str, outputs: Collection[str]) -> Callable[[str], bool]:
     @functools.cache
     def is_entered(folder: str) -> bool:
