@@ -178,7 +178,9 @@ class DeepSpeed(Backend):
                 # The rank's share of the sums is one tensor, made for its first bucket. Stage 1 has whole sums too.
                 first = sums / held.shards + (sums if job.zero == 1 and job.accum > 1 else 0)
                 states = states._replace(gradients=max(first, states.gradients))
-                footprint = footprint._replace(states=states, first_gradients=first)
+                # A tied head fills no bucket: its gradient is not complete until the embedding's is.
+                is_made_at_once = job.zero == 1 or not job.model_spec.tied_tensor
+                footprint = footprint._replace(states=states, first_gradients=first if is_made_at_once else 0)
             if job.zero == 2:
                 return footprint._replace(head_buffers=held.head * (width + BYTES[job.grad_dtype]))
             return footprint

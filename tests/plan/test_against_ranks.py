@@ -56,6 +56,15 @@ def test_the_predicted_peak_of_a_large_model(model, record_property):
     assert tensors == pytest.approx(peak, rel=0.1)
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("preset", ["llama3.2-1b", "qwen2.5-7b"], ids=["tied", "untied"])
+def test_zero_2s_sums_count_from_the_first_full_bucket(preset):
+    options = f"--json --preset {preset} -l 8 -g 1 --zero 2 --seq 2048 -b 8 --accum 1 --hardware h100-80gb"
+    predicted, found = call("plan", options).json["memory_bytes"], call("rehearse", options).json["memory_bytes"]
+    tensors = predicted["total"] - predicted["runtime"] - predicted["allocator"]
+    assert tensors == pytest.approx(found["total"] - found["workspaces"], rel=0.03)
+
+
 # These peaks were measured on an H100, in GiB.
 @pytest.mark.parametrize(
     ("options", "measured"),
