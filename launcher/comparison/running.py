@@ -163,7 +163,8 @@ class Sweep:
             return
         queue = self._in_own_folder(due[0], due[0].checked).scheduler
         assert isinstance(queue, Queue)
-        after, most = [] if has_waited else staged[0].after, self._most_at_once(queue)
+        after = [] if has_waited else staged[0].after
+        most = self._most_at_once(queue)
         submissions = hand_in(
             queue, JobGroup([one.folder for one in staged], self._comparison.home, after, most, beside)
         )

@@ -59,12 +59,11 @@ class Launch:
         self._ahead: Handle | None = None
 
     def run(self) -> int:
-        errand = self._errand
+        errand, note, warn = self._errand, self._listener.note, self._listener.warn
         with (
             ticket_for(errand.host, os.getcwd(), list(errand.words)) as ticket,
-            linked(errand.host, self._listener.note, self._advise, with_frameworks=errand.needs_frameworks) as link,
+            linked(errand.host, note, self._advise, warn=warn, with_frameworks=errand.needs_frameworks) as link,
         ):
-            link.warn = self._listener.warn
             try:
                 code = self._run(link, ticket)
             except (Refusal, Failure):

@@ -59,10 +59,11 @@ def _ssh_command(host: str) -> list[str]:
 
 
 class Link:
-    def __init__(self, host: str, say: Callable[[str], None], *, with_frameworks: bool = False) -> None:
-        """Start to connect. `say` gets the lines that ssh and an installation print."""
-        self.host, self._say, self._with_frameworks = host, say, with_frameworks
-        self.warn = say
+    def __init__(
+        self, host: str, say: Callable[[str], None], warn: Callable[[str], None], *, with_frameworks: bool = False
+    ) -> None:
+        """Start to connect. `say` gets the lines that ssh and an installation print, and `warn` the host's warnings."""
+        self.host, self._say, self._warn, self._with_frameworks = host, say, warn, with_frameworks
         self._last_words: deque[str] = deque(maxlen=3)
         self._has_arrived = False
         command = _ssh_command(host)
@@ -98,7 +99,7 @@ class Link:
 
     def receive(self) -> Message:
         while (message := self.wire.receive())["kind"] in ("note", "warning"):
-            show = self._say if message["kind"] == "note" else self.warn
+            show = self._say if message["kind"] == "note" else self._warn
             show(f"{self.host}: {message['text']}")
         if message["kind"] == "refusal":
             raise Refusal(f"On {self.host}: {message['text']}")
@@ -127,10 +128,15 @@ class Link:
 
 @contextlib.contextmanager
 def linked(
-    host: str, say: Callable[[str], None], advice: Callable[[], str] = str, *, with_frameworks: bool = False
+    host: str,
+    say: Callable[[str], None],
+    advice: Callable[[], str] = str,
+    *,
+    warn: Callable[[str], None] | None = None,
+    with_frameworks: bool = False,
 ) -> Iterator[Link]:
     """Yield a link. If it is lost, the failure ends with the `advice` of that moment."""
-    with contextlib.closing(Link(host, say, with_frameworks=with_frameworks)) as link:
+    with contextlib.closing(Link(host, say, warn or say, with_frameworks=with_frameworks)) as link:
         try:
             yield link
         except LinkLost:

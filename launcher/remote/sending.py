@@ -8,6 +8,7 @@ import os
 import sys
 import zlib
 from collections.abc import Callable, Collection
+from itertools import accumulate
 from pathlib import Path
 
 from launcher.job.spec import Job
@@ -79,7 +80,9 @@ class Shipment:
             return []
         if not self.has_any_of(path):
             return [path] if os.path.exists(path) else []
-        return sorted(file for file in files_at(path) if self._name_there(file) not in self._choice.files)
+        files, root = self._choice.files, f"{self.project.root}/"
+        others = (file for file in files_at(path) if file.removeprefix(root) not in files)
+        return sorted(file for file in others if self._name_there(file) not in files)
 
     def has_any_of(self, path: str) -> bool:
         name = self._name_there(path)
@@ -90,7 +93,7 @@ class Shipment:
     def _name_there(self, path: str) -> str:
         """Return a path's name in the project, with the links that travel followed."""
         name = os.path.relpath(path, self.project.root)
-        if any(f"{name}/".startswith(f"{link}/") for link in self._choice.links):
+        if any(start in self._choice.links for start in accumulate(name.split("/"), os.path.join)):
             return os.path.relpath(os.path.realpath(path), self.project.root)
         return name
 

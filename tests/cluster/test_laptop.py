@@ -104,7 +104,7 @@ def test_only_changes_are_sent_and_nothing_made_over_there_is_lost(laptop):
     shutil.rmtree("old")
     again = done(laptop.real("doctor --on login:work --json", JOB))
     assert laptop.carried("up") - before < 50_000
-    assert "helper.py had other content there" in again.json["warnings"][0]
+    assert "helper.py had other content there" in again.json["warnings"][0] and again.json["warnings"][0] in again.err
     assert (there / "helper.py").read_text() == "VALUE = 1\n" and not (there / "old").exists()
     assert [path.read_text() for path in there.glob(".gptlaunch/replaced/*/*")] == ["VALUE = 'edited there'"]
     assert (there / "output.txt").read_text() == "kept"

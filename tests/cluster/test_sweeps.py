@@ -133,7 +133,7 @@ def test_a_large_sweep_is_written_whole_and_waits_behind_another_job(slurm):
 
 
 @full
-def test_a_large_sweep_tokenizes_its_text_on_every_core(slurm):
+def test_a_large_sweep_on_text_does_not_hang_with_a_parallel_tokenizer(slurm):
     save_tokenizer("words")
     Path("text.jsonl").write_text('{"text": "1 2 3 4 5 6"}\n' * 2000)
     job = f"{TINY} {ON_SLURM} --backend fsdp --memory 1G --sbatch=--hold --data text.jsonl --tokenizer words"
