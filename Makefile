@@ -67,12 +67,12 @@ transformers-4: .venv/transformers-4/transformers
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(@D) \
 	    transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2 datasets==4.4.1
 
-# A Kubernetes control plane and Apptainer. Without micromamba, or without root, the tests that need them are skipped.
+# A Kubernetes control plane, Apptainer, an S3 server and rclone. Without micromamba, or without root, the tests that need them are skipped.
 .PHONY: cluster-tools
 cluster-tools: install
-	@if [ ! -x .venv/tools/bin/kubectl ] && [ "$$(id -u)" = 0 ] && command -v micromamba >/dev/null; then \
+	@if [ ! -x .venv/tools/bin/rclone ] && [ "$$(id -u)" = 0 ] && command -v micromamba >/dev/null; then \
 	    micromamba create --quiet --yes --prefix "$$PWD/.venv/tools" --channel conda-forge \
-	        kubernetes-server=1.34 kubernetes-client=1.34 etcd=3.4 apptainer=1.4; \
+	        kubernetes-server=1.34 kubernetes-client=1.34 etcd=3.4 apptainer=1.4 seaweedfs=4.18 rclone; \
 	fi
 
 .venv/.installed: pyproject.toml constraints.txt

@@ -38,6 +38,8 @@ class Format(Enum):
     WRITER = ("writer", 1)
     HANDLE = ("handle", 1)
     PULL = ("pull", 1)
+    STORE = ("store", 1)
+    STORE_NOTE = ("store note", 1)
     SENT_FILES = ("sent files", 1)
     HARDWARE = ("hardware", 1)
     PROXY = ("proxy", 1)

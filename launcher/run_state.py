@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from launcher.job.secrets import masked_for
+from launcher.job.values import is_store_url
 from launcher.problems import Failure, Refusal
 from launcher.schedulers import submission_of
 from launcher.schedulers.base.submission import QueueState, Submission
+from launcher.store.bucket.note import StoreNote, is_view, was_apart
 from launcher.store.checkpoints.search import checkpoints_under
 from launcher.store.run.folder import RunFolder
 from launcher.store.run.handle import refuse_handle
@@ -30,6 +32,15 @@ _UNANSWERED_LIMIT_S = 1800
 
 
 def open_run(path: str) -> RunFolder:
+    """Return the run's folder. For a URL, or a node's replica, that is a view of what the store has now."""
+    note = None if is_store_url(path) else StoreNote.of(Path(path))
+    if is_store_url(path) or (note and note.role != "writer"):
+        from launcher.store.bucket import views
+
+        url = note.url if note else path
+        view = RunFolder(path) if note and note.role == "view" else views.usual_view(url)
+        views.open_view(url, view)
+        return view
     folder = RunFolder(path)
     if not folder.holds_run():
         refuse_handle(path)
@@ -44,22 +55,37 @@ def open_run(path: str) -> RunFolder:
 
 def find_run(path: str) -> RunFolder:
     """Return the run's folder, or its mirror if it was submitted from here and is out of sight or not yet written."""
+    if is_store_url(path):
+        return open_run(path)
     if not RunFolder(path).holds_run():
         path = writer_of(path) or path
     mirror = Mirror(path)
     return mirror if mirror.is_fresher() else open_run(path)
 
 
-def shown_path(folder: RunFolder) -> Path:
+def shown_path(folder: RunFolder) -> Path | str:
+    if (note := StoreNote.of(folder.path)) and note.role == "view":
+        return note.url
     return folder.real.path if isinstance(folder, Mirror) else folder.path
 
 
-def run_beside(mirror: Mirror, command: str, *options: str) -> int:
+def run_beside(folder: RunFolder, command: str, *options: str) -> int:
     """Run a gptlaunch command where the real folder is, and return its exit code."""
-    submission = submission_of(mirror)
+    submission = submission_of(folder)
+    if submission is None and is_view(folder.path):
+        raise Refusal(_describe_distance(folder, command))
     if submission is None:
-        raise Refusal(f"{mirror.real.path} has not been submitted.")
-    return submission.run_beside([command, *options, "--", str(mirror.real.path)])
+        raise Refusal(f"{shown_path(folder)} has not been submitted.")
+    out = folder.real.path if isinstance(folder, Mirror) else folder.read_job().job.out
+    return submission.run_beside([command, *options, "--", str(out)])
+
+
+def _describe_distance(view: RunFolder, command: str) -> str:
+    from launcher.store.bucket.views import refresh
+
+    writer = refresh(view)
+    assert writer
+    return f"A store carries no requests to a run. Give `gptlaunch {command} {writer.out}` on {writer.host}."
 
 
 class RunState(NamedTuple):
@@ -122,12 +148,17 @@ def state_with(folder: RunFolder, submission: Submission | None) -> RunState:
         in_queue = submission.queue_state() if submission else None
     except (Failure, Refusal) as error:
         unanswered, may_answer_later = str(error), isinstance(error, Failure)
+    # The store is read after the queue, so that it has the last word of a job that has left.
+    is_written = _is_written(folder) if is_view(folder.path) else None
     stored = folder.read_status().get("state")
     # Whoever launches a run here makes its `.control` folder, which is never pulled.
     if stored in ACTIVE and not folder.control.exists() and (pulled := PullNote.of(folder.path)):
         return RunState(public_status(folder), pulled=pulled)
     was_queued = stored == "queued"
-    is_gone = stored in ACTIVE and not (in_queue or unanswered or folder.is_locked())
+    is_gone = stored in ACTIVE and not (in_queue or unanswered or is_written or folder.is_locked())
+    if is_written is False and not submission and was_queued:
+        # Only the folder that it was submitted from can ask its queue.
+        is_gone = False
     # Read again, since the run may have ended in good order meanwhile.
     status = public_status(folder)
     if submission and submission.failure and (status["state"] != "failed" or status.get("may_restart")):
@@ -137,7 +168,9 @@ def state_with(folder: RunFolder, submission: Submission | None) -> RunState:
         owner = submission or "The process that ran it"
         status["state"] = "interrupted"
         status["error"] = f"{owner} ended silently: it was cancelled or killed."
-        if submission and was_queued and folder.read_job().job.after:
+        if is_written is False and not submission:
+            status["error"] = "Its launch has stopped writing the store: it was killed, or has lost its way there."
+        elif submission and was_queued and folder.read_job().job.after:
             status["state"], status["error"] = _fate_behind_others(submission)
         elif submission and folder.read_job().job.setup:
             status["error"] = f"{owner} ended silently: it was cancelled or killed, or a command of --setup failed."
@@ -145,6 +178,14 @@ def state_with(folder: RunFolder, submission: Submission | None) -> RunState:
         status["state"] = "queued"
         status["error"] = None
     return RunState(status, submission, in_queue, unanswered, may_answer_later)
+
+
+def _is_written(view: RunFolder) -> bool:
+    """Bring a view up to date, and return whether a launch is writing its store."""
+    from launcher.store.bucket.views import refresh
+
+    writer = refresh(view)
+    return writer is not None and writer.seems_live()
 
 
 def _fate_behind_others(submission: Submission) -> tuple[State, str]:
@@ -231,12 +272,14 @@ def stop(folder: RunFolder) -> RunState:
         is_queued = state.status["state"] == "queued"
         if state.is_in_doubt or (is_queued and state.unanswered and not folder.is_locked()):
             raise Failure(f"{state.submission} could not be cancelled. {state.unanswered}")
-        if time.monotonic() > deadline:
+        if is_view(folder.path) and not state.submission:
+            raise Refusal(_describe_distance(folder, "stop"))
+        if time.monotonic() > deadline and not _is_uploading(folder):
             hint = f"{state.submission} is {state.in_queue.text}." if state.in_queue else "See `gptlaunch logs`."
             raise Failure(f"{shown_path(folder)} was asked to stop, and is still running. {hint}")
         if is_queued and state.submission and state.in_queue:
             state.submission.cancel()
-            folder.update_status(state="interrupted", error="Stopped while it was in the queue.", signal=signal.SIGTERM)
+            _note_cancelling(folder)
             time.sleep(0.2)
         elif state.status["state"] not in ACTIVE:
             time.sleep(0.5)
@@ -254,7 +297,29 @@ def stop(folder: RunFolder) -> RunState:
     return state
 
 
+def _is_uploading(folder: RunFolder) -> bool:
+    note = StoreNote.of(folder.path)
+    return note is not None and note.backlog.behind_bytes > 0 and not note.backlog.error
+
+
+def _note_cancelling(folder: RunFolder) -> None:
+    ending: Status = {"state": "interrupted", "error": "Stopped while it was in the queue.", "signal": signal.SIGTERM}
+    folder.update_status(**ending)
+    if folder.read_job().job.store:
+        from launcher.store.bucket.views import note_early_ending
+
+        with contextlib.suppress(Failure):
+            note_early_ending(folder, ending)
+
+
 def newest_checkpoint(folder: RunFolder) -> str | None:
+    """Return the path of the newest checkpoint, or its URL if this folder does not hold it whole."""
+    note = StoreNote.of(folder.path)
+    if note and (note.role == "view" or was_apart(folder.path)):
+        from launcher.store.bucket.saves import known_saves, newest_resumable
+
+        newest = newest_resumable(known_saves(folder.path))
+        return newest and f"{note.url}/{newest.prefix}"
     if folder.read_job().job.runs_users_script and (saved := folder.script_checkpoints().newest()):
         return str(saved.path)
     return next(map(str, checkpoints_under(folder.path)), folder.read_status().get("checkpoint"))

@@ -7,6 +7,7 @@ MASK = "***"
 # A shorter value could stand in a path or a figure by chance.
 _SHORTEST = 8
 _secrets: set[str] = set()
+_stand_ins: dict[str, str] = {}
 
 
 def withhold(secrets: Iterable[str]) -> None:
@@ -25,5 +26,12 @@ def without(secrets: Iterable[str], text: str) -> str:
     return text
 
 
+def show_as(folder: str, name: str) -> None:
+    """Have a name printed in place of a temporary folder, which would mean nothing to the reader."""
+    _stand_ins[folder] = name
+
+
 def printed(text: str) -> str:
+    for folder, name in _stand_ins.items():
+        text = text.replace(folder, name)
     return without(_secrets, text)

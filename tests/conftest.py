@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from launcher.hosts.gpus import find_gpus
+from launcher.store import objects
 from tests.support.training import Trainer
 
 # The tests that need a GPU do without it.
@@ -63,6 +64,12 @@ def _own_folder(tmp_path, monkeypatch, request):
     """Tests leave nothing in the checkout, and see no GPU unless they are marked for one."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / ".state"))
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / ".data"))
+    # A storage client that has keys and an endpoint looks for no others.
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.setenv(name, "none")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:1")
+    objects._client.cache_clear()
     # Sums come out bitwise equal only with equal thread counts.
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     if not request.node.get_closest_marker("gpu"):
@@ -76,3 +83,26 @@ def train(tmp_path_factory):
     trainer = Trainer(tmp_path_factory.mktemp("runs"))
     yield trainer
     trainer.close()
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    from tests.support.cluster import require
+    from tests.support.s3 import S3
+
+    require("ip", "weed")
+    with contextlib.ExitStack() as stack:
+        yield S3(tmp_path_factory.mktemp("s3"), stack)
+
+
+@pytest.fixture
+def s3(s3_server, monkeypatch):
+    """This process and its children reach the server. This process has a fifth of the usual patience."""
+    from launcher.store.bucket import lease
+
+    for module, name in ((objects, "RETRY_S"), (lease, "RENEW_S"), (lease, "SILENCE_S")):
+        monkeypatch.setattr(module, name, getattr(module, name) / 5)
+    for name, value in s3_server.env.items():
+        monkeypatch.setenv(name, value)
+    yield s3_server
+    s3_server.reset()

@@ -11,6 +11,7 @@ import click
 
 from launcher.cli.terminal import output
 from launcher.cli.terminal.times import local_time
+from launcher.job.values import is_store_url
 from launcher.problems import Failure, Refusal
 from launcher.store.run.handle import Handle
 from launcher.store.run.pulled import PullNote
@@ -88,6 +89,15 @@ def look_through(handle: Handle, words: Sequence[str], *, as_json: bool) -> int:
 
 def with_records(path: str, part: str) -> str:
     """Return the folder with the records of the run at `path`. A handle's are fetched, as far as `part` of a pull."""
+    if is_store_url(path):
+        from launcher.run_state import open_run
+        from launcher.store.bucket.records import fetch_code
+        from launcher.store.objects import Bucket
+
+        view = open_run(path).path
+        if part == "code":
+            fetch_code(Bucket(path), view)
+        return str(view)
     handle = Handle.around(path)
     if handle is None:
         return path
@@ -141,7 +151,7 @@ def _take_rows(handle: Handle, found: dict[str, Any], listed: dict[str, list[Any
 
 def describe_dry_run(errand: "Errand") -> dict[str, Any]:
     """Say what would travel, and return the JSON keys for that."""
-    from launcher.remote.paths import files_at
+    from launcher.store.code.named_inputs import files_at
 
     shipment = errand.shipment
     names, size = (shipment.names, shipment.size) if shipment else ([], 0)

@@ -23,7 +23,7 @@ _MOST_VARIANTS = 256
 # Each variant has a folder of its own, whatever a production job file says.
 _PLACES = ("out", "resume", "checkpoint_dir")
 # These concern the production run alone, and so count only as flags.
-_FLAGS_ONLY = ("load", "wandb")
+_FLAGS_ONLY = ("load", "wandb", "store")
 _SAVING = ("save", "save_every", "keep", "keep_every")
 _NO_CHANGE = Request({})
 
@@ -106,6 +106,8 @@ def _refuse_mistakes(base: Request, axes: Mapping[str, _Axis], listed: Sequence[
     ]
     varied = {*options, *(name for own in listed for name in own.flags)}
     problems += [f"{flag(name)} cannot vary: each variant has a folder in --out." for name in _PLACES if name in varied]
+    if "store" in (*varied, *base.flags):
+        problems.append("A comparison lives in its folder, and takes no --store. Give each run its own with `run`.")
     if "after" in varied:
         problems.append("--after cannot vary: the whole comparison waits. Give it outside the variants.")
     if base.flags.get("resume", "auto") != "auto":

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from launcher.data.locate import BUILTIN, SYNTHETIC, DataSource, Reading, locate_all
 from launcher.data.numbering import describe_gaps
+from launcher.data.shadows import fetched, url_of
 from launcher.data.text_source import TextSource
 from launcher.data.tokenizer import Tokenizer, byte_tokenizer, load_tokenizer
 from launcher.data.tokens import shard_list
@@ -127,7 +128,7 @@ class Dataset:
         """Return the first and the last token file of each folder. The ranks check the others."""
         folders: dict[tuple[str, str], list[str]] = {}
         for source in self._all_sources:
-            for path in (str(file.path) for file in (*source.shards, *source.held_out)):
+            for path in (str(file.path) for file in (*source.shards, *source.held_out) if not url_of(file.path)):
                 folders.setdefault((source.label, os.path.dirname(path)), []).append(path)
         return list(dict.fromkeys(path for paths in folders.values() for path in (paths[0], paths[-1])))
 
@@ -275,11 +276,11 @@ class Dataset:
     def _span(self, files: "Sequence[TokenFile]", run_folder: Path | None, dtype: str = "") -> tuple[str, Span]:
         """Return the files' identity, and a span over all of their tokens.
 
-        The span names a shard list, unless there is only one file, with no header and of the stream's `dtype`.
+        The span names a shard list, unless it is one file on a disk, with no header and of the stream's `dtype`.
         """
         surveyed, first = self._surveys[_key(files)], files[0]
         tokens = sum(file.tokens for file in files)
-        if len(files) == 1 and not first.offset and dtype in ("", first.dtype):
+        if len(files) == 1 and not (first.offset or url_of(first.path)) and dtype in ("", first.dtype):
             return surveyed.identity, Span(str(first.path), 0, tokens)
         listed = f"data/{surveyed.identity}{shard_list.SUFFIX}"
         if run_folder:
@@ -316,7 +317,8 @@ def _prepared_with(files: "Sequence[TokenFile]") -> list[tuple[str, Tokenizer]]:
             str(file.notes.get("begin_ids")),
         )
         if file.notes and noted not in found:
-            found[noted] = (str(file.path), load_tokenizer(f"{file.path.with_suffix('')}.tokenizer.json"))
+            tokenizer = load_tokenizer(str(fetched(file.path.with_suffix(".tokenizer.json"))))
+            found[noted] = (url_of(file.path) or str(file.path), tokenizer)
     return list(found.values())
 
 

@@ -4,6 +4,7 @@ import re
 import struct
 from pathlib import Path
 
+from launcher.data.shadows import read_at
 from launcher.problems import Refusal
 
 HEAD_BYTES = 4096
@@ -50,8 +51,7 @@ _TEXT = re.compile(rb"[\t\n\r -~]{256,}")
 
 
 def head_of(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(HEAD_BYTES)
+    return read_at(path, 0, HEAD_BYTES)
 
 
 def describe_if_no_text(path: Path, head: bytes) -> str | None:

@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from launcher.data.foreign import TOKENS_WITH_HEADER, head_of
 from launcher.data.names import TOKEN_SUFFIXES, parts_named, require_clear_parts
+from launcher.data.shadows import fetched, reads_at_once, shadow_of, with_urls
 from launcher.data.tokens.finding import FileMatches, find_token_files
-from launcher.job.values import split_weight
+from launcher.job.values import is_store_url, split_weight
 from launcher.problems import Problem, Refusal
+from launcher.store.objects import StoreError, in_threads
 
 if TYPE_CHECKING:
     from launcher.data.tokens.megatron import TokenFile
@@ -58,8 +60,8 @@ def locate(value: str, reading: Reading) -> DataSource:
     name, weight = split_weight(value)
     if name == SYNTHETIC:
         return DataSource(name, weight)
-    path = Path(name)
     try:
+        path = shadow_of(name) if is_store_url(name) else Path(name)
         if path.is_file() and not name.endswith(TOKEN_SUFFIXES):
             if _is_text(path, reading.token_dtype):
                 return DataSource(name, weight, text=path)
@@ -68,7 +70,11 @@ def locate(value: str, reading: Reading) -> DataSource:
             found = find_token_files(path, reading.option)
         return _opened(DataSource(name, weight), found, reading)
     except OSError as error:
-        raise Refusal(f"Cannot read {reading.option} {error.filename or path}: {error.strerror}.") from None
+        raise Refusal(f"Cannot read {reading.option} {error.filename or name}: {error.strerror}.") from None
+    except StoreError as error:
+        raise Refusal(str(error)) from None
+    except Refusal as refusal:
+        raise Refusal(*(one._replace(message=with_urls(one.message)) for one in refusal.problems)) from None
 
 
 def _is_text(path: Path, token_dtype: str | None) -> bool:
@@ -79,7 +85,7 @@ def _is_text(path: Path, token_dtype: str | None) -> bool:
     if TOKENS_WITH_HEADER.match(head_of(path)):
         return False
     try:
-        for document in Corpus([path]).documents():
+        for document in Corpus([fetched(path)]).documents():
             next(document, None)
             break
     except NotText:
@@ -110,7 +116,8 @@ def _opened(source: DataSource, found: FileMatches, reading: Reading) -> DataSou
             training, test = test, []
 
     def open_all(paths: list[Path]) -> "tuple[TokenFile, ...]":
-        return tuple(file for path in paths if (file := open_tokens(path, reading.token_dtype)).tokens)
+        opened = in_threads(lambda path: open_tokens(path, reading.token_dtype), paths, reads_at_once(source.label))
+        return tuple(file for file in opened if file.tokens)
 
     source = source._replace(shards=open_all(training), held_out=open_all(validation))
     if not source.shards:

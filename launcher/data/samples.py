@@ -1,5 +1,7 @@
 """Reads the batches of tokens that a rank trains and validates on."""
 
+import itertools
+from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,7 +14,13 @@ from launcher.data.tokens.reader import Tokens
 from launcher.job.spec import Job
 from launcher.problems import Failure
 from launcher.store.checkpoints.reader import Checkpoint
+from launcher.store.objects import in_threads
 from launcher.store.run.streams import Stream, streams_of
+
+# Each rank holds this much of the windows that it has read ahead from a store.
+_CACHE_BYTES = 2**26
+_MOST_STEPS_AHEAD = 256
+_SHARES_AT_ONCE, _WINDOWS_AT_ONCE = 4, 8
 
 
 def _with_windows(streams: Sequence[Stream], part: str, seq: int) -> list[Stream]:
@@ -27,6 +35,7 @@ class Samples:
         self._streams = _with_windows(streams, part, job.seq)
         self.order = Order(self._streams, job.seq)
         self._tokens = [Tokens(stream, part, run_folder) if stream.spans else None for stream in self._streams]
+        self._is_from_store = any(tokens is not None and tokens.are_in_store for tokens in self._tokens)
 
     def __bool__(self) -> bool:
         return bool(self._streams)
@@ -44,17 +53,28 @@ class Samples:
         batch_rank, context_rank = divmod(data_rank, job.cp)
         start = first + batch_rank * count
         own = slice(context_rank * length, (context_rank + 1) * length + 1)
-        windows = [self.window(sample)[own] for sample in range(start, start + count)]
+        at_once = _WINDOWS_AT_ONCE if self._is_from_store else 1
+        windows = in_threads(lambda sample: self.window(sample)[own], range(start, start + count), at_once)
         return np.stack(windows).reshape(job.accum, job.batch, -1)
 
     def read_ahead(self, first: int, data_rank: int) -> Iterator[NDArray[np.int64]]:
-        """Yield one share after another. Each is read while the one before it trains, to hide a slow file server."""
-        with ThreadPoolExecutor(1) as reader:
-            upcoming = reader.submit(self.share, first, data_rank)
+        """Yield one share after another. Each is read while the one before it trains, to hide a slow file server.
+
+        From a store many are read ahead, so that the training outlasts a short absence.
+        """
+        job, depth, readers = self._job, 1, 1
+        if self._is_from_store:
+            depth = max(1, min(_MOST_STEPS_AHEAD, job.steps, _CACHE_BYTES // (8 * job.accum * job.batch * job.seq)))
+            readers = _SHARES_AT_ONCE
+        firsts = itertools.count(first, job.global_batch)
+        reader = ThreadPoolExecutor(readers)
+        try:
+            upcoming = deque(reader.submit(self.share, next(firsts), data_rank) for _ in range(depth))
             while True:
-                first += self._job.global_batch
-                due, upcoming = upcoming, reader.submit(self.share, first, data_rank)
-                yield due.result()
+                upcoming.append(reader.submit(self.share, next(firsts), data_rank))
+                yield upcoming.popleft().result()
+        finally:
+            reader.shutdown(wait=not self._is_from_store, cancel_futures=True)
 
     def window(self, sample: int) -> NDArray[np.int64]:
         job = self._job

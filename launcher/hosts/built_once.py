@@ -21,12 +21,6 @@ class BuildError(Exception):
     """Holds the last words of a program that has failed."""
 
 
-def data_home() -> Path:
-    """Return the folder for what queued jobs depend on. A cache would not do, since those are purged or node-local."""
-    usual = Path(os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share"), "gptlaunch")
-    return Path(os.path.abspath(os.environ.get("GPTLAUNCH_HOME") or usual))
-
-
 class Build:
     def __init__(self, folder: Path, lock: int, say: Callable[[str], None]) -> None:
         self.folder, self._lock, self._say = folder, lock, say

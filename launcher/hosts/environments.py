@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from launcher.hosts.built_once import Build, BuildError, build_once, data_home
+from launcher.hosts.built_once import Build, BuildError, build_once
 from launcher.job.sources import parse_toml
 from launcher.job.textfile import read_small_file, read_text_file
 from launcher.problems import Refusal
+from launcher.store.homes import data_home
 
 MOST_BYTES = 16 * 2**20
 MOST_FILES = 100

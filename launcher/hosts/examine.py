@@ -158,11 +158,16 @@ def _check_paths(job: Job, facts: Facts, here: Facts) -> Iterator[Problem]:
 
 
 def _storage(job: Job, facts: Facts, here: Facts) -> Iterator[_Row]:
+    if job.store and job.launcher == "ssh" and not job.image and facts is not here:
+        yield "run folder", "ok", Problem("shared, or made there from the store")
+        return
     problems = list(_check_paths(job, facts, here))
     yield from _judged("data and code", f"{len(facts.sizes)} paths found" if facts.sizes else "built in", problems)
+    advice = ", or give --store URL" if job.launcher == "ssh" and not job.image else ""
     unshared = [marker.rpartition("/")[0] or "/" for marker in facts.unseen_markers]
     problems = [
-        Problem(f"{folder} is not shared with {THIS_MACHINE}. Put --out on shared storage.") for folder in unshared
+        Problem(f"{folder} is not shared with {THIS_MACHINE}. Put --out on shared storage{advice}.")
+        for folder in unshared
     ]
     problems += [
         Problem(f"{folder} is not a folder that can be written to. Give another --out or --checkpoint-dir.")

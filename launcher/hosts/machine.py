@@ -12,7 +12,7 @@ from launcher.control_groups import usable_cores, usable_memory
 from launcher.hosts.gpus import Gpus, find_gpus
 from launcher.problems import Refusal
 
-PACKAGES = (*framework_packages(), "numpy", "safetensors", "tensorboard", "wandb", "mup", "transformers")
+PACKAGES = (*framework_packages(), "numpy", "safetensors", "obstore", "tensorboard", "wandb", "mup", "transformers")
 
 
 class Machine(NamedTuple):

@@ -147,6 +147,19 @@ def _secret(raw: Any) -> str:
     return _matching(_DNS_NAME, "the name of a Secret in the namespace, in lower case", raw)
 
 
+def _service_account(raw: Any) -> str:
+    return _matching(_DNS_NAME, "the name of a service account in the namespace, in lower case", raw)
+
+
+def _node_selector(raw: Any) -> str:
+    return _matching(rf"({_DNS_NAME}/)?{_LABEL_VALUE}=({_LABEL_VALUE})?", "LABEL=VALUE, such as pool=h100", raw)
+
+
+def _toleration(raw: Any) -> str:
+    pattern = rf"({_DNS_NAME}/)?{_LABEL_VALUE}(={_LABEL_VALUE})?(:(NoSchedule|PreferNoSchedule|NoExecute))?"
+    return _matching(pattern, "KEY[=VALUE][:EFFECT], such as spot=true:NoSchedule", raw)
+
+
 def _resource(raw: Any) -> str:
     pattern = rf"({_DNS_NAME}/)?{_LABEL_VALUE}=\d{{1,12}}([kMGT]|[KMGT]i)?"
     text = _matching(pattern, "NAME=N, such as rdma/ib=1 or hugepages-2Mi=5120Mi", raw)
@@ -180,3 +193,6 @@ LABEL = Kind("NAME", _label)
 SECRETS = repeated("NAME", _secret)
 RESOURCES = repeated("NAME=N", _resource)
 DESTINATION = Kind("HOST[:FOLDER]", _destination)
+SERVICE_ACCOUNT = Kind("NAME", _service_account)
+NODE_SELECTORS = repeated("LABEL=VALUE", _node_selector)
+TOLERATIONS = repeated("KEY[=VALUE][:EFFECT]", _toleration)

@@ -12,6 +12,8 @@ HOSTS_VARIABLE, GPUS_VARIABLE = "GPTLAUNCH_HOSTS", "GPTLAUNCH_GPUS"
 _SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "CUDA_HOME")
 FORWARDED_NAMES = (*_SEARCH_PATHS, "CUDA_DEVICE_MAX_CONNECTIONS")
 FORWARDED_PREFIXES = ("NCCL_", "GLOO_", "UCX_", "FI_", "TORCH_", "PYTORCH_", "TRITON_", "DS_", "OMP_", "HF_", "WANDB_")
+# The store's library finds its credentials and its endpoint in these.
+_STORE_PREFIXES = ("AWS_", "GOOGLE_", "AZURE_")
 
 
 def withhold_secrets(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
@@ -51,3 +53,12 @@ def forwarded(job: Job, environment: Mapping[str, str]) -> dict[str, str]:
         for name, value in sorted(environment.items())
         if (name in names or name in job.env or name.startswith(FORWARDED_PREFIXES)) and name.isidentifier()
     }
+
+
+def store_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in environment.items() if name.startswith(_STORE_PREFIXES)}
+
+
+def sent_to_hosts(job: Job, environment: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that travel to another host's agent. Those of the store are never written down."""
+    return forwarded(job, environment) | (store_variables(environment) if job.uses_urls else {})

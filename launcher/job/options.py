@@ -303,6 +303,10 @@ class JobOptions:
     checkpoint_dir: str | None = _saving(
         kinds.PATH, None, "Where checkpoints go.", derived="OUT/checkpoints", reach=FLAGS, traits=ONE_LAUNCH,
     )
+    store: str | None = _saving(
+        kinds.STORE_URL, None, "Keep the run in this prefix of a bucket: s3://, gs://, az:// or file://.",
+        reach=LAUNCH, traits=ONE_LAUNCH | SPARSE | REAL_RUN,
+    )
     resume: str | None = _saving(
         kinds.PATH_OR_AUTO, None,
         "Continue a run or checkpoint. auto continues --out if it holds a run, and starts it otherwise.",
@@ -313,7 +317,7 @@ class JobOptions:
         reach=FLAGS, traits=ONE_LAUNCH, without=SAME_LEARNING,
     )
     init_from: str | None = _saving(
-        kinds.PATH_OR_NAME, None, "Take the weights of a Hugging Face model, a run or a checkpoint.",
+        kinds.WEIGHTS, None, "Take the weights of a Hugging Face model, a run or a checkpoint.",
         without=SAME_LEARNING,
     )
     max_restarts: int = _saving(
@@ -337,7 +341,7 @@ class JobOptions:
     )
     grace: float = _saving(
         kinds.SECONDS, 120.0, "Time allowed to finish a step and save after a signal.",
-        derived="2m, or more for a large job", reach=LAUNCH,
+        derived="2m, or more for a large job or a store", reach=LAUNCH,
     )
 
     deepspeed_config: str | None = _own(
@@ -484,7 +488,8 @@ class JobOptions:
 
     namespace: str | None = _kubernetes(cluster.NAMESPACE, None, "The namespace.", derived="kubectl's")
     volume: tuple[str, ...] = _kubernetes(
-        cluster.VOLUMES, (), "Mount a PersistentVolumeClaim. One must hold --out. Repeatable.", traits=ADDS_UP,
+        cluster.VOLUMES, (), "Mount a PersistentVolumeClaim. Without --store, one must hold --out. Repeatable.",
+        traits=ADDS_UP,
     )
     queue: str | None = _kubernetes(cluster.LABEL, None, "The Kueue queue to wait in.")
     resource: tuple[str, ...] = _kubernetes(
@@ -492,6 +497,16 @@ class JobOptions:
     )
     secret: tuple[str, ...] = _kubernetes(
         cluster.SECRETS, (), "A Secret whose keys become variables. Repeatable.", traits=ADDS_UP,
+    )
+    service_account: str | None = _kubernetes(
+        cluster.SERVICE_ACCOUNT, None, "The Pods' service account, which may give them access to the store.",
+    )
+    node_selector: tuple[str, ...] = _kubernetes(
+        cluster.NODE_SELECTORS, (), "A label that the Pods' nodes must have. Repeatable.", traits=ADDS_UP,
+    )
+    toleration: tuple[str, ...] = _kubernetes(
+        cluster.TOLERATIONS, (), "A taint that the Pods tolerate, as kubectl taint spells it. Repeatable.",
+        traits=ADDS_UP,
     )
     # fmt: on
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from launcher.job.declaration import Trait
 from launcher.job.options import LAYOUT_OPTIONS, MODEL_OPTIONS, OPTIONS, JobOptions, options_with
+from launcher.job.values import is_store_url
 from launcher.layout import Layout, shared_layout
 from launcher.models import FAMILIES, options_of_other_families, shared_spec
 from launcher.models.base import ModelSpec
@@ -52,6 +53,11 @@ class Job(JobOptions):
     @property
     def saves_checkpoints(self) -> bool:
         return self.save and not self.script
+
+    @property
+    def uses_urls(self) -> bool:
+        """Return whether the job keeps its run in object storage, or reads from there."""
+        return any(map(is_store_url, (self.store, self.resume, self.init_from, *self.data, *self.val_data)))
 
     @property
     def is_trial(self) -> bool:

@@ -11,6 +11,7 @@ from launcher.problems import Refusal, brief, nearest
 # Each unit stands for this power of ten.
 _COUNT_UNITS = {"K": 3, "M": 6, "B": 9, "T": 12}
 TOKEN_TYPES = ("uint8", "uint16", "uint32", "int32", "int64")
+STORE_SCHEMES = ("s3://", "gs://", "az://", "file://")
 # A large model's trace takes tens of megabytes for each step.
 _MOST_PROFILED_STEPS = 20
 _SET_BY_LAUNCHER = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT")
@@ -125,8 +126,29 @@ def is_url(text: str) -> bool:
 def require_local(text: str) -> str:
     """Return the text, but refuse a URL: taken as a path, it would make a local folder such as `s3:`."""
     if is_url(text):
-        raise ValueError("a path on this machine (gptlaunch opens no URL: mount that storage, or copy the files)")
+        raise ValueError("a path on this machine (--store keeps a run at a URL; other files have to be copied here)")
     return text
+
+
+def is_store_url(text: object) -> bool:
+    return str(text).startswith(STORE_SCHEMES)
+
+
+def store_url(raw: Any) -> str:
+    """Parse the URL of a prefix or an object. It has no query and no user, since those would be credentials."""
+    scheme, _, rest = _line(raw).strip().partition("://")
+    bucket, *parts = rest.split("/")
+    parts = [part for part in parts if part]
+    is_bucket_valid = not bucket and parts if scheme.lower() == "file" else re.fullmatch(r"[\w.-]+", bucket)
+    if not (is_store_url(f"{scheme.lower()}://") and is_bucket_valid) or re.search(r"\?.*=", rest):
+        raise ValueError("a URL such as s3://bucket/runs/a, gs://, az:// or file:///path, without keys or a query")
+    if {".", ".."}.intersection(parts):
+        raise ValueError("a URL without . or .. in its path")
+    return "/".join([f"{scheme.lower()}://{bucket}", *parts])
+
+
+def _or_url(parse: Callable[[Any], str]) -> Callable[[Any], str]:
+    return lambda raw: store_url(raw) if is_url(_text(raw)) else parse(raw)
 
 
 def _path(raw: Any) -> str:
@@ -210,7 +232,7 @@ def _sources(raw: Any) -> tuple[str, ...]:
         if weight is not None and not 0 < weight < math.inf:
             raise ValueError("PATH, or PATH:WEIGHT with a weight above 0")
         if path != "synthetic":
-            path = _path(path)
+            path = _or_url(_path)(path)
         sources.append(path if weight is None else f"{path}:{weight:.15g}")
     return tuple(sources)
 
@@ -310,7 +332,9 @@ NOT_NEGATIVE = real("a number of 0 or more", lambda number: number >= 0)
 FRACTION = real("a number from 0 to below 1", lambda number: 0 <= number < 1)
 PATH = Kind("PATH", _path)
 PATH_OR_NAME = Kind("NAME|PATH", _path_or_name)
-PATH_OR_AUTO = Kind("PATH|auto", lambda raw: raw if raw == "auto" else _path(raw))
+PATH_OR_AUTO = Kind("PATH|URL|auto", lambda raw: raw if raw == "auto" else _or_url(_path)(raw))
+WEIGHTS = Kind("NAME|PATH|URL", _or_url(_path_or_name))
+STORE_URL = Kind("URL", store_url)
 PROGRAM = Kind("PATH", _program)
 ROPE_SCALING = Kind("KIND:FACTOR", _rope_scaling)
 BETAS = Kind("B1,B2", _betas)

@@ -35,6 +35,10 @@ def check_inputs(resolved: ResolvedJob, purpose: Purpose) -> Iterator[Problem]:
         yield from check_min_nodes(job, resolved.scheduler)
     yield from check_profile(job, start, settings)
     yield from _check_files(resolved, purpose)
+    if job.store and not purpose.is_far_from(job.on):
+        from launcher.preflight.inputs.stored_run import check_store
+
+        yield from check_store(job, start, purpose)
     if resolved.dataset:
         yield from resolved.dataset.check(job)
         yield from check_lengths(job, resolved.streams)

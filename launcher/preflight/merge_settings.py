@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,18 +12,20 @@ from launcher.job.portable import PortableJob, without_keys
 from launcher.job.secrets import FREE_TEXT, known_secrets, secrets_in
 from launcher.job.settings import Settings, Source, option_name
 from launcher.job.sources import is_built_in_preset, read_job_file, read_preset
+from launcher.job.values import is_store_url
 from launcher.models import options_of_other_families
 from launcher.preflight.inputs.awaited import refuse_awaited_checkpoint, with_awaited_data, with_awaited_weights
 from launcher.preflight.inputs.earlier_runs import EarlierRuns, find_earlier_runs, inherited_runs
 from launcher.preflight.inputs.init_from import shape_of_model, with_first_weights
 from launcher.preflight.inputs.remote_paths import unseen_start
-from launcher.preflight.inputs.resume import find_start
+from launcher.preflight.inputs.resume import find_start, in_place
 from launcher.preflight.inputs.start import Start
 from launcher.preflight.placement import names_its_hosts, shares_files
 from launcher.preflight.request import Purpose, Request
 from launcher.problems import Diagnostics, Refusal
 from launcher.programs import program_of
 from launcher.store.huggingface.hub import HubAccess
+from launcher.store.run.folder import RunFolder
 from launcher.store.run.handle import refuse_handle
 from launcher.withheld import withhold
 
@@ -111,8 +114,13 @@ def _may_hold_secret(key: str, value: object) -> bool:
 
 def _beneath_start(whole: PortableJob, hub: HubAccess, purpose: Purpose) -> tuple[Settings, Start]:
     """Find the job's start, and return it with the settings layered over those of that run or those weights."""
-    asked = Settings(whole.sources)
+    asked, from_store = Settings(whole.sources), list[str]()
     try:
+        if _may_continue_stored_run(asked):
+            from launcher.preflight.inputs.stored_run import asking_store, with_run_at_hand
+
+            whole, from_store = asking_store(partial(with_run_at_hand, whole, purpose, partial(_runs_here, whole)))
+            asked = Settings(whole.sources)
         if not asked["after"] and (inherited := inherited_runs(asked)):
             whole = whole.with_source(Source("the run that never began", "saved", {"after": inherited}))
             asked = Settings(whole.sources)
@@ -123,7 +131,21 @@ def _beneath_start(whole: PortableJob, hub: HubAccess, purpose: Purpose) -> tupl
         raise Refusal(*refusal.problems, *asked.problems) from None
     settings = Settings([*whole.implied, *start.sources, *whole.sources])
     withhold(known_secrets(settings.as_job(), {**os.environ, **hub.secrets}))
-    return settings, with_awaited_data(start._replace(earlier=earlier), settings)
+    return settings, with_awaited_data(
+        start._replace(earlier=earlier, warnings=(*from_store, *start.warnings)), settings
+    )
+
+
+def _may_continue_stored_run(asked: Settings) -> bool:
+    resume = asked["resume"]
+    if not resume or asked["store"] or is_store_url(resume):
+        return bool(resume)
+    run = RunFolder(asked["out"] if resume == "auto" else resume)
+    return run.holds_run() and bool(run.read_job().job.store)
+
+
+def _runs_here(whole: PortableJob, run: RunFolder) -> bool:
+    return shares_files(Settings([*in_place(run).sources, *whole.sources]), os.environ)
 
 
 def _start_here(asked: Settings, earlier: EarlierRuns, hub: HubAccess, purpose: Purpose) -> Start:

@@ -20,6 +20,8 @@ def place(settings: Settings, environment: Mapping[str, str]) -> Placement:
     """Choose the scheduler. If that fails, this machine stands in, so that the rest of the job can be checked."""
     try:
         name = _scheduler_name(settings, environment)
+        if settings["launcher"] != name and _is_saved_with_store(settings):
+            settings = settings.without("launcher")
         settings = settings.with_defaults(launcher=name)
         settings = _without_saved_rivals(settings, name)
         _refuse_rivals(settings, name)
@@ -54,10 +56,11 @@ def shares_files(settings: Settings, environment: Mapping[str, str]) -> bool:
 
 
 def _scheduler_name(settings: Settings, environment: Mapping[str, str]) -> str:
-    if "launcher" in settings:
-        return str(settings["launcher"])
     for_sbatch = slurm.Sbatch.submission_options
     only_for_sbatch = set(for_sbatch) - set(kubernetes.SUBMISSION_OPTIONS)
+    choosers = (*_OWNERS, *only_for_sbatch, *kubernetes.OWN_OPTIONS)
+    if "launcher" in settings and not (_is_saved_with_store(settings) and any(map(settings.is_newly_set, choosers))):
+        return str(settings["launcher"])
     if "node_rank" in settings:
         return "local"
     if settings.is_newly_set("hostfile"):
@@ -78,6 +81,11 @@ def _scheduler_name(settings: Settings, environment: Mapping[str, str]) -> str:
     if any(settings[name] for name in for_sbatch):
         return "slurm"
     return "local"
+
+
+def _is_saved_with_store(settings: Settings) -> bool:
+    """Return whether --launcher is only that of a run which may be resumed on quite another cluster."""
+    return bool(settings["store"]) and settings.origin("launcher") == "saved"
 
 
 def _without_saved_rivals(settings: Settings, name: str) -> Settings:

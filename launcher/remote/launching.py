@@ -16,10 +16,10 @@ from launcher.remote.errand import Errand
 from launcher.remote.link import Link, linked
 from launcher.remote.paths import Places
 from launcher.remote.tickets import ticket_for
-from launcher.remote.wire import LinkLost, Message
 from launcher.store.code.history import History, ask_history
 from launcher.store.files import first_free
 from launcher.store.run.handle import HANDLE, Handle
+from launcher.wire import LinkLost, Message
 
 
 class Listener(Protocol):

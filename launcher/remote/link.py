@@ -15,7 +15,7 @@ from typing import IO
 
 from launcher.problems import Failure, Refusal
 from launcher.remote.parcel import first_program, parcel_for
-from launcher.remote.wire import GREETING, LinkLost, Message, Wire
+from launcher.wire import GREETING, LinkLost, Message, Wire
 
 SHARED_FOR = "8h"
 # Every kind of shell reads this alike. All that comes from a user travels on standard input.

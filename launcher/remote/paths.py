@@ -1,7 +1,5 @@
 """Finds the paths that a command names, and says what each is called on the host."""
 
-import contextlib
-import glob
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -9,23 +7,15 @@ from itertools import islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from launcher.data.names import TOKEN_SUFFIXES
 from launcher.job import values as kinds
 from launcher.job.options import OPTIONS
 from launcher.job.settings import Settings, option_name
 from launcher.problems import Refusal, flag
+from launcher.store.code.named_inputs import MOST_IN_CONFIG, READ, SURELY_READ, WRITTEN, entries_of_config
 from launcher.store.run.handle import Handle
 
-_PATH_KINDS = (kinds.PATH, kinds.PATH_OR_NAME, kinds.SOURCES, kinds.SCRIPT, kinds.PROGRAM)
+_PATH_KINDS = (kinds.PATH, kinds.PATH_OR_NAME, kinds.WEIGHTS, kinds.SOURCES, kinds.SCRIPT, kinds.PROGRAM)
 _NOT_READ = ("out", "checkpoint_dir", "load", "code_root", "workdir")
-# Only its flag tells what a script does with a path.
-_WRITTEN = re.compile(r"out|save|log|cache|checkpoint|ckpt|result|dest|te?mp|export|report|run[-_.]?dir", re.IGNORECASE)
-_READ = re.compile(r"data|model|path|dir|file|folder|config|tokenizer", re.IGNORECASE)
-_SURELY_READ = re.compile(r"data|train|eval|val|name[-_]or[-_]path|pretrained|config|tokenizer", re.IGNORECASE)
-_ENTRY = re.compile(r"""\b(\w+)["']? *[:=] *["']?([\w./-]+)""")
-_MOST_CONFIG_CHARACTERS = 2**16
-_MOST_IN_CONFIG = 20
-_MOST_SEARCHED = 100_000
 
 
 class NamedPath(NamedTuple):
@@ -50,36 +40,23 @@ def paths_named(stated: Settings) -> Iterator[NamedPath]:
         (raw,) = [value for key, value in source.values.items() if option_name(key) == name][:1]
         for text in raw if isinstance(raw, list | tuple) else [raw]:
             is_bare_name = "/" not in text and (name == "python" or (name == "script" and not text.endswith(".py")))
-            if not is_bare_name:
+            if not (is_bare_name or kinds.is_url(text)):
                 yield NamedPath(flag(name), kinds.split_weight(text)[0], is_from_file=source.origin != "flags")
     for before, word in pairwise(("", *stated["args"])):
         key, _, text = word.rpartition("=")
         key = key or (before if before.startswith("-") else "")
-        looks_like_path = "/" in text or os.path.isfile(text) or _READ.search(key)
-        if text and looks_like_path and not (_WRITTEN.search(key) or "{" in text or kinds.is_url(text)):
-            is_doubtful = os.path.isdir(text) and bool(key) and not _SURELY_READ.search(key)
+        looks_like_path = "/" in text or os.path.isfile(text) or READ.search(key)
+        if text and looks_like_path and not (WRITTEN.search(key) or "{" in text or kinds.is_url(text)):
+            is_doubtful = os.path.isdir(text) and bool(key) and not SURELY_READ.search(key)
             yield NamedPath("The script's", text, False, stated.origin("args") != "flags", is_doubtful)
-            yield from islice(_named_in_config(text), _MOST_IN_CONFIG)
+            yield from islice(_named_in_config(text), MOST_IN_CONFIG)
 
 
 def _named_in_config(file: str) -> Iterator[NamedPath]:
     """Yield this machine's paths that a script's config seems to name. Another argument may overrule them."""
-    entries = []
-    if file.endswith((".yaml", ".yml", ".json", ".toml")):
-        with contextlib.suppress(OSError), open(file, errors="replace") as config:
-            entries = _ENTRY.findall(config.read(_MOST_CONFIG_CHARACTERS))
-    # A dataset in JSON has the same key in every row, so each key counts once.
-    for key, text in dict(reversed(entries)).items() if file.endswith(".json") else dict.fromkeys(entries):
-        if ("/" in text or _READ.search(key)) and not _WRITTEN.search(key) and os.path.exists(text):
+    for _, text in entries_of_config(file):
+        if os.path.exists(text):
             yield NamedPath(f"In {file},", text, is_checked_there=False, is_from_file=True, is_doubtful=True)
-
-
-def files_at(path: str) -> Iterator[str]:
-    """Yield the files that a folder, a pattern or a prefix stands for, without hidden ones and bytecode."""
-    found = [path] if os.path.exists(path) else [*glob.glob(path), *(path + suffix for suffix in TOKEN_SUFFIXES)]
-    for top in found:
-        below = glob.iglob(f"{glob.escape(top)}/**", recursive=True) if os.path.isdir(top) else [top]
-        yield from (one for one in islice(below, _MOST_SEARCHED) if os.path.isfile(one) and not one.endswith(".pyc"))
 
 
 class Places(NamedTuple):
@@ -102,7 +79,7 @@ class Places(NamedTuple):
         return key + sign + self.path(text)
 
     def path(self, text: str) -> str:
-        if not text or "\0" in text or len(text) > 4096:
+        if not text or "\0" in text or len(text) > 4096 or kinds.is_url(text):
             return text
         if text.startswith("~/"):
             return os.path.join(self.home, text[2:])

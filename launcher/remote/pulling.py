@@ -40,7 +40,7 @@ def pull(
     drafts = out.with_name(f".{out.name}.part")
     is_cache = part in ("records", "code")
     if not is_cache:
-        _require_room_for(handle, out, None)
+        require_room_for(handle.host, handle.home, out, None)
     with linked(handle.host, say, lambda: "" if is_cache else "The same command goes on from there.") as link:
         link.arrive()
         link.wire.send("fetch", path=handle.home, part=part)
@@ -50,7 +50,7 @@ def pull(
             if name.startswith("/") or ".." in name.split("/"):
                 raise Failure(f"{handle.host} has offered {name}, which lies outside the run.")
         if not is_cache:
-            _require_room_for(handle, out, runs[""]["run_id"])
+            require_room_for(handle.host, handle.home, out, runs[""]["run_id"])
         drafts.mkdir(0o700, parents=True, exist_ok=True)
         with (drafts / ".control").open("w") as lock:
             try:
@@ -61,31 +61,33 @@ def pull(
             wanted = {name: stamp for name, stamp in stamps.items() if _is_wanted(out / name, stamp, before.get(name))}
             fetched = _fetch(link, wanted, drafts, on_progress)
             warnings = [*_find_bases(handle, runs, documents), *_describe_gaps(handle, listing)]
-            warnings += _set_aside(out, [name for name in wanted if not _is_there(out / name, before.get(name))])
+            warnings += set_aside_edited(
+                out, [name for name in wanted if not is_as_fetched(out / name, before.get(name))]
+            )
             _put_in_place(handle, out, drafts, wanted, listing)
             shutil.rmtree(drafts)
     return Pull(runs, fetched, warnings)
 
 
-def _require_room_for(handle: Handle, out: Path, run_id: str | None) -> None:
+def require_room_for(host: str, home: str, out: Path, run_id: str | None) -> None:
     if not os.path.lexists(out) or (out.is_dir() and not any(out.iterdir())):
         return
     note = PullNote.of(out)
-    if not note or (note.host, note.home) != (handle.host, handle.home) or run_id not in (None, note.run_id):
+    if not note or (note.host, note.home) != (host, home) or run_id not in (None, note.run_id):
         raise Refusal(f"--out {out} holds something other than a copy of this run. Name a new folder.")
     if any(out.glob(".control")) or any(out.glob("*/.control")):
         raise Refusal(f"The copy in {out} has been continued on this machine. Name a new folder.")
 
 
-def _is_there(path: Path, stamp: list[int] | None) -> bool:
+def is_as_fetched(path: Path, stamp: list[int] | None) -> bool:
     return bool(stamp and path.is_file() and [path.stat().st_size, path.stat().st_mtime_ns] == stamp[:2])
 
 
 def _is_wanted(path: Path, stamp: list[int], before: list[int] | None) -> bool:
-    return not (_is_there(path, stamp) or (path.exists() and stamp[:2] == before))
+    return not (is_as_fetched(path, stamp) or (path.exists() and stamp[:2] == before))
 
 
-def _set_aside(out: Path, names: list[str]) -> list[str]:
+def set_aside_edited(out: Path, names: list[str]) -> list[str]:
     """Keep what was written here under these names, which the host's files are about to take. Return a warning."""
     if not (edited := [name for name in names if os.path.lexists(out / name)]):
         return []

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from launcher.job.spec import Job
 from launcher.remote.link import Link
-from launcher.remote.paths import files_at
 from launcher.store.code.copying import LARGE, SECRET, TOO_MANY, UNREADABLE, choose
+from launcher.store.code.named_inputs import files_at
 from launcher.store.code.project import Project, files_of, holds_secret, unignored_among, unignored_below
 from launcher.units import counted
 

@@ -18,6 +18,8 @@ def continue_or_advise(checked: CheckedJob, folder: RunFolder, outcome: Outcome)
     submission = own_submission(checked.scheduler.environment)
     if submission and (news := _requeue(submission, checked.job, outcome)):
         return news
+    if checked.job.store and folder.has_trained():
+        return f"Upload the rest with: gptlaunch run --resume {shlex.quote(checked.job.out)}"
     if checkpoint := _newest_checkpoint(checked.job, folder):
         return f"Continue from {checkpoint} with: gptlaunch run --resume {shlex.quote(checked.job.out)}"
     return None
@@ -41,7 +43,8 @@ def _newest_checkpoint(job: Job, folder: RunFolder) -> str | None:
         return saved[0].name
     if job.runs_users_script and folder.read_status().get("state") != "completed":
         with contextlib.suppress(Refusal):
-            if newest := folder.script_checkpoints().newest():
+            checkpoints = folder.script_checkpoints()
+            if newest := next(checkpoints.resumable(), None) if job.store else checkpoints.newest():
                 return f"step {newest.step}"
     return None
 

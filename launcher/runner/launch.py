@@ -14,6 +14,7 @@ from launcher.runner.waiting import after_earlier_runs, has_to_wait
 from launcher.schedulers.base.remote import RemoteQueue
 from launcher.schedulers.base.scheduler import Queue
 from launcher.schedulers.local import NodeRank
+from launcher.store.bucket.note import was_apart
 from launcher.store.run.folder import RunFolder
 from launcher.supervisor.outcome import Outcome
 
@@ -22,14 +23,14 @@ def launch(checked: CheckedJob, display: Display) -> LaunchResult:
     job, scheduler = checked.job, checked.scheduler
     folder = RunFolder(job.out)
     if _is_finished(checked, folder):
-        if not (job.node_rank or isinstance(scheduler, RemoteQueue)):
+        if not (job.node_rank or job.store or isinstance(scheduler, RemoteQueue)):
             with folder.lock():
                 folder.update_status(state="completed", error=None, step=job.steps)
         display.say(f"{job.out} has already made its {job.steps} steps. A larger --steps extends it.")
-        return _nothing_to_do(checked, folder)
+        return _nothing_to_do(checked, folder, display)
     if is_complete(job, checked.start):
         display.say(f"{job.out} is complete. Another --steps, or other arguments after --, would extend it.")
-        return _nothing_to_do(checked, folder)
+        return _nothing_to_do(checked, folder, display)
     if has_to_wait(checked):
         return _wait_and_launch(checked, display)
     if isinstance(scheduler, NodeRank) and job.node_rank:
@@ -53,20 +54,29 @@ def _is_finished(checked: CheckedJob, folder: RunFolder) -> bool:
     job, resumes = checked.job, checked.start.resumes
     if not (resumes and resumes.step == job.steps and checked.start.in_place):
         return False
+    needs_nodes = was_apart(folder.path) or isinstance(checked.scheduler, RemoteQueue)
+    if job.store and needs_nodes and folder.read_status().get("state") != "completed":
+        return False
     # The last step is saved before it is validated and recorded, and a stop or a kill can come in between.
     last = folder.last_metrics() or {}
     if resumes.unwritten_metrics and last.get("step") != job.steps:
         return False
     owes_validation = resumes.unwritten_metrics and "val_loss" not in last
     owes_test_loss = job.log_format == "megatron" and job.eval_steps
-    return folder.read_status().get("state") == "completed" or not (owes_validation or owes_test_loss)
+    return folder.has_trained() or not (owes_validation or owes_test_loss)
 
 
-def _nothing_to_do(checked: CheckedJob, folder: RunFolder) -> LaunchResult:
-    submission = None
+def _nothing_to_do(checked: CheckedJob, folder: RunFolder, display: Display) -> LaunchResult:
+    submission, outcome = None, Outcome("completed", 0)
+    if checked.job.store and not isinstance(checked.scheduler, RemoteQueue):
+        from launcher.runner.storing import store_finished_run
+
+        outcome = store_finished_run(checked, display)
+        if outcome.error:
+            display.error(outcome.error)
     if isinstance(checked.scheduler, Queue):
         submission = checked.scheduler.submission_of(folder)
-    return LaunchResult(folder, Outcome("completed", 0), checked.warnings, submission)
+    return LaunchResult(folder, outcome, checked.warnings, submission)
 
 
 def _supervise(checked: CheckedJob, folder: RunFolder, display: Display) -> LaunchResult:

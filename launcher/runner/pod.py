@@ -16,12 +16,14 @@ from launcher.preflight.check import check_job
 from launcher.preflight.request import Purpose, Request
 from launcher.problems import Failure, Problem, Refusal
 from launcher.run_state import newest_checkpoint
+from launcher.runner import stored_pod
 from launcher.runner.display import Display
 from launcher.runner.launch import launch
 from launcher.schedulers.kubernetes import state as codes
+from launcher.schedulers.kubernetes.dead_nodes import release_from_pod
 from launcher.schedulers.kubernetes.job import KubernetesJob
-from launcher.schedulers.kubernetes.pod import JOIN_S, first_pod, is_restart, submission_around
-from launcher.store.files import afresh
+from launcher.schedulers.kubernetes.pod import JOIN_S, count_loss, first_pod, is_restart, submission_around
+from launcher.store.files import afresh, write_whole
 from launcher.store.liveness import repeating
 from launcher.store.run.folder import RunFolder
 from launcher.store.run.metrics import last_record_with
@@ -32,6 +34,7 @@ from launcher.supervisor.peers import follow
 # GKE mounts NVIDIA's libraries there, and leaves it to the image to look.
 _MOUNTED_DRIVER = "/usr/local/nvidia/lib64"
 _NEWS_EVERY_S = 20
+_DEAD_NODES_S = 20
 # The Pod before this one may be on a node that is cut off, whose lock the file server keeps for a while.
 _LOCK_S = 300
 # The first Pod to fail ends the others, and the first Pod's log is the one to keep.
@@ -48,10 +51,15 @@ def run_pod(display: Display, sum_up: Callable[[RunFolder], dict[str, Any]]) -> 
     os.environ.update(GPTLAUNCH_IN_IMAGE="1", GPTLAUNCH_RUN_FOLDER=job.out)
     submission = submission_around(os.environ)
     index = int(os.environ.get("JOB_COMPLETION_INDEX", 0))
-    if index:
-        outcome = _follow(job.changed(node_rank=index, master_addr=first_pod(os.environ)), submission, display)
-    else:
-        outcome = _lead(asked, submission, display)
+    with repeating(lambda: release_from_pod(os.environ), _DEAD_NODES_S) if job.store else contextlib.nullcontext():
+        if index:
+            outcome = _follow(job.changed(node_rank=index), submission, display)
+        elif job.store:
+            outcome = stored_pod.lead(asked, job, submission, display)
+        else:
+            outcome = _lead(asked, submission, display)
+    if job.store:
+        return _exit_code(outcome)
     summary = None
     if outcome.state == "completed" and not index:
         with contextlib.suppress(OSError, Refusal):
@@ -89,8 +97,12 @@ def _is_done(submission: KubernetesJob) -> bool:
 
 
 def _follow(job: Job, submission: KubernetesJob, display: Display) -> Outcome:
-    display.say(f"Node {job.node_rank} of {job.nodes}. The first Pod writes {job.out}, and shows the progress.")
-    outcome = follow(job, submission.folder, os.environ, JOIN_S, lambda: _is_done(submission))
+    job = job.changed(master_addr=first_pod(os.environ))
+    display.say(f"Node {job.node_rank} of {job.nodes}. The first Pod writes the run, and shows the progress.")
+    if job.store:
+        outcome = stored_pod.follow(job, submission)
+    else:
+        outcome = follow(job, submission.folder, os.environ, JOIN_S, lambda: _is_done(submission))
     if outcome.error:
         display.error(outcome.error)
     if _exit_code(outcome) not in (0, codes.EVICTED):
@@ -109,6 +121,7 @@ def _lead(asked: PortableJob, submission: KubernetesJob, display: Display) -> Ou
         display.error(error)
         return Outcome("failed", 1, error, has_lost_nodes=True)
     try:
+        _count_start(submission, restarts)
         if restarts:
             asked = asked.without(("resume",)).with_source(Source("the restart", "flags", {"resume": "auto"}))
         else:
@@ -125,6 +138,16 @@ def _lead(asked: PortableJob, submission: KubernetesJob, display: Display) -> Ou
         folder.messages.peers.mkdir(exist_ok=True)
         _done_file(folder).write_text(submission.noted)
     return outcome
+
+
+def _count_start(submission: KubernetesJob, restarts: bool) -> None:
+    folder, file = submission.folder, submission.folder.messages.peers / "losses"
+    if not (restarts and folder.read_status().get("signal")):
+        step = folder.newest_saved_step() if restarts else 0
+        with contextlib.suppress(OSError):
+            counted = count_loss(file.read_bytes() if file.exists() else None, submission, step)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            write_whole(file, counted)
 
 
 def _require_run_as_planned(asked: PortableJob, folder: RunFolder, display: Display) -> None:

@@ -11,11 +11,12 @@ from launcher import under_way
 from launcher.preflight.check import CheckedJob
 from launcher.problems import Failure, Refusal
 from launcher.render.files import render
-from launcher.run_state import current_state, stop
+from launcher.run_state import current_state, shown_path, stop
 from launcher.runner.display import Display
 from launcher.runner.result import LaunchResult
 from launcher.runner.stage import folder_for, staged
 from launcher.schedulers import own_submission
+from launcher.schedulers.base.remote import RemoteQueue
 from launcher.schedulers.base.scheduler import JobGroup, Queue
 from launcher.schedulers.base.submission import Submission
 from launcher.store.run.attempts import Attempts
@@ -31,13 +32,17 @@ def submit(checked: CheckedJob, queue: Queue, display: Display) -> LaunchResult:
     log = queue.queue_log(folder)
     offset = log.stat().st_size if log.exists() else 0
     (submission,) = hand_in(queue, JobGroup([folder], folder.path, jobs_before(checked)))
+    if job.store and isinstance(queue, RemoteQueue):
+        from launcher.store.bucket.views import note_submission
+
+        note_submission(folder, submission.name, submission.job_id, submission.noted)
     if not job.wait:
         display.describe_launch(checked)
     display.say(f"Submitted as {submission}.", bold=True)
     under_way.announce(job.out, goes_on=job.wait)
     if job.wait:
         return LaunchResult(folder, _wait_for(folder, log, offset, display), checked.warnings, submission)
-    display.say(f"Follow it with: gptlaunch status {shlex.quote(job.out)}")
+    display.say(f"Follow it with: gptlaunch status {shlex.quote(str(shown_path(folder)))}")
     return LaunchResult(folder, Outcome("queued", 0), checked.warnings, submission)
 
 
@@ -46,7 +51,8 @@ def stage_for_queue(checked: CheckedJob, queue: Queue) -> CheckedJob:
     rendered = render(checked.job, checked.site)
     queue.try_out(checked.job, rendered.files[queue.file_name])
     with staged(checked, rendered) as checked:
-        note_queued(folder_for(checked))
+        if not (checked.job.store and isinstance(queue, RemoteQueue)):
+            note_queued(folder_for(checked))
     return checked
 
 
@@ -54,6 +60,10 @@ def note_queued(folder: RunFolder) -> None:
     folder.update_status(state="queued", error=None, signal=None)
     if not isinstance(folder, Mirror):
         replace(Attempts.read(folder.path), queued_at=time.time()).write(folder.path)
+    if folder.read_job().job.store:
+        from launcher.runner.storing import store_waiting_run
+
+        store_waiting_run(folder)
 
 
 def jobs_before(checked: CheckedJob) -> list[Submission]:

@@ -46,6 +46,10 @@ def supervise_nodes(
     job, scheduler, folder = checked.job, checked.scheduler, RunFolder(checked.job.out)
     assert isinstance(scheduler, DirectScheduler)
     nodes = scheduler.nodes(job, folder, port_is_fixed=checked.site.port_is_fixed)
+    if job.store:
+        from launcher.runner.storing import with_store
+
+        nodes = with_store(nodes, checked, listener)
     time_warning = scheduler.queue.time_warning(job) if scheduler.queue else None
     was_queued = own_submission(scheduler.environment) is not None and not job.lost_hosts
     return supervise(job, folder, listener, nodes, Bounds(time_warning, has_seen_enough, checked.began_at, was_queued))

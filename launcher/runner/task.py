@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from launcher.job.options import OPTIONS
 from launcher.job.spec import TASK
+from launcher.job.values import is_store_url
 from launcher.preflight.check import CheckedJob, check_job
 from launcher.preflight.merge_settings import stated_settings
 from launcher.preflight.request import Purpose, Request
@@ -52,7 +53,7 @@ def check_task(asked: Request, command: Sequence[str], files: TaskFiles) -> Chec
         flags["out"] = str(fresh.with_name(f"{command[0]}-{fresh.name}"))
     checked = check_job(Request(flags), Purpose.RUN)
     if not isinstance(checked.scheduler, RemoteQueue):
-        for path in files.reads:
+        for path in (path for path in files.reads if not is_store_url(path)):
             if not (glob.glob(f"{glob.escape(path)}*") or glob.glob(path) or checked.start.earlier.may_write(path)):
                 raise Refusal(f"{path} does not exist, and no run of --after is going to write it. Check the path.")
     return checked

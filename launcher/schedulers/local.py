@@ -12,7 +12,7 @@ from launcher.problems import Problem, flag
 from launcher.schedulers.base.agents import AgentScheduler
 from launcher.schedulers.base.scheduler import DirectScheduler, Placement
 from launcher.store.run.folder import RunFolder
-from launcher.supervisor.remote.route import Connection, Route
+from launcher.supervisor.remote.route import Connection, Reach, Route
 
 if TYPE_CHECKING:
     from launcher.supervisor.nodes import Nodes
@@ -76,6 +76,9 @@ class NodeRank(ThisMachine):
 
     def check(self, job: Job, settings: Settings) -> Iterator[Problem]:
         missing = tuple(name for name in ("master_addr", "out", "port") if not settings[name])
+        if job.store:
+            # Node 0 tells the others the rest.
+            missing = () if job.master_addr else ("master_addr",)
         if missing:
             message = f"With --node-rank, every node needs the same {', '.join(map(flag, missing))}."
             yield Problem(message, reads=missing)
@@ -84,6 +87,11 @@ class NodeRank(ThisMachine):
         from launcher.supervisor.peers import PeerNodes, join_limit
 
         return PeerNodes(job, folder, self.environment, self.join_s or join_limit(job))
+
+    def reach(self, job: Job) -> Reach:
+        from launcher.supervisor.peers import join_limit
+
+        return Reach(join_s=self.join_s or join_limit(job))
 
     def follow(self, job: Job, folder: RunFolder) -> "Outcome":
         """Run a node other than the first, following node 0 until the job ends."""

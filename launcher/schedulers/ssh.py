@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from launcher.job.environment import forwarded
@@ -13,7 +13,7 @@ from launcher.job.spec import Job
 from launcher.problems import Problem
 from launcher.schedulers.base.agents import AgentScheduler
 from launcher.schedulers.base.scheduler import Placement
-from launcher.supervisor.remote.route import Connection, Route
+from launcher.supervisor.remote.route import DISK_AGENT, Connection, Reach, Route
 
 _CONNECT_S = 20
 # The interpreter, or the container, may need these to start at all.
@@ -43,9 +43,15 @@ class Ssh(AgentScheduler):
         return {name: value for name, value in passed_on.items() if name not in job.env and not is_secret(name, value)}
 
     def route(self, job: Job) -> Route:
-        connections = [
-            Connection(self._command(host, node), range(node, node + 1)) for node, host in enumerate(self.hosts)
-        ]
+        return self._route_to(job, self.agent())
+
+    def reach(self, job: Job) -> Reach:
+        # A container mounts gptlaunch and the run folder from a host that has both.
+        return Reach() if job.image else Reach(self._route_to(job, DISK_AGENT))
+
+    def _route_to(self, job: Job, agent: Sequence[str]) -> Route:
+        commands = [self._command(host, [*agent, str(node)]) for node, host in enumerate(self.hosts)]
+        connections = [Connection(command, range(node, node + 1)) for node, command in enumerate(commands)]
         return self.route_by(job, connections, self.environment)
 
     def knock(self, host: Host) -> list[str]:
@@ -61,7 +67,7 @@ class Ssh(AgentScheduler):
             command += ["-l", host.user]
         return [*command, "--", host.name]
 
-    def _command(self, host: Host, node: int) -> list[str]:
+    def _command(self, host: Host, agent: Sequence[str]) -> list[str]:
         needed = _FOR_RUNTIMES if self.container else _FOR_PYTHON
         variables = [
             f"{name}={value}"
@@ -69,7 +75,7 @@ class Ssh(AgentScheduler):
             if needed.fullmatch(name) and not (self.container and is_secret(name, value))
         ]
         # The remote shell sees only quoted words.
-        remote = shlex.join(["exec", "env", *variables, *self.agent(), str(node)])
+        remote = shlex.join(["exec", "env", *variables, *agent])
         return [*self._ssh(host), remote]
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from launcher.job.spec import Job
 from launcher.store.run.folder import RunFolder
+from launcher.store.run.status import Status
 from launcher.supervisor.confinement import confined
 from launcher.supervisor.failures import Breakdown, launcher_failure
 from launcher.supervisor.outcome import Outcome
@@ -43,6 +44,22 @@ class Nodes:
     def end(self) -> None:
         if self.tree:
             self.tree.end()
+
+    def keep_alive(self) -> None:
+        """Keep the nodes waiting between attempts. Call it every few seconds."""
+
+    def before_restart(self) -> None:
+        """Save what the next attempt could not do without."""
+
+    def deliver(self, deadline: float = float("inf")) -> None:
+        """Wait until the run's store has all that the ranks have saved, at most until that monotonic time."""
+
+    def confirm(self, outcome: Outcome, status: Status | None = None) -> Outcome:
+        """Tell the run's store how the run has ended, and return the outcome that holds after that.
+
+        `status` takes the place of the one that the outcome makes.
+        """
+        return outcome
 
     def finish(self, outcome: Outcome) -> None:
         """Tell the nodes the outcome, once no further attempt will follow."""

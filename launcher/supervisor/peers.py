@@ -91,6 +91,9 @@ class PeerNodes(Nodes):
         if not self._signals:
             self._signals += [news["signal"] for news in self._news.values() if news and news.get("signal")][:1]
 
+    def keep_alive(self) -> None:
+        self._listen()
+
     def _await_idle_peers(self, seconds: float, is_stopped: Callable[[], object]) -> list[str]:
         """Wait until the other nodes are idle, and return those that are not known to be waiting for an attempt."""
         deadline = time.monotonic() + seconds
@@ -107,7 +110,7 @@ class PeerNodes(Nodes):
         if signals or self.folder.messages.stop_requested():
             return Breakdown("The ranks had not been started.")
         if absent:
-            cause = f"it was not started, or {self.folder.path} is not on storage that it shares."
+            cause = f"it was not started, or {self.folder.path} is not shared with it, and the job needs --store."
             error = f"Node {name_some(absent)} did not join within {self._join_s:g} s."
             return Breakdown(error, cause, has_lost_nodes=True)
         if misled := self._misled_nodes():
@@ -165,10 +168,12 @@ def follow(
     environment: Mapping[str, str],
     join_s: float,
     is_done: Callable[[], bool] = lambda: False,
+    is_cut_off: Callable[[], bool] = lambda: False,
 ) -> Outcome:
     """Run a node other than node 0, starting and ending its launcher as node 0 says.
 
-    `is_done` returns True if node 0 will not come, since nothing is left to do.
+    `is_done` returns True if node 0 will not come, since nothing is left to do. `is_cut_off` does so once node 0's
+    heartbeat can no longer arrive.
     """
     pulses, began = _Pulses(folder, job.node_rank or 0), time.monotonic()
     tree = attempt = master = None
@@ -180,12 +185,14 @@ def follow(
                 has_met = has_met or news is not None
                 if news and "outcome" in news:
                     return Outcome(**news["outcome"])
+                if is_cut_off():
+                    return Outcome("failed", 1, "Contact with node 0 was lost.", has_lost_nodes=True)
                 if not news and is_done():
                     return Outcome("completed", 0)
                 if signals and not news:
                     return Outcome("interrupted", 128 + signals[0], "Stopped before the job began.", was_signalled=True)
                 if not news and time.monotonic() - began > join_s:
-                    error = f"Node 0 did not appear in {folder.path}. Is that on shared storage?"
+                    error = f"Node 0 did not appear in {folder.path}. Is that on shared storage? If not, give --store."
                     return Outcome("failed", 1, error, has_lost_nodes=True)
                 # An attempt that was running before we started belongs to the process that we replace.
                 has_been_idle = has_been_idle or bool(news and not news["attempt"])

@@ -63,7 +63,7 @@ def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes, bou
             breakdown = attempt.watch(nodes, restart)
             has_saved |= attempt.relay.has_saved
             # A rank that dies after the last step was saved has cost nothing.
-            if folder.read_status().get("state") == "completed":
+            if folder.has_trained():
                 breakdown = None
             if breakdown and not signals:
                 breakdown = blaming_full_disk(breakdown, (folder.path, folder.checkpoints(job)))
@@ -73,6 +73,7 @@ def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes, bou
                 break
             if job.runs_users_script:
                 settle_script(folder, has_completed=False)
+            nodes.before_restart()
             keeper.end(_failure(breakdown), masked_for(job, str(breakdown), nodes.environment))
             started_at = time.time()
             listener.on_event(Warned(f"{breakdown}\nRestart {restart + 1} of {job.max_restarts}."))
@@ -90,14 +91,18 @@ def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes, bou
             outcome = outcome._replace(
                 error=f"{outcome.error}\nNo step was made, so the run keeps its earlier settings."
             )
+        nodes.deliver(attempt.time_limit)
         keeper.end(_ending_of(outcome, attempt.was_asked_to_stop, bounds), outcome.error)
+        # A queued job keeps its failed status, which is its only way to report the failure.
+        if not (earlier and earlier["state"] == "completed" and job.launcher in ("local", "ssh")):
+            earlier = None
+        outcome = nodes.confirm(outcome, earlier)
         if outcome.has_lost_nodes and job.min_nodes:
             # With --min-nodes the run is not over yet.
             note_outcome(Outcome("running", 0), folder)
         else:
             note_outcome(outcome, folder)
-        # A queued job keeps its failed status, which is its only way to report the failure.
-        if earlier and earlier["state"] == "completed" and job.launcher in ("local", "ssh"):
+        if earlier:
             with contextlib.suppress(OSError):
                 write_json(folder.status_file, earlier)
         nodes.finish(outcome)
@@ -137,7 +142,8 @@ def note_outcome(outcome: Outcome, folder: RunFolder) -> None:
 
 
 def _conclude(status: Status, breakdown: Breakdown | None, signals: list[int], was_asked_to_stop: bool) -> Outcome:
-    if status.get("state") == "completed" or not (breakdown or signals or status.get("signal")):
+    has_trained = status.get("state") == "completed" or status.get("has_trained")
+    if has_trained or not (breakdown or signals or status.get("signal")):
         return Outcome("completed", 0)
     number = signals[0] if signals else status.get("signal")
     if number:
@@ -170,6 +176,15 @@ class _Attempt:
         self._beat, self._progress_at = 0, time.monotonic()
         self._stop_deadline: float | None = None
         self._stops_in_its_own_way = bool(job.script)
+
+    @property
+    def time_limit(self) -> float:
+        """Return the monotonic time by which the job has to be back in its queue."""
+        if self._bounds.time_warning not in self.signals[:1]:
+            return float("inf")
+        grace = self.job.grace
+        warned_at = self._warned_at or (self._stop_deadline or time.monotonic() + grace) - grace
+        return warned_at + max(grace / 2, grace - _REQUEUING_S)
 
     def watch(self, nodes: Nodes, restart: int) -> Breakdown | None:
         try:

@@ -39,6 +39,8 @@ def _load_module(name: str, file: Path) -> ModuleType:
     return sys.modules[name]
 
 
+if "GPTLAUNCH_LENT" in os.environ:
+    sys.path.append(os.environ["GPTLAUNCH_LENT"])
 _watching = _load_module("_gptlaunch_watching", Path(__file__).with_name("control_watcher.py"))
 
 

@@ -115,7 +115,12 @@ class Trainer:
         self.saver.wait()
         self.profiler.finish()
         is_done = self.position.step >= job.steps and is_step_done and self._test()
-        if self.ranks.rank == 0 and is_done:
+        if self.ranks.rank == 0 and job.store and "GPTLAUNCH_SUPERVISED" in os.environ:
+            # The run goes on until the store has it.
+            self._update_status(
+                step=self.position.step, has_trained=is_done, signal=None if is_done else self.stop_signal
+            )
+        elif self.ranks.rank == 0 and is_done:
             self._update_status(step=self.position.step, state="completed")
         elif self.ranks.rank == 0:
             self._update_status(step=self.position.step, state="interrupted", signal=self.stop_signal)

@@ -33,9 +33,7 @@ def test_a_length_may_be_given_as_on_a_model_card(given, tokens):
         "run --out simplecache::s3://bucket/run",
         "run --job s3://bucket/job.toml",
         "run --script json.tool --script-args hf -- --output_dir s3://bucket/model",
-        "run --resume gs://bucket/run",
-        "run --data https://example.org/a.txt",
-        "run --init-from s3://bucket/model",
+        "run --load s3://bucket/run",
         "compare --out s3://bucket/run",
         "prepare a.txt --out s3://bucket/tokens",
         "export run --out s3://bucket/model",
@@ -47,7 +45,7 @@ def test_a_length_may_be_given_as_on_a_model_card(given, tokens):
     ],
 )
 def test_a_url_is_never_taken_for_a_path(command):
-    assert "opens no URL" in refusal(command=command)
+    assert "a path on this machine" in refusal(command=command)
     assert not list(Path().glob("*:"))
 
 

@@ -108,13 +108,18 @@ class Cluster:
 
 
 class SshCluster(Cluster):
-    """A head and three hosts, which print banners. `hostfile` has alpha, and beta, which cannot see `private`."""
+    """A head and three hosts, which print banners. `hostfile` has alpha, and beta, which cannot see `private`.
+
+    Each host has a disk of its own at `own`, which is empty again after a boot.
+    """
 
     ADDRESSES = {"alpha": "10.99.0.2", "beta": "10.99.0.3", "gamma": "10.99.0.4"}  # noqa: RUF012
 
     def __init__(self, folder, stack):
         self.folder, self.private, self.hostfile = folder, folder / "private", folder / "hosts"
         self.private.mkdir()
+        self.own = folder / "own"
+        self.own.mkdir()
         self.hostfile.write_text("alpha slots=1\nroot@beta slots=1 port=2222  # another port\n")
         self.head = stack.enter_context(contextlib.closing(Namespace("head", folder)))
         for command in ("link add switch type bridge", "addr add 10.99.0.1/24 dev switch", "link set switch up"):
@@ -138,6 +143,7 @@ class SshCluster(Cluster):
         (folder / "banner").write_text("Authorised users only\n")
         (folder / "sshd_config").write_text(
             f"HostKey {folder}/host\nAuthorizedKeysFile {folder}/user.pub\nBanner {folder}/banner\nStrictModes no\n"
+            f"SetEnv GPTLAUNCH_HOME={folder}/own/.gptlaunch\n"
             'UsePAM no\nPidFile none\nForceCommand printf "Welcome {"; eval "$SSH_ORIGINAL_COMMAND"\n'
         )
         hosts = "".join(f"Host {name}\n HostName {at}\n HostKeyAlias ours\n" for name, at in self.ADDRESSES.items())
@@ -154,11 +160,17 @@ class SshCluster(Cluster):
 
     def boot(self, name):
         port, hide = (2222, f"mount -t tmpfs none {self.private}; ") if name == "beta" else (22, "")
+        hide += f"mount -t tmpfs none {self.own}; "
         Path("/run/sshd").mkdir(exist_ok=True)
         self.hosts[name].spawn(
             self._with_devices, ["sh", "-c", f"{hide}exec /usr/sbin/sshd -D -e -p {port} -f {self.folder}/sshd_config"]
         )
         wait_until(lambda: f":{port}" in self.hosts[name].run("ss -ltn"))
+
+    def own_disk(self, name):
+        """The path from which this machine sees that host's `own`."""
+        (pid,) = [pid for pid, command in self.hosts[name].commands().items() if "listener" in " ".join(command)]
+        return Path(f"/proc/{pid}/root{self.own}")
 
     def on_host(self, name, *parts, env):
         command = words(self.hosts[name].prefix, self._with_devices, *parts)

@@ -17,6 +17,7 @@ from launcher.preflight.check import check_job
 from launcher.preflight.request import Purpose
 from launcher.programs import program_of
 from launcher.render.files import Site, render
+from launcher.job.environment import store_variables
 from launcher.runner.write_run import written
 from launcher.schedulers.local import Local
 from launcher.store.run.folder import RunFolder
@@ -61,7 +62,7 @@ class _Server:
     def start(self, job, env, *, before, module=TRAINER, boots=False):
         ranks = 1 if module.endswith("reference") else job.world_size
         place = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(job.port)}
-        env = env | place | {"GPTLAUNCH_SUPERVISED": "1"}
+        env = env | place | store_variables(os.environ) | {"GPTLAUNCH_SUPERVISED": "1"}
         # The limit only ends a hang. A busy machine takes minutes to compile.
         order = {"folder": job.out, "env": env, "before": before, "module": module, "boots": boots, "timeout": 600}
         order["script"] = None

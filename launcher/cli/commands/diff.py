@@ -2,13 +2,13 @@
 
 import click
 
-from launcher.cli.options.paths import LocalPath
+from launcher.cli.options.paths import PathOrUrl
 from launcher.cli.terminal import output
 
 
 @click.command()
-@click.argument("first", metavar="RUN", type=LocalPath())
-@click.argument("second", metavar="RUN", type=LocalPath())
+@click.argument("first", metavar="RUN", type=PathOrUrl())
+@click.argument("second", metavar="RUN", type=PathOrUrl())
 @output.json_option
 def diff(first: str, second: str, as_json: bool) -> None:
     """Show what differs between two runs: their settings, their code, their packages and their data."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from launcher.cli.options.paths import LocalPath
+from launcher.cli.options.paths import LocalPath, PathOrUrl
 from launcher.cli.options.queued import QueuedCommand
 from launcher.cli.terminal import output
 from launcher.job.values import PATH_OR_NAME
@@ -26,7 +26,7 @@ def _require_free(out: Path) -> None:
         raise Refusal(f"--out {out} exists, and nothing is ever overwritten. Name a new or an empty folder.")
 
 
-def _files(source: Path, out: Path, **_: object) -> "TaskFiles":
+def _files(source: str, out: Path, **_: object) -> "TaskFiles":
     from launcher.runner.task import TaskFiles
 
     _require_free(out)
@@ -34,7 +34,7 @@ def _files(source: Path, out: Path, **_: object) -> "TaskFiles":
 
 
 @click.command(cls=QueuedCommand, files=_files)
-@click.argument("source", metavar="RUN_OR_CHECKPOINT", type=LocalPath(path_type=Path))
+@click.argument("source", metavar="RUN_OR_CHECKPOINT", type=PathOrUrl())
 @click.option("--out", required=True, metavar="DIR", type=LocalPath(path_type=Path), help="A new or empty folder.")
 @click.option(
     "--tokenizer", metavar="NAME|PATH", type=LocalPath(), help="For a run on token files that did not name theirs."
@@ -44,13 +44,20 @@ def _files(source: Path, out: Path, **_: object) -> "TaskFiles":
 )
 @click.option("--merge", is_flag=True, help="Fold a script's adapter into its base model.")
 @output.json_option
-def export(source: Path, out: Path, tokenizer: str | None, dtype: str | None, merge: bool, as_json: bool) -> None:
+def export(source: str, out: Path, tokenizer: str | None, dtype: str | None, merge: bool, as_json: bool) -> None:
     """Write a run's newest checkpoint, or the model that its script saved, as a Hugging Face model folder."""
+    from launcher.store.bucket.reading import at_hand
+
+    _require_free(out)
+    with at_hand(source, scratch=out.absolute().parent) as (path, warnings):
+        output.warn(*warnings)
+        _export_from(Path(path).absolute(), out, tokenizer, dtype, merge)
+
+
+def _export_from(source: Path, out: Path, tokenizer: str | None, dtype: str | None, merge: bool) -> None:
     from launcher.store.checkpoints.search import best_checkpoint, model_of_script
     from launcher.store.scripts.result import SavedModel, has_weights
 
-    _require_free(out)
-    source = source.absolute()
     saved = SavedModel(source) if has_weights(source) else model_of_script(source)
     if merge and not (saved and saved.is_adapter):
         raise Refusal(f"--merge folds an adapter into its base model, and {source} has no adapter. Leave it out.")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from launcher.cli.options.paths import LocalPath
+from launcher.cli.options.paths import PathOrUrl
 from launcher.cli.options.run_command import RunCommand
 from launcher.cli.terminal import output
 from launcher.cli.terminal.describe import describe_job
@@ -19,6 +19,7 @@ from launcher.job.secrets import known_secrets
 from launcher.problems import Refusal
 from launcher.run_state import current_state, find_run, run_beside
 from launcher.schedulers import all_queues
+from launcher.store.bucket.note import is_view
 from launcher.store.run.folder import RunFolder
 from launcher.store.run.mirror import Mirror
 from launcher.store.run.status import is_plain_stop
@@ -30,7 +31,7 @@ _LOOK_S = 5
 
 
 @click.command(cls=RunCommand)
-@click.argument("run", type=LocalPath())
+@click.argument("run", type=PathOrUrl())
 @click.option("--lines", "-n", type=click.IntRange(0), metavar="N", help="Only the last N lines.")
 @click.option("--follow", "-f", is_flag=True, help="Keep printing until the run ends.")
 @click.option("--raw", is_flag=True, help="The log as it is stored, with the frameworks' own output.")
@@ -97,6 +98,11 @@ def _show_run(folder: RunFolder, rank: int | None, lines: int | None, follow: bo
                 options.append("-f")
             return run_beside(folder, "logs", *options)
         _fetch_log(folder, follow)
+    elif is_view(folder.path):
+        from launcher.store.bucket.views import include_logs
+
+        include_logs(folder)
+        _fetch_log(folder, follow)
     path = _log_to_show(folder, rank)
     replay = None
     if rank is None and not raw and not isinstance(folder, Mirror) and path == folder.rank_log(0):
@@ -135,7 +141,7 @@ def _account_for_left_out(folder: RunFolder, replay: Replay) -> None:
             output.say("What the frameworks printed is left out. --raw shows it.")
 
 
-def _fetch_log(mirror: Mirror, follows: bool) -> None:
+def _fetch_log(mirror: RunFolder, follows: bool) -> None:
     state = current_state(mirror)
     if state.unanswered:
         output.warn(f"This is the log as it was last fetched. {state.unanswered}")

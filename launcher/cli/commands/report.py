@@ -4,14 +4,14 @@ from pathlib import Path
 
 import click
 
-from launcher.cli.options.paths import LocalPath
+from launcher.cli.options.paths import LocalPath, PathOrUrl
 from launcher.cli.terminal import output
 from launcher.problems import Failure, Refusal
 from launcher.units import counted
 
 
 @click.command()
-@click.argument("paths", metavar="RUN...", nargs=-1, required=True, type=LocalPath())
+@click.argument("paths", metavar="RUN...", nargs=-1, required=True, type=PathOrUrl())
 @click.option(
     "--out", default="report.html", show_default=True, metavar="FILE", type=LocalPath(path_type=Path), help="The page."
 )

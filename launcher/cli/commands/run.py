@@ -60,7 +60,9 @@ def run(request: "Request", dry_run: bool, as_json: bool) -> int:
 def _run(request: "Request", dry_run: bool, as_json: bool) -> int:
     from launcher.preflight.request import Purpose
 
-    if "image" in request.flags and "volume" not in request.flags and not dry_run:
+    if not dry_run and (followed := _follow_with_store(request)) is not None:
+        return followed
+    if "image" in request.flags and request.flags.keys().isdisjoint(("volume", "store")) and not dry_run:
         output.say("Checking the job. Where its image has to be pulled first, that can take minutes.")
     with check_with_auto(request, Purpose.DRY_RUN if dry_run else Purpose.RUN) as checked:
         if dry_run:
@@ -74,15 +76,33 @@ def _run(request: "Request", dry_run: bool, as_json: bool) -> int:
         return launched.outcome.exit_code
 
 
+def _follow_with_store(request: "Request") -> int | None:
+    """Run a node other than node 0 of a job with a store, which checks nothing itself. Return None for any other."""
+    from launcher.cli.options.placing import stated_here
+
+    stated = stated_here(request)
+    if not stated["node_rank"]:
+        return None
+    from launcher.cli.terminal.display import Terminal
+    from launcher.runner.storing import follow_node_0, store_to_follow
+
+    if (store := store_to_follow(stated)) is None:
+        return None
+    launched = follow_node_0(stated, store, Terminal())
+    output.result(launched.to_json())
+    return launched.outcome.exit_code
+
+
 def _dry_run(checked: "CheckedJob", as_json: bool) -> None:
     from launcher.job.secrets import masked_job, options_with_secrets
     from launcher.preflight.speed_hints import speed_hints
     from launcher.render.files import render
 
     rendered = render(checked.job, checked.site)
-    # A dry run of a resume must not change the run, and a run that is started by hand would not wait for others.
+    # A dry run of a resume must not change the run, and a run that is started by hand would neither wait for
+    # others nor write a store.
     writes = "out" not in checked.derived and not (
-        checked.start.in_place or checked.start.earlier.pending or checked.job.on
+        checked.start.in_place or checked.start.earlier.pending or checked.job.on or checked.job.store
     )
     if writes:
         from launcher.runner.stage import command_by_hand, folder_for, staged

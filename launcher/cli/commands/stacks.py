@@ -2,27 +2,28 @@
 
 import click
 
-from launcher.cli.options.paths import LocalPath
+from launcher.cli.options.paths import PathOrUrl
 from launcher.cli.options.run_command import RunCommand
 from launcher.cli.terminal import output
 from launcher.problems import Refusal
 from launcher.run_state import current_state, find_run, run_beside, shown_path
+from launcher.store.bucket.note import is_view
 from launcher.store.run.mirror import Mirror
 from launcher.supervisor.collect_stacks import keep_stacks, take_stacks
 from launcher.supervisor.stacks import in_full, summary
 
 
 @click.command(cls=RunCommand)
-@click.argument("run", type=LocalPath())
+@click.argument("run", type=PathOrUrl())
 @output.json_option
 def stacks(run: str, as_json: bool) -> int:
     """Show every rank's Python stack in the run in the folder RUN, with like ranks grouped. The run goes on."""
     folder = find_run(run)
     state = current_state(folder).status["state"]
     if state != "running":
-        logs = shown_path(folder) / folder.logs.name
+        logs = f"{shown_path(folder)}/{folder.logs.name}"
         raise Refusal(f"The run's state is {state}, so it has no stacks. Those of a hang are kept in {logs}.")
-    if isinstance(folder, Mirror):
+    if isinstance(folder, Mirror) or is_view(folder.path):
         if as_json:
             return run_beside(folder, "stacks", "--json")
         return run_beside(folder, "stacks")

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from launcher.cli.options.paths import LocalPath
+from launcher.cli.options.paths import PathOrUrl
 from launcher.cli.options.run_command import RunCommand
 from launcher.cli.terminal import output
 from launcher.cli.terminal.describe import describe_awaited, describe_job
@@ -21,6 +21,7 @@ from launcher.results.formats import describe_cost, rounded
 from launcher.results.history import History, history_of
 from launcher.results.overview import overview_of
 from launcher.run_state import RunState, current_state, find_run, newest_checkpoint, shown_path
+from launcher.store.bucket.note import StoreNote, was_apart
 from launcher.store.code.saved import SavedCode
 from launcher.store.run.folder import RunFolder
 from launcher.store.run.mirror import TOLD_TIMES
@@ -30,7 +31,7 @@ from launcher.units import counted
 
 
 @click.command(cls=RunCommand)
-@click.argument("run", type=LocalPath())
+@click.argument("run", type=PathOrUrl())
 @output.json_option
 def status(run: str, as_json: bool) -> None:
     """Show the state, the losses and the time left of the run in the folder RUN, or a comparison's table so far."""
@@ -55,6 +56,14 @@ def show_status(folder: RunFolder, state: RunState, as_json: bool) -> None:
     document |= {"attempts": [attempt.to_json() for attempt in history.attempts], **history.to_json()}
     model = saved_model(folder.script_checkpoints()) if job.runs_users_script else None
     document |= {"code": code and code.summary, "result": model and str(model.path)}
+    note = StoreNote.of(folder.path) if job.store else None
+    if note:
+        document["store"] = {"url": note.url, **note.backlog._asdict()}
+        document["store"]["written_at"] = note.backlog.written_at and as_time(note.backlog.written_at)
+        if job.runs_users_script and (note.role == "view" or was_apart(folder.path)):
+            from launcher.store.bucket.views import stored_result
+
+            document["result"] = stored_result(folder, note.url)
     outcome = folder.path / TASK_RESULT
     if job.script == TASK and outcome.exists():
         document["result"] = json.loads(outcome.read_bytes())
@@ -102,8 +111,10 @@ def show_status(folder: RunFolder, state: RunState, as_json: bool) -> None:
     _show_history(history)
     if newest:
         output.say(f"saved   {newest}")
-    if model and str(model.path) != newest:
-        output.say(f"result  {model.path}")
+    if note:
+        output.say(f"store   {_describe_store(note)}")
+    if isinstance(document["result"], str) and document["result"] != newest:
+        output.say(f"result  {document['result']}")
     elif isinstance(document["result"], dict):
         numbers = {name: value for name, value in document["result"].items() if type(value) in (int, float)}
         output.say(f"result  {', '.join(f'{name} {value:,.6g}' for name, value in numbers.items())}")
@@ -113,6 +124,18 @@ def show_status(folder: RunFolder, state: RunState, as_json: bool) -> None:
         output.say(f"error   {status['error']}")
     if newest and status["state"] in ("interrupted", "failed") and not state.is_active:
         output.say(f"Continue it with: gptlaunch run --resume {shlex.quote(str(shown_path(folder)))}")
+
+
+def _describe_store(note: StoreNote) -> str:
+    stored_step, saved_step, behind_bytes, error, written_at = note.backlog
+    text = f"{note.url} has {f'step {stored_step:,}' if stored_step else 'no checkpoint'}"
+    if saved_step != stored_step:
+        text += f", and is behind step {saved_step:,}"
+    if behind_bytes:
+        text += f"; {behind_bytes / 1e6:,.1f} MB to upload"
+    if written_at and (error or note.role == "view"):
+        text += f"; last written {local_time(as_time(written_at))}"
+    return f"{text}\n        {error}" if error else text
 
 
 def _show_history(history: History) -> None:

@@ -4,14 +4,14 @@ import click
 
 from launcher import run_state
 from launcher.cli.commands.status import show_status
-from launcher.cli.options.paths import LocalPath
+from launcher.cli.options.paths import PathOrUrl
 from launcher.cli.options.run_command import RunCommand
 from launcher.cli.terminal import output
 from launcher.comparison.folder import Comparison
 
 
 @click.command(cls=RunCommand)
-@click.argument("run", type=LocalPath())
+@click.argument("run", type=PathOrUrl())
 @output.json_option
 def stop(run: str, as_json: bool) -> None:
     """Have the run or the comparison in the folder RUN save and end, and wait for that. A queued job is cancelled."""

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from launcher.job.values import require_local
+from launcher.job.values import is_url, require_local, store_url
 
 
 class LocalPath(click.Path):
@@ -14,3 +14,11 @@ class LocalPath(click.Path):
         except ValueError as wanted:
             self.fail(f"it must be {wanted}.", param, ctx)
         return super().convert(value, param, ctx)
+
+
+class PathOrUrl(click.Path):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return store_url(value) if is_url(str(value)) else super().convert(value, param, ctx)
+        except ValueError as wanted:
+            self.fail(f"it must be a path, or {wanted}.", param, ctx)

@@ -42,7 +42,7 @@ def place_command(
     name, as_json = str(context.command.name), bool(context.params.get("as_json"))
     if name == "init":
         return here()
-    stated = _stated(request)
+    stated = stated_here(request)
     handle = _continued(stated) if name in ("run", "compare") else None
     if handle and name == "run" and not (stated["on"] or stated["resume"]):
         raise Refusal(f"{handle.path} stands for a run on {handle.host}. Give another --out, or add --resume auto.")
@@ -68,7 +68,7 @@ def place_command(
     return here()
 
 
-def _stated(request: "Request") -> "Settings":
+def stated_here(request: "Request") -> "Settings":
     """Return the settings as far as this machine has their files. A pipe, which can be read only once, is left."""
     from launcher.preflight.merge_settings import stated_settings
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from launcher.runner.task import TaskFiles
 
 _IN_SLURM = ("partition", "account", "time", "sbatch", "name", "cpus", "memory", "wait", "setup", "env", "launcher")
-_IN_KUBERNETES = ("image", "volume", "namespace", "queue", "resource", "secret", "python")
+_IN_KUBERNETES = ("image", *(name for name, option in OPTIONS.items() if option.section == "Kubernetes"), "python")
 _NAMES = ("after", "detach", *_IN_SLURM, *_IN_KUBERNETES)
 # These parameters of the three commands name what they read.
 _READ = ("inputs", "tokenizer", "source", "data")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import click
 
-from launcher.job.values import PATH, PATH_OR_NAME
+from launcher.job.values import PATH, PATH_OR_NAME, STORE_URL, is_url
 from launcher.problems import Failure, Refusal
 
 if TYPE_CHECKING:
@@ -44,6 +44,16 @@ def opened(source: str) -> Iterator[TrainedModel]:
 
     A run's newest checkpoint is exported to a temporary folder, so that what is tried is what `export` gives.
     """
+    from launcher.store.bucket.reading import at_hand
+
+    if is_url(source):
+        source = STORE_URL.parse_flag("RUN_OR_MODEL", source)
+    with at_hand(source) as (path, warnings), _opened_here(path) as model:
+        yield model._replace(warnings=(*warnings, *model.warnings))
+
+
+@contextlib.contextmanager
+def _opened_here(source: str) -> Iterator[TrainedModel]:
     from launcher.data.tokenizer import find_tokenizer
     from launcher.store.checkpoints.search import is_run_or_checkpoint, model_of_script
 

@@ -210,4 +210,8 @@ def describe_launch(checked: "CheckedJob") -> list[str]:
     history = checked.start.history
     if history and job.runs_users_script and (newest := history.script_checkpoints().newest()):
         lines.append(f"resume  {newest.path}")
-    return [*lines, *after, f"out     {job.out}"]
+    elif history and job.runs_users_script and job.store and history.newest_saved_step():
+        lines.append(f"resume  step {history.newest_saved_step():,}, from the store")
+    places = [f"out     {job.out}", f"store   {job.store}"] if job.store else [f"out     {job.out}"]
+    # The Pods' own folder is gone with them.
+    return [*lines, *after, *(places[-1:] if job.launcher == "kubernetes" else places)]

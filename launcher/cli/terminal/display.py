@@ -44,7 +44,8 @@ class Terminal:
     def done(self, checked: CheckedJob) -> None:
         if not self._is_brief:
             fall = self._describe_fall(is_continued=checked.start.history is not None)
-            output.say(f"Done{fall}. The run is in {checked.job.out}", bold=True)
+            places = " and in ".join(filter(None, (checked.job.out, checked.job.store)))
+            output.say(f"Done{fall}. The run is in {places}", bold=True)
 
     def _describe_fall(self, *, is_continued: bool) -> str:
         first = next((lines.first for lines in self._shown if lines.first), None)

@@ -1,14 +1,15 @@
 """Samples a file's content, so that a change is noticed and its token ids can be checked."""
 
 import hashlib
-import os
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from launcher.data.shadows import read_at, reads_at_once, size_of, url_of
 from launcher.data.tokens.shard_list import Shard
 from launcher.divisibility import divide_rounding_up
+from launcher.store.objects import in_threads
 
 if TYPE_CHECKING:
     from launcher.data.tokens.megatron import TokenFile
@@ -38,10 +39,10 @@ def sampled_blocks(path: Path | str, offset: int = 0, total: int = SAMPLED_BYTES
     """Return all that follows `offset` if it is at most `total` bytes, or else that much in evenly spaced blocks."""
     block = min(_BLOCK_BYTES, total // 2)
     wanted = total // block
-    with open(path, "rb", buffering=0) as file:
-        blocks = divide_rounding_up(os.fstat(file.fileno()).st_size - offset, block)
-        picked = sorted({index * (blocks - 1) // (wanted - 1) for index in range(wanted)})
-        return [os.pread(file.fileno(), block, offset + index * block) for index in picked if index >= 0]
+    blocks = divide_rounding_up(size_of(path) - offset, block)
+    picked = sorted({index * (blocks - 1) // (wanted - 1) for index in range(wanted)})
+    starts = [offset + index * block for index in picked if index >= 0]
+    return in_threads(lambda start: read_at(path, start, block), starts, reads_at_once(path))
 
 
 def survey(files: "Sequence[TokenFile]") -> Survey:
@@ -49,15 +50,17 @@ def survey(files: "Sequence[TokenFile]") -> Survey:
 
     # A power of two, so that no block divides a token.
     share = max(2 * _BEGINNING_BYTES, SAMPLED_BYTES >> (len(files) - 1).bit_length())
-    shards, lowest, highest = [], [], []
-    for file in files:
+
+    def sample(file: "TokenFile") -> tuple[Shard, int, int]:
         blocks = sampled_blocks(file.path, file.offset, share)
         ids = np.frombuffer(b"".join(blocks), file.dtype)
-        lowest.append((int(ids.min()), file))
-        highest.append((int(ids.max()), file))
         fingerprint, beginning = identify(file.tokens, *blocks), zlib.crc32(blocks[0][:_BEGINNING_BYTES])
-        shards.append(Shard(str(file.path), file.dtype, file.offset, file.tokens, fingerprint, share, beginning))
-    extremes = min(lowest, key=lambda found: found[0]), max(highest, key=lambda found: found[0])
+        where = url_of(file.path) or str(file.path)
+        shard = Shard(where, file.dtype, file.offset, file.tokens, fingerprint, share, beginning)
+        return shard, int(ids.min()), int(ids.max())
+
+    shards, lowest, highest = zip(*in_threads(sample, files, reads_at_once(files[0].path)), strict=True)
+    extremes = (min(lowest), files[lowest.index(min(lowest))]), (max(highest), files[highest.index(max(highest))])
     if len(shards) > 1:
         return Survey(identify(*(shard.fingerprint for shard in shards)), *extremes, shards)
     return Survey(shards[0].fingerprint, *extremes, shards)
@@ -67,9 +70,13 @@ def has_changed(path: Path | str, dtype: str, identity: str, offset: int, total:
     """Return whether a token file is no longer the one that `survey` saw."""
     import numpy as np
 
-    tokens = (os.stat(path).st_size - offset) // np.dtype(dtype).itemsize
+    try:
+        tokens = (size_of(path) - offset) // np.dtype(dtype).itemsize
+    except (FileNotFoundError, NotADirectoryError):
+        return True
     return identify(tokens, *sampled_blocks(path, offset, total)) != identity
 
 
-def begins_as_before(descriptor: int, shard: Shard) -> bool:
-    return zlib.crc32(os.pread(descriptor, _BEGINNING_BYTES, shard.offset)) == shard.beginning
+def begins_as_before(read: Callable[[int, int], bytes | memoryview], shard: Shard) -> bool:
+    """Take `read`, which returns so many bytes from an offset on."""
+    return zlib.crc32(read(_BEGINNING_BYTES, shard.offset)) == shard.beginning

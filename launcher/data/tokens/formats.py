@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from launcher.data.foreign import HEAD_BYTES, LLM_C_TYPES, NPY, refuse_if_no_tokens
+from launcher.data.foreign import LLM_C_TYPES, NPY, head_of, refuse_if_no_tokens
+from launcher.data.shadows import read_at
 from launcher.data.tokens.megatron import TokenFile, open_token_file
 from launcher.problems import Refusal
 
@@ -20,8 +21,7 @@ def open_tokens(path: Path, token_dtype: str | None) -> TokenFile:
     stem, suffix = os.path.splitext(path)
     if suffix == ".bin" and (os.path.exists(f"{stem}.idx") or os.path.exists(f"{stem}.gptlaunch.json")):
         return open_token_file(Path(stem))
-    with open(path, "rb", buffering=0) as file:
-        head, size = file.read(HEAD_BYTES), os.fstat(file.fileno()).st_size
+    head, size = head_of(path), path.stat().st_size
     if suffix == ".ds" and (described := _open_datatrove(path, head, size)):
         return described
     if size == 0:
@@ -74,8 +74,7 @@ def _open_datatrove(path: Path, head: bytes, size: int) -> TokenFile | None:
     stated_by = f"{path}.metadata"
     try:
         if os.path.exists(stated_by):
-            with open(stated_by, "rb") as file:
-                first, second = file.read(HEAD_BYTES).decode().splitlines()[:2]
+            first, second = head_of(Path(stated_by)).decode().splitlines()[:2]
             tokenizer, _, stated_width = first.partition("|")
             width, count = int(stated_width or 0), int(second)
         elif os.path.exists(stated_by := f"{path}.index"):
@@ -94,12 +93,10 @@ def _open_datatrove(path: Path, head: bytes, size: int) -> TokenFile | None:
 
 
 def _end_of_last_document(index: str) -> int:
-    with open(index, "rb") as file:
-        size = file.seek(0, os.SEEK_END)
-        if size % 8:
-            raise ValueError
-        file.seek(max(0, size - 8))
-        return int.from_bytes(file.read(), "little")
+    size = os.path.getsize(index)
+    if size % 8:
+        raise ValueError
+    return int.from_bytes(read_at(index, max(0, size - 8), 8), "little")
 
 
 def _open_bare(path: Path, head: bytes, size: int, token_dtype: str | None) -> TokenFile:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from launcher.data.shadows import fetched, read_at
 from launcher.migrations import Format
 from launcher.problems import Refusal
 
@@ -66,29 +67,26 @@ def open_token_file(prefix: Path) -> TokenFile:
 
 def _read_index(index: Path) -> tuple[str, int]:
     """Return the type of the tokens, and the size that the .bin must have."""
-    with index.open("rb") as file:
-        header = file.read(_HEADER.size)
-        if header.startswith(b"TNTIDX"):
-            raise Refusal(f"{index} is Megatron's old TNTIDX index. Prepare the text again with `gptlaunch prepare`.")
-        if len(header) < _HEADER.size or not header.startswith(_MAGIC):
-            raise Refusal(f"{index} is cut short or is not a Megatron index. Copy or prepare it again.")
-        _, version, code, sequences, boundaries = _HEADER.unpack(header)
-        if version != 1 or code not in _DTYPES:
-            raise Refusal(
-                f"{index} has version {version} and type code {code}; version 1 with integer tokens is needed."
-            )
-        if index.stat().st_size < _HEADER.size + 12 * sequences + 8 * boundaries:
-            raise Refusal(f"{index} is cut short. Copy or prepare it again.")
-        if sequences == 0:
-            return _DTYPES[code], 0
-        (length,) = struct.unpack("<i", os.pread(file.fileno(), 4, _HEADER.size + 4 * (sequences - 1)))
-        (offset,) = struct.unpack("<q", os.pread(file.fileno(), 8, _HEADER.size + 12 * sequences - 8))
+    header = read_at(index, 0, _HEADER.size)
+    if header.startswith(b"TNTIDX"):
+        raise Refusal(f"{index} is Megatron's old TNTIDX index. Prepare the text again with `gptlaunch prepare`.")
+    if len(header) < _HEADER.size or not header.startswith(_MAGIC):
+        raise Refusal(f"{index} is cut short or is not a Megatron index. Copy or prepare it again.")
+    _, version, code, sequences, boundaries = _HEADER.unpack(header)
+    if version != 1 or code not in _DTYPES:
+        raise Refusal(f"{index} has version {version} and type code {code}; version 1 with integer tokens is needed.")
+    if index.stat().st_size < _HEADER.size + 12 * sequences + 8 * boundaries:
+        raise Refusal(f"{index} is cut short. Copy or prepare it again.")
+    if sequences == 0:
+        return _DTYPES[code], 0
+    (length,) = struct.unpack("<i", read_at(index, _HEADER.size + 4 * (sequences - 1), 4))
+    (offset,) = struct.unpack("<q", read_at(index, _HEADER.size + 12 * sequences - 8, 8))
     return _DTYPES[code], offset + length * np.dtype(_DTYPES[code]).itemsize
 
 
 def _read_notes(path: Path) -> dict[str, Any]:
     try:
-        notes = dict(json.loads(path.read_bytes()))
+        notes = dict(json.loads(fetched(path).read_bytes()))
     except FileNotFoundError:
         return {}
     except (ValueError, TypeError):

@@ -1,7 +1,9 @@
 """Reads tokens by their position. They are read, not mapped: mapped pages would count as the rank's memory."""
 
 import bisect
+import functools
 import itertools
+import math
 import os
 import threading
 import weakref
@@ -14,7 +16,9 @@ from numpy.typing import NDArray
 from launcher.data.tokens import shard_list
 from launcher.data.tokens.fingerprints import SAMPLED_BYTES, begins_as_before, has_changed
 from launcher.data.tokens.shard_list import Shard, read_shard_list
+from launcher.job.values import is_store_url
 from launcher.problems import Failure
+from launcher.store.objects import Bucket, ObjectGone, patiently
 from launcher.store.run.streams import PARTS, Span, Stream
 
 MOST_OPEN_SHARDS = 64
@@ -71,7 +75,7 @@ class _OpenShards:
             os.close(self._descriptors.pop(next(iter(self._descriptors))))
         descriptor = _open(shard.file)
         has_its_size = os.fstat(descriptor).st_size == shard.offset + shard.tokens * width
-        if not (has_its_size and begins_as_before(descriptor, shard)):
+        if not (has_its_size and begins_as_before(functools.partial(os.pread, descriptor), shard)):
             os.close(descriptor)
             raise _changed(shard)
         return descriptor
@@ -81,12 +85,46 @@ def _changed(shard: Shard) -> Failure:
     return Failure(f"{shard.file} has changed while the job was running. Put it back, or resume with the new data.")
 
 
-_OPEN_SHARDS = _OpenShards()
+class _StoredShards:
+    """Reads each window from the store by itself, since the samples' order visits all the shards all the time."""
+
+    def __init__(self) -> None:
+        self._tags: dict[Shard, str] = {}
+
+    def read(self, shard: Shard, start: int, count: int) -> NDArray[np.int64]:
+        try:
+            # If the store stays away, the job counts as hung in the end.
+            content = patiently(lambda: self._read(shard, start, count), math.inf)
+        except ObjectGone:
+            raise _changed(shard) from None
+        return np.frombuffer(content, shard.dtype).astype(np.int64)
+
+    def _read(self, shard: Shard, start: int, count: int) -> memoryview:
+        (bucket, name), width = Bucket.holding(shard.file), np.dtype(shard.dtype).itemsize
+        if shard not in self._tags:
+            entry = bucket.stat(name)
+            has_its_size = entry and entry.size == shard.offset + shard.tokens * width
+            if not (
+                entry and has_its_size and begins_as_before(functools.partial(_read_object, shard, entry.tag), shard)
+            ):
+                raise _changed(shard)
+            self._tags[shard] = entry.tag
+        return _read_object(shard, self._tags[shard], count * width, shard.offset + start * width)
+
+
+def _read_object(shard: Shard, tag: str, length: int, offset: int) -> memoryview:
+    bucket, name = Bucket.holding(shard.file)
+    return bucket.read_range(name, offset, length, tag)
+
+
+_OPEN_SHARDS, _STORED_SHARDS = _OpenShards(), _StoredShards()
 
 
 class _Shards:
     def __init__(self, listed: Path) -> None:
         self._shards = read_shard_list(listed)
+        self.is_stored = is_store_url(self._shards[0].file)
+        self._reader = _STORED_SHARDS if self.is_stored else _OPEN_SHARDS
         self._starts = [0, *itertools.accumulate(shard.tokens for shard in self._shards)]
 
     def read(self, start: int, count: int) -> NDArray[np.int64]:
@@ -94,7 +132,7 @@ class _Shards:
         index, stop = bisect.bisect_right(self._starts, start) - 1, start + count
         while start < stop:
             end = min(stop, self._starts[index + 1])
-            pieces.append(_OPEN_SHARDS.read(self._shards[index], start - self._starts[index], end - start))
+            pieces.append(self._reader.read(self._shards[index], start - self._starts[index], end - start))
             index, start = index + 1, end
         return np.concatenate(pieces)
 
@@ -112,6 +150,10 @@ class Tokens:
             self._stored = _Shards(run_folder / self._span.file)
         else:
             self._stored = _OneFile(self._span, stream.dtype, run_folder)
+
+    @property
+    def are_in_store(self) -> bool:
+        return isinstance(self._stored, _Shards) and self._stored.is_stored
 
     def __len__(self) -> int:
         return self._span.stop - self._span.start
@@ -137,7 +179,7 @@ def changed_file(streams: list[Stream], run_folder: Path, rank: int, ranks: int)
     Tokenized text is not checked, since it lies in the run folder and stays as it is.
     """
     for surveyed in itertools.islice(_surveyed(streams, run_folder), rank, None, ranks):
-        if not os.path.exists(surveyed[0]) or has_changed(*surveyed):
+        if has_changed(*surveyed):
             return surveyed[0]
     return None
 

@@ -7,9 +7,10 @@ from launcher.data.locate import Reading, locate_all
 from launcher.data.tokenizer import Tokenizer, load_tokenizer
 from launcher.job.hosts import name_some
 from launcher.job.settings import Settings
+from launcher.job.values import is_store_url
 from launcher.preflight.inputs.remote_paths import describe_unseen, unseen_data
 from launcher.preflight.inputs.start import Start
-from launcher.problems import Diagnostics, Refusal
+from launcher.problems import Diagnostics, Problem, Refusal
 from launcher.programs import program_of
 from launcher.programs.megatron import MegatronScript
 from launcher.store.huggingface.hub import GPT2, HubAccess, NotDownloaded
@@ -74,6 +75,9 @@ def _is_on_hub(tokenizer: str, hub: HubAccess) -> bool:
 def _for_script(settings: Settings) -> DataInspection:
     if not (settings["data"] and isinstance(program_of(settings), MegatronScript)):
         return DataInspection(settings)
+    if urls := [*filter(is_store_url, settings["data"])]:
+        problem = Problem(f"A Megatron script reads its data from a disk, and not from {urls[0]}. Copy it to one.")
+        return DataInspection(settings, None, Diagnostics([problem]))
     from launcher.preflight.inputs.megatron_data import data_for_megatron
 
     try:

@@ -1,12 +1,15 @@
 """Finds the weights that a new job starts with (`--init-from`), and the shape of a named model (`--model`)."""
 
+import os
 from pathlib import Path
 
 from launcher.data.tokenizer import find_tokenizer
 from launcher.job.hosts import name_some
 from launcher.job.settings import Settings, Source
+from launcher.job.values import is_store_url
 from launcher.preflight.inputs.start import Start
 from launcher.problems import Refusal, flag
+from launcher.store.bucket.note import STORE_NOTE
 from launcher.store.checkpoints.search import is_run_or_checkpoint, model_of_script
 from launcher.store.files import reason
 from launcher.store.huggingface.base_model import COMPANIONS, BaseModel, read_companion
@@ -41,11 +44,26 @@ def with_first_weights(start: Start, asked: Settings, hub: HubAccess, *, may_fet
     if start.resumes or not (name and takes_weights):
         return start
     start = start.with_inputs(init_checkpoint=None, init_files=())
+    if is_store_url(name) or (name.startswith("/") and os.path.exists(f"{name}/{STORE_NOTE}")):
+        start, name = _fetched(start, name)
     if saved_model := model_of_script(Path(name)):
         return _from_scripts_model(start, Path(name), saved_model, asked, hub, may_fetch_shape)
     if is_run_or_checkpoint(name):
         return _from_checkpoint(start, Path(name))
     return _from_huggingface(start, name, asked, hub, may_fetch_shape)
+
+
+def _fetched(start: Start, name: str) -> tuple[Start, str]:
+    """Return a folder with the weights that a store has. It lasts, since the job may wait in a queue."""
+    from launcher.preflight.inputs.stored_run import asking_store
+    from launcher.store.bucket import reading, views
+
+    url = reading.url_to_read(name)
+    if url is None:
+        return start, name
+    folder = views.usual_view(views.split_checkpoint(url)[0]).path
+    path, warnings = asking_store(lambda: reading.fetch_model(url, folder))
+    return start._replace(warnings=(*start.warnings, *warnings)), str(path)
 
 
 def _from_checkpoint(start: Start, path: Path) -> Start:

@@ -25,6 +25,9 @@ def in_runs_folder(start: Start, settings: Settings, run: RunFolder, code: Saved
         start = start.with_warning(f"The run's project was {old}, and {root} takes its place.")
         start = start._replace(code=start.code and code.moved(old, root))
         settings, workdir = _with_paths_moved(settings, old, root), f"{root}{_below(workdir, old)}"
+    if before.store and code and _below(workdir, start.code.root if start.code else code.root) is not None:
+        # The project is unpacked there as the job starts.
+        os.makedirs(workdir, exist_ok=True)
     if "workdir" in settings or not os.path.isdir(workdir):
         return start, settings
     if not os.path.samefile(workdir, settings["workdir"]):
@@ -56,6 +59,8 @@ def _root_now(code: SavedCode, old: str, before: Job, run: RunFolder, settings: 
     inner = str(_below(str(before.workdir), old))
     if str(here).endswith(inner) and (settings.is_newly_set("workdir") or not any(here.iterdir())):
         return str(here).removesuffix(inner)
+    if before.store:
+        return str(run.path.resolve() / "project")
     named = f" named {inner[1:]}" if inner else ""
     raise Refusal(f"The run's project {old} is gone. Give this command in its new place, or in an empty folder{named}.")
 

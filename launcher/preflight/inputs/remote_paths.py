@@ -30,7 +30,7 @@ def unseen_start(asked: Settings, *, may_ask: bool) -> Start | None:
     if path and not os.path.exists(path):
         path = re.sub(r"/checkpoints/step-\d+$", "", path)
     has_only_mirror = path and not RunFolder(path).holds_run() and Mirror(path).holds_run()
-    if has_only_mirror and (start := _from_mirror(Mirror(path), asked, may_ask)):
+    if has_only_mirror and not asked["store"] and (start := _from_mirror(Mirror(path), asked, may_ask)):
         return start
     if shares_files(asked, os.environ):
         return None
@@ -81,21 +81,22 @@ def unseen_data(settings: Settings) -> list[str]:
 def check_from_afar(job: Job, start: Start, queue: RemoteQueue, paths: Sequence[str]) -> Iterator[Problem]:
     """Yield the problems of a remote job that can be seen from here. `paths` are the paths that the job reads."""
     mirror = Mirror(job.out)
-    if job.resume != "auto" and not start.in_place and (mirror.has_begun() or mirror.real.holds_run()):
+    is_new = job.resume != "auto" and not (start.in_place or job.store)
+    if is_new and (mirror.has_begun() or mirror.real.holds_run()):
         yield Problem(f"{job.out} already holds a run. Continue it with --resume auto, or give another --out.")
     if job.script and os.path.isfile(job.script):
         yield from program_of(job).check_files(job)
     for path in _out_of_reach(job, queue, paths):
-        if os.path.exists(path) and not job.force:
+        if os.path.exists(path) and not (job.force or job.store):
             yield Problem(
-                f"{path} is on this machine, and in no --volume, so the Pods would not find it. Copy it to a volume. "
-                "If the image has it at that path, add --force."
+                f"{path} is on this machine, and in no --volume, so the Pods would not find it. Copy it to a volume, "
+                "or give --store, which carries it. If the image has it at that path, add --force."
             )
 
 
 def advise_from_afar(job: Job, queue: RemoteQueue, paths: Sequence[str]) -> Iterator[str]:
     for path in _out_of_reach(job, queue, paths):
-        if not os.path.exists(path):
+        if is_unseen(path) and not (job.store and job.resume):
             yield f"{path} is in no --volume, so the image has to hold it. A relative path counts from this folder."
 
 
@@ -104,4 +105,4 @@ def _out_of_reach(job: Job, queue: RemoteQueue, paths: Sequence[str]) -> list[st
     named = [*data, job.tokenizer, job.init_from, job.load, job.resume]
     # Our working folder is left out: unless one is given, the Pods work in the image's own folder.
     read = [path for path in (*paths, *named) if path and path.startswith("/") and path != os.getcwd()]
-    return [path for path in dict.fromkeys(read) if job.volume and queue.is_out_of_reach(job, path)]
+    return [path for path in dict.fromkeys(read) if (job.volume or job.store) and queue.is_out_of_reach(job, path)]

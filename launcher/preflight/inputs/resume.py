@@ -50,7 +50,8 @@ def in_place(run: RunFolder) -> Start:
     if _goes_megatrons_way(saved.job):
         kept.append("load")
     # The run's job.json may be newer than its checkpoints: it holds the last launch's --steps.
-    source = saved_job_source(saved.document, f"the saved job {path}", kept)
+    document = {name: value for name, value in saved.document.items() if name not in saved.inputs.masked_options}
+    source = saved_job_source(document, f"the saved job {path}", [*kept, "store"])
     if "global_batch" in saved.job.left_to_script and _keeps_its_own_batch(run):
         values = {name: value for name, value in source.values.items() if name != "global_batch"}
         source = source._replace(values=values | {"accum": saved.job.accum})
@@ -139,7 +140,7 @@ def _resume_script(run: RunFolder, path: Path, asked: Settings) -> Start:
     again = f"--resume auto --out {run.path}"
     checkpoints = run.script_checkpoints()
     newest = checkpoints.newest() or next(checkpoints.resumable(), None)
-    if newest is None and run.read_status().get("state") != "completed":
+    if newest is None and not run.has_trained():
         raise Refusal(f"The script has reported no checkpoint. To launch it again, use {again}.")
     is_elsewhere = Path(asked["out"] or run.path).resolve() != run.path.resolve()
     if is_elsewhere or path not in (run.path, newest and newest.path):

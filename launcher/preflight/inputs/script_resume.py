@@ -7,6 +7,7 @@ from launcher.job.spec import Job
 from launcher.preflight.inputs.start import Start
 from launcher.problems import Fix, Problem, Refusal
 from launcher.programs import program_of
+from launcher.store.bucket.note import was_apart
 from launcher.store.run.folder import RunFolder
 from launcher.store.scripts.continuation import obstacle_to_loading
 from launcher.store.scripts.notes import total_steps
@@ -25,7 +26,9 @@ def check_scripts_checkpoint(job: Job, start: Start, *, sees_ranks_files: bool) 
     try:
         start.history.read_script_notes()
         seal = next(checkpoints.resumable(), None)
-        if sees_ranks_files or all(saved.path.is_relative_to(checkpoints.run) for saved in checkpoints.resumable()):
+        is_seen = sees_ranks_files or all(one.path.is_relative_to(checkpoints.run) for one in checkpoints.resumable())
+        # What a store has is fetched and checked as the job starts.
+        if is_seen and not job.store:
             seal = checkpoints.newest_whole()[0]
     except Refusal as refusal:
         yield from refusal.problems
@@ -62,10 +65,15 @@ def advise_on_scripts_batch(job: Job, start: Start) -> Iterator[str]:
         )
 
 
+def has_nothing_to_train(run: RunFolder) -> bool:
+    """Return whether the run has completed, or lacks only an upload that can be made from this folder."""
+    return run.read_status().get("state") == "completed" or (run.has_trained() and not was_apart(run.path))
+
+
 def is_complete(job: Job, start: Start) -> bool:
     """Return whether the script has run to its end, and is asked for nothing more."""
     run = start.history
-    if not (run and start.in_place and job.runs_users_script and run.read_status().get("state") == "completed"):
+    if not (run and start.in_place and job.runs_users_script and has_nothing_to_train(run)):
         return False
     # A script may end itself before its last step, as at a time limit of its own.
     steps, last = total_steps(run.read_script_notes().settings), run.last_metrics()

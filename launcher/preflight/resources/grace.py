@@ -14,6 +14,10 @@ from launcher.store.checkpoints.reader import SAVED_BYTES_PER_PARAMETER
 _RANK_BYTES_PER_S = 2e8
 _NODE_BYTES_PER_S = 1e9
 _STORAGE_BYTES_PER_S = 1e10
+# This is assumed for one uploader. Nodes with disks of their own each have one.
+_UPLOAD_BYTES_PER_S = 2e8
+# The size of a script's checkpoint is not known. At that rate, this is enough for 100 GB.
+_SCRIPTS_UPLOAD_S = 600
 # The step time and the save time are both estimates, and a save that is cut off is worth nothing.
 _MARGIN = 2
 # Above these limits, an option was more likely overlooked than chosen.
@@ -24,13 +28,16 @@ _TIB = 2**40
 
 def seconds_to_stop(job: Job, estimate: Estimate) -> float:
     rate = min(_RANK_BYTES_PER_S * job.world_size, _NODE_BYTES_PER_S * job.nodes, _STORAGE_BYTES_PER_S)
-    return estimate.step_time_s + SAVED_BYTES_PER_PARAMETER * job.model_spec.parameters / rate
+    size = SAVED_BYTES_PER_PARAMETER * job.model_spec.parameters
+    return estimate.step_time_s + size / rate + (size / _UPLOAD_BYTES_PER_S if job.store else 0)
 
 
 def enough_grace(job: Job, estimate: Estimate | None, settings: Settings) -> float:
-    if "grace" in settings or estimate is None or not job.saves_checkpoints:
+    grace = _SCRIPTS_UPLOAD_S if job.store and job.script else 0
+    if estimate and job.saves_checkpoints:
+        grace = 60 * math.ceil(_MARGIN * seconds_to_stop(job, estimate) / 60)
+    if "grace" in settings:
         return job.grace
-    grace = 60 * math.ceil(_MARGIN * seconds_to_stop(job, estimate) / 60)
     if job.time and (limit := slurm_seconds(job.time)):
         # Leave at least half of the time limit for training.
         grace = min(grace, limit // 2)

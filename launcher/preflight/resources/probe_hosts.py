@@ -121,7 +121,7 @@ def probe_hosts(
         markers = [
             stack.enter_context(tempfile.NamedTemporaryFile(prefix=".gptlaunch-", dir=folder)).name
             for folder in set(folders)
-            if here.free_bytes[folder]
+            if here.free_bytes[folder] and not (job.store and scheduler.reach(job).route)
         ]
         hosts, checks = _ask_hosts(job, route, questions._replace(markers=markers), job.port if port_is_fixed else 0)
     return HostSurvey(here, hosts, will_run_ranks, side, checks)

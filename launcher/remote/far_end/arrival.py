@@ -13,8 +13,9 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from launcher.hosts.built_once import Build, BuildError, build_once, data_home
-from launcher.remote.wire import GREETING, PATIENCE_S, LinkLost, Wire
+from launcher.hosts.built_once import Build, BuildError, build_once
+from launcher.store.homes import data_home
+from launcher.wire import GREETING, PATIENCE_S, LinkLost, Wire
 
 _LOGIN_S = 30
 _MARK = "@gptlaunch-environment"

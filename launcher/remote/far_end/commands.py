@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 from launcher import under_way
-from launcher.remote.wire import Message, Wire
+from launcher.wire import Message, Wire
 
 _POLL_S = 0.1
 

@@ -11,7 +11,6 @@ from pathlib import Path
 from launcher.comparison.folder import Comparison
 from launcher.job.spec import TASK
 from launcher.problems import Failure
-from launcher.remote.wire import BLOCK_BYTES, Message, Wire
 from launcher.run_state import current_state, open_run
 from launcher.store.checkpoints.reader import held
 from launcher.store.checkpoints.search import checkpoints_under
@@ -21,6 +20,7 @@ from launcher.store.run.folder import OWN_NAMES, RunFolder
 from launcher.store.run.profile import PROFILE_SUMMARY
 from launcher.store.scripts.result import MODEL_FILES, saved_model
 from launcher.store.scripts.seals import SEALS, located
+from launcher.wire import BLOCK_BYTES, Message, Wire
 
 _CHECKPOINT = re.compile(r"(tmp-)?checkpoint-\d+.*")
 

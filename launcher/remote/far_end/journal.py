@@ -7,11 +7,11 @@ import signal
 import time
 from collections.abc import Callable
 
-from launcher.hosts.built_once import data_home
 from launcher.problems import Failure
 from launcher.remote.far_end.commands import Command, forked
-from launcher.remote.wire import Wire, encoded
 from launcher.store.files import afresh, read_json_lines
+from launcher.store.homes import data_home
+from launcher.wire import Wire, encoded
 
 _BEAT_S = 2
 # The next link may reach another login node, so only the journal's time tells whether it is still being written.

@@ -16,9 +16,9 @@ from typing import Any
 from launcher.job.hosts import name_some
 from launcher.migrations import Format
 from launcher.problems import Refusal
-from launcher.remote.wire import Message, Wire
 from launcher.store.files import first_free, write_whole
 from launcher.store.locks import lock_if_possible
+from launcher.wire import Message, Wire
 
 
 def _stamp(path: str | Path) -> list[int] | None:

@@ -10,10 +10,10 @@ from launcher.problems import Failure, Refusal
 from launcher.remote.far_end.commands import run_while_linked
 from launcher.remote.far_end.journal import Journal
 from launcher.remote.far_end.project_folder import ProjectFolder
-from launcher.remote.paths import files_at
-from launcher.remote.wire import PATIENCE_S, LinkLost, Message, Wire
 from launcher.store.code import sent
+from launcher.store.code.named_inputs import files_at
 from launcher.store.locks import lock_if_possible
+from launcher.wire import PATIENCE_S, LinkLost, Message, Wire
 
 
 def serve(run_command: Callable[[list[str]], int]) -> None:

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from launcher.job.environment import HOSTS_VARIABLE, forwarded
+from launcher.job.environment import HOSTS_VARIABLE, sent_to_hosts
 from launcher.job.hosts import Host
 from launcher.job.settings import Settings
 from launcher.job.spec import Job
@@ -38,7 +38,7 @@ class AgentScheduler(DirectScheduler):
 
     def route_by(self, job: Job, connections: Sequence[Connection], environment: Mapping[str, str]) -> Route:
         """Return a route for agents that do not inherit our variables."""
-        route = Route(self.hosts, connections, environment, sent=forwarded(job, self.environment))
+        route = Route(self.hosts, connections, environment, sent=sent_to_hosts(job, self.environment))
         return route._replace(start_s=START_S) if self.container else route
 
     def nodes(self, job: Job, folder: RunFolder, *, port_is_fixed: bool) -> "Nodes":

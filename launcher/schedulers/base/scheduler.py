@@ -18,6 +18,7 @@ from launcher.problems import Problem
 from launcher.schedulers.base.submission import Submission
 from launcher.store.run.folder import RunFolder
 from launcher.supervisor.remote.container import Container
+from launcher.supervisor.remote.route import Reach
 from launcher.templating import FromShell, variable
 
 if TYPE_CHECKING:
@@ -97,6 +98,10 @@ class DirectScheduler(Scheduler, ABC):
     @abstractmethod
     def nodes(self, job: Job, folder: RunFolder, *, port_is_fixed: bool) -> "Nodes":
         """Return what the supervisor starts and watches."""
+
+    def reach(self, job: Job) -> Reach:
+        """Return how a job with a store reaches nodes that lack the run folder. By default all have it."""
+        return Reach()
 
 
 class ResourceRequest(NamedTuple):

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
+from launcher.job.spec import Job
 from launcher.migrations import Format
 from launcher.problems import Failure, Refusal
 from launcher.schedulers.base.submission import QueueState, Submission
@@ -17,6 +18,8 @@ from launcher.schedulers.kubernetes import state
 from launcher.schedulers.kubernetes.kubectl import Kubectl
 from launcher.schedulers.kubernetes.log import copy_log, keep_log, log_arguments
 from launcher.schedulers.kubernetes.state import Object
+from launcher.store.bucket.note import is_view
+from launcher.store.run.folder import RunFolder
 from launcher.store.run.mirror import Mirror
 from launcher.store.run.status import STOPPED_ON_REQUEST, is_plain_stop
 from launcher.supervisor.remote.container import IMAGES_PYTHON
@@ -25,6 +28,15 @@ from launcher.supervisor.remote.container import IMAGES_PYTHON
 NAME_VARIABLE = "GPTLAUNCH_KUBERNETES_JOB"
 # The time that a Pod gets beyond --grace, to end the ranks and write the status.
 ENDING_S = 30
+
+
+def gptlaunch_in_pod(job: Job) -> list[str]:
+    python = job.python or IMAGES_PYTHON
+    if not job.store:
+        return [python, "-P", "-m", "launcher"]
+    from launcher.schedulers.kubernetes.luggage import POD_START
+
+    return [python, POD_START]
 
 
 class Address(NamedTuple):
@@ -64,8 +76,12 @@ class KubernetesJob(Submission):
         if not jobs or self._is_in_copy():
             return None
         pods = self._pods(jobs[0])
+        if is_view(self.folder.path) and (stuck := [*filter(state.cannot_be_ended, pods)]):
+            # The store's lease keeps a Pod that is only cut off from doing any harm.
+            self._kubectl.ask("delete", "pod", *(pod["metadata"]["name"] for pod in stuck), "--force", "--wait=false")
+            pods = self._pods(jobs[0])
         standing = state.standing(jobs[0], pods)
-        if isinstance(self.folder, Mirror):
+        if isinstance(self.folder, Mirror) or is_view(self.folder.path):
             self._refresh(self.folder, jobs[0], pods, has_ended=standing is None)
         was_stopped = any(state.container_state(pod, "terminated").get("exitCode") == state.STOPPED for pod in pods)
         if state.condition(jobs[0], "Failed") and not was_stopped:
@@ -79,7 +95,7 @@ class KubernetesJob(Submission):
     def _is_in_copy(self) -> bool:
         """Return whether the folder is a copy of a run, and so holds the note of the original's Job."""
         original = self.folder.read_job().job.out
-        if isinstance(self.folder, Mirror):
+        if isinstance(self.folder, Mirror) or is_view(self.folder.path):
             return False
         return os.path.exists(original) and not self.folder.path.samefile(original)
 
@@ -96,14 +112,14 @@ class KubernetesJob(Submission):
         about = f"--field-selector=type=Warning,involvedObject.uid={subject['metadata']['uid']}"
         return [*(self._kubectl.listed_if_allowed("events", about) or [])]
 
-    def _refresh(self, mirror: Mirror, job: Object, pods: Sequence[Object], *, has_ended: bool) -> None:
+    def _refresh(self, mirror: RunFolder, job: Object, pods: Sequence[Object], *, has_ended: bool) -> None:
         telling = [pod for pod in pods if state.index_of(pod) == 0]
         # When another Pod fails the Job first, Kubernetes removes the first one with its log.
         if has_ended and not any(state.container_state(pod, "terminated") for pod in telling[-1:]):
             telling += [pod for pod in pods if state.phase(pod) == "Failed"][-1:]
         for pod in telling:
             copy_log(mirror, self._kubectl, pod)
-        if state.condition(job, "Complete"):
+        if state.condition(job, "Complete") and isinstance(mirror, Mirror):
             mirror.update_status(state="completed", error=None, signal=None, may_restart=False)
 
     def cancel(self) -> None:
@@ -142,8 +158,8 @@ class KubernetesJob(Submission):
         first = self._running_pod(0)
         if first is None:
             raise Refusal("Only a running Pod can read the run's folder for us, and there is none. Mount the volume.")
-        python = self.folder.read_job().job.python or IMAGES_PYTHON
-        inside = ["exec", first["metadata"]["name"], "--container=gptlaunch", "--", python, "-P", "-m", "launcher"]
+        inside = ["exec", first["metadata"]["name"], "--container=gptlaunch", "--"]
+        inside += gptlaunch_in_pod(self.folder.read_job().job)
         code = subprocess.run(self._kubectl.command(*inside, *arguments), stdin=subprocess.DEVNULL).returncode
         if code < 0:
             raise Failure("kubectl exec was ended by a signal.")

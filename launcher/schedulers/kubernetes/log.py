@@ -18,7 +18,7 @@ def log_of(folder: RunFolder) -> Path:
     return folder.logs / "kubernetes.log"
 
 
-def copy_log(mirror: Mirror, kubectl: Kubectl, pod: Object) -> None:
+def copy_log(mirror: RunFolder, kubectl: Kubectl, pod: Object) -> None:
     """Copy the new lines of a Pod's log. If the log cannot be read just now, the next call tries again."""
     reached = _places(mirror).get(pod["metadata"]["uid"], "")
     if reached == _COPIED_WHOLE or phase(pod) == "Pending":
@@ -28,14 +28,14 @@ def copy_log(mirror: Mirror, kubectl: Kubectl, pod: Object) -> None:
         keep_log(mirror, pod, answer.stdout, is_whole=phase(pod) in ("Succeeded", "Failed"))
 
 
-def log_arguments(mirror: Mirror, pod: Object) -> list[str]:
+def log_arguments(mirror: RunFolder, pod: Object) -> list[str]:
     arguments = ["logs", pod["metadata"]["name"], "--container=gptlaunch", "--timestamps"]
     if reached := _places(mirror).get(pod["metadata"]["uid"]):
         arguments.append(f"--since-time={reached}")
     return arguments
 
 
-def keep_log(mirror: Mirror, pod: Object, stamped: str, *, is_whole: bool) -> None:
+def keep_log(mirror: RunFolder, pod: Object, stamped: str, *, is_whole: bool) -> None:
     """Append the new lines of `stamped` to the mirror's log.
 
     Each line begins with its time. The server rounds --since-time down, so some lines have been copied before.
@@ -51,16 +51,16 @@ def keep_log(mirror: Mirror, pod: Object, stamped: str, *, is_whole: bool) -> No
             time, _, text = line.partition(" ")
             if time[:4].isdigit() and time > before:
                 reached = max(reached, time)
-                if not mirror.take_in(text):
+                if not (isinstance(mirror, Mirror) and mirror.take_in(text)):
                     log.write(text + "\n")
         places[pod["metadata"]["uid"]] = _COPIED_WHOLE if is_whole else reached
         write_whole(_places_file(mirror), json.dumps(places).encode(), durably=False)
 
 
-def _places_file(mirror: Mirror) -> Path:
+def _places_file(mirror: RunFolder) -> Path:
     return mirror.control / "copied.json"
 
 
-def _places(mirror: Mirror) -> dict[str, str]:
+def _places(mirror: RunFolder) -> dict[str, str]:
     file = _places_file(mirror)
     return dict(json.loads(file.read_text())) if file.exists() else {}

@@ -49,7 +49,9 @@ def with_request(job: Job, request: NodeRequest) -> ResourceRequest:
 
 def with_acceptable_request(job: Job, request: NodeRequest, kubectl: Kubectl) -> ResourceRequest:
     listed = _listed(kubectl, "nodes")
-    nodes = [node.get("status", {}).get("allocatable", {}) for node in listed]
+    wanted = dict(entry.split("=") for entry in job.node_selector).items()
+    chosen = [node for node in listed if wanted <= node["metadata"].get("labels", {}).items()]
+    nodes = [node.get("status", {}).get("allocatable", {}) for node in chosen]
     suitable = [node for node in nodes if _pods_on(node, resources(job))]
     if suitable and not job.force:
         cpus = max(amount(node.get("cpu", "0")) for node in suitable)
@@ -62,6 +64,8 @@ def with_acceptable_request(job: Job, request: NodeRequest, kubectl: Kubectl) ->
         request = request.within(int(USABLE_SHARE * cpus), memory_mib)
     job, warnings = with_request(job, request)
     problems = [*_check_references(job, kubectl), *_check_nodes(job, nodes)]
+    if listed and not chosen:
+        problems.append(Problem(f"No node has --node-selector {', '.join(job.node_selector)}. {_IF_IT_GROWS}"))
     if problems and not job.force:
         raise Refusal(*problems)
     return ResourceRequest(
@@ -109,6 +113,7 @@ def _check_references(job: Job, kubectl: Kubectl) -> Iterator[Problem]:
         return
     named = [("--volume", "PersistentVolumeClaim", Volume.parse(text).claim) for text in job.volume]
     named += [("--secret", "Secret", name) for name in job.secret]
+    named += [("--service-account", "ServiceAccount", job.service_account)] if job.service_account else []
     for option, kind, name in dict.fromkeys(named):
         if _lacks(kubectl, kind, name):
             where = f"the namespace {kubectl.namespace}" if kubectl.namespace else "the namespace"

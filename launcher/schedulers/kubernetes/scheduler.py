@@ -28,8 +28,11 @@ if TYPE_CHECKING:
 
     from launcher.plan.estimate import Estimate
     from launcher.schedulers.kubernetes.kubectl import Kubectl
+    from launcher.schedulers.kubernetes.luggage import Luggage
 
 MANIFEST = "job.yaml"
+# These say where a store is. Its credentials come from a Secret, or with the service account.
+_STORE_SETTINGS = ("AWS_REGION", "AWS_DEFAULT_REGION", "AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AZURE_STORAGE_ACCOUNT_NAME")
 
 
 class Kubernetes(RemoteQueue):
@@ -37,6 +40,7 @@ class Kubernetes(RemoteQueue):
     file_name = MANIFEST
     submission_options = SUBMISSION_OPTIONS
     _asked: PortableJob
+    _luggage_name: str
     _apart_from: str | None = None
 
     @classmethod
@@ -45,7 +49,7 @@ class Kubernetes(RemoteQueue):
             from launcher.schedulers.kubernetes.pod import place_in_pod
 
             return place_in_pod(settings, environment)
-        if settings["volume"]:
+        if settings["volume"] and not settings["store"]:
             runs = Path(Volume.parse(settings["volume"][0]).path, "runs")
             settings = settings.with_defaults(out=str(runs / new_run_path().name))
         return Placement(cls(environment), settings)
@@ -60,11 +64,18 @@ class Kubernetes(RemoteQueue):
             left_behind.append("hardware")
         asked = asked.without(left_behind)
         carrier._asked = asked.with_source(Source(SEARCH, "flags", chosen))
+        carrier._luggage_name = os.urandom(6).hex()
         return carrier
+
+    def luggage(self, job: Job) -> "Luggage":
+        from launcher.schedulers.kubernetes.luggage import luggage_of
+
+        return luggage_of(job, self._luggage_name, continues=self._asked.needs_run)
 
     def check(self, job: Job, settings: Settings) -> Iterator[Problem]:
         if not job.image:
-            yield Problem("Kubernetes needs an --image that holds gptlaunch and the frameworks.", reads=("image",))
+            holding = "the job's Python packages" if job.store else "gptlaunch and the frameworks"
+            yield Problem(f"Kubernetes needs an --image that holds {holding}.", reads=("image",))
         elif job.image.startswith("/") or "://" in job.image.removeprefix("docker://"):
             yield Problem(f"Kubernetes pulls images from a registry, and cannot run {job.image}. Push it to one.")
         for name in ("container", "mount", "master_addr"):
@@ -74,6 +85,8 @@ class Kubernetes(RemoteQueue):
             yield Problem("Kubernetes needs --memory as a size, such as 200G.")
         if "job.yaml.j2" in job.template_texts:
             yield Problem("The template of Kubernetes's job.yaml is kubernetes.yaml.j2. Rename your job.yaml.j2.")
+        if job.store and job.store.startswith("file://") and not volume_holding(job.store[7:], job.volume):
+            yield Problem(f"The Pods cannot reach {job.store}. Name a bucket, or mount that folder with --volume.")
         yield from _check_gpus(job)
         yield from _check_volumes(job)
         yield from self._check_secrets(job)
@@ -97,6 +110,8 @@ class Kubernetes(RemoteQueue):
 
     def _passed_on(self, job: Job) -> dict[str, str]:
         values = {name: self.environment[name] for name in job.env if name in self.environment}
+        if job.uses_urls:
+            values |= {name: self.environment[name] for name in _STORE_SETTINGS if name in self.environment}
         return {name: value for name, value in values.items() if not is_secret(name, value)}
 
     def check_here(self, job: Job) -> Iterator[Problem]:
@@ -123,6 +138,11 @@ class Kubernetes(RemoteQueue):
                 raise Refusal(f"{failure} Check that `kubectl get pods` reaches your cluster.") from None
         else:
             job, warnings = with_request(job, request)
+        if job.uses_urls and not (job.secret or job.service_account):
+            warnings = [
+                *warnings,
+                "Without --secret or --service-account, the Pods may lack credentials for the store.",
+            ]
         if withheld := [name for name in job.env if name in self.environment and name not in self._passed_on(job)]:
             warnings = [*warnings, f"The Pods take {', '.join(withheld)} from --secret, and not from here."]
         return ResourceRequest(job, warnings)
@@ -130,7 +150,9 @@ class Kubernetes(RemoteQueue):
     def render(self, job: Job, *, port_is_fixed: bool) -> str:
         from launcher.schedulers.kubernetes.manifest import manifest
 
-        return manifest(job, self._asked, self._passed_on(job), self._apart_from)
+        return manifest(
+            job, self._asked, self._passed_on(job), self._apart_from, self.luggage(job) if job.store else None
+        )
 
     def command_by_hand(self, folder: RunFolder) -> list[str]:
         return ["kubectl", "create", "--filename", str(folder.path / MANIFEST)]
@@ -148,7 +170,17 @@ class Kubernetes(RemoteQueue):
             # An earlier Job that has ended is no obstacle, because `submit` deletes it.
             return _objection(answer, "services|jobs")
 
-        asked = (job.namespace, job.image, job.nodes, job.gpus, job.cpus, job.memory, job.resource, job.queue)
+        asked = (
+            job.namespace,
+            job.image,
+            job.nodes,
+            job.gpus,
+            job.cpus,
+            job.memory,
+            job.resource,
+            job.queue,
+            job.store,
+        )
         if objection := once(asked, ask):
             raise Refusal(f"Kubernetes would reject this job: {objection}")
 
@@ -168,6 +200,8 @@ class Kubernetes(RemoteQueue):
             if ended := _ended_jobs(jobs.values(), kubectl):
                 names = [f"{kind}/{name}" for name in ended for kind in ("job", "service")]
                 kubectl.do("delete", *names, "--ignore-not-found", "--cascade=background")
+            if any(job.store for job in jobs.values()):
+                _provide_source(kubectl)
             manifests = "\n---\n".join((folder.path / MANIFEST).read_text() for folder in jobs)
             answer = kubectl.ask("create", "--filename=-", "--output=name", text=manifests, limit_s=60 + len(jobs))
             for folder, job in jobs.items():
@@ -213,6 +247,15 @@ def _kubectl(job: Job) -> "Kubectl":
     return once(("kubectl", job.namespace), Kubectl(namespace=job.namespace).pinned)
 
 
+def _provide_source(kubectl: "Kubectl") -> None:
+    from launcher.schedulers.kubernetes.luggage import source_map, source_name
+
+    if kubectl.ask("get", "configmap", source_name(), "--output=name").returncode:
+        answer = kubectl.ask("create", "--filename=-", "--output=name", text=source_map())
+        if objection := _objection(answer, "configmaps"):
+            raise Failure(f"Kubernetes rejected the ConfigMap that brings gptlaunch to the Pods: {objection}")
+
+
 def _ended_jobs(jobs: Iterable[Job], kubectl: "Kubectl") -> list[str]:
     """Return the names of the earlier Jobs for these run folders. Refuse if one of them has not ended."""
     from launcher.schedulers.kubernetes.manifest import selector
@@ -244,16 +287,16 @@ def _check_gpus(job: Job) -> Iterator[Problem]:
 
 
 def _check_volumes(job: Job) -> Iterator[Problem]:
-    if not job.volume:
-        example = "--volume CLAIM:PATH, such as --volume shared:/mnt/shared"
-        yield Problem(f"The Pods need a volume for the run folder. Give {example}.", reads=("volume",))
+    if not (job.volume or job.store):
+        example = "--volume CLAIM:PATH, such as --volume shared:/mnt/shared, or --store URL"
+        yield Problem(f"The Pods need a volume for the run folder. Give {example}.", reads=("volume", "store"))
         return
     paths = [volume.path for volume in volumes_of(job.volume)]
     if len(set(paths)) < len(paths):
         yield Problem("Two of the --volume options have the same path. Give each its own.")
     for name in ("out", "checkpoint_dir"):
         path = getattr(job, name)
-        if path and not volume_holding(path, job.volume):
+        if path and not job.store and not volume_holding(path, job.volume):
             message = f"{flag(name)} {path} is in no --volume, and would be lost with the Pods."
             yield Problem(message, ({name: os.path.join(paths[0], os.path.basename(path))},), reads=("volume",))
 

@@ -12,8 +12,8 @@ Object = Mapping[str, Any]
 
 # The Job's failure policy acts on these exit codes of a Pod, and on 1 for a failure and 2 for a refusal.
 STOPPED = 3
-# After these a Pod is not replaced: a failure, a refusal and a stop.
-FINAL_CODES = (1, 2, STOPPED)
+# After these a Pod is not replaced: a failure, a refusal, a stop, and the runtime's codes for a missing command.
+FINAL_CODES = (1, 2, STOPPED, 126, 127, 128)
 LOST_NODE = 75
 EVICTED = 143
 
@@ -50,7 +50,7 @@ def standing(job: Object, pods: Sequence[Object]) -> QueueState | None:
     """Return the Job's state, or None once it has ended."""
     if condition(job, "Complete", "Failed"):
         return None
-    if stuck := next(filter(_cannot_be_ended, pods), None):
+    if stuck := next(filter(cannot_be_ended, pods), None):
         name, node = stuck["metadata"]["name"], stuck["spec"].get("nodeName")
         remedy = f"if it is down for good, run `kubectl delete pod {name} --force`"
         return QueueState(f"Blocked (the node {node} does not answer; {remedy})", is_waiting=True, patience_s=_STUCK_S)
@@ -74,7 +74,7 @@ def _fails_the_job(pod: Object) -> bool:
     return code in FINAL_CODES and not condition(pod, "DisruptionTarget")
 
 
-def _cannot_be_ended(pod: Object) -> bool:
+def cannot_be_ended(pod: Object) -> bool:
     """Return whether the Pod's deletion is overdue.
 
     That blocks the Job, which replaces no Pod until the kubelet has confirmed its end, or its Node is deleted.

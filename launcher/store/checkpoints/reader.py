@@ -17,6 +17,9 @@ from launcher.job.spec import Job
 from launcher.migrations import Format, may_have_mislabelled_weights, tokens_of_checkpoint
 from launcher.problems import Refusal
 from launcher.store.checkpoints.manifest import MANIFEST, Manifest, manifest_checksum
+from launcher.store.files import write_json
+from launcher.store.locks import lock_if_possible
+from launcher.store.objects import FILES_AT_ONCE, Bucket, ObjectGone, StoreError, in_threads
 from launcher.store.run.saved_job import SavedJob
 
 if TYPE_CHECKING:
@@ -33,6 +36,8 @@ _PACKING = (
 _PACKING_KEYS = ("round_robin_gradients", "parameter_alignment")
 # Megatron's callers write this file beside the checkpoints, to choose a step.
 STEP_TRACKER = "latest_checkpointed_iteration.txt"
+# This note says that the files which a checkpoint's folder lacks are in a store, or still on other nodes' disks.
+_STORED = ".stored.json"
 
 
 class CheckpointDamage(Exception):
@@ -68,6 +73,24 @@ def held(path: Path) -> Iterator[None]:
         with contextlib.suppress(OSError):
             fcntl.flock(opened.enter_context((path / MANIFEST).open("rb")), fcntl.LOCK_SH)
         yield
+
+
+def note_stored(path: Path, url: str | None) -> None:
+    if url or not (path / _STORED).exists():
+        write_json(path / _STORED, {"format": Format.STORE_NOTE.version, "url": url})
+
+
+def forget_store(path: Path) -> None:
+    for file in (path / _STORED, *path.glob(".*.lock")):
+        file.unlink(missing_ok=True)
+
+
+def stored_at(path: Path) -> str | None:
+    """Return the URL at which a store has the checkpoint."""
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError, KeyError):
+        url: str | None = json.loads((path / _STORED).read_bytes())["url"]
+        return url
+    return None
 
 
 def read_manifest(path: Path) -> Manifest:
@@ -129,15 +152,38 @@ class Checkpoint:
         if size != self.files[name]["bytes"]:
             raise CheckpointDamage(f"{name} has {size:,} bytes and should have {self.files[name]['bytes']:,}")
 
+    @property
+    def is_partly_elsewhere(self) -> bool:
+        return (self.path / _STORED).exists()
+
     def check_file(self, name: str) -> None:
+        """Check a file. If it is missing or damaged here and a store has it, fetch it first."""
+        url = stored_at(self.path)
+        if url is None or Path(name).name != name:
+            self._check_here(name)
+            return
+        # The ranks of a node may need the same file.
+        with (self.path / f".{name}.lock").open("a") as lock:
+            lock_if_possible(lock, fcntl.LOCK_EX)
+            with contextlib.suppress(CheckpointDamage):
+                self._check_here(name)
+                return
+            try:
+                Bucket(url).download(name, self.path / name)
+            except ObjectGone:
+                raise CheckpointDamage(f"{name} is missing from {url}") from None
+            except StoreError as error:
+                raise OSError(str(error).rstrip(".")) from None
+        self._check_here(name)
+
+    def _check_here(self, name: str) -> None:
         self.check_size(name)
         with (self.path / name).open("rb") as file:
             if hashlib.file_digest(file, "sha256").hexdigest() != self.files[name]["sha256"]:
                 raise CheckpointDamage(f"{name} does not match its checksum")
 
     def verify(self) -> None:
-        for name in self.files:
-            self.check_file(name)
+        in_threads(self.check_file, list(self.files), FILES_AT_ONCE)
 
     @cached_property
     def _stretches(self) -> dict[str, list[tuple[int, int, str]]]:
@@ -146,6 +192,9 @@ class Checkpoint:
             for name, start, length in entry.get("stretches", ()):
                 stretches[name].append((start, start + length, file))
         return stretches
+
+    def files_holding(self, name: str, start: int, length: int) -> set[str]:
+        return {file for first, last, file in self._stretches[name] if max(start, first) < min(start + length, last)}
 
     @property
     def tokens(self) -> int:

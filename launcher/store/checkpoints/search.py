@@ -117,7 +117,12 @@ def best_checkpoint(
 def _open_whole(path: Path, thorough: bool) -> Checkpoint:
     try:
         checkpoint = Checkpoint(path)
-        if thorough or sum(entry["bytes"] for entry in checkpoint.files.values()) <= _VERIFY_BEFORE_LAUNCH_BYTES:
+        if checkpoint.is_partly_elsewhere and not thorough:
+            # The ranks fetch and check the tensors that they need.
+            for name in checkpoint.files:
+                if not name.endswith(".safetensors"):
+                    checkpoint.check_file(name)
+        elif thorough or sum(entry["bytes"] for entry in checkpoint.files.values()) <= _VERIFY_BEFORE_LAUNCH_BYTES:
             checkpoint.verify()
         else:
             for name in checkpoint.files:

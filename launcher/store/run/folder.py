@@ -189,7 +189,7 @@ class RunFolder:
             return {}
 
     def update_status(self, **changes: Unpack[Status]) -> None:
-        write_json(self.status_file, self._changed_status(changes))
+        write_json(self.status_file, self.status_after(changes))
 
     def keep_room_for_ending(self, ranks: int) -> None:
         """Reserve disk space for the final status, since a full disk is one of the endings that it has to report."""
@@ -201,12 +201,12 @@ class RunFolder:
             self.update_status(**changes)
         except OSError:
             with self._room_for_ending.open("r+") as file:
-                json.dump(self._changed_status(changes), file)
+                json.dump(self.status_after(changes), file)
                 file.truncate()
             self._room_for_ending.replace(self.status_file)
         self._room_for_ending.unlink(missing_ok=True)
 
-    def _changed_status(self, changes: Status) -> Status:
+    def status_after(self, changes: Status) -> Status:
         blank: Status = {
             "format": Format.STATUS.version,
             "state": "running",
@@ -229,7 +229,14 @@ class RunFolder:
         # A run of an earlier release has no time of its start.
         has_run = not self.read_status().keys().isdisjoint(("started_at", "restarts", "step"))
         times: Status = {"resumed_at": now} if has_run else {"started_at": now}
+        if self.read_status().get("has_trained"):
+            times["has_trained"] = False
         self.update_status(**times | {"state": "running", "error": None, "signal": None, "restarts": 0})
+
+    def has_trained(self) -> bool:
+        """Return whether the training has come to its end. The run is completed only once its store has all of it."""
+        status = self.read_status()
+        return status.get("state") == "completed" or status.get("has_trained", False)
 
     def read_script_notes(self) -> ScriptNotes:
         return read_script_notes(self.path)

@@ -14,10 +14,22 @@ def _names(run: RunFolder) -> list[str]:
     return [*rendered_files(), run.script_notes.name, run.offered_job.name, run.job_file.name]
 
 
+def has_backup(run: RunFolder) -> bool:
+    return (run.path / _BACKUP / run.job_file.name).exists()
+
+
+def leave_backup_sign(run: RunFolder, *, is_there: bool) -> None:
+    """Have a node's replica seem to hold a backup, so that the supervisor learns when the first step drops it."""
+    drop_backup(run)
+    if is_there:
+        (run.path / _BACKUP).mkdir()
+        (run.path / _BACKUP / run.job_file.name).touch()
+
+
 def keep_backup(run: RunFolder) -> None:
     """Back up the run's settings. An existing backup stays, since no step has been made after it."""
     backup, draft = run.path / _BACKUP, run.path / f"{_BACKUP}.part"
-    if (backup / run.job_file.name).exists():
+    if has_backup(run):
         return
     for remains in (backup, draft):
         shutil.rmtree(remains, ignore_errors=True)
@@ -38,7 +50,7 @@ def drop_backup(run: RunFolder) -> None:
 def restore_backup(run: RunFolder) -> Status | None:
     """Put the backed-up settings back. Return the status that the run had then, or None if there is no backup."""
     backup = run.path / _BACKUP
-    if not (backup / run.job_file.name).exists():
+    if not has_backup(run):
         return None
     status = RunFolder(backup).read_status()
     for name in _names(run):

@@ -64,6 +64,8 @@ class Status(TypedDict, total=False):
     # Where the ranks left off, and the newest step that the run itself has saved.
     step: int
     saved_step: int
+    # True if the ranks have finished, and the run's store may still lack some of their work.
+    has_trained: bool
     versions: dict[str, str]
     ranks: list[RankReport]
     # Only a `Mirror` has these, since it lacks the files that would tell.

@@ -124,7 +124,7 @@ class ScriptCheckpoints:
                 skipped += [seal for seal, _ in self._first_whole(self.resumable(training))[1]]
         self._migrate()
         for seal in skipped:
-            self._file_of(seal).unlink(missing_ok=True)
+            self.file_of(seal).unlink(missing_ok=True)
             # Another of the run's checkpoints may have that name.
             is_taken = any(other.path == seal.path for other in self.seals())
             if os.path.exists(seal.path) and self._is_ours(seal.path) and not is_taken:
@@ -185,7 +185,7 @@ class ScriptCheckpoints:
         """Make a checkpoint count. Every rank must have finished writing it."""
         self._take_over_extras(seal)
         seal = seal._replace(files=describe_files(seal.path))
-        self._write(seal, self._file_of(seal))
+        self._write(seal, self.file_of(seal))
         self._finish(seal)
         if draft:
             draft.unlink()
@@ -206,7 +206,7 @@ class ScriptCheckpoints:
             return seal
         is_resumable = seal.is_resumable and not any(map(is_vital, seal.files.keys() - files.keys()))
         seal = seal._replace(files=files, is_resumable=is_resumable)
-        self._write(seal, self._file_of(seal))
+        self._write(seal, self.file_of(seal))
         self.spare(seal).drop()
         if is_resumable:
             self.spare(seal).make()
@@ -226,7 +226,7 @@ class ScriptCheckpoints:
     def disown(self, seal: Seal) -> None:
         """Note that a checkpoint is not finite. The script may still look for it, so it is set aside only later."""
         self.spare(seal).drop()
-        self._file_of(seal).unlink(missing_ok=True)
+        self.file_of(seal).unlink(missing_ok=True)
         self._write(seal, self.path / f"draft-{seal.name}.diverged")
 
     def abandon(self, draft: Path, *, removes: bool = True) -> None:
@@ -241,7 +241,7 @@ class ScriptCheckpoints:
 
     def _clear_away(self, seal: Seal, draft: Path, removes: bool) -> Path:
         path, state = seal.path, draft.suffix
-        if self._file_of(seal).exists():
+        if self.file_of(seal).exists():
             self._finish(seal)
             return draft
         if state == ".diverged":
@@ -265,8 +265,8 @@ class ScriptCheckpoints:
             flushed = seal.flushed(spare.path or seal.path)
         except FileNotFoundError:
             return
-        if self._file_of(seal).exists() and not seal.fault(spare.path, thorough=False):
-            self._write(flushed, self._file_of(seal), durably=True)
+        if self.file_of(seal).exists() and not seal.fault(spare.path, thorough=False):
+            self._write(flushed, self.file_of(seal), durably=True)
             for folder in filter(Path.is_dir, (seal.path, seal.path.parent, self.path)):
                 sync_folder(folder)
             self.forget_before(seal)
@@ -278,7 +278,7 @@ class ScriptCheckpoints:
             if is_older and (seal.is_resumable or not old.is_resumable):
                 self.spare(old).drop()
                 if old.path == seal.path or not os.path.exists(old.path):
-                    self._file_of(old).unlink(missing_ok=True)
+                    self.file_of(old).unlink(missing_ok=True)
 
     def prune(self, newest: Seal, keeping: Retention, is_needed: Callable[[Seal], bool]) -> None:
         """Remove the surplus in a new checkpoint's folder. Call it once that one is secure."""
@@ -294,12 +294,12 @@ class ScriptCheckpoints:
         for seal in keeping._replace(shared_step=folder.shared_step).surplus(beside):
             if seal.path not in needed and seal != last_resumable and folder.is_ours():
                 self.spare(seal).drop()
-                self.abandon(self._file_of(seal).rename(self.path / f"draft-{seal.name}.pruned"))
+                self.abandon(self.file_of(seal).rename(self.path / f"draft-{seal.name}.pruned"))
 
     def _is_ours(self, checkpoint: Path) -> bool:
         return self.folder(checkpoint.parent).is_ours()
 
-    def _file_of(self, seal: Seal) -> Path:
+    def file_of(self, seal: Seal) -> Path:
         return self.path / f"{seal.name}.json"
 
     def _write(self, seal: Seal, file: Path, *, durably: bool = False) -> Path:

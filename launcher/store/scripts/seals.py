@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,6 +44,9 @@ class Seal(NamedTuple):
     def name(self) -> str:
         return f"{self.training}-{self.number}"
 
+    def only(self, names: Collection[str]) -> "Seal":
+        return self._replace(files={name: file for name, file in self.files.items() if name in names})
+
     def to_json(self, run: Path) -> dict[str, Any]:
         return {"format": Format.SEAL.version, **self._asdict(), "path": portable(self.path, run)}
 
@@ -64,7 +67,7 @@ class Seal(NamedTuple):
             file, label = (at or self.path) / name, name or "it"
             try:
                 # A loop's checkpoint may be a folder that also holds its log.
-                found = _describe(file, None if "engine" in self.facts or not name else sealed.size)
+                found = describe_file(file, None if "engine" in self.facts or not name else sealed.size)
                 if found.size != sealed.size:
                     return f"{label} has {found.size:,} bytes, and not {sealed.size:,}"
                 if found.ends != sealed.ends or (
@@ -108,12 +111,12 @@ def located(stored: str, run: Path) -> Path:
 
 def describe_files(checkpoint: Path) -> dict[str, SealedFile]:
     if not checkpoint.is_dir():
-        return {"": _describe(checkpoint)}
+        return {"": describe_file(checkpoint)}
     files = (Path(folder, name) for folder, _, names in os.walk(checkpoint) for name in names)
-    return {str(file.relative_to(checkpoint)): _describe(file) for file in files if file.is_file()}
+    return {str(file.relative_to(checkpoint)): describe_file(file) for file in files if file.is_file()}
 
 
-def _describe(path: Path, most: int | None = None) -> SealedFile:
+def describe_file(path: Path, most: int | None = None) -> SealedFile:
     with open(path, "rb", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
         size = size if most is None else min(size, most)

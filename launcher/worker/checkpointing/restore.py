@@ -8,9 +8,10 @@ from typing import TypeVar
 
 from launcher.problems import Failure, PassingFailure
 from launcher.store.checkpoints.folder import CheckpointFolder
-from launcher.store.checkpoints.reader import Checkpoint, CheckpointDamage, held, read_manifest
+from launcher.store.checkpoints.reader import Checkpoint, CheckpointDamage, held, read_manifest, stored_at
 from launcher.store.checkpoints.search import Origin, describe_missing
 from launcher.store.files import reason
+from launcher.store.objects import FILES_AT_ONCE, in_threads
 from launcher.store.retention import set_aside
 from launcher.store.run.events import Warned
 from launcher.store.run.saved_job import RunInputs
@@ -100,20 +101,24 @@ def _load_first_weights(state: State, inputs: RunInputs) -> None:
 def _open_together(path: Path, state: State) -> Checkpoint:
     """Open and check a checkpoint, with the same result or error on every rank.
 
-    Rank 0 reads the manifest, and each file is checked by one rank.
+    Rank 0 reads the manifest, and each file is checked by one rank. Of a checkpoint in a store, each rank fetches and
+    checks the files that it needs.
     """
     ranks = state.ranks
     manifest = ranks.from_first(_tried_patiently(lambda: read_manifest(path)) if ranks.rank == 0 else None)
     if isinstance(manifest, Exception):
         raise _verdict(path, manifest, 0)
     checkpoint = Checkpoint(path, manifest)
-    complaint = None
-    for name in list(checkpoint.files)[ranks.rank :: ranks.size]:
-        if error := _check_file(checkpoint, name):
-            complaint = (name, error, ranks.rank)
-            break
+    is_stored = ranks.from_first(bool(stored_at(path)) if ranks.rank == 0 else None)
+    names = state.files_needed(checkpoint) if is_stored else list(checkpoint.files)[ranks.rank :: ranks.size]
+
+    def complain_of(name: str) -> tuple[str, Exception, int] | None:
+        error = _check_file(checkpoint, name)
         state.heartbeat.beat()
-    if complaint := ranks.first_found(complaint):
+        return (name, error, ranks.rank) if error else None
+
+    complaints = in_threads(complain_of, names, FILES_AT_ONCE) if is_stored else map(complain_of, names)
+    if complaint := ranks.first_found(next(filter(None, complaints), None)):
         name, error, rank = complaint
         # One node's view of a file server can be stale or broken, so rank 0 has to see the damage too.
         confirmed = ranks.from_first(_check_file(checkpoint, name) if ranks.rank == 0 else None)

@@ -67,6 +67,15 @@ class State:
             self.heartbeat.beat()
         return target
 
+    def files_needed(self, checkpoint: Checkpoint) -> list[str]:
+        """Return the checkpoint's files that this rank reads."""
+        slabs = self.engine.mislabelled_slabs() if checkpoint.has_mislabelled_weights else self.engine.slabs()
+        pieces = (piece for slab in slabs for piece in self._in_whole_tensors(slab))
+        files = {file for name, start, length, _ in pieces for file in checkpoint.files_holding(name, start, length)}
+        if self._quantized_file in checkpoint.files and checkpoint.is_packed_as(self.job):
+            files.add(self._quantized_file)
+        return sorted(files)
+
     @torch.no_grad()
     def load_weights(self, read: Reader, slabs: list[Slab] | None = None) -> None:
         for slab in slabs or self.engine.slabs():

@@ -61,7 +61,11 @@ class Sealer:
             if not has_failed:
                 link.warn(f"{self._library} has not saved into {path.parent}, so its checkpoints do not count.")
             return
-        seal = link.checkpoints.publish(draft.seal, draft.file)
+        # A store applies the library's limit too, and a resume from there fetches what the library comes back to.
+        needs = [one.name for one in link.checkpoints.seals() if draft.saving.is_needed(one)]
+        facts = {**draft.seal.facts, "keep": 0 if draft.saving.is_routine else draft.saving.keep, "needs": needs}
+        facts["is_rotated_by_us"] = self._library == "the Trainer"
+        seal = link.checkpoints.publish(draft.seal._replace(facts=facts), draft.file)
         if seal.is_resumable:
             link.checkpoints.spare(seal).make()
             link.report({"step": seal.step, "checkpoint": str(seal.path), "$followed": True})

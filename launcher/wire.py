@@ -5,7 +5,7 @@ A host runs this before it has gptlaunch, so it must work in Python 3.6 with the
 
 import json
 import os
-import select
+import selectors
 from typing import Any, Dict
 
 Message = Dict[str, Any]
@@ -49,7 +49,7 @@ class Wire:
         return message
 
     def has_more(self, within_s: float = 0) -> bool:
-        return bool(self._unread or select.select([self.reading], [], [], within_s)[0])
+        return bool(self._unread or self._is_readable(within_s))
 
     def read_through(self, end: bytes) -> bytes:
         while end not in self._unread:
@@ -61,9 +61,13 @@ class Wire:
         del self._unread[:count]
         return taken
 
+    def _is_readable(self, within_s: "float | None") -> bool:
+        with selectors.DefaultSelector() as selector:
+            selector.register(self.reading, selectors.EVENT_READ)
+            return bool(selector.select(within_s))
+
     def _read_more(self) -> None:
-        is_ready = select.select([self.reading], [], [], self.patience_s)[0]
-        more = os.read(self.reading, BLOCK_BYTES) if is_ready else b""
+        more = os.read(self.reading, BLOCK_BYTES) if self._is_readable(self.patience_s) else b""
         if not more:
             raise LinkLost
         self._unread += more

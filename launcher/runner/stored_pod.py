@@ -1,0 +1,71 @@
+"""Runs one Pod of a Job that has a store. The store, and not a volume or a log, says how the run stands."""
+
+import json
+import os
+from pathlib import Path
+
+from launcher.job.portable import PortableJob
+from launcher.job.settings import Source
+from launcher.job.spec import Job
+from launcher.preflight.check import check_job
+from launcher.preflight.inputs.stored_run import asking_store
+from launcher.preflight.request import Purpose, Request
+from launcher.problems import Failure, Refusal
+from launcher.runner.display import Display
+from launcher.runner.launch import launch
+from launcher.runner.luggage import receive_luggage
+from launcher.schedulers.kubernetes.job import KubernetesJob
+from launcher.schedulers.kubernetes.luggage import POD_HOME
+from launcher.schedulers.kubernetes.pod import JOIN_S, count_loss
+from launcher.store.bucket import records
+from launcher.store.bucket.lease import LOSSES, Writer
+from launcher.store.objects import Bucket
+from launcher.supervisor.outcome import Outcome
+from launcher.supervisor.storing.following import follow_with_store
+
+
+def _state(bucket: Bucket) -> dict[str, object]:
+    return dict(json.loads(bucket.read(records.STATUS) or b"{}"))
+
+
+def _has_completed(bucket: Bucket, writer: Writer | None, submission: KubernetesJob) -> bool:
+    is_ours = writer is not None and writer.submission == submission.noted
+    return is_ours and _state(bucket).get("state") == "completed" and bool(writer and writer.door is None)
+
+
+def follow(job: Job, submission: KubernetesJob) -> Outcome:
+    bucket = Bucket(str(job.store))
+    return follow_with_store(job, os.environ, JOIN_S, lambda writer: _has_completed(bucket, writer, submission))
+
+
+def lead(asked: PortableJob, job: Job, submission: KubernetesJob, display: Display) -> Outcome:
+    try:
+        going_on = asking_store(lambda: _arrive(asked, Bucket(str(job.store)), submission))
+        if going_on is None:
+            return Outcome("completed", 0)
+        if "GPTLAUNCH_WORKDIR" in os.environ:
+            os.makedirs(os.environ["GPTLAUNCH_WORKDIR"], exist_ok=True)
+            os.chdir(os.environ["GPTLAUNCH_WORKDIR"])
+        with check_job(Request({}, asked=going_on), Purpose.RUN) as checked:
+            return launch(checked, display).outcome
+    except (Refusal, Failure, OSError) as error:
+        display.error(str(error))
+        return Outcome("failed", 2 if isinstance(error, Refusal) else 1, str(error))
+
+
+def _arrive(asked: PortableJob, bucket: Bucket, submission: KubernetesJob) -> PortableJob | None:
+    """Return the job that this Pod is to launch, or None if an earlier Pod has completed it."""
+    writer = Writer.newest(bucket)
+    if _has_completed(bucket, writer, submission):
+        return None
+    is_restart = writer is not None and writer.submission == submission.noted
+    if not (is_restart and _state(bucket).get("signal")):
+        step = writer.backlog.stored_step if writer else None
+        bucket.write(LOSSES, count_loss(bucket.read(LOSSES), submission, step))
+    receive_luggage(bucket, os.environ["GPTLAUNCH_LUGGAGE"], Path(POD_HOME, "luggage"))
+    has_run = records.holds_run(bucket)
+    if asked.needs_run and not has_run:
+        raise Refusal(f"{bucket.url} holds no run to continue. Give the whole job again, without --resume.")
+    if is_restart and has_run:
+        return asked.without(("resume", "code")).with_source(Source("the restart", "flags", {"resume": "auto"}))
+    return asked

@@ -1,0 +1,80 @@
+"""Gives a command that reads a model a folder on this machine for a URL."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from launcher.job.values import is_store_url
+from launcher.problems import Refusal
+from launcher.store.bucket import records, views
+from launcher.store.bucket.note import StoreNote, was_apart
+from launcher.store.code.saved import stamp_of
+from launcher.store.objects import FILES_AT_ONCE, Bucket, in_threads
+from launcher.store.run.folder import RunFolder
+from launcher.store.scripts.result import saved_model
+from launcher.withheld import show_as
+
+
+def url_to_read(source: str) -> str | None:
+    """Return the source if it is a URL, or the store of a run whose folder here lacks the run's model."""
+    if is_store_url(source):
+        return source
+    run, note = RunFolder(source), StoreNote.of(Path(source))
+    if note is None or not run.holds_run():
+        return None
+    if note.role != "writer" or was_apart(run.path):
+        return note.url
+    if run.read_job().job.script:
+        return None if saved_model(run.script_checkpoints()) else note.url
+    return None
+
+
+@contextlib.contextmanager
+def at_hand(source: str, scratch: Path | None = None) -> Iterator[tuple[str, list[str]]]:
+    """Yield the source, or a temporary folder in `scratch` for what a store has of it, and any warnings."""
+    url = url_to_read(source)
+    if url is None:
+        yield source, []
+        return
+    nearest = next(filter(Path.is_dir, (scratch, *scratch.parents))) if scratch else None
+    with tempfile.TemporaryDirectory(prefix=".gptlaunch-", dir=nearest) as folder:
+        path, warnings = fetch_model(url, Path(folder))
+        show_as(folder, views.split_checkpoint(url)[0])
+        yield str(path), warnings
+
+
+def fetch_model(url: str, folder: Path) -> tuple[Path, list[str]]:
+    """Return a path in `folder` for the run, checkpoint or model at the URL, and any warnings."""
+    run_url, checkpoint = views.split_checkpoint(url)
+    bucket, run = Bucket(run_url), RunFolder(folder)
+    if not records.holds_run(bucket):
+        return _fetch_folder(Bucket(url), folder), []
+    views.open_view(run_url, run)
+    if run.read_job().job.script:
+        return folder, views.fetch_result(bucket, run, with_checkpoint=False, on_progress=lambda _: None)
+    views.show_all_checkpoints(bucket, run)
+    if not (folder / (checkpoint or "checkpoints")).exists():
+        raise Refusal(f"{run_url} has no {checkpoint or 'checkpoint'}. `gptlaunch status {run_url}` names its newest.")
+    return folder / checkpoint, []
+
+
+def _fetch_folder(bucket: Bucket, folder: Path) -> Path:
+    listed = bucket.list(is_deep=False)
+    if {"config.json", "adapter_config.json"}.isdisjoint(listed):
+        raise Refusal(f"{bucket.url} holds neither a run nor a Hugging Face model's config.json. Check the URL.")
+    has_safetensors = any(name.endswith(".safetensors") for name in listed)
+    unread = (".pt", ".pth", ".bin") if has_safetensors else (".pt", ".pth")
+
+    def fetch(name: str) -> None:
+        time_ns = int(listed[name].written_at * 1e3) * 10**6
+        if stamp_of(folder / name) != [listed[name].size, time_ns]:
+            bucket.download(name, folder / name)
+            os.utime(folder / name, ns=(time_ns, time_ns))
+
+    in_threads(fetch, [name for name in listed if not name.endswith(unread)], FILES_AT_ONCE)
+    for path in folder.iterdir():
+        if path.is_file() and path.name not in listed and not path.name.startswith("."):
+            path.unlink()
+    return folder

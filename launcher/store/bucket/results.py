@@ -1,0 +1,69 @@
+"""Finds what a script has written besides its checkpoints, and what of that the store still lacks."""
+
+import os
+import time
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+from launcher.store.bucket.inputs import UNPACKED, stored_inputs
+from launcher.store.bucket.places import Places
+from launcher.store.bucket.records import is_record
+from launcher.store.bucket.saves import Save, SavedFile, name_for
+from launcher.store.code.saved import CODE, SavedCode, Standing, stamp_of
+from launcher.store.run.folder import RunFolder, rendered_files
+from launcher.store.scripts.seals import SEALS, located
+from launcher.store.scripts.trainings import Trainings
+
+# An offline run of Weights & Biases holds the command line, with any secret in it.
+_NO_RESULTS = (CODE, SEALS, "earlier", "wandb", "job.yaml")
+_SET_ASIDE = ("damaged-", "replaced-", "unfinished-", "diverged-")
+
+
+def results_of(run: RunFolder, stored: Sequence[Save]) -> list[Save]:
+    """Return a save for each folder with files that are new or have changed since they were last stored."""
+    job, places = run.read_job().job, Places(run.path)
+    if not job.script:
+        return []
+    checkpoints, code = run.script_checkpoints(), SavedCode.of(run.path)
+    models = {path: located(path, run.path) for _, path, _ in run.read_script_notes().results}
+    folders = {places.run, *models.values(), *Trainings(checkpoints).folders()}
+    folders |= {*map(Path, run.read_job().inputs.script_folders)}
+    left_out = {seal.path for seal in checkpoints.seals()} | {places.path(one.place) for one in stored_inputs(run.path)}
+    left_out |= {places.path(save.place) for save in stored if save.kind == "script"}
+    left_out |= {places.run / name for name in (*_NO_RESULTS, *rendered_files())}
+    is_unpacked = bool(code and Path(code.root, UNPACKED).exists())
+    if code:
+        left_out |= {Path(code.root, name) for name in code.files if code.standing(name) is Standing.UNCHANGED}
+        folders |= {Path(code.root)} if is_unpacked else set()
+    # Of a folder that holds the working folder, only the top is the script's own.
+    common = {one for one in folders if Path(job.workdir or "/").is_relative_to(one)}
+    common -= {places.run, *([Path(code.root)] if code and is_unpacked else [])}
+    deep = folders - common
+    tops = {one for one in folders if not any(parent in deep for parent in one.parents)}
+    saves = []
+    for top in sorted(tops):
+        place, files = places.of(top), {}
+        before = {name: file for save in reversed(stored) if save.place == place for name, file in save.files.items()}
+        for path in _files_below(top, left_out | tops, is_deep=top in deep):
+            name, stamp = str(path.relative_to(top)), stamp_of(path)
+            is_own = path.is_relative_to(places.run) or not code or (stamp and stamp[1] >= code.began_ns)
+            is_ours = path.is_relative_to(places.run) and is_record(str(path.relative_to(places.run)))
+            is_stored = name in before and stamp == [before[name].size, before[name].time_ns]
+            if stamp and is_own and not (is_ours or is_stored):
+                files[name] = SavedFile(stamp[0], time_ns=stamp[1])
+        if files:
+            inner = {text: str(path.relative_to(top)) for text, path in models.items() if path.is_relative_to(top)}
+            name = name_for("run" if top == places.run else top.name, [place, files])
+            saves.append(Save(name, "result", place, files, seal={"models": inner}, order=[time.time()]))
+    return saves
+
+
+def _files_below(folder: Path, left_out: Collection[Path], *, is_deep: bool) -> Iterator[Path]:
+    for name in sorted(os.listdir(folder)) if folder.is_dir() else ():
+        path = folder / name
+        if path in left_out or name.startswith((".", "__pycache__", *_SET_ASIDE)):
+            continue
+        if path.is_file():
+            yield path
+        elif is_deep and not path.is_symlink() and not (path / "launch.sh").exists():
+            yield from _files_below(path, left_out, is_deep=True)
