@@ -30,7 +30,6 @@ _ADVICE = (
     ("Account must be specified", "Set AZURE_STORAGE_ACCOUNT_NAME."),
     (r"169\.254\.169\.254|metadata\.google", "No credentials were found. See docs/stores.md for where they may be."),
     ("status code: 40[13]", "Check the credentials, and that they may list, read, write and delete there."),
-    ("error sending request|timed out", "Check the network and the store's endpoint."),
 )
 
 Item = TypeVar("Item")
@@ -42,7 +41,11 @@ class StoreError(PassingFailure):
     """Reports that a request to a store has failed, after the library's own retries."""
 
 
-class ObjectGone(StoreError):
+class Denied(StoreError):
+    """Reports an answer that waiting will hardly change."""
+
+
+class ObjectGone(Denied):
     """Reports that an object is missing, or is no longer the one that was asked for."""
 
 
@@ -207,7 +210,7 @@ def _client(root: str, _process: int) -> Any:
         try:
             settings["credential_provider"] = Boto3CredentialProvider()
         except Exception as error:
-            raise StoreError(f"boto3 finds no credentials for {root}: {error}. Check AWS_PROFILE, or log in.") from None
+            raise Denied(f"boto3 finds no credentials for {root}: {error}. Check AWS_PROFILE, or log in.") from None
     return from_url(root, **settings)
 
 
@@ -216,13 +219,17 @@ def _described(url: str, error: Exception) -> StoreError:
 
     text = str(error).partition("\n\nDebug source")[0]
     advice = next((f" {advice}" for sign, advice in _ADVICE if re.search(sign, text)), "")
+    is_denied = bool(advice)
     if status := re.search(r"status code: (\d+ [\w ]+)", text):
         code = re.search(r"<Code>(\w+)<", text)
         text = f"it answers {status[1]}{f' ({code[1]})' if code else ''}"
     elif request := re.search(r"Error performing [A-Z]+ (\w+://[^/\s]+).* - (.*)", text):
         text = f"{request[1]} gives no answer ({request[2]})"
-    is_gone = isinstance(error, FileNotFoundError | PreconditionError) and not advice
-    return (ObjectGone if is_gone else StoreError)(f"{url} cannot be used: {text.rstrip('.')}.{advice}")
+        advice = advice or " Check the network and the store's endpoint."
+    text = f"{url} cannot be used: {text.rstrip('.')}.{advice}"
+    if is_denied:
+        return Denied(text)
+    return ObjectGone(text) if isinstance(error, FileNotFoundError | PreconditionError) else StoreError(text)
 
 
 def patiently(ask: Callable[[], Result], seconds: float) -> Result:
@@ -232,7 +239,7 @@ def patiently(ask: Callable[[], Result], seconds: float) -> Result:
         try:
             return ask()
         except StoreError as error:
-            if isinstance(error, ObjectGone) or time.monotonic() > deadline:
+            if isinstance(error, Denied) or time.monotonic() > deadline:
                 raise
         time.sleep(1)
 

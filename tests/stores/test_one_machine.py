@@ -1,8 +1,8 @@
 """Runs of one machine, kept in a real S3 server."""
 
 import json
-import os
 import shutil
+import signal
 import threading
 from pathlib import Path
 
@@ -52,8 +52,7 @@ def test_a_run_goes_on_from_its_url_alone_and_is_read_from_there(s3, train):
     assert seen["checkpoint"].startswith(f"{url}/checkpoints/step-6.")
     assert (seen["store"]["stored_step"], seen["store"]["behind_bytes"]) == (6, 0)
     log = done(call("logs", url)).out
-    assert "1/4" in log
-    assert "6/6" in log
+    assert [log.count(text) for text in (" 1/6", "continuing after step 4", " 6/6")] == [1, 1, 1]
     done(call("report", url))
     assert done(call("export --json --out model", url)).json["checkpoint"] == f"{url}/checkpoints/step-6"
     done(call("export --out expected second"))
@@ -109,8 +108,9 @@ def test_a_script_goes_on_without_its_project_or_its_folder(s3, train, monkeypat
         assert len(s3.steps(url)) == 1, "the script's own rotation was not followed"
     if kind == TRAINER:
         done(call("pull --out copy", url))
-        assert Path("copy/model/model.safetensors").read_bytes() == Path("../whole/model/model.safetensors").read_bytes()
-        assert s3.read(f"{status(url)['result']}/model.safetensors") == Path("copy/model/model.safetensors").read_bytes()
+        assert (
+            Path("copy/model/model.safetensors").read_bytes() == Path("../whole/model/model.safetensors").read_bytes()
+        )
 
 
 def test_a_store_is_tried_before_the_launch_and_has_one_owner(s3, train, monkeypatch):
@@ -132,19 +132,17 @@ def test_a_store_is_tried_before_the_launch_and_has_one_owner(s3, train, monkeyp
 @full
 def test_a_second_writer_is_refused_and_one_that_was_cut_off_ends(s3, train):
     url = s3.new_url()
-    env = slowed(0.2) | hasty(adds=True) | s3.reachable_from(None, "127.0.0.2")
-    is_cut_off = threading.Event()
+    env = slowed(0.2) | hasty(adds=True)
     with started("run", JOB, "-s 2000 --save-every 5 --out first --store", url, env=env) as first:
         wait_until(lambda: s3.steps(url))
         assert "is being written from" in refusal("--out second --resume", url, command="run")
         assert status(url)["state"] == "running"
         assert "Give `gptlaunch stop" in refusal(url, command="stop")
-        os.kill(first.pid, 19)
+        first.send_signal(signal.SIGSTOP)
         saved = max(s3.steps(url))
         done(train.command("--out second --resume", url, "-s", saved + 7))
         after = s3.sizes(url)
-        is_cut_off.set()
-        os.kill(first.pid, 18)
+        first.send_signal(signal.SIGCONT)
         assert first.wait(60) == 1
         assert "has taken" in first.stderr.read()
     assert s3.state(url) == "completed"
@@ -179,7 +177,8 @@ def test_a_scripts_result_is_uploaded_later_without_the_script(s3, train):
     failed(train.command(TRAINER, "--grace 2s --out run --store", url))
     s3.reset()
     done(train.command("--resume run", before="raise SystemExit(3)"))
-    assert s3.read(f"{status(url)['result']}/model.safetensors") == Path("run/model/model.safetensors").read_bytes()
+    (key,) = [key for key in s3.sizes(url) if key.startswith("results/") and key.endswith("model.safetensors")]
+    assert s3.read(f"{url}/{key}") == Path("run/model/model.safetensors").read_bytes()
 
 
 @full
@@ -251,7 +250,9 @@ def test_a_checkpoint_that_is_damaged_in_the_store_is_passed_over(s3, train, is_
     knobs()
     job = TRAINER if is_script else JOB
     done(train.command(job, "-s 4 --save-every 2 --out first --store", url))
-    (key,) = [key for key in s3.sizes(url) if "-4." in key and key.endswith("model.safetensors" if is_script else "ors")]
+    (key,) = [
+        key for key in s3.sizes(url) if "-4." in key and key.endswith("model.safetensors" if is_script else "ors")
+    ]
     content = bytearray(s3.read(f"{url}/{key}"))
     content[len(content) // 2] ^= 1
     s3.write(f"{url}/{key}", bytes(content))

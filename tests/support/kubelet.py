@@ -58,6 +58,7 @@ def expanded(text, env):
 def environment(pod):
     container = pod["spec"]["containers"][0]
     env = {name: os.environ[name] for name in ("PATH", "HOME", "PYTHONPATH") if name in os.environ}
+    env |= {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": "6443"}
     env |= {"OMP_NUM_THREADS": "1"} | json.loads((FOLDER / "image-variables").read_text())
     for source in container.get("envFrom", []):
         secret = api(path_of(pod, "secrets", source["secretRef"]["name"]))
@@ -73,6 +74,22 @@ def environment(pod):
     return env
 
 
+def projected(pod, volume):
+    """Write out a ConfigMap, or the token of the Pod's service account."""
+    folder = FOLDER / f"{volume['name']}-{pod['metadata']['uid']}"
+    folder.mkdir()
+    if "configMap" in volume:
+        found = api(path_of(pod, "configmaps", volume["configMap"]["name"]))
+        files = {name: text.encode() for name, text in found["data"].items()}
+        files |= {name: base64.b64decode(text) for name, text in found["binaryData"].items()}
+    else:
+        token = api(f"{path_of(pod, 'serviceaccounts', pod['spec']['serviceAccountName'])}/token", "POST", {"spec": {}})
+        files = {"token": token["status"]["token"].encode(), "ca.crt": (FOLDER / "certs/apiserver.crt").read_bytes()}
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+    return folder
+
+
 def mounting(pod):
     """The names under a headless Service all stand for this machine."""
     hosts = FOLDER / f"hosts-{pod['metadata']['uid']}"
@@ -83,10 +100,16 @@ def mounting(pod):
     hosts.write_text(f"127.0.0.1 localhost {os.uname().nodename} {first}\n")
     commands = [["mount", "--bind", str(hosts), "/etc/hosts"], ["mount", "-t", "tmpfs", "none", str(FOLDER / "mnt")]]
     volumes = {volume["name"]: volume for volume in pod["spec"]["volumes"]}
-    for mount in pod["spec"]["containers"][0]["volumeMounts"]:
-        if claim := volumes[mount["name"]].get("persistentVolumeClaim"):
-            commands.append(["mkdir", "-p", mount["mountPath"]])
-            commands.append(["mount", "--bind", str(FOLDER / "claims" / claim["claimName"]), mount["mountPath"]])
+    # What a Pod makes here must not reach this machine.
+    commands += [["mount", "-t", "tmpfs", "none", folder] for folder in ("/var/tmp", "/run")]
+    for mount in [*pod["spec"]["containers"][0]["volumeMounts"]]:
+        volume, path = volumes[mount["name"]], mount["mountPath"]
+        if claim := volume.get("persistentVolumeClaim"):
+            commands += [["mkdir", "-p", path], ["mount", "--bind", str(FOLDER / "claims" / claim["claimName"]), path]]
+        elif volume.get("emptyDir") == {}:
+            commands += [["mkdir", "-p", path], ["mount", "-t", "tmpfs", "none", path]]
+        elif "configMap" in volume or "projected" in volume:
+            commands += [["mkdir", "-p", path], ["mount", "--bind", str(projected(pod, volume)), path]]
     return "".join(f"{shlex.join(command)} && " for command in commands)
 
 
@@ -134,6 +157,8 @@ class Container:
 def look_after(pod):
     name, is_deleted = pod["metadata"]["name"], "deletionTimestamp" in pod["metadata"]
     container = containers.get(name)
+    if (FOLDER / f"dead-{pod['metadata']['uid']}").exists():
+        return
     if pod["status"]["phase"] in ("Succeeded", "Failed"):
         if is_deleted:
             api(path_of(pod), "DELETE", {"gracePeriodSeconds": 0})

@@ -124,6 +124,13 @@ class KubernetesCluster(Cluster):
         starter = int((self.folder / f"pid-{self.running_pod(index)}").read_text())
         psutil.Process(starter).children()[0].kill()
 
+    def kill_with_its_node(self, index):
+        """No kubelet ever reports its end, and it is deleted as the node controller would delete it."""
+        name = self.running_pod(index)
+        (self.folder / f"dead-{self.ask('get pod', name, '-o jsonpath={.metadata.uid}')}").touch()
+        self.kill(index)
+        self.ask("delete pod --wait=false --grace-period=1", name)
+
     def clear(self):
         self.ask("delete jobs,services,secrets,resourcequotas --field-selector metadata.name!=kubernetes")
         self.ask("delete pods --all --grace-period 1")
@@ -140,7 +147,7 @@ def _node(name):
         "addresses": [{"type": "InternalIP", "address": "127.0.0.1"}],
         "daemonEndpoints": {"kubeletEndpoint": {"Port": 10250}},
     }
-    return {"apiVersion": "v1", "kind": "Node", "metadata": {"name": name}, "status": status}
+    return {"apiVersion": "v1", "kind": "Node", "metadata": {"name": name, "labels": {"pool": name}}, "status": status}
 
 
 def _claim(name, folder):

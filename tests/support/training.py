@@ -12,12 +12,12 @@ from unittest import mock
 from launcher.cli.commands.run import run
 from launcher.hosts import side_packages
 from launcher.hosts.ports import reserve_port
+from launcher.job.environment import store_variables
 from launcher.job.parity import allowed, largest_differences
 from launcher.preflight.check import check_job
 from launcher.preflight.request import Purpose
 from launcher.programs import program_of
 from launcher.render.files import Site, render
-from launcher.job.environment import store_variables
 from launcher.runner.write_run import written
 from launcher.schedulers.local import Local
 from launcher.store.run.folder import RunFolder

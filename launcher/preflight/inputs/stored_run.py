@@ -95,7 +95,10 @@ def with_run_at_hand(
     elif purpose is Purpose.RUN and not run.is_locked():
         restoring.show_saves(bucket, run, Catalog(bucket, run.path).saves, restoring.usual_paths(run))
     if not is_current:
-        resume, warnings = "auto", [*warnings, *_advise(run, asked)]
+        warnings += _advise(run, asked)
+    if not is_current or was_apart(run.path):
+        # The nodes may hold a checkpoint that neither this folder nor the store knows of.
+        resume = "auto"
     return _with(whole, resume=resume, out=str(run.path), store=bucket.url), warnings
 
 

@@ -12,9 +12,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from launcher.schedulers.kubernetes.state import cannot_be_ended
+from launcher.schedulers.kubernetes.state import RELEASE, cannot_be_ended
 
-FORCE = {"gracePeriodSeconds": 0}
 _ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _ANSWER_S = 10
 
@@ -22,9 +21,10 @@ _ANSWER_S = 10
 def release_from_pod(environment: Mapping[str, str]) -> None:
     """Delete the Job's overdue Pods, if this Pod's service account may."""
 
-    def ask(path: str, method: str = "GET", body: Any = None) -> Any:
-        headers = {"Authorization": f"Bearer {(_ACCOUNT / 'token').read_text()}", "Content-Type": "application/json"}
-        request = urllib.request.Request(f"{pods}{path}", body and json.dumps(body).encode(), headers, method=method)
+    def ask(path: str, method: str = "GET", body: str = "") -> Any:
+        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        headers = {"Authorization": f"Bearer {(_ACCOUNT / 'token').read_text()}", "Content-Type": kind}
+        request = urllib.request.Request(f"{pods}{path}", body.encode() or None, headers, method=method)
         trust = ssl.create_default_context(cafile=_ACCOUNT / "ca.crt")
         opener = urllib.request.build_opener(
             urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=trust)
@@ -38,4 +38,5 @@ def release_from_pod(environment: Mapping[str, str]) -> None:
         pods = f"{server}/api/v1/namespaces/{environment['GPTLAUNCH_NAMESPACE']}/pods"
         own = ask(f"?labelSelector=batch.kubernetes.io/controller-uid%3D{environment['GPTLAUNCH_JOB_UID']}")["items"]
         for pod in filter(cannot_be_ended, own):
-            ask(f"/{pod['metadata']['name']}", "DELETE", FORCE)
+            ask(f"/{pod['metadata']['name']}", "DELETE", '{"gracePeriodSeconds":0}')
+            ask(f"/{pod['metadata']['name']}", "PATCH", RELEASE)

@@ -78,7 +78,9 @@ class KubernetesJob(Submission):
         pods = self._pods(jobs[0])
         if is_view(self.folder.path) and (stuck := [*filter(state.cannot_be_ended, pods)]):
             # The store's lease keeps a Pod that is only cut off from doing any harm.
-            self._kubectl.ask("delete", "pod", *(pod["metadata"]["name"] for pod in stuck), "--force", "--wait=false")
+            for name in (pod["metadata"]["name"] for pod in stuck):
+                self._kubectl.ask("delete", "pod", name, "--force", "--wait=false")
+                self._kubectl.ask("patch", "pod", name, "--patch", state.RELEASE)
             pods = self._pods(jobs[0])
         standing = state.standing(jobs[0], pods)
         if isinstance(self.folder, Mirror) or is_view(self.folder.path):

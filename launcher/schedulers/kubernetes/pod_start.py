@@ -43,8 +43,9 @@ def install() -> None:
     if lacking:
         print("Installing what gptlaunch needs and the image lacks: " + " ".join(lacking), flush=True)
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-cache-dir", "--disable-pip-version-check"]
-        if subprocess.call([*pip, "--target", LENT, "--upgrade", *lacking]):
-            refuse("pip could not install " + " ".join(lacking) + ". Add them to the image, or let it reach an index.")
+        # Most jobs need only some of them, so a cluster without an index may get by.
+        if subprocess.call([*pip, "--retries=2", "--target", LENT, "--upgrade", *lacking]):
+            print("pip has failed. Going on with what the image has.", flush=True)
     open(os.path.join(OURS, "installed"), "w").close()
 
 
@@ -56,7 +57,10 @@ def main() -> None:
     # The ranks take from there only what the image lacks altogether.
     os.environ["GPTLAUNCH_LENT"] = LENT
     sys.path[:1] = [OURS, LENT]
-    runpy.run_module("launcher", run_name="__main__")
+    try:
+        runpy.run_module("launcher", run_name="__main__")
+    except ImportError as error:
+        refuse(str(error) + ". Add that library to the image, or let the Pods reach an index for pip.")
 
 
 if __name__ == "__main__":

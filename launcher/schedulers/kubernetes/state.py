@@ -17,6 +17,8 @@ FINAL_CODES = (1, 2, STOPPED, 126, 127, 128)
 LOST_NODE = 75
 EVICTED = 143
 
+# The Job's finalizer keeps even a Pod that is deleted by force. This patch removes it.
+RELEASE = '{"metadata":{"finalizers":null}}'
 _INDEX = "batch.kubernetes.io/job-completion-index"
 _ON_ITS_WAY = ("ContainerCreating", "PodInitializing")
 # How long --wait waits for what will hardly fix itself, and for room on the cluster.
@@ -52,7 +54,8 @@ def standing(job: Object, pods: Sequence[Object]) -> QueueState | None:
         return None
     if stuck := next(filter(cannot_be_ended, pods), None):
         name, node = stuck["metadata"]["name"], stuck["spec"].get("nodeName")
-        remedy = f"if it is down for good, run `kubectl delete pod {name} --force`"
+        commands = f"`kubectl delete pod {name} --force --wait=false` and `kubectl patch pod {name} -p '{RELEASE}'`"
+        remedy = f"if it is down for good, run {commands}"
         return QueueState(f"Blocked (the node {node} does not answer; {remedy})", is_waiting=True, patience_s=_STUCK_S)
     is_final = any(map(_fails_the_job, pods))
     if is_final or job["metadata"].get("deletionTimestamp") or condition(job, "FailureTarget", "SuccessCriteriaMet"):

@@ -91,6 +91,7 @@ class Disk:
         seal = Seal.read(file, self._run.path)
         if seal is None:
             return None, False
+        seal = seal.only([name for name, one in seal.files.items() if not restoring.is_placeholder(name, one.size)])
         marks = {name: sealed[:2] for name, sealed in sorted(seal.files.items())}
         name = seal.facts.get("stored_as") or name_for(seal.path.name, [seal.name, seal.step, marks])
         files = {name: SavedFile(sealed.size) for name, sealed in seal.files.items()}
@@ -137,7 +138,8 @@ class Disk:
             source = self._source_of(save, is_sealed_here, has_company)
             names = [name for name in save.files if (source / name).is_file()]
             if save.kind == "script" and not is_sealed_here:
-                names = _files_in(source)
+                sizes = {name: (source / name).stat().st_size for name in _files_in(source)}
+                names = [name for name, size in sizes.items() if not restoring.is_placeholder(name, size)]
             marks = {name: [*describe_file(source / name)[:2], (source / name).stat().st_mtime_ns] for name in names}
             source = next(filter(lambda place: _link(source, names, place), self._pin_places(save)), source)
             self._note_pin(save, source=str(source), marks=marks)
@@ -300,7 +302,7 @@ class Disk:
             remove(draft)
         return cleared
 
-    def restore(self, ranks: Sequence[int] | None, is_apart: bool) -> dict[str, str]:
+    def restore(self, ranks: Sequence[int], is_apart: bool) -> dict[str, str]:
         """Make the store's checkpoints usable by these ranks. Return the fault of each one that is damaged there."""
         run, saves, faults = self._run, Catalog(self._bucket, self._run.path).saves, {}
         restoring.show_saves(self._bucket, run, saves, restoring.usual_paths(run))
@@ -320,7 +322,7 @@ class Disk:
                 except CheckpointDamage as fault:
                     faults[save.name] = str(fault)
                     continue
-                stamps = {name: (path / name).stat() for name in names}
+                stamps = {name: (path / name).stat() for name in save.files}
                 self._note_pin(save, marks={name: [one.st_size, 0, one.st_mtime_ns] for name, one in stamps.items()})
         self.note_company(is_apart=is_apart)
         return faults

@@ -24,7 +24,7 @@ from launcher.store.retention import remove, set_aside
 from launcher.store.run.folder import RunFolder
 from launcher.store.scripts.seals import Seal, SealedFile, portable
 
-# Under DeepSpeed's ZeRO, only that rank reads this file.
+# Under DeepSpeed's ZeRO only that rank reads this file, but every rank checks that it exists.
 _ONE_RANKS_FILE = re.compile(r"zero_pp_rank_(\d+)_mp_rank_00_optim_states\.pt$")
 PathOf = Callable[[Save], Path]
 
@@ -90,11 +90,16 @@ def _write_seal(run: RunFolder, seal: Seal) -> None:
     write_whole(checkpoints.file_of(seal), json.dumps(seal.to_json(run.path)).encode())
 
 
-def files_for(save: Save, ranks: Collection[int] | None, world_size: int) -> list[str]:
-    """Return the files of a script's checkpoint that these ranks read. None stands for all ranks."""
+def is_placeholder(name: str, size: int) -> bool:
+    """Return whether this is an empty file that stands in for another node's part of a checkpoint."""
+    return size == 0 and _ONE_RANKS_FILE.search(name) is not None
+
+
+def files_for(save: Save, ranks: Collection[int], world_size: int) -> list[str]:
+    """Return the files of a script's checkpoint that these ranks read."""
     owners = {name: int(found[1]) for name in save.files if (found := _ONE_RANKS_FILE.search(name))}
     # With tensor or sequence parallelism, a file's number is no rank's.
-    if ranks is None or sorted(owners.values()) != list(range(world_size)):
+    if not save.facts.get("reads_own_shard") or sorted(owners.values()) != list(range(world_size)):
         return list(save.files)
     return [name for name in save.files if name not in owners or owners[name] in ranks]
 
@@ -104,7 +109,8 @@ def fetch_checkpoint(
 ) -> None:
     """Make these files of a script's checkpoint whole at `path`, and seal it with them."""
     checkpoints = run.script_checkpoints()
-    present = [name for name in names if (path / name).is_file()]
+    stamps = {name: stamp_of(path / name) for name in names}
+    present = [name for name, stamp in stamps.items() if stamp and not is_placeholder(name, stamp[0])]
     seal = seal_of(save, path)
     # Reading it all would slow every restart, and rank 0 checks the sealed files again anyway.
     sealed = {name for name in present if name in seal.files and not seal.only([name]).fault(thorough=False)}
@@ -115,6 +121,9 @@ def fetch_checkpoint(
         set_aside(path, "replaced")
         whole = set()
     fetch_files(bucket, save, path, [name for name in names if name not in whole], on_progress)
+    for name in save.files.keys() - set(names):
+        (path / name).parent.mkdir(parents=True, exist_ok=True)
+        (path / name).open("ab").close()
     _write_seal(run, seal.only(names)._replace(facts={**seal.facts, "is_fetched": True}))
 
 

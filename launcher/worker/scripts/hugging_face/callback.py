@@ -330,6 +330,7 @@ class TrainerCallback:
         return {
             **engine_of(trainer),
             "is_tied_by": tie_to_ranks(trainer),
+            "reads_own_shard": trainer.deepspeed is not None and not trainer.deepspeed.zero_elastic_checkpoint(),
             "replicas": replicas,
             "global_batch": trainer._train_batch_size * args.gradient_accumulation_steps * replicas,
             "asked_accum": self._asked["accum"],
