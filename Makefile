@@ -28,7 +28,7 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: install colossalai
+bench: install colossalai cluster-tools
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/saving.py
 	$(BIN)/python benchmarks/overhead.py
@@ -38,6 +38,7 @@ bench: install colossalai
 	$(BIN)/python benchmarks/code_copy.py
 	$(BIN)/python benchmarks/sweeps.py
 	$(BIN)/python benchmarks/laptop.py
+	$(BIN)/python benchmarks/stores.py
 	$(BIN)/python benchmarks/flatness.py
 	$(BIN)/python benchmarks/prepare.py
 	$(BIN)/python benchmarks/shards.py
