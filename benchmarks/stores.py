@@ -54,8 +54,12 @@ def transfer(direction: str, folder: Path, url: str) -> None:
     if direction == "upload":
         sizes = {path.name: path.stat().st_size for path in folder.iterdir()}
         save = Save("step.0", "step", "", {})
-        sums = in_threads(lambda name: bucket.upload_file(save.key(name), folder / name, sizes[name]), [*sizes], FILES_AT_ONCE)
-        bucket.write("files", json.dumps(dict(zip(sizes, zip(sizes.values(), sums, strict=True), strict=True))).encode())
+        sums = in_threads(
+            lambda name: bucket.upload_file(save.key(name), folder / name, sizes[name]), [*sizes], FILES_AT_ONCE
+        )
+        bucket.write(
+            "files", json.dumps(dict(zip(sizes, zip(sizes.values(), sums, strict=True), strict=True))).encode()
+        )
         return
     files = {name: SavedFile(*file) for name, file in json.loads(bucket.read("files") or b"").items()}
     fetch_files(bucket, Save("step.0", "step", "", files), folder, list(files), lambda _: None)
@@ -115,7 +119,7 @@ def compare_steps(folder: Path) -> None:
         stored += step_times(folder / f"stored-{number}", "--store", f"s3://bucket/runs/{number}")
     for average in (statistics.median, statistics.mean):
         ratio = average(stored) / average(plain)
-        print(f"the {average.__name__} step with a store: {ratio:.3f} times the {average(plain):.3f} s without (target: 1)")
+        print(f"{average.__name__} step with a store: {ratio:.3f} times the {average(plain):.3f} s without (target: 1)")
 
 
 def main() -> None:

@@ -69,6 +69,12 @@ def shown_path(folder: RunFolder) -> Path | str:
     return folder.real.path if isinstance(folder, Mirror) else folder.path
 
 
+def full_name(folder: RunFolder) -> str:
+    """Return the run's absolute path, or its URL."""
+    shown = shown_path(folder)
+    return shown if isinstance(shown, str) else os.path.abspath(shown)
+
+
 def run_beside(folder: RunFolder, command: str, *options: str) -> int:
     """Run a gptlaunch command where the real folder is, and return its exit code."""
     submission = submission_of(folder)
@@ -305,11 +311,12 @@ def _is_uploading(folder: RunFolder) -> bool:
 def _note_cancelling(folder: RunFolder) -> None:
     ending: Status = {"state": "interrupted", "error": "Stopped while it was in the queue.", "signal": signal.SIGTERM}
     folder.update_status(**ending)
-    if folder.read_job().job.store:
+    if store := folder.read_job().job.store:
         from launcher.store.bucket.views import note_early_ending
+        from launcher.store.objects import Bucket
 
         with contextlib.suppress(Failure):
-            note_early_ending(folder, ending)
+            note_early_ending(Bucket(store), folder, ending)
 
 
 def newest_checkpoint(folder: RunFolder) -> str | None:

@@ -39,13 +39,13 @@ def url_of(path: Path | str) -> str | None:
 def shadow_of(url: str) -> Path:
     """List what an object, a prefix, a folder or a pattern may stand for, and return the path that means it here."""
     folder = re.split(r"/[^/]*[*?[]", url)[0]
-    _cast(folder, is_deep=True)
-    if folder == url and "/" in url.partition("://")[2]:
+    if not _cast(folder, is_deep=True) and folder == url and "/" in url.partition("://")[2]:
         _cast(url.rpartition("/")[0], is_deep=False)
     return _shadow_path(url)
 
 
-def _cast(url: str, *, is_deep: bool) -> None:
+def _cast(url: str, *, is_deep: bool) -> bool:
+    """Make the shadow of a prefix, and return whether that holds anything."""
     top, bucket = _shadow_path(url), Bucket(url)
     # A local store cannot list a file as if it were a folder.
     is_file = url.startswith("file://") and os.path.isfile(url.removeprefix("file://"))
@@ -62,6 +62,7 @@ def _cast(url: str, *, is_deep: bool) -> None:
             with (top / name).open("ab") as file:
                 file.truncate(entry.size)
             os.utime(top / name, (0, 0))
+    return bool(listed)
 
 
 def _stands_for(path: Path, entry: Entry | None) -> bool:

@@ -61,4 +61,4 @@ def store_variables(environment: Mapping[str, str]) -> dict[str, str]:
 
 def sent_to_hosts(job: Job, environment: Mapping[str, str]) -> dict[str, str]:
     """Return the variables that travel to another host's agent. Those of the store are never written down."""
-    return forwarded(job, environment) | (store_variables(environment) if job.uses_urls else {})
+    return forwarded(job, environment) | (store_variables(environment) if job.urls else {})

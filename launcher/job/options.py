@@ -447,7 +447,7 @@ class JobOptions:
     )
     hostfile: str | None = _launch(kinds.PATH, None, "Hosts to reach over ssh.", traits=REAL_RUN)
     after: tuple[str, ...] = _launch(
-        kinds.repeated("RUN", kinds.PATH.parse), (), "Start once that run has completed. Repeatable.",
+        kinds.repeated("RUN", kinds.RUN.parse), (), "Start once that run has completed. Repeatable.",
         traits=ONE_LAUNCH | SPARSE | REAL_RUN | ADDS_UP,
     )
     node_rank: int | None = _launch(

@@ -7,7 +7,7 @@ from typing import Any
 
 from launcher.job.declaration import Trait
 from launcher.job.options import LAYOUT_OPTIONS, MODEL_OPTIONS, OPTIONS, JobOptions, options_with
-from launcher.job.values import is_store_url
+from launcher.job.values import is_store_url, split_weight
 from launcher.layout import Layout, shared_layout
 from launcher.models import FAMILIES, options_of_other_families, shared_spec
 from launcher.models.base import ModelSpec
@@ -55,9 +55,11 @@ class Job(JobOptions):
         return self.save and not self.script
 
     @property
-    def uses_urls(self) -> bool:
-        """Return whether the job keeps its run in object storage, or reads from there."""
-        return any(map(is_store_url, (self.store, self.resume, self.init_from, *self.data, *self.val_data)))
+    def urls(self) -> list[str]:
+        """Return the places in object storage that the job writes or reads."""
+        sources = [split_weight(source)[0] for source in (*self.data, *self.val_data)]
+        words = () if self.runs_users_script else self.args
+        return [str(one) for one in (self.store, self.resume, self.init_from, *sources, *words) if is_store_url(one)]
 
     @property
     def is_trial(self) -> bool:

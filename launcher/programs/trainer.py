@@ -33,7 +33,7 @@ class Trainer(Program):
         yield Requirement("torch", lowest_torch, f"--backend {job.backend}")
         yield Requirement("numpy", "1.20", "the trainer")
         yield Requirement("safetensors", "0.4", "the trainer")
-        if job.uses_urls and job.launcher != "kubernetes":
+        if job.urls and job.launcher != "kubernetes":
             yield Requirement("obstore", "0.8", "a store's URL")
         if job.optimizer == "adamw8bit":
             yield Requirement("bitsandbytes", "0.50", "--optimizer adamw8bit")

@@ -16,7 +16,7 @@ from launcher.compat.deepspeed.rules import check_deepspeed_keys
 from launcher.compat.deepspeed.schema import leaves, put
 from launcher.job.sources import without_duplicates
 from launcher.job.spec import Job
-from launcher.problems import Refusal, brief, nearest
+from launcher.problems import Refusal, brief, flag, nearest
 
 # These config keys define the job, so a template may pass them on but not change them.
 _JOBS_OWN = re.compile(
@@ -73,6 +73,16 @@ def check_manifest(job: Job, name: str, text: str, built_in: str) -> None:
     if carried[1] not in text:
         fault = _Fault("it does not carry the job. Keep the built-in template's variable GPTLAUNCH_ASKED")
         raise Refusal(_describe(job, name, text, fault))
+    rest, usual = text.replace(carried[1], ""), built_in.replace(carried[1], "")
+    for option, values, signs in (
+        ("service_account", "job.service_account", [job.service_account]),
+        ("node_selector", "node_selector", [entry.partition("=")[0] for entry in job.node_selector]),
+        ("toleration", "tolerations", [re.split("[=:]", entry)[0] for entry in job.toleration]),
+        ("store", "source and scratch", re.findall(r"configMap: {name: (.*)}}", usual)),
+    ):
+        if not all(sign in rest for sign in filter(None, signs)):
+            fault = _Fault(f"it leaves out {flag(option)}. Copy the built-in template's lines for {values}")
+            raise Refusal(_describe(job, name, text, fault))
 
 
 def check_start_script(job: Job, name: str, text: str, built_in: str) -> None:

@@ -12,7 +12,7 @@ from launcher.data.names import in_counting_order
 from launcher.problems import Failure, Refusal
 from launcher.results.history import history_of
 from launcher.results.overview import overview_of
-from launcher.run_state import AT_ONCE, look_up_together, open_submission, shown_path, state_with
+from launcher.run_state import AT_ONCE, full_name, look_up_together, open_submission, state_with
 from launcher.schedulers.base.submission import Submission
 from launcher.store.files import reason
 from launcher.store.run.comparison_file import COMPARISON_FILE
@@ -126,7 +126,7 @@ def blank_row(out: str) -> dict[str, Any]:
 
 
 def _row(folder: RunFolder, submission: Submission | None, warnings: list[str]) -> dict[str, Any]:
-    row = blank_row(os.path.abspath(shown_path(folder)))
+    row = blank_row(full_name(folder))
     try:
         state = state_with(folder, submission)
         overview = overview_of(folder, state.status)

@@ -22,14 +22,17 @@ from launcher.runner.launch import launch
 from launcher.schedulers.kubernetes import state as codes
 from launcher.schedulers.kubernetes.dead_nodes import release_from_pod
 from launcher.schedulers.kubernetes.job import KubernetesJob
+from launcher.schedulers.kubernetes.luggage import POD_HOME
 from launcher.schedulers.kubernetes.pod import JOIN_S, count_loss, first_pod, is_restart, submission_around
+from launcher.schedulers.kubernetes.scheduler import FALLBACK
 from launcher.store.files import afresh, write_whole
 from launcher.store.liveness import repeating
+from launcher.store.objects import Bucket
 from launcher.store.run.folder import RunFolder
 from launcher.store.run.metrics import last_record_with
 from launcher.store.run.mirror import TOLD_TIMES, as_news
 from launcher.supervisor.outcome import Outcome
-from launcher.supervisor.peers import follow
+from launcher.supervisor.peers import NO_NODE_0, follow
 
 # GKE mounts NVIDIA's libraries there, and leaves it to the image to look.
 _MOUNTED_DRIVER = "/usr/local/nvidia/lib64"
@@ -49,6 +52,11 @@ def run_pod(display: Display, sum_up: Callable[[RunFolder], dict[str, Any]]) -> 
     asked = PortableJob.from_text(os.environ.pop("GPTLAUNCH_ASKED"))
     job = Settings(asked.sources).as_job()
     os.environ.update(GPTLAUNCH_IN_IMAGE="1", GPTLAUNCH_RUN_FOLDER=job.out)
+    for name in [name for name in os.environ if name.startswith(FALLBACK)]:
+        os.environ.setdefault(name.removeprefix(FALLBACK), os.environ.pop(name))
+    if job.urls:
+        # A Pod's user may have no home.
+        os.environ.setdefault("GPTLAUNCH_HOME", f"{POD_HOME}/home")
     submission = submission_around(os.environ)
     index = int(os.environ.get("JOB_COMPLETION_INDEX", 0))
     with repeating(lambda: release_from_pod(os.environ), _DEAD_NODES_S) if job.store else contextlib.nullcontext():
@@ -103,6 +111,15 @@ def _follow(job: Job, submission: KubernetesJob, display: Display) -> Outcome:
         outcome = stored_pod.follow(job, submission)
     else:
         outcome = follow(job, submission.folder, os.environ, JOIN_S, lambda: _is_done(submission))
+    # A first Pod that never starts cannot count that itself.
+    if job.node_rank == 1 and (outcome.error or "").startswith(NO_NODE_0):
+        try:
+            if job.store:
+                stored_pod.count_start(Bucket(job.store), submission)
+            else:
+                _count_start(submission, is_restart(submission))
+        except (Failure, Refusal) as failure:
+            outcome = Outcome("failed", 1, f"{outcome.error} {failure}")
     if outcome.error:
         display.error(outcome.error)
     if _exit_code(outcome) not in (0, codes.EVICTED):

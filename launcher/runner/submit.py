@@ -19,6 +19,9 @@ from launcher.schedulers import own_submission
 from launcher.schedulers.base.remote import RemoteQueue
 from launcher.schedulers.base.scheduler import JobGroup, Queue
 from launcher.schedulers.base.submission import Submission
+from launcher.store.bucket.lease import Writer
+from launcher.store.bucket.views import note_submission
+from launcher.store.objects import Bucket
 from launcher.store.run.attempts import Attempts
 from launcher.store.run.folder import RunFolder
 from launcher.store.run.mirror import Mirror
@@ -31,11 +34,11 @@ def submit(checked: CheckedJob, queue: Queue, display: Display) -> LaunchResult:
     display.warn(*checked.warnings)
     log = queue.queue_log(folder)
     offset = log.stat().st_size if log.exists() else 0
+    is_stored_only = job.store and isinstance(queue, RemoteQueue)
+    last_writer = Writer.newest(Bucket(str(job.store))) if is_stored_only else None
     (submission,) = hand_in(queue, JobGroup([folder], folder.path, jobs_before(checked)))
-    if job.store and isinstance(queue, RemoteQueue):
-        from launcher.store.bucket.views import note_submission
-
-        note_submission(folder, submission.name, submission.job_id, submission.noted)
+    if is_stored_only:
+        note_submission(folder, submission.name, submission.job_id, submission.noted, last_writer)
     if not job.wait:
         display.describe_launch(checked)
     display.say(f"Submitted as {submission}.", bold=True)

@@ -23,6 +23,8 @@ PART_BYTES = 2**23
 _MOST_PARTS = 9000
 SMALL_AT_ONCE = 32
 RETRY_S = 15
+# A job that has waited in a queue waits this long for a store that is away.
+QUEUED_PATIENCE_S = 600
 _REQUEST_S = 120
 _ADVICE = (
     ("NoSuchBucket|ContainerNotFound", "Check the bucket's name, or make the bucket."),

@@ -21,6 +21,7 @@ from launcher.supervisor.outcome import Outcome
 from launcher.supervisor.processes import ProcessTree
 from launcher.supervisor.supervise import noting_signals
 
+NO_NODE_0 = "Node 0 did not appear"
 _BEAT_S = 0.5
 _SILENCE_S = 45
 # Schedulers start a job's nodes minutes apart.
@@ -192,7 +193,7 @@ def follow(
                 if signals and not news:
                     return Outcome("interrupted", 128 + signals[0], "Stopped before the job began.", was_signalled=True)
                 if not news and time.monotonic() - began > join_s:
-                    error = f"Node 0 did not appear in {folder.path}. Is that on shared storage? If not, give --store."
+                    error = f"{NO_NODE_0} in {folder.path}. Is that on shared storage? If not, give --store."
                     return Outcome("failed", 1, error, has_lost_nodes=True)
                 # An attempt that was running before we started belongs to the process that we replace.
                 has_been_idle = has_been_idle or bool(news and not news["attempt"])

@@ -143,6 +143,23 @@ def test_a_template_of_ones_own_must_still_carry_the_job():
     )
 
 
+@pytest.mark.parametrize(
+    ("option", "line"),
+    [
+        ("--service-account trainer", "serviceAccountName:"),
+        ("--node-selector pool=spot", "nodeSelector:"),
+        ("--toleration spot=yes:NoSchedule", "toleration | yaml"),
+        ("--store file:///mnt/unseen/store", "configMap:"),
+    ],
+)
+def test_a_template_of_ones_own_that_would_ignore_an_option_is_refused(option, line):
+    call("templates --out mine")
+    assert manifest(f"--templates mine {option}")
+    template = Path("mine/kubernetes.yaml.j2")
+    template.write_text("".join(one for one in template.read_text().splitlines(True) if line not in one))
+    assert f"it leaves out {option.split()[0]}." in refusal(ON_CLUSTER, "--templates mine", option)
+
+
 @pytest.fixture
 def submitted(monkeypatch):
     """A run whose kubectl is the given line of shell."""

@@ -365,3 +365,5 @@ def test_a_refusal_in_the_pod_reaches_the_user(pods, s3):
     said = failed(pods.real("run --wait", pods.job, JOB, "--data /in/no/image --vocab 256 --store", url))
     assert "/in/no/image is not a file" in said
     assert ending(pods, url)["state"] == "failed"
+    pods.ask("delete jobs --all")
+    assert "/in/no/image is not a file" in ending(pods, url)["error"]

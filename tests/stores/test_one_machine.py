@@ -1,18 +1,25 @@
 """Runs of one machine, kept in a real S3 server."""
 
 import json
+import os
 import shutil
 import signal
+import subprocess
+import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
 
+from launcher.preflight.check import check_job
+from launcher.preflight.request import Purpose, Request
 from launcher.store.checkpoints.reader import Checkpoint
+from launcher.store.homes import data_home
 from launcher.store.run.folder import RunFolder
 from tests.support import scripts
 from tests.support.cluster import mounted
-from tests.support.commands import call, refusal, slowed, started, wait_until
+from tests.support.commands import call, dry_run, refusal, slowed, started, wait_until
 from tests.support.faults import fault
 from tests.support.runs import QUICK, curve, steps_in
 from tests.support.s3 import KEYS, hasty
@@ -285,3 +292,144 @@ def test_a_folder_can_be_the_store(train):
     assert status([url])["store"]["stored_step"] == 4
     assert json.loads(Path("a folder/run/status.json").read_text())["state"] == "completed"
     assert RunFolder(next(Path("runs").iterdir())).last_saved_step() == 4
+
+
+def folder_store(name="store"):
+    return f"file://{Path(name).absolute()}"
+
+
+def stored_files(folder="store"):
+    return [path for path in Path(folder).rglob("*") if path.is_file()]
+
+
+@full
+def test_checkpoints_that_a_store_has_lost_are_uploaded_again(train):
+    done(train.command(JOB, "-s 4 --save-every 2 --out run --store", folder_store()))
+    shutil.rmtree("store")
+    done(train.command("--resume run -s 6"))
+    assert steps_in("run/checkpoints") == [2, 4, 6]
+    assert sorted(path.name.partition(".")[0] for path in Path("store/manifests").iterdir()) == [
+        f"step-{step}" for step in (2, 4, 6)
+    ]
+
+
+@full
+def test_a_prefix_that_was_moved_is_resumed(train):
+    done(train.command(JOB, "-s 2 --out run --store", folder_store()))
+    Path("store").rename("moved")
+    done(train.command("-s 4 --resume", folder_store("moved")))
+    assert (status(folder_store("moved"))["store"]["stored_step"], steps_in("run/checkpoints")) == (4, [2, 4])
+
+
+@full
+def test_keep_applies_in_a_store_that_is_behind(s3, train):
+    url, counts = s3.new_url(), []
+
+    def mishap(request):
+        if is_tensor_upload(request):
+            time.sleep(0.4)
+        elif request.method == "PUT" and request.writes("/manifests/"):
+            counts.append(len(s3.steps(url)))
+
+    s3.mishap = mishap
+    done(train.command(JOB, "-s 60 --save-every 1 --keep 2 --out run --store", url, before=slow_steps(0.1)))
+    assert len(counts) > 4
+    assert max(counts) == 2
+    assert {key.split("/")[0] for key in s3.sizes(f"{url}/checkpoints")} == {save.name for save in s3.saves(url)}
+
+
+@full
+def test_a_store_that_refuses_to_delete_fails_no_run(s3, train):
+    url = s3.new_url()
+    s3.mishap = lambda request: 403 if request.is_deletion and s3.steps(url) else None
+    result = done(train.command(JOB, "-s 3 --save-every 1 --keep 1 --out run --store", url, before=slow_steps(0.5)))
+    assert result.err.count("may keep what it no longer needs") == 1
+    assert (s3.state(url), s3.steps(url)[-1]) == ("completed", 3)
+
+
+SAVING = """
+out, step = Path(os.environ["GPTLAUNCH_JOB"]).parent, int(sys.argv[1])
+def save(step):
+    (out / f"ck-{step}").mkdir()
+    (out / f"ck-{step}/state").write_text(f"state {step}")
+    report(step=step, loss=1.0, checkpoint=str(out / f"ck-{step}"))
+"""
+
+
+def saving(body):
+    return scripts.script(f"import time\nfrom pathlib import Path\n{SAVING}\n{body}")
+
+
+@full
+def test_a_script_finds_its_earlier_files_elsewhere_and_all_that_it_adds_is_stored(train):
+    options = saving(
+        "save(step); time.sleep(1); (out / f'ck-{step}/merged').write_text('late')\n"
+        "print(step, file=open(out / 'eval.csv', 'a'), flush=True)"
+    )
+    for step, out in enumerate(("a", "b", "a"), 1):
+        done(train.command(options, f"--resume auto --out {out} --store", folder_store(), "--", step))
+    done(call("pull --out copy", folder_store()))
+    assert Path("copy/eval.csv").read_text() == Path("a/eval.csv").read_text() == "1\n2\n3\n"
+    assert Path("copy/ck-3/merged").read_text() == "late"
+
+
+@full
+def test_a_run_is_not_completed_by_an_older_checkpoint_than_the_one_that_was_lost(s3, train):
+    s3.slow(2, is_tensor_upload)
+    body = "save(1); time.sleep(1); save(2); time.sleep(0.3); save(3); time.sleep(0.7)\n"
+    options = saving(body + "os.system(f'echo written again > {out}/ck-3/state')")
+    assert "Step 3 cannot be stored" in failed(train.command(options, "--out run --store", s3.new_url(), "-- 0"))
+
+
+@full
+def test_no_secret_is_stored_among_the_results(train):
+    secret = "hf_" + "abcd1234" * 4
+    Path("mine").mkdir()
+    Path("mine/my.yaml.j2").write_text("{{ job.args }}")
+    options = saving("(out / 'a/wandb').mkdir(parents=True); (out / 'a/wandb/facts').write_text(str(sys.argv))")
+    done(train.command(options, "--templates mine --out run --store", folder_store(), "-- 1 --hub_token", secret))
+    assert secret in Path("run/my.yaml").read_text()
+    assert not [path for path in stored_files() if secret.encode() in path.read_bytes()]
+
+
+@full
+def test_a_dry_run_fetches_no_weights_and_a_job_can_follow_a_url(train):
+    done(train.command(JOB, "-s 2 --out first --store", folder_store()))
+    done(call("export --out model first"))
+    planned = dry_run("--data synthetic --init-from", folder_store("model"))["job"]
+    assert planned["hidden"] == RunFolder("first").read_job().job.hidden
+    assert not list(data_home().rglob("model.safetensors"))
+    done(train.command(JOB, "-s 1 --out second --after", folder_store(), "--init-from", folder_store()))
+
+
+@full
+def test_pods_take_along_only_what_the_job_reads(train):
+    done(train.command(JOB, "-s 4 --save-every 2 --out first"))
+    Path("notes.txt").write_text("some text " * 500)
+    done(call("prepare notes.txt --tokenizer bytes --out corpus/web"))
+    Path("corpus_private").mkdir()
+    for name in ("corpus/credentials.json", "corpus_private/id_rsa"):
+        Path(name).write_text("{}")
+    flags = {"launcher": "kubernetes", "image": "a:1", "store": "s3://bucket/a", "seq": 16, "device": "cpu"}
+    flags |= {"data": [str(Path("corpus").absolute())], "init_from": str(Path("first").absolute())}
+    with check_job(Request(flags), Purpose.DRY_RUN) as checked:
+        luggage = checked.scheduler.luggage(checked.job)
+    newest = Path("first/checkpoints/step-4").absolute()
+    assert luggage.renamed == {"init_from": str(newest)}
+    assert {*map(Path, luggage.files)} == {*newest.iterdir(), *Path("corpus").absolute().glob("web.*")}
+    moving = "--resume first --launcher kubernetes --image a:1 --store"
+    assert "no store has it yet" in refusal(moving, folder_store())
+
+
+@full
+def test_a_profile_gives_the_credentials(s3, monkeypatch):
+    url = s3.new_url()
+    s3.write(f"{url}/a", b"mine")
+    lines = [f"{name.lower()} = {value}" for name, value in KEYS.items()]
+    Path("keys").write_text("\n".join(["[team]", *lines]))
+    env = {name: value for name, value in os.environ.items() if name not in KEYS}
+    env |= {"AWS_PROFILE": "team", "AWS_SHARED_CREDENTIALS_FILE": "keys", "AWS_EC2_METADATA_DISABLED": "true"}
+    read = [sys.executable, "-c", f"from launcher.store.objects import Bucket; print(Bucket({url!r}).read('a'))"]
+    assert subprocess.run(read, env=env, capture_output=True, text=True).stdout == "b'mine'\n"
+    missing = subprocess.run(read, env=env | {"AWS_PROFILE": "other"}, capture_output=True, text=True)
+    assert "Check AWS_PROFILE" in missing.stderr

@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 import yaml
 
+from launcher.job.settings import Settings, Source
 from launcher.problems import Failure
 from launcher.schedulers.kubernetes.job import Address, KubernetesJob
-from launcher.schedulers.kubernetes.luggage import source_map
+from launcher.schedulers.kubernetes.luggage import scratch_folders, source_map
 from launcher.schedulers.kubernetes.pod import count_loss
 from launcher.store.bucket.saves import Save, SavedFile, needed_to_resume, newest_first, surplus
 from launcher.store.retention import Retention
@@ -127,8 +128,24 @@ def test_pods_with_a_store_need_no_claim_and_are_given_no_key(monkeypatch):
     pod = pod_of(PODS, "--data notes.txt")
     assert not any("persistentVolumeClaim" in volume for volume in pod["volumes"])
     assert str(Path.cwd()) in [mount["mountPath"] for mount in pod["containers"][0]["volumeMounts"]]
-    assert {"name": "AWS_ENDPOINT_URL", "value": "http://127.0.0.1:1"} in pod["containers"][0]["env"]
+    assert {"name": "GPTLAUNCH_FALLBACK_AWS_ENDPOINT_URL", "value": "http://127.0.0.1:1"} in pod["containers"][0]["env"]
     assert "s3cret" not in json.dumps(pod)
+
+
+def test_a_stated_endpoint_outranks_this_machines():
+    env = pod_of(PODS, "--env AWS_ENDPOINT_URL=http://minio:9000")["containers"][0]["env"]
+    assert [one["value"] for one in env if "AWS_ENDPOINT_URL" in one["name"]] == ["http://minio:9000"]
+
+
+def test_no_volume_hides_what_the_image_needs():
+    job = Settings([Source("", "flags", {"python": "/work/space/.venv/bin/python"})]).as_job()
+    folders = ["/usr/bin", "/etc/ssl/certs", "/home/me", "/home/me/a", "/opt", "/opt/data", "/work/space", "/data/b"]
+    assert scratch_folders(job, folders) == ["/data/b", "/home/me/a", "/opt/data", "/var/tmp/gptlaunch"]
+
+
+def test_pods_cannot_read_this_machines_folders_by_a_url():
+    Path("notes.txt").write_text("some text " * 500)
+    assert "The Pods cannot reach file://" in refusal(PODS, f"--data file://{Path('notes.txt').absolute()}")
 
 
 @pytest.mark.wide

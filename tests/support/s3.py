@@ -55,6 +55,10 @@ class Request(NamedTuple):
     def writes(self, part):
         return self.method in ("PUT", "POST") and part in self.path
 
+    @property
+    def is_deletion(self):
+        return self.method == "DELETE" or "?delete" in self.path
+
 
 class _Relay(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"

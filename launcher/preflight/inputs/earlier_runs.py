@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from launcher.job.settings import Settings
+from launcher.job.values import is_store_url
 from launcher.migrations import members_of_comparison
 from launcher.problems import Refusal
-from launcher.run_state import RunState, find_run, public_status, shown_path, states_of
+from launcher.run_state import RunState, find_run, full_name, public_status, shown_path, states_of
 from launcher.schedulers import own_submission
 from launcher.schedulers.base.submission import Submission
 from launcher.store.run.comparison_file import home_of_comparison, read_comparison
@@ -25,7 +26,7 @@ class EarlierRun(NamedTuple):
 
     @property
     def path(self) -> str:
-        return os.path.abspath(shown_path(self.folder))
+        return full_name(self.folder)
 
 
 class EarlierRuns(NamedTuple):
@@ -40,12 +41,12 @@ class EarlierRuns(NamedTuple):
         """Return whether what lies at a path, a prefix or a pattern is only known once the runs have completed."""
         if not (path and self.pending):
             return False
-        path = os.path.abspath(path)
+        path = path if is_store_url(path) else os.path.abspath(path)
         for output in self.outputs:
             is_pattern = glob.has_magic(path) and os.path.dirname(path) == os.path.dirname(output)
             if is_pattern or is_within(path, output) or is_within(output, path):
                 return True
-        return self.has_script and not (glob.glob(f"{glob.escape(path)}*") or glob.glob(path))
+        return self.has_script and not (is_store_url(path) or glob.glob(f"{glob.escape(path)}*") or glob.glob(path))
 
 
 def is_within(path: str, output: str) -> bool:
@@ -100,13 +101,15 @@ def _with_outputs(pending: Sequence[EarlierRun]) -> EarlierRuns:
     has_script, waiting = False, [run.folder for run in pending]
     while waiting:
         folder = waiting.pop()
-        path = os.path.abspath(shown_path(folder))
+        path = full_name(folder)
         if path in outputs or folder.read_status().get("state") == "completed":
             continue
         saved = folder.read_job()
         outputs += [path, *saved.inputs.script_folders, *saved.job.probe.get("writes", ())]
         if saved.job.checkpoint_dir:
             outputs.append(saved.job.checkpoint_dir)
+        if saved.job.store:
+            outputs.append(saved.job.store)
         has_script |= saved.job.runs_users_script
         waiting += [run for path in saved.job.after for run in _runs_at(path)]
     return EarlierRuns(pending, outputs, has_script)

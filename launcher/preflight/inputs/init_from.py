@@ -43,9 +43,13 @@ def with_first_weights(start: Start, asked: Settings, hub: HubAccess, *, may_fet
     takes_weights = not asked["script"] and not saved["script"]
     if start.resumes or not (name and takes_weights):
         return start
-    start = start.with_inputs(init_checkpoint=None, init_files=())
+    start, label = start.with_inputs(init_checkpoint=None, init_files=()), name
     if is_store_url(name) or (name.startswith("/") and os.path.exists(f"{name}/{STORE_NOTE}")):
-        start, name = _fetched(start, name)
+        start, name, has_weights = _fetched(start, name, with_weights=not hub.offline)
+        if not has_weights:
+            shape = shape_of_model(name, hub, is_for_script=False).values
+            start = start._replace(shape=shape, label=label, tokenizer=find_tokenizer(name, hub))
+            return start.with_shape_as_settings().with_warning(f"The weights of {label} are not fetched, nor checked.")
     if saved_model := model_of_script(Path(name)):
         return _from_scripts_model(start, Path(name), saved_model, asked, hub, may_fetch_shape)
     if is_run_or_checkpoint(name):
@@ -53,17 +57,19 @@ def with_first_weights(start: Start, asked: Settings, hub: HubAccess, *, may_fet
     return _from_huggingface(start, name, asked, hub, may_fetch_shape)
 
 
-def _fetched(start: Start, name: str) -> tuple[Start, str]:
-    """Return a folder with the weights that a store has. It lasts, since the job may wait in a queue."""
+def _fetched(start: Start, name: str, *, with_weights: bool) -> tuple[Start, str, bool]:
+    """Return a folder for a store's model, and whether it has the weights. It lasts, since the job may be queued."""
     from launcher.preflight.inputs.stored_run import asking_store
     from launcher.store.bucket import reading, views
 
     url = reading.url_to_read(name)
     if url is None:
-        return start, name
+        return start, name, True
     folder = views.usual_view(views.split_checkpoint(url)[0]).path
+    if not with_weights and (described := asking_store(lambda: reading.fetch_description(url, folder))):
+        return start, str(described), False
     path, warnings = asking_store(lambda: reading.fetch_model(url, folder))
-    return start._replace(warnings=(*start.warnings, *warnings)), str(path)
+    return start._replace(warnings=(*start.warnings, *warnings)), str(path), True
 
 
 def _from_checkpoint(start: Start, path: Path) -> Start:

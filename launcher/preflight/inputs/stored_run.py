@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
+from launcher.job.cluster_values import volume_holding
 from launcher.job.portable import PortableJob
 from launcher.job.settings import Settings, Source
 from launcher.job.spec import Job
@@ -20,19 +21,17 @@ from launcher.store.bucket.lease import Writer, known_dead, owner_of, require_va
 from launcher.store.bucket.note import StoreNote, was_apart
 from launcher.store.bucket.places import Places
 from launcher.store.bucket.saves import Catalog, known_saves, newest_resumable
-from launcher.store.objects import Bucket, StoreError, patiently
+from launcher.store.objects import QUEUED_PATIENCE_S, Bucket, StoreError, patiently
 from launcher.store.run.folder import RunFolder, new_run_path
 from launcher.store.run.resume_backup import drop_backup
 from launcher.store.run.status import ACTIVE
 
-# A job that has waited in a queue waits this long for a store that is away.
-_QUEUED_PATIENCE_S = 600
 Result = TypeVar("Result")
 
 
 def asking_store(ask: Callable[[], Result]) -> Result:
     try:
-        return patiently(ask, _QUEUED_PATIENCE_S if own_submission(os.environ) else 0)
+        return patiently(ask, QUEUED_PATIENCE_S if own_submission(os.environ) else 0)
     except StoreError as error:
         raise Refusal(str(error)) from None
 
@@ -60,7 +59,7 @@ def with_run_at_hand(
             views.show_all_checkpoints(Bucket(url), view)
             return _with(whole, resume=str(view.path / checkpoint), out=out or str(new_run_path())), []
         if not records.holds_run(Bucket(url)):
-            raise Refusal(views.describe_no_run(url))
+            raise Refusal(views.describe_no_run(Bucket(url)))
         store, resume = url, "auto"
     elif resume != "auto" and out in ("", resume):
         out = resume
@@ -73,13 +72,13 @@ def with_run_at_hand(
         _require_movable(RunFolder(out), kept_in)
     bucket = Bucket(str(store or kept_in))
     if not records.holds_run(bucket):
+        _require_in_sight(out, whole, runs_here)
         return _with(whole, out=out or _usual_folder(bucket.url), store=bucket.url), []
     view = views.usual_view(bucket.url)
     views.open_view(bucket.url, view)
     if not runs_here(view):
         _require_all_stored(out, bucket)
-        records.fetch_code(bucket, view.path)
-        views.show_all_checkpoints(bucket, view)
+        _complete(bucket, view)
         return _with(whole, resume="auto", out=str(view.path), store=bucket.url), _advise(view, asked)
     run = RunFolder(out or _home_of(view, bucket))
     if run.holds_run() and run.read_job().run_id != view.read_job().run_id:
@@ -88,8 +87,7 @@ def with_run_at_hand(
     is_current = writer is None or writer.has_written_from(run.path)
     if purpose is not Purpose.RUN and not is_current:
         run = view
-        records.fetch_code(bucket, view.path)
-        views.show_all_checkpoints(bucket, view)
+        _complete(bucket, view)
     elif not is_current:
         warnings = _bring_home(bucket, run, asked)
     elif purpose is Purpose.RUN and not run.is_locked():
@@ -100,6 +98,11 @@ def with_run_at_hand(
         # The nodes may hold a checkpoint that neither this folder nor the store knows of.
         resume = "auto"
     return _with(whole, resume=resume, out=str(run.path), store=bucket.url), warnings
+
+
+def _complete(bucket: Bucket, view: RunFolder) -> None:
+    records.fetch_code(bucket, view.path)
+    views.show_all_checkpoints(bucket, view)
 
 
 def _with(whole: PortableJob, **values: str) -> PortableJob:
@@ -123,6 +126,18 @@ def _require_movable(run: RunFolder, kept_in: str) -> None:
         raise Refusal(f"{run.path} has only a part of the run in {kept_in}, so it cannot take another --store.")
 
 
+def _require_in_sight(out: str, whole: PortableJob, runs_here: Callable[[RunFolder], bool]) -> None:
+    """Refuse a run that is only on this machine, for nodes that would have to find it in its new store."""
+    run = RunFolder(out)
+    if not (out and run.holds_run()) or runs_here(run):
+        return
+    if not volume_holding(out, Settings(whole.sources)["volume"] or run.read_job().job.volume):
+        raise Refusal(
+            f"The Pods cannot see {out}, and no store has it yet. Resume it here with --store, stop it, and then "
+            "resume its URL. The built-in trainer can also branch from it, into another --out."
+        )
+
+
 def _require_all_stored(out: str, bucket: Bucket) -> None:
     note, writer = StoreNote.of(Path(out)) if out else None, Writer.newest(bucket)
     if note and writer and writer.has_written_from(Path(out)) and note.backlog.behind_bytes:
@@ -139,8 +154,7 @@ def _bring_home(bucket: Bucket, run: RunFolder, asked: Settings) -> list[str]:
         if run.holds_run() and not (note and note.role == "view"):
             warnings = _clear_stale(bucket, run, is_replica=bool(note and note.role == "replica"))
         views.open_view(bucket.url, run, records.FOLDERS)
-        records.fetch_code(bucket, run.path)
-        views.show_all_checkpoints(bucket, run)
+        _complete(bucket, run)
         if run.read_status().get("state") in ACTIVE:
             run.update_status(state="interrupted")
     has_saved, saved = newest_resumable(known_saves(run.path)), run.read_job()

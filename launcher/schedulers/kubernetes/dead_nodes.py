@@ -22,7 +22,7 @@ def release_from_pod(environment: Mapping[str, str]) -> None:
     """Delete the Job's overdue Pods, if this Pod's service account may."""
 
     def ask(path: str, method: str = "GET", body: str = "") -> Any:
-        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        kind = "application/strategic-merge-patch+json" if method == "PATCH" else "application/json"
         headers = {"Authorization": f"Bearer {(_ACCOUNT / 'token').read_text()}", "Content-Type": kind}
         request = urllib.request.Request(f"{pods}{path}", body.encode() or None, headers, method=method)
         trust = ssl.create_default_context(cafile=_ACCOUNT / "ca.crt")

@@ -7,25 +7,37 @@ import base64
 import io
 import json
 import os
+import re
 import tarfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from launcher.data.tokens.finding import find_token_files
 from launcher.job.cluster_values import volume_holding
+from launcher.job.portable import PortableJob
+from launcher.job.settings import Settings
 from launcher.job.spec import Job
 from launcher.job.values import split_weight
+from launcher.problems import Refusal, flag
 from launcher.store.bucket.inputs import stored_inputs
 from launcher.store.bucket.places import Places
+from launcher.store.bucket.reading import url_to_read
 from launcher.store.bucket.views import usual_view
+from launcher.store.checkpoints.reader import stored_at
+from launcher.store.checkpoints.search import best_checkpoint, checkpoints_under
 from launcher.store.code import own_files
-from launcher.store.code.named_inputs import files_at, files_read_by_script, with_companions
-from launcher.store.code.project import find_project
+from launcher.store.code.named_inputs import files_read_by_script, with_companions
+from launcher.store.code.project import find_project, is_named_as_secret
 from launcher.store.code.saved import SavedCode
+from launcher.store.run.folder import RunFolder
 
 POD_HOME = "/var/tmp/gptlaunch"
 POD_OUT, POD_SOURCE = f"{POD_HOME}/run", f"{POD_HOME}/source"
 POD_START = f"{POD_SOURCE}/start.py"
+# An empty volume would hide what the image needs there.
+_IMAGES_OWN = re.compile(r"/(usr|etc|s?bin|lib\w*|opt/(conda|venv|nvidia))(/.*)?|/home/[^/]+|/var/(lib|log|tmp)|/[^/]*")
+_MODELS_FILES = (".json", ".jinja", ".safetensors")
 
 
 class Luggage(NamedTuple):
@@ -36,47 +48,86 @@ class Luggage(NamedTuple):
     files: Sequence[str]
     # The Pods have to be able to write into these.
     folders: Sequence[str]
+    # These options named a run, of which the Pods get only the checkpoint that is now named.
+    renamed: Mapping[str, str]
 
 
-def luggage_of(job: Job, name: str, *, continues: bool) -> Luggage:
-    """Return what travels. A run that `continues` has its code and its inputs in the store already."""
-    view = usual_view(str(job.store))
-    saved = SavedCode.of(view.path) if continues else None
-    root, script = None, job.script or ""
-    is_here = os.path.isfile(script) or (not script.startswith("/") and os.path.isdir(job.workdir or ""))
-    is_stored = saved and job.code != "current" and job.script == view.read_job().job.script
-    if job.runs_users_script and is_here and not is_stored:
-        project = find_project(job)
-        is_module = not script.startswith("/")
-        top = script.partition(".")[0]
-        is_images_own = is_module and not job.code_root and not any(Path(project.root).glob(f"**/{top}*"))
-        if not volume_holding(project.root, job.volume) and not (is_images_own and not files_read_by_script(job)):
-            root = project.root
-    data = [split_weight(source)[0] for source in (*job.data, *job.val_data)]
-    named = [*data, job.tokenizer, job.init_from, job.load, job.requirements]
-    named += [job.deepspeed_config if job.accelerate_keys else None, None if continues else job.resume]
-    files = [file for path in named if path and path.startswith("/") for file in _files_named(path)]
-    if job.script and not is_stored:
-        files += files_read_by_script(job)
-    files = [file for file in dict.fromkeys(files) if not volume_holding(file, job.volume)]
+def luggage_of(job: Job, asked: PortableJob, name: str) -> Luggage:
+    """Return what travels. A run that is continued has its code and its inputs in the store already."""
+    view, stated = usual_view(str(job.store)), Settings(asked.sources)
+    continues = asked.needs_run and Path(job.out) == view.path
+    saved, before = (SavedCode.of(view.path), view.read_job().job) if continues else (None, job)
+    is_stored = saved and job.code != "current" and job.script == before.script
+    root = None if is_stored else _project_to_send(job)
+
+    def is_only_here(path: str | None) -> bool:
+        return bool(path and path.startswith("/") and not volume_holding(path, job.volume))
+
+    sources = [split_weight(source)[0] for source in (*job.data, *job.val_data)]
+    files = [file for path in filter(is_only_here, sources) for file in _data_files(Path(path))]
+    named = [job.tokenizer, job.requirements, job.deepspeed_config if job.accelerate_keys else None]
+    files += [file for path in named if path and is_only_here(path) for file in _model_files(Path(path), (".json",))]
+    renamed = {}
+    for option in ("init_from", "load", *(() if asked.needs_run else ("resume",))):
+        if is_only_here(stated[option]):
+            renamed[option] = _weights_at(option, Path(stated[option]))
+            files += _model_files(Path(renamed[option]), _MODELS_FILES)
+    if job.script and not (is_stored and job.args == before.args):
+        files += [file for file in files_read_by_script(job) if not (is_stored and saved and saved.holds(file))]
+    files = [file for file in dict.fromkeys(files) if is_only_here(file) and not is_named_as_secret(file)]
     folders = [root or (saved.root if saved else None), job.checkpoint_dir, *map(os.path.dirname, files)]
     if root or saved:
-        folders.append(job.workdir if root else view.read_job().job.workdir)
+        folders.append(job.workdir if root else before.workdir)
     if continues:
         folders += [str(Places(view.path).path(one.place).parent) for one in stored_inputs(view.path)]
-    return Luggage(name, root, files, [*filter(None, folders)])
+    return Luggage(name, root, files, [*filter(None, folders)], renamed)
 
 
-def _files_named(path: str) -> list[str]:
-    return [one for file in (*files_at(path), *files_at(f"{path}_*")) for one in with_companions(file)]
+def _project_to_send(job: Job) -> str | None:
+    script = job.script or ""
+    is_module = not script.startswith("/")
+    if not (job.runs_users_script and (os.path.isdir(job.workdir or "") if is_module else os.path.isfile(script))):
+        return None
+    root, top = find_project(job).root, script.partition(".")[0]
+    is_images_own = is_module and not job.code_root and not any(Path(root).glob(f"**/{top}*"))
+    return None if volume_holding(root, job.volume) or (is_images_own and not files_read_by_script(job)) else root
+
+
+def _data_files(path: Path) -> list[str]:
+    try:
+        found = [path] if path.is_file() else find_token_files(path, "--data").files
+    except Refusal:
+        # The image may have it.
+        return []
+    return [file for one in found for file in with_companions(str(one)) if os.path.isfile(file)]
+
+
+def _model_files(path: Path, suffixes: tuple[str, ...]) -> list[str]:
+    """Return a file, or those at the top of a model's or a checkpoint's folder that are read from there."""
+    found = [file for file in sorted(path.glob("[!.]*")) if file.suffix in suffixes] if path.is_dir() else [path]
+    if path.name == "tokenizer.json":
+        found.append(path.with_name("tokenizer_config.json"))
+    return [str(file) for file in found if file.is_file()]
+
+
+def _weights_at(option: str, path: Path) -> str:
+    """Return the one folder or URL that the Pods need of what an option names."""
+    if url := url_to_read(str(path)):
+        return url
+    run = RunFolder(path)
+    if run.holds_run() and run.read_job().job.runs_users_script:
+        fix = f"Write its model with `gptlaunch export {path} --merge`, and name that folder."
+        raise Refusal(f"{flag(option)} {path} is a script's run, which the Pods cannot see. {fix}")
+    if not checkpoints_under(path):
+        return str(path)
+    with best_checkpoint(path) as (checkpoint, _):
+        return stored_at(checkpoint.path) or str(checkpoint.path)
 
 
 def scratch_folders(job: Job, folders: Iterable[str]) -> list[str]:
-    """Return the folders that get an empty volume, so that the Pods can write there as any user.
-
-    A folder at the top, such as /opt, would hide too much of the image, and is written to as it is.
-    """
-    wanted = {Path(one) for one in (POD_HOME, *folders) if one.count("/") > 1 and not volume_holding(one, job.volume)}
+    """Return the folders that get an empty volume, so that the Pods can write there as any user."""
+    wanted = {Path(one) for one in (POD_HOME, *folders) if not _IMAGES_OWN.fullmatch(one)}
+    wanted -= {*Path(job.python or "/").parents, *(one for one in wanted if volume_holding(str(one), job.volume))}
     return sorted(str(folder) for folder in wanted if wanted.isdisjoint(folder.parents))
 
 

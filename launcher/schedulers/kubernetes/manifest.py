@@ -49,12 +49,13 @@ def manifest(
         labels=labels | apart,
         apart=apart,
         image=str(job.image).removeprefix("docker://").replace("#", "/"),
-        command=[*map(_unexpanded, gptlaunch_in_pod(job)), "pod"],
+        # With env, a missing Python has another exit code than a node that cannot start a container.
+        command=["env", *map(_unexpanded, gptlaunch_in_pod(job)), "pod"],
         scratch=scratch,
         source={"name": source_name(), "path": POD_SOURCE} if luggage else None,
         node_selector=dict(entry.split("=") for entry in job.node_selector),
         tolerations=_tolerations(job),
-        carried=_unexpanded(_carried(job, asked)),
+        carried=_unexpanded(_carried(job, asked, luggage.renamed if luggage else {})),
         env={name: _unexpanded(value) for name, value in passed_on.items()},
         resources=resources(job),
         locks_memory=any(_RDMA.search(name) for name in job.resource),
@@ -91,11 +92,11 @@ def _tolerations(job: Job) -> list[dict[str, Any]]:
     return found
 
 
-def _carried(job: Job, asked: PortableJob) -> str:
+def _carried(job: Job, asked: PortableJob, renamed: Mapping[str, str]) -> str:
     # The Pods were made for these values, so they must not be derived again there.
     fixed = {name: getattr(job, name) for name in ("launcher", "out", "nodes", "gpus", "device", "grace")}
     if job.store:
-        fixed["store"] = job.store
+        fixed |= {"store": job.store, **renamed}
         if asked.needs_run:
             fixed["resume"] = "auto"
     # A lone Pod takes a free port, since it may share its host's network with others.

@@ -11,7 +11,7 @@ from launcher.schedulers.kubernetes.job import NAME_VARIABLE, Address, Kubernete
 from launcher.schedulers.local import Local, NodeRank, ThisMachine
 from launcher.store.bucket.lease import Writer
 from launcher.store.files import parse_json_line
-from launcher.store.objects import Bucket
+from launcher.store.objects import QUEUED_PATIENCE_S, Bucket, patiently
 from launcher.store.run.folder import RunFolder
 
 # A Pod may have to wait for room, and the first one may have a model to download.
@@ -58,7 +58,7 @@ def count_loss(before: bytes | None, own: KubernetesJob, step: int | None) -> by
 def is_restart(own: KubernetesJob, store: str | None = None) -> bool:
     """Return whether an earlier Pod of the same Job has written the run."""
     if store:
-        writer = Writer.newest(Bucket(store))
+        writer = patiently(lambda: Writer.newest(Bucket(store)), QUEUED_PATIENCE_S)
         return writer is not None and writer.submission == own.noted
     noted = KubernetesJob.noted_in(own.folder)
     return noted is not None and noted.noted == own.noted and own.folder.holds_run()

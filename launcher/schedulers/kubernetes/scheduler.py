@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from launcher.asking_once import once
 from launcher.job.cluster_values import ALL_MEMORY, Volume, volume_holding, volumes_of
+from launcher.job.environment import stated
 from launcher.job.portable import PortableJob
 from launcher.job.secrets import is_secret, options_with_secrets
 from launcher.job.settings import Settings, Source
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
 MANIFEST = "job.yaml"
 # These say where a store is. Its credentials come from a Secret, or with the service account.
 _STORE_SETTINGS = ("AWS_REGION", "AWS_DEFAULT_REGION", "AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AZURE_STORAGE_ACCOUNT_NAME")
+# A Pod takes a variable that it lacks from the one with this before its name.
+FALLBACK = "GPTLAUNCH_FALLBACK_"
 
 
 class Kubernetes(RemoteQueue):
@@ -70,7 +73,7 @@ class Kubernetes(RemoteQueue):
     def luggage(self, job: Job) -> "Luggage":
         from launcher.schedulers.kubernetes.luggage import luggage_of
 
-        return luggage_of(job, self._luggage_name, continues=self._asked.needs_run)
+        return luggage_of(job, self._asked, self._luggage_name)
 
     def check(self, job: Job, settings: Settings) -> Iterator[Problem]:
         if not job.image:
@@ -85,8 +88,9 @@ class Kubernetes(RemoteQueue):
             yield Problem("Kubernetes needs --memory as a size, such as 200G.")
         if "job.yaml.j2" in job.template_texts:
             yield Problem("The template of Kubernetes's job.yaml is kubernetes.yaml.j2. Rename your job.yaml.j2.")
-        if job.store and job.store.startswith("file://") and not volume_holding(job.store[7:], job.volume):
-            yield Problem(f"The Pods cannot reach {job.store}. Name a bucket, or mount that folder with --volume.")
+        for url in job.urls:
+            if url.startswith("file://") and not volume_holding(url.removeprefix("file://"), job.volume):
+                yield Problem(f"The Pods cannot reach {url}. Name a bucket, or mount that folder with --volume.")
         yield from _check_gpus(job)
         yield from _check_volumes(job)
         yield from self._check_secrets(job)
@@ -110,8 +114,12 @@ class Kubernetes(RemoteQueue):
 
     def _passed_on(self, job: Job) -> dict[str, str]:
         values = {name: self.environment[name] for name in job.env if name in self.environment}
-        if job.uses_urls:
-            values |= {name: self.environment[name] for name in _STORE_SETTINGS if name in self.environment}
+        for name in _STORE_SETTINGS if job.urls else ():
+            if name in stated(job):
+                values[name] = stated(job)[name]
+            elif name in self.environment and name not in values:
+                # The Pods' own variables would outrank a Secret's, which knows the way from the cluster better.
+                values[f"{FALLBACK}{name}"] = self.environment[name]
         return {name: value for name, value in values.items() if not is_secret(name, value)}
 
     def check_here(self, job: Job) -> Iterator[Problem]:
@@ -138,7 +146,7 @@ class Kubernetes(RemoteQueue):
                 raise Refusal(f"{failure} Check that `kubectl get pods` reaches your cluster.") from None
         else:
             job, warnings = with_request(job, request)
-        if job.uses_urls and not (job.secret or job.service_account):
+        if job.urls and not (job.secret or job.service_account):
             warnings = [
                 *warnings,
                 "Without --secret or --service-account, the Pods may lack credentials for the store.",

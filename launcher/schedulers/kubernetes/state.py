@@ -12,13 +12,13 @@ Object = Mapping[str, Any]
 
 # The Job's failure policy acts on these exit codes of a Pod, and on 1 for a failure and 2 for a refusal.
 STOPPED = 3
-# After these a Pod is not replaced: a failure, a refusal, a stop, and the runtime's codes for a missing command.
-FINAL_CODES = (1, 2, STOPPED, 126, 127, 128)
+# After these a Pod is not replaced: a failure, a refusal, a stop, and the codes for a missing command.
+FINAL_CODES = (1, 2, STOPPED, 126, 127)
 LOST_NODE = 75
 EVICTED = 143
 
 # The Job's finalizer keeps even a Pod that is deleted by force. This patch removes it.
-RELEASE = '{"metadata":{"finalizers":null}}'
+RELEASE = '{"metadata":{"$deleteFromPrimitiveList/finalizers":["batch.kubernetes.io/job-tracking"]}}'
 _INDEX = "batch.kubernetes.io/job-completion-index"
 _ON_ITS_WAY = ("ContainerCreating", "PodInitializing")
 # How long --wait waits for what will hardly fix itself, and for room on the cluster.
@@ -127,7 +127,7 @@ def describe_failure(job: Object, pods: Sequence[Object]) -> str:
         last_words = "\n".join([line for line in ending.get("message", "").splitlines() if MARK not in line][-3:])
         if ending.get("reason") == "OOMKilled":
             text += " Give it more --memory."
-        elif "No module named" in last_words or "executable file not found" in last_words:
+        elif "No module named" in last_words or ending["exitCode"] == 127:
             text += " The image must hold gptlaunch, in python3 or in the interpreter that --python names."
         return f"{text}\n{last_words}".rstrip()
     return text

@@ -296,7 +296,8 @@ class Disk:
         for file in self._outbox.glob("*.json"):
             with contextlib.suppress(ValueError, KeyError):
                 document = json.loads(file.read_bytes())["save"]
-                if document["name"] not in stored:
+                # A result's note tells which of the script's files here are only older versions.
+                if document["name"] not in stored and document["kind"] != "result":
                     self.drop(document, removes_files=is_replica)
         for draft in self._run.checkpoints(self._run.read_job().job).glob(".draft-*") if is_replica else ():
             remove(draft)
@@ -324,8 +325,32 @@ class Disk:
                     continue
                 stamps = {name: (path / name).stat() for name in save.files}
                 self._note_pin(save, marks={name: [one.st_size, 0, one.st_mtime_ns] for name, one in stamps.items()})
+        if 0 in ranks:
+            self._restore_results(saves)
         self.note_company(is_apart=is_apart)
         return faults
+
+    def _restore_results(self, saves: Sequence[Save]) -> None:
+        """Fetch what the script has written on other disks, since it may read that again, or add to it."""
+        results = [save for save in saves if save.kind == "result"]
+        if all(map(self._pin_note, results)):
+            return
+        ours = set()
+        for note in (json.loads(file.read_bytes()) for file in self._outbox.glob("*.json")):
+            if (save := Save.from_json(note["save"])).kind == "result":
+                ours |= {(self._path_of(save) / name, file.size, file.time_ns) for name, file in save.files.items()}
+        needed = needed_to_resume(saves)
+        seen = {self._path_of(save) for save in saves if save.kind == "script" and save not in needed}
+        for save in results:
+            paths = {name: self._path_of(save) / name for name in save.files}
+            newest = {name: path for name, path in paths.items() if seen.isdisjoint((path, *path.parents))}
+            seen |= set(paths.values())
+            if not self._pin_note(save):
+                stamps = {name: stamp_of(path) for name, path in newest.items()}
+                names = [name for name, stamp in stamps.items() if not stamp or (newest[name], *stamp) in ours]
+                with contextlib.suppress(CheckpointDamage):
+                    restoring.fetch_files(self._bucket, save, self._path_of(save), names, self.count_moved)
+                self._note_pin(save)
 
 
 def _files_in(path: Path) -> list[str]:

@@ -131,7 +131,7 @@ class Lease:
         self.bucket, self.run = bucket, run
         last = require_vacant(bucket, run_id, known_dead(run, submission))
         note = StoreNote.of(run)
-        if last and not (note and note.url == bucket.url and last.token in note.tokens) and holds_run(bucket):
+        if last and not (note and last.token in note.tokens) and holds_run(bucket):
             raise Refusal(f"The run in {bucket.url} has gone on since it was checked. Give the command again.")
         number, backlog = (last.number + 1, last.backlog._replace(error=None)) if last else (1, Backlog())
         self.writer = Writer(number, os.urandom(8).hex(), os.uname().nodename, str(run), submission, backlog=backlog)

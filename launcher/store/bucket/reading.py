@@ -9,11 +9,12 @@ from pathlib import Path
 from launcher.job.values import is_store_url
 from launcher.problems import Refusal
 from launcher.store.bucket import records, views
+from launcher.store.bucket.lease import SUBMISSION
 from launcher.store.bucket.note import StoreNote, was_apart
 from launcher.store.code.saved import stamp_of
 from launcher.store.objects import FILES_AT_ONCE, Bucket, in_threads
 from launcher.store.run.folder import RunFolder
-from launcher.store.scripts.result import saved_model
+from launcher.store.scripts.result import MODEL_FILES, saved_model
 from launcher.withheld import show_as
 
 
@@ -60,12 +61,27 @@ def fetch_model(url: str, folder: Path) -> tuple[Path, list[str]]:
     return folder / checkpoint, []
 
 
-def _fetch_folder(bucket: Bucket, folder: Path) -> Path:
+def fetch_description(url: str, folder: Path) -> Path | None:
+    """Return a folder with a Hugging Face model's config and tokenizer, if those can be had without its weights."""
+    run_url, run = views.split_checkpoint(url)[0], RunFolder(folder)
+    if not records.holds_run(Bucket(run_url)):
+        folder = _fetch_folder(Bucket(url), folder, with_weights=False)
+    else:
+        views.open_view(run_url, run, [MODEL_FILES])
+        folder = folder / MODEL_FILES
+    return folder if (folder / "config.json").exists() else None
+
+
+def _fetch_folder(bucket: Bucket, folder: Path, *, with_weights: bool = True) -> Path:
     listed = bucket.list(is_deep=False)
+    if SUBMISSION in listed:
+        raise Refusal(views.describe_no_run(bucket))
     if {"config.json", "adapter_config.json"}.isdisjoint(listed):
         raise Refusal(f"{bucket.url} holds neither a run nor a Hugging Face model's config.json. Check the URL.")
     has_safetensors = any(name.endswith(".safetensors") for name in listed)
-    unread = (".pt", ".pth", ".bin") if has_safetensors else (".pt", ".pth")
+    unread: tuple[str, ...] = (".pt", ".pth", ".bin") if has_safetensors else (".pt", ".pth")
+    if not with_weights:
+        unread += (".bin", ".safetensors")
 
     def fetch(name: str) -> None:
         time_ns = int(listed[name].written_at * 1e3) * 10**6

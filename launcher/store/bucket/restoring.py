@@ -13,10 +13,11 @@ import zlib
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
+from launcher.store.bucket.note import is_view
 from launcher.store.bucket.places import Places
 from launcher.store.bucket.saves import Save, SavedFile
 from launcher.store.checkpoints.manifest import MANIFEST
-from launcher.store.checkpoints.reader import CheckpointDamage, list_checkpoints, note_stored, stored_at
+from launcher.store.checkpoints.reader import CheckpointDamage, forget_store, list_checkpoints, note_stored, stored_at
 from launcher.store.code.saved import stamp_of
 from launcher.store.files import write_whole
 from launcher.store.objects import FILES_AT_ONCE, PART_BYTES, SMALL_AT_ONCE, Bucket, ObjectGone, Progress, in_threads
@@ -51,10 +52,18 @@ def show_saves(
     bucket: Bucket, run: RunFolder, saves: Sequence[Save], path_of: PathOf, only: Sequence[Save] | None = None
 ) -> None:
     """Give the folder a stub or a seal for each checkpoint that it lacks, and remove those that the store has lost."""
-    urls = {f"{bucket.url}/{save.prefix}" for save in saves}
+    urls = {save.name: f"{bucket.url}/{save.prefix}" for save in saves}
     for path in list_checkpoints(run.checkpoints(run.read_job().job)):
-        if (url := stored_at(path)) and url.startswith(f"{bucket.url}/") and url not in urls:
-            remove(path)
+        noted = stored_at(path) or ""
+        if now := urls.get(noted.rpartition("/")[2]):
+            # The prefix may have been copied.
+            if now != noted:
+                note_stored(path, now)
+        elif noted.startswith(f"{bucket.url}/"):
+            if is_view(run.path) or not any(path.glob("*.safetensors")):
+                remove(path)
+            else:
+                forget_store(path)
     steps = [save for save in (saves if only is None else only) if save.kind == "step"]
     in_threads(lambda save: _write_stub(bucket, save, path_of(save)), steps, SMALL_AT_ONCE)
     checkpoints, names = run.script_checkpoints(), {save.name for save in saves}

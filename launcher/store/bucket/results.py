@@ -14,8 +14,9 @@ from launcher.store.run.folder import RunFolder, rendered_files
 from launcher.store.scripts.seals import SEALS, located
 from launcher.store.scripts.trainings import Trainings
 
-# An offline run of Weights & Biases holds the command line, with any secret in it.
-_NO_RESULTS = (CODE, SEALS, "earlier", "wandb", "job.yaml")
+_NO_RESULTS = (CODE, SEALS, "earlier", "job.yaml")
+# A run of Weights & Biases holds the command line, with any secret in it.
+_NOWHERE = ("__pycache__", "wandb")
 _SET_ASIDE = ("damaged-", "replaced-", "unfinished-", "diverged-")
 
 
@@ -28,9 +29,11 @@ def results_of(run: RunFolder, stored: Sequence[Save]) -> list[Save]:
     models = {path: located(path, run.path) for _, path, _ in run.read_script_notes().results}
     folders = {places.run, *models.values(), *Trainings(checkpoints).folders()}
     folders |= {*map(Path, run.read_job().inputs.script_folders)}
-    left_out = {seal.path for seal in checkpoints.seals()} | {places.path(one.place) for one in stored_inputs(run.path)}
-    left_out |= {places.path(save.place) for save in stored if save.kind == "script"}
-    left_out |= {places.run / name for name in (*_NO_RESULTS, *rendered_files())}
+    left_out = {places.path(one.place) for one in stored_inputs(run.path)}
+    left_out |= {seal.path / name for seal in checkpoints.seals() for name in seal.files}
+    left_out |= {places.path(save.place) / name for save in stored if save.kind == "script" for name in save.files}
+    rendered = [*rendered_files(), *(name.removesuffix(".j2") for name in job.template_texts)]
+    left_out |= {places.run / name for name in (*_NO_RESULTS, *rendered)}
     is_unpacked = bool(code and Path(code.root, UNPACKED).exists())
     if code:
         left_out |= {Path(code.root, name) for name in code.files if code.standing(name) is Standing.UNCHANGED}
@@ -61,7 +64,7 @@ def results_of(run: RunFolder, stored: Sequence[Save]) -> list[Save]:
 def _files_below(folder: Path, left_out: Collection[Path], *, is_deep: bool) -> Iterator[Path]:
     for name in sorted(os.listdir(folder)) if folder.is_dir() else ():
         path = folder / name
-        if path in left_out or name.startswith((".", "__pycache__", *_SET_ASIDE)):
+        if path in left_out or name in _NOWHERE or name.startswith((".", *_SET_ASIDE)):
             continue
         if path.is_file():
             yield path

@@ -42,8 +42,10 @@ def usual_view(url: str) -> RunFolder:
     return RunFolder(data_home() / "stores" / short_name(url))
 
 
-def describe_no_run(url: str) -> str:
-    return f"{url} holds no run. Name the prefix that --store was given."
+def describe_no_run(bucket: Bucket) -> str:
+    if bucket.stat(SUBMISSION):
+        return f"The job for {bucket.url} has not begun. `gptlaunch status` says why. If it has ended, submit it anew."
+    return f"{bucket.url} holds no run. Name the prefix that --store was given."
 
 
 def open_view(url: str, run: RunFolder, folders: Collection[str] = ()) -> Writer | None:
@@ -56,7 +58,7 @@ def open_view(url: str, run: RunFolder, folders: Collection[str] = ()) -> Writer
     writer, submission = Writer.newest(bucket), read_document(bucket, SUBMISSION)
     has_run = records.holds_run(bucket)
     if not (has_run or submission):
-        raise Refusal(describe_no_run(url))
+        raise Refusal(describe_no_run(bucket))
     run.path.mkdir(0o700, parents=True, exist_ok=True)
     with locked(run.path):
         _forget_other_run(bucket, run)
@@ -106,18 +108,16 @@ def _show_submission(run: RunFolder, submission: dict[str, object], writer: Writ
         run.update_status(**ending)
 
 
-def note_submission(view: RunFolder, launcher: str, name: str, noted: str) -> None:
-    """Tell the store of the queue's job that is going to write it."""
+def note_submission(view: RunFolder, launcher: str, name: str, noted: str, writer: Writer | None) -> None:
+    """Tell the store of the queue's job that is going to write it, after this `writer`."""
     bucket = Bucket(str(view.read_job().job.store))
-    writer = Writer.newest(bucket)
     details = {"launcher": launcher, "name": name, "noted": noted, "job": view.read_job().document}
     bucket.write(SUBMISSION, encoded(**details, after_writer=writer.number if writer else 0))
     open_view(bucket.url, view)
 
 
-def note_early_ending(run: RunFolder, ending: Status) -> None:
+def note_early_ending(bucket: Bucket, run: RunFolder, ending: Status) -> None:
     """Tell the store how a queue's job has ended that never came to write it."""
-    bucket = Bucket(str(run.read_job().job.store))
     submission, writer = read_document(bucket, SUBMISSION), Writer.newest(bucket)
     if submission and submission["after_writer"] == (writer.number if writer else 0):
         bucket.write(SUBMISSION, encoded(**submission | {"ending": ending}))

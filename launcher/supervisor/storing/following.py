@@ -8,7 +8,7 @@ from launcher.job.spec import Job
 from launcher.store.bucket.lease import Writer
 from launcher.store.objects import Bucket, StoreError
 from launcher.supervisor.outcome import Outcome
-from launcher.supervisor.peers import follow
+from launcher.supervisor.peers import NO_NODE_0, follow
 from launcher.supervisor.storing.door import knock
 from launcher.supervisor.storing.node import NodeEnd
 from launcher.supervisor.supervise import noting_signals
@@ -36,7 +36,7 @@ def follow_with_store(
                 time.sleep(_POLL_S)
                 continue
             if time.monotonic() > deadline:
-                return Outcome("failed", 1, f"Node 0 did not appear within {join_s:g} s. {fault}", has_lost_nodes=True)
+                return Outcome("failed", 1, f"{NO_NODE_0} within {join_s:g} s. {fault}", has_lost_nodes=True)
             try:
                 writer = Writer.newest(bucket)
                 if writer and is_done(writer):

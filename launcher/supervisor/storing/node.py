@@ -158,6 +158,7 @@ class NodeEnd:
     def _pass_on_while_open(self) -> None:
         while not self.line.is_lost:
             with contextlib.suppress(OSError):
+                # This does not wait for the lock, which a long fetch may hold.
                 self._tell_standing()
                 self.pass_on()
             time.sleep(_POLL_S)

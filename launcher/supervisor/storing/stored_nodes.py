@@ -27,13 +27,15 @@ from launcher.supervisor.outcome import Outcome
 from launcher.supervisor.remote.route import Reach
 from launcher.supervisor.storing.disks import Disks, Holder, as_texts
 from launcher.supervisor.storing.line import LineLost, describe_error
-from launcher.supervisor.storing.uploader import Uploader
+from launcher.supervisor.storing.uploader import EXPECTED, Uploader
 
 _POLL_S = 0.05
 # A restart waits this long for a lost node to come back.
 _RETURN_S = 120
 # A shorter wait than this is not worth a line.
 _NOTICE_S = 2
+# The run's last records get this long even after its time limit's warning has run out.
+_ENDING_S = 10
 _RANKS_KEYS = ("step", "signal", "has_trained", "versions", "ranks")
 
 
@@ -61,6 +63,7 @@ class StoredNodes(Nodes):
         self._signals: list[int] = []
         self._deadline = float("inf")
         self._has_begun = self._is_prepared = False
+        self._awaited: threading.Thread | None = None
         # This says why the store lacks something of the run.
         self._shortfall: str | None = None
         self._uploader.start()
@@ -74,7 +77,7 @@ class StoredNodes(Nodes):
                 self._await(self._prepare, "Bringing the run from its store", is_stopped=self._is_stopped)
         except LineLost as lost:
             return Breakdown(str(lost), has_lost_nodes=True)
-        except (Failure, Refusal, OSError) as error:
+        except EXPECTED as error:
             return Breakdown(describe_error(error), may_pass=isinstance(error, _GivenUp) and not self._is_stopped())
         self._has_begun = self._is_prepared = self._uploader.is_watching = True
         return self._nodes.start(restart, signals)
@@ -99,20 +102,20 @@ class StoredNodes(Nodes):
         Work with a `title` is tried again while the store is away, until it has made no progress for --grace.
         """
         errors: list[Exception] = []
-        last_fault, is_over = None, False
+        last_fault = None
 
         def work_patiently() -> None:
             nonlocal last_fault
-            while not is_over:
+            while self._awaited is thread:
                 try:
                     return work()
-                except StoreError as error:
+                except Exception as error:
+                    if not (title and isinstance(error, StoreError)):
+                        return errors.append(error)
                     last_fault = str(error)
                     time.sleep(1)
-                except Exception as error:
-                    return errors.append(error)
 
-        thread = threading.Thread(target=work_patiently, daemon=True)
+        thread = self._awaited = threading.Thread(target=work_patiently, daemon=True)
         thread.start()
         began_at = moved_at = time.monotonic()
         moved, has_told = self._progress(), title is None
@@ -135,9 +138,14 @@ class StoredNodes(Nodes):
                 if title and fault and now - moved_at > self.job.grace:
                     raise _GivenUp(fault)
         finally:
-            is_over = True
+            self._awaited = None
         if errors:
             raise errors[0]
+
+    def _require_awaited(self) -> None:
+        """End a thread whose work has been given up, before it changes a disk that a later attempt relies on."""
+        if self._awaited is not threading.current_thread() or self._uploader.replaced:
+            raise self._uploader.replaced or _GivenUp("The wait for the store was cut short.")
 
     def _progress(self) -> object:
         return self._disks.moved_bytes, self._uploader.catalog.names
@@ -160,8 +168,10 @@ class StoredNodes(Nodes):
             for path in disks.own_disk.rewind(is_replica=False):
                 uploader.events.put(Warned(f"A checkpoint that the store lacks is of no use here, and is now {path}."))
             disks.on_each(replicas, lambda holder: holder.ask("rewind", True))
-        self._furnish()
-        self._restore()
+        for step in (self._furnish, self._restore):
+            step()
+            self._require_awaited()
+        uploader.forget_losses()
         disks.own_disk.note_company(is_apart=disks.are_apart)
         newest = newest_resumable(uploader.catalog.saves)
         if needs_store:
@@ -171,8 +181,10 @@ class StoredNodes(Nodes):
             uploader.chores += [self._store_inputs, uploader.remove_unfinished]
 
     def _wait_until_idle(self) -> None:
-        while not (self._uploader.is_idle or self._uploader.replaced):
+        while not self._uploader.is_idle:
+            self._require_awaited()
             time.sleep(_POLL_S)
+        self._require_awaited()
 
     def _upload_left_over(self) -> None:
         """Upload what an earlier attempt has left on the disks, since the nodes can start only from the store."""
@@ -185,7 +197,6 @@ class StoredNodes(Nodes):
                     taken.add(save.name)
                     uploader.take(save, holder)
         self._wait_until_idle()
-        uploader.loss = None
 
     def _inputs_at(self, paths: Sequence[Path]) -> list[Input]:
         places = Places(self.folder.path)
@@ -303,6 +314,7 @@ class StoredNodes(Nodes):
                 first = self._disks.holders[0]
                 for save in map(Save.from_json, first.ask("results")):
                     uploader.take(save, first)
+                uploader.chores.append(uploader.remove_unfinished)
             self._wait_until_idle()
 
         def is_stopped() -> bool:
@@ -311,7 +323,7 @@ class StoredNodes(Nodes):
         try:
             self._await(upload_rest, "Waiting for the last upload to the store", is_stopped)
             self._shortfall = uploader.loss
-        except (Failure, Refusal, OSError) as error:
+        except EXPECTED as error:
             self._shortfall = describe_error(error)
         self._pass_on()
 
@@ -334,14 +346,14 @@ class StoredNodes(Nodes):
             uploader.note_backlog()
             self._lease.renew(is_released=True, door=None)
 
+        self._deadline = max(self._deadline, time.monotonic() + _ENDING_S)
+        # A store that has already used up the patience gets one try.
+        title = None if uploader.error else "Writing the run's last records to its store"
         try:
-            if uploader.error:
-                write_ending()
-            else:
-                self._await(write_ending, "Writing the run's last records to its store", lambda: False)
+            self._await(write_ending, title, lambda: False)
         except Replaced as replaced:
             return Outcome("failed", 1, str(replaced))
-        except (Failure, Refusal, OSError) as error:
+        except EXPECTED as error:
             self._shortfall = self._shortfall or describe_error(error)
             uploader.note_backlog()
             return self._short_of(outcome, f"{url} does not know that the run has ended.")

@@ -24,7 +24,7 @@ from launcher.store.bucket.saves import (
     newest_resumable,
     surplus,
 )
-from launcher.store.objects import in_threads
+from launcher.store.objects import StoreError, in_threads
 from launcher.store.retention import Retention
 from launcher.store.run.events import Event, Noted, Warned
 from launcher.store.run.folder import RunFolder
@@ -35,11 +35,11 @@ from launcher.supervisor.storing.line import LineLost, describe_error
 _LOOK_S = 0.25
 _RETRY_S = 1.0
 RECORDS_S = 10.0
-# Stored checkpoints leave a disk once less than this share of it is free, before a kubelet would evict the Pod.
-_SPARE_SHARE = 0.15
-# Those that are not stored leave it only when the room is less than that of this many checkpoints.
+# Older checkpoints leave a disk once it has less room than this many take.
 _SPARE_SAVES = 2
-_EXPECTED = (Failure, Refusal, OSError)
+# A kubelet evicts a Pod well before its disk is full, so stored ones leave a Pod once less than this share is free.
+_PODS_SPARE_SHARE = 0.15
+EXPECTED = (Failure, Refusal, OSError)
 
 
 class _Pending(NamedTuple):
@@ -58,11 +58,12 @@ class Uploader:
         self.catalog, self._records = Catalog(lease.bucket, run.path), RecordWriter(lease.bucket, run)
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self.replaced: Replaced | None = None
-        # This says why the newest checkpoint, or a result, will never arrive.
-        self.loss: str | None = None
+        # These will never arrive, each for its reason.
+        self._lost: list[tuple[Save, str]] = []
         self.is_watching = False
         self.chores: list[Callable[[], None]] = []
         self._errors: dict[str, str] = {}
+        self._told: set[str] = set()
         self._written_at = lease.writer.backlog.written_at
         # These are the checkpoints on node 0's disk.
         self._present: dict[str, Save] = {}
@@ -70,6 +71,7 @@ class Uploader:
         self._current: str | None = None
         # The script itself has removed these.
         self._rotated: set[str] = set()
+        self._evicted: set[str] = set()
         self._saves_lock, self._records_lock = threading.RLock(), threading.Lock()
         self._is_closed = threading.Event()
         self._threads = [
@@ -111,6 +113,14 @@ class Uploader:
     @property
     def error(self) -> str | None:
         return next(iter(self._errors.copy().values()), None)
+
+    @property
+    def loss(self) -> str | None:
+        """Return why the store will never have the newest checkpoint, or a result."""
+        return next((why for save, why in self._lost if not self._is_outdated(save)), None)
+
+    def forget_losses(self) -> None:
+        self._lost = []
 
     @property
     def is_idle(self) -> bool:
@@ -165,7 +175,7 @@ class Uploader:
     def forget_disks(self) -> None:
         """Begin anew, with nodes whose disks may be other ones."""
         with self._saves_lock:
-            self.is_watching, self._present, self._pending, self.loss = False, {}, {}, None
+            self.is_watching, self._present, self._pending, self._evicted = False, {}, {}, set()
 
     def take(self, save: Save, sealer: Holder, present: set[str] | None = None) -> None:
         """Pin a save on every disk, and queue it."""
@@ -188,15 +198,17 @@ class Uploader:
             return
         later = [one for one in self.catalog.saves if one.kind == save.kind and list(one.order) >= list(save.order)]
         supersedes = [one for one in later if present is not None and one.name not in present]
-        self._pending[save.name] = _Pending(save, parts, supersedes)
+        with self._saves_lock:
+            self._pending[save.name] = _Pending(save, parts, supersedes)
 
     def _give_up(self, save: Save, why: str) -> None:
-        self._pending.pop(save.name, None)
+        with self._saves_lock:
+            self._pending.pop(save.name, None)
         self._on_all("unpin", save._asdict(), False)
         if not self._is_outdated(save):
             what = f"Step {save.step}" if save.kind != "result" else f"What the script wrote in {save.place}"
-            self.loss = f"{what} cannot be stored: {why.rstrip('.')}."
-            self.events.put(Warned(self.loss))
+            self._lost.append((save, f"{what} cannot be stored: {why.rstrip('.')}."))
+            self.events.put(Warned(self._lost[-1][1]))
 
     def _is_outdated(self, save: Save) -> bool:
         others = [*self.catalog.saves, *(one.save for one in self._pending.copy().values())]
@@ -205,7 +217,7 @@ class Uploader:
 
     def _on_all(self, method: str, *given: object) -> None:
         def ask(holder: Holder) -> None:
-            with contextlib.suppress(*_EXPECTED):
+            with contextlib.suppress(*EXPECTED):
                 holder.ask(method, *given)
 
         self._disks.on_each(self._disks.holders, ask)
@@ -218,30 +230,32 @@ class Uploader:
         self._pending.pop(save.name, None)
         first = self._disks.holders[0]
         for holder in self._disks.holders:
-            with contextlib.suppress(*_EXPECTED):
+            with contextlib.suppress(*EXPECTED):
                 holder.ask("drop", save._asdict(), holder is not first)
         was_here = "stored_as" not in save.facts or save.facts.get("is_fetched")
         if save.kind == "script" and was_here and not save.facts.get("is_rotated_by_us"):
             self._rotated.add(save.name)
 
     def _make_room(self) -> None:
-        present = newest_first(self._present.values())
+        present = newest_first([save for name, save in self._present.items() if name not in self._evicted])
         needed, stored = needed_to_resume(present), self.catalog.names
         spare = [save for save in reversed(present) if save not in needed and save.name != self._current]
         size = max((one.save.size for one in self._pending.values()), default=present[0].size)
         least = _SPARE_SAVES * size / len(self._disks.holders)
         for save in sorted(spare, key=lambda save: save.name not in stored):
+            is_stored = save.name in stored
             rooms = self._disks.on_each(self._disks.holders, lambda one: one.ask("room", present[0]._asdict()))
-            share = _SPARE_SHARE if save.name in stored else 0
+            share = _PODS_SPARE_SHARE if is_stored and self._job.launcher == "kubernetes" else 0
             if all(free > max(least, share * total) for free, total in rooms):
                 return
             self._pending.pop(save.name, None)
-            self._on_all("evict", save._asdict(), save.name in stored)
+            self._on_all("evict", save._asdict(), is_stored)
+            if is_stored and save.kind == "step":
+                self._evicted.add(save.name)
+                continue
             del self._present[save.name]
-            if save.name not in stored:
-                self.events.put(
-                    Warned(f"Step {save.step} is dropped: the disk is nearly full, and the store is behind.")
-                )
+            why = "it is only in the store now" if is_stored else "the store is behind"
+            self.events.put(Warned(f"Step {save.step} is dropped: the disk is nearly full, and {why}."))
 
     def hurry(self) -> None:
         """Give up an upload that would keep a newer checkpoint waiting. It is taken up again after that one."""
@@ -260,21 +274,31 @@ class Uploader:
             if pending is None and not self.chores:
                 return
             if pending is None:
-                self.chores[0]()
+                self._do_chore(self.chores[0])
                 del self.chores[0]
                 continue
             moved_before = self._disks.moved_bytes
             try:
                 self._upload(pending)
             except (SaveGone, LineLost) as fault:
-                with self._saves_lock:
-                    self._give_up(pending.save, str(fault))
+                self._give_up(pending.save, str(fault))
             except Exception:
                 # An upload that gets somewhere is kept to, or a store that often fails would never get a whole one.
                 if self._disks.moved_bytes == moved_before:
                     self._current = None
                 raise
             self._current = None
+
+    def _do_chore(self, chore: Callable[[], None]) -> None:
+        """Do work that no checkpoint depends on. It is tried again only if the store was away."""
+        try:
+            chore()
+        except EXPECTED as error:
+            if isinstance(error, Replaced) or type(error) is StoreError:
+                raise
+            if (text := describe_error(error)) not in self._told:
+                self._told.add(text)
+                self.events.put(Warned(f"{text} The store may keep what it no longer needs, or lack an input."))
 
     def _upload(self, pending: _Pending) -> None:
         save, disks = pending.save, self._disks
@@ -294,9 +318,10 @@ class Uploader:
         with self._saves_lock:
             self._pending.pop(save.name, None)
             self._on_all("unpin", save._asdict(), True)
-            if save.is_resumable and save == newest_resumable(self.catalog.saves):
-                self.loss = None
-        self.chores.append(self._prune)
+        try:
+            self._do_chore(self._prune)
+        except StoreError:
+            self.chores.append(self._prune)
 
     def remove_unfinished(self) -> None:
         self._lease.require_held()
@@ -306,10 +331,12 @@ class Uploader:
         job, saves, bucket = self._job, self.catalog.saves, self._lease.bucket
         needed = needed_to_resume(saves)
         rotated = [save for save in saves if save.name in self._rotated and save not in needed]
-        for save in {
-            one.name: one for one in (*surplus(saves, Retention(job.keep, job.keep_every)), *rotated)
-        }.values():
+        needless = {save.name: save for save in (*surplus(saves, Retention(job.keep, job.keep_every)), *rotated)}
+        is_elsewhere = self._disks.holders[0].line is not None
+        for save in needless.values():
             self._lease.require_held()
             self.catalog.remove(save)
-        if self._disks.holders[0].line:
+            if is_elsewhere and save.kind == "step":
+                self._disks.own_disk.drop(save._asdict(), removes_files=True)
+        if is_elsewhere:
             restoring.show_saves(bucket, self._run, self.catalog.saves, restoring.usual_paths(self._run))
