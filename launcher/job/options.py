@@ -323,6 +323,10 @@ class JobOptions:
     max_restarts: int = _saving(
         whole(0, 10000), 0, "Relaunch a crashed or hung job this many times.", reach=LAUNCH, traits=REAL_RUN,
     )
+    warm_start: bool = _saving(
+        kinds.SWITCH, True, "Import the heavy libraries once on a node, and keep them ready for restarts.",
+        reach=LAUNCH, traits=SPARSE | IN_MINIATURE,
+    )
     min_nodes: int | None = _saving(
         whole(1, 16384), None, "After losing a node, go on with a spare, or with as few as N nodes.",
         reach=LAUNCH, traits=SPARSE | REAL_RUN,

@@ -62,6 +62,11 @@ class Job(JobOptions):
         return [str(one) for one in (self.store, self.resume, self.init_from, *sources, *words) if is_store_url(one)]
 
     @property
+    def starts_warm(self) -> bool:
+        # A trial changes its libraries before they are imported.
+        return self.warm_start and not self.is_trial
+
+    @property
     def is_trial(self) -> bool:
         """Return whether the job is a script's trial under `smoke`."""
         return "GPTLAUNCH_SMOKE=1" in self.env

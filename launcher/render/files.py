@@ -63,6 +63,7 @@ def render(job: Job, site: Site) -> Rendering:
         python=site.python,
         beside_python=os.path.join(os.path.dirname(site.python), starter.name) if "/" in site.python else "",
         loopback_starter=str(_WORKER / "torchrun.py") if isinstance(starter, Torchrun) and job.nodes == 1 else "",
+        warm_starter=boot_command(site.python, "launcher", starter.module),
         entrance=site.scheduler.container.entrance() if site.scheduler.container else [],
         command=command,
     )

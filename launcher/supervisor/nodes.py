@@ -8,7 +8,7 @@ from launcher.store.run.status import Status
 from launcher.supervisor.confinement import confined
 from launcher.supervisor.failures import Breakdown, launcher_failure
 from launcher.supervisor.outcome import Outcome
-from launcher.supervisor.processes import ProcessTree
+from launcher.supervisor.processes import Launchers
 
 
 class Nodes:
@@ -21,12 +21,12 @@ class Nodes:
         self.job = job
         self.folder = folder
         self.environment = environment
-        self.tree: ProcessTree | None = None
+        self.launchers = Launchers(is_warm=job.starts_warm)
         self.hosts: list[str] = []
 
     def start(self, restart: int, signals: list[int]) -> Breakdown | None:
         command = confined(self.folder.path, ["bash", str(self.folder.launch_script)])
-        self.tree = ProcessTree(command, self.folder.launcher_log, self.environment)
+        self.launchers.start(command, self.folder.launcher_log, self.environment)
         return None
 
     def lost(self) -> Breakdown | None:
@@ -34,16 +34,21 @@ class Nodes:
         return None
 
     def ended_launcher(self) -> Breakdown | None:
-        if self.tree is None or (code := self.tree.poll()) is None:
+        tree = self.launchers.tree
+        if tree is None or (code := tree.poll()) is None:
             return None
-        return launcher_failure("The launcher", code, self.folder.launcher_log, self.tree.log_offset)
+        return launcher_failure("The launcher", code, self.folder.launcher_log, tree.log_offset)
 
     def place_of(self, rank: int) -> str:
         return ""
 
     def end(self) -> None:
-        if self.tree:
-            self.tree.end()
+        """End an attempt's processes."""
+        self.launchers.end_attempt()
+
+    def close(self) -> None:
+        """End all that was kept for a further attempt."""
+        self.launchers.close()
 
     def keep_alive(self) -> None:
         """Keep the nodes waiting between attempts. Call it every few seconds."""

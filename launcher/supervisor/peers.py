@@ -18,7 +18,7 @@ from launcher.store.run.folder import RunFolder
 from launcher.supervisor.failures import Breakdown, launcher_failure
 from launcher.supervisor.nodes import Nodes
 from launcher.supervisor.outcome import Outcome
-from launcher.supervisor.processes import ProcessTree
+from launcher.supervisor.processes import Launchers
 from launcher.supervisor.supervise import noting_signals
 
 NO_NODE_0 = "Node 0 did not appear"
@@ -62,10 +62,12 @@ class _Pulses:
         return before if changed_at and time.monotonic() - changed_at < _SILENCE_S else None
 
 
-def _start_launcher(job: Job, folder: RunFolder, environment: Mapping[str, str], master: str) -> ProcessTree:
+def _start_launcher(
+    launchers: Launchers, job: Job, folder: RunFolder, environment: Mapping[str, str], master: str
+) -> None:
     node = job.node_rank or 0
     env = node_environment(environment, node, master, job.port)
-    return ProcessTree(["bash", str(folder.launch_script)], folder.node_log(node), env)
+    launchers.start(["bash", str(folder.launch_script)], folder.node_log(node), env)
 
 
 def join_limit(job: Job) -> float:
@@ -124,7 +126,7 @@ class PeerNodes(Nodes):
             self._master = self.job.master_addr or ""
         self._lives = {node: news["life"] for node, news in self._news.items() if news}
         self._attempt = os.urandom(8).hex()
-        self.tree = _start_launcher(self.job, self.folder, self.environment, self._master)
+        _start_launcher(self.launchers, self.job, self.folder, self.environment, self._master)
         return None
 
     def _misled_nodes(self) -> list[str]:
@@ -146,7 +148,7 @@ class PeerNodes(Nodes):
 
     def ended_launcher(self) -> Breakdown | None:
         codes = {node: (news or {}).get("launcher_code") for node, news in self._news.items()}
-        for node, code in {0: self.tree.poll() if self.tree else None, **codes}.items():
+        for node, code in {0: self.launchers.poll(), **codes}.items():
             if code:
                 return launcher_failure(f"The launcher on node {node}", code, self.folder.node_log(node))
         return None
@@ -177,7 +179,8 @@ def follow(
     heartbeat can no longer arrive.
     """
     pulses, began = _Pulses(folder, job.node_rank or 0), time.monotonic()
-    tree = attempt = master = None
+    attempt = master = None
+    launchers = Launchers(is_warm=job.starts_warm)
     network = network_identity()
     has_met = has_been_idle = False
     with noting_signals() as signals:
@@ -198,19 +201,17 @@ def follow(
                 # An attempt that was running before we started belongs to the process that we replace.
                 has_been_idle = has_been_idle or bool(news and not news["attempt"])
                 if news and has_been_idle and news["attempt"] != attempt:
-                    if tree:
-                        tree.end()
-                    attempt = news["attempt"]
-                    tree = _start_launcher(job, folder, environment, news["master"]) if attempt else None
+                    launchers.end_attempt()
+                    if attempt := news["attempt"]:
+                        _start_launcher(launchers, job, folder, environment, news["master"])
                 if news:
                     # Node 0 may come back with another address, so its name is looked up for each attempt.
                     if not attempt:
                         master = resolve(job.master_addr or "")
-                    code = tree.poll() if tree else None
+                    code = launchers.poll()
                     number = signals[0] if signals else None
                     pulses.beat(attempt=attempt, launcher_code=code, signal=number, master=master, network=network)
                 time.sleep(0.1)
             return Outcome("failed", 1, f"Node 0 has been silent for {_SILENCE_S} s.", has_lost_nodes=True)
         finally:
-            if tree:
-                tree.end()
+            launchers.close()

@@ -14,6 +14,8 @@ import psutil
 
 _DEATH_LIMIT_S = 30
 _MOST_OPEN_FILES = 2**20
+# `worker/warm/` has this variable and this name too.
+_WARM_VARIABLE, _WARM_NAME = "GPTLAUNCH_WARM", "gptlaunch-warm"
 _REAPER = (sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py")))
 
 
@@ -85,13 +87,18 @@ class ProcessTree:
             with contextlib.suppress(psutil.Error):
                 self._known.update(filter(_is_alive, psutil.Process(self._root.pid).children(recursive=True)))
 
-    def end(self) -> None:
-        """Kill the tree's processes, and wait until they are gone, so that their GPUs and files are free."""
+    def end(self, *, spares_warm: bool = False) -> bool:
+        """Kill the tree's processes, and wait until they are gone, so that their GPUs and files are free.
+
+        Return whether the tree lives on, for the sake of a warm process.
+        """
         deadline = time.monotonic() + _DEATH_LIMIT_S
         self._survey()
-        while self._known and time.monotonic() < deadline:
+        while time.monotonic() < deadline:
+            if not (doomed := [one for one in self._known if not (spares_warm and _is_warm(one))]):
+                break
             # Kill the oldest first, so that no launcher outlives a rank and reports that as its failure.
-            for process in sorted(self._known, key=psutil.Process.create_time):
+            for process in sorted(doomed, key=psutil.Process.create_time):
                 try:
                     # psutil checks that the id still belongs to the same process.
                     process.kill()
@@ -101,11 +108,52 @@ class ProcessTree:
                     deadline = 0
             time.sleep(0.005)
             self._survey()
+        if spares_warm and self._root.poll() is None and any(map(_is_warm, self._known)):
+            return True
+        if spares_warm:
+            return self.end()
         if self._root.returncode is None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._root.pid, signal.SIGKILL)
         self._root.communicate()
         self._report.close()
+        return False
+
+
+class Launchers:
+    """Runs one node's launcher for each attempt. The warm processes of an attempt stay for the next."""
+
+    def __init__(self, *, is_warm: bool) -> None:
+        self._word = os.urandom(8).hex() if is_warm else ""
+        self.tree: ProcessTree | None = None
+        # Later ranks are forked by warm processes, and so belong to the trees of earlier attempts.
+        self._earlier: list[ProcessTree] = []
+
+    def start(self, command: Sequence[str], log: Path, environment: Mapping[str, str]) -> None:
+        variables = {**environment, _WARM_VARIABLE: self._word}
+        if not self._word:
+            del variables[_WARM_VARIABLE]
+        self.tree = ProcessTree(command, log, variables)
+
+    def poll(self) -> int | None:
+        """Return the launcher's exit code, or None while it runs."""
+        return self.tree.poll() if self.tree else None
+
+    def end_attempt(self) -> None:
+        trees, self.tree = [*filter(None, [self.tree]), *self._earlier], None
+        self._earlier = [tree for tree in trees if tree.end(spares_warm=True)]
+
+    def close(self) -> None:
+        trees, self.tree, self._earlier = [*filter(None, [self.tree]), *self._earlier], None, []
+        for tree in trees:
+            tree.end()
+
+
+def _is_warm(process: psutil.Process) -> bool:
+    with contextlib.suppress(OSError):
+        # psutil would guess at the rest of a name this long, from the command line.
+        return Path(f"/proc/{process.pid}/comm").read_bytes().strip() == _WARM_NAME.encode()
+    return False
 
 
 def _is_alive(process: psutil.Process) -> bool:

@@ -50,7 +50,8 @@ class Reaper:
         while not select.select([0], [], [], 0.05)[0]:
             self.reap()
         deadline = time.monotonic() + _LAST_WORDS_S
-        while self.reap() and self._launcher and time.monotonic() < deadline:
+        # The launcher of a later attempt is a warm process's child.
+        while self.reap() and (self._launcher or "GPTLAUNCH_WARM" in os.environ) and time.monotonic() < deadline:
             time.sleep(0.02)
 
     def end_all(self) -> None:

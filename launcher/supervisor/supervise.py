@@ -50,7 +50,7 @@ class Bounds(NamedTuple):
 def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes, bounds: Bounds) -> Outcome:
     """Run the job to its end, restarting it after a crash. The caller must hold the folder's lock."""
     has_saved, started_at = False, bounds.began_at
-    with noting_signals() as signals:
+    with noting_signals() as signals, contextlib.closing(nodes):
         for restart in range(job.max_restarts + 1):
             folder.clear_control()
             if restart == 0:
@@ -77,6 +77,7 @@ def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes, bou
             keeper.end(_failure(breakdown), masked_for(job, str(breakdown), nodes.environment))
             started_at = time.time()
             listener.on_event(Warned(f"{breakdown}\nRestart {restart + 1} of {job.max_restarts}."))
+        nodes.close()
         outcome = _conclude(folder.read_status(), breakdown, signals, attempt.was_asked_to_stop)
         outcome = outcome._replace(was_signalled=bool(signals) and not attempt.has_signal_from_within)
         if attempt.was_cut_short and not signals:
@@ -258,8 +259,11 @@ class _Attempt:
     def _explain_failure(self, nodes: Nodes) -> Breakdown:
         """Return the first failure. If the ranks only complain of a peer that is gone, wait to learn which node."""
         deadline = time.monotonic() + nodes.detection_s
+        # No other rank's ending can be the cause of a SIGKILL.
+        is_clear = any(record.code == -signal.SIGKILL for record in self.folder.messages.exit_records())
         while True:
-            time.sleep(_SETTLE_S)
+            time.sleep(0 if is_clear else _SETTLE_S)
+            is_clear = False
             records = self.folder.messages.exit_records()
             failure = first_failure([record for record in records if record.code], self.folder, nodes.place_of)
             if failure.has_timed_out:

@@ -1,7 +1,8 @@
 """Runs one rank. `deepspeed` and `torchrun` start it as `boot.py MODULE` or `boot.py script FILE -- ARGS`.
 
 It forks. The child does the work, with its output in the rank's log. The parent stays tiny, so it can always
-write down how the child ended, and end the child when the supervisor is gone.
+write down how the child ended, and end the child when the supervisor is gone. In a warm start, the child is forked by
+a warm process, which is `boot.py warm ...`, and the launcher is run as `boot.py launcher ...`.
 
 It is run by path, with only the standard library, so that it works in any interpreter and from any folder.
 """
@@ -18,6 +19,7 @@ import signal
 import sys
 import time
 import traceback
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
@@ -45,7 +47,8 @@ _watching = _load_module("_gptlaunch_watching", Path(__file__).with_name("contro
 
 
 class Rank:
-    def __init__(self) -> None:
+    def __init__(self, shared: Sequence[int] = ()) -> None:
+        """Take the descriptors that the parent has `shared`, in a child that a warm process has forked."""
         self.number = os.environ.get("RANK", "0")
         self.folder = Path(os.environ["GPTLAUNCH_JOB"]).parent
         self.log = self.folder / "logs" / f"rank-{self.number}.log"
@@ -56,17 +59,30 @@ class Rank:
         # Earlier attempts wrote to the same log, and their errors are not this one's.
         self.log_offset = self.log.stat().st_size if self.log.exists() else 0
         # Bytes that parent and child share: whether the work is done, and at which signal a script stopped.
-        self.has_finished = mmap.mmap(-1, 1)
-        self.stopped_by = mmap.mmap(-1, 1)
-        self.stack_line = _watching.StackLine()
+        self._map_bytes(shared[0] if shared else -1)
+        self.stack_line = _watching.StackLine(shared[1:])
         self.terminal = 2
         self._draft = self.record.with_suffix(".part")
-        if self.is_supervised:
+        if self.is_supervised and not shared:
             self.record.unlink(missing_ok=True)
             # Reserve room for the record now, since it may have to report a full disk.
             with contextlib.suppress(OSError):
                 self._draft.touch(0o600)
                 self._draft.write_bytes(bytes(_RECORD_BYTES))
+
+    def _map_bytes(self, descriptor: int) -> None:
+        both = memoryview(mmap.mmap(descriptor, 2))
+        self.has_finished, self.stopped_by = both[:1], both[1:]
+
+    @contextlib.contextmanager
+    def sharing(self) -> Iterator[list[int]]:
+        """Yield the descriptors by which a child that we do not fork ourselves has all that it would inherit."""
+        import tempfile
+
+        with tempfile.TemporaryFile(dir="/dev/shm") as file:
+            os.posix_fallocate(file.fileno(), 0, 2)
+            self._map_bytes(file.fileno())
+            yield [file.fileno(), *self.stack_line.childs_ends]
 
     def note_ending(self, state: str, error: str | None) -> None:
         """Write the run's final state to `status.json`, for when there is no supervisor to do it."""
@@ -130,21 +146,76 @@ class Rank:
             self._draft.replace(self.record)
 
 
+class Child:
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+
+    def poll(self) -> int | None:
+        ended_pid, status = os.waitpid(self.pid, os.WNOHANG)
+        return os.waitstatus_to_exitcode(status) if ended_pid else None
+
+
 def run(target: list[str]) -> int:
     """Fork, and return the exit code in both the parent and the child."""
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _FORWARDED)
     rank = Rank()
+    # The deepspeed launcher overwrites the choice of GPUs with 0, 1, ...
+    if "GPTLAUNCH_VISIBLE_DEVICES" in os.environ:
+        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["GPTLAUNCH_VISIBLE_DEVICES"]
     copier = None
     if target[0] == "script":
         copier = _stdlib_module("worker.scripts.copier").Copier(rank, _load_our_package)
-    if child := os.fork():
+    if child := _fork_warm(rank, target):
         return watch(rank, child, copier)
-    work(rank, target, copier)
+    if pid := os.fork():
+        return watch(rank, Child(pid), copier)
+    _stdlib_module("worker.parentage").die_with_parent()
+    _prepare_process()
+    attach(rank)
+    if copier:
+        copier.wait_for_claim()
+    work(rank, target)
     return 0
 
 
-def work(rank: Rank, target: list[str], copier: Any = None) -> None:
-    _die_with_parent()
+def _fork_warm(rank: Rank, target: list[str]) -> Any:
+    """Return a warm process's fork that runs the rank, or None if it has to start cold."""
+    client = _stdlib_module("worker.warm.client")
+    if not (rank.is_supervised and client.VARIABLE in os.environ and client.can_be_warm(target)):
+        return None
+    try:
+        with rank.sharing() as descriptors:
+            child = client.fork(client.RANKS, target, descriptors)
+        note = child.note
+    except (client.Cold, OSError) as reason:
+        child, note = None, f"Cold start, since {reason}."
+    if os.environ.get("LOCAL_RANK", "0") == "0":
+        print(f"gptlaunch: {note}", file=sys.stderr)
+    return child
+
+
+def keep_warm(kind: str, listener: str, *target: str) -> int:
+    """Be a warm process, and return the exit code in each of its forks."""
+    start, ranks = _stdlib_module("worker.warm.start"), []
+    if kind == "launcher":
+        return int(start.serve_launchers(int(listener), target[0]))
+
+    def adopt(request: Any) -> None:
+        ranks.append(Rank(request.descriptors))
+        os.close(request.descriptors[0])
+        attach(ranks[0])
+
+    _prepare_process()
+    if target[0] != "script":
+        _load_our_package()
+    with _reporting_errors(ranks):
+        request = start.serve_ranks(int(listener), target, adopt)
+    work(ranks[0], request.target)
+    return 0
+
+
+def attach(rank: Rank) -> None:
+    """Make this process the rank's child: it answers for its stack, and writes to the rank's log."""
     rank.stack_line.serve()
     # The child gets its own process group, so that whatever it starts can be killed with it.
     os.setpgid(0, 0)
@@ -153,30 +224,30 @@ def work(rank: Rank, target: list[str], copier: Any = None) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(log, 1)
     os.dup2(log, 2)
-    _prepare_environment()
-    try:
-        if copier:
-            copier.wait_for_claim()
+
+
+def work(rank: Rank, target: list[str]) -> None:
+    with _reporting_errors([rank]):
+        if target[0] == "script":
             _stdlib_module("worker.scripts.running").see_through(rank, target[1], target[3:])
         else:
             _run_our_module(rank, target[0])
+
+
+@contextlib.contextmanager
+def _reporting_errors(ranks: Sequence[Rank]) -> Iterator[None]:
+    """Record an error as that of the rank, if this process has become one by then."""
+    try:
+        yield
     except Exception as error:
+        if not ranks:
+            raise
         explained = type(error).__module__ in ("launcher.problems", "_gptlaunch.problems")
         message = str(error) if explained else "".join(traceback.format_exception_only(error)).strip()
-        rank.end_with_error(message, error, explained=explained)
+        ranks[0].end_with_error(message, error, explained=explained)
 
 
-def _die_with_parent() -> None:
-    import ctypes
-
-    set_parent_death_signal = 1
-    ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
-
-
-def _prepare_environment() -> None:
-    # The deepspeed launcher overwrites the choice of GPUs with 0, 1, ...
-    if "GPTLAUNCH_VISIBLE_DEVICES" in os.environ:
-        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["GPTLAUNCH_VISIBLE_DEVICES"]
+def _prepare_process() -> None:
     if "GPTLAUNCH_SIDE_PACKAGES" in os.environ:
         sys.path.insert(0, os.environ["GPTLAUNCH_SIDE_PACKAGES"])
     # Gloo opens a connection to every other rank, and the usual limit is 1,024.
@@ -205,7 +276,8 @@ def _stdlib_module(name: str) -> ModuleType:
 
 
 def _run_our_module(rank: Rank, module: str) -> None:
-    _load_our_package()
+    if "launcher" not in sys.modules:
+        _load_our_package()
     # Importing a framework makes a million objects that live for ever. Scanning them again and again takes
     # seconds, and so does tearing them down.
     gc.disable()
@@ -217,13 +289,12 @@ def _run_our_module(rank: Rank, module: str) -> None:
     os._exit(0)
 
 
-def watch(rank: Rank, child: int, copier: Any = None) -> int:
+def watch(rank: Rank, process: Child, copier: Any = None) -> int:
     """Pass signals and requests on to the child until it ends, and return the exit code.
 
     Only a script has a `copier`.
     """
-    passed_on: list[int] = []
-
+    child, passed_on = process.pid, list[int]()
     children = _stdlib_module("worker.scripts.children") if copier else None
 
     def note_of_grandchild() -> dict[str, Any]:
@@ -258,9 +329,7 @@ def watch(rank: Rank, child: int, copier: Any = None) -> int:
     code = None
     while True:
         if code is None:
-            ended_pid, status = os.waitpid(child, os.WNOHANG)
-            if ended_pid:
-                code = os.waitstatus_to_exitcode(status)
+            code = process.poll()
         if code is not None:
             # A scheduler's signal ends a script at once, while the process that it has started is still saving.
             is_still_saving = (passed_on or -code in _FORWARDED) and "pid" in note_of_grandchild()
@@ -338,4 +407,8 @@ def _signal(send: Any, target: int, number: int) -> None:
 
 
 if __name__ == "__main__":
+    if sys.argv[1] == "warm":
+        sys.exit(keep_warm(*sys.argv[2:]))
+    if sys.argv[1] == "launcher":
+        sys.exit(_stdlib_module("worker.warm.launchers").stand_in_for(sys.argv[2], sys.argv[3:]))
     sys.exit(run(sys.argv[1:]))

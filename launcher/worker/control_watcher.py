@@ -12,6 +12,7 @@ import select
 import signal
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 # SIGURG is safe to send, since a process without a handler ignores it.
@@ -96,9 +97,14 @@ def _state_and_parent(pid: int) -> tuple[str, int]:
 class StackLine:
     """Carries stack dumps from the child to its parent over two pipes. Create it before the fork."""
 
-    def __init__(self) -> None:
-        self._asked, self._asking = os.pipe()
-        self._answered, self._answering = os.pipe()
+    def __init__(self, childs_ends: Sequence[int] = ()) -> None:
+        """Take `childs_ends` in a child that was forked by another process."""
+        if childs_ends:
+            self._asked, self._answering = childs_ends
+        else:
+            self._asked, self._asking = os.pipe()
+            self._answered, self._answering = os.pipe()
+        self.childs_ends = (self._asked, self._answering)
 
     def serve(self) -> None:
         """Start answering requests for the stack. Call this in the child."""

@@ -15,6 +15,7 @@ import time
 import traceback
 
 from launcher.worker import boot
+from launcher.worker.parentage import die_with_parent
 from tests.support import patches
 
 PRELOADED = {
@@ -26,7 +27,7 @@ ends_ranks = []
 
 
 def run_rank(request, rank):
-    boot._die_with_parent()
+    die_with_parent()
     signal.signal(signal.SIGUSR1, signal.SIG_DFL)
     os.environ.update(request["env"], RANK=str(rank), LOCAL_RANK=str(rank))
     try:
@@ -49,8 +50,10 @@ def run_through_boot(request):
     """As the launchers' ranks do."""
     rank = boot.Rank()
     if child := os.fork():
-        os._exit(boot.watch(rank, child))
+        os._exit(boot.watch(rank, boot.Child(child)))
     patches.apply(request["before"])
+    die_with_parent()
+    boot.attach(rank)
     boot.work(rank, [request["module"]])
 
 

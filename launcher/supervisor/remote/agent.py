@@ -21,7 +21,7 @@ import psutil
 from launcher.hosts.facts import Questions, gather_facts
 from launcher.hosts.network import node_environment
 from launcher.supervisor.confinement import confined
-from launcher.supervisor.processes import ProcessTree
+from launcher.supervisor.processes import Launchers
 from launcher.supervisor.remote.framing import as_lines
 from launcher.supervisor.remote.route import BEAT_S, SILENCE_S
 
@@ -31,7 +31,9 @@ _CONNECT_S = 3
 class _Agent:
     def __init__(self, node: int) -> None:
         self.node = node
-        self.tree: ProcessTree | None = None
+        self.launchers: Launchers | None = None
+        # One thread at a time may touch the launchers.
+        self.busy = threading.Lock()
         self.listener: socket.socket | None = None
         self._speaking = threading.RLock()
 
@@ -77,15 +79,34 @@ class _Agent:
         os.environ.update(env)
         return {"facts": gather_facts(Questions(*questions), os.environ)}
 
-    def launch(self, script: str, master: str, port: int, hosts: list[str]) -> dict[str, Any]:
+    def launch(self, script: str, master: str, port: int, hosts: list[str], is_warm: bool) -> dict[str, Any]:
         if self.listener:
             # Closing alone would leave it listening while the other thread waits in accept.
             self.listener.shutdown(socket.SHUT_RDWR)
             self.listener.close()
+            self.listener = None
         log = Path(script).parent / "logs" / f"launcher-{self.node}.log"
         env = node_environment(os.environ, self.node, master, port) | {"GPTLAUNCH_HOST": hosts[self.node]}
-        self.tree = ProcessTree(confined(Path(script).parent, ["bash", script]), log, env)
+        with self.busy:
+            self.launchers = self.launchers or Launchers(is_warm=is_warm)
+            self.launchers.start(confined(Path(script).parent, ["bash", script]), log, env)
         return {}
+
+    def end_attempt(self) -> dict[str, Any]:
+        with self.busy:
+            if self.launchers:
+                self.launchers.end_attempt()
+        return {}
+
+    def show_life(self) -> None:
+        """Say how the launcher stands. An attempt's exit code never follows the answer that it has been ended."""
+        if not self.busy.acquire(blocking=False):
+            self.say(launcher_code=None)
+            return
+        try:
+            self.say(launcher_code=self.launchers.poll() if self.launchers else None)
+        finally:
+            self.busy.release()
 
     def answer(self, request: dict[str, Any]) -> None:
         try:
@@ -112,9 +133,10 @@ def main() -> None:
                 threading.Thread(target=agent.answer, args=(json.loads(line),), daemon=True).start()
         if time.monotonic() - spoke_at > BEAT_S:
             spoke_at = time.monotonic()
-            agent.say(launcher_code=agent.tree.poll() if agent.tree else None)
-    if agent.tree:
-        agent.tree.end()
+            agent.show_life()
+    with agent.busy:
+        if agent.launchers:
+            agent.launchers.close()
     # The reading thread may still hold standard input, which a normal exit would wait for.
     os._exit(0)
 

@@ -31,14 +31,18 @@ class AgentNodes(Nodes):
         if restart:
             deadline += _RETURN_S
         while True:
-            self._session = Session(self._route, self.job.master_addr)
+            is_kept = self._session is not None
+            self._session = self._session or Session(self._route, self.job.master_addr)
             try:
                 master, port = self._session.find_master(self._route.sent, self._port)
                 script = str(self.folder.launch_script)
-                self._session.ask_all("launch", script=script, master=master, port=port, hosts=self.hosts)
+                place = {"master": master, "port": port, "hosts": self.hosts}
+                self._session.ask_all("launch", script=script, **place, is_warm=self.job.starts_warm)
                 return None
             except NodesFailed as failed:
-                self.end()
+                self.close()
+                if is_kept:
+                    continue
                 if signals or self.folder.messages.stop_requested() or time.monotonic() > deadline:
                     return Breakdown(str(failed), has_lost_nodes=failed.has_lost_nodes)
                 time.sleep(2)
@@ -65,7 +69,19 @@ class AgentNodes(Nodes):
     def place_of(self, rank: int) -> str:
         return f" on {self.hosts[self.job.layout.node_of(rank)]}"
 
+    def keep_alive(self) -> None:
+        if self._session:
+            self._session.pump(0)
+
     def end(self) -> None:
+        """End the ranks. The agents stay, with their warm processes, unless one of them is lost."""
+        session = self._session
+        if session and self.job.starts_warm and not session.lost() and not session.ask("end_attempt")[1]:
+            session.launcher_codes.clear()
+        else:
+            self.close()
+
+    def close(self) -> None:
         if self._session:
             self._session.close()
             self._session = None

@@ -297,6 +297,9 @@ class StoredNodes(Nodes):
             self._await(self._disks.catch_up, None, is_stopped=lambda: False)
         self._pass_on()
 
+    def close(self) -> None:
+        self._nodes.close()
+
     def before_restart(self) -> None:
         if self._disks.are_apart:
             self.deliver()

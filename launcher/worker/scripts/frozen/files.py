@@ -17,9 +17,12 @@ _WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
 class _Cover:
     """Stands in for a built-in function. Like that, it does not become a method when a class holds it."""
 
-    def __init__(self, function: Any, cover: Callable[..., Any]) -> None:
+    def __init__(self, function: Any) -> None:
         functools.update_wrapper(self, function)
-        self._call = functools.partial(cover, function)
+        self._call = function
+
+    def take(self, cover: Callable[..., Any]) -> None:
+        self._call = functools.partial(cover, self._call)
 
     def __call__(self, *given: Any, **named: Any) -> Any:
         return self._call(*given, **named)
@@ -34,22 +37,30 @@ class _Module(str):
         return __import__, (str(self),)
 
 
+@functools.cache
+def reserve_covers() -> dict[str, _Cover]:
+    """Put the stand-ins in place, still without effect. A library that is imported next may keep hold of them."""
+    covers = {"io.open": _Cover(open), "open_code": _Cover(io.open_code)}
+    vars(builtins)["open"] = vars(io)["open"] = vars(tokenize)["_builtin_open"] = covers["io.open"]
+    vars(io)["open_code"] = covers["open_code"]
+    for name in ("stat", "listdir", "open", "remove", "unlink", "rename", "replace"):
+        function = getattr(os, name)
+        covers[name] = vars(os)[name] = _Cover(function)
+        for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+            if function in able:
+                able.add(covers[name])
+    return covers
+
+
 class FileCovers:
     def __init__(self, view: ProjectView) -> None:
         self._view = view
 
     def install(self) -> None:
-        opening = _Cover(open, self._open)
-        vars(builtins)["open"] = vars(io)["open"] = vars(tokenize)["_builtin_open"] = opening
-        vars(io)["open_code"] = _Cover(io.open_code, self._read)
-        covers: dict[str, Callable[..., Any]] = {"stat": self._stat, "listdir": self._list, "open": self._open_low}
-        covers |= {"remove": self._remove, "unlink": self._remove, "rename": self._rename, "replace": self._rename}
-        for name, cover in covers.items():
-            function = getattr(os, name)
-            setattr(os, name, _Cover(function, cover))
-            for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
-                if function in able:
-                    able.add(getattr(os, name))
+        covers: dict[str, Callable[..., Any]] = {"io.open": self._open, "open_code": self._read, "open": self._open_low}
+        covers |= {"stat": self._stat, "listdir": self._list, "remove": self._remove, "unlink": self._remove}
+        for name, cover in (covers | {"rename": self._rename, "replace": self._rename}).items():
+            reserve_covers()[name].take(cover)
 
     def _open(self, function: Any, file: Any, mode: Any = "r", *given: Any, **named: Any) -> Any:
         if isinstance(mode, str) and not set(mode).isdisjoint("wax+"):

@@ -1,0 +1,156 @@
+"""Decides what a warm process imports.
+
+For a script, that is only what it would import first anyway, and in the same order. So no line of the user's ever
+runs after an import that it would have come before.
+"""
+
+import ast
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from importlib.machinery import PathFinder
+from typing import NamedTuple
+
+from ...store.code.saved import SavedCode
+
+# An import may keep something that a fork must not share, such as a process id. These are known not to.
+_LIBRARIES = frozenset(
+    "PIL accelerate click datasets deepspeed diffusers dotenv einops evaluate fire huggingface_hub hydra jinja2 "  # noqa: SIM905
+    "lightning numpy omegaconf packaging pandas peft psutil pyarrow pydantic pytorch_lightning regex requests rich "
+    "safetensors scipy sentencepiece sklearn tiktoken timm tokenizers torch torchdata torchmetrics torchvision tqdm "
+    "transformers trl typer typing_extensions tyro yaml".split()
+)
+_HEAVY = frozenset(("torch", "transformers", "trl", "deepspeed", "lightning", "pytorch_lightning", "accelerate"))
+_MOST_SOURCE_BYTES = 2**24
+
+
+class Plan(NamedTuple):
+    statements: Sequence[str]
+    # This says why the statements end before a heavy library's import.
+    obstacle: str = ""
+
+
+class _End(Exception):
+    """Says what comes next that may not be done early."""
+
+
+def is_installed(path: str) -> bool:
+    """Return whether a file belongs to Python or to an installed package, and not to a project of the user's."""
+    is_standard = path.startswith(os.path.dirname(os.__file__))
+    return is_standard or "/site-packages/" in path or "/dist-packages/" in path
+
+
+def plan_script(script: str, code: SavedCode | None) -> Plan:
+    """Return the imports with which a file or a module begins. The import path must be the script's."""
+    reader = _Reader(code)
+    try:
+        if script.startswith("/"):
+            reader.read(os.path.realpath(script), "")
+        else:
+            reader.read_main_module(script)
+    except _End as end:
+        imported = {statement.split()[1].partition(".")[0] for statement in reader.statements}
+        return Plan(reader.statements, str(end) if reader.heavy - imported or not imported & _HEAVY else "")
+    return Plan(reader.statements)
+
+
+class _Reader:
+    def __init__(self, code: SavedCode | None) -> None:
+        self._code = code
+        self.statements: list[str] = []
+        # These are the heavy libraries that the files import anywhere.
+        self.heavy: set[str] = set()
+        self._entered: set[str] = set()
+
+    def _saved(self, path: str) -> str:
+        """Return the file that the run reads for a path."""
+        name = os.path.relpath(os.path.realpath(path), self._code.root) if self._code else ""
+        return str(self._code.folder / name) if self._code and name in self._code.files else path
+
+    def _file_of(self, module: str) -> str | None:
+        """Return a module's source, or a namespace package's folder, without importing anything."""
+        top, *inner = module.split(".")
+        roots = list(sys.path)
+        # An editable install may be served by a finder of its own.
+        for finder in sys.meta_path:
+            if finder is not PathFinder and "editable" in repr(finder) and (spec := finder.find_spec(top, None)):
+                roots.append(os.path.dirname(next(iter(spec.submodule_search_locations or ()), spec.origin or "")))
+        bases = [os.path.join(root, top, *inner) for root in roots]
+        files = (path for base in bases for path in (f"{base}/__init__.py", f"{base}.py"))
+        found = next((path for path in files if os.path.isfile(self._saved(path))), None)
+        return found or next(filter(os.path.isdir, bases), None)
+
+    def _is_library(self, top: str) -> bool:
+        return top in _LIBRARIES and is_installed(self._file_of(top) or "")
+
+    def read_main_module(self, module: str) -> None:
+        path = self._file_of(module) or ""
+        if path.endswith("/__init__.py"):
+            module, path = f"{module}.__main__", path.replace("/__init__.py", "/__main__.py")
+        package = module.rpartition(".")[0]
+        if package:
+            self._enter(package, f"import {package}")
+        self.read(path, package)
+
+    def read(self, path: str, package: str) -> None:
+        """Take in a file's leading imports, and return only if it does nothing else of consequence."""
+        try:
+            with open(self._saved(path), "rb") as file:
+                tree = ast.parse(file.read(_MOST_SOURCE_BYTES))
+        except (OSError, SyntaxError, ValueError, RecursionError):
+            raise _End(f"{os.path.basename(path) or 'the script'} cannot be read as Python") from None
+        self.heavy |= {module.partition(".")[0] for node in ast.walk(tree) for module, _ in _imports(node, package)}
+        self.heavy &= _HEAVY
+        for node in tree.body:
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                for module, statement in _imports(node, package):
+                    self._enter(module, statement)
+            elif not _is_inert(node):
+                raise _End(f"{os.path.basename(path)} runs code of its own on line {node.lineno}")
+
+    def _enter(self, module: str, statement: str) -> None:
+        top = module.partition(".")[0]
+        if self._is_library(top):
+            self.statements.append(statement)
+            return
+        path = self._file_of(top)
+        if top in sys.stdlib_module_names and is_installed(path or os.__file__):
+            return
+        if path is None or is_installed(path):
+            raise _End(f"{top} is imported first, and it is not known to be safe to fork")
+        parts = module.split(".")
+        names = [".".join(parts[:count]) for count in range(1, len(parts) + 1)]
+        # What a `from` takes may be a module too.
+        taken = statement.partition(" import ")[2].split(", ") if statement.startswith("from ") else []
+        for name in (*names, *(f"{module}.{one}" for one in taken)):
+            path = self._file_of(name)
+            if path is None and name in names:
+                raise _End(f"{name} is imported first, and it has no source")
+            if path and path.endswith(".py") and name not in self._entered:
+                self._entered.add(name)
+                self.read(path, name if path.endswith("/__init__.py") else name.rpartition(".")[0])
+
+
+def _imports(node: ast.AST, package: str) -> Iterator[tuple[str, str]]:
+    """Yield each module that a statement imports, with a statement that does so from anywhere."""
+    if isinstance(node, ast.Import):
+        yield from ((alias.name, f"import {alias.name}") for alias in node.names)
+    elif isinstance(node, ast.ImportFrom):
+        above = package.rsplit(".", node.level - 1)[0] if node.level else ""
+        module = ".".join(filter(None, (above, node.module))) or "."
+        yield module, f"from {module} import {', '.join(alias.name for alias in node.names)}"
+
+
+def _is_inert(node: ast.stmt) -> bool:
+    """Return whether a statement only gives a name to a literal or a function, and so cannot affect an import."""
+    if isinstance(node, ast.If):
+        return ast.unparse(node.test) in ("TYPE_CHECKING", "typing.TYPE_CHECKING") and not node.orelse
+    if isinstance(node, ast.FunctionDef):
+        return not node.decorator_list and _has_no_call(node.args)
+    if isinstance(node, ast.Assign):
+        return all(isinstance(target, ast.Name) for target in node.targets) and _has_no_call(node.value)
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+
+
+def _has_no_call(tree: ast.AST) -> bool:
+    return not any(isinstance(node, ast.Call) for node in ast.walk(tree))
