@@ -141,7 +141,7 @@ def store_url(raw: Any) -> str:
     parts = [part for part in parts if part]
     is_bucket_valid = not bucket and parts if scheme.lower() == "file" else re.fullmatch(r"[\w.-]+", bucket)
     if not (is_store_url(f"{scheme.lower()}://") and is_bucket_valid) or re.search(r"\?.*=", rest):
-        raise ValueError("a URL such as s3://bucket/runs/a, gs://, az:// or file:///path, without keys or a query")
+        raise ValueError("a URL such as s3://bucket/a, gs://, az:// or file:///absolute/path, without keys or a query")
     if {".", ".."}.intersection(parts):
         raise ValueError("a URL without . or .. in its path")
     return "/".join([f"{scheme.lower()}://{bucket}", *parts])

@@ -74,6 +74,8 @@ def _nothing_to_do(checked: CheckedJob, folder: RunFolder, display: Display) -> 
         outcome = store_finished_run(checked, display)
         if outcome.error:
             display.error(outcome.error)
+        else:
+            display.say(f"{checked.job.store} has all of it.")
     if isinstance(checked.scheduler, Queue):
         submission = checked.scheduler.submission_of(folder)
     return LaunchResult(folder, outcome, checked.warnings, submission)

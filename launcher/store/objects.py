@@ -136,7 +136,12 @@ class Bucket:
             with contextlib.suppress(ObjectGone), self._asking() as store:
                 store.delete(self._prefix + key)
 
-        in_threads(delete_one, list(keys), SMALL_AT_ONCE)
+        in_threads(delete_one, keys := list(keys), SMALL_AT_ONCE)
+        # A bucket has no folders to leave behind. Those at the top are written to by others.
+        inner = {folder for key in keys for folder in Path(key).parents[:-2]} if self._root == "file://" else ()
+        for folder in sorted(inner, reverse=True):
+            with contextlib.suppress(OSError):
+                Path("/", self._prefix, folder).rmdir()
 
     def upload(self, key: str, blocks: Iterator[bytes], size: int) -> None:
         """Write an object of about `size` bytes. It appears only once all of it has arrived."""

@@ -322,6 +322,53 @@ def test_a_prefix_that_was_moved_is_resumed(train):
 
 
 @full
+def test_a_copy_of_a_prefix_is_a_run_of_its_own(train):
+    done(train.command(JOB, "-s 2 --out run --store", folder_store()))
+    shutil.copytree("store", "copy")
+    done(train.command("-s 4 --lr 0.1 --resume", folder_store("copy")))
+    assert steps_in("run/checkpoints") == [2]
+    shutil.copytree("store", "other")
+    done(train.command("-s 4 --lr 0.1 --out run --resume", folder_store("other")))
+    assert "continuing after step 2" in done(train.command("-s 6 --out run --resume", folder_store())).out
+
+
+@full
+def test_another_project_of_the_same_names_is_not_taken_for_the_runs(train, monkeypatch):
+    url, home = folder_store(), Path.cwd()
+    for name in ("mine", "other"):
+        Path(home, name).mkdir()
+        monkeypatch.chdir(home / name)
+        Path("words.txt").write_text(name * 2**22)
+        options = saving(f"# {name}\nprint('read', open(sys.argv[3]).read(5)); save(step)")
+        if name == "mine":
+            done(train.command(options, "--store", url, "-- 1 --data words.txt"))
+    shutil.rmtree(home / "mine")
+    result = done(train.command("--resume", url, "-- 2 --data words.txt"))
+    assert "read minem" in result.out
+    assert "changed" not in result.err
+
+
+@full
+def test_a_scripts_small_files_follow_each_checkpoint(train):
+    is_stored = "list((out.parent / 'store').glob('results/*/notes'))"
+    body = "(out / 'notes').write_text('so far'); (out / 'ck-2').mkdir(); (out / 'ck-2/half').touch(); save(1)\n"
+    body += f"while not {is_stored}: time.sleep(0.1)\n"
+    body += "assert not list((out.parent / 'store').rglob('half'))"
+    done(train.command(saving(body), "--hang-timeout 60s --out run --store", folder_store(), "-- 0"))
+
+
+@full
+def test_a_folder_that_the_run_has_left_exports_the_final_model(train):
+    job = f"--backend fsdp --script {scripts.EXAMPLES}/hf_trainer.py --script-args hf"
+    done(train.command(job, "-s 2 --out first --store", folder_store()))
+    done(train.command("-s 4 --out second --resume", folder_store()))
+    done(train.command("--resume first"))
+    source = done(call("export --json --out model first")).json["checkpoint"]
+    assert Path("model/model.safetensors").read_bytes() == Path(source[7:], "model.safetensors").read_bytes()
+    assert Path("model/model.safetensors").read_bytes() == Path("second/model/model.safetensors").read_bytes()
+
+
+@full
 def test_keep_applies_in_a_store_that_is_behind(s3, train):
     url, counts = s3.new_url(), []
 

@@ -72,12 +72,17 @@ def check_code(job: Job, start: Start, settings: Settings, scheduler: Scheduler)
             "Restore the copy, or make your changes in the project itself.",
             _BOTH_WAYS[:1],
         )
-    elif run and not job.code and _is_by_hand(scheduler) and _has_failed(run) and (edited := start.code.edited):
+    elif run and not job.code and _is_by_hand(scheduler) and _has_failed(run) and (edited := _edited(job, start.code)):
         yield Problem(
             f"The last attempt of {run.path} failed, and {name_some(edited)} changed since its code was copied. "
             "Say which code to run.",
             _BOTH_WAYS,
         )
+
+
+def _edited(job: Job, code: SavedCode) -> list[str]:
+    """Return the project's edited files. With a store, those that are missing have yet to be unpacked."""
+    return [name for name in code.edited if not job.store or os.path.lexists(f"{code.root}/{name}")]
 
 
 def _has_failed(run: RunFolder) -> bool:
@@ -86,15 +91,15 @@ def _has_failed(run: RunFolder) -> bool:
 
 def advise_on_code(job: Job, start: Start, settings: Settings, streams: Sequence[Stream]) -> Iterator[str]:
     if code := start.code:
-        if code.edited:
+        if edited := _edited(job, code):
             yield (
-                f"{name_some(code.edited)} changed in {code.root} since the run's code was copied. Python reads the "
+                f"{name_some(edited)} changed in {code.root} since the run's code was copied. Python reads the "
                 "copy, and other programs the files as they are now. --code current would take the changes."
             )
         last = Attempts.read(code.run).attempts[-1:]
         if last and last[0].ended_by and start.in_place and (own := code.read_as_they_are(1e9 * (last[0].seen_at + 1))):
             yield f"{name_some(own)} changed after the last attempt. The run may write that, and reads it as it is."
-        if outside := code.changed_outside():
+        if outside := [path for path in code.changed_outside() if not job.store or os.path.exists(path)]:
             yield f"{name_some(outside)} changed since the run's code was copied, and the copy cannot serve that."
     run = earlier_run(start, settings)
     if run is None:

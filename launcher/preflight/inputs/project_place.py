@@ -30,7 +30,7 @@ def in_runs_folder(start: Start, settings: Settings, run: RunFolder, code: Saved
         os.makedirs(workdir, exist_ok=True)
     if "workdir" in settings or not os.path.isdir(workdir):
         return start, settings
-    if not os.path.samefile(workdir, settings["workdir"]):
+    if not (os.path.samefile(workdir, settings["workdir"]) or (before.store and workdir != before.workdir)):
         start = start.with_warning(f"The script runs in the run's working folder, {workdir}. --workdir names another.")
     return start, settings.with_defaults(workdir=workdir)
 
@@ -54,8 +54,11 @@ def _root_now(code: SavedCode, old: str, before: Job, run: RunFolder, settings: 
     if os.path.isdir(old):
         return old
     here = Path(settings["workdir"]).resolve()
-    if found := next(filter(code.is_at, map(str, (here, *here.parents))), None):
-        return found
+    # A store has the project, so it is never taken from a folder that merely has the same names.
+    by_content = bool(before.store) and settings["code"] != "current"
+    for folder in map(str, (here, *here.parents)):
+        if code.is_at(folder, by_content=by_content):
+            return folder
     inner = str(_below(str(before.workdir), old))
     if str(here).endswith(inner) and (settings.is_newly_set("workdir") or not any(here.iterdir())):
         return str(here).removesuffix(inner)

@@ -84,7 +84,7 @@ def with_run_at_hand(
     if run.holds_run() and run.read_job().run_id != view.read_job().run_id:
         raise Refusal(f"{run.path} and {bucket.url} hold different runs. Give another --out, or another --store.")
     writer, warnings = Writer.newest(bucket), []
-    is_current = writer is None or writer.has_written_from(run.path)
+    is_current = writer is None or _is_in_step(run, bucket, writer)
     if purpose is not Purpose.RUN and not is_current:
         run = view
         _complete(bucket, view)
@@ -98,6 +98,14 @@ def with_run_at_hand(
         # The nodes may hold a checkpoint that neither this folder nor the store knows of.
         resume = "auto"
     return _with(whole, resume=resume, out=str(run.path), store=bucket.url), warnings
+
+
+def _is_in_step(run: RunFolder, bucket: Bucket, writer: Writer) -> bool:
+    """Return whether the folder has the store's history, and has not gone on from there into a copy of the store."""
+    note = StoreNote.of(run.path)
+    return bool(
+        note and writer.has_written_from(run.path) and (note.url == bucket.url or note.tokens[-1] == writer.token)
+    )
 
 
 def _complete(bucket: Bucket, view: RunFolder) -> None:
@@ -117,6 +125,10 @@ def _home_of(view: RunFolder, bucket: Bucket) -> str:
     """Return the folder that the run was last launched in, if this machine has it."""
     before = RunFolder(view.read_job().job.out)
     is_here = before.holds_run() and before.read_job().run_id == view.read_job().run_id
+    kept_in = before.read_job().job.store if is_here else None
+    # A copy of a prefix is another run, unless the original is gone.
+    if kept_in not in (None, bucket.url) and records.holds_run(Bucket(str(kept_in))):
+        is_here = False
     return str(before.path) if is_here else _usual_folder(bucket.url)
 
 

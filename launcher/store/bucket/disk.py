@@ -21,7 +21,7 @@ from launcher.store.bucket.saves import Catalog, Save, SavedFile, name_for, need
 from launcher.store.checkpoints.folder import CheckpointFolder, draft_path
 from launcher.store.checkpoints.manifest import MANIFEST
 from launcher.store.checkpoints.reader import Checkpoint, CheckpointDamage, list_checkpoints, note_stored, stored_at
-from launcher.store.code.saved import stamp_of
+from launcher.store.code.saved import SavedCode, stamp_of
 from launcher.store.files import afresh, write_whole
 from launcher.store.objects import FILES_AT_ONCE, Bucket, in_threads
 from launcher.store.retention import remove, set_aside
@@ -109,8 +109,9 @@ class Disk:
                 found.append(save._asdict())
         return found
 
-    def results(self) -> list[Document]:
-        return [save._asdict() for save in results_of(self._run, Catalog(self._bucket, self._run.path).saves)]
+    def results(self, is_final: bool) -> list[Document]:
+        stored = Catalog(self._bucket, self._run.path).saves
+        return [save._asdict() for save in results_of(self._run, stored, is_final=is_final)]
 
     def _pin_note(self, save: Save) -> Document:
         with contextlib.suppress(FileNotFoundError, ValueError):
@@ -141,6 +142,8 @@ class Disk:
                 sizes = {name: (source / name).stat().st_size for name in _files_in(source)}
                 names = [name for name, size in sizes.items() if not restoring.is_placeholder(name, size)]
             marks = {name: [*describe_file(source / name)[:2], (source / name).stat().st_mtime_ns] for name in names}
+            if save.kind == "result" and any(mark[2] != save.files[name].time_ns for name, mark in marks.items()):
+                raise SaveGone("it is still being written")
             source = next(filter(lambda place: _link(source, names, place), self._pin_places(save)), source)
             self._note_pin(save, source=str(source), marks=marks)
             note = self._pin_note(save)
@@ -307,6 +310,9 @@ class Disk:
         """Make the store's checkpoints usable by these ranks. Return the fault of each one that is damaged there."""
         run, saves, faults = self._run, Catalog(self._bucket, self._run.path).saves, {}
         restoring.show_saves(self._bucket, run, saves, restoring.usual_paths(run))
+        if saves and (code := SavedCode.of(run.path)):
+            # The ranks then take what is fetched for the run's own output.
+            code.note_beginning()
         stored, unsent = {save.name for save in saves}, []
         for _, save in self._checkpoints(is_final=True):
             if save.name not in stored:

@@ -116,7 +116,7 @@ def furnish(bucket: Bucket, run: RunFolder, inputs: Iterable[Input], *, is_own_f
         unpack_project(code)
     if workdir:
         os.makedirs(workdir, exist_ok=True)
-    fetch_inputs(bucket, Places(run.path), () if is_users else inputs)
+    fetch_inputs(bucket, Places(run.path), inputs)
 
 
 def unpack_project(code: SavedCode) -> None:

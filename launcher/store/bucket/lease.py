@@ -91,7 +91,6 @@ def require_vacant(bucket: Bucket, run_id: str | None, is_dead: Callable[[Writer
 
     A writer that has just fallen silent is watched until it renews its lease or loses it, unless it `is_dead`.
     """
-    clock_s = try_writing(bucket) - time.monotonic()
     owner = owner_of(bucket)
     # A launch that was killed before it had stored its job has left nothing to keep.
     if owner and owner != run_id and holds_run(bucket):
@@ -100,6 +99,7 @@ def require_vacant(bucket: Bucket, run_id: str | None, is_dead: Callable[[Writer
         {*bucket.list(is_deep=False), *bucket.folders()} - {_WRITERS, SENT, SUBMISSION, LOSSES, "inputs"}
     ):
         raise Refusal(f"--store {bucket.url} is not empty, and nothing is ever overwritten. Name a new prefix.")
+    clock_s = try_writing(bucket) - time.monotonic()
     first = writer = Writer.newest(bucket)
     while writer and not (writer.is_released or is_dead(writer)):
         if writer != first:

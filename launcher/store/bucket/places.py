@@ -37,4 +37,6 @@ class Places:
         """Return the path for a copy that is only read, and so keeps all that it has inside the run folder."""
         if place.startswith("run:"):
             return self.path(place)
+        if folder == "results" and place.startswith("project:"):
+            return self.run / folder / self.path(place).relative_to(self._roots["project"])
         return self.run / folder / (Path(place.removeprefix("project:")).name or "project")

@@ -11,6 +11,8 @@ from launcher.problems import Refusal
 from launcher.store.bucket import records, views
 from launcher.store.bucket.lease import SUBMISSION
 from launcher.store.bucket.note import StoreNote, was_apart
+from launcher.store.bucket.restoring import paths_in_run
+from launcher.store.bucket.saves import known_saves, newest_resumable
 from launcher.store.code.saved import stamp_of
 from launcher.store.objects import FILES_AT_ONCE, Bucket, in_threads
 from launcher.store.run.folder import RunFolder
@@ -28,7 +30,9 @@ def url_to_read(source: str) -> str | None:
     if note.role != "writer" or was_apart(run.path):
         return note.url
     if run.read_job().job.script:
-        return None if saved_model(run.script_checkpoints()) else note.url
+        model, newest = saved_model(run.script_checkpoints()), newest_resumable(known_saves(run.path))
+        # The run may have gone on elsewhere.
+        return None if model and not (newest and model.step and model.step < newest.step) else note.url
     return None
 
 
@@ -40,9 +44,16 @@ def at_hand(source: str, scratch: Path | None = None) -> Iterator[tuple[str, lis
         yield source, []
         return
     nearest = next(filter(Path.is_dir, (scratch, *scratch.parents))) if scratch else None
-    with tempfile.TemporaryDirectory(prefix=".gptlaunch-", dir=nearest) as folder:
+    with tempfile.TemporaryDirectory(prefix=".gptlaunch-", dir=nearest and nearest.resolve()) as folder:
         path, warnings = fetch_model(url, Path(folder))
-        show_as(folder, views.split_checkpoint(url)[0])
+        run, run_url = RunFolder(folder), views.split_checkpoint(url)[0]
+        if run.holds_run() and (model := saved_model(run.script_checkpoints())):
+            saves = [save for save in known_saves(run.path) if paths_in_run(run)(save) == model.path]
+            place = (
+                f"{run_url}/{saves[0].prefix}" if model.is_checkpoint and saves else views.stored_result(run, run_url)
+            )
+            show_as(str(model.path), place or run_url)
+        show_as(folder, run_url)
         yield str(path), warnings
 
 

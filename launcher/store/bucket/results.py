@@ -1,6 +1,7 @@
 """Finds what a script has written besides its checkpoints, and what of that the store still lacks."""
 
 import os
+import re
 import time
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -17,11 +18,15 @@ from launcher.store.scripts.trainings import Trainings
 _NO_RESULTS = (CODE, SEALS, "earlier", "job.yaml")
 # A run of Weights & Biases holds the command line, with any secret in it.
 _NOWHERE = ("__pycache__", "wandb")
+_MOST_INTERIM_BYTES = 2**25
 _SET_ASIDE = ("damaged-", "replaced-", "unfinished-", "diverged-")
 
 
-def results_of(run: RunFolder, stored: Sequence[Save]) -> list[Save]:
-    """Return a save for each folder with files that are new or have changed since they were last stored."""
+def results_of(run: RunFolder, stored: Sequence[Save], *, is_final: bool) -> list[Save]:
+    """Return a save for each folder with files that are new or have changed since they were last stored.
+
+    While the script runs, that leaves out large files, and what may be the beginning of its next checkpoint.
+    """
     job, places = run.read_job().job, Places(run.path)
     if not job.script:
         return []
@@ -43,22 +48,39 @@ def results_of(run: RunFolder, stored: Sequence[Save]) -> list[Save]:
     common -= {places.run, *([Path(code.root)] if code and is_unpacked else [])}
     deep = folders - common
     tops = {one for one in folders if not any(parent in deep for parent in one.parents)}
+    tops |= {Path(code.root)} if code and is_unpacked else set()
+    series = {_without_numbers(seal.path) for seal in checkpoints.seals()}
     saves = []
     for top in sorted(tops):
         place, files = places.of(top), {}
-        before = {name: file for save in reversed(stored) if save.place == place for name, file in save.files.items()}
+        last_save = {name: save for save in reversed(stored) if save.place == place for name in save.files}
         for path in _files_below(top, left_out | tops, is_deep=top in deep):
             name, stamp = str(path.relative_to(top)), stamp_of(path)
             is_own = path.is_relative_to(places.run) or not code or (stamp and stamp[1] >= code.began_ns)
             is_ours = path.is_relative_to(places.run) and is_record(str(path.relative_to(places.run)))
-            is_stored = name in before and stamp == [before[name].size, before[name].time_ns]
-            if stamp and is_own and not (is_ours or is_stored):
+            before = last_save.get(name)
+            is_stored = before and stamp == [before.files[name].size, before.files[name].time_ns]
+            is_due = stamp and (is_final or (stamp[0] <= _MOST_INTERIM_BYTES and not _is_among(path, series)))
+            # Only the save that knows a folder to be a model can give it back as one.
+            if is_final and before and before.is_routine and path.parent in models.values():
+                is_stored = False
+            if stamp and is_due and is_own and not (is_ours or is_stored):
                 files[name] = SavedFile(stamp[0], time_ns=stamp[1])
         if files:
             inner = {text: str(path.relative_to(top)) for text, path in models.items() if path.is_relative_to(top)}
             name = name_for("run" if top == places.run else top.name, [place, files])
-            saves.append(Save(name, "result", place, files, seal={"models": inner}, order=[time.time()]))
+            saves.append(
+                Save(name, "result", place, files, is_routine=not is_final, seal={"models": inner}, order=[time.time()])
+            )
     return saves
+
+
+def _without_numbers(path: Path) -> Path:
+    return path.with_name(re.sub(r"^tmp-|[\d.]+", "", path.name) or "0")
+
+
+def _is_among(path: Path, series: Collection[Path]) -> bool:
+    return any(_without_numbers(one) in series for one in (path, *path.parents[:-1]))
 
 
 def _files_below(folder: Path, left_out: Collection[Path], *, is_deep: bool) -> Iterator[Path]:

@@ -62,13 +62,17 @@ def open_view(url: str, run: RunFolder, folders: Collection[str] = ()) -> Writer
     run.path.mkdir(0o700, parents=True, exist_ok=True)
     with locked(run.path):
         _forget_other_run(bucket, run)
-        StoreNote(url, "view", [writer.token] if writer else [], writer.backlog if writer else Backlog()).write(
-            run.path
-        )
+        note = StoreNote(url, "view", [writer.token] if writer else [], writer.backlog if writer else Backlog())
+        note.write(run.path)
         if has_run:
             records.fetch_records(bucket, run.path, ("profile", *folders))
             saves = Catalog(bucket, run.path).saves
             newest = newest_resumable(saves)
+            # The writer's own word is as old as its last renewal.
+            if newest and newest.step >= (note.backlog.saved_step or 0) and newest.step != note.backlog.stored_step:
+                note._replace(backlog=Backlog(newest.step, newest.step, written_at=note.backlog.written_at)).write(
+                    run.path
+                )
             shown = [save for save in saves if save.kind != "step" or save == newest]
             restoring.show_saves(bucket, run, saves, restoring.paths_in_run(run), only=shown)
             if run.read_status().get("saved_step", 0) != (newest.step if newest else 0):

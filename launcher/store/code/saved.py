@@ -87,12 +87,12 @@ class SavedCode:
             text += f" at {commit[:12]}{', with uncommitted changes' if self.document['dirty'] else ''}"
         return text
 
-    def is_at(self, root: str) -> bool:
+    def is_at(self, root: str, *, by_content: bool = False) -> bool:
         """Return whether that folder has most of the project's modules, or else of its files."""
-        names = [name for name in self.files if name.endswith(".py")][:_ENOUGH_TO_KNOW] or [*self.files][
-            :_ENOUGH_TO_KNOW
-        ]
-        return 2 * sum(os.path.isfile(f"{root}/{name}") for name in names) > len(names)
+        names = ([name for name in self.files if name.endswith(".py")] or [*self.files])[:_ENOUGH_TO_KNOW]
+        found = [name for name in names if os.path.isfile(f"{root}/{name}")]
+        others = self._differing(Path(root), found) if by_content else ()
+        return 2 * (len(found) - len(others)) > len(names)
 
     def moved(self, old_root: str, root: str) -> "SavedCode":
         """Return the same copy, for a project that now lies in another folder."""

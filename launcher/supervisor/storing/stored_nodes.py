@@ -16,6 +16,7 @@ from launcher.store.bucket.lease import Lease, Replaced
 from launcher.store.bucket.note import was_apart
 from launcher.store.bucket.places import Places
 from launcher.store.bucket.saves import Save, newest_resumable
+from launcher.store.code.saved import stamp_of
 from launcher.store.objects import StoreError, in_threads
 from launcher.store.run.events import Event, Noted, Warned
 from launcher.store.run.folder import rendered_files
@@ -206,6 +207,10 @@ class StoredNodes(Nodes):
         """Give every node the project and the job's other files."""
         bucket, run, lines = self._lease.bucket, self.folder, list(self._disks.lines.values())
         furnish(bucket, run, stored_inputs(run.path), is_own_folder=True)
+        for one in stored_inputs(run.path) if self.job.script and not self._is_prepared else ():
+            path = Places(run.path).path(one.place)
+            if (stamp := stamp_of(path)) and stamp[0] != one.size:
+                self._uploader.events.put(Warned(f"{path} is not the file that the run has read so far."))
         needed = self._inputs_at(self._inputs.on_every_node)
         needed += [one for one in stored_inputs(run.path) if one.place.startswith("project:") and one not in needed]
         lacking = in_threads(lambda line: line.ask("lacking", needed), lines, len(lines))
@@ -314,9 +319,7 @@ class StoredNodes(Nodes):
                     uploader.look(is_final=True)
                     uploader.hurry()
                 self._wait_until_idle()
-                first = self._disks.holders[0]
-                for save in map(Save.from_json, first.ask("results")):
-                    uploader.take(save, first)
+                uploader.take_results(is_final=True)
                 uploader.chores.append(uploader.remove_unfinished)
             self._wait_until_idle()
 

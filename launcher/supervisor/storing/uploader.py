@@ -201,6 +201,11 @@ class Uploader:
         with self._saves_lock:
             self._pending[save.name] = _Pending(save, parts, supersedes)
 
+    def take_results(self, *, is_final: bool = False) -> None:
+        first = self._disks.holders[0]
+        for save in map(Save.from_json, first.ask("results", is_final)):
+            self.take(save, first)
+
     def _give_up(self, save: Save, why: str) -> None:
         with self._saves_lock:
             self._pending.pop(save.name, None)
@@ -211,8 +216,10 @@ class Uploader:
             self.events.put(Warned(self._lost[-1][1]))
 
     def _is_outdated(self, save: Save) -> bool:
+        if save.kind == "result":
+            return save.is_routine
         others = [*self.catalog.saves, *(one.save for one in self._pending.copy().values())]
-        later = [one for one in others if one.kind == save.kind != "result" and list(one.order) > list(save.order)]
+        later = [one for one in others if one.kind == save.kind and list(one.order) > list(save.order)]
         return any(one.is_resumable or not save.is_resumable for one in later)
 
     def _on_all(self, method: str, *given: object) -> None:
@@ -296,7 +303,7 @@ class Uploader:
         except EXPECTED as error:
             if isinstance(error, Replaced) or type(error) is StoreError:
                 raise
-            if (text := describe_error(error)) not in self._told:
+            if not isinstance(error, LineLost) and (text := describe_error(error)) not in self._told:
                 self._told.add(text)
                 self.events.put(Warned(f"{text} The store may keep what it no longer needs, or lack an input."))
 
@@ -318,6 +325,8 @@ class Uploader:
         with self._saves_lock:
             self._pending.pop(save.name, None)
             self._on_all("unpin", save._asdict(), True)
+        if save.kind == "script" and self.take_results not in self.chores:
+            self.chores.append(self.take_results)
         try:
             self._do_chore(self._prune)
         except StoreError:

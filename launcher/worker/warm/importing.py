@@ -227,17 +227,15 @@ class WarmProcess:
         for name, value in self._circumstances.items():
             if request.circumstances[name] != value:
                 return {"change": f"the {name}"}
-        name = hazards.first_change(self._before, request.environment, self._read, self._written())
-        return {"change": name} if name else {}
+        variable = hazards.first_change(self._before, request.environment, self._read, self._written())
+        return {"change": variable} if variable else {}
 
     def _take_variables(self, request: Request) -> None:
         """Take the client's variables, with what the imports have made of them."""
-        wanted: dict[str, str | None] = {**dict.fromkeys(self._before), **request.environment, **self._written()}
-        for name, value in wanted.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+        wanted = {**dict.fromkeys(self._before), **request.environment} | self._written()
+        for name in wanted:
+            os.environ.pop(name, None)
+        os.environ.update({name: value for name, value in wanted.items() if value is not None})
         self._before = request.environment
 
     @staticmethod
