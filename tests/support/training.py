@@ -86,13 +86,17 @@ class _WarmNodes(Nodes):
     def __init__(self, job, folder, launcher, server, before):
         super().__init__(job, folder, launcher.environment)
         self._server, self._before, self._env = server, before, render(job, Site(sys.executable, 1, launcher)).env
+        self._has_started = False
 
     def start(self, restart, signals):
+        self._has_started = True
         self._server.start(self.job, self._env | {"RESTART": str(restart)}, before=self._before, boots=True)
 
     def end(self):
-        self._server.process.send_signal(signal.SIGUSR1)
-        self._server.exit_codes()
+        if self._has_started:
+            self._has_started = False
+            self._server.process.send_signal(signal.SIGUSR1)
+            self._server.exit_codes()
 
 
 class Trainer:
