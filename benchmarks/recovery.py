@@ -4,6 +4,7 @@ With `goodput`, it kills a rank every 30 seconds for 10 minutes, under gptlaunch
 """
 
 import contextlib
+import itertools
 import json
 import os
 import shlex
@@ -128,7 +129,7 @@ def compare_goodput() -> None:
         # A step that is made again counts once. The saves between steps count as training.
         times = {
             after["step"]: after["timestamp"] - before["timestamp"]
-            for before, after in zip(steps, steps[1:], strict=False)
+            for before, after in itertools.pairwise(steps)
             if before["pid"] == after["pid"]
         }
         share = steps[-1]["step"] * statistics.mean(times.values()) / GOODPUT_S

@@ -111,6 +111,9 @@ class _OnlyWarnings:
         if isinstance(event, Warned):
             self.warn(event.text)
 
+    def notify(self, folder: RunFolder, event: str, environment: Mapping[str, str]) -> None:
+        self._display.notify(folder, event, environment)
+
     def _ignore(self, *_: Any, **__: Any) -> None:
         pass
 

@@ -22,6 +22,9 @@ TIMED_OUT = Cause(
     "a rank was busy or stuck for longer than the process group waits. If that work is meant to take so long, raise "
     "the script's own limit: --ddp_timeout SECONDS after -- for the Trainer, or timeout= in init_process_group.",
 )
+OUT_OF_MEMORY = Cause(
+    r"out of memory|OutOfMemory|can't allocate memory|MemoryError", f"the job does not fit. {_LESS_MEMORY}"
+)
 MISSING_PACKAGE = Cause(r"ModuleNotFoundError|ImportError", "the workers' Python lacks a package, or has a broken one.")
 FULL_DISK = Cause(r"No space left|quota exceeded|File too large", "the disk is full. Make room, and resume.", False)
 
@@ -52,7 +55,7 @@ _TELLING = (
         r"|(insufficient|out of) shared memory|(failed to extend|while creating shared memory segment) /dev/shm",
         f"{_SHARED_MEMORY}.",
     ),
-    Cause(r"CUDA (error: )?out of memory|Cuda failure.{0,9}out of memory", f"the job does not fit. {_LESS_MEMORY}"),
+    Cause(r"CUDA (error: )?out of memory|Cuda failure.{0,9}out of memory", OUT_OF_MEMORY.text),
     Cause(
         r"device-side assert|illegal memory access",
         "a GPU kernel failed, often at an index out of range. CUDA_LAUNCH_BLOCKING=1 shows which.",
@@ -75,7 +78,7 @@ _GENERAL = (
     FULL_DISK,
     Cause(r"SIGKILL", f"the system ran out of host memory and ended it, unless someone else did. {_LESS_MEMORY}"),
     Cause(r"SIGBUS", f"{_SHARED_MEMORY}, or a mapped file shrank."),
-    Cause(r"out of memory|OutOfMemory|can't allocate memory|MemoryError", f"the job does not fit. {_LESS_MEMORY}"),
+    OUT_OF_MEMORY,
     Cause(r"address already in use|EADDRINUSE", "another program took the port. Leave --port out to get a free one."),
     Cause(
         r"_cuda_setDevice|not compiled with CUDA|No CUDA GPUs|Found no NVIDIA driver|NCCL is only supported with GPUs"

@@ -1,13 +1,14 @@
 """Judges each host's facts against a job. `run` refuses on what fails here, and `doctor` shows all of it."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from launcher.backends import backend_of, framework_packages
 from launcher.hosts import build_checks, checks
 from launcher.hosts.causes import RAISE_LOCKED_MEMORY
 from launcher.hosts.facts import Facts
+from launcher.hosts.gpus import Gpu
 from launcher.job.hosts import name_some
 from launcher.job.spec import Job
 from launcher.problems import Problem
@@ -16,6 +17,7 @@ from launcher.store.checkpoints.reader import SAVED_BYTES_PER_PARAMETER
 from launcher.units import GIB
 
 THIS_MACHINE = "this machine"
+GPU_HEALTH = "GPUs' health"
 # NCCL pins some megabytes for each channel and peer. Systems that are not set up for RDMA allow 8 or 64 MiB.
 _LEAST_LOCKED_BYTES = 2**27
 Level = Literal["ok", "warning", "failure"]
@@ -62,6 +64,10 @@ def _size(count: int) -> str:
 
 def _hardware(job: Job, facts: Facts) -> Iterator[_Row]:
     machine, cards = facts.machine, facts.machine.gpus.visible
+    if job.device == "cuda" and cards:
+        yield from _health(job, cards[: job.gpus])
+        if not all(card.uuid for card in cards[: job.gpus]):
+            return
     precisions = "fp16 only" if checks.card_without_bf16(machine, len(cards)) else "bf16 and fp16"
     gpus = f"{len(cards)} x {cards[0].name}, {precisions}" if cards else "none; ranks run as CPU processes"
     yield from _judged("GPUs", gpus, checks.check_devices(job, machine))
@@ -80,6 +86,15 @@ def _hardware(job: Job, facts: Facts) -> Iterator[_Row]:
     yield from _judged("network interface", chosen or "chosen automatically", _check_interfaces(facts))
     if facts.fabric:
         yield from _fabric(job, facts)
+
+
+def _health(job: Job, cards: Sequence[Gpu]) -> list[_Row]:
+    faults = [card.describe_fault() for card in cards if card.fault]
+    crowds = [card.describe_crowding() for card in cards if card.is_crowded]
+    # A card may be shared on purpose. But a job that is looking for other hosts should not settle on such a one.
+    grave = [*faults, *(crowds if job.before_loss else ())] if not job.force else []
+    others = [text[0].upper() + text[1:] for text in (*faults, *crowds) if text not in grave]
+    return _judged(GPU_HEALTH, "no memory errors, and no other user", map(Problem, grave), others)
 
 
 def _fabric(job: Job, facts: Facts) -> list[_Row]:

@@ -4,9 +4,18 @@ import contextlib
 import ctypes
 import glob
 import os
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
+
+from launcher.job.environment import GPUS_VARIABLE
+from launcher.units import GIB, counted
+
+_IDLE_BYTES = 2 * GIB
+_LOST = "has fallen off the bus"
+# The driver may never answer about a card that is broken.
+_ANSWER_S = 20
 
 
 class Gpu(NamedTuple):
@@ -17,6 +26,23 @@ class Gpu(NamedTuple):
     # True for a MIG slice, which has a share of its card's memory and speed.
     is_slice: bool = False
     used_bytes: int = 0
+    # This is its number in nvidia-smi.
+    index_on_host: int = 0
+    # This ends a sentence about the card, and says why it cannot be trusted.
+    fault: str | None = None
+
+    @property
+    def is_crowded(self) -> bool:
+        """Return whether more of its memory is in use than the driver or a desktop would take."""
+        return self.used_bytes > max(_IDLE_BYTES, self.memory_bytes / 10)
+
+    def describe_fault(self) -> str:
+        known = f" ({self.uuid})" if self.uuid else ""
+        return f"GPU {self.index_on_host}{known} {self.fault}. Have it reset or taken out, or use another machine."
+
+    def describe_crowding(self) -> str:
+        used = f"{self.used_bytes / GIB:.1f} of the {self.memory_bytes / GIB:.0f} GiB of GPU {self.index_on_host}"
+        return f"another process holds {used}. `nvidia-smi` names it."
 
 
 class Driver(NamedTuple):
@@ -34,8 +60,21 @@ class Gpus(NamedTuple):
     driver: Driver | None = None
 
 
+def troubled_gpus(count: int, environment: Mapping[str, str]) -> list[Gpu]:
+    """Return those of the first cards that are faulty or crowded."""
+    found: list[Gpus] = []
+    selection = environment.get(GPUS_VARIABLE, environment.get("CUDA_VISIBLE_DEVICES"))
+    asking = threading.Thread(target=lambda: found.append(_find_gpus(selection)), daemon=True)
+    asking.start()
+    asking.join(_ANSWER_S)
+    return [card for gpus in found for card in gpus.visible[:count] if card.fault or card.is_crowded]
+
+
 def find_gpus() -> Gpus:
-    selection = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return _find_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+
+def _find_gpus(selection: str | None) -> Gpus:
     if selection is not None and selection.strip() in ("", "-1"):
         return Gpus(selection=selection)
     try:
@@ -92,14 +131,14 @@ def _ask_driver() -> tuple[list[Gpu], dict[str, Gpu], Driver]:
         installed: list[Gpu] = []
         slices: dict[str, Gpu] = {}
         for index in range(pynvml.nvmlDeviceGetCount()):
-            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-            card = Gpu(
-                pynvml.nvmlDeviceGetName(handle),
-                pynvml.nvmlDeviceGetUUID(handle),
-                pynvml.nvmlDeviceGetCudaComputeCapability(handle),
-                _memory_bytes(handle),
-                used_bytes=_memory_bytes(handle, "used"),
-            )
+            try:
+                handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+                card = _card(handle, index)
+            except pynvml.NVMLError as error:
+                if error.value not in (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_UNKNOWN):
+                    raise
+                installed.append(Gpu("lost card", "", (0, 0), 0, index_on_host=index, fault=_LOST))
+                continue
             own_slices = _slices_of(card, handle)
             slices |= own_slices
             # Asking for a card that is split by MIG gives its first slice.
@@ -107,6 +146,34 @@ def _ask_driver() -> tuple[list[Gpu], dict[str, Gpu], Driver]:
         return installed, slices, _driver()
     finally:
         pynvml.nvmlShutdown()
+
+
+def _card(handle: object, index: int) -> Gpu:
+    import pynvml
+
+    name, uuid = pynvml.nvmlDeviceGetName(handle), pynvml.nvmlDeviceGetUUID(handle)
+    capability, used = pynvml.nvmlDeviceGetCudaComputeCapability(handle), _memory_bytes(handle, "used")
+    return Gpu(name, uuid, capability, _memory_bytes(handle), False, used, index, _fault_of(handle))
+
+
+def _fault_of(handle: object) -> str | None:
+    """Return what is wrong with a card's memory. Each question is one that only some cards answer."""
+    import pynvml
+
+    with contextlib.suppress(pynvml.NVMLError):
+        _, _, is_pending, has_failed = pynvml.nvmlDeviceGetRemappedRows(handle)
+        if has_failed:
+            return "has bad memory that could not be remapped"
+        if is_pending:
+            return "has bad memory whose remapping waits for a reset"
+    with contextlib.suppress(pynvml.NVMLError):
+        if pynvml.nvmlDeviceGetRetiredPagesPendingStatus(handle):
+            return "has bad memory whose retirement waits for a reset"
+    with contextlib.suppress(pynvml.NVMLError):
+        kind, since_reset = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
+        if count := pynvml.nvmlDeviceGetTotalEccErrors(handle, kind, since_reset):
+            return f"has had {counted(count, 'uncorrected memory error')} since its last reset"
+    return None
 
 
 def _slices_of(card: Gpu, handle: object) -> dict[str, Gpu]:
@@ -122,6 +189,7 @@ def _slices_of(card: Gpu, handle: object) -> dict[str, Gpu]:
                 name, uuid = pynvml.nvmlDeviceGetName(part), pynvml.nvmlDeviceGetUUID(part)
                 place = f"{pynvml.nvmlDeviceGetGpuInstanceId(part)}/{pynvml.nvmlDeviceGetComputeInstanceId(part)}"
                 gpu = Gpu(name, uuid, card.capability, _memory_bytes(part), True, _memory_bytes(part, "used"))
+                gpu = gpu._replace(index_on_host=card.index_on_host, fault=card.fault)
                 slices |= {uuid: gpu, f"MIG-{card.uuid}/{place}": gpu}
     return slices
 

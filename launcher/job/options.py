@@ -327,6 +327,10 @@ class JobOptions:
         kinds.SWITCH, True, "Import the heavy libraries once on a node, and keep them ready for restarts.",
         reach=LAUNCH, traits=SPARSE | IN_MINIATURE,
     )
+    notify: str | None = _saving(
+        kinds.COMMAND, None, "A shell command that gets `status --json` as the run starts, restarts and ends.",
+        reach=LAUNCH, traits=SPARSE | FREE_TEXT | PRIVATE | REAL_RUN,
+    )
     min_nodes: int | None = _saving(
         whole(1, 16384), None, "After losing a node, go on with a spare, or with as few as N nodes.",
         reach=LAUNCH, traits=SPARSE | REAL_RUN,

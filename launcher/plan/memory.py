@@ -18,6 +18,8 @@ from launcher.units import BYTES, GIB
 _FRAGMENTATION = 0.05
 # This is a rank's Python, libraries and CUDA runtime.
 HOST_PROCESS_BYTES = 4 * GIB
+# A node's warm processes hold up to this much that its ranks do not share.
+_WARM_BYTES = GIB / 2
 
 
 class Memory(NamedTuple):
@@ -187,6 +189,8 @@ def estimate_memory(job: Job, hardware: Hardware) -> Memory:
     total = max(needed, min(hardware.memory_gib * GIB, runtime + tensors * (1 + hardware.allocator_cache)))
     parts |= {"allocator": total - runtime - tensors, "runtime": runtime}
     host["runtime"] = 0 if job.device == "cpu" else HOST_PROCESS_BYTES
+    if job.starts_warm:
+        host["runtime"] += _WARM_BYTES / job.gpus
     on_node = job.gpus * (sum(host.values()) + (needed if job.device == "cpu" else 0))
     return Memory(
         {name: round(size) for name, size in parts.items()},

@@ -4,12 +4,12 @@ import socket
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from launcher.data.dataset import Dataset
 from launcher.hosts.build_checks import needs_torch_adam
-from launcher.hosts.examine import HostCheck
+from launcher.hosts.examine import GPU_HEALTH, HostCheck
 from launcher.hosts.machine import Machine
 from launcher.job.declaration import Reach
 from launcher.job.options import MODEL_OPTIONS, options_reaching
@@ -22,6 +22,7 @@ from launcher.preflight.request import Purpose, Request
 from launcher.preflight.resources.hardware import Target
 from launcher.problems import Problem, Refusal
 from launcher.render.files import Site
+from launcher.schedulers.base.agents import AgentScheduler
 from launcher.schedulers.base.scheduler import Scheduler
 from launcher.store.run.streams import Stream
 from launcher.supervisor.remote.container import IMAGES_PYTHON
@@ -90,10 +91,25 @@ def check_job(request: Request, purpose: Purpose) -> CheckedJob:
             on_refusal.enter_context(resolved.port.holder)
         problems = list(check_inputs(resolved, purpose))
         hosts = check_hosts(resolved, purpose)
+        if purpose is Purpose.RUN and (faults := _faults_with_spares(resolved, hosts)):
+            lost = [*resolved.job.lost_hosts, *dict.fromkeys(name for fault in faults for name in fault.hosts)]
+            checked = check_job(request._replace(flags={**request.flags, "lost_hosts": lost}), purpose)
+            told = [f"{fault.as_problem().message} A spare host takes its place." for fault in faults]
+            return replace(checked, warnings=(*told, *checked.warnings))
         _refuse_if_any(resolved, [*problems, *hosts.diagnostics.problems])
         checked = _approve(resolved, hosts, purpose, began_at)
         on_refusal.pop_all()
     return checked
+
+
+def _faults_with_spares(resolved: ResolvedJob, hosts: HostReport) -> list[HostCheck]:
+    """Return the faults of the hosts' cards, if there are spare hosts for all of those hosts."""
+    scheduler, lost = resolved.scheduler, resolved.job.lost_hosts
+    faults = [check for check in hosts.checks if check.check == GPU_HEALTH and check.level == "failure"]
+    spares = (
+        [host for host in scheduler.spares if host.label not in lost] if isinstance(scheduler, AgentScheduler) else []
+    )
+    return faults if len({name for fault in faults for name in fault.hosts}) <= len(spares) else []
 
 
 def _refuse_if_any(resolved: ResolvedJob, problems: Sequence[Problem]) -> None:

@@ -1,5 +1,6 @@
 """Defines how a launch tells its user what is happening. The terminal implements it."""
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Protocol
@@ -27,6 +28,9 @@ class Display(Protocol):
 
     def done(self, checked: CheckedJob) -> None:
         """Sum up a run that has completed."""
+
+    def notify(self, folder: RunFolder, event: str, environment: Mapping[str, str]) -> None:
+        """Run the job's --notify command."""
 
     def follow_log(self, folder: RunFolder, path: Path, offset: int) -> None:
         """Show a submitted job's log from this offset on, until the job has ended."""

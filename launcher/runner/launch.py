@@ -43,6 +43,7 @@ def launch(checked: CheckedJob, display: Display) -> LaunchResult:
 def _wait_and_launch(checked: CheckedJob, display: Display) -> LaunchResult:
     later = after_earlier_runs(checked, display)
     if isinstance(later, Outcome):
+        _notify(checked, later, display)
         display.error(str(later.error))
         return LaunchResult(RunFolder(checked.job.out), later, checked.warnings)
     with later:
@@ -83,6 +84,7 @@ def _nothing_to_do(checked: CheckedJob, folder: RunFolder, display: Display) -> 
 
 def _supervise(checked: CheckedJob, folder: RunFolder, display: Display) -> LaunchResult:
     checked, outcome = see_through(checked, display)
+    _notify(checked, outcome, display)
     if outcome.error:
         # Requeueing ends this very process, so the error is shown first.
         display.error(outcome.error)
@@ -93,6 +95,11 @@ def _supervise(checked: CheckedJob, folder: RunFolder, display: Display) -> Laun
     display.warn(*late_warnings)
     display.done(checked)
     return LaunchResult(folder, outcome, [*checked.warnings, *late_warnings])
+
+
+def _notify(checked: CheckedJob, outcome: Outcome, display: Display) -> None:
+    if checked.job.notify and not checked.job.node_rank:
+        display.notify(RunFolder(checked.job.out), outcome.state, checked.scheduler.environment)
 
 
 def _follow(checked: CheckedJob, folder: RunFolder, node: NodeRank, display: Display) -> LaunchResult:

@@ -100,4 +100,6 @@ def _describe_shortage(first: CheckedJob, lost: list[str], left: int) -> str:
     reason = f"--min-nodes is {job.min_nodes}"
     if left >= (job.min_nodes or 0):
         reason = f"no layout on so few fits and divides the global batch of {job.global_batch}"
+        if job.script:
+            reason = "the script cannot be given its global batch and its checkpoint on so few"
     return f"Without {name_some(lost)}, the hosts that are left number {left}, and {reason}."

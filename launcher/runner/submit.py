@@ -105,8 +105,9 @@ def _wait_for(folder: RunFolder, log: Path, offset: int, display: Display) -> Ou
     return Outcome(status["state"], exit_code, status["error"])
 
 
-def note_refusal(refusal: Refusal) -> None:
+def note_refusal(refusal: Refusal, display: Display) -> None:
     """Put a refusal into the run's status if a queue has started this process, since nobody is watching then."""
     submission = own_submission(os.environ)
     if submission and not submission.folder.is_locked():
         submission.folder.update_status(state="failed", error=str(refusal))
+        display.notify(submission.folder, "failed", os.environ)

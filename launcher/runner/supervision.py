@@ -8,6 +8,7 @@ from launcher.preflight.check import CheckedJob
 from launcher.problems import Refusal
 from launcher.render.files import render
 from launcher.runner.display import Display
+from launcher.runner.lightening import Lightener
 from launcher.runner.recovery import check_for_remaining_hosts
 from launcher.runner.write_run import written
 from launcher.schedulers import own_submission
@@ -36,12 +37,21 @@ def see_through(checked: CheckedJob, display: Display) -> tuple[CheckedJob, Outc
 
 def supervise_once(checked: CheckedJob, display: Display) -> Outcome:
     """Supervise a written run on one set of nodes."""
+
+    def on_attempt(restart: int) -> None:
+        if checked.job.notify:
+            event = "restarted" if restart or checked.job.before_loss else "started"
+            display.notify(RunFolder(checked.job.out), event, checked.scheduler.environment)
+
     with display.progress(checked.job) as listener:
-        return supervise_nodes(checked, listener)
+        return supervise_nodes(checked, listener, on_attempt=on_attempt)
 
 
 def supervise_nodes(
-    checked: CheckedJob, listener: Listener, has_seen_enough: Callable[[], bool] = lambda: False
+    checked: CheckedJob,
+    listener: Listener,
+    has_seen_enough: Callable[[], bool] = lambda: False,
+    on_attempt: Callable[[int], None] = lambda _: None,
 ) -> Outcome:
     job, scheduler, folder = checked.job, checked.scheduler, RunFolder(checked.job.out)
     assert isinstance(scheduler, DirectScheduler)
@@ -52,7 +62,8 @@ def supervise_nodes(
         nodes = with_store(nodes, checked, listener)
     time_warning = scheduler.queue.time_warning(job) if scheduler.queue else None
     was_queued = own_submission(scheduler.environment) is not None and not job.lost_hosts
-    return supervise(job, folder, listener, nodes, Bounds(time_warning, has_seen_enough, checked.began_at, was_queued))
+    bounds = Bounds(time_warning, has_seen_enough, checked.began_at, was_queued, Lightener(checked).remedy, on_attempt)
+    return supervise(job, folder, listener, nodes, bounds)
 
 
 def _go_on_after_losses(first: CheckedJob, outcome: Outcome, display: Display) -> Outcome:

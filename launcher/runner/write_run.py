@@ -71,6 +71,19 @@ def written(checked: CheckedJob, rendered: Rendering, *, launches: bool = True) 
         yield checked
 
 
+def rewrite(checked: CheckedJob, rendered: Rendering) -> None:
+    """Give other settings to a run between two attempts. The caller must hold its lock."""
+    folder, is_private = RunFolder(checked.job.out), bool(options_with_secrets(checked.job))
+    _write_rendered(folder, checked, rendered, is_private)
+    _write_job(folder, checked, rendered, is_private, speeds_after=folder.newest_saved_step())
+    _write_extras(folder, rendered, is_private)
+
+
+def _write_extras(folder: RunFolder, rendered: Rendering, is_private: bool) -> None:
+    for name in rendered.files.keys() - set(rendered_files()):
+        write_whole(folder.path / name, rendered.files[name].encode(errors="surrogateescape"), is_private=is_private)
+
+
 def _forget_ended_submission(folder: RunFolder, checked: CheckedJob) -> None:
     submission = submission_of(folder)
     if submission and submission.surrounds(checked.scheduler.environment):
@@ -118,10 +131,12 @@ def _fill_and_claim(folder: RunFolder, checked: CheckedJob, rendered: Rendering,
         write_whole(folder.base_model, start.base_model.to_bytes())
     is_private = bool(options_with_secrets(job))
     warnings += _write_rendered(folder, checked, rendered, is_private)
-    _write_job(folder, checked, rendered, is_private)
+    _write_job(folder, checked, rendered, is_private, speeds_after=_own_speeds_after(folder, checked))
+    if start.in_place:
+        # Otherwise launch.sh would take a finished run that is being extended for one to do again.
+        folder.update_status(state="queued", saved_step=folder.newest_saved_step())
     # Write the extra files only now, since a folder with them and no job.json would count as someone else's.
-    for name in rendered.files.keys() - set(rendered_files()):
-        write_whole(folder.path / name, rendered.files[name].encode(errors="surrogateescape"), is_private=is_private)
+    _write_extras(folder, rendered, is_private)
     warnings += write_code(folder, checked)
     if checkpoints:
         warnings += checkpoints.claim()
@@ -241,7 +256,9 @@ def _write_rendered(folder: RunFolder, checked: CheckedJob, rendered: Rendering,
     return warnings
 
 
-def _write_job(folder: RunFolder, checked: CheckedJob, rendered: Rendering, is_private: bool) -> None:
+def _write_job(
+    folder: RunFolder, checked: CheckedJob, rendered: Rendering, is_private: bool, speeds_after: int
+) -> None:
     """Write `job.json`, which makes the folder a run."""
     job, backend = checked.job, backend_of(checked.job)
     config = rendered.files[backend.config_name]
@@ -253,7 +270,7 @@ def _write_job(folder: RunFolder, checked: CheckedJob, rendered: Rendering, is_p
         demands=program_of(job).demands(job) or None,
         script_folders=tuple(program_of(job).folders_saved_into(job)),
         awaited=() if checked.start.resumes else checked.start.awaited,
-        own_speeds_after=_own_speeds_after(folder, checked),
+        own_speeds_after=speeds_after,
     )
     estimate = checked.estimate.to_json() if checked.estimate else None
     if estimate and not checked.target.has_own_speeds:
@@ -269,9 +286,6 @@ def _write_job(folder: RunFolder, checked: CheckedJob, rendered: Rendering, is_p
     if is_private:
         # DeepSpeed's launcher logs its command, and many scripts print their arguments.
         folder.logs.chmod(0o700)
-    if checked.start.in_place:
-        # Otherwise launch.sh would take a finished run that is being extended for one to do again.
-        folder.update_status(state="queued", saved_step=folder.newest_saved_step())
 
 
 def _own_speeds_after(folder: RunFolder, checked: CheckedJob) -> int:

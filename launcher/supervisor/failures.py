@@ -5,11 +5,12 @@ import os
 import re
 import shlex
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from launcher.hosts.causes import FULL_DISK, MISSING_PACKAGE, TIMED_OUT, likely_cause
+from launcher.hosts.causes import FULL_DISK, MISSING_PACKAGE, OUT_OF_MEMORY, TIMED_OUT, likely_cause
+from launcher.hosts.gpus import Gpu
 from launcher.job.spec import Job
 from launcher.problems import Refusal
 from launcher.store.files import NO_SPACE, afresh
@@ -40,6 +41,12 @@ class Breakdown(NamedTuple):
         return self.cause == TIMED_OUT.text
 
     @property
+    def is_out_of_memory(self) -> bool:
+        """Return whether the rank's own error says so. One that is only in its log may have been handled."""
+        headline = self.error.partition(" Its log ends:")[0]
+        return self.cause == OUT_OF_MEMORY.text and bool(re.search(OUT_OF_MEMORY.pattern, headline, re.IGNORECASE))
+
+    @property
     def is_echo(self) -> bool:
         return _is_echo(self.error)
 
@@ -50,6 +57,26 @@ class Breakdown(NamedTuple):
         if self.log:
             lines.append(f"Log: {self.log}")
         return "\n".join(filter(None, lines))
+
+
+class Remedy(NamedTuple):
+    """Names settings that need less memory."""
+
+    text: str
+    # This gives them to the run, and returns its job. It is None if only the user can pass them on.
+    take: Callable[[], Job] | None = None
+
+
+def blaming_gpus(breakdown: Breakdown, troubles: Sequence[tuple[str, Gpu]]) -> Breakdown:
+    """Blame a card that is faulty, or that another process fills. Each comes with its host's name, or with ""."""
+    for host, card in sorted(troubles, key=lambda trouble: not trouble[1].fault):
+        where = f"on {host}, " if host else ""
+        if card.fault:
+            cause = f"{where}{card.describe_fault()}"
+            return breakdown._replace(cause=cause, may_pass=False, has_lost_nodes=True)
+        if breakdown.is_out_of_memory and card.is_crowded:
+            return breakdown._replace(cause=f"{where}{card.describe_crowding()}", may_pass=False, has_lost_nodes=True)
+    return breakdown
 
 
 def first_failure(records: list[ExitRecord], folder: RunFolder, place_of: Callable[[int], str]) -> Breakdown:

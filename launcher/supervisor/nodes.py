@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from launcher.hosts.gpus import Gpu, troubled_gpus
 from launcher.job.spec import Job
 from launcher.store.run.folder import RunFolder
 from launcher.store.run.status import Status
@@ -49,6 +50,10 @@ class Nodes:
     def close(self) -> None:
         """End all that was kept for a further attempt."""
         self.launchers.close()
+
+    def troubled_gpus(self) -> list[tuple[str, Gpu]]:
+        """Return the job's cards that are faulty or crowded, each with its host's name. Call it after `end`."""
+        return [("", card) for card in troubled_gpus(self.job.gpus, self.environment)]
 
     def keep_alive(self) -> None:
         """Keep the nodes waiting between attempts. Call it every few seconds."""

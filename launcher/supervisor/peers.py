@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from launcher.hosts.gpus import Gpu, troubled_gpus
 from launcher.hosts.network import address_for_all, is_loopback, network_identity, node_environment, resolve
 from launcher.job.hosts import name_some
 from launcher.job.spec import Job
@@ -161,6 +162,11 @@ class PeerNodes(Nodes):
         super().end()
         self._await_idle_peers(5, lambda: False)
 
+    def troubled_gpus(self) -> list[tuple[str, Gpu]]:
+        told = {node: (news or {}).get("cards", ()) for node, news in self._news.items()}
+        others = [(f"node {node}", Gpu(*card)) for node, cards in told.items() for card in cards]
+        return [*(("node 0", card) for _, card in super().troubled_gpus()), *others]
+
     def finish(self, outcome: Outcome) -> None:
         self._pulses.beat(now=True, attempt=None, outcome=outcome._asdict())
 
@@ -180,6 +186,7 @@ def follow(
     """
     pulses, began = _Pulses(folder, job.node_rank or 0), time.monotonic()
     attempt = master = None
+    cards: list[Gpu] = []
     launchers = Launchers(is_warm=job.starts_warm)
     network = network_identity()
     has_met = has_been_idle = False
@@ -202,6 +209,7 @@ def follow(
                 has_been_idle = has_been_idle or bool(news and not news["attempt"])
                 if news and has_been_idle and news["attempt"] != attempt:
                     launchers.end_attempt()
+                    cards = troubled_gpus(job.gpus, environment) if attempt and job.device == "cuda" else []
                     if attempt := news["attempt"]:
                         _start_launcher(launchers, job, folder, environment, news["master"])
                 if news:
@@ -210,7 +218,9 @@ def follow(
                         master = resolve(job.master_addr or "")
                     code = launchers.poll()
                     number = signals[0] if signals else None
-                    pulses.beat(attempt=attempt, launcher_code=code, signal=number, master=master, network=network)
+                    pulses.beat(
+                        attempt=attempt, launcher_code=code, signal=number, master=master, network=network, cards=cards
+                    )
                 time.sleep(0.1)
             return Outcome("failed", 1, f"Node 0 has been silent for {_SILENCE_S} s.", has_lost_nodes=True)
         finally:

@@ -20,7 +20,7 @@ from launcher.store.run.resume_backup import restore_backup
 from launcher.store.run.script_recorder import catch_up, settle_script
 from launcher.store.run.status import ExitRecord, Status, describe_stop, signal_name
 from launcher.supervisor.collect_stacks import keep_stacks, take_stacks
-from launcher.supervisor.failures import Breakdown, blaming_full_disk, first_failure
+from launcher.supervisor.failures import Breakdown, Remedy, blaming_full_disk, blaming_gpus, first_failure
 from launcher.supervisor.nodes import Nodes
 from launcher.supervisor.outcome import Outcome
 from launcher.supervisor.relay import Listener, Relay
@@ -45,6 +45,10 @@ class Bounds(NamedTuple):
     # This is when the launch began to check the job, and whether a queue had started it.
     began_at: float
     was_queued: bool
+    # This is asked after an attempt has run out of memory.
+    remedy: Callable[[], Remedy | None] = lambda: None
+    # This is told the number of each restart, and 0 for the first attempt.
+    on_attempt: Callable[[int], None] = lambda _: None
 
 
 def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes, bounds: Bounds) -> Outcome:
@@ -59,14 +63,19 @@ def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes, bou
             folder.keep_room_for_ending(job.world_size)
             keeper = Timekeeper(job, folder, listener, nodes.hosts, started_at)
             keeper.begin(was_queued=bounds.was_queued and restart == 0)
+            bounds.on_attempt(restart)
             attempt = _Attempt(job, folder, keeper, signals, bounds)
             breakdown = attempt.watch(nodes, restart)
             has_saved |= attempt.relay.has_saved
             # A rank that dies after the last step was saved has cost nothing.
             if folder.has_trained():
                 breakdown = None
+            remedy = None
             if breakdown and not signals:
-                breakdown = blaming_full_disk(breakdown, (folder.path, folder.checkpoints(job)))
+                breakdown = _examined(breakdown, job, folder, nodes)
+                if breakdown.is_out_of_memory:
+                    remedy = bounds.remedy()
+                    breakdown = _with_remedy(breakdown, remedy, attempt.relay.has_saved)
             if breakdown is None or signals or not breakdown.may_pass or restart == job.max_restarts:
                 break
             if breakdown.has_lost_nodes and job.min_nodes:
@@ -76,7 +85,11 @@ def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes, bou
             nodes.before_restart()
             keeper.end(_failure(breakdown), masked_for(job, str(breakdown), nodes.environment))
             started_at = time.time()
-            listener.on_event(Warned(f"{breakdown}\nRestart {restart + 1} of {job.max_restarts}."))
+            change = ""
+            if remedy and remedy.take:
+                with contextlib.suppress(OSError):
+                    job, change = remedy.take(), f", with {remedy.text}"
+            listener.on_event(Warned(f"{breakdown}\nRestart {restart + 1} of {job.max_restarts}{change}."))
         nodes.close()
         outcome = _conclude(folder.read_status(), breakdown, signals, attempt.was_asked_to_stop)
         outcome = outcome._replace(was_signalled=bool(signals) and not attempt.has_signal_from_within)
@@ -108,6 +121,22 @@ def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes, bou
                 write_json(folder.status_file, earlier)
         nodes.finish(outcome)
     return outcome._replace(has_saved=has_saved)
+
+
+def _examined(breakdown: Breakdown, job: Job, folder: RunFolder, nodes: Nodes) -> Breakdown:
+    """Look for a cause on the machines, now that the ranks are gone."""
+    breakdown = blaming_full_disk(breakdown, (folder.path, folder.checkpoints(job)))
+    if job.device == "cuda" and not breakdown.has_lost_nodes:
+        return blaming_gpus(breakdown, nodes.troubled_gpus())
+    return breakdown
+
+
+def _with_remedy(breakdown: Breakdown, remedy: Remedy | None, has_saved: bool) -> Breakdown:
+    # An attempt that has saved may have been ended by fragmentation, or by a rare long sample.
+    may_pass = has_saved or bool(remedy and remedy.take)
+    if remedy is None:
+        return breakdown._replace(may_pass=may_pass)
+    return breakdown._replace(cause=f"the job does not fit. It trains the same with {remedy.text}.", may_pass=may_pass)
 
 
 def _ending_of(outcome: Outcome, was_asked_to_stop: bool, bounds: Bounds) -> Ending:

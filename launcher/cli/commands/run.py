@@ -51,9 +51,10 @@ def run(request: "Request", dry_run: bool, as_json: bool) -> int:
         return _run(request, dry_run, as_json)
     except Refusal as refusal:
         if not dry_run:
+            from launcher.cli.terminal.display import Terminal
             from launcher.runner.submit import note_refusal
 
-            note_refusal(refusal)
+            note_refusal(refusal, Terminal())
         raise
 
 

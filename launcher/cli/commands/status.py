@@ -1,6 +1,5 @@
 """Implements `gptlaunch status`."""
 
-import json
 import shlex
 import time
 from collections import Counter
@@ -15,18 +14,14 @@ from launcher.cli.terminal.describe import describe_awaited, describe_job
 from launcher.cli.terminal.times import local_time, seconds_between
 from launcher.comparison.folder import Comparison
 from launcher.job.hosts import name_some
-from launcher.job.spec import TASK
-from launcher.programs.task import TASK_RESULT
 from launcher.results.formats import describe_cost, rounded
 from launcher.results.history import History, history_of
-from launcher.results.overview import overview_of
-from launcher.run_state import RunState, current_state, find_run, newest_checkpoint, shown_path
-from launcher.store.bucket.note import StoreNote, was_apart
+from launcher.results.status_document import status_document
+from launcher.run_state import RunState, current_state, find_run, shown_path
+from launcher.store.bucket.note import StoreNote
 from launcher.store.code.saved import SavedCode
 from launcher.store.run.folder import RunFolder
-from launcher.store.run.mirror import TOLD_TIMES
 from launcher.store.run.status import Status, as_time, is_plain_stop
-from launcher.store.scripts.result import saved_model
 from launcher.units import counted
 
 
@@ -45,73 +40,46 @@ def status(run: str, as_json: bool) -> None:
 
 
 def show_status(folder: RunFolder, state: RunState, as_json: bool) -> None:
-    job, overview = folder.read_job().job, overview_of(folder, state.status)
-    last, steps = overview.last, overview.steps
-    newest = newest_checkpoint(folder)
-    in_effect = folder.settings_in_effect()
-    document = {"restarts": 0, **dict.fromkeys(TOLD_TIMES), **state.to_json()}
-    document |= {"steps": job.steps, "last": last, "checkpoint": newest}
-    document |= {"val_loss": overview.val_loss, "val_step": overview.val_step, "seconds_left": overview.seconds_left}
-    history, code = history_of(folder, state.status), SavedCode.of(folder.path)
-    document |= {"attempts": [attempt.to_json() for attempt in history.attempts], **history.to_json()}
-    model = saved_model(folder.script_checkpoints()) if job.runs_users_script else None
-    document |= {"code": code and code.summary, "result": model and str(model.path)}
-    note = StoreNote.of(folder.path) if job.store else None
-    if note:
-        document["store"] = {"url": note.url, **note.backlog._asdict()}
-        document["store"]["written_at"] = note.backlog.written_at and as_time(note.backlog.written_at)
-        if job.runs_users_script and (note.role == "view" or was_apart(folder.path)):
-            from launcher.store.bucket.views import stored_result
-
-            document["result"] = stored_result(folder, note.url)
-    outcome = folder.path / TASK_RESULT
-    if job.script == TASK and outcome.exists():
-        document["result"] = json.loads(outcome.read_bytes())
-    awaited = folder.read_job().inputs.awaited
-    if awaited:
-        document["steps"] = None
-    if job.runs_users_script:
-        if steps or "steps" in job.left_to_script:
-            document["steps"] = steps
-        document |= {"settings": in_effect}
     if state.unanswered and (state.is_active or state.is_in_doubt):
         output.warn(f"This is the run's own last word, since its queue cannot be asked: {state.unanswered}")
     if state.pulled:
         output.warn(
             f"This is a copy of a run on {state.pulled.host}, as it was at {local_time(state.pulled.pulled_at)}."
         )
+    document = status_document(folder, state)
     output.result(document)
     if as_json:
         return
-    status = state.status
+    saved, status = folder.read_job(), state.status
+    job, awaited, last, newest = saved.job, saved.inputs.awaited, document["last"], document["checkpoint"]
     headline = f"state   {status['state']}"
     if state.submission:
         headline += f", {state.submission}"
     if state.in_queue:
         headline += f" {state.in_queue.text}"
     output.say(headline, bold=True)
-    output.say("\n".join(describe_awaited(job, awaited) if awaited else describe_job(job, in_effect)))
-    if code:
+    output.say("\n".join(describe_awaited(job, awaited) if awaited else describe_job(job, folder.settings_in_effect())))
+    if code := SavedCode.of(folder.path):
         output.say(f"code    {code.describe()}")
     if job.after and status["state"] == "queued":
         output.say(f"after   {name_some(list(job.after))}")
     if job.lost_hosts:
         output.say(f"without {name_some(list(job.lost_hosts))}")
     if last:
-        output.say(_describe_step(last, steps, has_own_speed=last["step"] > folder.own_speeds_after()))
-    if overview.val_step is not None:
-        output.say(f"val     {_describe_loss(overview.val_loss)} at step {overview.val_step:,}")
+        output.say(_describe_step(last, document["steps"], has_own_speed=last["step"] > folder.own_speeds_after()))
+    if (val_step := document["val_step"]) is not None:
+        output.say(f"val     {_describe_loss(document['val_loss'])} at step {val_step:,}")
     if times := _describe_times(status):
         output.say(f"time    {times}")
-    if overview.seconds_left is not None:
-        end = local_time(as_time(time.time() + overview.seconds_left))
-        output.say(f"left    about {rounded(overview.seconds_left)}, until {end}")
+    if (seconds_left := document["seconds_left"]) is not None:
+        end = local_time(as_time(time.time() + seconds_left))
+        output.say(f"left    about {rounded(seconds_left)}, until {end}")
     if status.get("restarts") or job.max_restarts:
         output.say(f"crashes {counted(status.get('restarts', 0), 'restart')} in this launch, of {job.max_restarts}")
-    _show_history(history)
+    _show_history(history_of(folder, status))
     if newest:
         output.say(f"saved   {newest}")
-    if note:
+    if job.store and (note := StoreNote.of(folder.path)):
         output.say(f"store   {_describe_store(note)}")
     if isinstance(document["result"], str) and document["result"] != newest:
         output.say(f"result  {document['result']}")

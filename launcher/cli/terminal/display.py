@@ -1,7 +1,7 @@
 """Shows a launch on the terminal."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from launcher.cli.terminal import output
@@ -55,6 +55,11 @@ class Terminal:
         # A queued run is resumed in its folder even for its first step.
         since = f" since step {first['step']:,}" if is_continued and first["step"] > 1 else ""
         return f": loss {first['loss']:.4f} -> {last['loss']:.4f}{since}"
+
+    def notify(self, folder: RunFolder, event: str, environment: Mapping[str, str]) -> None:
+        from launcher.cli.terminal.notifying import notify
+
+        notify(folder, event, environment)
 
     def follow_log(self, folder: RunFolder, path: Path, offset: int) -> None:
         follow_log(folder, path, offset)

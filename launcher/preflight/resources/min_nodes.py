@@ -8,9 +8,12 @@ from launcher.job.spec import Job
 from launcher.plan.estimate import estimate
 from launcher.preflight.resources.hardware import Target
 from launcher.problems import Fix, Problem
+from launcher.programs import program_of
 from launcher.rules.resolve import resolve
 from launcher.schedulers.base.agents import AgentScheduler
 from launcher.schedulers.base.scheduler import Scheduler
+from launcher.store.run.folder import RunFolder
+from launcher.store.scripts.continuation import obstacle_to_loading
 
 # These options may change on fewer nodes. The backend stays, since the hosts may have no other.
 _LAYOUT = (
@@ -29,8 +32,8 @@ def check_min_nodes(job: Job, scheduler: Scheduler) -> Iterator[Problem]:
     elif job.min_nodes > job.nodes:
         message = f"--min-nodes {job.min_nodes} is more than the job's --nodes {job.nodes}."
         yield Problem(message, ({"min_nodes": job.nodes},), reads=("nodes",))
-    elif job.min_nodes < job.nodes and job.script:
-        message = "A script's checkpoints may not load on fewer ranks, so it can only go on with a spare host."
+    elif job.min_nodes < job.nodes and job.script and not (job.runs_users_script and job.integrations):
+        message = "This script's checkpoints may not load on fewer ranks, so it can only go on with a spare host."
         yield Problem(message, ({"min_nodes": job.nodes},), reads=("nodes",))
 
 
@@ -40,6 +43,9 @@ def advise_on_min_nodes(job: Job, scheduler: Scheduler, settings: Settings, targ
     has_spares = isinstance(scheduler, AgentScheduler) and scheduler.spares
     if job.min_nodes == job.nodes and not has_spares:
         yield f"With --min-nodes {job.nodes} and no spare host, the job can only wait for a lost node to come back."
+    elif job.min_nodes < job.nodes and job.script:
+        if not job.script_args:
+            yield "--min-nodes can shrink a script only if it has saved through the Trainer or Lightning."
     elif job.min_nodes < job.nodes and not largest_layout(job, settings, target, job.nodes - 1):
         yield (
             f"No layout on fewer than {job.nodes} nodes fits and divides the global batch of {job.global_batch}, so "
@@ -52,9 +58,28 @@ def largest_layout(job: Job, settings: Settings, target: Target, most_nodes: int
     if most_nodes >= job.nodes:
         return {"nodes": job.nodes}
     for nodes in range(most_nodes, (job.min_nodes or job.nodes) - 1, -1):
-        if layout := _layout_on(nodes, job, settings, target):
+        if layout := _scripts_layout_on(nodes, job) if job.script else _layout_on(nodes, job, settings, target):
             return layout
     return None
+
+
+def _scripts_layout_on(nodes: int, job: Job) -> Fix | None:
+    """Return what a script needs to keep its global batch. Its trainer's callback sees to that if we pass none."""
+    folder, smaller = RunFolder(job.out), job.changed(nodes=nodes)
+    seal = next(folder.script_checkpoints().resumable(), None)
+    if seal and ("engine" not in seal.facts or obstacle_to_loading(seal, {"ranks": smaller.world_size})):
+        return None
+    total = seal.facts["global_batch"] if seal else folder.settings_in_effect().get("global_batch")
+    given = program_of(job).options_given(job)
+    if seal and total and given.keys().isdisjoint(("batch", "accum", "global_batch")):
+        return {"nodes": nodes}
+    if "global_batch" in given:
+        total = job.global_batch
+    if not (total and (job.script_args or given) and smaller.layout.adds_up) or total % smaller.dp:
+        return None
+    each, most = total // smaller.dp, given.get("batch") or folder.settings_in_effect().get("batch") or 1
+    batch = max(size for size in range(1, most + 1) if each % size == 0)
+    return {"nodes": nodes, "batch": batch, "global_batch": total}
 
 
 def _layout_on(nodes: int, job: Job, settings: Settings, target: Target) -> Fix | None:

@@ -19,6 +19,7 @@ from typing import Any
 import psutil
 
 from launcher.hosts.facts import Questions, gather_facts
+from launcher.hosts.gpus import troubled_gpus
 from launcher.hosts.network import node_environment
 from launcher.supervisor.confinement import confined
 from launcher.supervisor.processes import Launchers
@@ -97,6 +98,9 @@ class _Agent:
             if self.launchers:
                 self.launchers.end_attempt()
         return {}
+
+    def troubled_gpus(self, count: int) -> dict[str, Any]:
+        return {"cards": troubled_gpus(count, os.environ)}
 
     def show_life(self) -> None:
         """Say how the launcher stands. An attempt's exit code never follows the answer that it has been ended."""

@@ -2,6 +2,7 @@
 
 import time
 
+from launcher.hosts.gpus import Gpu
 from launcher.job.spec import Job
 from launcher.store.run.folder import RunFolder
 from launcher.supervisor.failures import Breakdown, launcher_failure
@@ -69,6 +70,10 @@ class AgentNodes(Nodes):
     def place_of(self, rank: int) -> str:
         return f" on {self.hosts[self.job.layout.node_of(rank)]}"
 
+    def troubled_gpus(self) -> list[tuple[str, Gpu]]:
+        answers = self._session.ask("troubled_gpus", count=self.job.gpus)[0] if self._session else {}
+        return [(host, Gpu(*card)) for host, answer in answers.items() for card in answer["cards"]]
+
     def keep_alive(self) -> None:
         if self._session:
             self._session.pump(0)
@@ -76,7 +81,7 @@ class AgentNodes(Nodes):
     def end(self) -> None:
         """End the ranks. The agents stay, with their warm processes, unless one of them is lost."""
         session = self._session
-        if session and self.job.starts_warm and not session.lost() and not session.ask("end_attempt")[1]:
+        if session and not session.lost() and not session.ask("end_attempt")[1]:
             session.launcher_codes.clear()
         else:
             self.close()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
+from launcher.hosts.gpus import Gpu
 from launcher.job.hosts import name_some
 from launcher.problems import Failure, Refusal
 from launcher.store.bucket import restoring
@@ -301,6 +302,9 @@ class StoredNodes(Nodes):
         with contextlib.suppress(Failure):
             self._await(self._disks.catch_up, None, is_stopped=lambda: False)
         self._pass_on()
+
+    def troubled_gpus(self) -> list[tuple[str, Gpu]]:
+        return self._nodes.troubled_gpus()
 
     def close(self) -> None:
         self._nodes.close()

@@ -23,6 +23,14 @@ def can_be_warm(target: Sequence[str]) -> bool:
     return bool(target) and target[0] in ("script", TRAINER)
 
 
+def require_usual_start() -> None:
+    """Refuse if the user has code of their own run as each interpreter starts, since that may depend on the rank."""
+    for name in ("sitecustomize", "usercustomize"):
+        path = getattr(sys.modules.get(name), "__file__", None)
+        if path and not path.startswith(os.path.dirname(os.__file__)):
+            raise Cold(f"{path} runs as each Python starts")
+
+
 def address_of(name: str) -> str:
     # An abstract socket leaves nothing behind, and binding it settles who starts the process.
     return f"\0gptlaunch-{os.environ[VARIABLE]}-{name}"
@@ -100,6 +108,7 @@ class Cold(Exception):
 
 
 def fork(kind: str, target: Sequence[str], descriptors: Sequence[int]) -> Fork:
+    require_usual_start()
     request = {
         "target": target,
         "environment": dict(os.environ),

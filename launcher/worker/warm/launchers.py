@@ -22,9 +22,10 @@ def statements_for(module: str) -> list[str]:
 
 def stand_in_for(module: str, arguments: Sequence[str]) -> int:
     """Have the ranks' imports begun, run the launcher in a fork, and end as that does."""
-    if module != _DEEPSPEEDS_SECOND:
-        _begin_ranks_imports(module, arguments)
     try:
+        client.require_usual_start()
+        if module != _DEEPSPEEDS_SECOND:
+            _begin_ranks_imports(module, arguments)
         launcher = client.fork(client.LAUNCHER, [module, *arguments], [0, 1, 2])
     except client.Cold:
         return run(module, arguments)

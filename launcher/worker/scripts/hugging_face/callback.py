@@ -21,6 +21,7 @@ from ..training import Training, numbers_in
 from .place import Place
 from .saved_models import keep_model_files
 from .settings import engine_of, is_replicated, replicas_of, set_batch, settings_of, tie_to_ranks, trains_alone
+from .universal import made_universal
 
 TITLE = "the Trainer"
 _RENAMED = {"eval_loss": "val_loss"}
@@ -103,7 +104,7 @@ class TrainerCallback:
         self._covers.add(trainer, "get_train_dataloader", self._loader_with_own_batch)
         self._covers.add(trainer, "_load_rng_state", lambda load, path: load(self._random_source or path))
         self._covers.add(trainer, "_load_optimizer_and_scheduler", self._load)
-        self._covers.add(sys.modules["transformers.trainer"], "deepspeed_load_checkpoint", self._load)
+        self._covers.add(sys.modules["transformers.trainer"], "deepspeed_load_checkpoint", self._load_into_deepspeed)
 
     def _loader_with_own_batch(self, make: Callable[[], Any]) -> Any:
         """Make the loader with this launch's batch size. transformers 4 has taken the checkpoint's by now."""
@@ -115,6 +116,14 @@ class TrainerCallback:
         with self.training.resuming():
             self._note_hyperparameters()
         load(*given, **named)
+
+    def _load_into_deepspeed(self, load: Callable[..., None], engine: Any, path: str, *rest: Any, **named: Any) -> None:
+        then, peers = self.training.facts_resumed, self.training.peers
+        if not then.get("zero") or then["ranks"] == peers.count:
+            self._load(load, engine, path, *rest, **named)
+            return
+        with made_universal(engine, Path(path), self._link, peers) as universal:
+            self._load(load, engine, str(universal), *rest, **named)
 
     def _note_hyperparameters(self) -> Hyperparameters:
         if self._hyperparameters is None:

@@ -47,8 +47,8 @@ def trains_alone(trainer: Any) -> bool:
 def tie_to_ranks(trainer: Any) -> str | None:
     """Return why the Trainer's checkpoints are of no use on another number of ranks, or None if they are usable."""
     engine = engine_of(trainer)
-    if engine["engine"] == "DeepSpeed" and engine["zero"]:
-        return "DeepSpeed cannot deal a ZeRO optimizer out again"
+    if engine["engine"] == "DeepSpeed" and engine["zero"] and replicas_of(trainer) != trainer.args.world_size:
+        return "its ZeRO optimizer is also divided by tensor or sequence parallelism"
     options = vars(trainer.args)
     if options.get("train_sampling_strategy") == "group_by_length" or options.get("group_by_length"):
         return "grouping by length gives another order of the data there"
