@@ -8,6 +8,7 @@ import itertools
 import json
 import os
 import shlex
+import shutil
 import signal
 import statistics
 import subprocess
@@ -27,7 +28,7 @@ ROUNDS, KILL_EVERY_S, GOODPUT_S = 3, 30, 600
 SCRIPTS = Path(__file__).with_name("recovered")
 BUILT_IN = "-l 2 -h 64 -e 4 -q 32 --vocab 256 --data synthetic --eval-steps 0 -s 100000 --save-every 5 --keep 2"
 # torchrun's own restart fails in gloo without this and the c10d rendezvous.
-ENVIRONMENT = {"OMP_NUM_THREADS": "1", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "DS_ACCELERATOR": "cpu"}
+ENVIRONMENT = {"OMP_NUM_THREADS": "1", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
 
 
 def pairs(ranks: int) -> dict[str, tuple[str, str]]:
@@ -38,7 +39,7 @@ def pairs(ranks: int) -> dict[str, tuple[str, str]]:
     torchrun = f"{BIN}/torchrun --nproc_per_node {ranks} --max-restarts 99 --rdzv-backend c10d"
     torchrun += f" --rdzv-endpoint 127.0.0.1:{port} --local-addr 127.0.0.1"
     deepspeed = f"{BIN}/deepspeed --hostfile /dev/null --num_gpus {ranks} --master_port {port} --no_local_rank"
-    trainer, lightning = (shlex.quote(str(SCRIPTS / name)) for name in ("trainer.py", "lightning_module.py"))
+    trainer, lightning = "trainer.py", "lightning_module.py"
     return {
         "a Trainer script, beside torchrun": (f"{ours} --backend fsdp --script {trainer}", f"{torchrun} {trainer}"),
         "a Lightning script, beside torchrun": (
@@ -88,6 +89,7 @@ class Watched:
 @contextlib.contextmanager
 def watching(command: str, **variables: str) -> Iterator[Watched]:
     with tempfile.TemporaryDirectory() as folder, Path(folder, "output").open("w") as output:
+        shutil.copytree(SCRIPTS, folder, dirs_exist_ok=True)
         environment = os.environ | ENVIRONMENT | variables
         process = subprocess.Popen(shlex.split(command), cwd=folder, env=environment, stdout=output, stderr=output)
         try:

@@ -288,11 +288,8 @@ class _Attempt:
     def _explain_failure(self, nodes: Nodes) -> Breakdown:
         """Return the first failure. If the ranks only complain of a peer that is gone, wait to learn which node."""
         deadline = time.monotonic() + nodes.detection_s
-        # No other rank's ending can be the cause of a SIGKILL.
-        is_clear = any(record.code == -signal.SIGKILL for record in self.folder.messages.exit_records())
         while True:
-            time.sleep(0 if is_clear else _SETTLE_S)
-            is_clear = False
+            self._let_records_settle()
             records = self.folder.messages.exit_records()
             failure = first_failure([record for record in records if record.code], self.folder, nodes.place_of)
             if failure.has_timed_out:
@@ -301,6 +298,14 @@ class _Attempt:
                 return failure
             if (lost := nodes.lost()) or len(records) == self.job.world_size or time.monotonic() > deadline:
                 return lost or failure
+
+    def _let_records_settle(self) -> None:
+        deadline = time.monotonic() + _SETTLE_S
+        # No other rank's ending can be the cause of a SIGKILL.
+        while time.monotonic() < deadline:
+            if any(record.code == -signal.SIGKILL for record in self.folder.messages.exit_records()):
+                return
+            time.sleep(_POLL_S / 2)
 
     def _with_stacks(self, breakdown: Breakdown, nodes: Nodes) -> Breakdown:
         """Add where each rank is to the breakdown. If a node turns out to be lost, return that instead."""

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 import shutil
 import threading
 import time
@@ -87,7 +88,8 @@ class World:
         assert set(sorted({*before, *after})[-keep:]) <= set(after), "--keep has removed too much"
         if result.code == 0:
             assert (s3.state(self.url), after[-1]) == ("completed", self.steps)
-        elif result.code == STOPPED and not is_stormy and "ended at once" not in result.err:
+        # A rank that the signal itself ends has not begun to train, and its metrics are an earlier launch's.
+        elif result.code == STOPPED and not is_stormy and not re.search("ended at once|ended by SIGTERM", result.err):
             assert s3.state(self.url) == "interrupted"
             assert max(after, default=0) == max(scripts.losses(self.folders[-1]), default=0), "a stop did not upload"
         elif not ending:

@@ -133,15 +133,21 @@ class WarmProcess:
 
     def _watch(self) -> None:
         look_up, get_code = type(os.environ).__getitem__, SourceFileLoader.get_code
+        names_of, listed = type(os.environ).__iter__, list[Any]()
 
         def watched_look_up(environment: Any, name: Any) -> Any:
             if not (self._is_at_own_work or self._request):
                 if self._is_shared and hazards.PER_RANK.fullmatch(os.fsdecode(name)):
                     self._go_on_for_each_rank(os.fsdecode(name))
                 # A copy of all the variables, as for a subprocess, or a search among them, depends on none.
-                if sys._getframe(1).f_code.co_name != "__iter__":
+                if not (listed and listed.pop() == name):
+                    listed.clear()
                     self._read.add(os.fsdecode(name))
             return look_up(environment, name)
+
+        def watched_names(environment: Any) -> Iterator[Any]:
+            listed[:] = reversed([*names_of(environment)])
+            return iter(names_of(environment))
 
         def watched_get_code(loader: SourceFileLoader, name: str) -> Any:
             if not self._request:
@@ -151,6 +157,7 @@ class WarmProcess:
             return get_code(loader, name)
 
         self._patch(type(os.environ), "__getitem__", watched_look_up)
+        self._patch(type(os.environ), "__iter__", watched_names)
         self._patch(SourceFileLoader, "get_code", watched_get_code)
         watcher = ImportWatcher({"torch.cuda": self._watch_cuda}, lambda: None)
         watcher.install()

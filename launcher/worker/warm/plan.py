@@ -1,13 +1,16 @@
 """Decides what a warm process imports.
 
 For a script, that is only what it would import first anyway, and in the same order. So no line of the user's ever
-runs after an import that it would have come before.
+runs after an import that it would have come before. The one exception is DeepSpeed, which accelerate imports later
+whenever it is installed. It comes early if nothing in the user's code can change how it is imported.
 """
 
 import ast
+import contextlib
 import os
+import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from importlib.machinery import PathFinder
 from typing import NamedTuple
 
@@ -21,11 +24,19 @@ _LIBRARIES = frozenset(
     "transformers trl typer typing_extensions tyro yaml".split()
 )
 _HEAVY = frozenset(("torch", "transformers", "trl", "deepspeed", "lightning", "pytorch_lightning", "accelerate"))
+_IMPORTERS_OF_DEEPSPEED = re.compile(r"(from|import) (accelerate|deepspeed|trl)\b|from transformers import .*Trainer\b")
+# Code with one of these may set a variable, or import what we cannot see. A plain read of a variable is let through.
+_UNFORESEEABLE = re.compile(
+    r"environ(?!\.get\(|\[[^]]*\](?! *[|+]?=(?!=)))|putenv|unsetenv|dotenv|hydra|import_module|__import__|runpy"
+    r"|\bexec\(|sys\.(path|modules)"
+)
+DEEPSPEED = "import deepspeed"
+_MOST_FILES = 200
 _MOST_SOURCE_BYTES = 2**24
 
 
 class Plan(NamedTuple):
-    statements: Sequence[str]
+    statements: list[str]
     # This says why the statements end before a heavy library's import.
     obstacle: str = ""
 
@@ -42,16 +53,19 @@ def is_installed(path: str) -> bool:
 
 def plan_script(script: str, code: SavedCode | None) -> Plan:
     """Return the imports with which a file or a module begins. The import path must be the script's."""
-    reader = _Reader(code)
+    reader, obstacle = _Reader(code), ""
     try:
         if script.startswith("/"):
             reader.read(os.path.realpath(script), "")
         else:
             reader.read_main_module(script)
     except _End as end:
-        imported = {statement.split()[1].partition(".")[0] for statement in reader.statements}
-        return Plan(reader.statements, str(end) if reader.heavy - imported or not imported & _HEAVY else "")
-    return Plan(reader.statements)
+        obstacle = str(end)
+    statements = reader.statements
+    if any(map(_IMPORTERS_OF_DEEPSPEED.match, statements)) and reader.is_library("deepspeed") and reader.is_plain():
+        statements.append(DEEPSPEED)
+    imported = {statement.split()[1].partition(".")[0] for statement in statements}
+    return Plan(statements, obstacle if reader.heavy - imported or not imported & _HEAVY else "")
 
 
 class _Reader:
@@ -61,6 +75,8 @@ class _Reader:
         # These are the heavy libraries that the files import anywhere.
         self.heavy: set[str] = set()
         self._entered: set[str] = set()
+        # These are the files that have been read, each with its package.
+        self._files: list[tuple[str, str]] = []
 
     def _saved(self, path: str) -> str:
         """Return the file that the run reads for a path."""
@@ -80,7 +96,7 @@ class _Reader:
         found = next((path for path in files if os.path.isfile(self._saved(path))), None)
         return found or next(filter(os.path.isdir, bases), None)
 
-    def _is_library(self, top: str) -> bool:
+    def is_library(self, top: str) -> bool:
         return top in _LIBRARIES and is_installed(self._file_of(top) or "")
 
     def read_main_module(self, module: str) -> None:
@@ -94,11 +110,8 @@ class _Reader:
 
     def read(self, path: str, package: str) -> None:
         """Take in a file's leading imports, and return only if it does nothing else of consequence."""
-        try:
-            with open(self._saved(path), "rb") as file:
-                tree = ast.parse(file.read(_MOST_SOURCE_BYTES))
-        except (OSError, SyntaxError, ValueError, RecursionError):
-            raise _End(f"{os.path.basename(path) or 'the script'} cannot be read as Python") from None
+        tree = self._parse(path)
+        self._files.append((path, package))
         self.heavy |= {module.partition(".")[0] for node in ast.walk(tree) for module, _ in _imports(node, package)}
         self.heavy &= _HEAVY
         for node in tree.body:
@@ -108,13 +121,26 @@ class _Reader:
             elif not _is_inert(node):
                 raise _End(f"{os.path.basename(path)} runs code of its own on line {node.lineno}")
 
+    def _parse(self, path: str) -> ast.Module:
+        try:
+            with open(self._saved(path), "rb") as file:
+                return ast.parse(file.read(_MOST_SOURCE_BYTES))
+        except (OSError, SyntaxError, ValueError, RecursionError):
+            raise _End(f"{os.path.basename(path) or 'the script'} cannot be read as Python") from None
+
     def _enter(self, module: str, statement: str) -> None:
-        top = module.partition(".")[0]
-        if self._is_library(top):
+        if self.is_library(module.partition(".")[0]):
             self.statements.append(statement)
-            return
+        for path, package in self._own_files(module, statement):
+            if path not in self._entered:
+                self._entered.add(path)
+                self.read(path, package)
+
+    def _own_files(self, module: str, statement: str) -> Iterator[tuple[str, str]]:
+        """Yield the user's files that an import runs, each with its package. End at what is neither those nor known."""
+        top = module.partition(".")[0]
         path = self._file_of(top)
-        if top in sys.stdlib_module_names and is_installed(path or os.__file__):
+        if self.is_library(top) or (top in sys.stdlib_module_names and is_installed(path or os.__file__)):
             return
         if path is None or is_installed(path):
             raise _End(f"{top} is imported first, and it is not known to be safe to fork")
@@ -126,9 +152,23 @@ class _Reader:
             path = self._file_of(name)
             if path is None and name in names:
                 raise _End(f"{name} is imported first, and it has no source")
-            if path and path.endswith(".py") and name not in self._entered:
-                self._entered.add(name)
-                self.read(path, name if path.endswith("/__init__.py") else name.rpartition(".")[0])
+            if path and path.endswith(".py"):
+                yield path, name if path.endswith("/__init__.py") else name.rpartition(".")[0]
+
+    def is_plain(self) -> bool:
+        """Return whether all of the user's code that the script can reach is in sight, and sets no variable."""
+        waiting, seen = list(self._files), set[str]()
+        with contextlib.suppress(_End, RecursionError):
+            while waiting and len(seen) < _MOST_FILES:
+                path, package = waiting.pop()
+                if path not in seen:
+                    seen.add(path)
+                    if _UNFORESEEABLE.search(ast.unparse(tree := self._parse(path))):
+                        return False
+                    imports = [one for node in ast.walk(tree) for one in _imports(node, package)]
+                    waiting += [file for one in imports for file in self._own_files(*one)]
+            return bool(seen) and not waiting
+        return False
 
 
 def _imports(node: ast.AST, package: str) -> Iterator[tuple[str, str]]:

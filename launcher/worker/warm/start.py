@@ -5,11 +5,12 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from ...store.code.saved import SavedCode
 from . import client, launchers
 from .importing import WarmProcess
-from .plan import Plan, plan_script
+from .plan import DEEPSPEED, Plan, plan_script
 from .serving import Request
 
 _ENGINES = "launcher.worker.engines"
@@ -30,7 +31,7 @@ def serve_ranks(listener: int, target: Sequence[str], adopt: Callable[[Request],
     process, job_file = WarmProcess(client.RANKS, listener), Path(os.environ["GPTLAUNCH_JOB"])
     job = json.loads(job_file.read_bytes())
     if target[0] != "script":
-        return process.serve(_plan_trainer(job["backend"], job["device"]), adopt)
+        return process.serve(_plan_trainer(job), adopt)
     script, code = target[1], SavedCode.of(job_file.parent)
     folders = [os.path.dirname(os.path.realpath(script)) if script.startswith("/") else os.getcwd()]
     if job.get("accelerate_keys", {}).get("distributed_type") == "DEEPSPEED":
@@ -41,13 +42,23 @@ def serve_ranks(listener: int, target: Sequence[str], adopt: Callable[[Request],
         from ..scripts.frozen.files import reserve_covers
 
         reserve_covers()
-    request = process.serve(plan_script(script, code), adopt)
+    plan = plan_script(script, code)
+    if job["backend"] == "deepspeed" and plan.statements[-1:] == [DEEPSPEED]:
+        # ZeRO imports this only to look at it, and with it torch's whole compiler.
+        plan.statements.extend([*_probing_of_deepspeed(job), "import deepspeed.runtime.zero.muon.muon_optimizer"])
+    request = process.serve(plan, adopt)
     for folder in folders:
         sys.path.remove(folder)
     return request
 
 
-def _plan_trainer(backend: str, device: str) -> Plan:
+def _plan_trainer(job: dict[str, Any]) -> Plan:
     # torch's optimizers import its compiler as they are made.
-    modules = [client.TRAINER, f"{_ENGINES}.{backend}", "torch._dynamo"]
-    return Plan([f"import {module}" for module in modules])
+    modules = [client.TRAINER, f"{_ENGINES}.{job['backend']}", "torch._dynamo"]
+    return Plan([*(f"import {module}" for module in modules), *_probing_of_deepspeed(job)])
+
+
+def _probing_of_deepspeed(job: dict[str, Any]) -> list[str]:
+    """Return the import by which DeepSpeed examines the CPU, which takes most of a second."""
+    is_needed = job["backend"] == "deepspeed" and job["device"] == "cpu"
+    return ["from deepspeed.ops import __compatible_ops__"] if is_needed else []
