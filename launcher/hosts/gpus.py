@@ -5,6 +5,7 @@ import ctypes
 import glob
 import os
 import threading
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from launcher.job.environment import GPUS_VARIABLE
 from launcher.units import GIB, counted
 
 _IDLE_BYTES = 2 * GIB
-_LOST = "has fallen off the bus"
+_FREEING_S = 3
 # The driver may never answer about a card that is broken.
 _ANSWER_S = 20
 
@@ -62,12 +63,21 @@ class Gpus(NamedTuple):
 
 def troubled_gpus(count: int, environment: Mapping[str, str]) -> list[Gpu]:
     """Return those of the first cards that are faulty or crowded."""
-    found: list[Gpus] = []
+    found: list[Gpu] = []
     selection = environment.get(GPUS_VARIABLE, environment.get("CUDA_VISIBLE_DEVICES"))
-    asking = threading.Thread(target=lambda: found.append(_find_gpus(selection)), daemon=True)
+
+    def ask() -> None:
+        # The driver may take a moment to free what our own ranks held.
+        for _ in range(_FREEING_S * 2):
+            found[:] = [card for card in _find_gpus(selection).visible[:count] if card.fault or card.is_crowded]
+            if not any(card.is_crowded for card in found):
+                return
+            time.sleep(0.5)
+
+    asking = threading.Thread(target=ask, daemon=True)
     asking.start()
     asking.join(_ANSWER_S)
-    return [card for gpus in found for card in gpus.visible[:count] if card.fault or card.is_crowded]
+    return list(found)
 
 
 def find_gpus() -> Gpus:
@@ -113,6 +123,9 @@ def select(installed: list[Gpu], selection: str | None, slices: Mapping[str, Gpu
             else:
                 numbered = enumerate(installed)
                 matches = [gpu for index, gpu in numbered if word == str(index) or (word and gpu.uuid.startswith(word))]
+            if word.startswith("GPU-") and not matches:
+                # A card that is lost no longer tells its UUID.
+                matches = [gpu for gpu in installed if not gpu.uuid and gpu not in chosen][:1]
             if len(matches) != 1 or matches[0] in chosen:
                 break
             chosen += matches
@@ -137,7 +150,9 @@ def _ask_driver() -> tuple[list[Gpu], dict[str, Gpu], Driver]:
             except pynvml.NVMLError as error:
                 if error.value not in (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_UNKNOWN):
                     raise
-                installed.append(Gpu("lost card", "", (0, 0), 0, index_on_host=index, fault=_LOST))
+                is_lost = error.value == pynvml.NVML_ERROR_GPU_IS_LOST
+                fault = "has fallen off the bus" if is_lost else "does not answer the driver"
+                installed.append(Gpu("lost card", "", (0, 0), 0, index_on_host=index, fault=fault))
                 continue
             own_slices = _slices_of(card, handle)
             slices |= own_slices

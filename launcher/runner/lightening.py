@@ -26,18 +26,24 @@ class Lightener:
 
     def remedy(self) -> Remedy | None:
         job = self._checked.job
+        if job.script and not RunFolder(job.out).settings_in_effect().get("batch"):
+            # It has not come as far as its first batch, or does not say.
+            return None
         takes_options = not job.script or (job.runs_users_script and job.script_args == "hf")
         for fix in self._fixes() if takes_options else ():
             with contextlib.suppress(Refusal):
                 lighter = self._with(fix)
                 rendered = render(lighter.job, lighter.site)
-                changed = {name: getattr(lighter.job, name) for name in (("batch", "accum") if "batch" in fix else fix)}
-                return Remedy(as_flags(changed), partial(self._take, lighter, rendered))
+                names = ("batch", "accum") if "batch" in fix else fix
+                options = as_flags({name: getattr(lighter.job, name) for name in names})
+                advice = f"It needs less with {options}, at the same global batch."
+                return Remedy(advice, options, partial(self._take, lighter, rendered))
         fix = next(self._fixes(), {})
         if "batch" in fix:
             accum = self._in_effect("accum") * self._in_effect("batch") // fix["batch"]
-            return Remedy(f"a micro-batch of {fix['batch']} with {accum} steps of accumulation, in the script's terms")
-        return None
+            return Remedy(f"Give the script a micro-batch of {fix['batch']} with {accum} steps of accumulation.")
+        recompute = "gradient checkpointing, " if fix else ""
+        return Remedy(f"Its micro-batch cannot shrink. It needs {recompute}a higher ZeRO stage or more ranks.")
 
     def _in_effect(self, name: str) -> int:
         """Return one of the batch's figures, or 0 if only the script knows it."""

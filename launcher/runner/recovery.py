@@ -63,8 +63,10 @@ def _answers(host: Host, scheduler: AgentScheduler) -> bool:
 
 def _checked_without(lost: list[str], first: CheckedJob, listed: int) -> CheckedJob:
     """Return the job as checked without the lost hosts. A host that answers but fails its checks is lost too."""
-    job = first.job
-    saved = Settings([saved_job_source(RunFolder(job.out).read_job().document, "the saved job", ("vocab",))])
+    now = RunFolder(first.job.out).read_job()
+    # A lack of memory may have made the job lighter since.
+    job = first.job.changed(batch=min(first.job.batch, now.job.batch), recompute=now.job.recompute)
+    saved = Settings([saved_job_source(now.document, "the saved job", ("vocab",))])
     problems: list[Problem] = []
     while layout := largest_layout(job, saved, first.target, listed - len(lost)):
         # Unlike a launch, `doctor` tells which hosts are at fault.

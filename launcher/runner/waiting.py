@@ -86,4 +86,5 @@ def after_earlier_runs(checked: CheckedJob, display: Display) -> CheckedJob | Ou
     except Refusal as refusal:
         with contextlib.suppress(OSError):
             folder.update_status(state="failed", error=str(refusal))
+        display.notify(folder, "failed", checked.scheduler.environment)
         raise

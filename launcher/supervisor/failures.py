@@ -62,20 +62,22 @@ class Breakdown(NamedTuple):
 class Remedy(NamedTuple):
     """Names settings that need less memory."""
 
-    text: str
+    advice: str
+    options: str = ""
     # This gives them to the run, and returns its job. It is None if only the user can pass them on.
     take: Callable[[], Job] | None = None
 
 
-def blaming_gpus(breakdown: Breakdown, troubles: Sequence[tuple[str, Gpu]]) -> Breakdown:
+def blaming_gpus(breakdown: Breakdown, job: Job, troubles: Sequence[tuple[str, Gpu]]) -> Breakdown:
     """Blame a card that is faulty, or that another process fills. Each comes with its host's name, or with ""."""
     for host, card in sorted(troubles, key=lambda trouble: not trouble[1].fault):
         where = f"on {host}, " if host else ""
-        if card.fault:
-            cause = f"{where}{card.describe_fault()}"
-            return breakdown._replace(cause=cause, may_pass=False, has_lost_nodes=True)
-        if breakdown.is_out_of_memory and card.is_crowded:
-            return breakdown._replace(cause=f"{where}{card.describe_crowding()}", may_pass=False, has_lost_nodes=True)
+        if card.fault and not job.force:
+            return breakdown._replace(cause=f"{where}{card.describe_fault()}", may_pass=False, has_lost_nodes=True)
+        if card.is_crowded and breakdown.is_out_of_memory:
+            error = f"{breakdown.error}\nBesides, {where}{card.describe_crowding()}"
+            # Without other hosts to go to, the job has to make do with what is left.
+            return breakdown._replace(error=error, has_lost_nodes=bool(job.min_nodes))
     return breakdown
 
 

@@ -87,10 +87,10 @@ class ProcessTree:
             with contextlib.suppress(psutil.Error):
                 self._known.update(filter(_is_alive, psutil.Process(self._root.pid).children(recursive=True)))
 
-    def end(self, *, spares_warm: bool = False) -> bool:
+    def kill(self, *, spares_warm: bool = False) -> bool:
         """Kill the tree's processes, and wait until they are gone, so that their GPUs and files are free.
 
-        Return whether the tree lives on, for the sake of a warm process.
+        Return whether a warm process is left.
         """
         deadline = time.monotonic() + _DEATH_LIMIT_S
         self._survey()
@@ -108,16 +108,15 @@ class ProcessTree:
                     deadline = 0
             time.sleep(0.005)
             self._survey()
-        if spares_warm and self._root.poll() is None and any(map(_is_warm, self._known)):
-            return True
-        if spares_warm:
-            return self.end()
+        return self._root.poll() is None and any(map(_is_warm, self._known))
+
+    def end(self) -> None:
+        self.kill()
         if self._root.returncode is None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._root.pid, signal.SIGKILL)
         self._root.communicate()
         self._report.close()
-        return False
 
 
 class Launchers:
@@ -140,13 +139,18 @@ class Launchers:
         return self.tree.poll() if self.tree else None
 
     def end_attempt(self) -> None:
-        trees, self.tree = [*filter(None, [self.tree]), *self._earlier], None
-        self._earlier = [tree for tree in trees if tree.end(spares_warm=True)]
+        self._end(spares_warm=True)
 
     def close(self) -> None:
-        trees, self.tree, self._earlier = [*filter(None, [self.tree]), *self._earlier], None, []
+        self._end(spares_warm=False)
+
+    def _end(self, *, spares_warm: bool) -> None:
+        trees, self.tree = [*self._earlier, *filter(None, [self.tree])], None
+        # A rank takes the end of the newest tree's root for our death, so all the ranks go before any root.
+        self._earlier = [tree for tree in trees if tree.kill(spares_warm=spares_warm)]
         for tree in trees:
-            tree.end()
+            if tree not in self._earlier:
+                tree.end()
 
 
 def _is_warm(process: psutil.Process) -> bool:
@@ -158,6 +162,7 @@ def _is_warm(process: psutil.Process) -> bool:
 
 def _is_alive(process: psutil.Process) -> bool:
     try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        # Its last thread is the one that lets go of a GPU.
+        return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
     except psutil.Error:
         return False

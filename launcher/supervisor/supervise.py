@@ -53,7 +53,7 @@ class Bounds(NamedTuple):
 
 def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes, bounds: Bounds) -> Outcome:
     """Run the job to its end, restarting it after a crash. The caller must hold the folder's lock."""
-    has_saved, started_at = False, bounds.began_at
+    has_saved, lacked_memory, started_at = False, False, bounds.began_at
     with noting_signals() as signals, contextlib.closing(nodes):
         for restart in range(job.max_restarts + 1):
             folder.clear_control()
@@ -73,9 +73,12 @@ def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes, bou
             remedy = None
             if breakdown and not signals:
                 breakdown = _examined(breakdown, job, folder, nodes)
-                if breakdown.is_out_of_memory:
+                is_news, lacked_memory = not lacked_memory, _lacks_memory(breakdown, job)
+                if lacked_memory:
                     remedy = bounds.remedy()
-                    breakdown = _with_remedy(breakdown, remedy, attempt.relay.has_saved)
+                    # What once trained may have been ended by fragmentation, or by a rare long sample.
+                    may_pass = attempt.relay.has_saved or (is_news and folder.newest_saved_step() > 0)
+                    breakdown = _with_remedy(breakdown, remedy, may_pass, restart < job.max_restarts)
             if breakdown is None or signals or not breakdown.may_pass or restart == job.max_restarts:
                 break
             if breakdown.has_lost_nodes and job.min_nodes:
@@ -88,7 +91,7 @@ def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes, bou
             change = ""
             if remedy and remedy.take:
                 with contextlib.suppress(OSError):
-                    job, change = remedy.take(), f", with {remedy.text}"
+                    job, change = remedy.take(), f", with {remedy.options}"
             listener.on_event(Warned(f"{breakdown}\nRestart {restart + 1} of {job.max_restarts}{change}."))
         nodes.close()
         outcome = _conclude(folder.read_status(), breakdown, signals, attempt.was_asked_to_stop)
@@ -126,17 +129,23 @@ def supervise(job: Job, folder: RunFolder, listener: Listener, nodes: Nodes, bou
 def _examined(breakdown: Breakdown, job: Job, folder: RunFolder, nodes: Nodes) -> Breakdown:
     """Look for a cause on the machines, now that the ranks are gone."""
     breakdown = blaming_full_disk(breakdown, (folder.path, folder.checkpoints(job)))
-    if job.device == "cuda" and not breakdown.has_lost_nodes:
-        return blaming_gpus(breakdown, nodes.troubled_gpus())
+    if job.device == "cuda" and breakdown.may_pass and not breakdown.has_lost_nodes:
+        return blaming_gpus(breakdown, job, nodes.troubled_gpus())
     return breakdown
 
 
-def _with_remedy(breakdown: Breakdown, remedy: Remedy | None, has_saved: bool) -> Breakdown:
-    # An attempt that has saved may have been ended by fragmentation, or by a rare long sample.
-    may_pass = has_saved or bool(remedy and remedy.take)
-    if remedy is None:
-        return breakdown._replace(may_pass=may_pass)
-    return breakdown._replace(cause=f"the job does not fit. It trains the same with {remedy.text}.", may_pass=may_pass)
+def _lacks_memory(breakdown: Breakdown, job: Job) -> bool:
+    """Return whether the memory that holds the activations has run out."""
+    is_on_device = job.device == "cpu" or "cuda" in breakdown.error.lower()
+    return breakdown.is_out_of_memory and is_on_device and not breakdown.has_lost_nodes
+
+
+def _with_remedy(breakdown: Breakdown, remedy: Remedy | None, may_pass: bool, has_restarts: bool) -> Breakdown:
+    cause = f"the job does not fit. {remedy.advice}" if remedy else breakdown.cause
+    may_pass = may_pass or bool(remedy and remedy.take)
+    if has_restarts and not may_pass:
+        cause = f"{cause} A restart would only fail in the same way."
+    return breakdown._replace(cause=cause, may_pass=may_pass)
 
 
 def _ending_of(outcome: Outcome, was_asked_to_stop: bool, bounds: Bounds) -> Ending:

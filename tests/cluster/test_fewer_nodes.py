@@ -1,6 +1,7 @@
 """`--min-nodes`: a job that loses a node for good keeps its loss curve."""
 
 import contextlib
+import re
 import subprocess
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from launcher.preflight.request import Purpose, Request
 from launcher.preflight.resources.min_nodes import largest_layout
 from launcher.store.run.folder import RunFolder
 from tests.support.commands import TINY, dry_run, in_every_python, refusal, slowed, wait_until
+from tests.support.gpu_node import with_torch_for_cuda
+from tests.support.scripts import done, script, write_project
 from tests.support.training import losses
 
 RUN = RunFolder("run")
@@ -56,6 +59,53 @@ def test_a_spare_takes_the_place_of_a_lost_node_and_the_losses_stay_bitwise(ssh,
     assert code == 0, errors
     assert RUN.read_status()["hosts"] == ["alpha", "gamma"]
     assert losses(RUN) == losses(train(JOB, "-g 2"))
+
+
+@full
+@pytest.mark.parametrize("how", ["--backend fsdp --zero 0", "--zero 2", "--zero 3 --global-batch 6"])
+def test_a_trainer_script_goes_on_with_fewer_nodes_and_the_same_global_batch(ssh, train, how):
+    write_project(pause_s=0)
+    # The eleventh step would have an epoch's last samples, which the Trainer pads by the number of ranks.
+    job = f"--device cpu --script tiny_llama.py --script-args hf --precision fp32 -s 10 --save-every 2 --lr 0.01 {how}"
+    job += " --weight-decay 0.5"
+    done(train.command(job, "-g 3 --out whole"))
+    write_project(pause_s=0.5)
+    with ssh.started("run --out run --hostfile hosts --min-nodes 2", job) as process:
+        wait_until(lambda: len(losses(RUN)) >= 4)
+        with ssh.down("gamma"):
+            assert process.wait(300) == 0, process.stderr.read()
+    assert (RUN.read_job().job.nodes, RUN.settings_in_effect()["global_batch"]) == (2, 6)
+    assert ssh.real("status --json run").json["attempts"][1]["first_step"] > 2
+    assert losses(RUN) == pytest.approx(losses(RunFolder("whole")), abs=1e-4)
+    assert not Path("run/.universal").exists()
+
+
+@full
+def test_a_spare_takes_the_place_of_a_host_with_a_bad_card_after_a_crash_and_before_a_start(ssh):
+    # Only beta does not see this file, and so only its card stays healthy.
+    ailment = ssh.private / "ailment"
+    Path("hosts").write_text("alpha\nbeta port=2222\n")
+    body = f"if not os.path.exists('hurt'): open('hurt', 'w'); open('{ailment}', 'w').write('ecc'); sys.exit(1)"
+    job = f"run --hostfile hosts -n 1 -g 2 --min-nodes 1 --env SICK_CARD {script(body)}"
+    env = with_torch_for_cuda() | {"SICK_CARD": str(ailment)}
+    try:
+        for out in ("run", "second"):
+            said = done(ssh.real(job, "--out", out, env=env)).err
+            assert re.search("n alpha[,:] GPU 1 .* uncorrected memory errors", said)
+            assert RunFolder(out).read_status()["hosts"] == ["beta"]
+    finally:
+        ailment.unlink()
+
+
+@full
+def test_a_restart_on_hosts_keeps_their_imports(ssh):
+    body = "time.sleep(3)\n"
+    body += "if not os.path.exists('again'): open('again', 'w'); os.kill(os.getpid(), 9)"
+    Path("train.py").write_text(f"import os, time, torch\nprint('forked by', os.getppid())\n{body}")
+    done(ssh.real("run --hostfile hosts --device cpu --max-restarts 1 --out run --backend fsdp --script train.py"))
+    parents = re.findall(r"forked by (\d+)", RUN.rank_log(2).read_text())
+    assert parents == [parents[0]] * 2
+    assert ssh.leftovers() == []
 
 
 @full
@@ -134,7 +184,7 @@ def test_the_layout_for_fewer_nodes_keeps_what_it_can(flags, left, expected):
     [
         ("--min-nodes 1", "needs the hosts of a --hostfile or of a Slurm job"),
         ("--hostfile hosts --min-nodes 4", "Use --min-nodes 3"),
-        ("--hostfile hosts --min-nodes 2 --script json.tool", "only go on with a spare"),
+        ("--hostfile hosts --min-nodes 2 --script json.tool --no-integrations", "only go on with a spare"),
         ("--hostfile hosts --min-nodes 2 --no-save", "--no-save makes none"),
         ("--volume a:/a --image b -n 2 --min-nodes 1", "needs the hosts"),
     ],

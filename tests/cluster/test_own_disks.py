@@ -11,15 +11,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-import numpy as np
 import pytest
-import yaml
 
 from tests.support import scripts, wheels
 from tests.support.commands import call, impatient, real, slowed, started, wait_until
 from tests.support.runs import QUICK, curve
 from tests.support.s3 import KEYS, hasty
-from tests.support.scripts import OWN_SCRIPTS, SLEEPS_ON_RANK_1, done, failed
+from tests.support.scripts import SLEEPS_ON_RANK_1, done, failed, write_project
 
 pytestmark = pytest.mark.wide
 full = pytest.mark.full
@@ -35,14 +33,6 @@ def status(url):
 def stored_curve(s3, url):
     records = map(json.loads, s3.read(f"{url}/metrics.jsonl").splitlines())
     return {record["step"]: record["loss"] for record in records if "loss" in record}
-
-
-def write_project(pause_s=0.3):
-    shutil.copy(OWN_SCRIPTS / "tiny_llama.py", ".")
-    # It is too large for the run's copy of its project.
-    np.random.default_rng(0).integers(64, size=2**19).tofile("rows.bin")
-    arguments = {"per_device_train_batch_size": 2}
-    Path("llama.yaml").write_text(yaml.dump({"data_file": "rows.bin", "pause_s": pause_s, "arguments": arguments}))
 
 
 def unbroken_llama(train, monkeypatch, zero):

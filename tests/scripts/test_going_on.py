@@ -148,7 +148,7 @@ def test_a_smaller_micro_batch_keeps_the_global_batch(train):
 def test_what_cannot_go_on_is_refused_before_the_launch(train):
     stopped(train.command(ZERO, "-g 2 --out run", before=once(stop_at=2)))
     before = contents(Path("run"))
-    assert "cannot go on with 1" in (said := refusal("--resume run -g 1")) and "Use --gpus 2" in said
+    assert "3 cannot share its global batch" in (said := refusal("--resume run -g 3")) and "Use --gpus 2" in said
     assert "ZeRO 3 cannot load" in refusal("--resume run --zero 3", command="run")
     assert "DDP cannot load" in refusal("--resume run --backend fsdp", command="run")
     assert contents(Path("run")) == before

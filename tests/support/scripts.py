@@ -1,10 +1,13 @@
 """Users' scripts for the tests: the examples as they are, and small ones written on the spot."""
 
 import json
+import shutil
 import textwrap
 from pathlib import Path
 
+import numpy as np
 import pytest
+import yaml
 
 from launcher.store.run.folder import RunFolder
 from tests.support.commands import ROOT
@@ -103,3 +106,12 @@ def failed(result):
 
 def newest(run):
     return RunFolder(run).script_checkpoints().newest()
+
+
+def write_project(pause_s=0.3):
+    """Write `tiny_llama.py`, with its config and its data."""
+    shutil.copy(OWN_SCRIPTS / "tiny_llama.py", ".")
+    # It is too large for the run's copy of its project.
+    np.random.default_rng(0).integers(64, size=2**19).tofile("rows.bin")
+    arguments = {"per_device_train_batch_size": 2}
+    Path("llama.yaml").write_text(yaml.dump({"data_file": "rows.bin", "pause_s": pause_s, "arguments": arguments}))

@@ -85,12 +85,15 @@ class _WarmNodes(Nodes):
 
     def __init__(self, job, folder, launcher, server, before):
         super().__init__(job, folder, launcher.environment)
-        self._server, self._before, self._env = server, before, render(job, Site(sys.executable, 1, launcher)).env
+        self._server, self._before, self._site = server, before, Site(sys.executable, 1, launcher)
         self._has_started = False
 
     def start(self, restart, signals):
         self._has_started = True
-        self._server.start(self.job, self._env | {"RESTART": str(restart)}, before=self._before, boots=True)
+        # A lack of memory changes the job between two attempts.
+        job = job_of(self.folder) if restart else self.job
+        env = render(job, self._site).env | {"RESTART": str(restart)}
+        self._server.start(job, env, before=self._before, boots=True)
 
     def end(self):
         if self._has_started:

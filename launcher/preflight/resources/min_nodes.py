@@ -77,7 +77,7 @@ def _scripts_layout_on(nodes: int, job: Job) -> Fix | None:
         total = job.global_batch
     if not (total and (job.script_args or given) and smaller.layout.adds_up) or total % smaller.dp:
         return None
-    each, most = total // smaller.dp, given.get("batch") or folder.settings_in_effect().get("batch") or 1
+    each, most = total // smaller.dp, folder.settings_in_effect().get("batch") or given.get("batch") or 1
     batch = max(size for size in range(1, most + 1) if each % size == 0)
     return {"nodes": nodes, "batch": batch, "global_batch": total}
 

@@ -6,8 +6,9 @@ import gc
 import os
 import re
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 # A launcher gives each rank, or each attempt, its own value of these.
 PER_RANK = re.compile(
@@ -79,9 +80,14 @@ def _has_started_cuda() -> bool:
     return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)
 
 
-def draw_anew() -> None:
-    """Give a fork the unseeded generators that a new process has. Python sees to its own."""
+def draw_anew(unseeded: Iterable[Any]) -> None:
+    """Give a fork generators of its own, as a new process has. The imports have made the `unseeded` ones."""
     if generator := getattr(sys.modules.get("torch"), "default_generator", None):
         generator.seed()
     if seed := getattr(sys.modules.get("numpy.random"), "seed", None):
         seed()
+    for generator in unseeded:
+        if bits := getattr(generator, "bit_generator", None):
+            bits.state = type(bits)().state
+        else:
+            generator.seed()

@@ -5,8 +5,10 @@ other hazard shows only afterwards, so a copy of the process is kept from before
 """
 
 import contextlib
+import functools
 import gc
 import os
+import random
 import signal
 import socket
 import sys
@@ -24,7 +26,7 @@ from .plan import Plan, is_installed
 from .serving import NAME, Counter, Request
 
 _BEAT_S = 1
-_OURS = str(Path(__file__).parents[2])
+_OURS = f"{Path(__file__).parents[2]}/"
 
 
 class WarmProcess:
@@ -49,6 +51,8 @@ class WarmProcess:
         self._is_at_own_work = False
         self._done: list[str] = []
         self._statement = ""
+        self._is_optional = False
+        self._unseeded: dict[int, Any] = {}
         # The copy from before this statement waits at this pipe's other end.
         self._to_copy: int | None = None
         self._beat_at = 0.0
@@ -62,7 +66,8 @@ class WarmProcess:
         # Imports make a million objects that live for ever, and scanning them again and again takes seconds.
         gc.disable()
         self._watch()
-        for self._statement in plan.statements:
+        for statement in (*plan.statements, *plan.optional):
+            self._statement, self._is_optional = statement, statement not in plan.statements
             with self._own_work():
                 self._keep_copy()
             if not self._request:
@@ -74,7 +79,7 @@ class WarmProcess:
         gc.freeze()
         if was_collecting:
             gc.enable()
-        hazards.draw_anew()
+        hazards.draw_anew(self._unseeded.values())
         assert self._request
         return self._request
 
@@ -159,7 +164,8 @@ class WarmProcess:
         self._patch(type(os.environ), "__getitem__", watched_look_up)
         self._patch(type(os.environ), "__iter__", watched_names)
         self._patch(SourceFileLoader, "get_code", watched_get_code)
-        watcher = ImportWatcher({"torch.cuda": self._watch_cuda}, lambda: None)
+        self._watch_generators()
+        watcher = ImportWatcher({"torch.cuda": self._watch_cuda, "numpy.random": self._watch_numpy}, lambda: None)
         watcher.install()
         self._watching.callback(sys.meta_path.remove, watcher)
 
@@ -171,13 +177,42 @@ class WarmProcess:
         self._watching.callback(setattr, owner, name, getattr(owner, name))
         setattr(owner, name, value)
 
+    def _watch_generators(self) -> None:
+        seed = random.Random.seed
+
+        def watched_seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
+            self._unseeded.pop(id(generator), None)
+            if a is None:
+                self._unseeded[id(generator)] = generator
+            seed(generator, a, version)
+
+        self._patch(random.Random, "seed", watched_seed)
+
+    def _watch_numpy(self, module: Any) -> None:
+        make = module.default_rng
+
+        @functools.wraps(make)
+        def watched_make(seed: Any = None) -> Any:
+            generator = make(seed)
+            if seed is None and not self._request:
+                self._unseeded[id(generator)] = generator
+            return generator
+
+        self._patch(module, "default_rng", watched_make)
+
+    def _halt(self, cause: str) -> None:
+        """Get ready to serve in the middle of an import. No rank is made to finish one that it may not need."""
+        if self._is_optional:
+            self._go_back(cause)
+        self._require_no_hazard()
+
     def _watch_cuda(self, cuda: Any) -> None:
         start_cuda = cuda._lazy_init
 
         def watched_start() -> None:
             if not self._request:
                 with self._own_work():
-                    self._require_no_hazard()
+                    self._halt("starts CUDA")
                     self._serve(f"`{self._statement}` starts CUDA")
             start_cuda()
 
@@ -196,7 +231,7 @@ class WarmProcess:
     def _go_on_for_each_rank(self, variable: str) -> None:
         """Return in a warm process for one rank, with that rank's variables."""
         with self._own_work():
-            self._require_no_hazard()
+            self._halt(f"reads {variable}")
             self._release_copy()
             request = self._counter.serve(self._objection, None)
             self._is_shared = False

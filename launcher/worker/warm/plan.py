@@ -10,7 +10,7 @@ import contextlib
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib.machinery import PathFinder
 from typing import NamedTuple
 
@@ -27,10 +27,9 @@ _HEAVY = frozenset(("torch", "transformers", "trl", "deepspeed", "lightning", "p
 _IMPORTERS_OF_DEEPSPEED = re.compile(r"(from|import) (accelerate|deepspeed|trl)\b|from transformers import .*Trainer\b")
 # Code with one of these may set a variable, or import what we cannot see. A plain read of a variable is let through.
 _UNFORESEEABLE = re.compile(
-    r"environ(?!\.get\(|\[[^]]*\](?! *[|+]?=(?!=)))|putenv|unsetenv|dotenv|hydra|import_module|__import__|runpy"
-    r"|\bexec\(|sys\.(path|modules)"
+    r"environ(?!\.get\(|\[[^][]*\](?! *[|+]?=(?!=)|,))|\bdel .*environ|putenv|unsetenv|dotenv|hydra"
+    r"|import_module|__import__|runpy|\bexec\(|sys\.(path|modules)"
 )
-DEEPSPEED = "import deepspeed"
 _MOST_FILES = 200
 _MOST_SOURCE_BYTES = 2**24
 
@@ -39,6 +38,8 @@ class Plan(NamedTuple):
     statements: list[str]
     # This says why the statements end before a heavy library's import.
     obstacle: str = ""
+    # These come last. The ranks will probably make them later, and no script is known to.
+    optional: Sequence[str] = ()
 
 
 class _End(Exception):
@@ -62,10 +63,10 @@ def plan_script(script: str, code: SavedCode | None) -> Plan:
     except _End as end:
         obstacle = str(end)
     statements = reader.statements
-    if any(map(_IMPORTERS_OF_DEEPSPEED.match, statements)) and reader.is_library("deepspeed") and reader.is_plain():
-        statements.append(DEEPSPEED)
-    imported = {statement.split()[1].partition(".")[0] for statement in statements}
-    return Plan(statements, obstacle if reader.heavy - imported or not imported & _HEAVY else "")
+    brings_deepspeed = any(map(_IMPORTERS_OF_DEEPSPEED.match, statements)) and reader.is_library("deepspeed")
+    optional = ["import deepspeed"] if brings_deepspeed and reader.is_plain() else []
+    imported = {statement.split()[1].partition(".")[0] for statement in (*statements, *optional)}
+    return Plan(statements, obstacle if reader.heavy - imported or not imported & _HEAVY else "", optional)
 
 
 class _Reader:

@@ -10,7 +10,7 @@ from typing import Any
 from ...store.code.saved import SavedCode
 from . import client, launchers
 from .importing import WarmProcess
-from .plan import DEEPSPEED, Plan, plan_script
+from .plan import Plan, plan_script
 from .serving import Request
 
 _ENGINES = "launcher.worker.engines"
@@ -43,9 +43,10 @@ def serve_ranks(listener: int, target: Sequence[str], adopt: Callable[[Request],
 
         reserve_covers()
     plan = plan_script(script, code)
-    if job["backend"] == "deepspeed" and plan.statements[-1:] == [DEEPSPEED]:
+    if job["backend"] == "deepspeed" and plan.optional:
         # ZeRO imports this only to look at it, and with it torch's whole compiler.
-        plan.statements.extend([*_probing_of_deepspeed(job), "import deepspeed.runtime.zero.muon.muon_optimizer"])
+        muon = "import deepspeed.runtime.zero.muon.muon_optimizer"
+        plan = plan._replace(optional=[*plan.optional, *_probing_of_deepspeed(job), muon])
     request = process.serve(plan, adopt)
     for folder in folders:
         sys.path.remove(folder)
@@ -55,7 +56,7 @@ def serve_ranks(listener: int, target: Sequence[str], adopt: Callable[[Request],
 def _plan_trainer(job: dict[str, Any]) -> Plan:
     # torch's optimizers import its compiler as they are made.
     modules = [client.TRAINER, f"{_ENGINES}.{job['backend']}", "torch._dynamo"]
-    return Plan([*(f"import {module}" for module in modules), *_probing_of_deepspeed(job)])
+    return Plan([f"import {module}" for module in modules], optional=_probing_of_deepspeed(job))
 
 
 def _probing_of_deepspeed(job: dict[str, Any]) -> list[str]:

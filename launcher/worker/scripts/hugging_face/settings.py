@@ -47,8 +47,13 @@ def trains_alone(trainer: Any) -> bool:
 def tie_to_ranks(trainer: Any) -> str | None:
     """Return why the Trainer's checkpoints are of no use on another number of ranks, or None if they are usable."""
     engine = engine_of(trainer)
-    if engine["engine"] == "DeepSpeed" and engine["zero"] and replicas_of(trainer) != trainer.args.world_size:
-        return "its ZeRO optimizer is also divided by tensor or sequence parallelism"
+    if engine["engine"] == "DeepSpeed" and engine["zero"]:
+        if replicas_of(trainer) != trainer.args.world_size:
+            return "its ZeRO optimizer is also divided by tensor or sequence parallelism"
+        # The base model of an adapter is not in the checkpoint anyway.
+        is_frozen = not all(parameter.requires_grad for parameter in trainer.model.parameters())
+        if is_frozen and not hasattr(trainer.model, "peft_config"):
+            return "DeepSpeed would not restore its frozen weights there"
     options = vars(trainer.args)
     if options.get("train_sampling_strategy") == "group_by_length" or options.get("group_by_length"):
         return "grouping by length gives another order of the data there"

@@ -34,10 +34,23 @@ def made_universal(engine: Any, checkpoint: Path, link: Link, peers: Peers) -> I
         yield whole
     finally:
         engine._config.load_universal_checkpoint = False
+    if engine.zero_optimization_stage() == 3:
+        _mend_stage_3(engine.optimizer.optimizer, next(whole.glob("*/zero/optimizer_state.pt")))
     peers.from_all(None)
     if is_local_first:
         with link.own_work():
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def _mend_stage_3(optimizer: Any, file: Path) -> None:
+    """Give each group its own step and settings again. DeepSpeed 0.20 gives all of them the first group's."""
+    torch = sys.modules["torch"]
+    saved = torch.load(file, map_location="cpu", weights_only=False)["optimizer_state_dict"]["param_groups"]
+    for group, before in zip(optimizer.param_groups, saved, strict=True):
+        group.update({name: value for name, value in before.items() if name != "params"})
+    for state in optimizer.state.values():
+        if torch.is_tensor(state.get("step")):
+            state["step"] = state["step"].clone()
 
 
 def _convert(checkpoint: Path, whole: Path, link: Link, *, clears: bool) -> str | None:
