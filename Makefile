@@ -39,6 +39,8 @@ bench: install colossalai cluster-tools
 	$(BIN)/python benchmarks/sweeps.py
 	$(BIN)/python benchmarks/laptop.py
 	$(BIN)/python benchmarks/stores.py
+	$(BIN)/python benchmarks/recovery.py
+	$(BIN)/python benchmarks/recovery.py goodput
 	$(BIN)/python benchmarks/flatness.py
 	$(BIN)/python benchmarks/prepare.py
 	$(BIN)/python benchmarks/shards.py
